@@ -26,6 +26,7 @@ FREE_LABELS = re.compile(r'\b(version|device|gpu_uuid)="[^"]*"')
 # Objects whose keys are tokens.
 TOKEN_MAPS = (".logprobs.top_logprobs[]",)
 
+ROUTES = "/ /health /live /metrics /v1/models /v1/models/tiny /debug/steps?last=8 /debug/trace"
 COMMON_FIELDS = """model max_tokens max_completion_tokens n temperature top_p top_k min_p repetition_penalty
     frequency_penalty presence_penalty logit_bias seed stop stop_token_ids include_stop_str_in_output ignore_eos
     logprobs stream stream_options priority skip_special_tokens return_token_ids"""
@@ -154,9 +155,7 @@ def surface(binary: Path, model: Path) -> Iterator[str]:
             yield from client.route(path, {**body, **ANSWER, **STREAM})
             yield from client.route(path, {**body, "model": "another"})
             yield from client.fields(path, body, f"{COMMON_FIELDS} {own_fields}")
-        for path in "/ /health /live /metrics /v1/models /v1/models/tiny".split():
-            yield from client.route(path)
-        for path in "/debug/steps?last=8 /debug/trace".split():
+        for path in ROUTES.split():
             yield from client.route(path)
         # The overview's keys follow the page, and are documented as free to change.
         yield next(client.route("/debug/overview"))
