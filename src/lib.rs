@@ -11,10 +11,8 @@
 //! The features `server`, `text`, `hub` and `cuda` each add the module of that name. The crate
 //! installs no logger and no signal handler.
 
-mod aggregator;
-pub mod backend;
 pub mod conformance;
-mod duration;
+mod device;
 mod engine;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -22,27 +20,54 @@ mod model;
 mod poll;
 mod random;
 mod scheduler;
+#[path = "backend/mod.rs"]
+mod seam;
 #[cfg(feature = "server")]
 pub mod server;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "text")]
 pub mod text;
-pub mod timing;
+
+pub mod backend {
+    //! The seam between the engine and whatever runs the model.
+    //!
+    //! A [`BackendFactory`] makes a [`RankGroup`] at start-up and again after a rank fails. The group
+    //! builds one [`Backend`] on each rank's own thread, so a backend need not be `Send`. Every rank
+    //! then runs the same [`Step`]s in the same order. No tensor type crosses the seam.
+
+    pub use crate::device::cpu;
+    pub use crate::device::cpu::sampler::Sampler;
+    #[cfg(feature = "cuda")]
+    pub use crate::device::cuda;
+    pub use crate::seam::*;
+}
+
+/// What a rank and a step loop measure, from the `stepwatch-timing` crate.
+pub mod timing {
+    pub(crate) use stepwatch_timing::nanos;
+    pub use stepwatch_timing::{
+        Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, Timeline, UnknownPhase,
+        profiling_from_env,
+    };
+}
 
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
-    pub use crate::aggregator::*;
+    pub use stepwatch_timing::{
+        CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, RankRecord, RequestLog, Slo,
+        SloError, StepClock, StepRecord, StepRecorder,
+    };
 }
 
-pub use aggregator::{Monitor, MonitorConfig};
-#[doc(hidden)]
-pub use duration::parse_duration;
 pub use engine::{
     Engine, EngineConfig, EngineError, EngineInfo, Generation, Health, Request, StopWhen, SubmitError, Token,
 };
 pub use model::{Model, ModelError};
+pub use monitor::{Monitor, MonitorConfig};
 pub use scheduler::Finish;
+#[doc(hidden)]
+pub use stepwatch_timing::parse_duration;
 pub use timing::{DecodeStepTiming, Phase, Snapshot};
 
 /// Compiles the manual's examples.

@@ -1,12 +1,5 @@
-//! The seam between the engine and whatever runs the model.
-//!
-//! A [`BackendFactory`] makes a [`RankGroup`] at start-up and again after a rank fails. The group
-//! builds one [`Backend`] on each rank's own thread, so a backend need not be `Send`. Every rank
-//! then runs the same [`Step`]s in the same order. No tensor type crosses the seam.
+//! The seam alone. The crate's root publishes it as `backend`, together with the devices.
 
-pub mod cpu;
-#[cfg(feature = "cuda")]
-pub mod cuda;
 mod fault;
 mod info;
 mod probe;
@@ -15,7 +8,6 @@ mod step;
 
 use std::sync::Arc;
 
-pub use cpu::sampler::Sampler;
 pub use fault::{Fault, FaultError};
 pub use info::{BackendInfo, Memory, RankSetup, Traffic};
 pub(crate) use probe::Progress;

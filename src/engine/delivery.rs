@@ -15,8 +15,8 @@ use super::generation::Item;
 use super::status::Status;
 use super::step_loop::Command;
 use super::{EngineError, StopWhen, Token};
-use crate::aggregator::{Outcome, RequestLog};
 use crate::backend::Sampled;
+use crate::monitor::{Outcome, RequestLog};
 use crate::scheduler::{Event, Finish, RequestId};
 
 /// The engine's end of a request.

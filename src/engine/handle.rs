@@ -12,8 +12,8 @@ use super::step_loop::Command;
 use super::supervisor::supervise;
 use super::{EngineConfig, EngineError, EngineInfo, Generation, Health, Request, Shared, SubmitError};
 use crate::Monitor;
-use crate::aggregator::Outcome;
 use crate::backend::BackendFactory;
+use crate::monitor::Outcome;
 use crate::scheduler::RequestId;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last

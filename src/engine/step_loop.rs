@@ -13,8 +13,8 @@ use super::delivery::Delivery;
 use super::rank::Order;
 use super::watchdog::Watchdog;
 use super::{EngineError, Shared};
-use crate::aggregator::{Load, StepRecorder};
 use crate::backend::Sampled;
+use crate::monitor::{Load, StepRecorder};
 use crate::scheduler::{Limits, RequestId, Scheduler, Sequence};
 use crate::timing::{StepReport, nanos};
 
@@ -177,12 +177,12 @@ impl StepLoop {
     /// The gauges go first, so that a caller who has seen a request end finds it gone from them.
     fn publish(&mut self) {
         let scheduler = &mut self.scheduler;
-        self.shared.monitor.set_load(Load {
-            running: scheduler.running(),
-            waiting: scheduler.waiting(),
-            kv_usage: scheduler.page_usage(),
-            state_usage: scheduler.slot_usage(),
-        });
+        let mut load = Load::default();
+        load.running = scheduler.running();
+        load.waiting = scheduler.waiting();
+        load.kv_usage = scheduler.page_usage();
+        load.state_usage = scheduler.slot_usage();
+        self.shared.monitor.set_load(load);
         self.shared.monitor.count_preemptions(scheduler.take_preemptions());
         let events = scheduler.take_events();
         if !events.is_empty() {

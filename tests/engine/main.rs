@@ -4,9 +4,13 @@ mod cpu;
 #[path = "../common/edited.rs"]
 mod edited;
 mod faults;
+mod monitor;
 #[path = "../common/reference.rs"]
 mod reference;
 mod requests;
+#[expect(dead_code, reason = "the timing crate's tests use the rest")]
+#[path = "../../timing/tests/monitor/scrape.rs"]
+mod scrape;
 mod toy;
 
 use std::time::{Duration, Instant};

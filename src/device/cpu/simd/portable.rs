@@ -1,0 +1,53 @@
+//! Plain arrays, which the compiler vectorises for the target's baseline: NEON on aarch64.
+
+use std::convert::identity as splat;
+
+use half::bf16;
+
+use super::{LANES, Simd};
+use crate::device::cpu::slab::Slab;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+lanes!(Portable, Array([f32; 16]));
+
+impl Simd for Portable {
+    const TILE_ROWS: usize = if cfg!(target_arch = "aarch64") { 5 } else { 2 };
+    const WIDE_TILE_ROWS: usize = 0;
+    type Operand = [f32; LANES];
+    type Slab = Slab;
+
+    #[inline(never)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
+macro_rules! scalar {
+    ($($name:ident($($argument:ident),*) = $body:expr;)*) => {
+        $(#[inline(always)]
+        fn $name($($argument: f32),*) -> f32 {
+            $body
+        })*
+    };
+}
+
+scalar! {
+    add(a, b) = a + b;
+    sub(a, b) = a - b;
+    mul(a, b) = a * b;
+    div(a, b) = a / b;
+    // Without the instruction, a fused multiply-add is a slow library call.
+    mul_add(a, b, c) = if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
+    max(a, b) = if a > b { a } else { b };
+    min(a, b) = if a < b { a } else { b };
+    low_bf16(a) = f32::from_bits(a.to_bits() << 16);
+    high_bf16(a) = f32::from_bits(a.to_bits() & 0xffff_0000);
+    low_bits_as_exponent(a) = f32::from_bits(a.to_bits() << 23);
+}
+
+#[inline(always)]
+fn widen([value]: &[bf16; 1]) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}

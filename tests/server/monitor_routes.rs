@@ -1,0 +1,40 @@
+//! The routes, nested in someone else's app.
+
+use axum::Router;
+use serde_json::Value;
+use stepwatch::server::monitor_routes;
+use stepwatch::timing::{StepKind, StepReport, Timeline};
+use stepwatch::{Monitor, MonitorConfig};
+
+#[test]
+fn nested_routes_answer_with_the_right_types_and_refuse_a_bad_count() {
+    let monitor = Monitor::new(1, MonitorConfig::default()).unwrap();
+    for step in 0..5 {
+        monitor.rank(0).record(step, &mut Timeline::new(true));
+        monitor.steps().record(StepReport::new(step, StepKind::Decode, 1, 1));
+    }
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let base = format!("http://{}/watch", listener.local_addr().unwrap());
+    runtime.spawn(axum::serve(listener, Router::new().nest("/watch", monitor_routes(monitor))).into_future());
+
+    let client = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build());
+    let get = |path: &str| client.get(format!("{base}{path}")).call().unwrap();
+    for (path, status, content_type, text) in [
+        ("", 200, "text/html", "<title>stepwatch</title>"),
+        ("/metrics", 200, "text/plain; version=0.0.4", "stepwatch_tp_barrier_seconds_count{kind=\"decode\"} 5\n"),
+        ("/debug/trace", 200, "application/json", "decode step 4"),
+        ("/debug/overview", 200, "application/json", "a decode step takes"),
+        ("/debug/steps?last=-1", 400, "text/plain", "last: invalid digit"),
+    ] {
+        let mut response = get(path);
+        assert_eq!(response.status(), status, "{path}");
+        assert!(response.headers()["content-type"].to_str().unwrap().starts_with(content_type), "{path}");
+        assert!(response.body_mut().read_to_string().unwrap().contains(text), "{path}");
+    }
+
+    for (query, expected) in [("", 0..5), ("?last=2", 3..5), ("?last=0", 0..0), ("?last=99999", 0..5)] {
+        let steps: Vec<Value> = get(&format!("/debug/steps{query}")).body_mut().read_json().unwrap();
+        assert!(steps.iter().map(|step| step["step"].as_u64().unwrap()).eq(expected), "{query}");
+    }
+}

@@ -1,0 +1,46 @@
+use std::io;
+use std::path::PathBuf;
+
+use crate::requests::slo::Slo;
+
+/// What a [`Monitor`](crate::Monitor) judges and exports.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MonitorConfig {
+    /// The model's name, for labels and the live page.
+    pub model: String,
+    /// The objectives, at most one for each latency.
+    pub slos: Vec<Slo>,
+    /// A file to append an HdrHistogram interval log to.
+    pub hdr_log: Option<PathBuf>,
+    /// Whether to repeat the load and request metrics under vLLM's names.
+    pub vllm_metrics: bool,
+    /// How many steps' reports can wait between two collections before more are dropped.
+    pub channel_capacity: usize,
+}
+
+impl Default for MonitorConfig {
+    fn default() -> Self {
+        Self { model: String::new(), slos: Vec::new(), hdr_log: None, vllm_metrics: false, channel_capacity: 1024 }
+    }
+}
+
+/// Why a [`Monitor`](crate::Monitor) could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MonitorError {
+    /// Two objectives name the same latency, and so would share their series.
+    #[error("{0} has two objectives; keep one")]
+    DuplicateSlo(&'static str),
+    /// [`MonitorConfig::channel_capacity`] is zero.
+    #[error("channel_capacity must be at least 1")]
+    NoCapacity,
+    /// The interval log could not be opened.
+    #[error("cannot write the HDR log {path}: {cause}")]
+    HdrLog {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+}

@@ -1,0 +1,5 @@
+//! The formats in which figures leave the process.
+
+pub(crate) mod hdr_log;
+pub(crate) mod prometheus;
+pub(crate) mod trace;

@@ -1,0 +1,81 @@
+//! Steps as Chrome trace events: a track for the step loop, and one for each rank.
+
+use std::borrow::Cow;
+use std::time::Instant;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::measure::Span;
+use crate::steps::recent::TracedStep;
+use crate::units::nanos;
+
+const STEP_TRACK: usize = 0;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Trace {
+    display_time_unit: &'static str,
+    trace_events: Vec<Event>,
+}
+
+#[derive(Serialize)]
+struct Event {
+    name: Cow<'static, str>,
+    ph: &'static str,
+    pid: u32,
+    tid: usize,
+    /// Microseconds, as is `dur`.
+    ts: f64,
+    dur: f64,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    args: Value,
+}
+
+impl Event {
+    fn slice(name: impl Into<Cow<'static, str>>, track: usize, start_ns: u64, ns: u64) -> Self {
+        let (ts, dur) = (start_ns as f64 / 1e3, ns as f64 / 1e3);
+        Self { name: name.into(), ph: "X", pid: 1, tid: track, ts, dur, args: Value::Null }
+    }
+
+    fn track_name(track: usize, name: &str) -> Self {
+        Self { ph: "M", args: json!({ "name": name }), ..Self::slice("thread_name", track, 0, 0) }
+    }
+}
+
+/// Ranks report durations and no timestamps, so their place within a step is inferred: the first
+/// starts at dispatch, and all leave their first collective together.
+pub(crate) fn chrome_trace(steps: &[TracedStep], ranks: usize, origin: Instant) -> String {
+    let mut events = vec![Event::track_name(STEP_TRACK, "steps")];
+    events.extend((0..ranks).map(|rank| Event::track_name(rank + 1, &format!("rank {rank}"))));
+    // Where each rank's latest slice ends. Viewers drop slices that overlap without nesting.
+    let mut ends = vec![0; ranks];
+
+    for TracedStep { record, reports } in steps {
+        let start = nanos(record.started - origin);
+        let name = format!("{} step {}", record.kind.name(), record.step);
+        let (rows, tokens, path) = (record.rows, record.tokens, record.critical_path);
+        let args = json!({ "step": record.step, "rows": rows, "tokens": tokens, "critical_path_ns": path });
+        events.push(Event { args, ..Event::slice(name, STEP_TRACK, start, record.wall_ns) });
+        let prep_ns = path.get("prep");
+        if prep_ns > 0 {
+            events.push(Event::slice("prep", STEP_TRACK, start, prep_ns));
+        }
+
+        let longest_lead = reports.iter().map(|report| lead_ns(&report.spans)).max().unwrap_or(0);
+        for (rank, (report, end)) in reports.iter().zip(&mut ends).enumerate() {
+            *end = (start + prep_ns + longest_lead - lead_ns(&report.spans)).max(*end);
+            for span in &report.spans {
+                events.push(Event::slice(span.activity.name(), rank + 1, *end, span.ns));
+                *end += span.ns;
+            }
+        }
+    }
+    serde_json::to_string(&Trace { display_time_unit: "ns", trace_events: events }).expect("events are plain data")
+}
+
+/// The time until a rank left its first collective, or zero if it had none.
+fn lead_ns(spans: &[Span]) -> u64 {
+    let first = spans.iter().position(|span| span.activity.is_collective());
+    first.map_or(0, |first| spans[..=first].iter().map(|span| span.ns).sum())
+}

@@ -1,0 +1,30 @@
+//! Says where every step of a continuous-batching engine went, by phase and by rank.
+//!
+//! Each rank writes a [`Timeline`], the step loop a [`StepReport`], and a [`Monitor`] joins them.
+
+mod config;
+mod explain;
+mod export;
+mod measure;
+mod metrics;
+mod monitor;
+mod requests;
+mod steps;
+mod sync;
+#[cfg(test)]
+mod testing;
+mod units;
+
+pub use config::{MonitorConfig, MonitorError};
+pub use explain::overview::Overview;
+pub use measure::{
+    Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, Timeline, UnknownPhase,
+    profiling_from_env,
+};
+pub use monitor::Monitor;
+pub use requests::load::Load;
+pub use requests::log::{Outcome, RequestLog};
+pub use requests::slo::{Slo, SloError};
+pub use steps::record::{CriticalPath, RankRecord, StepRecord};
+pub use steps::recorder::{StepClock, StepRecorder};
+pub use units::{DurationError, nanos, parse_duration};

@@ -1,0 +1,101 @@
+//! A rank's bounded, lock-free line to the aggregator.
+//!
+//! Span buffers circulate: a full one goes out with each report and an empty one comes back. The
+//! reader polls and never blocks on the channel, so sending wakes nobody.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+use super::timeline::SPAN_CAPACITY;
+use super::{Snapshot, Span, Timeline};
+
+/// One rank's half of a step.
+#[derive(Clone, Debug)]
+pub(crate) struct RankReport {
+    pub step: u64,
+    pub snapshot: Option<Snapshot>,
+    pub spans: Vec<Span>,
+}
+
+/// Sends one rank's timelines to the aggregator.
+#[derive(Clone, Debug)]
+pub struct RankRecorder {
+    reports: Sender<RankReport>,
+    spare: Receiver<Vec<Span>>,
+    dropped: Arc<AtomicU64>,
+}
+
+impl RankRecorder {
+    /// Closes `timeline`, reports it as this rank's part of `step`, and leaves it empty.
+    ///
+    /// Never waits: when the channel is full, the report is dropped and counted.
+    pub fn record(&self, step: u64, timeline: &mut Timeline) {
+        timeline.close();
+        let sent = self.spare.try_recv().is_ok_and(|empty| {
+            let snapshot = timeline.snapshot();
+            let spans = std::mem::replace(&mut timeline.spans, empty);
+            self.reports.try_send(RankReport { step, snapshot, spans }).is_ok()
+        });
+        if !sent {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+        timeline.clear();
+    }
+}
+
+/// The aggregator's end of one rank's channel.
+#[derive(Debug)]
+pub(crate) struct RankInbox {
+    reports: Receiver<RankReport>,
+    spare: Sender<Vec<Span>>,
+}
+
+impl RankInbox {
+    /// Takes the oldest waiting report. Its buffer goes straight back to the rank, so a reader
+    /// that fails cannot shrink the channel.
+    pub fn take(&self) -> Option<RankReport> {
+        let report = self.reports.try_recv().ok()?;
+        let copy = report.clone();
+        // Cannot be full: it has room for every buffer there is.
+        let _ = self.spare.try_send(report.spans);
+        Some(copy)
+    }
+}
+
+/// A channel that holds `capacity` reports, and counts in `dropped` those that do not fit.
+pub(crate) fn rank_channel(capacity: usize, dropped: Arc<AtomicU64>) -> (RankRecorder, RankInbox) {
+    let (report_sender, reports) = bounded(capacity);
+    let (spare_sender, spare) = bounded(capacity);
+    for _ in 0..capacity {
+        spare_sender.try_send(Vec::with_capacity(SPAN_CAPACITY)).expect("the channel was made this large");
+    }
+    (RankRecorder { reports: report_sender, spare, dropped }, RankInbox { reports, spare: spare_sender })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::measure::Phase;
+
+    #[test]
+    fn a_full_channel_drops_and_counts_until_it_is_read() {
+        let dropped = Arc::new(AtomicU64::new(0));
+        let (recorder, inbox) = rank_channel(2, Arc::clone(&dropped));
+        let mut timeline = Timeline::new(true);
+        let mut record = |step| {
+            timeline.add(Phase::Mlp, step + 100);
+            recorder.record(step, &mut timeline);
+        };
+        let drain = || -> Vec<(u64, u64)> {
+            std::iter::from_fn(|| inbox.take()).map(|report| (report.step, report.snapshot.unwrap().mlp_ns)).collect()
+        };
+
+        (0..5).for_each(&mut record);
+        assert_eq!(drain(), [(0, 100), (1, 101)]);
+        (5..7).for_each(&mut record);
+        assert_eq!(drain(), [(5, 105), (6, 106)]);
+        assert_eq!(dropped.load(Ordering::Relaxed), 3);
+    }
+}

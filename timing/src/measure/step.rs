@@ -1,0 +1,138 @@
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Snapshot;
+
+/// Where one step's time went, over all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DecodeStepTiming {
+    /// Host work before dispatch: admission, activating pages and slots, building inputs.
+    pub prep_ns: u64,
+    /// Host wall time from dispatch (or the previous step's end, if later) to the last rank's
+    /// reply, less the logits and sampling time inside that span.
+    pub forward_ns: u64,
+    /// The largest forward time that a rank measured for itself.
+    pub slowest_rank_ns: u64,
+    /// `forward_ns − slowest_rank_ns`, saturating: dispatch and join, not all-reduce waiting.
+    pub tp_barrier_ns: u64,
+    /// Extracting, gathering or copying logits rows, without the wait for other ranks.
+    pub logits_ns: u64,
+    /// Choosing the tokens, on the clock of whatever chooses them.
+    pub sample_ns: u64,
+    /// The ranks' snapshots, max-merged, when profiling.
+    pub profile: Option<Snapshot>,
+}
+
+thread_local! {
+    static CURRENT: Rc<RefCell<DecodeStepTiming>> = Rc::default();
+}
+
+impl DecodeStepTiming {
+    /// A timing with every field zero and no profile.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The calling thread's holder. Whoever joins the ranks fills it, records it and clears it.
+    ///
+    /// A [`Monitor`](crate::Monitor) joins ranks in the holder of whichever thread collects or reads
+    /// from it, and then puts back what was there. Do not keep it borrowed across such a call.
+    ///
+    /// ```
+    /// use stepwatch_timing::DecodeStepTiming;
+    ///
+    /// DecodeStepTiming::current().borrow_mut().prep_ns = 1_500;
+    /// assert_eq!(DecodeStepTiming::current().borrow().prep_ns, 1_500);
+    /// std::thread::spawn(|| assert_eq!(DecodeStepTiming::current().borrow().prep_ns, 0)).join().unwrap();
+    /// DecodeStepTiming::clear();
+    /// assert_eq!(*DecodeStepTiming::current().borrow(), DecodeStepTiming::new());
+    /// ```
+    pub fn current() -> Rc<RefCell<DecodeStepTiming>> {
+        CURRENT.with(Rc::clone)
+    }
+
+    /// Resets the calling thread's holder.
+    ///
+    /// # Panics
+    /// If the holder is still borrowed.
+    pub fn clear() {
+        CURRENT.with(|holder| holder.take());
+    }
+}
+
+/// What a step's rows were doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StepKind {
+    /// Every row fed back one generated token.
+    Decode,
+    /// Every row read part of a prompt.
+    Prefill,
+    /// Some rows of each.
+    Mixed,
+}
+
+impl StepKind {
+    /// Every kind.
+    pub const ALL: [StepKind; 3] = [Self::Decode, Self::Prefill, Self::Mixed];
+
+    /// The value of the `kind` label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Decode => "decode",
+            Self::Prefill => "prefill",
+            Self::Mixed => "mixed",
+        }
+    }
+}
+
+/// The step loop's half of a step: its shape and the host's times. The ranks send the other half.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The number that the ranks' reports of this step carry too. It rises with every step.
+    pub step: u64,
+    /// What the rows were doing.
+    pub kind: StepKind,
+    /// Sequences in the step.
+    pub rows: usize,
+    /// Tokens that the step read, over all rows.
+    pub tokens: usize,
+    /// When the wall time began: the previous step's end, or the start of prep after idling.
+    pub started: Instant,
+    /// Host work before dispatch.
+    pub prep_ns: u64,
+    /// Whether prep ran under the previous step, and so cost no wall time.
+    pub prep_hidden: bool,
+    /// From dispatch (or the previous step's end, if later) to the last rank's reply.
+    pub round_trip_ns: u64,
+    /// Logits work that the step loop did itself, after the round trip.
+    pub host_logits_ns: u64,
+    /// Sampling that the step loop did itself, after the round trip.
+    pub host_sample_ns: u64,
+    /// From `started` until the step's tokens were applied.
+    pub wall_ns: u64,
+}
+
+impl StepReport {
+    /// A report of a step that starts now, with every time still zero.
+    pub fn new(step: u64, kind: StepKind, rows: usize, tokens: usize) -> Self {
+        let started = Instant::now();
+        Self {
+            step,
+            kind,
+            rows,
+            tokens,
+            started,
+            prep_ns: 0,
+            prep_hidden: false,
+            round_trip_ns: 0,
+            host_logits_ns: 0,
+            host_sample_ns: 0,
+            wall_ns: 0,
+        }
+    }
+}

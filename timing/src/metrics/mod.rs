@@ -1,0 +1,6 @@
+//! What the other modules count with: Prometheus families, and HDR quantiles over a sliding minute.
+
+pub(crate) mod catalog;
+pub(crate) mod series;
+pub(crate) mod source;
+pub(crate) mod window;

@@ -1,0 +1,150 @@
+//! HDR quantiles over a sliding minute.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+pub(crate) type Hdr = hdrhistogram::Histogram<u32>;
+
+/// How far back "recent" reaches.
+pub(crate) const WINDOW: Duration = Duration::from_secs(60);
+/// Samples leave the window together, one slice at a time.
+const SLICE: Duration = Duration::from_secs(5);
+
+/// From a nanosecond to a day. Two digits make a bucket at most 1/128 of its value wide.
+pub(crate) fn new_hdr() -> Hdr {
+    Hdr::new_with_bounds(1, 86_400_000_000_000, 2).expect("the bounds are valid")
+}
+
+/// The samples of the last minute, and `N` quantiles of them.
+#[derive(Debug)]
+pub(crate) struct Window<const N: usize> {
+    /// When each slice began, oldest first.
+    slices: VecDeque<(Instant, Hdr)>,
+    /// The slices added up, kept so that a scrape merges nothing.
+    all: Hdr,
+    cursors: [Cursor; N],
+}
+
+impl<const N: usize> Window<N> {
+    pub fn new(quantiles: [f64; N]) -> Self {
+        Self { slices: VecDeque::new(), all: new_hdr(), cursors: quantiles.map(Cursor::new) }
+    }
+
+    pub fn record(&mut self, now: Instant, ns: u64) {
+        if self.slices.back().is_none_or(|(began, _)| now - *began >= SLICE) {
+            self.expire(now);
+            self.slices.push_back((now, new_hdr()));
+        }
+        let ns = ns.min(self.all.high());
+        self.slices.back_mut().expect("there is a current slice").1.saturating_record(ns);
+        self.all.saturating_record(ns);
+        self.cursors.iter_mut().for_each(|cursor| cursor.below += u64::from(ns < cursor.bucket));
+    }
+
+    /// The value at each quantile, or `None` without samples.
+    pub fn quantiles(&mut self, now: Instant) -> Option<[u64; N]> {
+        self.expire(now);
+        (!self.all.is_empty()).then(|| self.cursors.each_mut().map(|cursor| cursor.seek(&self.all)))
+    }
+
+    fn expire(&mut self, now: Instant) {
+        while let Some((_, slice)) = self.slices.pop_front_if(|(began, _)| now - *began >= WINDOW) {
+            self.all.subtract(slice).expect("every slice is part of the whole");
+            self.cursors.iter_mut().for_each(|cursor| *cursor = Cursor::new(cursor.quantile));
+        }
+    }
+}
+
+/// Where a quantile was last found. It has seldom moved far by the next scrape, whereas the
+/// histogram's own search counts up through thousands of buckets each time.
+#[derive(Debug)]
+struct Cursor {
+    quantile: f64,
+    /// The lowest value of a bucket.
+    bucket: u64,
+    /// How many samples are in lower buckets.
+    below: u64,
+}
+
+impl Cursor {
+    fn new(quantile: f64) -> Self {
+        Self { quantile, bucket: 0, below: 0 }
+    }
+
+    /// `all` must have samples, and the quantile be above zero.
+    fn seek(&mut self, all: &Hdr) -> u64 {
+        let wanted = (self.quantile * all.len() as f64).ceil() as u64;
+        let count_at = |bucket| u64::from(all.count_at(bucket));
+        if self.below == 0 {
+            self.bucket = all.lowest_equivalent(all.min());
+        }
+        while self.below >= wanted {
+            self.bucket = all.lowest_equivalent(self.bucket - 1);
+            self.below -= count_at(self.bucket);
+        }
+        while self.below + count_at(self.bucket) < wanted {
+            self.below += count_at(self.bucket);
+            self.bucket = all.next_non_equivalent(self.bucket);
+        }
+        all.highest_equivalent(self.bucket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::metrics::series::QUANTILES;
+
+    #[test]
+    fn samples_leave_after_a_minute_and_memory_stays_flat() {
+        let (mut window, start) = (Window::new([1.0]), Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        for second in 0..1_000 {
+            window.record(at(second), if second == 900 { 200 } else { 100 });
+            assert!(window.slices.len() <= 12);
+            let max = if (900..960).contains(&second) { 200 } else { 100 };
+            assert_eq!(window.quantiles(at(second)), Some([max]), "at {second} s");
+        }
+        assert_eq!(window.quantiles(at(1_060)), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(64))]
+
+        #[test]
+        fn quantiles_are_within_one_percent_of_the_exact_ones(
+            mut samples in prop::collection::vec((0..44u32).prop_flat_map(|bits| 0..=1u64 << bits), 1..1_500),
+        ) {
+            let (mut window, start) = (Window::new(QUANTILES), Instant::now());
+            for (&ns, index) in samples.iter().zip(0..) {
+                window.record(start + Duration::from_millis(index * 30), ns);
+            }
+            samples.sort_unstable();
+            let reported = window.quantiles(start + Duration::from_secs(50)).unwrap();
+            for (quantile, reported) in QUANTILES.into_iter().zip(reported) {
+                let exact = samples[(quantile * samples.len() as f64).ceil() as usize - 1];
+                prop_assert!(reported.abs_diff(exact) * 100 <= exact, "{quantile}: {reported} for {exact}");
+            }
+        }
+
+        #[test]
+        fn the_cursors_agree_with_a_full_count_as_samples_come_and_go(
+            events in prop::collection::vec(
+                (0..9_000u64, (0..50u32).prop_flat_map(|bits| 0..=1u64 << bits), any::<bool>()),
+                1..200,
+            ),
+        ) {
+            let (mut window, mut now) = (Window::new(QUANTILES), Instant::now());
+            for (pause_ms, ns, read) in events {
+                now += Duration::from_millis(pause_ms);
+                window.record(now, ns);
+                if read {
+                    let followed = window.quantiles(now).unwrap();
+                    prop_assert_eq!(followed, QUANTILES.map(|quantile| window.all.value_at_quantile(quantile)));
+                }
+            }
+        }
+    }
+}

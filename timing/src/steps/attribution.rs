@@ -1,0 +1,87 @@
+//! Who waited for whom.
+//!
+//! Ranks leave a collective together, so the one that spent least time in it arrived last, and its
+//! time is the cost of the transfer. Only durations are compared: no clocks need to agree.
+
+use crate::measure::{Activity, Phase, RankReport, Snapshot, Span};
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Attribution {
+    /// The phases of whichever rank held the others up, with `nccl` as transfer alone.
+    pub path: Snapshot,
+    /// The logits gather, without waiting.
+    pub gather_ns: u64,
+    /// Each rank's time in collectives beyond the transfer.
+    pub wait_ns: Vec<u64>,
+    /// Each rank's lag behind the second-last, where it arrived last.
+    pub blame_ns: Vec<u64>,
+}
+
+pub(crate) fn attribute(ranks: &[RankReport]) -> Attribution {
+    let zeros = vec![0; ranks.len()];
+    let mut result = Attribution { wait_ns: zeros.clone(), blame_ns: zeros, ..Attribution::default() };
+    let mut rest: Vec<&[Span]> = ranks.iter().map(|rank| rank.spans.as_slice()).collect();
+
+    // Ranks that disagree about their collectives cannot be paired up, so nobody is blamed.
+    if ranks.windows(2).all(|pair| collectives(&pair[0].spans).eq(collectives(&pair[1].spans))) {
+        let mut arrivals = Vec::with_capacity(ranks.len());
+        loop {
+            arrivals.clear();
+            arrivals.extend(rest.iter_mut().filter_map(next_arrival));
+            let Some(last) = (0..arrivals.len()).min_by_key(|&rank| arrivals[rank].collective.ns) else { break };
+            result.add_collective(&arrivals, last);
+        }
+    }
+
+    // No collective ends the last stretch, so the step waits for the longest.
+    let forward_ns = |spans: &&&[Span]| time_in(spans, Activity::is_forward);
+    result.add_phases(rest.iter().max_by_key(forward_ns).copied().unwrap_or_default());
+    let gathers = rest.iter().map(|spans| time_in(spans, |activity| activity == Activity::Gather));
+    result.gather_ns += gathers.min().unwrap_or(0);
+    result
+}
+
+/// The total time of the spans whose activity is `wanted`.
+pub(crate) fn time_in(spans: &[Span], wanted: impl Fn(Activity) -> bool) -> u64 {
+    spans.iter().filter(|span| wanted(span.activity)).map(|span| span.ns).sum()
+}
+
+/// What one rank did since the previous collective, and its time in this one.
+struct Arrival<'a> {
+    stretch: &'a [Span],
+    collective: Span,
+}
+
+fn next_arrival<'a>(rest: &mut &'a [Span]) -> Option<Arrival<'a>> {
+    let at = rest.iter().position(|span| span.activity.is_collective())?;
+    let arrival = Arrival { stretch: &rest[..at], collective: rest[at] };
+    *rest = &rest[at + 1..];
+    Some(arrival)
+}
+
+fn collectives(spans: &[Span]) -> impl Iterator<Item = Activity> {
+    spans.iter().map(|span| span.activity).filter(|activity| activity.is_collective())
+}
+
+impl Attribution {
+    fn add_collective(&mut self, arrivals: &[Arrival], last: usize) {
+        let transfer = arrivals[last].collective;
+        self.add_phases(arrivals[last].stretch);
+        match transfer.activity {
+            Activity::Gather => self.gather_ns += transfer.ns,
+            _ => self.path.add(Phase::Nccl, transfer.ns),
+        }
+
+        let waits = arrivals.iter().map(|arrival| arrival.collective.ns - transfer.ns).enumerate();
+        waits.clone().for_each(|(rank, wait)| self.wait_ns[rank] += wait);
+        self.blame_ns[last] += waits.filter(|&(rank, _)| rank != last).map(|(_, wait)| wait).min().unwrap_or(0);
+    }
+
+    fn add_phases(&mut self, spans: &[Span]) {
+        for span in spans {
+            if let Activity::Phase(phase) = span.activity {
+                self.path.add(phase, span.ns);
+            }
+        }
+    }
+}

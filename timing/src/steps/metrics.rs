@@ -1,0 +1,153 @@
+//! What each step adds to the metrics.
+
+use std::time::Instant;
+
+use prometheus::{Counter, Gauge, Histogram};
+
+use crate::measure::{Phase, StepKind};
+use crate::metrics::catalog::{Catalog, PHASE_BOUNDS, STEP_BOUNDS};
+use crate::metrics::series::Series;
+use crate::metrics::window::Window;
+use crate::steps::record::{CriticalPath, RankRecord, StepRecord};
+use crate::units::seconds;
+
+/// The `batch` labels, and the most rows that each covers.
+const BATCHES: [(&str, usize); 4] = [("1", 1), ("2-8", 8), ("9-32", 32), ("33+", usize::MAX)];
+const STAGES: [&str; 4] = ["prep", "forward", "logits", "sample"];
+
+/// The names of the times that [`times`] gives after the wall time.
+fn time_names() -> impl Iterator<Item = &'static str> {
+    STAGES.into_iter().chain(["slowest_rank", "tp_barrier"]).chain(Phase::all().map(Phase::name))
+}
+
+/// A step's six times and, if it was profiled, its eleven phases.
+fn times(record: &StepRecord) -> impl Iterator<Item = u64> {
+    let step = record.timing;
+    let phases = step.profile.into_iter().flat_map(|profile| Phase::all().map(move |phase| profile.get(phase)));
+    [step.prep_ns, step.forward_ns, step.logits_ns, step.sample_ns, step.slowest_rank_ns, step.tp_barrier_ns]
+        .into_iter()
+        .chain(phases)
+}
+
+#[derive(Debug)]
+struct KindMetrics {
+    wall: [Histogram; BATCHES.len()],
+    /// In the order of [`times`].
+    times: Vec<Histogram>,
+    path: [Counter; CriticalPath::PARTS.len()],
+}
+
+impl KindMetrics {
+    fn for_each_kind(catalog: &mut Catalog) -> [Self; StepKind::ALL.len()] {
+        let wall = catalog.histograms("step_seconds", "A step's wall time.", &["kind", "batch"], STEP_BOUNDS);
+        let mut family = |name, help, labels| catalog.histograms(name, help, labels, PHASE_BOUNDS);
+        let stage = family("step_stage_seconds", "Each stage of a step.", &["kind", "stage"]);
+        let slowest = family("slowest_rank_seconds", "The longest forward pass that a rank measured.", &["kind"]);
+        let barrier = family("tp_barrier_seconds", "The forward stage less the slowest rank.", &["kind"]);
+        let phase = family("phase_max_seconds", "A phase on the rank where it took longest.", &["kind", "phase"]);
+        let delta = family("delta_phase_max_seconds", "A part of DeltaNet where it took longest.", &["kind", "phase"]);
+        let path =
+            catalog.totals("critical_path_seconds_total", "Step time by what it waited for.", &["kind", "phase"]);
+
+        StepKind::ALL.map(StepKind::name).map(|kind| {
+            let mut times = Vec::from(STAGES.map(|name| stage.with_label_values(&[kind, name])));
+            times.extend([slowest.with_label_values(&[kind]), barrier.with_label_values(&[kind])]);
+            times.extend(Phase::all().map(|each| match each.name().strip_prefix("delta_") {
+                Some(part) => delta.with_label_values(&[kind, part]),
+                None => phase.with_label_values(&[kind, each.name()]),
+            }));
+            Self {
+                wall: BATCHES.map(|(batch, _)| wall.with_label_values(&[kind, batch])),
+                times,
+                path: CriticalPath::PARTS.map(|part| path.with_label_values(&[kind, part])),
+            }
+        })
+    }
+
+    fn record(&self, record: &StepRecord) {
+        let batch = BATCHES.partition_point(|&(_, most)| most < record.rows);
+        self.wall[batch].observe(seconds(record.wall_ns));
+        self.times.iter().zip(times(record)).for_each(|(histogram, ns)| histogram.observe(seconds(ns)));
+        self.path.iter().zip(record.critical_path.0).for_each(|(counter, ns)| counter.inc_by(seconds(ns)));
+    }
+}
+
+#[derive(Debug)]
+struct RankMetrics {
+    phases: [Counter; Phase::TOP_LEVEL.len()],
+    wait: Counter,
+    blame: Counter,
+    speed: Gauge,
+    /// The median forward pass, without its collectives.
+    compute: Window<1>,
+}
+
+impl RankMetrics {
+    fn for_each_rank(catalog: &mut Catalog, ranks: usize) -> Vec<Self> {
+        let phases = catalog.totals("rank_phase_seconds_total", "A rank's own time in a phase.", &["rank", "phase"]);
+        let wait = catalog.totals("rank_wait_seconds_total", "A rank's time waiting in collectives.", &["rank"]);
+        let blame = catalog.totals("rank_blame_seconds_total", "Time that all others waited for a rank.", &["rank"]);
+        let speed = catalog.gauges("rank_speed_ratio", "A rank's recent speed against the fastest.", &["rank"]);
+        let labels = (0..ranks).map(|rank| rank.to_string());
+        let metrics = labels.map(|rank| Self {
+            phases: Phase::TOP_LEVEL.map(|phase| phases.with_label_values(&[rank.as_str(), phase.name()])),
+            wait: wait.with_label_values(&[&rank]),
+            blame: blame.with_label_values(&[&rank]),
+            speed: speed.with_label_values(&[&rank]),
+            compute: Window::new([0.5]),
+        });
+        metrics.collect()
+    }
+
+    fn record(&mut self, now: Instant, record: &RankRecord) {
+        self.wait.inc_by(seconds(record.wait_ns));
+        self.blame.inc_by(seconds(record.blame_ns));
+        if let Some(profile) = record.profile {
+            for (counter, phase) in self.phases.iter().zip(Phase::TOP_LEVEL) {
+                counter.inc_by(seconds(profile.get(phase)));
+            }
+            self.compute.record(now, record.forward_ns - profile.nccl_ns);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct StepMetrics {
+    kinds: [KindMetrics; StepKind::ALL.len()],
+    ranks: Vec<RankMetrics>,
+    excess: Counter,
+    /// Of decode steps: the wall time, then [`times`].
+    pub series: Vec<Series>,
+}
+
+impl StepMetrics {
+    pub fn new(catalog: &mut Catalog, ranks: usize, logged: bool) -> Self {
+        Self {
+            kinds: KindMetrics::for_each_kind(catalog),
+            excess: catalog.total("critical_path_excess_seconds_total", "Critical path beyond the wall time."),
+            ranks: RankMetrics::for_each_rank(catalog, ranks),
+            series: ["step"].into_iter().chain(time_names()).map(|name| Series::new(name, logged)).collect(),
+        }
+    }
+
+    pub fn record(&mut self, now: Instant, record: &StepRecord) {
+        self.kinds[record.kind as usize].record(record);
+        self.excess.inc_by(seconds(record.critical_path.total_ns().saturating_sub(record.wall_ns)));
+        self.ranks.iter_mut().zip(&record.ranks).for_each(|(metrics, rank)| metrics.record(now, rank));
+        if record.kind == StepKind::Decode {
+            let values = [record.wall_ns].into_iter().chain(times(record));
+            self.series.iter_mut().zip(values).for_each(|(series, ns)| series.record(now, ns));
+        }
+    }
+
+    /// The fastest rank's median compute time over each rank's own. Sets their gauges too.
+    pub fn update_speed_ratios(&mut self, now: Instant) -> Vec<f64> {
+        let median = |rank: &mut RankMetrics| rank.compute.quantiles(now).map(|[ns]| ns).filter(|&ns| ns > 0);
+        let medians: Vec<Option<u64>> = self.ranks.iter_mut().map(median).collect();
+        let fastest = medians.iter().flatten().min();
+        let ratio = |own: &Option<u64>| fastest.zip(*own).map_or(1.0, |(&fastest, own)| fastest as f64 / own as f64);
+        let ratios: Vec<f64> = medians.iter().map(ratio).collect();
+        self.ranks.iter().zip(&ratios).for_each(|(rank, &ratio)| rank.speed.set(ratio));
+        ratios
+    }
+}

@@ -1,0 +1,149 @@
+//! One step, merged and explained.
+
+use std::time::Instant;
+
+use serde::{Serialize, Serializer};
+
+use crate::measure::{Activity, DecodeStepTiming, Phase, Snapshot, StepKind, StepReport};
+use crate::steps::attribution::{Attribution, attribute, time_in};
+use crate::steps::join::Joined;
+
+/// Where one step's time went. It serialises as an element of `/debug/steps`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepRecord {
+    /// The step's number.
+    pub step: u64,
+    /// What its rows were doing.
+    pub kind: StepKind,
+    /// Sequences in the step.
+    pub rows: usize,
+    /// Tokens that it read, over all rows.
+    pub tokens: usize,
+    /// Its stages, and the ranks' phases max-merged.
+    #[serde(flatten)]
+    pub timing: DecodeStepTiming,
+    /// From the previous step's end, or the start of prep after idling, until its tokens were applied.
+    pub wall_ns: u64,
+    /// The breakdown that adds up to the wall time.
+    pub critical_path: CriticalPath,
+    /// What each rank measured.
+    pub ranks: Vec<RankRecord>,
+    /// When the wall time began.
+    #[serde(skip)]
+    pub started: Instant,
+}
+
+/// One rank's part in a step.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RankRecord {
+    /// The rank's number.
+    pub rank: usize,
+    /// Its forward pass, collectives included.
+    pub forward_ns: u64,
+    /// Its time in collectives, the logits gather included, spent waiting for other ranks.
+    pub wait_ns: u64,
+    /// How long all the others waited for it alone.
+    pub blame_ns: u64,
+    /// Its phases, when profiling.
+    pub profile: Option<Snapshot>,
+}
+
+/// The work that a step had to wait for, with nothing counted twice.
+///
+/// The parts are the six top-level [`Phase`]s, with `nccl` as transfer alone, then `prep`,
+/// `barrier`, `logits`, `sample` and `other`. `other` is whatever the rest leaves of the wall time;
+/// without profiling, that includes the forward pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CriticalPath(pub(crate) [u64; CriticalPath::PARTS.len()]);
+
+impl CriticalPath {
+    pub(crate) const PARTS: [&'static str; 11] =
+        ["embed", "full_attn", "linear_attn", "mlp", "nccl", "lm_head", "prep", "barrier", "logits", "sample", "other"];
+
+    fn new(phases: &Snapshot, timing: &DecodeStepTiming, host: &StepReport) -> Self {
+        let [embed, full_attn, linear_attn, mlp, nccl, lm_head] = Phase::TOP_LEVEL.map(|phase| phases.get(phase));
+        let prep = if host.prep_hidden { 0 } else { timing.prep_ns };
+        let (barrier, logits, sample) = (timing.tp_barrier_ns, timing.logits_ns, timing.sample_ns);
+        let other = host.wall_ns.saturating_sub(phases.total_ns() + prep + barrier + logits + sample);
+        Self([embed, full_attn, linear_attn, mlp, nccl, lm_head, prep, barrier, logits, sample, other])
+    }
+
+    /// Each part's name and nanoseconds.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        Self::PARTS.into_iter().zip(self.0)
+    }
+
+    /// The sum of the parts. Ranks leave a collective slightly apart, so it can exceed the wall time.
+    pub fn total_ns(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    /// The nanoseconds of the part called `name`, or zero if there is none.
+    pub fn get(&self, name: &str) -> u64 {
+        self.iter().find(|&(part, _)| part == name).map_or(0, |(_, ns)| ns)
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, ns)| *sum += ns);
+    }
+
+    pub(crate) fn divided_by(self, steps: u64) -> Self {
+        Self(self.0.map(|ns| ns / steps.max(1)))
+    }
+}
+
+impl Serialize for CriticalPath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl StepRecord {
+    /// Merges the ranks' reports through the thread's [`DecodeStepTiming`] holder, which must be
+    /// clear, and leaves it so.
+    pub(crate) fn merge(joined: &Joined) -> Self {
+        let attribution = attribute(&joined.ranks);
+        fill(&mut DecodeStepTiming::current().borrow_mut(), joined, &attribution);
+        let ranks = joined.ranks.iter().enumerate().map(|(rank, report)| RankRecord {
+            rank,
+            forward_ns: time_in(&report.spans, Activity::is_forward),
+            wait_ns: attribution.wait_ns[rank],
+            blame_ns: attribution.blame_ns[rank],
+            profile: report.snapshot,
+        });
+        let record = Self::new(&joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());
+        DecodeStepTiming::clear();
+        record
+    }
+
+    /// A step that its own loop merged. A max-merged profile is no breakdown, so it stays off the
+    /// critical path.
+    pub(crate) fn premerged(host: &StepReport, timing: DecodeStepTiming) -> Self {
+        Self::new(host, timing, &Snapshot::new(), Vec::new())
+    }
+
+    fn new(host: &StepReport, timing: DecodeStepTiming, phases: &Snapshot, ranks: Vec<RankRecord>) -> Self {
+        let StepReport { step, kind, rows, tokens, wall_ns, started, .. } = *host;
+        let critical_path = CriticalPath::new(phases, &timing, host);
+        Self { step, kind, rows, tokens, timing, wall_ns, critical_path, ranks, started }
+    }
+}
+
+fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribution: &Attribution) {
+    let longest =
+        |wanted: fn(Activity) -> bool| ranks.iter().map(|rank| time_in(&rank.spans, wanted)).max().unwrap_or(0);
+    let logits_ns = attribution.gather_ns + longest(|activity| activity == Activity::Logits);
+    let sample_ns = longest(|activity| activity == Activity::Sample);
+
+    timing.prep_ns = host.prep_ns;
+    timing.forward_ns = host.round_trip_ns.saturating_sub(logits_ns + sample_ns);
+    timing.slowest_rank_ns = longest(Activity::is_forward);
+    timing.tp_barrier_ns = timing.forward_ns.saturating_sub(timing.slowest_rank_ns);
+    timing.logits_ns = logits_ns + host.host_logits_ns;
+    timing.sample_ns = sample_ns + host.host_sample_ns;
+    for snapshot in ranks.iter().filter_map(|rank| rank.snapshot.as_ref()) {
+        timing.profile.get_or_insert_default().max_with(snapshot);
+    }
+}
