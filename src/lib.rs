@@ -55,8 +55,8 @@ pub mod timing {
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
     pub use stepwatch_timing::{
-        CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, RankRecord, RequestLog, Slo,
-        SloError, StepClock, StepRecord, StepRecorder,
+        Aggregator, CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, PathPart, RankRecord,
+        Refresh, RequestLog, Slo, SloError, StepClock, StepRecord, StepRecorder,
     };
 }
 

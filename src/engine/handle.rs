@@ -47,7 +47,6 @@ impl Engine {
         let config = config.checked(factory.ranks())?;
         let monitor = Monitor::new(factory.ranks(), config.monitor.clone())
             .map_err(|cause| EngineError::Config(cause.to_string()))?;
-        config.faults.iter().filter_map(|fault| fault.aggregator_step()).for_each(|step| monitor.panic_after(step));
 
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
         let status = Status::new();

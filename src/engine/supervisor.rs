@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
 
-use super::aggregator::AggregatorActor;
+use super::aggregator::{self, AggregatorActor};
 use super::crew::Crew;
 use super::step_loop::{Command, SchedulerActor};
 use super::{EngineError, EngineInfo, Health, Loaded, Shared};
@@ -113,7 +113,7 @@ impl SupervisorActor {
     ) -> Result<(), EngineError> {
         if children.aggregator == Some(child.get_id()) {
             tracing::error!("the aggregator failed and is restarting: {cause}");
-            self.shared.monitor.recover();
+            self.shared.monitor.count_aggregator_restart();
             self.start_aggregator(myself, children).await
         } else if self.shared.loaded.get().is_some_and(|loaded| loaded.step_loop.get_id() == child.get_id()) {
             let error = cause.downcast().map_or_else(|cause| EngineError::Internal(cause.to_string()), |error| *error);
@@ -161,7 +161,10 @@ impl SupervisorActor {
 
     async fn start_aggregator(&self, myself: ActorCell, children: &mut Children) -> Result<(), EngineError> {
         let monitor = self.shared.monitor.clone();
-        let started = AggregatorActor::spawn_linked(None, monitor, myself, ThreadLocalActorSpawner::new()).await;
+        let rehearsed = self.shared.config.faults.iter().filter_map(|fault| fault.aggregator_step()).min();
+        let panic_after = rehearsed.filter(|_| children.aggregator.is_none());
+        let arguments = aggregator::Arguments { monitor, panic_after };
+        let started = AggregatorActor::spawn_linked(None, arguments, myself, ThreadLocalActorSpawner::new()).await;
         children.aggregator = Some(started.map_err(internal)?.0.get_id());
         Ok(())
     }

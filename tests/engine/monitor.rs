@@ -155,17 +155,18 @@ fn overlapping_steps_each_keep_their_own_times_and_leave_no_gaps() {
     }
 }
 
+/// Nothing reads until the end, and the channels hold a fifth of the steps, so only a restarted
+/// aggregator can have collected the rest.
 #[test]
-fn counts_outlive_the_aggregator() {
+fn a_failed_aggregator_is_restarted_and_the_counts_outlive_it() {
     let mut config = profiling();
     config.faults.push("aggregator,step=5".parse().unwrap());
+    config.monitor.channel_capacity = 200;
     let engine = Scripted::default().start(config);
-    generate(&engine, 200);
-    generate(&engine, 3);
+    generate(&engine, 1_000);
     let scrape = Scrape::of(engine.monitor());
-    assert_eq!(
-        (scrape.get("generated_tokens_total"), scrape.slo("step"), scrape.slo("ttft")),
-        (203.0, (201, 0), (2, 0))
-    );
-    assert_eq!(engine.monitor().recent_steps(1)[0].step, 202);
+    assert_eq!(scrape.get("aggregator_restarts_total"), 1.0);
+    assert_eq!(scrape.get("generated_tokens_total"), 1_000.0);
+    assert_eq!([scrape.slo("step"), scrape.slo("ttft")], [(999, 0), (1, 0)]);
+    assert!(scrape.get("step_seconds_count") > 500.0);
 }

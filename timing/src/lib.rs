@@ -16,15 +16,17 @@ mod testing;
 mod units;
 
 pub use config::{MonitorConfig, MonitorError};
-pub use explain::overview::Overview;
 pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, Timeline, UnknownPhase,
     profiling_from_env,
 };
-pub use monitor::Monitor;
+pub use monitor::aggregator::{Aggregator, Refresh};
+pub use monitor::handle::Monitor;
+pub use monitor::overview::Overview;
 pub use requests::load::Load;
 pub use requests::log::{Outcome, RequestLog};
 pub use requests::slo::{Slo, SloError};
-pub use steps::record::{CriticalPath, RankRecord, StepRecord};
+pub use steps::critical_path::{CriticalPath, PathPart};
+pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
 pub use units::{DurationError, nanos, parse_duration};

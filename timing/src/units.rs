@@ -2,19 +2,32 @@
 
 use std::time::Duration;
 
-/// Text that is not a number followed by `us`, `ms` or `s`.
+/// A year. Every duration can then be added to the present, or counted in nanoseconds, without overflow.
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Each unit, and how many of it make an hour. A unit comes before any that it ends with.
+const UNITS: [(&str, f64); 6] = [("us", 3.6e9), ("µs", 3.6e9), ("ms", 3.6e6), ("s", 3600.0), ("m", 60.0), ("h", 1.0)];
+
+/// Text that is not a number followed by `us`, `ms`, `s`, `m` or `h`, or is more than a year.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0:?} is not a duration; write a number and us, ms or s, as in 500ms")]
+#[error("{0}")]
 pub struct DurationError(String);
 
-/// Reads `300us`, `500ms` or `1.5s`.
+/// Reads `300us`, `500ms`, `1.5s`, `5m` or `2h`.
 pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
-    let trimmed = text.trim();
-    [("us", 1e6), ("µs", 1e6), ("ms", 1e3), ("s", 1.0)]
-        .into_iter()
-        .find_map(|(unit, per_second)| Some(trimmed.strip_suffix(unit)?.trim().parse::<f64>().ok()? / per_second))
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| DurationError(text.to_owned()))
+    let in_unit = |(unit, per_hour): (&str, f64)| {
+        let number: f64 = text.trim().strip_suffix(unit)?.trim().parse().ok()?;
+        Some(number * 3600.0 / per_hour)
+    };
+    match UNITS.into_iter().find_map(in_unit) {
+        Some(seconds) if seconds > LONGEST.as_secs_f64() => {
+            Err(DurationError(format!("{text:?} is too long; the longest duration is 8760h, a year")))
+        }
+        Some(seconds) if seconds >= 0.0 => Ok(Duration::from_secs_f64(seconds)),
+        _ => {
+            Err(DurationError(format!("{text:?} is not a duration; write a number and us, ms, s, m or h, as in 500ms")))
+        }
+    }
 }
 
 /// A duration in whole nanoseconds, saturating after 584 years.
@@ -44,11 +57,21 @@ mod tests {
 
     #[test]
     fn reads_each_unit_and_refuses_the_rest() {
-        for (text, nanos) in [("300us", 300_000), (" 0.3 ms", 300_000), ("1.5s", 1_500_000_000)] {
-            assert_eq!(parse_duration(text).unwrap(), Duration::from_nanos(nanos));
+        for (text, micros) in [("300us", 300), (" 0.3 ms", 300), ("1.5s", 1_500_000), ("5m", 300_000_000)] {
+            assert_eq!(parse_duration(text).unwrap(), Duration::from_micros(micros));
         }
-        for text in ["", "30", "-1s", "NaNs", "infs", "1e99s", "5m", "ms"] {
-            assert!(parse_duration(text).is_err(), "{text}");
+        assert_eq!(parse_duration("8760h").unwrap(), LONGEST);
+        for text in ["", "30", "-1s", "NaNs", "ms", "5d"] {
+            assert!(parse_duration(text).unwrap_err().to_string().contains("is not a duration"), "{text}");
         }
+        for text in ["infs", "1e19s", "8761h"] {
+            assert!(parse_duration(text).unwrap_err().to_string().contains("is too long"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_reads_with_three_digits_in_the_nearest_unit() {
+        let times = [1_234, 9_995, 99_950, 999_499, 999_500, 999_500_000, 12_340_000_000];
+        assert_eq!(times.map(readable), ["1.23 µs", "10.0 µs", "100 µs", "999 µs", "1.00 ms", "1.00 s", "12.3 s"]);
     }
 }

@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use crate::measure::Phase;
 use crate::requests::budget::Standing;
+use crate::steps::critical_path::{CriticalPath, PathPart};
 use crate::steps::growth::{excess, narrow};
-use crate::steps::record::{CriticalPath, StepRecord};
+use crate::steps::record::StepRecord;
 use crate::units::nanos;
 use crate::units::readable;
 
@@ -111,8 +112,8 @@ impl Evidence<'_> {
         if latest.timing.profile.is_none() || latest.ranks.is_empty() {
             return Some(takes);
         }
-        let (part, ns) = path.iter().max_by_key(|&(_, ns)| ns)?;
-        let part = if part == "other" { "no measured phase" } else { part };
+        let (part, ns) = path.parts().max_by_key(|&(_, ns)| ns)?;
+        let part = if part == PathPart::Other { "no measured phase" } else { part.name() };
         Some(format!("{takes}, {:.0}% of it in {part}", 100.0 * ns as f64 / path.total_ns().max(1) as f64))
     }
 }

@@ -1,4 +1,4 @@
 //! What the steps and requests say about the engine.
 
 pub(crate) mod finding;
-pub(crate) mod overview;
+pub(crate) mod slow_steps;

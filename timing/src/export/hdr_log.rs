@@ -1,63 +1,95 @@
 //! The HdrHistogram interval log.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
+use crate::export::writer::{Writer, append_whole};
 use crate::metrics::window::Hdr;
 
 const INTERVAL: Duration = Duration::from_secs(5);
+/// A minute of intervals can wait for the disk.
+const QUEUED_INTERVALS: usize = 12;
+/// Longer than any histogram's line.
+const LONGEST_LINE: u64 = 64 << 10;
+
+/// The samples of each series between two moments.
+#[derive(Debug)]
+pub(crate) struct Interval {
+    began: SystemTime,
+    length: Duration,
+    series: Vec<(&'static str, Hdr)>,
+}
+
+impl Interval {
+    fn lines(&self) -> io::Result<Vec<u8>> {
+        let timestamp = self.began.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let mut lines = Vec::new();
+        let mut serializer = V2DeflateSerializer::new();
+        let mut log = IntervalLogWriterBuilder::new().begin_log_with(&mut lines, &mut serializer)?;
+        for (name, histogram) in &self.series {
+            log.write_histogram(histogram, timestamp, self.length, Tag::new(name)).map_err(io::Error::other)?;
+        }
+        Ok(lines)
+    }
+}
 
 /// Timestamps are absolute, so that a restarted server can append to the same file.
 #[derive(Debug)]
 pub(crate) struct HdrLog {
-    file: File,
-    interval_began: (Instant, SystemTime),
-    failing: bool,
+    pub writer: Writer<Interval>,
+    began: Instant,
+    began_by_clock: SystemTime,
 }
 
 impl HdrLog {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let mut file = File::options().create(true).append(true).open(path)?;
+        let file = File::options().create(true).append(true).open(path)?;
+        cut_torn_interval(path, &file)?;
         let now = SystemTime::now();
+        let mut header = Vec::new();
         IntervalLogWriterBuilder::new()
             .add_comment("[stepwatch: values in nanoseconds, tagged by series]")
             .with_start_time(now)
             .with_base_time(UNIX_EPOCH)
-            .begin_log_with(&mut file, &mut V2DeflateSerializer::new())?;
-        Ok(Self { file, interval_began: (Instant::now(), now), failing: false })
+            .begin_log_with(&mut header, &mut V2DeflateSerializer::new())?;
+        append_whole(&file, &header)?;
+        let write = move |interval: Interval| append_whole(&file, &interval.lines()?);
+        let writer = Writer::spawn("the HDR log", QUEUED_INTERVALS, write)?;
+        Ok(Self { writer, began: Instant::now(), began_by_clock: now })
     }
 
     pub fn is_due(&self) -> bool {
-        self.interval_began.0.elapsed() >= INTERVAL
+        self.began.elapsed() >= INTERVAL
     }
 
-    /// Ends the interval with a line for each series. A run of failures is logged once.
-    pub fn write(&mut self, intervals: &[(&'static str, Hdr)]) -> io::Result<()> {
-        let (began, clock) = std::mem::replace(&mut self.interval_began, (Instant::now(), SystemTime::now()));
-        if intervals.is_empty() {
-            return Ok(());
-        }
-        let timestamp = clock.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let written = lines(intervals, timestamp, began.elapsed()).and_then(|lines| self.file.write_all(&lines));
-        if let (Err(cause), false) = (&written, self.failing) {
-            tracing::error!("cannot write the HDR log: {cause}");
-        }
-        self.failing = written.is_err();
-        written
+    /// Ends the interval with a line for each series. False if the disk is too far behind to take it.
+    #[must_use]
+    pub fn end_interval(&mut self, series: Vec<(&'static str, Hdr)>) -> bool {
+        let length = std::mem::replace(&mut self.began, Instant::now()).elapsed();
+        let began = std::mem::replace(&mut self.began_by_clock, SystemTime::now());
+        series.is_empty() || self.writer.offer(Interval { began, length, series })
     }
 }
 
-/// Built in memory, so that a reader of the file never meets half a line.
-fn lines(intervals: &[(&'static str, Hdr)], timestamp: Duration, length: Duration) -> io::Result<Vec<u8>> {
-    let (mut lines, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
-    let mut writer = IntervalLogWriterBuilder::new().begin_log_with(&mut lines, &mut serializer)?;
-    for (name, histogram) in intervals {
-        writer.write_histogram(histogram, timestamp, length, Tag::new(name)).map_err(io::Error::other)?;
+/// A process that died in mid-write left half a histogram, at which readers would stop.
+fn cut_torn_interval(path: &Path, file: &File) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    if length == 0 {
+        return Ok(());
     }
-    Ok(lines)
+    let mut reader = File::open(path)?;
+    reader.seek(SeekFrom::Start(length.saturating_sub(LONGEST_LINE)))?;
+    let mut tail = Vec::new();
+    reader.read_to_end(&mut tail)?;
+    let unfinished = tail.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+    if unfinished.iter().zip(b"Tag=").all(|(byte, expected)| byte == expected) {
+        file.set_len(length.saturating_sub(unfinished.len() as u64))
+    } else {
+        append_whole(file, b"\n")
+    }
 }

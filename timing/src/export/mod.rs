@@ -3,3 +3,4 @@
 pub(crate) mod hdr_log;
 pub(crate) mod prometheus;
 pub(crate) mod trace;
+pub(crate) mod writer;

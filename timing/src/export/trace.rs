@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::measure::Span;
+use crate::steps::critical_path::PathPart;
 use crate::steps::recent::TracedStep;
 use crate::units::nanos;
 
@@ -54,10 +55,11 @@ pub(crate) fn chrome_trace(steps: &[TracedStep], ranks: usize, origin: Instant) 
     for TracedStep { record, reports } in steps {
         let start = nanos(record.started - origin);
         let name = format!("{} step {}", record.kind.name(), record.step);
-        let (rows, tokens, path) = (record.rows, record.tokens, record.critical_path);
-        let args = json!({ "step": record.step, "rows": rows, "tokens": tokens, "critical_path_ns": path });
+        let path = record.critical_path;
+        let args =
+            json!({ "step": record.step, "rows": record.rows, "tokens": record.tokens, "critical_path_ns": path });
         events.push(Event { args, ..Event::slice(name, STEP_TRACK, start, record.wall_ns) });
-        let prep_ns = path.get("prep");
+        let prep_ns = path[PathPart::Prep];
         if prep_ns > 0 {
             events.push(Event::slice("prep", STEP_TRACK, start, prep_ns));
         }

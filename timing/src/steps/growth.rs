@@ -2,53 +2,62 @@
 
 use std::fmt;
 
-use crate::measure::{Phase, RankReport};
+use crate::measure::{Activity, Phase, RankReport};
 use crate::steps::attribution::time_in;
+use crate::steps::critical_path::PathPart;
 use crate::steps::record::{RankRecord, StepRecord};
 use crate::units::readable;
 
 /// The part of the critical path that grew most, and the rank it grew on, if it belongs to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Cause {
-    pub phase: &'static str,
+pub(crate) struct Growth {
+    /// `None` is the forward pass as a whole, which is all that is known without profiling.
+    pub part: Option<PathPart>,
     pub rank: Option<usize>,
-    pub grew_ns: u64,
+    pub ns: u64,
 }
 
-impl Cause {
+impl Growth {
     pub fn find(slow: &StepRecord, reports: &[RankReport], typical: &StepRecord) -> Self {
-        let parts = slow.critical_path.iter().zip(typical.critical_path.0);
-        let growth = parts.map(|((part, ns), usual)| (part, ns.saturating_sub(usual)));
-        let (part, grew_ns) = growth.max_by_key(|&(_, grew)| grew).expect("a critical path has parts");
-        let forward_grew = slow.timing.slowest_rank_ns.saturating_sub(typical.timing.slowest_rank_ns);
-
-        let (phase, rank) = match part.parse() {
-            // A transfer is what even the last rank to arrive had to spend: nobody's own.
-            Ok(Phase::Nccl) => (part, None),
-            Ok(phase) => {
-                let ranks = slow.ranks.iter().zip(&typical.ranks);
-                let culprit = ranks.max_by_key(|(slow, typical)| excess(slow, typical, phase));
-                let narrowed = culprit.map_or(phase, |(slow, usual)| narrow(phase, |part| excess(slow, usual, part)));
-                (narrowed.name(), culprit.map(|(slow, _)| slow.rank))
-            }
-            Err(_) if part == "other" && slow.timing.profile.is_none() && forward_grew > grew_ns / 2 => {
-                ("forward", None)
-            }
-            // Logits and sampling are a rank's work, unless the step loop does them.
-            Err(_) => {
-                let times = reports.iter().map(|report| time_in(&report.spans, |activity| activity.name() == part));
-                let longest = times.enumerate().max_by_key(|&(_, ns)| ns);
-                (part, longest.filter(|&(_, ns)| ns > grew_ns / 2).map(|(rank, _)| rank))
-            }
+        let growth = |part| slow.critical_path[part].saturating_sub(typical.critical_path[part]);
+        let part = PathPart::ALL.into_iter().max_by_key(|&part| growth(part)).expect("a critical path has parts");
+        let grew = Self { part: Some(part), rank: None, ns: growth(part) };
+        // Logits and sampling are a rank's work, unless the step loop does them.
+        let done_by = |wanted: Activity| {
+            let times = reports.iter().map(|report| time_in(&report.spans, |activity| activity == wanted));
+            let (rank, ns) = times.enumerate().max_by_key(|&(_, ns)| ns)?;
+            (ns > grew.ns / 2).then_some(rank)
         };
-        Self { phase, rank, grew_ns }
+        let forward_grew_ns = slow.timing.slowest_rank_ns.saturating_sub(typical.timing.slowest_rank_ns);
+
+        match part {
+            // A transfer is what even the last rank to arrive had to spend: nobody's own.
+            PathPart::Phase(Phase::Nccl) => grew,
+            PathPart::Phase(phase) => {
+                let ranks = slow.ranks.iter().zip(&typical.ranks);
+                ranks.max_by_key(|(slow, typical)| excess(slow, typical, phase)).map_or(grew, |(slow, typical)| {
+                    let narrowed = narrow(phase, |part| excess(slow, typical, part));
+                    Self { part: Some(narrowed.into()), rank: Some(slow.rank), ..grew }
+                })
+            }
+            PathPart::Logits => Self { rank: done_by(Activity::Logits), ..grew },
+            PathPart::Sample => Self { rank: done_by(Activity::Sample), ..grew },
+            PathPart::Other if slow.timing.profile.is_none() && forward_grew_ns > grew.ns / 2 => {
+                Self { part: None, ..grew }
+            }
+            PathPart::Prep | PathPart::Barrier | PathPart::Other => grew,
+        }
+    }
+
+    pub fn part_name(&self) -> &'static str {
+        self.part.map_or("forward", PathPart::name)
     }
 }
 
-impl fmt::Display for Cause {
+impl fmt::Display for Growth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = if self.phase == "other" { "time in no measured phase" } else { self.phase };
-        write!(f, "{what} grew by {}", readable(self.grew_ns))?;
+        let what = if self.part == Some(PathPart::Other) { "time in no measured phase" } else { self.part_name() };
+        write!(f, "{what} grew by {}", readable(self.ns))?;
         self.rank.map_or(Ok(()), |rank| write!(f, " on rank {rank}"))
     }
 }

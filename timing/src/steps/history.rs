@@ -6,7 +6,8 @@ use std::time::Instant;
 use serde::Serialize;
 
 use crate::measure::StepKind;
-use crate::steps::record::{CriticalPath, StepRecord};
+use crate::steps::critical_path::CriticalPath;
+use crate::steps::record::StepRecord;
 
 const SECONDS: u64 = 120;
 

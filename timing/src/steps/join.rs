@@ -19,6 +19,8 @@ pub(crate) struct Joined {
 struct Partial {
     host: Option<StepReport>,
     ranks: Vec<Option<RankReport>>,
+    /// When its first report was collected.
+    opened: Instant,
     overtaken: Option<Instant>,
 }
 
@@ -44,12 +46,12 @@ impl Join {
         Self { ranks, limit, pending: BTreeMap::new(), newest_whole: 0, lost: 0 }
     }
 
-    pub fn add_host(&mut self, report: StepReport) -> Option<Joined> {
-        self.add(report.step, |partial| partial.host.replace(report).is_some())
+    pub fn add_host(&mut self, now: Instant, report: StepReport) -> Option<Joined> {
+        self.add(now, report.step, |partial| partial.host.replace(report).is_some())
     }
 
-    pub fn add_rank(&mut self, rank: usize, report: RankReport) -> Option<Joined> {
-        self.add(report.step, |partial| partial.ranks[rank].replace(report).is_some())
+    pub fn add_rank(&mut self, now: Instant, rank: usize, report: RankReport) -> Option<Joined> {
+        self.add(now, report.step, |partial| partial.ranks[rank].replace(report).is_some())
     }
 
     /// Gives up on steps that were overtaken a while ago. Age alone is no reason: the step that
@@ -58,6 +60,14 @@ impl Join {
         let expired = |_: &u64, partial: &mut Partial| now - *partial.overtaken.get_or_insert(now) >= PATIENCE;
         let lost: u64 = self.pending.extract_if(..self.newest_whole, expired).map(|(_, step)| step.reports()).sum();
         self.lost += lost;
+    }
+
+    /// Gives up on what is left of the run before `started`, whose numbers are about to come again.
+    pub fn start_run(&mut self, started: Instant) {
+        let earlier = |_: &u64, partial: &mut Partial| partial.host.is_some() || partial.opened < started;
+        let lost: u64 = self.pending.extract_if(.., earlier).map(|(_, step)| step.reports()).sum();
+        self.lost += lost;
+        self.newest_whole = 0;
     }
 
     /// Gives up on every incomplete step.
@@ -71,8 +81,8 @@ impl Join {
     }
 
     /// `place` stores a report and says whether it replaced one.
-    fn add(&mut self, step: u64, place: impl FnOnce(&mut Partial) -> bool) -> Option<Joined> {
-        let empty = || Partial { host: None, ranks: vec![None; self.ranks], overtaken: None };
+    fn add(&mut self, now: Instant, step: u64, place: impl FnOnce(&mut Partial) -> bool) -> Option<Joined> {
+        let empty = || Partial { host: None, ranks: vec![None; self.ranks], opened: now, overtaken: None };
         let partial = self.pending.entry(step).or_insert_with(empty);
         self.lost += u64::from(place(partial));
         if partial.reports() > self.ranks as u64 {
@@ -99,10 +109,10 @@ mod tests {
     /// Adds a report that carries its own step and sender. Sender `RANKS` is the step loop.
     fn add(join: &mut Join, step: u64, sender: usize) -> Option<Joined> {
         if sender == RANKS {
-            return join.add_host(StepReport::new(step, StepKind::Decode, 1, 1));
+            return join.add_host(Instant::now(), StepReport::new(step, StepKind::Decode, 1, 1));
         }
         let spans = vec![Span { activity: Phase::Mlp.into(), ns: sender as u64 }];
-        join.add_rank(sender, RankReport { step, snapshot: None, spans })
+        join.add_rank(Instant::now(), sender, RankReport { step, snapshot: None, spans })
     }
 
     #[test]

@@ -8,7 +8,8 @@ use crate::measure::{Phase, StepKind};
 use crate::metrics::catalog::{Catalog, PHASE_BOUNDS, STEP_BOUNDS};
 use crate::metrics::series::Series;
 use crate::metrics::window::Window;
-use crate::steps::record::{CriticalPath, RankRecord, StepRecord};
+use crate::steps::critical_path::PathPart;
+use crate::steps::record::{RankRecord, StepRecord};
 use crate::units::seconds;
 
 /// The `batch` labels, and the most rows that each covers.
@@ -34,7 +35,7 @@ struct KindMetrics {
     wall: [Histogram; BATCHES.len()],
     /// In the order of [`times`].
     times: Vec<Histogram>,
-    path: [Counter; CriticalPath::PARTS.len()],
+    path: [Counter; PathPart::ALL.len()],
 }
 
 impl KindMetrics {
@@ -59,7 +60,7 @@ impl KindMetrics {
             Self {
                 wall: BATCHES.map(|(batch, _)| wall.with_label_values(&[kind, batch])),
                 times,
-                path: CriticalPath::PARTS.map(|part| path.with_label_values(&[kind, part])),
+                path: PathPart::ALL.map(|part| path.with_label_values(&[kind, part.name()])),
             }
         })
     }
@@ -68,7 +69,7 @@ impl KindMetrics {
         let batch = BATCHES.partition_point(|&(_, most)| most < record.rows);
         self.wall[batch].observe(seconds(record.wall_ns));
         self.times.iter().zip(times(record)).for_each(|(histogram, ns)| histogram.observe(seconds(ns)));
-        self.path.iter().zip(record.critical_path.0).for_each(|(counter, ns)| counter.inc_by(seconds(ns)));
+        self.path.iter().zip(record.critical_path.parts()).for_each(|(counter, (_, ns))| counter.inc_by(seconds(ns)));
     }
 }
 

@@ -1,12 +1,13 @@
-//! A step's reports meet in `join`, become a `record` through `attribution`, and then feed `metrics`,
-//! `history` and `recent`; `pipeline` runs that chain. Reports may be dropped on the way.
+//! A step's reports leave the `inbox` through the `join`, become a `record` through `attribution`, and
+//! then feed `metrics`, `history` and `recent`. Reports may be dropped on the way.
 
 pub(crate) mod attribution;
+pub(crate) mod critical_path;
 pub(crate) mod growth;
 pub(crate) mod history;
+pub(crate) mod inbox;
 pub(crate) mod join;
 pub(crate) mod metrics;
-pub(crate) mod pipeline;
 pub(crate) mod recent;
 pub(crate) mod record;
 pub(crate) mod recorder;

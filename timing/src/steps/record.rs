@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use crate::measure::{Activity, DecodeStepTiming, Phase, Snapshot, StepKind, StepReport};
+use crate::measure::{Activity, DecodeStepTiming, Snapshot, StepKind, StepReport};
 use crate::steps::attribution::{Attribution, attribute, time_in};
+use crate::steps::critical_path::CriticalPath;
 use crate::steps::join::Joined;
 
 /// Where one step's time went. It serialises as an element of `/debug/steps`.
@@ -32,6 +33,9 @@ pub struct StepRecord {
     /// When the wall time began.
     #[serde(skip)]
     pub started: Instant,
+    /// How often the step numbers had started again.
+    #[serde(skip)]
+    run: u64,
 }
 
 /// One rank's part in a step.
@@ -50,60 +54,10 @@ pub struct RankRecord {
     pub profile: Option<Snapshot>,
 }
 
-/// The work that a step had to wait for, with nothing counted twice.
-///
-/// The parts are the six top-level [`Phase`]s, with `nccl` as transfer alone, then `prep`,
-/// `barrier`, `logits`, `sample` and `other`. `other` is whatever the rest leaves of the wall time;
-/// without profiling, that includes the forward pass.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CriticalPath(pub(crate) [u64; CriticalPath::PARTS.len()]);
-
-impl CriticalPath {
-    pub(crate) const PARTS: [&'static str; 11] =
-        ["embed", "full_attn", "linear_attn", "mlp", "nccl", "lm_head", "prep", "barrier", "logits", "sample", "other"];
-
-    fn new(phases: &Snapshot, timing: &DecodeStepTiming, host: &StepReport) -> Self {
-        let [embed, full_attn, linear_attn, mlp, nccl, lm_head] = Phase::TOP_LEVEL.map(|phase| phases.get(phase));
-        let prep = if host.prep_hidden { 0 } else { timing.prep_ns };
-        let (barrier, logits, sample) = (timing.tp_barrier_ns, timing.logits_ns, timing.sample_ns);
-        let other = host.wall_ns.saturating_sub(phases.total_ns() + prep + barrier + logits + sample);
-        Self([embed, full_attn, linear_attn, mlp, nccl, lm_head, prep, barrier, logits, sample, other])
-    }
-
-    /// Each part's name and nanoseconds.
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        Self::PARTS.into_iter().zip(self.0)
-    }
-
-    /// The sum of the parts. Ranks leave a collective slightly apart, so it can exceed the wall time.
-    pub fn total_ns(&self) -> u64 {
-        self.0.iter().sum()
-    }
-
-    /// The nanoseconds of the part called `name`, or zero if there is none.
-    pub fn get(&self, name: &str) -> u64 {
-        self.iter().find(|&(part, _)| part == name).map_or(0, |(_, ns)| ns)
-    }
-
-    pub(crate) fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(sum, ns)| *sum += ns);
-    }
-
-    pub(crate) fn divided_by(self, steps: u64) -> Self {
-        Self(self.0.map(|ns| ns / steps.max(1)))
-    }
-}
-
-impl Serialize for CriticalPath {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter())
-    }
-}
-
 impl StepRecord {
     /// Merges the ranks' reports through the thread's [`DecodeStepTiming`] holder, which must be
     /// clear, and leaves it so.
-    pub(crate) fn merge(joined: &Joined) -> Self {
+    pub(crate) fn merge(run: u64, joined: &Joined) -> Self {
         let attribution = attribute(&joined.ranks);
         fill(&mut DecodeStepTiming::current().borrow_mut(), joined, &attribution);
         let ranks = joined.ranks.iter().enumerate().map(|(rank, report)| RankRecord {
@@ -113,21 +67,27 @@ impl StepRecord {
             blame_ns: attribution.blame_ns[rank],
             profile: report.snapshot,
         });
-        let record = Self::new(&joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());
+        let record =
+            Self::new(run, &joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());
         DecodeStepTiming::clear();
         record
     }
 
     /// A step that its own loop merged. A max-merged profile is no breakdown, so it stays off the
     /// critical path.
-    pub(crate) fn premerged(host: &StepReport, timing: DecodeStepTiming) -> Self {
-        Self::new(host, timing, &Snapshot::new(), Vec::new())
+    pub(crate) fn premerged(run: u64, host: &StepReport, timing: DecodeStepTiming) -> Self {
+        Self::new(run, host, timing, &Snapshot::new(), Vec::new())
     }
 
-    fn new(host: &StepReport, timing: DecodeStepTiming, phases: &Snapshot, ranks: Vec<RankRecord>) -> Self {
+    /// Sorts steps in the order in which they ran.
+    pub(crate) fn order(&self) -> (u64, u64) {
+        (self.run, self.step)
+    }
+
+    fn new(run: u64, host: &StepReport, timing: DecodeStepTiming, phases: &Snapshot, ranks: Vec<RankRecord>) -> Self {
         let StepReport { step, kind, rows, tokens, wall_ns, started, .. } = *host;
         let critical_path = CriticalPath::new(phases, &timing, host);
-        Self { step, kind, rows, tokens, timing, wall_ns, critical_path, ranks, started }
+        Self { step, kind, rows, tokens, timing, wall_ns, critical_path, ranks, started, run }
     }
 }
 

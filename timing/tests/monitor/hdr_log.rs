@@ -48,3 +48,16 @@ fn a_log_that_cannot_be_written_is_refused_at_once_by_name() {
     let message = Monitor::new(1, logging_to(&folder.path().join("absent/a.hlog"))).unwrap_err().to_string();
     assert!(message.starts_with("cannot write the HDR log") && message.contains("absent/a.hlog"), "{message}");
 }
+
+#[test]
+fn half_a_line_that_an_earlier_process_left_does_not_spoil_the_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("latency.hlog");
+    for torn in ["Tag=step,1766000000.000,5.0", "Ta", "#[stepwatch: val", ""] {
+        let mut rig = Rig::with(1, logging_to(&path));
+        rig.run(1, healthy);
+        rig.monitor.flush().unwrap();
+        std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + torn).unwrap();
+    }
+    assert_eq!(maxima(&path, "step").len(), 4);
+}

@@ -68,3 +68,24 @@ fn a_background_collector_empties_the_channels_without_any_scrape() {
         rig.monitor.recent_steps(usize::MAX).len() == before + 2
     });
 }
+
+#[test]
+fn step_numbers_that_start_again_are_a_new_run_which_takes_no_report_of_the_old() {
+    let mut rig = Rig::new(2);
+    rig.run(2_100, healthy);
+    rig.next.step = 2_101;
+    let (report, mut timelines) = rig.reports(slow(1, Phase::Mlp, 999 * US));
+    rig.monitor.rank(1).record(1, &mut timelines[1]);
+    rig.monitor.steps().record(report);
+    rig.monitor.collect_reports();
+
+    rig.next.step = 0;
+    rig.next.started = rig.next.started.max(std::time::Instant::now());
+    assert_eq!(rig.run(3, healthy).step, 2);
+    let steps = rig.monitor.recent_steps(5);
+    assert_eq!(steps.iter().map(|step| step.step).collect::<Vec<_>>(), [2_098, 2_099, 0, 1, 2]);
+    assert_eq!(steps[3].ranks[1].blame_ns, 0);
+    assert_eq!(Scrape::of(&rig.monitor).get("timing_dropped_total"), 2.0);
+    let trace = rig.monitor.chrome_trace();
+    assert!(trace.rfind("decode step 2\"") > trace.rfind("decode step 2099\""));
+}

@@ -1,11 +1,12 @@
 //! The monitor's arithmetic on made-up reports.
 
+mod aggregator;
 mod attribution;
 mod exposition;
-mod flight;
 mod hdr_log;
 mod losses;
 mod memory;
 mod requests;
 mod rig;
 mod scrape;
+mod slow_steps;

@@ -1,4 +1,4 @@
-//! The flight recorder, its trace and its log line.
+//! The recent and the slowest steps, their trace and their log line.
 
 use serde_json::{Value, json};
 use stepwatch_timing::{Activity, Monitor, Phase, StepKind};

@@ -1,20 +1,20 @@
 //! Everything that the live page shows, read at one moment.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use crate::explain::finding::{Evidence, Finding};
+use crate::explain::slow_steps::SlowStep;
 use crate::export::prometheus::Device;
 use crate::measure::{Phase, Snapshot, StepKind};
 use crate::metrics::series::Reading;
 use crate::metrics::window::WINDOW;
-use crate::monitor::Shared;
+use crate::monitor::published::Published;
 use crate::requests::budget::{Counts, Standing};
 use crate::requests::load::Load;
 use crate::steps::history::Second;
-use crate::steps::recent::SlowStep;
 use crate::steps::record::StepRecord;
 use crate::sync::lock;
 use crate::units::nanos;
@@ -46,33 +46,44 @@ impl Overview {
         &self.finding.headline
     }
 
-    pub(crate) fn new(shared: &Shared) -> Self {
-        let mut pipeline = shared.drained();
-        let now = Instant::now();
-        let (speed_ratios, dropped) = (pipeline.metrics.update_speed_ratios(now), pipeline.dropped());
-        let (latest, slowest) = (pipeline.flight.recent(SAMPLE_STEPS), pipeline.flight.slowest());
-        let (latencies, history) = (shared.readings(&mut pipeline, now), pipeline.history.read(now));
-        drop(pipeline);
+    pub(crate) fn new(published: &Mutex<Published>, gauges: Gauges, now: Instant) -> Self {
+        let published = lock(published);
+        let latest = published.recent.last(SAMPLE_STEPS);
+        let slowest = published.slowest.all();
+        let speed_ratios = published.speed_ratios.clone();
+        let latencies = published.readings.clone();
+        let history = published.history.read(now);
+        drop(published);
 
-        let (steps, slos) = (sample(latest, now), shared.budgets.standings(now));
-        let current_step_age = shared.steps.current_step_age(now);
+        let Gauges { model, devices, load, dropped, slos, goodput, current_step_age } = gauges;
+        let steps = sample(latest, now);
         let evidence = Evidence { steps: &steps, speed_ratios: &speed_ratios, standings: &slos, current_step_age };
-        let devices = lock(&shared.exporter).devices().to_vec();
         let ranks = devices.into_iter().zip(&speed_ratios).enumerate();
         Self {
-            model: shared.model.clone(),
+            model,
             version: env!("CARGO_PKG_VERSION"),
             finding: evidence.finding(),
-            load: shared.load.get(),
+            load,
             dropped,
             history,
             ranks: ranks.map(|(rank, (device, &ratio))| RankView::new(rank, device, ratio, &steps)).collect(),
             latencies,
             slos,
-            goodput: shared.budgets.goodput.read(),
+            goodput,
             slowest: slowest.iter().map(|slow| SlowView::new(slow, now)).collect(),
         }
     }
+}
+
+/// What an overview shows that does not pass through the aggregator.
+pub(crate) struct Gauges {
+    pub model: String,
+    pub devices: Vec<Device>,
+    pub load: Load,
+    pub dropped: u64,
+    pub slos: Vec<Standing>,
+    pub goodput: Counts,
+    pub current_step_age: Duration,
 }
 
 /// Those of the `latest` steps that ended in the last minute and are of the commonest kind.
@@ -118,7 +129,7 @@ impl RankView {
             forward_ns: mean(own.iter().map(|record| record.forward_ns).sum()),
             wait_ns: mean(own.iter().map(|record| record.wait_ns).sum()),
             blame_ns: mean(own.iter().map(|record| record.blame_ns).sum()),
-            transfer_ns: mean(steps.iter().map(|step| step.critical_path.get("nccl")).sum()),
+            transfer_ns: mean(steps.iter().map(|step| step.critical_path[Phase::Nccl]).sum()),
             profile,
         }
     }
@@ -138,7 +149,7 @@ impl SlowView {
         Self {
             seconds_ago: (now - slow.seen).as_secs(),
             ratio: slow.ratio,
-            cause: slow.cause().to_string(),
+            cause: slow.growth().to_string(),
             slow: StepRecord::clone(&slow.step.record),
             typical: StepRecord::clone(&slow.typical),
         }

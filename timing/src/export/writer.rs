@@ -1,0 +1,115 @@
+//! Writing on a thread apart, so that a slow or full disk holds up nothing.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Sender, bounded};
+
+/// How long a flush waits for a destination that has stopped answering.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+
+enum Job<T> {
+    Write(T),
+    Flush(Sender<io::Result<()>>),
+}
+
+/// A bounded queue to a thread that writes. The thread ends after the last clone is dropped.
+#[derive(Debug)]
+pub(crate) struct Writer<T>(Sender<Job<T>>);
+
+impl<T> Clone for Writer<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: Send + 'static> Writer<T> {
+    /// A run of failures is logged once, as "cannot write `what`".
+    pub fn spawn(
+        what: &'static str,
+        capacity: usize,
+        mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let (jobs, queue) = bounded(capacity);
+        let work = move || {
+            let mut failing = false;
+            let mut unreported = Ok(());
+            for job in queue {
+                match job {
+                    Job::Write(item) => {
+                        unreported = write(item);
+                        if let (Err(cause), false) = (&unreported, failing) {
+                            tracing::error!("cannot write {what}: {cause}");
+                        }
+                        failing = unreported.is_err();
+                    }
+                    Job::Flush(done) => drop(done.send(std::mem::replace(&mut unreported, Ok(())))),
+                }
+            }
+        };
+        std::thread::Builder::new().name("stepwatch-write".into()).spawn(work)?;
+        Ok(Self(jobs))
+    }
+
+    /// Queues `item`, or returns false if the queue is full.
+    #[must_use]
+    pub fn offer(&self, item: T) -> bool {
+        self.0.try_send(Job::Write(item)).is_ok()
+    }
+
+    /// Waits for what is queued, and gives the result of the last write.
+    pub fn flush(&self) -> io::Result<()> {
+        let deadline = Instant::now() + FLUSH_PATIENCE;
+        let (done, result) = bounded(1);
+        self.0.send_deadline(Job::Flush(done), deadline).map_err(|_| io::ErrorKind::TimedOut)?;
+        result.recv_deadline(deadline).map_err(|_| io::ErrorKind::TimedOut)?
+    }
+}
+
+/// Appends all of `lines` or none. A disk that fills takes part of a write, and that part would be
+/// glued to the next line once there is room again.
+pub(crate) fn append_whole(file: &File, lines: &[u8]) -> io::Result<()> {
+    undo_on_failure(file, |mut file| file.write_all(lines))
+}
+
+fn undo_on_failure(file: &File, append: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    // A pipe cannot be cut back, and the write's own error is the one to report.
+    append(file).inspect_err(|_| drop(file.set_len(length)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_that_fails_halfway_leaves_no_half_line() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let file = File::options().append(true).open(&path).unwrap();
+        append_whole(&file, b"first\n").unwrap();
+        let fills_up = |mut file: &File| file.write_all(b"sec").and(Err(io::ErrorKind::StorageFull.into()));
+        assert_eq!(undo_on_failure(&file, fills_up).unwrap_err().kind(), io::ErrorKind::StorageFull);
+        append_whole(&file, b"third\n").unwrap();
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), "first\nthird\n");
+    }
+
+    #[test]
+    fn a_stuck_destination_refuses_more_and_a_flush_reports_the_last_failure_once() {
+        let (release, held) = bounded::<()>(0);
+        let (entered, is_writing) = bounded(8);
+        let write = move |item: u32| {
+            entered.send(item).unwrap();
+            held.recv().map_err(io::Error::other)
+        };
+        let writer = Writer::spawn("the test's file", 2, write).unwrap();
+        assert!(writer.offer(0));
+        assert_eq!(is_writing.recv(), Ok(0));
+        assert_eq!([1, 2, 3].map(|item| writer.offer(item)), [true, true, false]);
+
+        drop(release);
+        assert!(writer.flush().is_err());
+        assert!(writer.flush().is_ok());
+        assert_eq!(is_writing.try_iter().collect::<Vec<_>>(), [1, 2]);
+    }
+}

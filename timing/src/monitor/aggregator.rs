@@ -1,0 +1,131 @@
+//! Who runs the pipeline: an actor that has taken it, or else whoever reads.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
+
+use crate::monitor::pipeline::{Depth, Pipeline};
+use crate::monitor::published::Published;
+use crate::sync::lock;
+
+/// Once an aggregator has published nothing for this long, readers make do with what is there.
+const SILENCE: Duration = Duration::from_secs(1);
+/// Between a reader's attempts while an aggregator is being replaced.
+const RETRY: Duration = Duration::from_millis(1);
+
+type Mailbox = Arc<dyn Fn(Refresh) + Send + Sync>;
+
+enum Owner {
+    Readers(Box<Pipeline>),
+    Aggregator(Mailbox),
+}
+
+/// The pipeline, or the way to its owner.
+#[derive(Clone)]
+pub(crate) struct PipelineSlot(Arc<Mutex<Owner>>);
+
+impl PipelineSlot {
+    pub fn new(pipeline: Pipeline) -> Self {
+        Self(Arc::new(Mutex::new(Owner::Readers(Box::new(pipeline)))))
+    }
+
+    pub fn take(&self, mailbox: Mailbox) -> Option<Aggregator> {
+        let mut owner = lock(&self.0);
+        match std::mem::replace(&mut *owner, Owner::Aggregator(mailbox)) {
+            Owner::Readers(pipeline) => Some(Aggregator { pipeline: Some(pipeline), slot: self.clone() }),
+            taken => {
+                *owner = taken;
+                None
+            }
+        }
+    }
+
+    /// Brings `published` up to date with everything sent so far, unless the aggregator is stuck.
+    pub fn refresh(&self, depth: Depth, published: &Mutex<Published>) {
+        loop {
+            let mut owner = lock(&self.0);
+            let mailbox = match &mut *owner {
+                Owner::Aggregator(mailbox) => Arc::clone(mailbox),
+                Owner::Readers(pipeline) => {
+                    let line = pipeline.collect(depth);
+                    drop(owner);
+                    return line.into_iter().for_each(|line| line.write());
+                }
+            };
+            drop(owner);
+
+            let deadline = lock(published).at + SILENCE;
+            if Instant::now() >= deadline {
+                return;
+            }
+            let (done, answer) = bounded(1);
+            mailbox(Refresh { depth, done });
+            match answer.recv_deadline(deadline) {
+                Ok(()) | Err(RecvTimeoutError::Timeout) => return,
+                Err(RecvTimeoutError::Disconnected) => std::thread::sleep(RETRY),
+            }
+        }
+    }
+}
+
+/// A reader's request for current figures. Give it to [`Aggregator::answer`].
+#[derive(Debug)]
+pub struct Refresh {
+    depth: Depth,
+    done: Sender<()>,
+}
+
+/// The join and the histograms, taken out of a [`Monitor`](crate::Monitor) to be an actor's own
+/// state. Readers then see only what it publishes.
+///
+/// Dropping it, after a panic too, gives them back for a successor to take.
+pub struct Aggregator {
+    /// `None` only while it is dropped.
+    pipeline: Option<Box<Pipeline>>,
+    slot: PipelineSlot,
+}
+
+impl Aggregator {
+    /// How often [`collect`](Self::collect) should run.
+    pub const PERIOD: Duration = Duration::from_millis(20);
+
+    /// Takes in the waiting reports, and publishes the result.
+    pub fn collect(&mut self) {
+        self.run(Depth::Collect, || ());
+    }
+
+    /// Collects for a reader, who is waiting.
+    pub fn answer(&mut self, refresh: Refresh) {
+        // A reader that has given up is not told.
+        self.run(refresh.depth, || refresh.done.send(()).unwrap_or_default());
+    }
+
+    /// The number of the step that the step loop reported last.
+    pub fn latest_step(&self) -> Option<u64> {
+        self.pipeline.as_ref()?.latest_step()
+    }
+
+    fn run(&mut self, depth: Depth, published: impl FnOnce()) {
+        let line = self.pipeline.as_mut().and_then(|pipeline| pipeline.collect(depth));
+        published();
+        if let Some(line) = line {
+            line.write();
+        }
+    }
+}
+
+impl Drop for Aggregator {
+    fn drop(&mut self) {
+        if let Some(pipeline) = self.pipeline.take() {
+            *lock(&self.slot.0) = Owner::Readers(pipeline);
+        }
+    }
+}
+
+impl fmt::Debug for Aggregator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Aggregator").field("latest_step", &self.latest_step()).finish_non_exhaustive()
+    }
+}

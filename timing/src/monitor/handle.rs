@@ -1,0 +1,308 @@
+//! The handle that engines report to and scrapers read from.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+use std::{fmt, io, thread};
+
+use prometheus::IntCounter;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
+
+use crate::config::{MonitorConfig, MonitorError};
+use crate::export::hdr_log::{HdrLog, Interval};
+use crate::export::prometheus::{Device, Exporter};
+use crate::export::trace::chrome_trace;
+use crate::export::writer::Writer;
+use crate::measure::{RankRecorder, rank_channel};
+use crate::metrics::catalog::Catalog;
+use crate::metrics::series::Reading;
+use crate::monitor::aggregator::{Aggregator, PipelineSlot, Refresh};
+use crate::monitor::overview::{Gauges, Overview};
+use crate::monitor::pipeline::{Depth, Pipeline, Stages};
+use crate::monitor::published::Published;
+use crate::requests::budget::Budgets;
+use crate::requests::load::{Load, LoadGauges};
+use crate::requests::log::{Outcome, RequestLog, RequestMetrics};
+use crate::steps::inbox::StepInbox;
+use crate::steps::metrics::StepMetrics;
+use crate::steps::record::StepRecord;
+use crate::steps::recorder::StepRecorder;
+use crate::sync::lock;
+
+/// Joins the reports of ranks, steps and requests into metrics and explanations.
+///
+/// Clones share everything. It is a [`Collector`], so it can join any Prometheus registry. Every
+/// read first takes in the reports sent so far, and none waits for a step.
+///
+/// ```
+/// use stepwatch_timing::{Monitor, MonitorConfig, Phase, StepKind, StepReport, Timeline};
+///
+/// let monitor = Monitor::new(1, MonitorConfig::default())?;
+///
+/// // On the rank's thread:
+/// let mut timeline = Timeline::new(true);
+/// timeline.add(Phase::Mlp, 700);
+/// monitor.rank(0).record(0, &mut timeline);
+///
+/// // In the step loop:
+/// let mut report = StepReport::new(0, StepKind::Decode, 1, 1);
+/// report.round_trip_ns = 750;
+/// report.wall_ns = 800;
+/// monitor.steps().record(report);
+///
+/// let path = monitor.recent_steps(1)[0].critical_path;
+/// assert_eq!(["mlp", "barrier", "other"].map(|part| path.get(part)), [700, 50, 50]);
+/// # Ok::<(), stepwatch_timing::MonitorError>(())
+/// ```
+#[derive(Clone)]
+pub struct Monitor(Arc<Shared>);
+
+struct Shared {
+    ranks: Vec<RankRecorder>,
+    steps: StepRecorder,
+    requests: Arc<RequestMetrics>,
+    budgets: Arc<Budgets>,
+    load: LoadGauges,
+    counters: Counters,
+    pipeline: PipelineSlot,
+    published: Arc<Mutex<Published>>,
+    exporter: Mutex<Exporter>,
+    descs: Vec<Desc>,
+    hdr_log: Option<Writer<Interval>>,
+    model: String,
+    origin: Instant,
+}
+
+struct Counters {
+    preemptions: IntCounter,
+    rank_restarts: IntCounter,
+    aggregator_restarts: IntCounter,
+    lost_reports: IntCounter,
+    lost_log_lines: IntCounter,
+    lost_intervals: IntCounter,
+}
+
+impl Counters {
+    fn new(catalog: &mut Catalog) -> Self {
+        let mut count = |name, help| catalog.count(name, help);
+        Self {
+            preemptions: count("preemptions_total", "Requests put back in the queue to free memory."),
+            rank_restarts: count("rank_restarts_total", "Times that the ranks were rebuilt after a failure."),
+            aggregator_restarts: count("aggregator_restarts_total", "Times that the aggregator was restarted."),
+            lost_reports: count("timing_dropped_total", "Timing reports lost to a full channel or a partial step."),
+            lost_log_lines: count("log_lines_dropped_total", "Log lines dropped because nothing was reading them."),
+            lost_intervals: count("hdr_intervals_dropped_total", "HDR log intervals dropped behind a slow disk."),
+        }
+    }
+}
+
+impl Monitor {
+    /// A monitor for steps that run on `ranks` ranks. It starts a thread only to write a file.
+    pub fn new(ranks: usize, config: MonitorConfig) -> Result<Self, MonitorError> {
+        let capacity = config.channel_capacity;
+        if capacity == 0 {
+            return Err(MonitorError::NoCapacity);
+        }
+        let mut catalog = Catalog::default();
+        let budgets = Arc::new(Budgets::new(&config.slos, &mut catalog)?);
+        let open = |path| HdrLog::open(path).map_err(|cause| MonitorError::HdrLog { path: path.into(), cause });
+        let hdr_log = config.hdr_log.as_deref().map(open).transpose()?;
+        let hdr_writer = hdr_log.as_ref().map(|log| log.writer.clone());
+
+        let overflowed = Arc::new(AtomicU64::new(0));
+        let (steps, host) = StepRecorder::new(capacity, Arc::clone(&overflowed), Arc::clone(&budgets));
+        let (recorders, inboxes) = (0..ranks).map(|_| rank_channel(capacity, Arc::clone(&overflowed))).unzip();
+        let metrics = StepMetrics::new(&mut catalog, ranks, hdr_log.is_some());
+        let requests = Arc::new(RequestMetrics::new(&mut catalog, Arc::clone(&budgets), hdr_log.is_some()));
+        let load = LoadGauges::new(&mut catalog);
+        let counters = Counters::new(&mut catalog);
+        let published = Arc::new(Mutex::new(Published::new()));
+        let pipeline = Pipeline::new(Stages {
+            inbox: StepInbox::new(host, inboxes, overflowed, capacity),
+            metrics,
+            requests: Arc::clone(&requests),
+            budgets: Arc::clone(&budgets),
+            hdr_log,
+            lost_reports: counters.lost_reports.clone(),
+            lost_intervals: counters.lost_intervals.clone(),
+            published: Arc::clone(&published),
+        });
+        let exporter = Exporter::new(catalog, ranks, &config);
+
+        Ok(Self(Arc::new(Shared {
+            ranks: recorders,
+            steps,
+            requests,
+            budgets,
+            load,
+            counters,
+            pipeline: PipelineSlot::new(pipeline),
+            published,
+            descs: exporter.descs(),
+            exporter: Mutex::new(exporter),
+            hdr_log: hdr_writer,
+            model: config.model,
+            origin: Instant::now(),
+        })))
+    }
+
+    /// The recorder for `rank`'s thread. A restarted rank may ask again.
+    ///
+    /// # Panics
+    /// If the monitor has no such rank.
+    pub fn rank(&self, rank: usize) -> RankRecorder {
+        self.0.ranks[rank].clone()
+    }
+
+    /// The recorder for the step loop.
+    pub fn steps(&self) -> StepRecorder {
+        self.0.steps.clone()
+    }
+
+    /// Names the device that `rank` runs on, in `rank_info` and on the live page.
+    ///
+    /// # Panics
+    /// If the monitor has no such rank.
+    pub fn describe_rank(&self, rank: usize, device: &str, gpu_uuid: Option<&str>) {
+        let device = Device { device: device.into(), gpu_uuid: gpu_uuid.unwrap_or_default().into() };
+        lock(&self.0.exporter).describe_rank(rank, device);
+    }
+
+    /// Starts timing a request.
+    pub fn request(&self, arrived: Instant) -> RequestLog {
+        RequestLog::new(Arc::clone(&self.0.requests), arrived)
+    }
+
+    /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
+    pub fn count_refusal(&self, outcome: Outcome) {
+        let now = Instant::now();
+        self.request(now).finish(outcome, now);
+    }
+
+    /// Sets the load gauges. It takes no lock, so every step can call it.
+    pub fn set_load(&self, load: Load) {
+        self.0.load.set(load);
+    }
+
+    /// Counts requests that were put back in the queue. It takes no lock.
+    pub fn count_preemptions(&self, n: u64) {
+        self.0.counters.preemptions.inc_by(n);
+    }
+
+    /// Counts one rebuilding of the ranks.
+    pub fn count_restart(&self) {
+        self.0.counters.rank_restarts.inc();
+    }
+
+    /// Counts one restart of the [`Aggregator`]'s owner.
+    pub fn count_aggregator_restart(&self) {
+        self.0.counters.aggregator_restarts.inc();
+    }
+
+    /// Counts lines that the program's log had to drop. It takes no lock.
+    pub fn count_dropped_log_lines(&self, n: u64) {
+        self.0.counters.lost_log_lines.inc_by(n);
+    }
+
+    /// Takes in the waiting reports, and ends the HDR log's interval when it is due.
+    ///
+    /// It must run before [`MonitorConfig::channel_capacity`] steps have piled up. An `Engine` sees
+    /// to that; without one, see [`collect_in_background`](Self::collect_in_background).
+    pub fn collect_reports(&self) {
+        self.0.pipeline.refresh(Depth::Collect, &self.0.published);
+    }
+
+    /// Starts a thread that collects reports every 20 ms, until the last handle is dropped.
+    pub fn collect_in_background(&self) -> io::Result<()> {
+        let shared = Arc::downgrade(&self.0);
+        let collect = move || {
+            while shared.upgrade().map(|shared| Self(shared).collect_reports()).is_some() {
+                thread::sleep(Aggregator::PERIOD);
+            }
+        };
+        thread::Builder::new().name("stepwatch-collect".into()).spawn(collect).map(drop)
+    }
+
+    /// Hands the collecting over to an actor of yours, unless another has it.
+    ///
+    /// From then on a read sends its request through `mailbox`, which must not block. If the actor
+    /// falls silent for a second, reads answer at once with what it last published.
+    pub fn take_aggregator(&self, mailbox: impl Fn(Refresh) + Send + Sync + 'static) -> Option<Aggregator> {
+        self.0.pipeline.take(Arc::new(mailbox))
+    }
+
+    /// Takes in the waiting reports and writes out the HDR log. Call it before exiting. It waits at
+    /// most five seconds for the disk.
+    pub fn flush(&self) -> io::Result<()> {
+        self.0.pipeline.refresh(Depth::Flush, &self.0.published);
+        self.0.hdr_log.as_ref().map_or(Ok(()), Writer::flush)
+    }
+
+    /// The `last` steps, oldest first. The latest 2,048 are kept.
+    pub fn recent_steps(&self, last: usize) -> Vec<StepRecord> {
+        let steps = self.current().recent.last(last);
+        steps.into_iter().map(Arc::unwrap_or_clone).collect()
+    }
+
+    /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
+    pub fn chrome_trace(&self) -> String {
+        let steps = self.current().traced();
+        chrome_trace(&steps, self.0.ranks.len(), self.0.origin)
+    }
+
+    /// What the live page shows.
+    pub fn overview(&self) -> Overview {
+        self.collect_reports();
+        let now = Instant::now();
+        let gauges = Gauges {
+            model: self.0.model.clone(),
+            devices: lock(&self.0.exporter).devices().to_vec(),
+            load: self.0.load.get(),
+            dropped: self.0.counters.lost_reports.get(),
+            slos: self.0.budgets.standings(now),
+            goodput: self.0.budgets.goodput.read(),
+            current_step_age: self.0.steps.current_step_age(now),
+        };
+        Overview::new(&self.0.published, gauges, now)
+    }
+
+    /// Every metric, in Prometheus's text format.
+    pub fn metrics_text(&self) -> String {
+        self.shared_metrics_text().to_string()
+    }
+
+    /// [`metrics_text`](Self::metrics_text) without a copy.
+    pub fn shared_metrics_text(&self) -> Arc<String> {
+        self.scrape(Exporter::text)
+    }
+
+    fn current(&self) -> MutexGuard<'_, Published> {
+        self.collect_reports();
+        lock(&self.0.published)
+    }
+
+    fn scrape<T>(&self, export: impl FnOnce(&mut Exporter, &[Reading]) -> T) -> T {
+        let readings = self.current().readings.clone();
+        let mut exporter = lock(&self.0.exporter);
+        exporter.set_step_age(self.0.steps.current_step_age(Instant::now()));
+        export(&mut exporter, &readings)
+    }
+}
+
+impl Collector for Monitor {
+    fn desc(&self) -> Vec<&Desc> {
+        self.0.descs.iter().collect()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        self.scrape(|exporter, readings| exporter.families(readings))
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks = self.0.ranks.len();
+        f.debug_struct("Monitor").field("model", &self.0.model).field("ranks", &ranks).finish_non_exhaustive()
+    }
+}

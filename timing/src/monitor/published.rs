@@ -1,0 +1,43 @@
+//! What readers see.
+
+use std::time::Instant;
+
+use crate::explain::slow_steps::SlowestSteps;
+use crate::metrics::series::Reading;
+use crate::steps::history::History;
+use crate::steps::recent::{RecentSteps, TracedStep};
+
+/// The aggregator adds to this, and readers copy out of it. Neither holds its lock for more than
+/// that, and no step or token ever takes it. It outlives a failed aggregator.
+#[derive(Debug)]
+pub(crate) struct Published {
+    /// When the latest collection ended.
+    pub at: Instant,
+    pub readings: Vec<Reading>,
+    pub speed_ratios: Vec<f64>,
+    pub recent: RecentSteps,
+    pub slowest: SlowestSteps,
+    pub history: History,
+}
+
+impl Published {
+    pub fn new() -> Self {
+        Self {
+            at: Instant::now(),
+            readings: Vec::new(),
+            speed_ratios: Vec::new(),
+            recent: RecentSteps::default(),
+            slowest: SlowestSteps::default(),
+            history: History::new(),
+        }
+    }
+
+    /// Every step whose timelines are kept, once and in order.
+    pub fn traced(&self) -> Vec<TracedStep> {
+        let slowest = self.slowest.all().into_iter().map(|slow| slow.step);
+        let mut steps: Vec<TracedStep> = slowest.chain(self.recent.traced().cloned()).collect();
+        steps.sort_by_key(|step| step.record.order());
+        steps.dedup_by_key(|step| step.record.order());
+        steps
+    }
+}
