@@ -62,7 +62,10 @@ fn main() -> Result<()> {
 
 fn start_engine(model: Model, devices: &[usize], threads: Option<usize>, profile: bool) -> Result<Engine> {
     let mut config = EngineConfig::default();
-    (config.profile, config.prefix_cache, config.max_batch, config.kv_tokens) = (profile, false, 1, Some(4096));
+    config.profile = profile;
+    config.prefix_cache = false;
+    config.max_batch = 1;
+    config.kv_tokens = Some(4096);
     if devices.is_empty() {
         let mut options = CpuOptions::default();
         options.threads = threads;
@@ -124,7 +127,8 @@ fn compare_scraped(
     engine: &Engine,
     mut fetch: impl FnMut() -> Result<()> + Send,
 ) -> Result<()> {
-    let (scraping, done) = (AtomicBool::new(false), AtomicBool::new(false));
+    let scraping = AtomicBool::new(false);
+    let done = AtomicBool::new(false);
     let scrape = || {
         let mut due = Instant::now();
         while !done.load(Ordering::Relaxed) {
@@ -158,7 +162,8 @@ fn aggregating() -> Result<()> {
 
     let monitor = Monitor::new(RANKS, MonitorConfig::default())?;
     let mut ranks = made_up::Ranks::new(&monitor, RANKS, 64);
-    let (started, mut busy) = (Instant::now(), Duration::ZERO);
+    let started = Instant::now();
+    let mut busy = Duration::ZERO;
     thread::scope(|scope| {
         let feeder = scope.spawn(|| {
             for step in 1..=STEPS {
@@ -189,7 +194,8 @@ fn aggregating() -> Result<()> {
 /// `[run(false), run(true)]`, with the order alternating by `turn`, so that drift favours neither.
 fn in_turn<T>(turn: usize, run: impl Fn(bool) -> Result<T>) -> Result<[T; 2]> {
     let on_first = turn % 2 == 1;
-    let (first, second) = (run(on_first)?, run(!on_first)?);
+    let first = run(on_first)?;
+    let second = run(!on_first)?;
     Ok(if on_first { [second, first] } else { [first, second] })
 }
 
@@ -208,7 +214,8 @@ fn print_comparison(what: &str, pairs: &[[f64; 2]]) {
         values.sort_by(f64::total_cmp);
         values
     };
-    let (costs, plain_ms) = (sorted(|[off, on]| 100.0 * (on / off - 1.0)), sorted(|[off, _]| off / 1e6));
+    let costs = sorted(|[off, on]| 100.0 * (on / off - 1.0));
+    let plain_ms = sorted(|[off, _]| off / 1e6);
     let count = pairs.len();
     let low = (count as f64 / 2.0 - 0.98 * (count as f64).sqrt()) as usize;
     println!(

@@ -34,7 +34,9 @@ fn time(work: impl FnOnce()) -> Duration {
 fn on_a_rank(criterion: &mut Criterion) {
     let walk = hybrid_walk(LAYERS);
     for (name, profiling) in [("rank step, profiling", true), ("rank step, not profiling", false)] {
-        let (monitor, mut timeline, mut step) = (monitor(1), Timeline::new(profiling), 0);
+        let monitor = monitor(1);
+        let mut timeline = Timeline::new(profiling);
+        let mut step = 0;
         let recorder = monitor.rank(0);
         bench_part(criterion, name, || {
             monitor.collect_reports();
@@ -60,7 +62,8 @@ fn in_the_aggregator(criterion: &mut Criterion) {
 
 fn for_requests_and_scrapes(criterion: &mut Criterion) {
     let monitor = monitor(8);
-    let (mut ranks, mut request) = (Ranks::new(&monitor, 8, LAYERS), monitor.request(Instant::now()));
+    let mut ranks = Ranks::new(&monitor, 8, LAYERS);
+    let mut request = monitor.request(Instant::now());
     criterion.bench_function("log a token", |bencher| bencher.iter(|| request.token(Instant::now())));
     bench_part(criterion, "scrape 8 decoding ranks", || {
         ranks.report_step();

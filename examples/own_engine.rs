@@ -30,7 +30,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (reply, replies) = mpsc::channel();
         let start_rank = |rank| {
             let (order, orders) = mpsc::channel();
-            let (recorder, reply, all_reduce) = (monitor.rank(rank), reply.clone(), &all_reduce);
+            let recorder = monitor.rank(rank);
+            let reply = reply.clone();
+            let all_reduce = &all_reduce;
             scope.spawn(move || run_rank(rank, &recorder, &orders, &reply, all_reduce));
             order
         };

@@ -41,7 +41,8 @@ impl Ranks {
             recorder.record(self.step, &mut self.timeline);
         }
         let mut report = StepReport::new(self.step, StepKind::Decode, 8, 8);
-        (report.round_trip_ns, report.wall_ns) = (180_000, 190_000 + (noise >> 50));
+        report.round_trip_ns = 180_000;
+        report.wall_ns = 190_000 + (noise >> 50);
         self.steps.record(report);
         self.step += 1;
     }

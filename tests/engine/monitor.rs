@@ -19,8 +19,10 @@ fn profiling() -> EngineConfig {
 
 fn hybrid(ranks: usize, faults: &[&str]) -> Engine {
     let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/qwen3_5")).unwrap();
-    let (mut options, mut config) = (CpuOptions::default(), profiling());
-    (options.ranks, options.threads) = (ranks, Some(1));
+    let mut options = CpuOptions::default();
+    let mut config = profiling();
+    options.ranks = ranks;
+    options.threads = Some(1);
     config.faults = faults.iter().map(|fault| fault.parse().unwrap()).collect();
     Engine::start(Cpu::new(model, options).unwrap(), config).unwrap()
 }
@@ -126,7 +128,8 @@ fn gauges_return_to_zero_when_every_request_is_cancelled() {
 
 #[test]
 fn scrapes_are_answered_while_a_step_hangs_and_show_its_age() {
-    let (backend, mut config) = (Scripted::default(), profiling());
+    let backend = Scripted::default();
+    let mut config = profiling();
     config.step_timeout = Duration::from_secs(600);
     let engine = backend.start(config);
     let held = backend.gate.lock().unwrap();

@@ -72,7 +72,8 @@ impl Evidence<'_> {
     fn straggler(&self) -> Option<(usize, usize)> {
         let by_speed = |a: &usize, b: &usize| self.speed_ratios[*a].total_cmp(&self.speed_ratios[*b]);
         let ranks = 0..self.speed_ratios.len();
-        let (slowest, fastest) = (ranks.clone().min_by(by_speed)?, ranks.max_by(by_speed)?);
+        let slowest = ranks.clone().min_by(by_speed)?;
+        let fastest = ranks.max_by(by_speed)?;
         (self.compares_ranks() && self.speed_ratios[slowest] < STRAGGLER).then_some((slowest, fastest))
     }
 
@@ -105,7 +106,8 @@ impl Evidence<'_> {
 
     fn breakdown(&self) -> Option<String> {
         let latest = self.steps.last()?;
-        let (mut path, count) = (CriticalPath::default(), self.steps.len() as u64);
+        let mut path = CriticalPath::default();
+        let count = self.steps.len() as u64;
         self.steps.iter().for_each(|step| path.add(&step.critical_path));
         let wall_ns = self.steps.iter().map(|step| step.wall_ns).sum::<u64>() / count;
         let takes = format!("a {} step takes {}", latest.kind.name(), readable(wall_ns));

@@ -35,7 +35,8 @@ struct Event {
 
 impl Event {
     fn slice(name: impl Into<Cow<'static, str>>, track: usize, start_ns: u64, ns: u64) -> Self {
-        let (ts, dur) = (start_ns as f64 / 1e3, ns as f64 / 1e3);
+        let ts = start_ns as f64 / 1e3;
+        let dur = ns as f64 / 1e3;
         Self { name: name.into(), ph: "X", pid: 1, tid: track, ts, dur, args: Value::Null }
     }
 

@@ -95,7 +95,8 @@ mod tests {
 
     #[test]
     fn max_with_takes_each_field_from_whichever_side_is_larger() {
-        let (mut rising, mut falling) = (Snapshot::new(), Snapshot::new());
+        let mut rising = Snapshot::new();
+        let mut falling = Snapshot::new();
         for (phase, ns) in Phase::all().zip(0..) {
             *rising.field(phase) = ns;
             *falling.field(phase) = 10 - ns;

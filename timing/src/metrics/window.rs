@@ -99,7 +99,8 @@ mod tests {
 
     #[test]
     fn samples_leave_after_a_minute_and_memory_stays_flat() {
-        let (mut window, start) = (Window::new([1.0]), Instant::now());
+        let mut window = Window::new([1.0]);
+        let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
         for second in 0..1_000 {
             window.record(at(second), if second == 900 { 200 } else { 100 });
@@ -117,7 +118,8 @@ mod tests {
         fn quantiles_are_within_one_percent_of_the_exact_ones(
             mut samples in prop::collection::vec((0..44u32).prop_flat_map(|bits| 0..=1u64 << bits), 1..1_500),
         ) {
-            let (mut window, start) = (Window::new(QUANTILES), Instant::now());
+            let mut window = Window::new(QUANTILES);
+            let start = Instant::now();
             for (&ns, index) in samples.iter().zip(0..) {
                 window.record(start + Duration::from_millis(index * 30), ns);
             }
@@ -136,7 +138,8 @@ mod tests {
                 1..200,
             ),
         ) {
-            let (mut window, mut now) = (Window::new(QUANTILES), Instant::now());
+            let mut window = Window::new(QUANTILES);
+            let mut now = Instant::now();
             for (pause_ms, ns, read) in events {
                 now += Duration::from_millis(pause_ms);
                 window.record(now, ns);

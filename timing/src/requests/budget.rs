@@ -69,7 +69,8 @@ impl Budget {
         let samples = lock(&self.samples);
         let before = samples.iter().rfind(|(at, _)| now - *at >= window).map(|&(_, counts)| counts).unwrap_or_default();
         let counts = self.tally.read();
-        let (good, bad) = (counts.good - before.good, counts.bad - before.bad);
+        let good = counts.good - before.good;
+        let bad = counts.bad - before.bad;
         (good + bad > 0).then(|| bad as f64 / (good + bad) as f64 / (1.0 - self.slo.objective()))
     }
 }

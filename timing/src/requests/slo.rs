@@ -67,7 +67,8 @@ impl FromStr for Slo {
         let (name, rest) = text.split_once('<').ok_or_else(|| missing("<threshold (a shell needs quotes around <)"))?;
         let (threshold, share) = rest.split_once('@').ok_or_else(|| missing("@share"))?;
 
-        let (name, share) = (name.trim(), share.trim());
+        let name = name.trim();
+        let share = share.trim();
         let indicator = Indicator::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name));
         let indicator = indicator.ok_or_else(|| {
             SloError(format!("{name:?} is not one of {}", Indicator::ALL.map(Indicator::name).join(", ")))

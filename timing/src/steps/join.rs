@@ -117,7 +117,8 @@ mod tests {
 
     #[test]
     fn a_step_waits_until_well_after_it_is_overtaken() {
-        let (mut join, start) = (Join::new(RANKS, 8), Instant::now());
+        let mut join = Join::new(RANKS, 8);
+        let start = Instant::now();
         for (step, sender) in [(0, 0), (0, 1), (0, 2), (1, 0), (1, RANKS)] {
             assert!(add(&mut join, step, sender).is_none());
         }
@@ -149,7 +150,8 @@ mod tests {
             reports in prop::collection::vec((0..10u64, 0..=RANKS), 0..200),
             limit in 1..12usize,
         ) {
-            let (mut join, mut used) = (Join::new(RANKS, limit), 0);
+            let mut join = Join::new(RANKS, limit);
+            let mut used = 0;
             for &(step, sender) in &reports {
                 if let Some(joined) = add(&mut join, step, sender) {
                     let found: Vec<_> = joined.ranks.iter().map(|rank| (rank.step, rank.spans[0].ns)).collect();

@@ -151,7 +151,8 @@ fn without_profiling_the_six_times_remain_and_nobody_is_judged() {
 #[test]
 fn ranks_that_disagree_about_their_collectives_are_not_paired_up() {
     let rig = Rig::new(2);
-    let (mut first, mut second) = (Timeline::new(true), Timeline::new(true));
+    let mut first = Timeline::new(true);
+    let mut second = Timeline::new(true);
     [(Phase::Mlp, 10), (Phase::Nccl, 90)].into_iter().for_each(|(phase, ns)| first.add(phase, ns));
     second.add(Phase::Mlp, 70);
     second.add(Activity::Gather, 5);
@@ -165,7 +166,8 @@ fn ranks_that_disagree_about_their_collectives_are_not_paired_up() {
 fn sampling_in_the_step_loop_is_not_taken_out_of_the_forward() {
     let mut rig = Rig::new(1);
     let (mut report, timelines) = rig.reports(healthy);
-    (report.host_logits_ns, report.host_sample_ns) = (2 * US, 3 * US);
+    report.host_logits_ns = 2 * US;
+    report.host_sample_ns = 3 * US;
     rig.send((report, timelines));
     let step = rig.monitor.recent_steps(1).remove(0);
     let expected = [TRANSFER + 2 * US, SAMPLE + 3 * US, BARRIER, APPLY - 5 * US];

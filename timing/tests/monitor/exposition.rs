@@ -12,7 +12,8 @@ use crate::scrape::Scrape;
 
 fn everything_on() -> MonitorConfig {
     let mut config = config(&["ttft<1s@99%"]);
-    (config.model, config.vllm_metrics) = ("tiny".into(), true);
+    config.model = "tiny".into();
+    config.vllm_metrics = true;
     config
 }
 
@@ -55,7 +56,8 @@ fn known_series_exist_from_the_start_and_at_zero() {
 
     for kind in StepKind::ALL {
         for rows in [1, 2, 8, 9, 32, 33] {
-            (rig.next.kind, rig.next.rows) = (kind, rows);
+            rig.next.kind = kind;
+            rig.next.rows = rows;
             rig.run(1, healthy);
         }
     }
@@ -77,7 +79,8 @@ fn the_rewritten_text_is_what_the_encoder_gives_after_any_change() {
 
         // Values that grow and shrink in width, and a count beyond 32 bits.
         let mut load = Load::default();
-        (load.running, load.kv_usage) = ([1_000, 7, 0][round % 3], 1.0 / (round + 1) as f64);
+        load.running = [1_000, 7, 0][round % 3];
+        load.kv_usage = 1.0 / (round + 1) as f64;
         rig.monitor.set_load(load);
         rig.monitor.count_preemptions(1 << (3 * round));
         let mut request = rig.monitor.request(Instant::now());
@@ -107,7 +110,9 @@ fn vllm_s_names_carry_the_same_values_and_only_on_request() {
     assert!(!Monitor::new(1, MonitorConfig::default()).unwrap().metrics_text().contains("vllm:"));
     let monitor = Monitor::new(1, everything_on()).unwrap();
     let mut load = Load::default();
-    (load.running, load.waiting, load.kv_usage) = (3, 5, 0.25);
+    load.running = 3;
+    load.waiting = 5;
+    load.kv_usage = 0.25;
     monitor.set_load(load);
     monitor.request(Instant::now()).token(Instant::now());
     let scrape = Scrape::of(&monitor);

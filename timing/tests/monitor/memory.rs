@@ -41,7 +41,9 @@ fn ranks_and_the_step_loop_allocate_nothing_whether_reports_fit_or_not() {
     let mut config = config(&["step<1ms@99%"]);
     config.channel_capacity = 4;
     let rig = Rig::with(1, config);
-    let (rank, steps, mut timeline) = (rig.monitor.rank(0), rig.monitor.steps(), Timeline::new(true));
+    let rank = rig.monitor.rank(0);
+    let steps = rig.monitor.steps();
+    let mut timeline = Timeline::new(true);
     let mut report = rig.next;
 
     let before = ALLOCATIONS.get();
@@ -77,7 +79,8 @@ fn memory_stays_flat_when_nobody_scrapes_and_some_steps_never_complete() {
         }
         LIVE_BYTES.get()
     };
-    let (warm, started) = (serve(4_000), Instant::now());
+    let warm = serve(4_000);
+    let started = Instant::now();
     let later = serve(12_000);
     // The minute of recent quantiles is still filling, with 21 kB for each series every 5 s.
     let slices = started.elapsed().as_secs() as isize / 5 + 1;

@@ -75,7 +75,8 @@ impl Rig {
         timelines[0].add(Activity::Sample, SAMPLE);
 
         let mut report = self.next;
-        (report.prep_ns, report.round_trip_ns) = (PREP, elapsed + SAMPLE + BARRIER);
+        report.prep_ns = PREP;
+        report.round_trip_ns = elapsed + SAMPLE + BARRIER;
         report.wall_ns = PREP + report.round_trip_ns + APPLY;
         self.next.step += 1;
         self.next.started += Duration::from_nanos(report.wall_ns);

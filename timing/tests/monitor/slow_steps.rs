@@ -32,7 +32,9 @@ fn a_slow_decode_outlives_slower_prefills_bigger_batches_and_the_ring() {
     rig.run(5, healthy);
     let incident = rig.run(1, slow(1, Phase::DeltaConv, 1_500 * US)).step;
     for (kind, rows, tokens) in [(StepKind::Prefill, 1, 512), (StepKind::Decode, 64, 64)] {
-        (rig.next.kind, rig.next.rows, rig.next.tokens) = (kind, rows, tokens);
+        rig.next.kind = kind;
+        rig.next.rows = rows;
+        rig.next.tokens = tokens;
         for step in 0..1_100 {
             rig.run(1, slow(0, Phase::Mlp, (50_000 + step % 13 * 1_000) * US));
         }

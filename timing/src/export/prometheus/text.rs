@@ -31,7 +31,8 @@ impl Text {
     /// There is a source for each series of the `families`, in their order.
     pub fn new(families: &[MetricFamily], sources: Vec<Source>) -> Self {
         let text = TextEncoder.encode_to_string(families).expect("each family has a name and a series");
-        let (mut slots, mut start) = (Vec::new(), 0);
+        let mut slots = Vec::new();
+        let mut start = 0;
         for line in text.split_terminator('\n') {
             let end = start + line.len();
             if !line.starts_with('#') {
