@@ -121,6 +121,8 @@ pub struct EngineInfo {
     pub max_context: usize,
     /// How many tokens all running requests can hold together.
     pub kv_tokens: usize,
+    /// How many requests can be open at once: `max_batch` and `max_queue` together.
+    pub max_requests: usize,
     /// What each rank said of itself.
     pub ranks: Vec<BackendInfo>,
     /// What every rank has room for.
@@ -142,6 +144,7 @@ impl EngineInfo {
         }
         let kv_tokens =
             memory.pages().map_or(max_context.saturating_mul(config.max_batch), |pages| pages * PAGE_TOKENS);
-        Ok(Self { vocab_size: first.vocab_size, max_context, kv_tokens, ranks, memory })
+        let max_requests = config.max_batch.saturating_add(config.max_queue);
+        Ok(Self { vocab_size: first.vocab_size, max_context, kv_tokens, max_requests, ranks, memory })
     }
 }

@@ -40,7 +40,8 @@ pub enum SubmitError {
     /// It can never run on this engine.
     #[error("{message}")]
     Invalid {
-        /// The field of [`Request`](super::Request) or [`Sampling`](crate::backend::Sampling) at fault.
+        /// The field of [`Request`](super::Request) or [`Sampling`](crate::backend::Sampling) at fault,
+        /// or `requests` if there are too many.
         field: &'static str,
         /// What is wrong with it.
         message: String,

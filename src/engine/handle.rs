@@ -10,7 +10,7 @@ use super::delivery::{self, Delivery, Stream};
 use super::status::Status;
 use super::step_loop::Command;
 use super::supervisor::supervise;
-use super::{EngineConfig, EngineError, EngineInfo, Generation, Health, Request, Shared, SubmitError};
+use super::{EngineConfig, EngineError, EngineInfo, Generation, Health, Loaded, Request, Shared, SubmitError};
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::Outcome;
@@ -97,6 +97,12 @@ impl Engine {
         })
     }
 
+    /// What [`submit_all`](Self::submit_all) would say now to `count` valid requests, so that a
+    /// caller can refuse before it builds them. It reserves nothing and counts nothing.
+    pub fn check_room(&self, count: usize) -> Result<(), SubmitError> {
+        self.0.shared.status.check_room(count, self.loaded()?.info.max_requests)
+    }
+
     /// Waits until the engine is hung or dead and every request has had its error. After an
     /// orderly shutdown it waits for ever.
     pub async fn failed(&self) -> EngineError {
@@ -142,18 +148,20 @@ impl Engine {
         self.0.shared.status.wait_for(|state| (state.open_requests == 0).then_some(())).await;
     }
 
+    fn loaded(&self) -> Result<&Loaded, SubmitError> {
+        self.0.shared.loaded.get().ok_or_else(|| SubmitError::Unavailable(self.health().to_string()))
+    }
+
     fn enqueue(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         let Owner { shared, next_request, .. } = &*self.0;
-        let loaded = shared.loaded.get().ok_or_else(|| SubmitError::Unavailable(self.health().to_string()))?;
+        let loaded = self.loaded()?;
         let (mut sequences, mut details) = (Vec::new(), Vec::new());
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             details.push((request.arrived, request.stop_when.take(), counted_prompt));
             sequences.push(request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?);
         }
-        shared
-            .status
-            .open_requests(sequences.len(), shared.config.max_batch.saturating_add(shared.config.max_queue))?;
+        shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
 
         let mut generations = Vec::new();
         for (sequence, (arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {

@@ -53,11 +53,17 @@ impl Request {
         }
     }
 
-    pub(super) fn into_sequence(mut self, id: RequestId, info: &EngineInfo) -> Result<Sequence, SubmitError> {
-        let max_len = self.max_len(info)?;
+    /// Whether an engine with `info` could ever run this request. Submitting checks the same.
+    pub fn check(&self, info: &EngineInfo) -> Result<(), SubmitError> {
+        self.max_len(info)?;
         check_tokens("prompt", self.prompt.iter().copied(), info)?;
         check_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(token, _)| token), info)?;
-        check_sampling(&self.sampling)?;
+        check_sampling(&self.sampling)
+    }
+
+    pub(super) fn into_sequence(mut self, id: RequestId, info: &EngineInfo) -> Result<Sequence, SubmitError> {
+        self.check(info)?;
+        let max_len = self.max_len(info)?;
         self.sampling.logit_bias = merged(&self.sampling.logit_bias);
 
         let mut sequence = Sequence::new(id, self.prompt, max_len, self.sampling);

@@ -64,6 +64,20 @@ pub(super) struct State {
     pub open_requests: usize,
 }
 
+impl State {
+    fn check_room(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
+        if count > limit {
+            let message = format!("{count} requests can never be open at once: max_batch and max_queue allow {limit}");
+            return Err(SubmitError::Invalid { field: "requests", message });
+        }
+        match &self.health {
+            Health::Ready | Health::Restarting if count <= limit - self.open_requests => Ok(()),
+            Health::Ready | Health::Restarting => Err(SubmitError::Overloaded),
+            health => Err(SubmitError::Unavailable(health.to_string())),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Status(watch::Sender<State>);
 
@@ -87,17 +101,15 @@ impl Status {
         })
     }
 
+    pub fn check_room(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
+        self.0.borrow().check_room(count, limit)
+    }
+
     /// Counts `count` more requests as open, if that makes no more than `limit`.
     pub fn open_requests(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
         let mut result = Ok(());
         self.0.send_if_modified(|state| {
-            match &state.health {
-                Health::Ready | Health::Restarting if state.open_requests + count <= limit => {
-                    state.open_requests += count
-                }
-                Health::Ready | Health::Restarting => result = Err(SubmitError::Overloaded),
-                health => result = Err(SubmitError::Unavailable(health.to_string())),
-            }
+            result = state.check_room(count, limit).map(|()| state.open_requests += count);
             false
         });
         result

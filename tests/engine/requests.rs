@@ -68,11 +68,29 @@ fn a_full_queue_refuses_at_once_and_takes_requests_again_later() {
     let submit = || engine.submit(Request::new(vec![1], 3));
     let accepted = [submit(), submit(), submit()].map(Result::unwrap);
     assert_eq!(submit().unwrap_err(), SubmitError::Overloaded);
+    assert_eq!(engine.check_room(1), Err(SubmitError::Overloaded));
     eventually(|| metric(&engine, "requests_waiting") == 2.0);
 
     toy.allow(None);
     assert_eq!(accepted.map(ids), [0; 3].map(|_| answer(&[1], 3)));
     assert_eq!((ids(submit().unwrap()).len(), outcomes(&engine, "rejected")), (3, 1.0));
+}
+
+#[test]
+fn more_requests_than_can_ever_be_open_are_invalid_and_not_an_overload() {
+    let mut config = config(|config| config.max_batch = 2);
+    config.max_queue = 2;
+    let engine = Engine::start(Toy::default().factory(), config).unwrap();
+    let submit = |count| engine.submit_all((0..count).map(|_| Request::new(vec![1], 1)).collect());
+    assert_eq!(engine.info().unwrap().max_requests, 4);
+
+    let refusal = submit(5).unwrap_err();
+    assert!(matches!(refusal, SubmitError::Invalid { field: "requests", .. }), "{refusal:?}");
+    assert_eq!(engine.check_room(5), Err(refusal));
+    assert_eq!(["invalid", "rejected"].map(|outcome| outcomes(&engine, outcome)), [1.0, 0.0]);
+
+    assert_eq!(engine.check_room(4), Ok(()));
+    assert_eq!(submit(4).unwrap().into_iter().map(ids).count(), 4);
 }
 
 #[test]
