@@ -44,7 +44,9 @@ fn median_step(engine: &Engine, batch: usize) -> Duration {
 fn step(criterion: &mut Criterion) {
     for batch in [1, 128] {
         let mut config = EngineConfig::default();
-        (config.max_batch, config.step_tokens, config.profile) = (batch, batch * PROMPT, true);
+        config.max_batch = batch;
+        config.step_tokens = batch * PROMPT;
+        config.profile = true;
         let engine = Engine::start(|_: &RankSetup| Ok(Nothing), config).unwrap();
         for (name, measure) in
             [("median_step", median_step as fn(&Engine, usize) -> Duration), ("with_readers", with_readers)]

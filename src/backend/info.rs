@@ -100,6 +100,13 @@ impl Memory {
         }
     }
 
+    pub(crate) fn snapshots(self) -> Option<usize> {
+        match self {
+            Self::Unpaged | Self::Paged { .. } => None,
+            Self::Hybrid { snapshots, .. } => Some(snapshots),
+        }
+    }
+
     /// What both have room for, if they are of one kind.
     pub(crate) fn common(self, other: Self) -> Option<Self> {
         match (self, other) {

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::pool::{Lease, Pool};
-use super::{RequestId, Sequence};
+use super::pool::{Allocation, Pool};
+use super::sequence::{RequestId, Sequence};
 use crate::backend::{Row, StateSave, Step};
 
-/// A sequence that holds memory.
+/// A sequence in the batch, with its memory.
 #[derive(Debug)]
 pub(super) struct Running {
     pub sequence: Sequence,
-    pub lease: Lease,
+    pub allocation: Allocation,
     /// Tokens that are cached or in a planned step.
     pub planned: usize,
     /// Where its token is among the results of the last step that sampled it.
@@ -18,8 +18,8 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, lease: Lease) -> Self {
-        Self { sequence, planned: lease.cached_tokens, lease, result_index: 0 }
+    pub fn new(sequence: Sequence, allocation: Allocation) -> Self {
+        Self { sequence, planned: allocation.cached_tokens, allocation, result_index: 0 }
     }
 
     /// Whether its next row feeds back one generated token.
@@ -28,23 +28,24 @@ impl Running {
     }
 
     /// Known tokens that are in no step yet: its prompt, and after a preemption its output too.
-    pub fn backlog(&self) -> usize {
+    pub fn unplanned_tokens(&self) -> usize {
         self.sequence.tokens().len().saturating_sub(self.planned)
     }
 }
 
 /// What is needed to apply one row's result. Its sequence may be gone by then.
 #[derive(Debug)]
-pub(super) struct Receipt {
+pub(super) struct PendingRow {
     pub order: (i64, RequestId),
-    pub lease: u64,
+    /// The number of the [`Allocation`] that it was planned with.
+    pub allocation: u64,
     pub positions: Range<usize>,
     pub samples: bool,
     pub saves: Vec<StateSave>,
     resumed_snapshot: Option<u32>,
 }
 
-impl Receipt {
+impl PendingRow {
     pub fn pinned_snapshots(&self) -> impl Iterator<Item = u32> {
         self.saves.iter().map(|save| save.slot).chain(self.resumed_snapshot)
     }
@@ -53,41 +54,42 @@ impl Receipt {
 #[derive(Debug)]
 pub(super) struct Batch {
     pub step: Step,
-    pub receipts: Vec<Receipt>,
+    pub pending: Vec<PendingRow>,
     results: usize,
 }
 
 impl Batch {
     /// With room for a decode row for each of `running`.
     pub fn new(number: u64, running: &[Running]) -> Self {
-        let (rows, pages) = (running.len(), running.iter().map(|running| running.lease.pages.len() + 1).sum());
+        let rows = running.len();
+        let pages = running.iter().map(|running| running.allocation.pages.len() + 1).sum();
         let step = Step {
             number,
             rows: Vec::with_capacity(rows),
             tokens: Vec::with_capacity(rows),
             pages: Vec::with_capacity(pages),
         };
-        Self { step, receipts: Vec::with_capacity(rows), results: 0 }
+        Self { step, pending: Vec::with_capacity(rows), results: 0 }
     }
 
     /// Adds a row for the next `count` tokens of `running`, whose pages already cover them.
     pub fn add(&mut self, running: &mut Running, count: usize, pool: &mut Pool) {
-        let Running { sequence, lease, planned, result_index } = running;
+        let Running { sequence, allocation, planned, result_index } = running;
         let positions = *planned..*planned + count;
         let known = sequence.tokens().get(positions.clone());
         let samples = positions.end >= sequence.tokens().len();
-        let saves = pool.saves(lease, &positions);
-        let resumed_snapshot = lease.snapshot.take();
+        let saves = pool.saves(allocation, &positions);
+        let resumed_snapshot = allocation.snapshot.take();
 
         self.step.rows.push(Row {
             tokens: append(&mut self.step.tokens, known.unwrap_or(&[0])),
             position: positions.start,
             carried: known.is_none().then_some(*result_index),
-            slot: lease.slot,
-            resume_from: resumed_snapshot.or((positions.start > 0).then_some(lease.slot)),
+            slot: allocation.slot,
+            resume_from: resumed_snapshot.or((positions.start > 0).then_some(allocation.slot)),
             saves: saves.clone(),
             sample: samples.then(|| sequence.sample(positions.end)),
-            pages: append(&mut self.step.pages, &lease.pages),
+            pages: append(&mut self.step.pages, &allocation.pages),
         });
         if samples {
             *result_index = self.results;
@@ -95,7 +97,14 @@ impl Batch {
         }
         *planned = positions.end;
         let order = sequence.order();
-        self.receipts.push(Receipt { order, lease: lease.number, positions, samples, saves, resumed_snapshot });
+        self.pending.push(PendingRow {
+            order,
+            allocation: allocation.number,
+            positions,
+            samples,
+            saves,
+            resumed_snapshot,
+        });
     }
 }
 

@@ -4,6 +4,8 @@
 //! threads, clocks or tensors; the engine's step loop is the actor around it.
 
 mod batch;
+mod event;
+mod limits;
 mod pages;
 mod policy;
 mod pool;
@@ -11,23 +13,10 @@ mod queue;
 mod sequence;
 #[cfg(test)]
 mod simulation;
-mod snapshots;
+mod state_cache;
 
-pub(crate) use policy::{Limits, Scheduler};
+pub(crate) use event::Event;
+pub(crate) use limits::Limits;
+pub(crate) use policy::Scheduler;
 pub use sequence::Finish;
 pub(crate) use sequence::{RequestId, Sequence};
-
-use crate::backend::Sampled;
-
-/// What happened to a request. Its last event is a token that finishes it, `NotFinite` or `Cancelled`.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Event {
-    /// It left the queue for the first time.
-    Admitted {
-        cached_tokens: usize,
-    },
-    Token(Sampled, Option<Finish>),
-    /// The backend could not choose a token for it.
-    NotFinite,
-    Cancelled,
-}

@@ -1,7 +1,7 @@
 //! KV pages: who holds each, and which prefix each full one stands for.
 //!
-//! Published pages form a tree, keyed by their parent and their own tokens, so a match is exact
-//! and needs no hash to be trusted. Whoever holds a published page holds all its ancestors, and
+//! Cached pages form a tree, keyed by their parent and their own tokens, so a match is exact
+//! and needs no hash to be trusted. Whoever holds a cached page holds all its ancestors, and
 //! releases them last to first; so the least recently released page never has children.
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,7 +12,7 @@ type Key = (Option<u32>, [u32; PAGE_TOKENS]);
 
 #[derive(Clone, Debug, Default)]
 struct Page {
-    holders: u32,
+    ref_count: u32,
     key: Option<Key>,
     released: u64,
 }
@@ -22,8 +22,8 @@ pub(super) struct Pages {
     pages: Vec<Page>,
     /// A stack, so that a lightly loaded pool keeps to the memory that it has already touched.
     free: Vec<u32>,
-    published: HashMap<Key, u32>,
-    /// Published pages that nobody holds, by when they were released.
+    cached: HashMap<Key, u32>,
+    /// Cached pages that nobody holds, by when they were released.
     evictable: BTreeMap<u64, u32>,
     releases: u64,
 }
@@ -33,7 +33,7 @@ impl Pages {
         Self {
             pages: vec![Page::default(); count],
             free: (0..count as u32).rev().collect(),
-            published: HashMap::new(),
+            cached: HashMap::new(),
             evictable: BTreeMap::new(),
             releases: 0,
         }
@@ -48,14 +48,14 @@ impl Pages {
         (self.pages.len() - self.available()) as f64 / self.pages.len().max(1) as f64
     }
 
-    pub fn holders(&self, page: u32) -> u32 {
-        self.pages[page as usize].holders
+    pub fn ref_count(&self, page: u32) -> u32 {
+        self.pages[page as usize].ref_count
     }
 
-    /// The published pages that `tokens` start with.
+    /// The cached pages that `tokens` start with.
     pub fn matching(&self, tokens: &[u32]) -> Vec<u32> {
         let child = |parent: &mut Option<u32>, tokens: &[u32; PAGE_TOKENS]| {
-            *parent = self.published.get(&(*parent, *tokens)).copied();
+            *parent = self.cached.get(&(*parent, *tokens)).copied();
             *parent
         };
         tokens.as_chunks().0.iter().scan(None, child).collect()
@@ -64,26 +64,26 @@ impl Pages {
     /// A page for the caller alone, evicted from the cache if need be.
     pub fn allocate(&mut self) -> Option<u32> {
         let page = self.free.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
-        let old = std::mem::replace(&mut self.pages[page as usize], Page { holders: 1, ..Page::default() });
+        let old = std::mem::replace(&mut self.pages[page as usize], Page { ref_count: 1, ..Page::default() });
         if let Some(key) = old.key {
-            self.published.remove(&key);
+            self.cached.remove(&key);
         }
         Some(page)
     }
 
-    /// Holds a published page.
+    /// Holds a cached page.
     pub fn share(&mut self, page: u32) {
         let entry = &mut self.pages[page as usize];
-        if entry.holders == 0 {
+        if entry.ref_count == 0 {
             self.evictable.remove(&entry.released);
         }
-        entry.holders += 1;
+        entry.ref_count += 1;
     }
 
     pub fn release(&mut self, page: u32) {
         let entry = &mut self.pages[page as usize];
-        entry.holders -= 1;
-        match (entry.holders, entry.key) {
+        entry.ref_count -= 1;
+        match (entry.ref_count, entry.key) {
             (0, None) => self.free.push(page),
             (0, Some(_)) => {
                 self.releases += 1;
@@ -95,9 +95,9 @@ impl Pages {
     }
 
     /// Offers a full page to others, and returns the page that the caller holds from now on: an
-    /// equal one, if that was published first.
-    pub fn publish(&mut self, page: u32, parent: Option<u32>, tokens: [u32; PAGE_TOKENS]) -> u32 {
-        let first = *self.published.entry((parent, tokens)).or_insert(page);
+    /// equal one, if that was cached first.
+    pub fn cache(&mut self, page: u32, parent: Option<u32>, tokens: [u32; PAGE_TOKENS]) -> u32 {
+        let first = *self.cached.entry((parent, tokens)).or_insert(page);
         if first == page {
             self.pages[page as usize].key = Some((parent, tokens));
         } else {

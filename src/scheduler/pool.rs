@@ -1,22 +1,22 @@
-//! The backend's memory, lent to sequences, with the prefix cache in what they leave behind.
+//! The backend's memory, allocated to sequences, with the prefix cache in what they leave behind.
 //!
-//! Steps run in order. So what a sequence gives back can be lent again at once, even while a step
-//! that still uses it is in flight.
+//! Steps run in order. So what a sequence frees can be allocated again at once, even while a step
+//! that uses it is still running.
 
 use std::ops::Range;
 
-use super::Limits;
+use super::limits::Limits;
 use super::pages::Pages;
-use super::snapshots::Snapshots;
-use crate::backend::{Memory, PAGE_TOKENS, StateSave};
+use super::state_cache::StateCache;
+use crate::backend::{PAGE_TOKENS, StateSave};
 
 /// A chat template ends a prompt with a few tokens that the next turn's prompt does not repeat.
 const TEMPLATE_TAIL: usize = 8;
 
 /// What one running sequence holds.
 #[derive(Debug)]
-pub(super) struct Lease {
-    /// Tells this lease from earlier ones of the same sequence.
+pub(super) struct Allocation {
+    /// Tells this allocation from earlier ones of the same sequence.
     pub number: u64,
     pub slot: u32,
     pub pages: Vec<u32>,
@@ -24,7 +24,8 @@ pub(super) struct Lease {
     pub cached_tokens: usize,
     /// The pinned snapshot of the state after them, until the first row takes it over.
     pub snapshot: Option<u32>,
-    published: usize,
+    /// How many of `pages` are in the prefix cache.
+    cached_pages: usize,
     /// The positions at which to take snapshots, in order.
     save_at: Vec<usize>,
 }
@@ -32,79 +33,80 @@ pub(super) struct Lease {
 #[derive(Debug)]
 pub(super) struct Pool {
     pub pages: Pages,
-    pub snapshots: Snapshots,
+    pub state_cache: StateCache,
     free_slots: Vec<u32>,
     paged: bool,
     hybrid: bool,
-    caches: bool,
-    leases: u64,
+    prefix_cache: bool,
+    allocations: u64,
 }
 
 impl Pool {
     pub fn new(limits: &Limits) -> Self {
-        let (pages, snapshots) = match limits.memory {
-            Memory::Unpaged => (None, None),
-            Memory::Paged { pages } => (Some(pages), None),
-            Memory::Hybrid { pages, snapshots } => (Some(pages), Some(snapshots)),
-        };
+        let pages = limits.memory.pages();
+        let snapshots = limits.memory.snapshots();
         Self {
             pages: Pages::new(pages.unwrap_or(0)),
-            snapshots: Snapshots::new(limits.max_batch, snapshots.unwrap_or(0)),
+            state_cache: StateCache::new(limits.max_batch, snapshots.unwrap_or(0)),
             free_slots: (0..limits.max_batch as u32).rev().collect(),
             paged: pages.is_some(),
             hybrid: snapshots.is_some(),
-            caches: limits.prefix_cache && pages.is_some() && snapshots != Some(0),
-            leases: 0,
+            prefix_cache: limits.prefix_cache && pages.is_some() && snapshots != Some(0),
+            allocations: 0,
         }
     }
 
     /// A slot and pages for all of `tokens`, if `spare_pages` are left after that.
-    pub fn lend(&mut self, tokens: &[u32], spare_pages: usize) -> Option<Lease> {
+    pub fn allocate(&mut self, tokens: &[u32], spare_pages: usize) -> Option<Allocation> {
         let slot = *self.free_slots.last()?;
         // The last token is always computed: its logits are not cached.
         let mut pages = self.pages.matching(&tokens[..tokens.len() - 1]);
         let matched_tokens = pages.len() * PAGE_TOKENS;
-        while self.hybrid && pages.last().is_some_and(|&page| self.snapshots.after(page).is_none()) {
+        while self.hybrid && pages.last().is_some_and(|&page| self.state_cache.after(page).is_none()) {
             pages.pop();
         }
-        let held_already = pages.iter().filter(|&&page| self.pages.holders(page) > 0).count();
-        if self.paged && tokens.len().div_ceil(PAGE_TOKENS) - held_already + spare_pages > self.pages.available() {
+        let shared_pages = pages.iter().filter(|&&page| self.pages.ref_count(page) > 0).count();
+        if self.paged && tokens.len().div_ceil(PAGE_TOKENS) - shared_pages + spare_pages > self.pages.available() {
             return None;
         }
 
         self.free_slots.pop();
         pages.iter().for_each(|&page| self.pages.share(page));
-        let snapshot = pages.last().and_then(|&page| self.snapshots.after(page));
-        snapshot.into_iter().for_each(|slot| self.snapshots.pin(slot));
-        self.leases += 1;
-        let mut lease = Lease {
-            number: self.leases,
+        let snapshot = pages.last().and_then(|&page| self.state_cache.after(page));
+        snapshot.into_iter().for_each(|slot| self.state_cache.pin(slot));
+        self.allocations += 1;
+        let mut allocation = Allocation {
+            number: self.allocations,
             slot,
             cached_tokens: pages.len() * PAGE_TOKENS,
-            published: pages.len(),
+            cached_pages: pages.len(),
             pages,
             snapshot,
-            save_at: if self.hybrid && self.caches { save_points(tokens.len(), matched_tokens) } else { Vec::new() },
+            save_at: if self.hybrid && self.prefix_cache {
+                save_points(tokens.len(), matched_tokens)
+            } else {
+                Vec::new()
+            },
         };
-        assert!(self.grow(&mut lease, tokens.len()), "the pages were counted above");
-        Some(lease)
+        assert!(self.grow(&mut allocation, tokens.len()), "the pages were counted above");
+        Some(allocation)
     }
 
     /// Adds pages until they hold `len` tokens. False if the pool runs out first.
-    pub fn grow(&mut self, lease: &mut Lease, len: usize) -> bool {
-        while self.paged && lease.pages.len() * PAGE_TOKENS < len {
+    pub fn grow(&mut self, allocation: &mut Allocation, len: usize) -> bool {
+        while self.paged && allocation.pages.len() * PAGE_TOKENS < len {
             let Some(page) = self.pages.allocate() else { return false };
-            self.snapshots.forget(page);
-            lease.pages.push(page);
+            self.state_cache.forget(page);
+            allocation.pages.push(page);
         }
         true
     }
 
     /// The snapshots that a row over `positions` should take, pinned.
-    pub fn saves(&mut self, lease: &Lease, positions: &Range<usize>) -> Vec<StateSave> {
-        let due = lease.save_at.iter().filter(|&&at| positions.start < at && at <= positions.end);
+    pub fn saves(&mut self, allocation: &Allocation, positions: &Range<usize>) -> Vec<StateSave> {
+        let due = allocation.save_at.iter().filter(|&&at| positions.start < at && at <= positions.end);
         // The last are the likeliest to be asked for, so they have the first pick of scarce slots.
-        let save = |&at: &usize| Some(StateSave { after: at - positions.start, slot: self.snapshots.allocate()? });
+        let save = |&at: &usize| Some(StateSave { after: at - positions.start, slot: self.state_cache.allocate()? });
         let mut saves: Vec<StateSave> = due.rev().map_while(save).collect();
         saves.reverse();
         saves
@@ -112,23 +114,23 @@ impl Pool {
 
     /// Offers to the cache the full pages of `computed`, and the snapshots that the row from
     /// `position` took.
-    pub fn publish(&mut self, lease: &mut Lease, computed: &[u32], position: usize, saves: &[StateSave]) {
-        if !self.caches {
+    pub fn cache(&mut self, allocation: &mut Allocation, computed: &[u32], position: usize, saves: &[StateSave]) {
+        if !self.prefix_cache {
             return;
         }
-        for (index, tokens) in computed.as_chunks().0.iter().enumerate().skip(lease.published) {
-            let parent = lease.pages[..index].last().copied();
-            lease.pages[index] = self.pages.publish(lease.pages[index], parent, *tokens);
-            lease.published += 1;
+        for (index, tokens) in computed.as_chunks().0.iter().enumerate().skip(allocation.cached_pages) {
+            let parent = allocation.pages[..index].last().copied();
+            allocation.pages[index] = self.pages.cache(allocation.pages[index], parent, *tokens);
+            allocation.cached_pages += 1;
         }
         for save in saves {
-            self.snapshots.publish(save.slot, lease.pages[(position + save.after) / PAGE_TOKENS - 1]);
+            self.state_cache.cache(save.slot, allocation.pages[(position + save.after) / PAGE_TOKENS - 1]);
         }
     }
 
-    pub fn take_back(&mut self, lease: Lease) {
-        self.free_slots.push(lease.slot);
-        lease.pages.iter().rev().for_each(|&page| self.pages.release(page));
+    pub fn free(&mut self, allocation: Allocation) {
+        self.free_slots.push(allocation.slot);
+        allocation.pages.iter().rev().for_each(|&page| self.pages.release(page));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{RequestId, Sequence};
+use super::sequence::{RequestId, Sequence};
 
 /// How often the oldest request may be passed over. Counting admissions, not time, means the same
 /// on a fast device as on a slow one, and leaves favoured requests most of an overloaded engine.
@@ -87,6 +87,7 @@ mod tests {
     fn the_oldest_request_is_passed_over_a_bounded_number_of_times() {
         let order = drain(queue([9, 9].into_iter().chain([i64::MIN; 100])));
         let place = |id| order.iter().position(|&admitted| admitted == id).unwrap();
-        assert_eq!((place(0), place(1)), (MAX_PASSES, 2 * MAX_PASSES + 1));
+        assert_eq!(place(0), MAX_PASSES);
+        assert_eq!(place(1), 2 * MAX_PASSES + 1);
     }
 }

@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use proptest::prelude::*;
 
-use super::*;
-use crate::backend::{Memory, PAGE_TOKENS, Row, Sampling, Step};
+use super::event::Event;
+use super::limits::Limits;
+use super::policy::Scheduler;
+use super::sequence::{RequestId, Sequence};
+use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step};
 use crate::random;
 use crate::timing::StepKind;
 
@@ -33,7 +36,7 @@ struct Simulation {
     kv: HashMap<(u32, usize), u32>,
     slots: HashMap<u32, Vec<u32>>,
     last_results: Vec<Sampled>,
-    in_flight: VecDeque<Vec<Sampled>>,
+    unapplied: VecDeque<Vec<Sampled>>,
     outcomes: BTreeMap<RequestId, Outcome>,
 }
 
@@ -47,7 +50,7 @@ impl Simulation {
             kv: HashMap::new(),
             slots: HashMap::new(),
             last_results: Vec::new(),
-            in_flight: VecDeque::new(),
+            unapplied: VecDeque::new(),
             outcomes: BTreeMap::new(),
         }
     }
@@ -63,7 +66,7 @@ impl Simulation {
 
     fn restart(&mut self) {
         self.scheduler.reset(self.limits);
-        self.in_flight.clear();
+        self.unapplied.clear();
         self.kv.clear();
         self.slots.clear();
     }
@@ -73,23 +76,24 @@ impl Simulation {
         if let Some((step, _)) = &planned {
             self.check_step(step);
             self.last_results = step.rows().iter().filter_map(|row| self.run_row(step, row)).collect();
-            self.in_flight.push_back(self.last_results.clone());
+            self.unapplied.push_back(self.last_results.clone());
         }
-        if (planned.is_none() || self.in_flight.len() >= self.depth)
-            && let Some(results) = self.in_flight.pop_front()
+        if (planned.is_none() || self.unapplied.len() >= self.depth)
+            && let Some(results) = self.unapplied.pop_front()
         {
             self.scheduler.apply(results);
         }
         self.note_events();
-        self.check_holders();
+        self.check_ref_counts();
         planned
     }
 
     fn finish(&mut self) {
         for _ in 0..100_000 {
             self.step();
-            if self.scheduler.running() + self.scheduler.waiting() + self.in_flight.len() == 0 {
-                assert_eq!((self.scheduler.page_usage(), self.scheduler.pool.snapshots.pins()), (0.0, 0));
+            if self.scheduler.running() + self.scheduler.waiting() + self.unapplied.len() == 0 {
+                assert_eq!(self.scheduler.page_usage(), 0.0);
+                assert_eq!(self.scheduler.pool.state_cache.pins(), 0);
                 return;
             }
         }
@@ -139,12 +143,16 @@ impl Simulation {
         }
     }
 
-    fn check_holders(&self) {
-        let leases = || self.scheduler.running.iter().map(|running| &running.lease);
-        assert_eq!(leases().map(|lease| lease.slot).collect::<HashSet<_>>().len(), leases().count());
+    fn check_ref_counts(&self) {
+        let allocations = || self.scheduler.running.iter().map(|running| &running.allocation);
+        assert_eq!(
+            allocations().map(|allocation| allocation.slot).collect::<HashSet<_>>().len(),
+            allocations().count()
+        );
         for page in 0..self.limits.memory.pages().unwrap_or(0) as u32 {
-            let holders = leases().flat_map(|lease| &lease.pages).filter(|&&held| held == page).count();
-            assert_eq!(self.scheduler.pool.pages.holders(page) as usize, holders, "page {page}");
+            let ref_count =
+                allocations().flat_map(|allocation| &allocation.pages).filter(|&&held| held == page).count();
+            assert_eq!(self.scheduler.pool.pages.ref_count(page) as usize, ref_count, "page {page}");
         }
     }
 
@@ -158,7 +166,10 @@ impl Simulation {
                     outcome.output.push(sampled.token);
                     outcome.endings += usize::from(finish.is_some());
                 }
-                Event::Cancelled => (outcome.endings, outcome.cancelled) = (1, true),
+                Event::Cancelled => {
+                    outcome.endings = 1;
+                    outcome.cancelled = true;
+                }
                 Event::NotFinite => panic!("every token is in the vocabulary"),
             }
         }
@@ -215,7 +226,7 @@ proptest! {
             match action {
                 Action::Submit { mut prompt, max_tokens, priority } => {
                     simulation.submit(&prompt, max_tokens, |sequence| {
-                        (sequence.priority, sequence.stop_tokens) = (priority, vec![STOP]);
+                        sequence.priority = priority; sequence.stop_tokens = vec![STOP];
                     });
                     let mut answer = Vec::new();
                     while answer.len() < max_tokens && answer.last() != Some(&STOP) {
@@ -269,7 +280,8 @@ fn a_long_prompt_stalls_neither_a_running_stream_nor_a_short_prompt_behind_it() 
     simulation.submit(&prompt(0, 0, 2000), 1, |_| ());
     let short = simulation.submit(&prompt(0, 1, 10), 1, |_| ());
     let (step, kind) = simulation.step().unwrap();
-    assert_eq!((step.tokens().len(), kind), (64, StepKind::Mixed));
+    assert_eq!(step.tokens().len(), 64);
+    assert_eq!(kind, StepKind::Mixed);
     assert_eq!([stream, short].map(|id| simulation.outcomes[&id].output.len()), [2, 1]);
 }
 
@@ -290,5 +302,7 @@ fn cancelling_frees_everything_without_another_step() {
     simulation.step();
     ids.into_iter().for_each(|id| simulation.scheduler.cancel(id));
     let scheduler = &simulation.scheduler;
-    assert_eq!((scheduler.waiting(), scheduler.page_usage(), scheduler.slot_usage()), (0, 0.0, 0.0));
+    assert_eq!(scheduler.waiting(), 0);
+    assert_eq!(scheduler.page_usage(), 0.0);
+    assert_eq!(scheduler.slot_usage(), 0.0);
 }

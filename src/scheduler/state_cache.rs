@@ -1,4 +1,4 @@
-//! State slots that keep a hybrid model's recurrent state as it was at the end of a published page.
+//! State slots that keep a hybrid model's recurrent state as it was at the end of a cached page.
 
 use std::collections::HashMap;
 
@@ -11,14 +11,14 @@ struct Entry {
 }
 
 #[derive(Debug)]
-pub(super) struct Snapshots {
+pub(super) struct StateCache {
     first_slot: u32,
     entries: Vec<Entry>,
     by_page: HashMap<u32, u32>,
     uses: u64,
 }
 
-impl Snapshots {
+impl StateCache {
     pub fn new(first_slot: usize, count: usize) -> Self {
         Self { first_slot: first_slot as u32, entries: vec![Entry::default(); count], by_page: HashMap::new(), uses: 0 }
     }
@@ -49,7 +49,7 @@ impl Snapshots {
     }
 
     /// Says that `slot` has been written with the state after `page`.
-    pub fn publish(&mut self, slot: u32, page: u32) {
+    pub fn cache(&mut self, slot: u32, page: u32) {
         self.forget(page);
         self.by_page.insert(page, slot);
         self.entry(slot).page = Some(page);

@@ -1,0 +1,17 @@
+//! What the scheduler tells the engine about requests.
+
+use super::sequence::Finish;
+use crate::backend::Sampled;
+
+/// What happened to a request. Its last event is a token that finishes it, `NotFinite` or `Cancelled`.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Event {
+    /// It left the queue for the first time.
+    Admitted {
+        cached_tokens: usize,
+    },
+    Token(Sampled, Option<Finish>),
+    /// The backend could not choose a token for it.
+    NotFinite,
+    Cancelled,
+}
