@@ -16,18 +16,18 @@ const AGAIN_WITHIN: Duration = Duration::from_millis(10);
 const BACK_OFF: Duration = Duration::from_millis(80);
 
 /// How long it spins instead, before it gives up.
-const CROWDED_PATIENCE: Duration = Duration::from_micros(10);
+const CROWDED_WINDOW: Duration = Duration::from_micros(10);
 
 thread_local! {
     static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Polls `ready` for up to `patience`. If it stays false, the caller should sleep until woken.
+/// Polls `ready` for up to `window`. If it stays false, the caller should sleep until woken.
 ///
 /// It yields between looks, because the thread that it waits for may need this very core. On a
 /// crowded machine it gives up early: there a yielding thread waits out another's time slice, while
 /// a sleeping one runs as soon as it is woken.
-pub(crate) fn poll(patience: Duration, ready: impl Fn() -> bool) -> bool {
+pub(crate) fn poll(window: Duration, ready: impl Fn() -> bool) -> bool {
     let spin = || {
         (0..SPINS).any(|_| {
             std::hint::spin_loop();
@@ -41,7 +41,7 @@ pub(crate) fn poll(patience: Duration, ready: impl Fn() -> bool) -> bool {
     while !spin() {
         let now = Instant::now();
         let crowded = CROWDED_UNTIL.get().is_some_and(|until| now < until);
-        if now - started >= if crowded { patience.min(CROWDED_PATIENCE) } else { patience } {
+        if now - started >= if crowded { window.min(CROWDED_WINDOW) } else { window } {
             return false;
         }
         if !crowded {

@@ -36,7 +36,7 @@ impl Crash {
         starts(self.phase, phase)
     }
 
-    pub fn strike(self) -> ! {
+    pub fn trigger(self) -> ! {
         assert!(self.hangs, "injected panic");
         loop {
             std::thread::park();
@@ -46,11 +46,11 @@ impl Crash {
 
 /// Whether `wanted` starts when `entered` does. DeltaNet is entered through its first part.
 fn starts(wanted: Phase, entered: Phase) -> bool {
-    wanted == entered || (wanted, entered) == (Phase::LinearAttn, Phase::DeltaProj)
+    wanted == entered || (wanted == Phase::LinearAttn && entered == Phase::DeltaProj)
 }
 
 impl Fault {
-    /// The rank that it strikes, if it strikes one.
+    /// The rank that it affects, if any.
     pub(crate) fn rank(&self) -> Option<usize> {
         match self.0 {
             Kind::Slow { rank, .. } | Kind::Crash { rank, .. } => Some(rank),
@@ -67,7 +67,7 @@ impl Fault {
 
     pub(crate) fn crash(&self, on_rank: usize, in_step: u64) -> Option<Crash> {
         match self.0 {
-            Kind::Crash { rank, step, crash } if (rank, step) == (on_rank, in_step) => Some(crash),
+            Kind::Crash { rank, step, crash } if rank == on_rank && step == in_step => Some(crash),
             _ => None,
         }
     }

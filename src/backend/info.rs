@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Fault;
+use super::fault::Fault;
 use crate::timing::Phase;
 
 /// What one rank must be able to hold.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::RankSetup;
 use super::fault::Crash;
+use super::info::RankSetup;
 use crate::timing::{Activity, Phase, Timeline};
 
 /// How far a rank has come. In a hang, the rank with the lowest count is the one that the others
@@ -69,16 +69,18 @@ impl Probe {
         Self { setup: setup.clone(), timeline: Timeline::new(setup.profile), progress, crash: None }
     }
 
-    /// Starts `activity`: reads the clock, moves the progress mark and lets injected faults strike.
+    /// Starts `activity`: reads the clock, moves the progress mark and triggers injected faults.
     pub fn enter(&mut self, activity: impl Into<Activity>) {
         let activity = activity.into();
         self.timeline.enter(activity);
         self.progress.advance(Some(activity));
-        if let (Activity::Phase(phase), false) = (activity, self.setup.faults.is_empty()) {
+        if let Activity::Phase(phase) = activity
+            && !self.setup.faults.is_empty()
+        {
             if let Some(crash) = self.crash.take_if(|crash| crash.is_due_in(phase)) {
-                crash.strike();
+                crash.trigger();
             }
-            spend(self.setup.delay(phase));
+            busy_wait(self.setup.delay(phase));
         }
     }
 
@@ -87,8 +89,8 @@ impl Probe {
         &mut self.timeline
     }
 
-    /// Lets an injected crash strike on a backend that does not enter its phase on the host.
-    pub(crate) fn strike_if_due(&mut self) {
+    /// Triggers an injected crash on a backend that does not enter its phase on the host.
+    pub(crate) fn crash_if_due(&mut self) {
         if let Some(crash) = self.crash {
             self.enter(crash.phase);
         }
@@ -101,7 +103,7 @@ impl Probe {
 }
 
 /// Stays busy, as a slow device would: a sleep overshoots a short delay by more than its length.
-fn spend(delay: Duration) {
+fn busy_wait(delay: Duration) {
     let started = Instant::now();
     while started.elapsed() < delay {
         std::thread::yield_now();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Sample;
+use super::sampling::Sample;
 
 /// Tokens in a KV page. Position `p` lives in entry `p / PAGE_TOKENS` of its row's page table.
 pub const PAGE_TOKENS: usize = 16;
@@ -101,7 +101,8 @@ impl Row {
         self.saves.iter().copied().chain([end]).scan((self.tokens.start, self.resume_from), |(start, from), save| {
             let stop = self.tokens.start + save.after;
             let segment = StateSegment { tokens: *start..stop, from: *from, to: save.slot };
-            (*start, *from) = (stop, Some(save.slot));
+            *start = stop;
+            *from = Some(save.slot);
             Some(segment)
         })
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::EngineError;
+use super::error::EngineError;
 use crate::MonitorConfig;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
 use crate::scheduler::Limits;

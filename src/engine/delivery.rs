@@ -11,17 +11,18 @@ use crossbeam_channel::{Receiver, Sender};
 use ractor::ActorRef;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::generation::Item;
+use super::command::Command;
+use super::error::EngineError;
+use super::request::StopWhen;
 use super::status::Status;
-use super::step_loop::Command;
-use super::{EngineError, StopWhen, Token};
+use super::token::{Output, Token};
 use crate::backend::Sampled;
 use crate::monitor::{Outcome, RequestLog};
 use crate::scheduler::{Event, Finish, RequestId};
 
 /// The engine's end of a request.
 pub(super) struct Stream {
-    pub tokens: UnboundedSender<Item>,
+    pub tokens: UnboundedSender<Output>,
     pub log: RequestLog,
     pub stop_when: Option<StopWhen>,
     /// The prompt's length, if it is to be counted.
@@ -42,18 +43,18 @@ pub(super) enum Delivery {
 /// requests' `max_tokens`, since a request stays open until this thread has seen its end.
 pub(super) fn spawn(status: Status) -> std::io::Result<Sender<Delivery>> {
     let (sender, deliveries) = crossbeam_channel::unbounded();
-    let courier = Courier { status, streams: HashMap::new(), closed: None };
-    std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || courier.run(&deliveries))?;
+    let delivery_loop = DeliveryLoop { status, streams: HashMap::new(), closed: None };
+    std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || delivery_loop.run(&deliveries))?;
     Ok(sender)
 }
 
-struct Courier {
+struct DeliveryLoop {
     status: Status,
     streams: HashMap<RequestId, Box<Stream>>,
     closed: Option<EngineError>,
 }
 
-impl Courier {
+impl DeliveryLoop {
     fn run(mut self, deliveries: &Receiver<Delivery>) {
         for delivery in deliveries {
             match delivery {
@@ -75,13 +76,15 @@ impl Courier {
         match event {
             Event::Admitted { cached_tokens } => {
                 stream.cached_tokens = cached_tokens;
-                let (prompt, cached) = stream.counted_prompt.map_or((0, 0), |prompt| (prompt, cached_tokens));
-                stream.log.admitted(at, prompt, cached);
+                match stream.counted_prompt {
+                    Some(prompt_tokens) => stream.log.admitted(at, prompt_tokens, cached_tokens),
+                    None => stream.log.admitted(at, 0, 0),
+                }
             }
             Event::Token(sampled, finish) => {
                 stream.log.token(at);
-                match stream.item(sampled, finish) {
-                    item @ Ok(Token { finish: None, .. }) => drop(stream.tokens.send(item)),
+                match stream.output(sampled, finish) {
+                    output @ Ok(Token { finish: None, .. }) => drop(stream.tokens.send(output)),
                     last => {
                         if finish.is_none() {
                             let _ = stream.step_loop.cast(Command::Cancel(id));
@@ -95,8 +98,8 @@ impl Courier {
         }
     }
 
-    /// The books are closed first, so that a caller who has seen the end finds them up to date.
-    fn close(&mut self, id: RequestId, last: Option<Item>, at: Instant) {
+    /// The metrics are recorded first, so that a caller who has seen the end finds them up to date.
+    fn close(&mut self, id: RequestId, last: Option<Output>, at: Instant) {
         let Some(stream) = self.streams.remove(&id) else { return };
         let outcome = match &last {
             Some(Ok(Token { finish: Some(Finish::Length), .. })) => Outcome::Length,
@@ -113,7 +116,7 @@ impl Courier {
 }
 
 impl Stream {
-    fn item(&mut self, sampled: Sampled, finish: Option<Finish>) -> Item {
+    fn output(&mut self, sampled: Sampled, finish: Option<Finish>) -> Output {
         let Sampled { token: id, logprobs, logits } = sampled;
         let asked = catch_unwind(AssertUnwindSafe(|| self.stop_when.as_mut().is_some_and(|stop_when| stop_when(id))));
         let stops = asked.map_err(|_| EngineError::Internal("the request's stop_when panicked".to_owned()))?;

@@ -1,3 +1,5 @@
+//! Why an engine or a request fails.
+
 use crate::timing::Activity;
 
 /// Why an engine could not start, stopped, or ended a request early.

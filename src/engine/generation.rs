@@ -1,45 +1,30 @@
 //! The caller's end of a request.
 
+use std::fmt;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Engine, EngineError};
-use crate::backend::Logprobs;
-use crate::scheduler::{Finish, RequestId};
+use super::command::Command;
+use super::error::EngineError;
+use super::shared::StopOnDrop;
+use super::token::{Output, Token};
+use crate::scheduler::RequestId;
 
-/// One generated token.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Token {
-    /// Its id.
-    pub id: u32,
-    /// Set if [`Sampling::logprobs`](crate::backend::Sampling::logprobs) asked.
-    pub logprobs: Option<Logprobs>,
-    /// Set if [`Sampling::return_logits`](crate::backend::Sampling::return_logits) asked.
-    pub logits: Option<Vec<f32>>,
-    /// Set on the last token.
-    pub finish: Option<Finish>,
-    /// How many of the prompt's tokens came from the prefix cache.
-    pub cached_tokens: usize,
-}
-
-pub(super) type Item = Result<Token, EngineError>;
-
-/// A request's tokens as they come, ending in one with a [`Finish`] or in an error.
+/// A request's tokens as they come, ending in one with a [`Finish`](crate::Finish) or in an error.
 ///
 /// Dropping it cancels the request. Not reading it holds up nobody: it keeps at most the request's
 /// `max_tokens`. The engine runs for as long as one of these does, unless it is shut down.
-#[derive(Debug)]
 #[must_use = "dropping a generation cancels its request"]
 pub struct Generation {
     id: RequestId,
-    tokens: UnboundedReceiver<Item>,
-    engine: Engine,
+    tokens: UnboundedReceiver<Output>,
+    engine: Arc<StopOnDrop>,
 }
 
 impl Generation {
-    pub(super) fn new(id: RequestId, tokens: UnboundedReceiver<Item>, engine: Engine) -> Self {
+    pub(super) fn new(id: RequestId, tokens: UnboundedReceiver<Output>, engine: Arc<StopOnDrop>) -> Self {
         Self { id, tokens, engine }
     }
 
@@ -75,8 +60,16 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        if !self.tokens.is_closed() {
-            self.engine.cancel(self.id);
+        if !self.tokens.is_closed()
+            && let Some(loaded) = self.engine.0.loaded.get()
+        {
+            let _ = loaded.step_loop.cast(Command::Cancel(self.id));
         }
+    }
+}
+
+impl fmt::Debug for Generation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generation").field("id", &self.id).finish_non_exhaustive()
     }
 }

@@ -6,31 +6,29 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::command::Command;
+use super::config::{EngineConfig, EngineInfo};
 use super::delivery::{self, Delivery, Stream};
-use super::status::Status;
-use super::step_loop::Command;
+use super::error::{EngineError, SubmitError};
+use super::generation::Generation;
+use super::request::Request;
+use super::shared::{Loaded, Shared, StopOnDrop};
+use super::status::{Health, Status};
 use super::supervisor::supervise;
-use super::{EngineConfig, EngineError, EngineInfo, Generation, Health, Loaded, Request, Shared, SubmitError};
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::Outcome;
-use crate::scheduler::RequestId;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
 #[derive(Clone)]
-pub struct Engine(Arc<Owner>);
+pub struct Engine(Arc<Inner>);
 
-struct Owner {
+struct Inner {
     shared: Arc<Shared>,
+    keep_running: Arc<StopOnDrop>,
     next_request: AtomicU64,
     supervisor: Mutex<Option<JoinHandle<()>>>,
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        self.shared.end(Health::Stopped);
-    }
 }
 
 impl Engine {
@@ -56,7 +54,8 @@ impl Engine {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
         let thread = std::thread::Builder::new().name("stepwatch".to_owned());
         let supervisor = Mutex::new(Some(thread.spawn(move || runtime.block_on(actors)).map_err(no_thread)?));
-        Ok(Self(Arc::new(Owner { shared, next_request: AtomicU64::new(0), supervisor })))
+        let keep_running = Arc::new(StopOnDrop(Arc::clone(&shared)));
+        Ok(Self(Arc::new(Inner { shared, keep_running, next_request: AtomicU64::new(0), supervisor })))
     }
 
     /// Waits until the ranks are built, or says why they could not be.
@@ -119,9 +118,9 @@ impl Engine {
     /// It must run on a tokio runtime with timers.
     pub async fn drain(&self, deadline: Duration) {
         self.0.shared.status.advance(Health::Draining);
-        if tokio::time::timeout(deadline, self.emptied()).await.is_err() {
+        if tokio::time::timeout(deadline, self.no_open_requests()).await.is_err() {
             self.0.shared.end(Health::Stopped);
-            self.emptied().await;
+            self.no_open_requests().await;
         }
     }
 
@@ -129,7 +128,7 @@ impl Engine {
     /// but gives a rank that is still in a step only two seconds.
     pub fn shutdown(&self) {
         self.0.shared.end(Health::Stopped);
-        pollster::block_on(self.emptied());
+        pollster::block_on(self.no_open_requests());
         if let Some(supervisor) = self.0.supervisor.lock().unwrap_or_else(PoisonError::into_inner).take() {
             let _ = supervisor.join();
         }
@@ -138,13 +137,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn cancel(&self, id: RequestId) {
-        if let Some(loaded) = self.0.shared.loaded.get() {
-            let _ = loaded.step_loop.cast(Command::Cancel(id));
-        }
-    }
-
-    async fn emptied(&self) {
+    async fn no_open_requests(&self) {
         self.0.shared.status.wait_for(|state| (state.open_requests == 0).then_some(())).await;
     }
 
@@ -153,9 +146,10 @@ impl Engine {
     }
 
     fn enqueue(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
-        let Owner { shared, next_request, .. } = &*self.0;
+        let Inner { shared, keep_running, next_request, .. } = &*self.0;
         let loaded = self.loaded()?;
-        let (mut sequences, mut details) = (Vec::new(), Vec::new());
+        let mut sequences = Vec::new();
+        let mut details = Vec::new();
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             details.push((request.arrived, request.stop_when.take(), counted_prompt));
@@ -166,10 +160,11 @@ impl Engine {
         let mut generations = Vec::new();
         for (sequence, (arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let (log, step_loop) = (shared.monitor.request(arrived), loaded.step_loop.clone());
+            let log = shared.monitor.request(arrived);
+            let step_loop = loaded.step_loop.clone();
             let stream = Stream { tokens, log, stop_when, counted_prompt, cached_tokens: 0, step_loop };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
-            generations.push(Generation::new(sequence.id, receiver, self.clone()));
+            generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }
         // If the step loop is gone, the engine is ending, and that closes these streams too.
         let _ = loaded.step_loop.cast(Command::Submit(sequences));

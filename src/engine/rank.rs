@@ -16,16 +16,9 @@ use crate::timing::{Activity, RankRecorder, nanos};
 
 /// Launches a step, finishes the oldest launched one, or both, in that order.
 #[derive(Clone)]
-pub(super) struct Order {
+pub(super) struct RankCommand {
     pub launch: Option<Arc<Step>>,
     pub finish: bool,
-}
-
-/// Lets a rank see that an order is on its way, without sleeping on its mailbox.
-#[derive(Clone)]
-pub(super) struct Doorbell {
-    pub orders: Arc<AtomicU64>,
-    pub window: Duration,
 }
 
 pub(super) struct Arguments {
@@ -33,56 +26,64 @@ pub(super) struct Arguments {
     pub setup: RankSetup,
     pub built: oneshot::Sender<BackendInfo>,
     pub progress: Arc<Progress>,
-    pub link: Link,
+    pub poll_window: Duration,
+    pub channels: RankChannels,
 }
 
-/// A rank's lines to the rest of the engine.
-pub(super) struct Link {
+/// A rank's channels to the rest of the engine.
+pub(super) struct RankChannels {
     /// Dropping this tells the step loop that the rank is dead.
     pub replies: Sender<Vec<Sampled>>,
     pub recorder: RankRecorder,
-    pub doorbell: Doorbell,
+    /// Lets a rank see that a command is on its way, without sleeping on its mailbox.
+    pub commands_sent: Arc<AtomicU64>,
     /// Dropping this tells the supervisor that the rank's memory is free.
     pub _alive: oneshot::Sender<()>,
 }
 
 pub(super) struct Rank {
-    // Declared, and so dropped, before `link`.
+    // Declared, and so dropped, before `channels`.
     backend: Box<dyn Backend>,
     overlaps: bool,
     setup: RankSetup,
     probe: Probe,
     launched: VecDeque<Arc<Step>>,
-    orders_done: u64,
-    link: Link,
+    commands_done: u64,
+    poll_window: Duration,
+    channels: RankChannels,
 }
 
 #[derive(Default)]
 pub(super) struct RankActor;
 
 impl ThreadLocalActor for RankActor {
-    type Msg = Order;
+    type Msg = RankCommand;
     type State = Rank;
     type Arguments = Arguments;
 
-    async fn pre_start(&self, _: ActorRef<Order>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
-        let Arguments { group, setup, built, progress, link } = arguments;
+    async fn pre_start(&self, _: ActorRef<RankCommand>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
+        let Arguments { group, setup, built, progress, poll_window, channels } = arguments;
         let backend = group.build(&setup)?;
         let info = backend.info();
         let overlaps = info.overlaps;
         let _ = built.send(info);
         let probe = Probe::new(&setup, progress);
-        Ok(Rank { backend, overlaps, setup, probe, launched: VecDeque::new(), orders_done: 0, link })
+        Ok(Rank { backend, overlaps, setup, probe, launched: VecDeque::new(), commands_done: 0, poll_window, channels })
     }
 
-    async fn handle(&self, _: ActorRef<Order>, order: Order, rank: &mut Rank) -> Result<(), ActorProcessingErr> {
-        if let Some(step) = order.launch {
+    async fn handle(
+        &self,
+        _: ActorRef<RankCommand>,
+        command: RankCommand,
+        rank: &mut Rank,
+    ) -> Result<(), ActorProcessingErr> {
+        if let Some(step) = command.launch {
             rank.launch(step)?;
         }
-        if order.finish {
+        if command.finish {
             rank.finish()?;
         }
-        rank.linger();
+        rank.poll_for_command();
         Ok(())
     }
 }
@@ -92,7 +93,7 @@ impl Rank {
         self.probe.mark(Some(Activity::Forward));
         self.probe.crash = self.setup.faults.iter().find_map(|fault| fault.crash(self.setup.rank, step.number()));
         if self.overlaps {
-            self.probe.strike_if_due();
+            self.probe.crash_if_due();
         }
         self.backend.launch(&step)?;
         self.launched.push_back(step);
@@ -103,7 +104,7 @@ impl Rank {
         let step = self.launched.pop_front().expect("a step is launched before it is finished");
         let started = Instant::now();
         let results = self.backend.run(&step, &mut self.probe)?;
-        self.probe.strike_if_due();
+        self.probe.crash_if_due();
 
         let timeline = self.probe.timeline();
         timeline.close();
@@ -118,15 +119,14 @@ impl Rank {
             )));
         }
         // Before the reply, so that a step whose tokens have been seen is whole in the metrics.
-        self.link.recorder.record(step.number(), timeline);
+        self.channels.recorder.record(step.number(), timeline);
         self.probe.mark(None);
-        self.link.replies.send(results).map_err(|_| BackendError::Aborted)
+        self.channels.replies.send(results).map_err(|_| BackendError::Aborted)
     }
 
-    /// Stays awake for the next order.
-    fn linger(&mut self) {
-        self.orders_done += 1;
-        let Doorbell { orders, window } = &self.link.doorbell;
-        poll(*window, || orders.load(Ordering::Acquire) > self.orders_done);
+    /// Stays awake for the next command.
+    fn poll_for_command(&mut self) {
+        self.commands_done += 1;
+        poll(self.poll_window, || self.channels.commands_sent.load(Ordering::Acquire) > self.commands_done);
     }
 }

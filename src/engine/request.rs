@@ -5,7 +5,8 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use super::{EngineInfo, SubmitError};
+use super::config::EngineInfo;
+use super::error::SubmitError;
 use crate::backend::Sampling;
 use crate::scheduler::{RequestId, Sequence};
 
@@ -75,7 +76,9 @@ impl Request {
 
     /// The length at which the sequence ends. It fits in the pool, so it can never block the queue.
     fn max_len(&self, info: &EngineInfo) -> Result<usize, SubmitError> {
-        let (len, context, pool) = (self.prompt.len(), info.max_context, info.kv_tokens);
+        let len = self.prompt.len();
+        let context = info.max_context;
+        let pool = info.kv_tokens;
         let wanted = len.saturating_add(self.max_tokens).min(context);
         if len == 0 {
             invalid("prompt", "the prompt is empty".to_owned())

@@ -5,7 +5,7 @@ use std::fmt;
 
 use tokio::sync::watch;
 
-use super::{EngineError, SubmitError};
+use super::error::{EngineError, SubmitError};
 
 /// What an engine is doing. It displays as the reason that a health check would give.
 #[derive(Clone, Debug, PartialEq, Eq)]

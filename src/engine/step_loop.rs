@@ -8,60 +8,56 @@ use crossbeam_channel::RecvTimeoutError;
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 
-use super::crew::Ranks;
+use super::command::Command;
 use super::delivery::Delivery;
-use super::rank::Order;
+use super::error::EngineError;
+use super::executor::Executor;
+use super::rank::RankCommand;
+use super::shared::Shared;
 use super::watchdog::Watchdog;
-use super::{EngineError, Shared};
 use crate::backend::Sampled;
 use crate::monitor::{Load, StepRecorder};
-use crate::scheduler::{Limits, RequestId, Scheduler, Sequence};
+use crate::scheduler::{Limits, Scheduler};
 use crate::timing::{StepReport, nanos};
 
 /// How often a long step is interrupted to read the mailbox and the ranks' marks.
 const CHECK_EVERY: Duration = Duration::from_millis(25);
 
-pub(super) enum Command {
-    Submit(Vec<Sequence>),
-    Cancel(RequestId),
-    /// Work with these ranks from now on.
-    Attach {
-        ranks: Ranks,
-        limits: Limits,
-        overlaps: bool,
-    },
-    /// Sent to itself while there is work, so that other commands get their turn between steps.
-    Advance,
-}
-
-/// A step that has been dispatched.
-struct Flight {
+/// A step that the ranks have been sent and have not all replied to.
+struct LaunchedStep {
     report: StepReport,
     dispatched: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct StepEnd {
+    replied: Instant,
+    applied: Instant,
 }
 
 pub(super) struct StepLoop {
     shared: Arc<Shared>,
     recorder: StepRecorder,
     scheduler: Scheduler,
-    /// `None` while the supervisor rebuilds them.
-    ranks: Option<Ranks>,
+    /// `None` while the supervisor rebuilds the ranks.
+    executor: Option<Executor>,
     overlaps: bool,
-    flights: VecDeque<Flight>,
-    /// Set while the ranks finish the oldest flight.
+    launched: VecDeque<LaunchedStep>,
+    /// Set while the ranks finish the oldest launched step.
     watchdog: Option<Watchdog>,
-    /// When the last step's replies were in and when they were applied, unless the loop has idled since.
-    last_end: Option<(Instant, Instant)>,
+    /// `None` if the loop has idled since its last step.
+    last_end: Option<StepEnd>,
     /// Whether the last step was short enough to be worth polling for. A long step on the CPU
     /// needs this core more than it needs a quick wake-up.
     polls: bool,
+    /// Whether a [`Command::Advance`] is in the mailbox.
     advancing: bool,
 }
 
 #[derive(Default)]
-pub(super) struct SchedulerActor;
+pub(super) struct StepLoopActor;
 
-impl ThreadLocalActor for SchedulerActor {
+impl ThreadLocalActor for StepLoopActor {
     type Msg = Command;
     type State = StepLoop;
     type Arguments = (Arc<Shared>, Limits);
@@ -75,9 +71,9 @@ impl ThreadLocalActor for SchedulerActor {
             recorder: shared.monitor.steps(),
             shared,
             scheduler: Scheduler::new(limits),
-            ranks: None,
+            executor: None,
             overlaps: false,
-            flights: VecDeque::new(),
+            launched: VecDeque::new(),
             watchdog: None,
             last_end: None,
             polls: true,
@@ -95,12 +91,16 @@ impl ThreadLocalActor for SchedulerActor {
         match command {
             Command::Submit(sequences) => sequences.into_iter().for_each(|sequence| state.scheduler.add(sequence)),
             Command::Cancel(id) => state.scheduler.cancel(id),
-            Command::Attach { ranks, limits, overlaps } => {
+            Command::Attach { executor, limits, overlaps } => {
                 state.detach();
                 state.scheduler.reset(limits);
-                (state.ranks, state.overlaps) = (Some(ranks), overlaps);
+                state.executor = Some(executor);
+                state.overlaps = overlaps;
             }
-            Command::Advance => (state.advancing, busy) = (false, state.advance()?),
+            Command::Advance => {
+                state.advancing = false;
+                busy = state.advance()?;
+            }
         }
         if busy && !std::mem::replace(&mut state.advancing, true) {
             myself.cast(Command::Advance)?;
@@ -112,12 +112,12 @@ impl ThreadLocalActor for SchedulerActor {
 impl StepLoop {
     /// Does the next piece of work, and says whether there is more.
     fn advance(&mut self) -> Result<bool, EngineError> {
-        if self.watchdog.is_none() && self.ranks.is_some() {
+        if self.watchdog.is_none() && self.executor.is_some() {
             self.dispatch();
         }
         // After the dispatch, so that waking the delivery thread happens under the next step.
         self.publish();
-        if self.flights.is_empty() {
+        if self.launched.is_empty() {
             self.last_end = None;
             self.recorder.set_running(None);
             return Ok(false);
@@ -134,26 +134,29 @@ impl StepLoop {
         let dispatched = Instant::now();
         let launch = planned.map(|(step, kind)| {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
-            (report.started, report.prep_ns) = (started, nanos(dispatched - started));
-            report.prep_hidden = !self.flights.is_empty();
-            self.flights.push_back(Flight { report, dispatched });
+            report.started = started;
+            report.prep_ns = nanos(dispatched - started);
+            report.prep_hidden = !self.launched.is_empty();
+            self.launched.push_back(LaunchedStep { report, dispatched });
             Arc::new(step)
         });
-        let (Some(ranks), Some(oldest)) = (&self.ranks, self.flights.front()) else { return };
-        let finish = launch.is_none() || !self.overlaps || self.flights.len() > 1;
-        ranks.send(&Order { launch, finish });
+        let Some(executor) = &self.executor else { return };
+        let Some(oldest) = self.launched.front() else { return };
+        let finish = launch.is_none() || !self.overlaps || self.launched.len() > 1;
+        executor.broadcast(&RankCommand { launch, finish });
         self.watchdog = finish.then(|| Watchdog::new(self.shared.config.step_timeout, dispatched));
-        self.recorder.set_running(Some(self.last_end.map_or(oldest.report.started, |(_, applied)| applied)));
+        self.recorder.set_running(Some(self.last_end.map_or(oldest.report.started, |last| last.applied)));
     }
 
     fn await_replies(&mut self) -> Result<(), EngineError> {
-        let (Some(ranks), Some(watchdog)) = (&mut self.ranks, &mut self.watchdog) else { return Ok(()) };
+        let Some(executor) = &mut self.executor else { return Ok(()) };
+        let Some(watchdog) = &mut self.watchdog else { return Ok(()) };
         let window = if self.polls { self.shared.config.poll_window.min(CHECK_EVERY) } else { Duration::ZERO };
-        match ranks.join(window, Instant::now() + CHECK_EVERY) {
+        match executor.collect(window, Instant::now() + CHECK_EVERY) {
             Ok(results) => self.apply(results),
             Err(RecvTimeoutError::Timeout) => {
                 self.polls = false;
-                watchdog.check(ranks.marks.read(), Instant::now())?;
+                watchdog.check(executor.marks.read(), Instant::now())?;
             }
             Err(RecvTimeoutError::Disconnected) => self.detach(),
         }
@@ -162,14 +165,17 @@ impl StepLoop {
 
     fn apply(&mut self, results: Vec<Sampled>) {
         let replied = Instant::now();
-        let Flight { mut report, dispatched } = self.flights.pop_front().expect("replies are to a flight");
+        let LaunchedStep { mut report, dispatched } =
+            self.launched.pop_front().expect("replies are to a launched step");
         self.watchdog = None;
         self.scheduler.apply(results);
         let applied = Instant::now();
 
-        let (last_replied, started) = self.last_end.replace((replied, applied)).unwrap_or((dispatched, report.started));
-        let round_trip = replied - dispatched.max(last_replied);
-        (report.started, report.round_trip_ns, report.wall_ns) = (started, nanos(round_trip), nanos(applied - started));
+        let last = self.last_end.replace(StepEnd { replied, applied });
+        let round_trip = replied - last.map_or(dispatched, |last| last.replied.max(dispatched));
+        report.started = last.map_or(report.started, |last| last.applied);
+        report.round_trip_ns = nanos(round_trip);
+        report.wall_ns = nanos(applied - report.started);
         self.recorder.record(report);
         self.polls = round_trip < self.shared.config.poll_window;
     }
@@ -192,8 +198,10 @@ impl StepLoop {
 
     /// Forgets the ranks and the steps that they had. The supervisor will bring new ones.
     fn detach(&mut self) {
-        (self.ranks, self.watchdog, self.last_end) = (None, None, None);
-        self.flights.clear();
+        self.executor = None;
+        self.watchdog = None;
+        self.last_end = None;
+        self.launched.clear();
     }
 }
 

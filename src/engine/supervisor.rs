@@ -8,16 +8,20 @@ use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
 
 use super::aggregator::{self, AggregatorActor};
-use super::crew::Crew;
-use super::step_loop::{Command, SchedulerActor};
-use super::{EngineError, EngineInfo, Health, Loaded, Shared};
+use super::command::Command;
+use super::config::EngineInfo;
+use super::error::EngineError;
+use super::rank_actors::RankActors;
+use super::shared::{Loaded, Shared};
+use super::status::Health;
+use super::step_loop::StepLoopActor;
 use crate::backend::{BackendError, BackendFactory};
 
 /// The span over which restarts count against their bound.
 const RESTART_WINDOW: Duration = Duration::from_secs(600);
 
 /// How long a shutdown waits for ranks to finish their step and free their memory.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs the actors until the engine ends.
 pub(super) async fn supervise(factory: Box<dyn BackendFactory>, shared: Arc<Shared>) {
@@ -45,7 +49,7 @@ struct SupervisorActor {
 
 #[derive(Default)]
 struct Children {
-    crew: Option<Crew>,
+    ranks: Option<RankActors>,
     aggregator: Option<ActorId>,
     restarts: VecDeque<Instant>,
 }
@@ -87,8 +91,10 @@ impl Actor for SupervisorActor {
 
     async fn post_stop(&self, _: ActorRef<Start>, children: &mut Children) -> Result<(), ActorProcessingErr> {
         // A hung rank's thread is left behind: nothing can interrupt it.
-        if let (Some(crew), Health::Stopped) = (children.crew.take(), self.shared.status.health()) {
-            let _ = crew.disband(EXIT_PATIENCE).await;
+        if let Some(ranks) = children.ranks.take()
+            && self.shared.status.health() == Health::Stopped
+        {
+            let _ = ranks.stop(EXIT_TIMEOUT).await;
         }
         Ok(())
     }
@@ -119,7 +125,7 @@ impl SupervisorActor {
             let error = cause.downcast().map_or_else(|cause| EngineError::Internal(cause.to_string()), |error| *error);
             tracing::error!("{error}");
             Err(error)
-        } else if let Some(rank) = children.crew.as_ref().and_then(|crew| crew.rank_of(&child)) {
+        } else if let Some(rank) = children.ranks.as_ref().and_then(|ranks| ranks.rank_of(&child)) {
             self.restart_ranks(myself, children, rank, cause).await
         } else {
             // A peer of a rank whose failure has been dealt with.
@@ -150,8 +156,8 @@ impl SupervisorActor {
         children.restarts.push_back(Instant::now());
         self.shared.status.advance(Health::Restarting);
         self.shared.monitor.count_restart();
-        if let Some(crew) = children.crew.take() {
-            crew.disband(config.step_timeout).await?;
+        if let Some(ranks) = children.ranks.take() {
+            ranks.stop(config.step_timeout).await?;
         }
         let rebuilt = self.start_ranks(myself, children).await;
         rebuilt.map_err(|error| EngineError::Ranks(format!("{failure}; rebuilding failed too: {error}")))?;
@@ -177,8 +183,9 @@ impl SupervisorActor {
         config.kv_tokens = config.kv_tokens.or(promised);
 
         let group = self.factory.group().map_err(|error| EngineError::Load(error.to_string()))?;
-        let (crew, ranks, infos) = Crew::build(group, self.factory.ranks(), &config, monitor, myself.clone()).await?;
-        children.crew = Some(crew);
+        let (ranks, executor, infos) =
+            RankActors::start(group, self.factory.ranks(), &config, monitor, myself.clone()).await?;
+        children.ranks = Some(ranks);
         let info = EngineInfo::new(infos, &config)?;
         if promised.is_some_and(|promised| info.kv_tokens < promised) {
             return Err(EngineError::Load(format!("the KV pool shrank to {} tokens", info.kv_tokens)));
@@ -187,16 +194,17 @@ impl SupervisorActor {
             monitor.describe_rank(rank, &info.device, info.gpu_uuid.as_deref());
         }
 
-        let (limits, overlaps) = (config.limits(&info), info.ranks[0].overlaps);
+        let limits = config.limits(&info);
+        let overlaps = info.ranks[0].overlaps;
         let step_loop = match loaded.get() {
             Some(loaded) => loaded.step_loop.clone(),
             None => {
                 let arguments = (Arc::clone(&self.shared), limits);
-                let started = SchedulerActor::spawn_linked(None, arguments, myself, ThreadLocalActorSpawner::new());
+                let started = StepLoopActor::spawn_linked(None, arguments, myself, ThreadLocalActorSpawner::new());
                 started.await.map_err(internal)?.0
             }
         };
-        let _ = step_loop.cast(Command::Attach { ranks, limits, overlaps });
+        let _ = step_loop.cast(Command::Attach { executor, limits, overlaps });
         loaded.get_or_init(|| Loaded { info, step_loop });
         status.advance(Health::Ready);
         Ok(())

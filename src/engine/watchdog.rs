@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::EngineError;
+use super::error::EngineError;
 use crate::backend::{Mark, Progress, RankGroup};
 use crate::timing::Activity;
 

@@ -19,12 +19,15 @@ fn requests_resume_after_a_panic_with_the_very_same_tokens() {
         let engine = Engine::start(cpu("qwen3_5", |options| options.ranks = 2), injecting(faults)).unwrap();
         let requests = [3, 40].map(|len| {
             let mut request = Request::new((0..len).collect(), 30);
-            (request.seed, request.sampling.temperature, request.sampling.frequency_penalty) = (Some(7), 1.0, 0.5);
+            request.seed = Some(7);
+            request.sampling.temperature = 1.0;
+            request.sampling.frequency_penalty = 0.5;
             request
         });
         let answers: Vec<_> = engine.submit_all(requests.into()).unwrap().into_iter().map(ids).collect();
         assert_eq!(metric(&engine, "rank_restarts_total"), faults.len() as f64);
-        assert_eq!([metric(&engine, "generated_tokens_total"), metric(&engine, "prompt_tokens_total")], [60.0, 43.0]);
+        assert_eq!(metric(&engine, "generated_tokens_total"), 60.0);
+        assert_eq!(metric(&engine, "prompt_tokens_total"), 43.0);
         answers
     };
     assert_eq!(
@@ -52,7 +55,8 @@ async fn past_the_restart_bound_or_after_a_fatal_error_every_request_gets_the_ca
         let error = engine.failed().await;
         assert!(error.to_string().contains(cause), "{error}");
         assert_eq!(generation.collect().await, Err(error));
-        assert_eq!((engine.health().is_live(), outcomes(&engine, "error")), (false, 1.0));
+        assert!(!engine.health().is_live());
+        assert_eq!(outcomes(&engine, "error"), 1.0);
     }
 }
 

@@ -30,7 +30,8 @@ fn ids(generation: Generation) -> Vec<u32> {
 
 /// The value of one series, named without the `stepwatch_` prefix.
 fn metric(engine: &Engine, series: &str) -> f64 {
-    let (text, start) = (engine.monitor().metrics_text(), format!("stepwatch_{series} "));
+    let text = engine.monitor().metrics_text();
+    let start = format!("stepwatch_{series} ");
     text.lines().find_map(|line| line.strip_prefix(&start)).unwrap_or_else(|| panic!("no {series}")).parse().unwrap()
 }
 

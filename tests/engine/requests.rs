@@ -63,7 +63,9 @@ fn a_request_that_can_never_run_names_its_field() {
 #[test]
 fn a_full_queue_refuses_at_once_and_takes_requests_again_later() {
     let toy = Toy::default();
-    let engine = Engine::start(toy.factory(), config(|config| (config.max_batch, config.max_queue) = (1, 2))).unwrap();
+    let mut config = config(|config| config.max_batch = 1);
+    config.max_queue = 2;
+    let engine = Engine::start(toy.factory(), config).unwrap();
     toy.allow(Some(0));
     let submit = || engine.submit(Request::new(vec![1], 3));
     let accepted = [submit(), submit(), submit()].map(Result::unwrap);
@@ -73,7 +75,8 @@ fn a_full_queue_refuses_at_once_and_takes_requests_again_later() {
 
     toy.allow(None);
     assert_eq!(accepted.map(ids), [0; 3].map(|_| answer(&[1], 3)));
-    assert_eq!((ids(submit().unwrap()).len(), outcomes(&engine, "rejected")), (3, 1.0));
+    assert_eq!(ids(submit().unwrap()).len(), 3);
+    assert_eq!(outcomes(&engine, "rejected"), 1.0);
 }
 
 #[test]
@@ -150,7 +153,8 @@ async fn a_drain_refuses_new_requests_and_ends_the_rest_at_its_deadline() {
     let engine = Engine::start(toy.factory(), config(|_| ())).unwrap();
     let short = engine.submit(Request::new(vec![1], 200)).unwrap();
     engine.drain(Duration::from_secs(60)).await;
-    assert_eq!((short.collect().await.unwrap().len(), engine.health()), (200, Health::Draining));
+    assert_eq!(short.collect().await.unwrap().len(), 200);
+    assert_eq!(engine.health(), Health::Draining);
     assert!(matches!(engine.submit(Request::new(vec![1], 1)), Err(SubmitError::Unavailable(_))));
 
     let engine = Engine::start(toy.factory(), config(|_| ())).unwrap();

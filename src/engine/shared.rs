@@ -1,0 +1,52 @@
+//! What the handles and the actors have in common.
+
+use std::sync::{Arc, OnceLock};
+
+use crossbeam_channel::Sender;
+use ractor::ActorRef;
+
+use super::command::Command;
+use super::config::{EngineConfig, EngineInfo};
+use super::delivery::Delivery;
+use super::status::{Health, Status};
+use crate::Monitor;
+
+pub(super) struct Shared {
+    pub config: EngineConfig,
+    pub monitor: Monitor,
+    pub status: Status,
+    pub deliveries: Sender<Delivery>,
+    pub loaded: OnceLock<Loaded>,
+}
+
+/// What exists once the ranks have been built.
+pub(super) struct Loaded {
+    pub info: EngineInfo,
+    pub step_loop: ActorRef<Command>,
+}
+
+impl Shared {
+    pub fn deliver(&self, delivery: Delivery) {
+        // Cannot fail: the delivery thread outlives its senders.
+        let _ = self.deliveries.send(delivery);
+    }
+
+    /// Ends the engine, unless it has ended already. Every request gets the error, and the
+    /// supervisor stops the actors.
+    pub fn end(&self, health: Health) {
+        if let Some(error) = health.ending()
+            && self.status.advance(health)
+        {
+            self.deliver(Delivery::Close(error));
+        }
+    }
+}
+
+/// Stops the engine when it is dropped. The handles and the generations share one.
+pub(super) struct StopOnDrop(pub Arc<Shared>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.end(Health::Stopped);
+    }
+}
