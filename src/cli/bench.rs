@@ -123,7 +123,8 @@ impl Workload {
     /// The steps that read the prompts, and the timed steps after them.
     fn run(&self, engine: &Engine, info: &EngineInfo, log: &mut StepLog) -> Result<(Vec<StepRecord>, Vec<StepRecord>)> {
         let token = |position: usize| (position.wrapping_mul(2_654_435_761) % info.vocab_size) as u32;
-        let prompt = |row: usize| (row * self.prompt_len..).take(self.prompt_len).map(token).collect();
+        // Each starts with a different token: equal prompts would be read once.
+        let prompt = |row: usize| (row..).take(self.prompt_len).map(token).collect();
         let requests = (0..self.batch).map(|row| Request::new(prompt(row), self.max_tokens())).collect();
         for mut generation in engine.submit_all(requests)? {
             while generation.blocking_next().transpose()?.is_some() {

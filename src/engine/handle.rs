@@ -18,6 +18,7 @@ use super::supervisor::supervise;
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::Outcome;
+use crate::scheduler::group_equal_prompts;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -88,7 +89,7 @@ impl Engine {
     }
 
     /// Queues all of `requests`, so that one step can take them together, or none. A refusal is
-    /// counted once.
+    /// counted once. Those with equal prompts share the reading of it, where the backend's memory allows.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         self.enqueue(requests).inspect_err(|error| {
             let invalid = matches!(error, SubmitError::Invalid { .. });
@@ -156,6 +157,7 @@ impl Engine {
             sequences.push(request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?);
         }
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
+        group_equal_prompts(&mut sequences);
 
         let mut generations = Vec::new();
         for (sequence, (arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {

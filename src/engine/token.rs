@@ -16,7 +16,8 @@ pub struct Token {
     pub logits: Option<Vec<f32>>,
     /// Set on the last token.
     pub finish: Option<Finish>,
-    /// How many of the prompt's tokens came from the prefix cache.
+    /// How many of the prompt's tokens came from the prefix cache, or from a request that was
+    /// submitted with this one.
     pub cached_tokens: usize,
 }
 

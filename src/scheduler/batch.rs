@@ -27,6 +27,11 @@ impl Running {
         self.sequence.decodes_at(self.planned)
     }
 
+    /// Whether it is reading a prompt that `other` could take from the cache afterwards.
+    pub fn is_prefilling_for(&self, other: &Sequence) -> bool {
+        self.sequence.group == other.group && self.allocation.has_yet_to_cache(other.group_pages())
+    }
+
     /// Known tokens that are in no step yet: its prompt, and after a preemption its output too.
     pub fn unplanned_tokens(&self) -> usize {
         self.sequence.tokens().len().saturating_sub(self.planned)

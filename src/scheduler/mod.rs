@@ -11,12 +11,12 @@ mod policy;
 mod pool;
 mod queue;
 mod sequence;
-#[cfg(test)]
-mod simulation;
 mod state_cache;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use event::Event;
 pub(crate) use limits::Limits;
 pub(crate) use policy::Scheduler;
 pub use sequence::Finish;
-pub(crate) use sequence::{RequestId, Sequence};
+pub(crate) use sequence::{RequestId, Sequence, group_equal_prompts};

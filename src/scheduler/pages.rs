@@ -6,9 +6,20 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::sequence::RequestId;
 use crate::backend::PAGE_TOKENS;
 
-type Key = (Option<u32>, [u32; PAGE_TOKENS]);
+/// What comes before a cached page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Parent {
+    /// The root of the tree that all sequences share.
+    Root,
+    /// The root of a tree that only this group sees.
+    Group(RequestId),
+    Page(u32),
+}
+
+type Key = (Parent, [u32; PAGE_TOKENS]);
 
 #[derive(Clone, Debug, Default)]
 struct Page {
@@ -52,13 +63,14 @@ impl Pages {
         self.pages[page as usize].ref_count
     }
 
-    /// The cached pages that `tokens` start with.
-    pub fn matching(&self, tokens: &[u32]) -> Vec<u32> {
-        let child = |parent: &mut Option<u32>, tokens: &[u32; PAGE_TOKENS]| {
-            *parent = self.cached.get(&(*parent, *tokens)).copied();
-            *parent
+    /// The cached pages under `root` that `tokens` start with.
+    pub fn matching(&self, root: Parent, tokens: &[u32]) -> Vec<u32> {
+        let child = |parent: &mut Parent, tokens: &[u32; PAGE_TOKENS]| {
+            let page = *self.cached.get(&(*parent, *tokens))?;
+            *parent = Parent::Page(page);
+            Some(page)
         };
-        tokens.as_chunks().0.iter().scan(None, child).collect()
+        tokens.as_chunks().0.iter().scan(root, child).collect()
     }
 
     /// A page for the caller alone, evicted from the cache if need be.
@@ -96,7 +108,7 @@ impl Pages {
 
     /// Offers a full page to others, and returns the page that the caller holds from now on: an
     /// equal one, if that was cached first.
-    pub fn cache(&mut self, page: u32, parent: Option<u32>, tokens: [u32; PAGE_TOKENS]) -> u32 {
+    pub fn cache(&mut self, page: u32, parent: Parent, tokens: [u32; PAGE_TOKENS]) -> u32 {
         let first = *self.cached.entry((parent, tokens)).or_insert(page);
         if first == page {
             self.pages[page as usize].key = Some((parent, tokens));

@@ -20,6 +20,9 @@ const SMALLEST_CHUNK: usize = 16;
 pub(crate) struct Scheduler {
     limits: Limits,
     waiting: Queue,
+    /// Sequences that wait while another of their group reads the prompt. Each keeps a place in the
+    /// batch, so that later arrivals do not take it meanwhile, but holds no memory.
+    followers: Vec<Sequence>,
     /// Sorted by [`Sequence::order`].
     pub(super) running: Vec<Running>,
     pub(super) pool: Pool,
@@ -35,6 +38,7 @@ impl Scheduler {
         Self {
             limits,
             waiting: Queue::default(),
+            followers: Vec::new(),
             running: Vec::new(),
             pool: Pool::new(&limits),
             unapplied: VecDeque::new(),
@@ -50,10 +54,14 @@ impl Scheduler {
 
     /// Frees all that the request holds. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
-        let running = self.running.iter().position(|running| running.sequence.id == id);
-        if running.map(|index| self.remove_running(index)).or_else(|| self.waiting.remove(id)).is_some() {
-            self.events.push((id, Event::Cancelled));
+        if let Some(index) = self.running.iter().position(|running| running.sequence.id == id) {
+            self.remove_running(index);
+        } else if let Some(index) = self.followers.iter().position(|follower| follower.id == id) {
+            self.followers.remove(index);
+        } else if self.waiting.remove(id).is_none() {
+            return;
         }
+        self.events.push((id, Event::Cancelled));
     }
 
     /// Starts over on a backend that remembers nothing. Unapplied steps are forgotten, and running
@@ -70,6 +78,7 @@ impl Scheduler {
         let mut batch = Batch::new(self.steps, &self.running);
         self.plan_decodes(&mut batch);
         let decodes = batch.pending.len();
+        self.requeue_followers();
         self.plan_prefills(&mut batch, self.limits.step_tokens - decodes);
         let prefills = batch.pending.len() - decodes;
         let kind = match (decodes, prefills) {
@@ -111,7 +120,7 @@ impl Scheduler {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.waiting.len() + self.followers.len()
     }
 
     pub fn page_usage(&self) -> f64 {
@@ -133,11 +142,22 @@ impl Scheduler {
                 batch.add(running, 1, &mut self.pool);
                 index += 1;
             } else {
-                let victim = self.remove_running(self.running.len() - 1);
-                self.waiting.push(victim);
-                self.preemptions += 1;
+                self.preempt_last();
             }
         }
+    }
+
+    fn preempt_last(&mut self) {
+        let victim = self.remove_running(self.running.len() - 1);
+        self.waiting.push(victim);
+        self.preemptions += 1;
+    }
+
+    /// A follower goes back to its place in the queue once nobody reads its prompt, for whatever
+    /// reason. If the reading was cut short, the first of its group to be admitted takes it up.
+    fn requeue_followers(&mut self) {
+        let released = self.followers.extract_if(.., |follower| !has_leader(follower, &self.running));
+        released.for_each(|follower| self.waiting.push(follower));
     }
 
     /// Each prompt in line takes at most half of what is left, so that a long one cannot shut out
@@ -165,13 +185,32 @@ impl Scheduler {
     /// Appends the next waiting sequence to `running`, if it fits and leaves a page for each of the
     /// others to grow into.
     fn admit(&mut self) -> Option<usize> {
-        let allocation = self.pool.allocate(self.waiting.peek()?.tokens(), self.running.len())?;
+        self.set_followers_aside();
+        let next = self.waiting.peek()?;
+        if self.is_batch_full() {
+            return None;
+        }
+        let allocation = self.pool.allocate(next, self.running.len())?;
         let mut sequence = self.waiting.pop()?;
         if !std::mem::replace(&mut sequence.was_admitted, true) {
             self.events.push((sequence.id, Event::Admitted { cached_tokens: allocation.cached_tokens }));
         }
         self.running.push(Running::new(sequence, allocation));
         Some(self.running.len() - 1)
+    }
+
+    /// Takes followers off the front of the queue, where they would hold up other prompts.
+    fn set_followers_aside(&mut self) {
+        while !self.is_batch_full()
+            && let Some(next) = self.waiting.peek()
+            && has_leader(next, &self.running)
+        {
+            self.followers.extend(self.waiting.remove(next.id));
+        }
+    }
+
+    fn is_batch_full(&self) -> bool {
+        self.running.len() + self.followers.len() >= self.limits.max_batch
     }
 
     /// The running sequence that still has the allocation that `row` was planned with. In steady
@@ -206,4 +245,8 @@ impl Scheduler {
         self.pool.free(allocation);
         sequence
     }
+}
+
+fn has_leader(sequence: &Sequence, running: &[Running]) -> bool {
+    sequence.group.is_some() && running.iter().any(|running| running.is_prefilling_for(sequence))
 }

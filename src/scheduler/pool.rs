@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use super::limits::Limits;
-use super::pages::Pages;
+use super::pages::{Pages, Parent};
+use super::sequence::Sequence;
 use super::state_cache::StateCache;
-use crate::backend::{PAGE_TOKENS, StateSave};
+use crate::backend::{Memory, PAGE_TOKENS, StateSave};
 
 /// A chat template ends a prompt with a few tokens that the next turn's prompt does not repeat.
 const TEMPLATE_TAIL: usize = 8;
@@ -24,10 +25,19 @@ pub(super) struct Allocation {
     pub cached_tokens: usize,
     /// The pinned snapshot of the state after them, until the first row takes it over.
     pub snapshot: Option<u32>,
-    /// How many of `pages` are in the prefix cache.
+    /// Where in the cache its pages go, if anywhere.
+    cache_root: Option<Parent>,
+    /// How many of `pages` are in the cache.
     cached_pages: usize,
     /// The positions at which to take snapshots, in order.
     save_at: Vec<usize>,
+}
+
+impl Allocation {
+    /// Whether its first `count` pages will be in the cache, and are not all there yet.
+    pub fn has_yet_to_cache(&self, count: usize) -> bool {
+        self.cache_root.is_some() && self.cached_pages < count
+    }
 }
 
 #[derive(Debug)]
@@ -38,6 +48,8 @@ pub(super) struct Pool {
     paged: bool,
     hybrid: bool,
     prefix_cache: bool,
+    /// Whether a sequence could start from what another computed.
+    can_share: bool,
     allocations: u64,
 }
 
@@ -51,16 +63,24 @@ impl Pool {
             free_slots: (0..limits.max_batch as u32).rev().collect(),
             paged: pages.is_some(),
             hybrid: snapshots.is_some(),
-            prefix_cache: limits.prefix_cache && pages.is_some() && snapshots != Some(0),
+            prefix_cache: limits.prefix_cache,
+            can_share: match limits.memory {
+                Memory::Unpaged => false,
+                Memory::Paged { .. } => true,
+                // Backends are promised that only the prefix cache uses snapshots.
+                Memory::Hybrid { snapshots, .. } => limits.prefix_cache && snapshots > 0,
+            },
             allocations: 0,
         }
     }
 
-    /// A slot and pages for all of `tokens`, if `spare_pages` are left after that.
-    pub fn allocate(&mut self, tokens: &[u32], spare_pages: usize) -> Option<Allocation> {
+    /// A slot and pages for all of the sequence's tokens, if `spare_pages` are left after that.
+    pub fn allocate(&mut self, sequence: &Sequence, spare_pages: usize) -> Option<Allocation> {
         let slot = *self.free_slots.last()?;
+        let tokens = sequence.tokens();
+        let cache_root = self.cache_root(sequence);
         // The last token is always computed: its logits are not cached.
-        let mut pages = self.pages.matching(&tokens[..tokens.len() - 1]);
+        let mut pages = cache_root.map_or(Vec::new(), |root| self.pages.matching(root, &tokens[..tokens.len() - 1]));
         let matched_tokens = pages.len() * PAGE_TOKENS;
         while self.hybrid && pages.last().is_some_and(|&page| self.state_cache.after(page).is_none()) {
             pages.pop();
@@ -82,11 +102,8 @@ impl Pool {
             cached_pages: pages.len(),
             pages,
             snapshot,
-            save_at: if self.hybrid && self.prefix_cache {
-                save_points(tokens.len(), matched_tokens)
-            } else {
-                Vec::new()
-            },
+            cache_root,
+            save_at: if self.hybrid && self.can_share { save_points(sequence, matched_tokens) } else { Vec::new() },
         };
         assert!(self.grow(&mut allocation, tokens.len()), "the pages were counted above");
         Some(allocation)
@@ -115,11 +132,9 @@ impl Pool {
     /// Offers to the cache the full pages of `computed`, and the snapshots that the row from
     /// `position` took.
     pub fn cache(&mut self, allocation: &mut Allocation, computed: &[u32], position: usize, saves: &[StateSave]) {
-        if !self.prefix_cache {
-            return;
-        }
+        let Some(root) = allocation.cache_root else { return };
         for (index, tokens) in computed.as_chunks().0.iter().enumerate().skip(allocation.cached_pages) {
-            let parent = allocation.pages[..index].last().copied();
+            let parent = allocation.pages[..index].last().map_or(root, |&page| Parent::Page(page));
             allocation.pages[index] = self.pages.cache(allocation.pages[index], parent, *tokens);
             allocation.cached_pages += 1;
         }
@@ -132,14 +147,21 @@ impl Pool {
         self.free_slots.push(allocation.slot);
         allocation.pages.iter().rev().for_each(|&page| self.pages.release(page));
     }
+
+    /// With the prefix cache off, the sequences of a group still share with each other.
+    fn cache_root(&self, sequence: &Sequence) -> Option<Parent> {
+        let root = if self.prefix_cache { Some(Parent::Root) } else { sequence.group.map(Parent::Group) };
+        root.filter(|_| self.can_share)
+    }
 }
 
-/// Where a prompt of `len` tokens is worth a snapshot: near its end, for a repeat or the next turn
-/// of a chat; where it parts from the cached pages, for the next prompt that does so too; and at
-/// powers of two, so that a prefix shared for the first time is at least half reused.
-fn save_points(len: usize, matched_tokens: usize) -> Vec<usize> {
+/// Where a sequence is worth a snapshot: near its end, for a repeat or the next turn of a chat;
+/// where it parts from the cached pages, for the next prompt that does so too; where it parts from
+/// its group; and at powers of two, so that a prefix shared for the first time is at least half reused.
+fn save_points(sequence: &Sequence, matched_tokens: usize) -> Vec<usize> {
+    let len = sequence.tokens().len();
     let powers = std::iter::successors(Some(2 * PAGE_TOKENS), |at| Some(at * 2)).take_while(|&at| at < len);
-    let chosen = [len - 1, len.saturating_sub(TEMPLATE_TAIL), matched_tokens];
+    let chosen = [len - 1, len.saturating_sub(TEMPLATE_TAIL), matched_tokens, sequence.group_pages() * PAGE_TOKENS];
     let mut points: Vec<usize> = powers.chain(chosen.map(|at| at - at % PAGE_TOKENS)).collect();
     points.sort_unstable();
     points.dedup();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Sample, Sampling, SeenToken};
+use crate::backend::{PAGE_TOKENS, Sample, Sampling, SeenToken};
 use crate::random;
 
 /// Rises in order of arrival.
@@ -25,6 +25,8 @@ pub(crate) struct Sequence {
     pub priority: i64,
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
+    /// Set if others were submitted with it that have the same prompt: the id of the first of them.
+    pub(super) group: Option<RequestId>,
     pub(super) was_admitted: bool,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
@@ -46,6 +48,7 @@ impl Sequence {
             priority: 0,
             seed: 0,
             stop_tokens: Vec::new(),
+            group: None,
             was_admitted: false,
             prompt_len: prompt.len(),
             tokens: prompt,
@@ -62,6 +65,12 @@ impl Sequence {
 
     pub(super) fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// How many pages its group can share. The prompt's last token is left out: each sequence
+    /// samples from its own row.
+    pub(super) fn group_pages(&self) -> usize {
+        if self.group.is_some() { (self.prompt_len - 1) / PAGE_TOKENS } else { 0 }
     }
 
     /// Whether the token at `position` is the newest output, known or still being chosen, and has
@@ -90,5 +99,15 @@ impl Sequence {
         } else {
             (self.tokens.len() == self.max_len).then_some(Finish::Length)
         }
+    }
+}
+
+/// Makes a group of each set of new `sequences` with equal prompts, so that the prompt is read once.
+pub(crate) fn group_equal_prompts(sequences: &mut [Sequence]) {
+    let mut by_prompt: Vec<&mut Sequence> = sequences.iter_mut().collect();
+    by_prompt.sort_by(|a, b| a.tokens.cmp(&b.tokens));
+    for equals in by_prompt.chunk_by_mut(|a, b| a.tokens == b.tokens).filter(|equals| equals.len() > 1) {
+        let first = equals[0].id;
+        equals.iter_mut().for_each(|sequence| sequence.group = Some(first));
     }
 }

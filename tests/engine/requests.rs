@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use stepwatch::{Engine, EngineError, Finish, Health, Request, SubmitError, conformance};
+use stepwatch::{Engine, EngineError, Finish, Generation, Health, Request, SubmitError, conformance};
 
+use crate::cpu::cpu;
 use crate::toy::{POISON, Toy, answer};
 use crate::{config, eventually, ids, metric, outcomes};
 
@@ -94,6 +95,31 @@ fn more_requests_than_can_ever_be_open_are_invalid_and_not_an_overload() {
 
     assert_eq!(engine.check_room(4), Ok(()));
     assert_eq!(submit(4).unwrap().into_iter().map(ids).count(), 4);
+}
+
+#[test]
+fn choices_read_their_prompt_once_and_get_the_same_bits_as_alone() {
+    let choice = |seed| {
+        let mut request = Request::new((0..100).collect(), 6);
+        request.seed = Some(seed);
+        request.sampling.temperature = 1.0;
+        request.sampling.return_logits = true;
+        request
+    };
+    let bits = |generation: Generation| -> Vec<_> {
+        generation.wait().unwrap().into_iter().map(|token| (token.id, token.logits.unwrap())).collect()
+    };
+    for (model, prefix_cache) in [("llama", true), ("llama", false), ("qwen3_5", true)] {
+        let engine = Engine::start(cpu(model, |_| ()), config(|config| config.prefix_cache = false)).unwrap();
+        let alone: Vec<_> = (0..4).map(|seed| bits(engine.submit(choice(seed)).unwrap())).collect();
+
+        let engine = Engine::start(cpu(model, |_| ()), config(|config| config.prefix_cache = prefix_cache)).unwrap();
+        let together: Vec<_> = engine.submit_all((0..4).map(choice).collect()).unwrap().into_iter().map(bits).collect();
+        assert!(together == alone, "{model}");
+        let tokens_read = || engine.monitor().recent_steps(100).iter().map(|step| step.tokens).sum::<usize>();
+        // The prompt, what follows its last page boundary for the other three, and five decodes each.
+        eventually(|| tokens_read() == 100 + 3 * 4 + 4 * 5);
+    }
 }
 
 #[test]

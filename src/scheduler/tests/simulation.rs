@@ -1,0 +1,228 @@
+//! The policy against a backend whose pages and slots hold the tokens that were written to them,
+//! so that any wrong sharing or reuse shows as a wrong sequence.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+
+use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step};
+use crate::random;
+use crate::scheduler::{Event, Limits, RequestId, Scheduler, Sequence, group_equal_prompts};
+use crate::timing::StepKind;
+
+pub const VOCAB: u32 = 50;
+
+pub const PAGED: Memory = Memory::Paged { pages: 200 };
+pub const HYBRID: Memory = Memory::Hybrid { pages: 200, snapshots: 16 };
+
+/// The model: the next token is a hash of all before it and of the draw.
+fn next_token(tokens: &[u32], draw: f32) -> u32 {
+    let hash = tokens.iter().fold(draw.to_bits().into(), |seed, &token| random::hash(seed, token.into()));
+    (hash % u64::from(VOCAB)) as u32
+}
+
+/// What the request `id` must be answered, if no token stops it.
+pub fn answer(id: RequestId, prompt: &[u32], max_tokens: usize) -> Vec<u32> {
+    let mut tokens = prompt.to_vec();
+    for position in (prompt.len()..).take(max_tokens) {
+        tokens.push(next_token(&tokens, random::uniform(id, position as u64)));
+    }
+    tokens.split_off(prompt.len())
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub cached_tokens: Option<usize>,
+    pub output: Vec<u32>,
+    pub endings: usize,
+    pub cancelled: bool,
+}
+
+pub struct Simulation {
+    limits: Limits,
+    /// How many steps are planned before the first is applied.
+    pub depth: usize,
+    pub scheduler: Scheduler,
+    /// The inputs of all steps so far.
+    pub tokens_read: usize,
+    kv: HashMap<(u32, usize), u32>,
+    slots: HashMap<u32, Vec<u32>>,
+    last_results: Vec<Sampled>,
+    unapplied: VecDeque<Vec<Sampled>>,
+    pub outcomes: BTreeMap<RequestId, Outcome>,
+}
+
+impl Simulation {
+    pub fn new(memory: Memory, max_batch: usize, step_tokens: usize) -> Self {
+        let limits = Limits { max_batch, step_tokens, vocab_size: VOCAB as usize, memory, prefix_cache: true };
+        Self {
+            limits,
+            depth: 1,
+            tokens_read: 0,
+            scheduler: Scheduler::new(limits),
+            kv: HashMap::new(),
+            slots: HashMap::new(),
+            last_results: Vec::new(),
+            unapplied: VecDeque::new(),
+            outcomes: BTreeMap::new(),
+        }
+    }
+
+    pub fn with_prefix_cache(mut self, prefix_cache: bool) -> Self {
+        self.limits.prefix_cache = prefix_cache;
+        self.scheduler = Scheduler::new(self.limits);
+        self
+    }
+
+    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, adjust: impl Fn(&mut Sequence)) -> RequestId {
+        self.submit_all(&[prompt], max_tokens, adjust)[0]
+    }
+
+    pub fn submit_all(
+        &mut self,
+        prompts: &[&[u32]],
+        max_tokens: usize,
+        adjust: impl Fn(&mut Sequence),
+    ) -> Vec<RequestId> {
+        let ids: Vec<_> = (self.outcomes.len() as RequestId..).take(prompts.len()).collect();
+        let mut sequences = Vec::new();
+        for (&id, prompt) in ids.iter().zip(prompts) {
+            let mut sequence = Sequence::new(id, prompt.to_vec(), prompt.len() + max_tokens, Sampling::default());
+            sequence.seed = id;
+            adjust(&mut sequence);
+            sequences.push(sequence);
+            self.outcomes.insert(id, Outcome::default());
+        }
+        group_equal_prompts(&mut sequences);
+        sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence));
+        ids
+    }
+
+    pub fn steps(&mut self, count: usize) {
+        (0..count).for_each(|_| drop(self.step()));
+    }
+
+    pub fn restart(&mut self) {
+        self.scheduler.reset(self.limits);
+        self.unapplied.clear();
+        self.kv.clear();
+        self.slots.clear();
+    }
+
+    pub fn step(&mut self) -> Option<(Step, StepKind)> {
+        let planned = self.scheduler.plan();
+        if let Some((step, _)) = &planned {
+            self.check_step(step);
+            self.tokens_read += step.tokens().len();
+            self.last_results = step.rows().iter().filter_map(|row| self.run_row(step, row)).collect();
+            self.unapplied.push_back(self.last_results.clone());
+        }
+        if (planned.is_none() || self.unapplied.len() >= self.depth)
+            && let Some(results) = self.unapplied.pop_front()
+        {
+            self.scheduler.apply(results);
+        }
+        self.note_events();
+        self.check_ref_counts();
+        self.check_one_leader_for_each_group();
+        planned
+    }
+
+    pub fn finish(&mut self) {
+        for _ in 0..10_000 {
+            let was_idle = self.unapplied.is_empty();
+            if self.step().is_none() && was_idle {
+                // The step loop sleeps here, so whoever is left would wait for ever.
+                assert_eq!(self.scheduler.running() + self.scheduler.waiting(), 0);
+                assert_eq!(self.scheduler.page_usage(), 0.0);
+                assert_eq!(self.scheduler.pool.state_cache.pins(), 0);
+                return;
+            }
+        }
+        panic!("the scheduler makes no progress");
+    }
+
+    pub fn cached_tokens(&mut self, prompt: &[u32]) -> usize {
+        let id = self.submit(prompt, 3, |_| ());
+        self.finish();
+        self.outcomes[&id].cached_tokens.unwrap()
+    }
+
+    fn run_row(&mut self, step: &Step, row: &Row) -> Option<Sampled> {
+        let inputs = match row.carried {
+            Some(index) => vec![self.last_results[index].token],
+            None => step.tokens()[row.tokens.clone()].to_vec(),
+        };
+        for segment in row.state_segments() {
+            let mut state = segment.from.and_then(|slot| self.slots.get(&slot)).cloned().unwrap_or_default();
+            state.extend(&inputs[segment.tokens.start - row.tokens.start..segment.tokens.end - row.tokens.start]);
+            self.slots.insert(segment.to, state);
+        }
+        let mut sequence = self.slots[&row.slot].clone();
+        if self.limits.memory != Memory::Unpaged {
+            let place = |position: usize| (step.pages(row)[position / PAGE_TOKENS], position % PAGE_TOKENS);
+            self.kv.extend((row.position..).map(place).take(inputs.len()).zip(inputs.iter().copied()));
+            let paged: Vec<u32> = (0..row.position + inputs.len()).map(|position| self.kv[&place(position)]).collect();
+            assert!(matches!(self.limits.memory, Memory::Paged { .. }) || paged == sequence, "state and pages differ");
+            sequence = paged;
+        }
+        row.sample.as_ref().map(|sample| Sampled::new(next_token(&sequence, sample.draw)))
+    }
+
+    /// The promise of [`Step`]: nothing that one row writes is read or written by another.
+    fn check_step(&self, step: &Step) {
+        assert!(step.tokens().len() <= self.limits.step_tokens && step.rows().len() <= self.limits.max_batch);
+        let mut touched = Vec::new();
+        for (index, row) in step.rows().iter().enumerate() {
+            let pages = step.pages(row).iter().enumerate();
+            touched.extend(pages.map(|(at, &page)| (("page", page), index, at >= row.position / PAGE_TOKENS)));
+            touched.extend(row.state_segments().map(|segment| (("slot", segment.to), index, true)));
+            touched.extend(row.resume_from.map(|slot| (("slot", slot), index, false)));
+        }
+        let writers: HashMap<_, _> = touched.iter().filter(|entry| entry.2).map(|entry| (entry.0, entry.1)).collect();
+        for (place, row, _) in touched {
+            assert!(writers.get(&place).is_none_or(|&writer| writer == row), "{place:?} is shared with a writer");
+        }
+    }
+
+    fn check_ref_counts(&self) {
+        let allocations = || self.scheduler.running.iter().map(|running| &running.allocation);
+        assert_eq!(
+            allocations().map(|allocation| allocation.slot).collect::<HashSet<_>>().len(),
+            allocations().count()
+        );
+        for page in 0..self.limits.memory.pages().unwrap_or(0) as u32 {
+            let ref_count =
+                allocations().flat_map(|allocation| &allocation.pages).filter(|&&held| held == page).count();
+            assert_eq!(self.scheduler.pool.pages.ref_count(page) as usize, ref_count, "page {page}");
+        }
+    }
+
+    fn check_one_leader_for_each_group(&self) {
+        let leaders = self.scheduler.running.iter().filter(|running| running.is_prefilling_for(&running.sequence));
+        let mut groups = HashSet::new();
+        assert!(leaders.map(|leader| leader.sequence.group).all(|group| groups.insert(group)));
+    }
+
+    fn note_events(&mut self) {
+        for (id, event) in self.scheduler.take_events() {
+            let outcome = self.outcomes.get_mut(&id).unwrap();
+            assert_eq!(outcome.endings, 0, "{event:?} after the end");
+            match event {
+                Event::Admitted { cached_tokens } => assert_eq!(outcome.cached_tokens.replace(cached_tokens), None),
+                Event::Token(sampled, finish) => {
+                    outcome.output.push(sampled.token);
+                    outcome.endings += usize::from(finish.is_some());
+                }
+                Event::Cancelled => {
+                    outcome.endings = 1;
+                    outcome.cancelled = true;
+                }
+                Event::NotFinite => panic!("every token is in the vocabulary"),
+            }
+        }
+    }
+}
+
+/// `shared` tokens that all prompts have in common, then `own` that depend on `family`.
+pub fn prompt(shared: usize, family: u32, own: usize) -> Vec<u32> {
+    (0..shared as u32).map(|index| index % VOCAB).chain(std::iter::repeat_n(40 + family, own)).collect()
+}

@@ -1,0 +1,80 @@
+//! Random traffic, cancellations and restarts on pools that are too small for it.
+
+use proptest::prelude::*;
+
+use super::simulation::{Simulation, answer, prompt};
+use crate::backend::Memory;
+use crate::scheduler::RequestId;
+
+const STOP: u32 = 7;
+
+#[derive(Clone, Debug)]
+enum Action {
+    Submit { prompt: Vec<u32>, choices: usize, max_tokens: usize, priority: i64 },
+    Cancel(RequestId),
+    Steps(usize),
+    Restart,
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let prompts = (0..50usize, 0..3u32, 1..20usize).prop_map(|(shared, family, own)| prompt(shared, family, own));
+    let choices = prop_oneof![2 => Just(1), 1 => 2..5usize];
+    prop_oneof![
+        8 => (prompts, choices, 1..42usize, -1..2i64).prop_map(|(prompt, choices, max_tokens, priority)| {
+            Action::Submit { prompt, choices, max_tokens, priority }
+        }),
+        4 => (0..20u64).prop_map(Action::Cancel),
+        12 => (1..12usize).prop_map(Action::Steps),
+        1 => Just(Action::Restart),
+    ]
+}
+
+fn memory() -> impl Strategy<Value = Memory> {
+    prop_oneof![
+        1 => Just(Memory::Unpaged),
+        3 => (7..16usize).prop_map(|pages| Memory::Paged { pages }),
+        4 => (7..16usize, 0..5usize).prop_map(|(pages, snapshots)| Memory::Hybrid { pages, snapshots }),
+    ]
+}
+
+fn up_to_stop(tokens: &[u32]) -> Vec<u32> {
+    tokens.split_inclusive(|&token| token == STOP).next().unwrap_or_default().to_vec()
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(200))]
+
+    #[test]
+    fn any_traffic_gives_every_request_its_own_answer_once(
+        memory in memory(),
+        max_batch in 1..6usize,
+        extra_tokens in 0..70usize,
+        depth in 1..=2usize,
+        prefix_cache in prop::bool::weighted(0.75),
+        actions in prop::collection::vec(action(), 1..50),
+    ) {
+        let mut simulation = Simulation::new(memory, max_batch, max_batch + extra_tokens).with_prefix_cache(prefix_cache);
+        simulation.depth = depth;
+        let mut expected = Vec::new();
+        for action in actions {
+            match action {
+                Action::Submit { prompt, choices, max_tokens, priority } => {
+                    let ids = simulation.submit_all(&vec![&prompt[..]; choices], max_tokens, |sequence| {
+                        sequence.priority = priority;
+                        sequence.stop_tokens = vec![STOP];
+                    });
+                    expected.extend(ids.into_iter().map(|id| up_to_stop(&answer(id, &prompt, max_tokens))));
+                }
+                Action::Cancel(id) => simulation.scheduler.cancel(id),
+                Action::Steps(count) => simulation.steps(count),
+                Action::Restart => simulation.restart(),
+            }
+        }
+        simulation.finish();
+        for (outcome, answer) in simulation.outcomes.values().zip(expected) {
+            prop_assert_eq!(outcome.endings, 1);
+            let length = if outcome.cancelled { outcome.output.len() } else { answer.len() };
+            prop_assert_eq!(&outcome.output[..], &answer[..length]);
+        }
+    }
+}
