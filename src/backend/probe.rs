@@ -12,7 +12,8 @@ use crate::timing::{Activity, Phase, Timeline};
 /// are waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
-    /// Rises at every boundary that the rank passes, by the same amount on all ranks of a group.
+    /// Rises at every boundary that the rank passes. Ranks that are at the same point of a step
+    /// have the same count.
     pub count: u64,
     /// What it started at the last of them; `None` between steps.
     pub activity: Option<Activity>,
@@ -45,6 +46,10 @@ impl Progress {
     fn advance(&self, activity: Option<Activity>) {
         let count = self.0.load(Ordering::Relaxed) / Mark::CODES + 1;
         self.0.store(Mark { count, activity }.pack(), Ordering::Relaxed);
+    }
+
+    fn reset(&self) {
+        self.0.store(Mark { count: 0, activity: None }.pack(), Ordering::Relaxed);
     }
 
     pub fn read(&self) -> Mark {
@@ -81,6 +86,8 @@ impl Probe {
                 crash.trigger();
             }
             busy_wait(self.setup.delay(phase));
+            // So that a rank held at the start of a collective is behind those that wait in it.
+            self.progress.advance(Some(activity));
         }
     }
 
@@ -96,9 +103,15 @@ impl Probe {
         }
     }
 
-    /// Moves the progress mark alone, at the edges of a step.
-    pub(crate) fn mark(&self, activity: Option<Activity>) {
-        self.progress.advance(activity);
+    /// Moves the progress mark alone.
+    pub(crate) fn mark_launch(&self) {
+        self.progress.advance(Some(Activity::Forward));
+    }
+
+    /// Counts from 0 again. Rank 0 passes more boundaries in a step than the others, as it alone
+    /// samples, so counts that ran on would drift apart.
+    pub(crate) fn mark_finish(&self) {
+        self.progress.reset();
     }
 }
 

@@ -9,7 +9,7 @@ use ractor::ActorRef;
 
 use super::rank::RankCommand;
 use super::watchdog::Marks;
-use crate::backend::Sampled;
+use crate::backend::{Mark, Sampled};
 use crate::poll::poll;
 
 pub(super) struct Executor {
@@ -18,7 +18,7 @@ pub(super) struct Executor {
     commands_sent: Arc<AtomicU64>,
     /// The replies so far to the step being finished, in rank order.
     collected: Vec<Vec<Sampled>>,
-    pub marks: Marks,
+    marks: Marks,
 }
 
 impl Executor {
@@ -45,5 +45,11 @@ impl Executor {
             self.collected.push(replies.recv_deadline(deadline)?);
         }
         Ok(self.collected.drain(..).next().expect("there is a rank 0"))
+    }
+
+    /// The ranks that have yet to reply, with their marks. No other can be holding the step up.
+    pub fn unfinished(&self) -> Vec<(usize, Mark)> {
+        let has_replied = |rank: usize| rank < self.collected.len() || !self.replies[rank].is_empty();
+        self.marks.read().into_iter().enumerate().filter(|&(rank, _)| !has_replied(rank)).collect()
     }
 }

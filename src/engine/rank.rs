@@ -90,7 +90,7 @@ impl ThreadLocalActor for RankActor {
 
 impl Rank {
     fn launch(&mut self, step: Arc<Step>) -> Result<(), BackendError> {
-        self.probe.mark(Some(Activity::Forward));
+        self.probe.mark_launch();
         self.probe.crash = self.setup.faults.iter().find_map(|fault| fault.crash(self.setup.rank, step.number()));
         if self.overlaps {
             self.probe.crash_if_due();
@@ -120,7 +120,7 @@ impl Rank {
         }
         // Before the reply, so that a step whose tokens have been seen is whole in the metrics.
         self.channels.recorder.record(step.number(), timeline);
-        self.probe.mark(None);
+        self.probe.mark_finish();
         self.channels.replies.send(results).map_err(|_| BackendError::Aborted)
     }
 

@@ -156,7 +156,9 @@ impl StepLoop {
             Ok(results) => self.apply(results),
             Err(RecvTimeoutError::Timeout) => {
                 self.polls = false;
-                watchdog.check(executor.marks.read(), Instant::now())?;
+                if let Some((rank, mark)) = watchdog.stuck_rank(executor.unfinished(), Instant::now()) {
+                    return Err(EngineError::Hung { rank, activity: mark.activity });
+                }
             }
             Err(RecvTimeoutError::Disconnected) => self.detach(),
         }

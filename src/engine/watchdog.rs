@@ -3,7 +3,6 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::error::EngineError;
 use crate::backend::{Mark, Progress, RankGroup};
 use crate::timing::Activity;
 
@@ -40,7 +39,7 @@ impl Marks {
 
 pub(super) struct Watchdog {
     timeout: Duration,
-    marks: Vec<Mark>,
+    marks: Vec<(usize, Mark)>,
     checked: Instant,
     stalled: Duration,
 }
@@ -50,18 +49,14 @@ impl Watchdog {
         Self { timeout, marks: Vec::new(), checked: now, stalled: Duration::ZERO }
     }
 
-    /// Fails once no mark has moved for the whole timeout.
-    pub fn check(&mut self, marks: Vec<Mark>, now: Instant) -> Result<(), EngineError> {
+    /// Takes the marks of the ranks that are still at work. Once none has moved for the whole
+    /// timeout, it gives the rank that is furthest behind.
+    pub fn stuck_rank(&mut self, marks: Vec<(usize, Mark)>, now: Instant) -> Option<(usize, Mark)> {
         let gap = (now - std::mem::replace(&mut self.checked, now)).min(LONGEST_GAP);
         self.stalled = if marks == self.marks { self.stalled + gap } else { Duration::ZERO };
         self.marks = marks;
-        let lateness = |(_, mark): &(usize, &Mark)| (mark.count, mark.activity.is_some_and(Activity::is_collective));
-        match self.marks.iter().enumerate().min_by_key(lateness) {
-            Some((rank, mark)) if self.stalled >= self.timeout => {
-                Err(EngineError::Hung { rank, activity: mark.activity })
-            }
-            _ => Ok(()),
-        }
+        let progress = |(_, mark): &(usize, Mark)| (mark.count, mark.activity.is_some_and(Activity::is_collective));
+        self.marks.iter().copied().min_by_key(progress).filter(|_| self.stalled >= self.timeout)
     }
 }
 
@@ -70,10 +65,12 @@ mod tests {
     use super::*;
     use crate::Phase;
 
-    fn marks(count: u64) -> Vec<Mark> {
+    fn marks(count: u64) -> Vec<(usize, Mark)> {
         [(count + 1, Phase::Nccl), (count, Phase::Mlp), (count + 1, Phase::Nccl)]
             .map(|(count, phase)| Mark { count, activity: Some(phase.into()) })
-            .to_vec()
+            .into_iter()
+            .enumerate()
+            .collect()
     }
 
     #[test]
@@ -81,16 +78,16 @@ mod tests {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let mut watchdog = Watchdog::new(Duration::from_secs(2), start);
-        (1..=100).for_each(|second| watchdog.check(marks(second), at(second)).unwrap());
-        watchdog.check(marks(100), at(101)).unwrap();
-        assert_eq!(watchdog.check(marks(100), at(102)).unwrap_err().to_string(), "rank 1 is stuck in mlp");
+        (1..=100).for_each(|second| assert_eq!(watchdog.stuck_rank(marks(second), at(second)), None));
+        assert_eq!(watchdog.stuck_rank(marks(100), at(101)), None);
+        assert_eq!(watchdog.stuck_rank(marks(100), at(102)), Some(marks(100)[1]));
     }
 
     #[test]
     fn a_paused_process_is_not_a_hang() {
         let start = Instant::now();
         let mut watchdog = Watchdog::new(Duration::from_secs(30), start);
-        watchdog.check(marks(0), start).unwrap();
-        assert_eq!(watchdog.check(marks(0), start + Duration::from_secs(3600)), Ok(()));
+        assert_eq!(watchdog.stuck_rank(marks(0), start), None);
+        assert_eq!(watchdog.stuck_rank(marks(0), start + Duration::from_secs(3600)), None);
     }
 }

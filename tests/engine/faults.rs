@@ -73,6 +73,29 @@ fn a_hang_names_the_rank_and_phase_and_metrics_still_answer() {
 }
 
 #[test]
+fn whichever_rank_hangs_is_the_one_named() {
+    let mut hangs = Vec::new();
+    for ranks in [2, 4] {
+        for rank in 0..ranks {
+            // On a model with no DeltaNet, a fault in `linear_attn` comes after the last collective.
+            for phase in ["mlp", "nccl", "linear_attn"] {
+                let mut config = injecting(&[&format!("hang,rank={rank},step=3,phase={phase}")]);
+                config.step_timeout = Duration::from_secs(2);
+                let cpu = cpu("llama", |options| {
+                    options.ranks = ranks;
+                    options.threads = Some(1);
+                });
+                let generation = Engine::start(cpu, config).unwrap().submit(Request::new(vec![1], 20)).unwrap();
+                hangs.push((generation, format!("rank {rank} is stuck in {phase}")));
+            }
+        }
+    }
+    for (generation, expected) in hangs {
+        assert_eq!(generation.wait().unwrap_err().to_string(), expected);
+    }
+}
+
+#[test]
 fn a_step_longer_than_the_timeout_is_no_hang_while_it_makes_progress() {
     let mut config = injecting(&["slow,rank=0,phase=mlp,us=400000"]);
     config.step_timeout = Duration::from_secs(2);
