@@ -33,7 +33,7 @@ pub(super) struct Stream {
 
 pub(super) enum Delivery {
     Open(RequestId, Box<Stream>),
-    /// Events, and when they happened.
+    /// Events, and when the step loop sent them.
     Events(Vec<(RequestId, Event)>, Instant),
     /// Ends every request, open now or later, with an error.
     Close(EngineError),
@@ -82,19 +82,24 @@ impl DeliveryLoop {
                 }
             }
             Event::Token(sampled, finish) => {
-                stream.log.token(at);
-                match stream.output(sampled, finish) {
+                let output = stream.output(sampled, finish);
+                // The client also waits for this thread, and for every `stop_when` that it runs.
+                let handed_on = Instant::now();
+                if output.is_ok() {
+                    stream.log.token(handed_on);
+                }
+                match output {
                     output @ Ok(Token { finish: None, .. }) => drop(stream.tokens.send(output)),
                     last => {
                         if finish.is_none() {
                             let _ = stream.step_loop.cast(Command::Cancel(id));
                         }
-                        self.close(id, Some(last), at);
+                        self.close(id, Some(last), handed_on);
                     }
                 }
             }
-            Event::NotFinite => self.close(id, Some(Err(EngineError::NotFinite)), at),
-            Event::Cancelled => self.close(id, None, at),
+            Event::NotFinite => self.close(id, Some(Err(EngineError::NotFinite)), Instant::now()),
+            Event::Cancelled => self.close(id, None, Instant::now()),
         }
     }
 

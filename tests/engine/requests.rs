@@ -173,6 +173,25 @@ fn stop_when_ends_a_request_and_its_panic_or_bad_logits_harm_no_other() {
     );
 }
 
+#[test]
+fn latencies_count_the_time_that_tokens_wait_behind_another_requests_stop_when() {
+    const STALL: Duration = Duration::from_millis(100);
+    let engine = Engine::start(Toy::default().factory(), config(|_| ())).unwrap();
+    let mut stalling = Request::new(vec![1], 3);
+    stalling.stop_when = Some(Box::new(|_| {
+        std::thread::sleep(STALL);
+        false
+    }));
+    let generations = engine.submit_all(vec![stalling, Request::new(vec![2], 3)]).unwrap();
+    generations.into_iter().for_each(|generation| drop(ids(generation)));
+
+    // Each of the two requests is stalled once before each of its tokens.
+    for (latency, stalls) in [("time_to_first_token", 2), ("inter_token_latency", 4), ("request", 6)] {
+        let seconds = metric(&engine, &format!("{latency}_seconds_sum"));
+        assert!(seconds >= (STALL * stalls).as_secs_f64(), "{latency} adds up to {seconds} s");
+    }
+}
+
 #[tokio::test]
 async fn a_drain_refuses_new_requests_and_ends_the_rest_at_its_deadline() {
     let toy = Toy::default();
