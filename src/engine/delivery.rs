@@ -1,7 +1,8 @@
 //! The thread that hands tokens to their requests and keeps the requests' metrics.
 //!
 //! The step loop sends one message a step, whatever the batch, and this thread does the waking.
-//! Every request is opened and closed here, so each is counted exactly once.
+//! Every request is opened and closed here, so each is counted exactly once. A panic here fails
+//! the engine, and the thread lives on to tell every request.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,9 +13,9 @@ use ractor::ActorRef;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::command::Command;
-use super::error::EngineError;
+use super::error::{EngineError, panic_message};
 use super::request::StopWhen;
-use super::status::Status;
+use super::status::{Health, Status};
 use super::token::{Output, Token};
 use crate::backend::Sampled;
 use crate::monitor::{Outcome, RequestLog};
@@ -22,13 +23,37 @@ use crate::scheduler::{Event, Finish, RequestId};
 
 /// The engine's end of a request.
 pub(super) struct Stream {
-    pub tokens: UnboundedSender<Output>,
+    pub sender: TokenSender,
     pub log: RequestLog,
     pub stop_when: Option<StopWhen>,
     /// The prompt's length, if it is to be counted.
     pub counted_prompt: Option<usize>,
     pub cached_tokens: usize,
     pub step_loop: ActorRef<Command>,
+}
+
+/// An open request's channel. Dropping it closes the request, so that not even a panic leaves a
+/// reader or a drain waiting.
+pub(super) struct TokenSender {
+    tokens: UnboundedSender<Output>,
+    status: Status,
+    /// Sent once the request no longer counts as open.
+    last: Option<Output>,
+}
+
+impl TokenSender {
+    pub fn new(tokens: UnboundedSender<Output>, status: Status) -> Self {
+        Self { tokens, status, last: None }
+    }
+}
+
+impl Drop for TokenSender {
+    fn drop(&mut self) {
+        self.status.close_request();
+        if let Some(last) = self.last.take() {
+            let _ = self.tokens.send(last);
+        }
+    }
 }
 
 pub(super) enum Delivery {
@@ -57,16 +82,30 @@ struct DeliveryLoop {
 impl DeliveryLoop {
     fn run(mut self, deliveries: &Receiver<Delivery>) {
         for delivery in deliveries {
-            match delivery {
-                Delivery::Open(id, stream) => drop(self.streams.insert(id, stream)),
-                Delivery::Events(events, at) => events.into_iter().for_each(|(id, event)| self.deliver(id, event, at)),
-                Delivery::Close(error) => self.closed = Some(error),
-            }
+            self.supervised(|this| this.handle(delivery));
             if let Some(error) = self.closed.clone() {
                 for id in self.streams.keys().copied().collect::<Vec<_>>() {
-                    self.close(id, Some(Err(error.clone())), Instant::now());
+                    self.supervised(|this| this.close(id, Some(Err(error.clone())), Instant::now()));
                 }
             }
+        }
+    }
+
+    /// Tokens may have been lost in a panic, so no request can go on after one.
+    fn supervised(&mut self, work: impl FnOnce(&mut Self)) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(self))) {
+            let error = EngineError::Internal(format!("the delivery of tokens failed: {}", panic_message(panic)));
+            self.status.advance(Health::Failed(error.clone()));
+            self.closed = self.status.health().ending();
+            tracing::error!("{error}");
+        }
+    }
+
+    fn handle(&mut self, delivery: Delivery) {
+        match delivery {
+            Delivery::Open(id, stream) => drop(self.streams.insert(id, stream)),
+            Delivery::Events(events, at) => events.into_iter().for_each(|(id, event)| self.deliver(id, event, at)),
+            Delivery::Close(error) => self.closed = Some(error),
         }
     }
 
@@ -89,7 +128,7 @@ impl DeliveryLoop {
                     stream.log.token(handed_on);
                 }
                 match output {
-                    output @ Ok(Token { finish: None, .. }) => drop(stream.tokens.send(output)),
+                    output @ Ok(Token { finish: None, .. }) => drop(stream.sender.tokens.send(output)),
                     last => {
                         if finish.is_none() {
                             let _ = stream.step_loop.cast(Command::Cancel(id));
@@ -105,18 +144,15 @@ impl DeliveryLoop {
 
     /// The metrics are recorded first, so that a caller who has seen the end finds them up to date.
     fn close(&mut self, id: RequestId, last: Option<Output>, at: Instant) {
-        let Some(stream) = self.streams.remove(&id) else { return };
+        let Some(mut stream) = self.streams.remove(&id) else { return };
         let outcome = match &last {
             Some(Ok(Token { finish: Some(Finish::Length), .. })) => Outcome::Length,
             Some(Ok(_)) => Outcome::Stop,
             Some(Err(_)) => Outcome::Error,
             None => Outcome::Cancelled,
         };
+        stream.sender.last = last;
         stream.log.finish(outcome, at);
-        self.status.close_request();
-        if let Some(last) = last {
-            let _ = stream.tokens.send(last);
-        }
     }
 }
 

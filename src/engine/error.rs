@@ -1,5 +1,7 @@
 //! Why an engine or a request fails.
 
+use std::any::Any;
+
 use crate::timing::Activity;
 
 /// Why an engine could not start, stopped, or ended a request early.
@@ -54,4 +56,12 @@ pub enum SubmitError {
     /// The engine is loading, draining or dead.
     #[error("{0}")]
     Unavailable(String),
+}
+
+/// What a caught panic said.
+pub(super) fn panic_message(payload: Box<dyn Any + Send>) -> String {
+    match payload.downcast::<String>() {
+        Ok(message) => *message,
+        Err(payload) => payload.downcast_ref::<&str>().unwrap_or(&"a panic with no message").to_string(),
+    }
 }

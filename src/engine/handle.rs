@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
-use super::delivery::{self, Delivery, Stream};
+use super::delivery::{self, Delivery, Stream, TokenSender};
 use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
 use super::request::Request;
@@ -164,7 +164,8 @@ impl Engine {
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
             let log = shared.monitor.request(arrived);
             let step_loop = loaded.step_loop.clone();
-            let stream = Stream { tokens, log, stop_when, counted_prompt, cached_tokens: 0, step_loop };
+            let sender = TokenSender::new(tokens, shared.status.clone());
+            let stream = Stream { sender, log, stop_when, counted_prompt, cached_tokens: 0, step_loop };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
             generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }

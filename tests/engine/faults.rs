@@ -60,6 +60,35 @@ async fn past_the_restart_bound_or_after_a_fatal_error_every_request_gets_the_ca
     }
 }
 
+#[tokio::test]
+async fn a_panic_in_the_delivery_thread_fails_the_engine_and_every_request() {
+    struct PanicsOnDrop;
+    impl Drop for PanicsOnDrop {
+        fn drop(&mut self) {
+            panic!("a caller's bug");
+        }
+    }
+    let engine = Engine::start(Toy::default().factory(), config(|_| ())).unwrap();
+    let mut requests = [2, usize::MAX, usize::MAX].map(|max_tokens| Request::new(vec![1], max_tokens));
+    // The first is dropped as its request ends, and the second while the engine fails.
+    for request in &mut requests[..2] {
+        let captured = PanicsOnDrop;
+        request.stop_when = Some(Box::new(move |_| {
+            let _ = &captured;
+            false
+        }));
+    }
+    let generations = engine.submit_all(requests.into()).unwrap();
+
+    let error = tokio::time::timeout(Duration::from_secs(60), engine.failed()).await.unwrap();
+    assert_eq!(error.to_string(), "internal error: the delivery of tokens failed: a caller's bug");
+    for generation in generations.into_iter().skip(1) {
+        assert_eq!(generation.collect().await, Err(error.clone()));
+    }
+    assert_eq!(outcomes(&engine, "error"), 2.0);
+    engine.shutdown();
+}
+
 #[test]
 fn a_hang_names_the_rank_and_phase_and_metrics_still_answer() {
     let mut config = injecting(&["hang,rank=1,step=3"]);
