@@ -1,8 +1,10 @@
 //! What the engine tells a rank that it builds, and what the rank answers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::fault::Fault;
+use super::progress::Progress;
 use crate::timing::Phase;
 
 /// What one rank must be able to hold.
@@ -26,6 +28,7 @@ pub struct RankSetup {
     /// Whether phases are timed.
     pub profile: bool,
     pub(crate) faults: Vec<Fault>,
+    pub(crate) progress: Arc<Progress>,
 }
 
 impl RankSetup {
@@ -33,6 +36,12 @@ impl RankSetup {
     /// spends it on the host; a backend with its own clock spends it on the device.
     pub fn delay(&self, phase: Phase) -> Duration {
         self.faults.iter().map(|fault| fault.delay(self.rank, phase)).sum()
+    }
+
+    /// Says that building this rank has got further, as after each layer. A rebuild that keeps
+    /// saying so is never taken for a hang, however long it lasts.
+    pub fn report_progress(&self) {
+        self.progress.advance(None);
     }
 }
 

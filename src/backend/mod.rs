@@ -3,6 +3,7 @@
 mod fault;
 mod info;
 mod probe;
+mod progress;
 mod sampling;
 mod step;
 
@@ -10,8 +11,9 @@ use std::sync::Arc;
 
 pub use fault::{Fault, FaultError};
 pub use info::{BackendInfo, Memory, RankSetup, Traffic};
-pub(crate) use probe::Progress;
-pub use probe::{Mark, Probe};
+pub use probe::Probe;
+pub use progress::Mark;
+pub(crate) use progress::Progress;
 pub use sampling::{Logprobs, Sample, Sampled, Sampling, SeenToken};
 pub use step::{PAGE_TOKENS, Row, StateSave, StateSegment, Step};
 
@@ -37,6 +39,7 @@ pub trait Backend {
 /// What the ranks of one model share, such as their collectives.
 pub trait RankGroup: Send + Sync {
     /// Builds one rank's backend. All ranks are built at the same time, each on its own thread.
+    /// A long load should [report its progress](RankSetup::report_progress).
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError>;
 
     /// Makes every rank that waits in a collective, now or later, fail with

@@ -1,5 +1,6 @@
 //! What the user sets, and what the loaded engine turns out to be.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::error::EngineError;
@@ -28,6 +29,7 @@ pub struct EngineConfig {
     /// Whether phases are timed. Off by default, unless `SMILE_DECODE_PROFILE=1`.
     pub profile: bool,
     /// How long a step may go with no rank passing a phase boundary before it is a hang. Default 30 s.
+    /// A rebuild of the ranks may make no progress for this long, plus three times the first load.
     pub step_timeout: Duration,
     /// How often in ten minutes the ranks are rebuilt before the engine gives up. Default 5.
     pub max_restarts: usize,
@@ -97,6 +99,7 @@ impl EngineConfig {
             prefix_cache: self.prefix_cache,
             profile: self.profile,
             faults: self.faults.clone(),
+            progress: Arc::default(),
         }
     }
 

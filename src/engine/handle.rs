@@ -51,7 +51,7 @@ impl Engine {
         let status = Status::new();
         let deliveries = delivery::spawn(status.clone()).map_err(no_thread)?;
         let shared = Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new() });
-        let actors = supervise(Box::new(factory), Arc::clone(&shared));
+        let actors = supervise(Arc::new(factory), Arc::clone(&shared));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
         let thread = std::thread::Builder::new().name("stepwatch".to_owned());
         let supervisor = Mutex::new(Some(thread.spawn(move || runtime.block_on(actors)).map_err(no_thread)?));

@@ -1,6 +1,8 @@
 //! The actor that owns one rank's backend and thread.
 
 use std::collections::VecDeque;
+use std::convert::identity;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -8,9 +10,11 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use crate::backend::{Backend, BackendError, BackendInfo, Probe, Progress, RankGroup, RankSetup, Sampled, Step};
+use super::error::panic_message;
+use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::poll::poll;
 use crate::timing::{Activity, RankRecorder, nanos};
 
@@ -21,11 +25,18 @@ pub(super) struct RankCommand {
     pub finish: bool,
 }
 
+/// An error or a panic of one rank.
+#[derive(Debug, thiserror::Error)]
+#[error("rank {rank} failed: {cause}")]
+pub(super) struct RankFailure {
+    pub rank: usize,
+    pub cause: BackendError,
+}
+
 pub(super) struct Arguments {
     pub group: Arc<dyn RankGroup>,
     pub setup: RankSetup,
     pub built: oneshot::Sender<BackendInfo>,
-    pub progress: Arc<Progress>,
     pub poll_window: Duration,
     pub channels: RankChannels,
 }
@@ -34,11 +45,20 @@ pub(super) struct Arguments {
 pub(super) struct RankChannels {
     /// Dropping this tells the step loop that the rank is dead.
     pub replies: Sender<Vec<Sampled>>,
+    pub failures: UnboundedSender<RankFailure>,
     pub recorder: RankRecorder,
     /// Lets a rank see that a command is on its way, without sleeping on its mailbox.
     pub commands_sent: Arc<AtomicU64>,
     /// Dropping this tells the supervisor that the rank's memory is free.
     pub _alive: oneshot::Sender<()>,
+}
+
+impl RankChannels {
+    /// Tells the supervisor before the backend is dropped, which may make the other ranks fail too.
+    fn report(&self, rank: usize, cause: BackendError) -> ActorProcessingErr {
+        let _ = self.failures.send(RankFailure { rank, cause: cause.clone() });
+        cause.into()
+    }
 }
 
 pub(super) struct Rank {
@@ -62,12 +82,13 @@ impl ThreadLocalActor for RankActor {
     type Arguments = Arguments;
 
     async fn pre_start(&self, _: ActorRef<RankCommand>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
-        let Arguments { group, setup, built, progress, poll_window, channels } = arguments;
-        let backend = group.build(&setup)?;
-        let info = backend.info();
+        let Arguments { group, setup, built, poll_window, channels } = arguments;
+        let build = || group.build(&setup).map(|backend| (backend.info(), backend));
+        let (info, backend) = catch_panic(build, |panic| format!("a rank panicked while it was being built: {panic}"))
+            .map_err(|cause| channels.report(setup.rank, cause))?;
         let overlaps = info.overlaps;
         let _ = built.send(info);
-        let probe = Probe::new(&setup, progress);
+        let probe = Probe::new(&setup);
         Ok(Rank { backend, overlaps, setup, probe, launched: VecDeque::new(), commands_done: 0, poll_window, channels })
     }
 
@@ -77,18 +98,31 @@ impl ThreadLocalActor for RankActor {
         command: RankCommand,
         rank: &mut Rank,
     ) -> Result<(), ActorProcessingErr> {
-        if let Some(step) = command.launch {
-            rank.launch(step)?;
-        }
-        if command.finish {
-            rank.finish()?;
-        }
+        catch_panic(|| rank.execute(command), identity)
+            .map_err(|cause| rank.channels.report(rank.setup.rank, cause))?;
         rank.poll_for_command();
         Ok(())
     }
 }
 
+fn catch_panic<T>(
+    work: impl FnOnce() -> Result<T, BackendError>,
+    describe: fn(String) -> String,
+) -> Result<T, BackendError> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| BackendError::Failed(describe(panic_message(panic))))?
+}
+
 impl Rank {
+    fn execute(&mut self, command: RankCommand) -> Result<(), BackendError> {
+        if let Some(step) = command.launch {
+            self.launch(step)?;
+        }
+        if command.finish {
+            self.finish()?;
+        }
+        Ok(())
+    }
+
     fn launch(&mut self, step: Arc<Step>) -> Result<(), BackendError> {
         self.probe.mark_launch();
         self.probe.crash = self.setup.faults.iter().find_map(|fault| fault.crash(self.setup.rank, step.number()));

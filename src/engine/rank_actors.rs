@@ -1,19 +1,18 @@
 //! The supervisor's side of the ranks: starting one group of them, and stopping it.
 
-use std::error::Error;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
-use ractor::{ActorCell, ActorRef, SpawnErr};
-use tokio::sync::oneshot;
+use ractor::{ActorCell, ActorRef};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::config::EngineConfig;
 use super::error::EngineError;
 use super::executor::Executor;
-use super::rank::{Arguments, RankActor, RankChannels, RankCommand};
-use super::watchdog::Marks;
+use super::rank::{Arguments, RankActor, RankChannels, RankCommand, RankFailure};
+use super::watchdog::{CHECK_EVERY, Marks, Watchdog};
 use crate::Monitor;
 use crate::backend::{BackendError, BackendInfo, Progress, RankGroup};
 
@@ -21,73 +20,113 @@ use crate::backend::{BackendError, BackendInfo, Progress, RankGroup};
 pub(super) struct RankActors {
     group: Arc<dyn RankGroup>,
     actors: Vec<ActorRef<RankCommand>>,
+    /// Each rank's answer to being built, or `None` if it failed.
+    builds: JoinSet<(usize, Option<BackendInfo>)>,
+    progress: Vec<Arc<Progress>>,
+    /// In the order in which they happened. It closes when the last rank is gone.
+    failures: mpsc::UnboundedReceiver<RankFailure>,
     alive: Vec<oneshot::Receiver<()>>,
-    marks: Marks,
 }
 
 impl RankActors {
-    /// Builds all ranks at once, since they may wait for each other.
-    pub async fn start(
+    /// Starts to build all ranks at once, since they may wait for each other.
+    pub fn spawn(
         group: Arc<dyn RankGroup>,
         count: usize,
         config: &EngineConfig,
         monitor: &Monitor,
         supervisor: ActorCell,
-    ) -> Result<(Self, Executor, Vec<BackendInfo>), EngineError> {
-        let marks = Marks::new(&group, (0..count).map(|_| Arc::new(Progress::default())).collect());
+    ) -> Result<(Self, Executor), EngineError> {
+        let (failure_sender, failures) = mpsc::unbounded_channel();
+        let mut ranks = Self {
+            group,
+            actors: Vec::new(),
+            builds: JoinSet::new(),
+            progress: Vec::new(),
+            failures,
+            alive: Vec::new(),
+        };
         let commands_sent = Arc::default();
-        let mut ranks = Self { group, actors: Vec::new(), alive: Vec::new(), marks: marks.clone() };
-        let mut starts = JoinSet::new();
         let mut replies = Vec::new();
-        let mut reports = Vec::new();
         for rank in 0..count {
             let (reply_sender, reply) = crossbeam_channel::bounded(1);
             let (_alive, gone) = oneshot::channel();
-            let (built, report) = oneshot::channel();
-            let arguments = Arguments {
-                group: Arc::clone(&ranks.group),
-                setup: config.rank_setup(rank, count),
-                built,
-                progress: marks.progress(rank),
-                poll_window: config.poll_window,
-                channels: RankChannels {
-                    replies: reply_sender,
-                    recorder: monitor.rank(rank),
-                    commands_sent: Arc::clone(&commands_sent),
-                    _alive,
-                },
+            let (built, info) = oneshot::channel();
+            let setup = config.rank_setup(rank, count);
+            ranks.progress.push(Arc::clone(&setup.progress));
+            let channels = RankChannels {
+                replies: reply_sender,
+                failures: failure_sender.clone(),
+                recorder: monitor.rank(rank),
+                commands_sent: Arc::clone(&commands_sent),
+                _alive,
             };
-            let (actor, start) =
+            let group = Arc::clone(&ranks.group);
+            let arguments = Arguments { group, setup, built, poll_window: config.poll_window, channels };
+            let (actor, _) =
                 RankActor::spawn_linked_instant(None, arguments, supervisor.clone(), ThreadLocalActorSpawner::new())
-                    .map_err(load_error)?;
-            starts.spawn(start);
+                    .map_err(|cause| EngineError::Internal(cause.to_string()))?;
             ranks.actors.push(actor);
+            ranks.builds.spawn(async move { (rank, info.await.ok()) });
             ranks.alive.push(gone);
             replies.push(reply);
-            reports.push(report);
         }
-        // The first failure is the cause. Returning drops the ranks, which releases the other ranks.
-        while let Some(started) = starts.join_next().await {
-            started.flatten().map_err(|cause| EngineError::Internal(cause.to_string()))?.map_err(load_error)?;
-        }
-        let infos = reports.iter_mut().map(|report| report.try_recv().expect("a rank that started has reported"));
-        let executor = Executor::new(ranks.actors.clone(), replies, commands_sent, marks);
-        Ok((ranks, executor, infos.collect()))
+        let executor = Executor::new(ranks.actors.clone(), replies, commands_sent, ranks.marks());
+        Ok((ranks, executor))
     }
 
-    pub fn rank_of(&self, actor: &ActorCell) -> Option<usize> {
-        self.actors.iter().position(|rank| rank.get_id() == actor.get_id())
+    /// What each rank says of itself, once all are built. It is an error if those that are still
+    /// being built make no progress for `stall_limit`.
+    pub async fn built(&mut self, stall_limit: Duration, timeout: Duration) -> Result<Vec<BackendInfo>, EngineError> {
+        let mut infos = vec![None; self.progress.len()];
+        let mut watchdog = Watchdog::new(stall_limit, Instant::now());
+        while !self.builds.is_empty() {
+            match tokio::time::timeout(CHECK_EVERY, self.builds.join_next()).await {
+                Ok(Some(Ok((rank, Some(info))))) => infos[rank] = Some(info),
+                Ok(_) => return Err(EngineError::Load(self.first_failure(timeout).await?.cause.to_string())),
+                Err(_) => {
+                    let marks = self.progress.iter().map(|progress| progress.read()).enumerate();
+                    let unfinished = marks.filter(|&(rank, _)| infos[rank].is_none()).collect();
+                    if let Some((rank, _)) = watchdog.stuck_rank(unfinished, Instant::now()) {
+                        return Err(EngineError::Load(format!("rank {rank} made no progress for {stall_limit:.1?}")));
+                    }
+                }
+            }
+        }
+        Ok(infos.into_iter().flatten().collect())
+    }
+
+    pub fn contains(&self, actor: &ActorCell) -> bool {
+        self.actors.iter().any(|rank| rank.get_id() == actor.get_id())
+    }
+
+    /// Why the group failed, now that one of its ranks has. A rank that was only released from a
+    /// collective may report before the one that caused it, which is waited for up to `timeout`.
+    pub async fn first_failure(&mut self, timeout: Duration) -> Result<RankFailure, EngineError> {
+        self.abort();
+        let mut released = None;
+        while let Ok(Some(failure)) = tokio::time::timeout(timeout, self.failures.recv()).await {
+            if !matches!(failure.cause, BackendError::Aborted) {
+                return Ok(failure);
+            }
+            released.get_or_insert(failure);
+        }
+        released.ok_or_else(|| EngineError::Internal("a rank ended without saying why".to_owned()))
     }
 
     /// Stops the ranks and waits until their backends are gone, so that new ones have the memory.
-    pub async fn stop(mut self, timeout: Duration) -> Result<(), EngineError> {
+    pub async fn stop(&mut self, timeout: Duration) -> Result<(), EngineError> {
         self.abort();
-        for (rank, gone) in self.alive.iter_mut().enumerate() {
+        for (rank, gone) in std::mem::take(&mut self.alive).into_iter().enumerate() {
             if tokio::time::timeout(timeout, gone).await.is_err() {
-                return Err(EngineError::Hung { rank, activity: self.marks.read()[rank].activity });
+                return Err(EngineError::Hung { rank, activity: self.marks().read()[rank].activity });
             }
         }
         Ok(())
+    }
+
+    fn marks(&self) -> Marks {
+        Marks::new(&self.group, self.progress.clone())
     }
 
     fn abort(&mut self) {
@@ -101,17 +140,5 @@ impl RankActors {
 impl Drop for RankActors {
     fn drop(&mut self) {
         self.abort();
-    }
-}
-
-/// The backend's own words, without the layers that ractor wraps them in.
-fn load_error(error: SpawnErr) -> EngineError {
-    let mut cause: &(dyn Error + 'static) = &error;
-    while let Some(SpawnErr::StartupFailed(inner)) = cause.downcast_ref() {
-        cause = inner.as_ref();
-    }
-    match cause.downcast_ref::<BackendError>() {
-        Some(cause) => EngineError::Load(cause.to_string()),
-        None => EngineError::Load(format!("a rank panicked while it was being built: {cause}")),
     }
 }

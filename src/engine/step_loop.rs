@@ -14,14 +14,11 @@ use super::error::EngineError;
 use super::executor::Executor;
 use super::rank::RankCommand;
 use super::shared::Shared;
-use super::watchdog::Watchdog;
+use super::watchdog::{CHECK_EVERY, Watchdog};
 use crate::backend::Sampled;
 use crate::monitor::{Load, StepRecorder};
 use crate::scheduler::{Limits, Scheduler};
 use crate::timing::{StepReport, nanos};
-
-/// How often a long step is interrupted to read the mailbox and the ranks' marks.
-const CHECK_EVERY: Duration = Duration::from_millis(25);
 
 /// A step that the ranks have been sent and have not all replied to.
 struct LaunchedStep {
@@ -148,6 +145,7 @@ impl StepLoop {
         self.recorder.set_running(Some(self.last_end.map_or(oldest.report.started, |last| last.applied)));
     }
 
+    /// Returns early from a long step, so that the mailbox and the ranks' marks are read.
     fn await_replies(&mut self) -> Result<(), EngineError> {
         let Some(executor) = &mut self.executor else { return Ok(()) };
         let Some(watchdog) = &mut self.watchdog else { return Ok(()) };

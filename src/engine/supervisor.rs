@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
+use tokio::sync::oneshot;
 
 use super::aggregator::{self, AggregatorActor};
 use super::command::Command;
@@ -23,8 +24,12 @@ const RESTART_WINDOW: Duration = Duration::from_secs(600);
 /// How long a shutdown waits for ranks to finish their step and free their memory.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A rebuild may make no progress for this many times the first load, plus the step timeout. It is
+/// the same work, but a backend need not report on it, and the files may have left the page cache.
+const REBUILD_SLACK: u32 = 3;
+
 /// Runs the actors until the engine ends.
-pub(super) async fn supervise(factory: Box<dyn BackendFactory>, shared: Arc<Shared>) {
+pub(super) async fn supervise(factory: Arc<dyn BackendFactory>, shared: Arc<Shared>) {
     let (supervisor, mut exit) =
         match Actor::spawn(None, SupervisorActor { factory, shared: Arc::clone(&shared) }, ()).await {
             Ok(started) => started,
@@ -43,7 +48,7 @@ pub(super) async fn supervise(factory: Box<dyn BackendFactory>, shared: Arc<Shar
 struct Start;
 
 struct SupervisorActor {
-    factory: Box<dyn BackendFactory>,
+    factory: Arc<dyn BackendFactory>,
     shared: Arc<Shared>,
 }
 
@@ -52,6 +57,8 @@ struct Children {
     ranks: Option<RankActors>,
     aggregator: Option<ActorId>,
     restarts: VecDeque<Instant>,
+    /// How long the first load took.
+    load_time: Duration,
 }
 
 impl Actor for SupervisorActor {
@@ -71,7 +78,11 @@ impl Actor for SupervisorActor {
     ) -> Result<(), ActorProcessingErr> {
         self.attempt(async {
             self.start_aggregator(myself.get_cell(), children).await?;
-            self.start_ranks(myself.get_cell(), children).await
+            let started = Instant::now();
+            // Nothing says yet how long a load takes, and no request is waiting for it.
+            self.start_ranks(myself.get_cell(), children, Duration::MAX).await?;
+            children.load_time = started.elapsed();
+            Ok(())
         })
         .await;
         Ok(())
@@ -91,7 +102,7 @@ impl Actor for SupervisorActor {
 
     async fn post_stop(&self, _: ActorRef<Start>, children: &mut Children) -> Result<(), ActorProcessingErr> {
         // A hung rank's thread is left behind: nothing can interrupt it.
-        if let Some(ranks) = children.ranks.take()
+        if let Some(mut ranks) = children.ranks.take()
             && self.shared.status.health() == Health::Stopped
         {
             let _ = ranks.stop(EXIT_TIMEOUT).await;
@@ -125,26 +136,21 @@ impl SupervisorActor {
             let error = cause.downcast().map_or_else(|cause| EngineError::Internal(cause.to_string()), |error| *error);
             tracing::error!("{error}");
             Err(error)
-        } else if let Some(rank) = children.ranks.as_ref().and_then(|ranks| ranks.rank_of(&child)) {
-            self.restart_ranks(myself, children, rank, cause).await
+        } else if children.ranks.as_ref().is_some_and(|ranks| ranks.contains(&child)) {
+            self.restart_ranks(myself, children).await
         } else {
             // A peer of a rank whose failure has been dealt with.
             Ok(())
         }
     }
 
-    async fn restart_ranks(
-        &self,
-        myself: ActorCell,
-        children: &mut Children,
-        rank: usize,
-        cause: ActorProcessingErr,
-    ) -> Result<(), EngineError> {
+    async fn restart_ranks(&self, myself: ActorCell, children: &mut Children) -> Result<(), EngineError> {
         let config = &self.shared.config;
-        let failure = format!("rank {rank} failed: {cause}");
+        let failed = children.ranks.as_mut().expect("one of them has failed");
+        let failure = failed.first_failure(config.step_timeout).await?;
         tracing::error!("{failure}");
-        if let Some(BackendError::Fatal(_)) = cause.downcast_ref() {
-            return Err(EngineError::Ranks(failure));
+        if let BackendError::Fatal(_) = failure.cause {
+            return Err(EngineError::Ranks(failure.to_string()));
         }
         children.restarts.retain(|restart| restart.elapsed() < RESTART_WINDOW);
         if children.restarts.len() >= config.max_restarts {
@@ -156,11 +162,15 @@ impl SupervisorActor {
         children.restarts.push_back(Instant::now());
         self.shared.status.advance(Health::Restarting);
         self.shared.monitor.count_restart();
-        if let Some(ranks) = children.ranks.take() {
-            ranks.stop(config.step_timeout).await?;
-        }
-        let rebuilt = self.start_ranks(myself, children).await;
-        rebuilt.map_err(|error| EngineError::Ranks(format!("{failure}; rebuilding failed too: {error}")))?;
+        failed.stop(config.step_timeout).await?;
+
+        let stall_limit = config.step_timeout.saturating_add(children.load_time * REBUILD_SLACK);
+        let old_ranks = children.ranks.take();
+        let rebuild = async {
+            off_thread("freeing the old ranks", stall_limit, move || drop(old_ranks)).await?;
+            self.start_ranks(myself, children, stall_limit).await
+        };
+        rebuild.await.map_err(|error| EngineError::Ranks(format!("{failure}; rebuilding failed too: {error}")))?;
         tracing::info!("the ranks were rebuilt, and requests resume");
         Ok(())
     }
@@ -175,16 +185,23 @@ impl SupervisorActor {
         Ok(())
     }
 
-    async fn start_ranks(&self, myself: ActorCell, children: &mut Children) -> Result<(), EngineError> {
+    async fn start_ranks(
+        &self,
+        myself: ActorCell,
+        children: &mut Children,
+        stall_limit: Duration,
+    ) -> Result<(), EngineError> {
         let Shared { monitor, loaded, status, .. } = &*self.shared;
         // Requests were accepted against the first pool, so a rebuilt one must be as large.
         let promised = loaded.get().map(|loaded| loaded.info.kv_tokens);
         let mut config = self.shared.config.clone();
         config.kv_tokens = config.kv_tokens.or(promised);
 
-        let group = self.factory.group().map_err(|error| EngineError::Load(error.to_string()))?;
-        let (ranks, executor, infos) =
-            RankActors::start(group, self.factory.ranks(), &config, monitor, myself.clone()).await?;
+        let factory = Arc::clone(&self.factory);
+        let group = off_thread("connecting the ranks", stall_limit, move || factory.group()).await?;
+        let group = group.map_err(|error| EngineError::Load(error.to_string()))?;
+        let (mut ranks, executor) = RankActors::spawn(group, self.factory.ranks(), &config, monitor, myself.clone())?;
+        let infos = ranks.built(stall_limit, config.step_timeout).await?;
         children.ranks = Some(ranks);
         let info = EngineInfo::new(infos, &config)?;
         if promised.is_some_and(|promised| info.kv_tokens < promised) {
@@ -208,6 +225,22 @@ impl SupervisorActor {
         loaded.get_or_init(|| Loaded { info, step_loop });
         status.advance(Health::Ready);
         Ok(())
+    }
+}
+
+/// Runs backend code that may block for ever on a thread of its own, so that the supervisor can
+/// give up on it.
+async fn off_thread<T: Send + 'static>(
+    what: &str,
+    timeout: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, EngineError> {
+    let (sender, result) = oneshot::channel();
+    let thread = std::thread::Builder::new().spawn(move || drop(sender.send(work())));
+    thread.map_err(|cause| EngineError::Internal(format!("cannot start a thread: {cause}")))?;
+    match tokio::time::timeout(timeout, result).await {
+        Ok(result) => result.map_err(|_| EngineError::Load(format!("{what} panicked"))),
+        Err(_) => Err(EngineError::Load(format!("{what} made no progress for {timeout:.1?}"))),
     }
 }
 

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 use crate::backend::{Mark, Progress, RankGroup};
 use crate::timing::Activity;
 
+/// How often ranks that keep us waiting are checked on.
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(25);
+
 /// A longer gap between checks means that the whole process was paused, ranks included.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 
@@ -20,10 +23,6 @@ pub(super) struct Marks {
 impl Marks {
     pub fn new(group: &Arc<dyn RankGroup>, hosts: Vec<Arc<Progress>>) -> Self {
         Self { group: Arc::downgrade(group), hosts }
-    }
-
-    pub fn progress(&self, rank: usize) -> Arc<Progress> {
-        Arc::clone(&self.hosts[rank])
     }
 
     /// A device's mark where there is one. An idle device waits for its host thread.
