@@ -111,3 +111,19 @@ pub(crate) fn group_equal_prompts(sequences: &mut [Sequence]) {
         equals.iter_mut().for_each(|sequence| sequence.group = Some(first));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn penalties_see_each_token_once_with_how_often_it_was_generated() {
+        let penalised = Sampling { presence_penalty: 1.0, ..Sampling::default() };
+        for (sampling, expected) in [(penalised, vec![(3, 0), (4, 2), (5, 1)]), (Sampling::default(), vec![])] {
+            let mut sequence = Sequence::new(0, vec![5, 3, 5], 10, sampling);
+            assert_eq!([4, 5, 4].map(|token| sequence.push(token)), [None; 3]);
+            let seen: Vec<_> = sequence.sample(6).seen.iter().map(|seen| (seen.token, seen.generated)).collect();
+            assert_eq!(seen, expected);
+        }
+    }
+}

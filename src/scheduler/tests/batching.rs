@@ -1,7 +1,8 @@
 //! Who gets a row, who waits and who is preempted.
 
-use super::simulation::{HYBRID, Simulation, prompt};
-use crate::backend::Memory;
+use super::simulation::{HYBRID, PAGED, Simulation, VOCAB, prompt};
+use crate::backend::{Memory, Sampled};
+use crate::scheduler::Event;
 use crate::timing::StepKind;
 
 #[test]
@@ -25,6 +26,7 @@ fn the_least_favoured_is_preempted_when_pages_run_out() {
     simulation.steps(60);
     assert_eq!([unfavoured, favoured].map(|id| simulation.outcomes[&id].output.len()), [32, 60]);
     assert_eq!(simulation.scheduler.take_preemptions(), 1);
+    assert_eq!(simulation.scheduler.take_preemptions(), 0);
 }
 
 #[test]
@@ -37,4 +39,83 @@ fn cancelling_frees_everything_without_another_step() {
     assert_eq!(scheduler.waiting(), 0);
     assert_eq!(scheduler.page_usage(), 0.0);
     assert_eq!(scheduler.slot_usage(), 0.0);
+}
+
+#[test]
+fn a_step_is_a_prefill_a_decode_or_both() {
+    let mut simulation = Simulation::new(PAGED, 4, 64);
+    simulation.submit(&[1, 2], 9, |_| ());
+    assert_eq!(simulation.step().unwrap().1, StepKind::Prefill);
+    assert_eq!(simulation.step().unwrap().1, StepKind::Decode);
+    simulation.submit(&[3], 9, |_| ());
+    assert_eq!(simulation.step().unwrap().1, StepKind::Mixed);
+}
+
+#[test]
+fn each_prompt_takes_half_of_what_is_left_and_the_first_gets_the_rest() {
+    let first_step = |lengths: &[usize]| {
+        let mut simulation = Simulation::new(PAGED, 8, 128);
+        for (&len, family) in lengths.iter().zip(0..) {
+            simulation.submit(&prompt(0, family, len), 1, |_| ());
+        }
+        simulation.row_lengths()
+    };
+    assert_eq!(first_step(&[300]), [128]);
+    assert_eq!(first_step(&[300, 300]), [96, 32]);
+    assert_eq!(first_step(&[70, 300]), [70, 58]);
+    assert_eq!(first_step(&[300; 5]), [64, 32, 16, 16]);
+}
+
+#[test]
+fn a_request_is_admitted_only_if_each_running_one_keeps_a_page_to_grow_into() {
+    for (pages, rows) in [(5, 2), (6, 3)] {
+        let mut simulation = Simulation::new(Memory::Paged { pages }, 4, 200);
+        for (family, len) in [(0, 1), (1, 1), (2, 32)] {
+            simulation.submit(&prompt(0, family, len), 9, |_| ());
+        }
+        assert_eq!(simulation.row_lengths().len(), rows, "{pages} pages");
+    }
+}
+
+#[test]
+fn pages_that_a_running_request_holds_cost_another_nothing() {
+    let mut simulation = Simulation::new(Memory::Paged { pages: 7 }, 2, 200);
+    simulation.submit(&prompt(64, 0, 1), 9, |_| ());
+    simulation.step();
+    simulation.submit(&prompt(64, 1, 1), 9, |_| ());
+    assert_eq!(simulation.row_lengths(), [1, 1]);
+}
+
+#[test]
+fn the_gauges_count_what_requests_hold_and_not_what_is_only_cached() {
+    let mut simulation = Simulation::new(Memory::Paged { pages: 20 }, 4, 200);
+    simulation.cached_tokens(&prompt(0, 0, 64));
+    for (family, len) in [(1, 40), (2, 20)] {
+        simulation.submit(&prompt(0, family, len), 9, |_| ());
+    }
+    simulation.step();
+    assert_eq!(simulation.scheduler.running(), 2);
+    assert_eq!(simulation.scheduler.page_usage(), 0.25);
+    assert_eq!(simulation.scheduler.slot_usage(), 0.5);
+}
+
+#[test]
+fn no_row_is_planned_ahead_for_a_token_past_the_limit() {
+    let mut simulation = Simulation::new(PAGED, 4, 64);
+    simulation.depth = 2;
+    simulation.submit(&[1, 2, 3], 5, |_| ());
+    simulation.finish();
+    assert_eq!(simulation.tokens_read, 3 + 4);
+}
+
+#[test]
+fn a_token_outside_the_vocabulary_ends_its_request_alone() {
+    let mut simulation = Simulation::new(PAGED, 4, 64);
+    let [bad, good] = [1, 2].map(|token| simulation.submit(&[token], 9, |_| ()));
+    let scheduler = &mut simulation.scheduler;
+    scheduler.plan().unwrap();
+    scheduler.take_events();
+    scheduler.apply(vec![Sampled::new(VOCAB), Sampled::new(VOCAB - 1)]);
+    assert_eq!(scheduler.take_events(), [(bad, Event::NotFinite), (good, Event::Token(Sampled::new(VOCAB - 1), None))]);
+    assert_eq!(scheduler.running(), 1);
 }

@@ -43,6 +43,7 @@ pub struct Simulation {
     pub scheduler: Scheduler,
     /// The inputs of all steps so far.
     pub tokens_read: usize,
+    steps_planned: u64,
     kv: HashMap<(u32, usize), u32>,
     slots: HashMap<u32, Vec<u32>>,
     last_results: Vec<Sampled>,
@@ -57,6 +58,7 @@ impl Simulation {
             limits,
             depth: 1,
             tokens_read: 0,
+            steps_planned: 0,
             scheduler: Scheduler::new(limits),
             kv: HashMap::new(),
             slots: HashMap::new(),
@@ -96,6 +98,11 @@ impl Simulation {
         ids
     }
 
+    /// Runs a step, and gives the number of inputs in each of its rows.
+    pub fn row_lengths(&mut self) -> Vec<usize> {
+        self.step().unwrap().0.rows().iter().map(|row| row.tokens.len()).collect()
+    }
+
     pub fn steps(&mut self, count: usize) {
         (0..count).for_each(|_| drop(self.step()));
     }
@@ -111,6 +118,7 @@ impl Simulation {
         let planned = self.scheduler.plan();
         if let Some((step, _)) = &planned {
             self.check_step(step);
+            self.steps_planned += 1;
             self.tokens_read += step.tokens().len();
             self.last_results = step.rows().iter().filter_map(|row| self.run_row(step, row)).collect();
             self.unapplied.push_back(self.last_results.clone());
@@ -170,6 +178,7 @@ impl Simulation {
     /// The promise of [`Step`]: nothing that one row writes is read or written by another.
     fn check_step(&self, step: &Step) {
         assert!(step.tokens().len() <= self.limits.step_tokens && step.rows().len() <= self.limits.max_batch);
+        assert_eq!(step.number(), self.steps_planned);
         let mut touched = Vec::new();
         for (index, row) in step.rows().iter().enumerate() {
             let pages = step.pages(row).iter().enumerate();
