@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::tensor::Tensor;
 use super::{LayerKind, MatrixSource, Model, ModelError, Shard};
-use crate::backend::BackendError;
+use crate::backend::{BackendError, RankSetup};
 
 /// Where a device keeps weights.
 pub(crate) trait Store {
@@ -63,14 +63,18 @@ pub(crate) struct DeltaNet<S: Store> {
 }
 
 impl<S: Store> Weights<S> {
-    pub fn load(model: &Model, shard: &Shard, store: &mut S) -> Result<Self, BackendError> {
+    pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
         let prefix = model.checkpoint.prefix();
         let mut loader = Loader { model, shard, store };
         // The largest tensors come first: while one is copied it is in memory twice.
         let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"))?;
         let head = (!config.tied).then(|| loader.vocabulary("lm_head")).transpose()?;
-        let layers = (0..config.layers.len()).map(|layer| loader.layer(prefix, layer)).collect::<Result<_, _>>()?;
+        let mut layers = Vec::new();
+        for layer in 0..config.layers.len() {
+            setup.report_progress();
+            layers.push(loader.layer(prefix, layer)?);
+        }
         let final_norm = loader.norm(&format!("{prefix}norm"), config.hidden, config.norm_offset)?;
         Ok(Self { embedding, layers, final_norm, head })
     }

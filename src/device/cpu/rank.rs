@@ -63,7 +63,7 @@ impl<S: Simd, E: Entry> CpuRank<S, E> {
 
         let space = Workspace::<S, E>::new(simd, &shard, setup, KvPool::new(config, pages)?, slots, seat)?;
         let mut store = Packed::new::<S>(config, threads)?;
-        let weights = Weights::load(model, &shard, &mut store)?;
+        let weights = Weights::load(model, &shard, &mut store, setup)?;
         let weight_bytes = store.stored_bytes(config.step_weight_bytes()) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(size_of::<E>()) };
         let info = BackendInfo { memory, device, traffic, ..BackendInfo::new(shard.total_vocab, config.max_context) };

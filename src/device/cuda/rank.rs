@@ -66,7 +66,7 @@ impl Rank {
         let resident = Resident {
             kernels: Kernels::load(gpu, &shard, options.kernel_cache.as_deref())?,
             blas: Blas::new(gpu)?,
-            weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, &config))?,
+            weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, &config), setup)?,
             work: Workspace::new(gpu, &shard, &limits)?,
             setup: setup.clone(),
             shard,
