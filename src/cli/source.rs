@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use stepwatch::hub::{DEFAULT_REVISION, Repo};
 use stepwatch::text::Tokenizer;
-use stepwatch::{Model, ModelError, hub};
+use stepwatch::{Model, ModelError};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -14,6 +15,10 @@ pub struct Source {
     /// A folder with config.json and safetensors files, or a Hugging Face id such as Qwen/Qwen3.5-0.8B
     #[arg(long, env = "STEPWATCH_MODEL", value_name = "ID|DIR", value_parser = NonEmptyStringValueParser::new())]
     pub model: String,
+
+    /// The branch, tag or commit of a Hugging Face id [default: main]
+    #[arg(long, env = "STEPWATCH_REVISION", value_name = "REV", value_parser = NonEmptyStringValueParser::new())]
+    revision: Option<String>,
 
     /// Make the weights up, to measure a shape; only config.json is needed
     #[arg(long, env = "STEPWATCH_RANDOM_WEIGHTS", value_parser = BoolishValueParser::new())]
@@ -25,6 +30,9 @@ impl Source {
     pub fn folder(&self, ranks: usize) -> Result<PathBuf> {
         let path = Path::new(&self.model);
         if path.is_dir() {
+            if self.revision.is_some() {
+                bail!("{}: this is a folder, and --revision is for a Hugging Face id", self.model);
+            }
             Model::check_config(path, ranks)?;
             return Ok(path.to_owned());
         }
@@ -32,7 +40,8 @@ impl Source {
             bail!("{}: this is a file; give the folder that holds config.json and the safetensors files", self.model);
         }
         let id = self.model.trim().trim_start_matches("https://huggingface.co/").trim_end_matches('/');
-        Ok(if self.random_weights { hub::fetch_without_weights(id)? } else { hub::fetch(id, ranks)? })
+        let repo = Repo::new(id, self.revision.as_deref().unwrap_or(DEFAULT_REVISION))?;
+        Ok(if self.random_weights { repo.fetch_without_weights()? } else { repo.fetch(ranks)? })
     }
 
     pub fn model(&self, folder: &Path) -> Result<Model, ModelError> {

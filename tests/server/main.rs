@@ -9,6 +9,7 @@ mod faults;
 mod folders;
 mod hub;
 mod load;
+mod mock_hub;
 mod monitor_routes;
 mod process;
 mod refusals;

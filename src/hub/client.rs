@@ -1,0 +1,259 @@
+//! The Hub's `resolve` route: what a file is, and its bytes.
+
+use std::time::{Duration, SystemTime};
+
+use hyper_util::client::proxy::matcher::Matcher;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, BodyReader, Proxy};
+
+use super::cache::is_file_name;
+use super::failure::Failure;
+use super::settings::{self, Settings};
+
+const MAX_REDIRECTS: usize = 10;
+const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
+
+/// What the Hub says of a file.
+pub(super) struct Metadata {
+    pub commit: Option<String>,
+    pub etag: String,
+    pub size: Option<u64>,
+    pub checksum: Option<Checksum>,
+}
+
+/// What kind of digest an ETag is.
+#[derive(Clone, Copy)]
+pub(super) enum Checksum {
+    Sha256,
+    GitBlob,
+}
+
+/// A file's bytes from `start` on.
+pub(super) struct Content {
+    pub start: u64,
+    /// Of the whole file.
+    pub size: Option<u64>,
+    pub bytes: BodyReader<'static>,
+}
+
+pub(super) struct Client {
+    agent: Agent,
+    proxies: Matcher,
+    id: String,
+    endpoint: Uri,
+    authorization: Option<HeaderValue>,
+    metadata_timeout: Duration,
+    download_timeout: Duration,
+}
+
+impl Client {
+    pub fn new(id: &str, settings: &Settings) -> Self {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
+        let cryptography = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(cryptography.into());
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("stepwatch/", env!("CARGO_PKG_VERSION")))
+            .accept_encoding("identity")
+            .http_status_as_error(false)
+            .max_redirects(0);
+        Self {
+            agent: config.build().into(),
+            proxies: Matcher::from_env(),
+            id: id.to_owned(),
+            endpoint: settings.endpoint.clone(),
+            authorization: settings.authorization.clone(),
+            metadata_timeout: settings.metadata_timeout,
+            download_timeout: settings.download_timeout,
+        }
+    }
+
+    pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata, Failure> {
+        let response = self.follow(Method::HEAD, revision, name, 0)?;
+        let linked_etag = header(&response, "x-linked-etag");
+        let etag = linked_etag.or(header(&response, "etag")).unwrap_or_default();
+        let etag = etag.trim_start_matches("W/").trim_matches('"');
+        let commit = header(&response, "x-repo-commit");
+        if !is_file_name(etag) || !commit.is_none_or(is_file_name) {
+            return Err(Failure::NotAHub("its ETag or commit is missing or malformed"));
+        }
+        let is_hex = etag.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let checksum = match etag.len() {
+            64 if is_hex => Some(Checksum::Sha256),
+            // Only the Hub's own header promises Git's digest: mirrors have other ETags of this length.
+            40 if is_hex && linked_etag.is_some() => Some(Checksum::GitBlob),
+            _ => None,
+        };
+        // A redirect's own length is that of its message.
+        let own_length = number(&response, "content-length").filter(|_| response.status().is_success());
+        let size = number(&response, "x-linked-size").or(own_length.filter(|&length| length > 0));
+        Ok(Metadata { commit: commit.map(str::to_owned), etag: etag.to_owned(), size, checksum })
+    }
+
+    /// Asks for the bytes from `start` on, though a server may send them all. Each call begins at
+    /// the Hub, because the signed links that it hands out expire.
+    pub fn content(&self, commit: &str, name: &str, start: u64) -> Result<Content, Failure> {
+        let response = match self.follow(Method::GET, commit, name, start) {
+            Err(Failure::Status { status: StatusCode::RANGE_NOT_SATISFIABLE, .. }) if start > 0 => {
+                return self.content(commit, name, 0);
+            }
+            response => response?,
+        };
+        let (sent_start, size) = match response.status() {
+            StatusCode::PARTIAL_CONTENT => header(&response, "content-range")
+                .and_then(parse_content_range)
+                .filter(|&(sent_start, _)| sent_start <= start)
+                .ok_or(Failure::NotAHub("it holds another range than the one asked for"))?,
+            _ => (0, number(&response, "content-length")),
+        };
+        Ok(Content { start: sent_start, size, bytes: response.into_body().into_reader() })
+    }
+
+    /// Follows redirects itself, since ureq would pass over the metadata that they carry, and would
+    /// send the token to another port.
+    fn follow(&self, method: Method, revision: &str, name: &str, start: u64) -> Result<Response<Body>, Failure> {
+        let mut url = self.url(revision, name)?;
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.send(&method, &url, start)?;
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            let Some(location) = header(&response, "location").filter(|_| response.status().is_redirection()) else {
+                return Err(refusal(&response));
+            };
+            let next = resolve(&url, location).ok_or(Failure::NotAHub("it redirects to a malformed URL"))?;
+            let leads_to_storage = header(&response, "x-linked-etag").is_some()
+                || (header(&response, "x-repo-commit").is_some() && origin(&next) != origin(&url));
+            if method == Method::HEAD && leads_to_storage {
+                return Ok(response);
+            }
+            url = next;
+        }
+        Err(Failure::NotAHub("it redirects in a circle"))
+    }
+
+    fn url(&self, revision: &str, name: &str) -> Result<Uri, Failure> {
+        let endpoint = self.endpoint.to_string();
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_SEGMENT);
+        let name = utf8_percent_encode(name, ESCAPED_IN_PATH);
+        let url = format!("{}/{}/resolve/{revision}/{name}", endpoint.trim_end_matches('/'), self.id);
+        url.parse().map_err(|_| Failure::NoSuchFile)
+    }
+
+    fn send(&self, method: &Method, url: &Uri, start: u64) -> Result<Response<Body>, Failure> {
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some(authorization) = self.authorization.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
+            request = request.header("authorization", authorization);
+        }
+        if start > 0 {
+            request = request.header("range", format!("bytes={start}-"));
+        }
+        let request = request.body(()).expect("its parts are valid");
+        let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
+        let request = self
+            .agent
+            .configure_request(request)
+            .proxy(self.proxy(url).map_err(unreachable)?)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_write(timeout)
+            .timeout_per_read(timeout);
+        self.agent.run(request.build()).map_err(unreachable)
+    }
+
+    /// ureq's own choice ignores the URL's scheme, and subdomains and address ranges in `NO_PROXY`.
+    fn proxy(&self, url: &Uri) -> Result<Option<Proxy>, ureq::Error> {
+        let names = match url.scheme_str() {
+            Some("https") => ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"],
+            _ => ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"],
+        };
+        self.proxies.intercept(url).and(settings::text(&names)).map(|proxy| Proxy::new(&proxy)).transpose()
+    }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn number(response: &Response<Body>, name: &str) -> Option<u64> {
+    header(response, name)?.parse().ok()
+}
+
+/// The start and the total of `bytes 100-199/200`.
+fn parse_content_range(range: &str) -> Option<(u64, Option<u64>)> {
+    let (span, total) = range.strip_prefix("bytes ")?.split_once('/')?;
+    Some((span.split_once('-')?.0.parse().ok()?, total.parse().ok()))
+}
+
+fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
+    let default_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
+    (url.scheme_str(), url.host().map(str::to_lowercase), url.port_u16().unwrap_or(default_port))
+}
+
+fn resolve(base: &Uri, location: &str) -> Option<Uri> {
+    let scheme = base.scheme_str()?;
+    let authority = base.authority()?;
+    let url = if location.starts_with("https://") || location.starts_with("http://") {
+        location.to_owned()
+    } else if location.starts_with("//") {
+        format!("{scheme}:{location}")
+    } else if location.starts_with('/') {
+        format!("{scheme}://{authority}{location}")
+    } else {
+        format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/')?.0)
+    };
+    url.parse().ok()
+}
+
+fn unreachable(error: ureq::Error) -> Failure {
+    let tls_error = match &error {
+        ureq::Error::Rustls(cause) => Some(cause),
+        ureq::Error::Io(cause) => cause.get_ref().and_then(|inner| inner.downcast_ref()),
+        _ => None,
+    };
+    match tls_error {
+        // The second is how a system with no root certificates shows.
+        Some(cause @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => {
+            Failure::Untrusted(cause.to_string())
+        }
+        _ => Failure::Unreachable(error.into_io().to_string()),
+    }
+}
+
+fn refusal(response: &Response<Body>) -> Failure {
+    let status = response.status();
+    let message = header(response, "x-error-message");
+    match (header(response, "x-error-code"), status) {
+        (Some("GatedRepo"), _) => Failure::Gated,
+        (Some("RevisionNotFound"), _) => Failure::NoSuchRevision,
+        _ if message.is_some_and(|message| message.starts_with("Invalid credentials")) => Failure::BadToken,
+        (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED) => Failure::NoSuchRepo,
+        (_, StatusCode::NOT_FOUND) => Failure::NoSuchFile,
+        _ => {
+            let wait = requested_wait(response);
+            let reason = message.map(|message| format!(": {message}"));
+            let advice = wait.map(|wait| format!(" (it asks for a wait of {} s)", wait.as_secs()));
+            Failure::Status { status, detail: [reason, advice].into_iter().flatten().collect(), wait }
+        }
+    }
+}
+
+/// From `Retry-After`, or from the Hub's `RateLimit: "resolvers";r=0;t=55`, whose `t` is the time
+/// until more requests than `r` are allowed.
+fn requested_wait(response: &Response<Body>) -> Option<Duration> {
+    let until_date = || {
+        let date = httpdate::parse_http_date(header(response, "retry-after")?).ok()?;
+        date.duration_since(SystemTime::now()).ok()
+    };
+    let until_reset = || {
+        let fields: Vec<_> = header(response, "ratelimit")?.split(';').map(str::trim).collect();
+        let seconds = fields.iter().find_map(|field| field.strip_prefix("t=")?.parse().ok())?;
+        fields.contains(&"r=0").then(|| Duration::from_secs(seconds))
+    };
+    number(response, "retry-after").map(Duration::from_secs).or_else(until_date).or_else(until_reset)
+}
