@@ -1,65 +1,22 @@
-//! What the ranks of one model share.
+//! The ranks of one model, as the engine builds and aborts them.
 
 use std::sync::Arc;
 
-use super::driver::Gpu;
-use super::exchange::Exchange;
-use super::kernels::Kernels;
-use super::memory::Buffer;
-use super::nccl::Nccl;
+use super::clock::DeviceMark;
+use super::collectives::exchange::Exchange;
+use super::collectives::nccl::Nccl;
+use super::collectives::{Collectives, Rendezvous};
+use super::driver::{Gpu, Result};
+use super::options::CudaOptions;
 use super::rank::Rank;
-use super::rendezvous::Rendezvous;
-use super::stamps::{DeviceMark, Stamp};
-use super::{Cuda, Result};
+use super::shared::Shared;
+use crate::Model;
 use crate::backend::{Backend, Mark, RankGroup, RankSetup};
-
-/// One rank's call to a collective.
-pub struct Call<'a> {
-    pub rank: usize,
-    pub kernels: &'a Kernels,
-    /// To be recorded as the collective starts.
-    pub stamp: Stamp,
-    pub data: &'a Buffer<f32>,
-    /// Entries from each rank.
-    pub count: usize,
-}
-
-/// Operations that every rank enqueues on its stream, in the same order. Graphs can capture them.
-pub trait Collectives: Send + Sync {
-    /// Replaces the start of `data` with its sum over the ranks.
-    fn all_reduce(&self, call: Call) -> Result;
-
-    /// `data` has a part for each rank. Fills in the other ranks' parts.
-    fn all_gather(&self, call: Call) -> Result;
-
-    /// Fails if anything that `rank` has enqueued may have ended without the other ranks.
-    fn check(&self, rank: usize) -> Result;
-
-    /// Lets every collective end, now and later. Does not wait.
-    fn abort(&self);
-}
-
-pub struct Shared {
-    pub factory: Cuda,
-    /// `None` for a single rank.
-    pub collectives: Option<Box<dyn Collectives>>,
-    pub rendezvous: Rendezvous,
-    pub marks: Vec<DeviceMark>,
-    pub gpus: Vec<Gpu>,
-}
-
-impl Shared {
-    pub fn abort(&self) {
-        self.rendezvous.abort();
-        self.collectives.iter().for_each(|collectives| collectives.abort());
-    }
-}
 
 pub struct Group(Arc<Shared>);
 
 impl Group {
-    pub fn new(factory: &Cuda) -> Result<Self> {
-        let options = &factory.options;
+    pub fn new(model: &Model, options: &CudaOptions) -> Result<Self> {
         let gpus: Vec<Gpu> = options.devices.iter().map(|&device| Gpu::open(device)).collect::<Result<_>>()?;
         let collectives: Option<Box<dyn Collectives>> = match (gpus.len(), options.distinct_devices().len()) {
             (1, _) => None,
@@ -68,7 +25,14 @@ impl Group {
         };
         let marks = gpus.iter().map(DeviceMark::new).collect::<Result<_>>()?;
         let rendezvous = Rendezvous::new(gpus.len());
-        Ok(Self(Arc::new(Shared { factory: factory.clone(), collectives, rendezvous, marks, gpus })))
+        Ok(Self(Arc::new(Shared {
+            model: model.clone(),
+            options: options.clone(),
+            collectives,
+            rendezvous,
+            marks,
+            gpus,
+        })))
     }
 }
 
@@ -83,5 +47,37 @@ impl RankGroup for Group {
 
     fn mark(&self, rank: usize) -> Option<Mark> {
         self.0.marks.get(rank).map(DeviceMark::read)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::BackendError;
+    use crate::device::cuda::clock::Stamp;
+    use crate::device::cuda::collectives::Call;
+    use crate::device::cuda::driver::{self, Buffer, Pinned};
+    use crate::device::cuda::pass::Kernels;
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn gpu_a_lone_communicator_is_captured_replayed_and_aborted() {
+        driver::check_device(0).unwrap();
+        let gpu = Gpu::open(0).unwrap();
+        let shard = Model::random("tests/fixtures/llama").unwrap().config().shard(0, 1).unwrap();
+        let kernels = Kernels::load(&gpu, &shard, None).unwrap();
+        let (data, mut read) = (Buffer::holding(&gpu, &[1.0, 2.0], "").unwrap(), Pinned::new(&gpu, 2).unwrap());
+        let nccl = Nccl::new(std::slice::from_ref(&gpu)).unwrap();
+        let call = || Call { rank: 0, kernels: &kernels.collectives, stamp: Stamp::NONE, data: &data, count: 2 };
+
+        let (graph, ()) = gpu.capture(|| nccl.all_reduce(call()).and_then(|()| nccl.all_gather(call()))).unwrap();
+        graph.launch().unwrap();
+        // SAFETY: `read` is left alone until the stream is drained.
+        unsafe { data.start_read(0, &mut read) }.unwrap();
+        gpu.stream.synchronize().unwrap();
+        assert_eq!(*read, [1.0, 2.0]);
+        nccl.check(0).unwrap();
+        nccl.abort();
+        assert!(matches!(nccl.all_reduce(call()), Err(BackendError::Aborted)));
     }
 }

@@ -6,18 +6,14 @@ use std::sync::Arc;
 use cudarc::driver::CudaGraph;
 use half::bf16;
 
-use super::Result;
-use super::batch::{Limits, Packer, Shape, padded_sizes};
-use super::blas::Blas;
-use super::driver::Gpu;
-use super::flight::Flight;
-use super::group::Shared;
-use super::kernels::Kernels;
-use super::pass::Resident;
-use super::pools::{self, PoolSizes, Pools};
-use super::stamps::Stamp;
-use super::store::DeviceStore;
-use super::workspace::Workspace;
+use super::clock::Stamp;
+use super::driver::{Gpu, Result};
+use super::pass::blas::Blas;
+use super::pass::{
+    DeviceStore, Flight, Kernels, Limits, Packer, PoolSizes, Pools, Resident, Shape, Workspace, padded_sizes,
+    spare_bytes,
+};
+use super::shared::Shared;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
 use crate::model::Weights;
 use crate::timing::Activity;
@@ -57,7 +53,7 @@ impl Drop for Member {
 
 impl Rank {
     pub fn new(group: &Arc<Shared>, setup: &RankSetup) -> Result<Self> {
-        let (model, options, gpu) = (&group.factory.model, &group.factory.options, &group.gpus[setup.rank]);
+        let (model, options, gpu) = (&group.model, &group.options, &group.gpus[setup.rank]);
         gpu.context().bind_to_thread()?;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = shard.config.clone();
@@ -79,7 +75,7 @@ impl Rank {
         // Ranks on one card must all have allocated before any looks, and all look before any goes on.
         group.rendezvous.wait()?;
         let ranks_on_card = setup.ranks / options.distinct_devices().len();
-        let spare = group.rendezvous.least(pools::spare_bytes(gpu, options.memory_fraction)? / ranks_on_card)?;
+        let spare = group.rendezvous.least(spare_bytes(gpu, options.memory_fraction)? / ranks_on_card)?;
         let sizes = PoolSizes::within(spare, &config, setup)?;
         let pools = Pools::new(gpu, &config, sizes)?;
 

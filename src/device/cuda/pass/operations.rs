@@ -2,17 +2,17 @@
 
 use half::bf16;
 
-use super::Result;
 use super::batch::Shape;
 use super::blas::Blas;
-use super::group::{Call, Shared};
-use super::kernels::{Argument, BLOCK, Kernel, Kernels, STATE_COLUMNS, WARP, head_tile, part_stride, stride};
-use super::memory::{Buffer, Ptr};
+use super::kernels::{Kernels, STATE_COLUMNS, head_tile, part_stride, stride};
 use super::pools::Pools;
-use super::stamps::{Stamp, Stamps};
 use super::store::{DeviceStore, Matrix};
 use super::workspace::Workspace;
 use crate::backend::RankSetup;
+use crate::device::cuda::clock::{Stamp, Stamps};
+use crate::device::cuda::collectives::Call;
+use crate::device::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Ptr, Result, WARP};
+use crate::device::cuda::shared::Shared;
 use crate::model::{self, Attention, DeltaNet, Device, Shard, Weights};
 use crate::timing::{Activity, Phase, nanos};
 
@@ -81,7 +81,7 @@ impl Resident {
     }
 
     fn call<'a>(&'a self, stamp: Stamp, data: &'a Buffer<f32>, count: usize) -> Call<'a> {
-        Call { rank: self.shard.rank, kernels: &self.kernels, stamp, data, count }
+        Call { rank: self.shard.rank, kernels: &self.kernels.collectives, stamp, data, count }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use super::Result;
 use crate::backend::BackendError;
+use crate::device::cuda::driver::Result;
 
 pub struct Rendezvous {
     ranks: usize,

@@ -3,13 +3,10 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use super::Result;
-use super::driver::Gpu;
-use super::group::{Call, Collectives};
-use super::kernels::BLOCK;
-use super::memory::{Buffer, Pinned, Ptr};
-use super::stamps::Stamp;
+use super::call::{Call, Collectives};
 use crate::backend::BackendError;
+use crate::device::cuda::clock::Stamp;
+use crate::device::cuda::driver::{BLOCK, Buffer, Gpu, Pinned, Ptr, Result};
 use crate::timing::nanos;
 
 /// Entries that a rank posts at a time.

@@ -2,10 +2,8 @@
 
 use half::bf16;
 
-use super::Result;
-use super::driver::Gpu;
-use super::memory::{Buffer, Ptr, gib};
 use crate::backend::{BackendError, Memory, PAGE_TOKENS, RankSetup};
+use crate::device::cuda::driver::{Buffer, Gpu, Ptr, Result, gib};
 use crate::model::{Config, LayerKind};
 
 /// A small model would fill a large card with pages that only cost the scheduler memory.

@@ -11,8 +11,8 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUresult};
 use cudarc::driver::{DriverError, result};
 
-use super::Result;
-use super::driver::Gpu;
+use super::error::Result;
+use super::gpu::Gpu;
 use crate::backend::BackendError;
 
 /// An address that kernels can use.

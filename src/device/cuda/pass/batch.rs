@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Result;
 use crate::backend::{self, BackendError, Logprobs, PAGE_TOKENS, Row, Sampled, Sampling, Step};
+use crate::device::cuda::driver::Result;
 
 const NONE: u32 = u32::MAX;
 

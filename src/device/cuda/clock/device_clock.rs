@@ -5,12 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaStream;
 
-use super::driver::Gpu;
-use super::kernels::{self, Kernel};
-use super::memory::Pinned;
 use super::stamps::{self, Stamp};
-use super::{Result, compile};
 use crate::backend::BackendError;
+use crate::device::cuda::driver::{Gpu, Kernel, Pinned, Result, compile};
 use crate::timing::{Activity, Timeline};
 
 /// Times the work on a cudarc stream by the GPU's own clock, without making the host wait.
@@ -54,7 +51,7 @@ impl DeviceClock {
     /// A clock for `stream`. It compiles its kernel with NVRTC.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self, BackendError> {
         let gpu = Gpu { stream };
-        let module = compile::load(&gpu, &kernels::clock_source(), None)?;
+        let module = compile::load(&gpu, &stamps::clock_source(), None)?;
         Ok(Self {
             readings: Pinned::new(&gpu, Self::MAX_SPANS + 1)?,
             taken: Vec::with_capacity(Self::MAX_SPANS + 1),

@@ -9,10 +9,9 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use cudarc::driver::sys::CUstream;
 
-use super::Result;
-use super::driver::{self, Gpu};
-use super::group::{Call, Collectives};
+use super::call::{Call, Collectives};
 use crate::backend::BackendError;
+use crate::device::cuda::driver::{self, Gpu, Result};
 
 const SUCCESS: c_int = 0;
 const FLOAT32: c_int = 7;
@@ -148,36 +147,5 @@ impl Collectives for Nccl {
                 });
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Model;
-    use crate::device::cuda::kernels::Kernels;
-    use crate::device::cuda::memory::{Buffer, Pinned};
-    use crate::device::cuda::stamps::Stamp;
-
-    #[test]
-    #[ignore = "needs a GPU and NCCL"]
-    fn gpu_a_lone_communicator_is_captured_replayed_and_aborted() {
-        driver::check_device(0).unwrap();
-        let gpu = Gpu::open(0).unwrap();
-        let shard = Model::random("tests/fixtures/llama").unwrap().config().shard(0, 1).unwrap();
-        let kernels = Kernels::load(&gpu, &shard, None).unwrap();
-        let (data, mut read) = (Buffer::holding(&gpu, &[1.0, 2.0], "").unwrap(), Pinned::new(&gpu, 2).unwrap());
-        let nccl = Nccl::new(std::slice::from_ref(&gpu)).unwrap();
-        let call = || Call { rank: 0, kernels: &kernels, stamp: Stamp::NONE, data: &data, count: 2 };
-
-        let (graph, ()) = gpu.capture(|| nccl.all_reduce(call()).and_then(|()| nccl.all_gather(call()))).unwrap();
-        graph.launch().unwrap();
-        // SAFETY: `read` is left alone until the stream is drained.
-        unsafe { data.start_read(0, &mut read) }.unwrap();
-        gpu.stream.synchronize().unwrap();
-        assert_eq!(*read, [1.0, 2.0]);
-        nccl.check(0).unwrap();
-        nccl.abort();
-        assert!(matches!(nccl.all_reduce(call()), Err(BackendError::Aborted)));
     }
 }

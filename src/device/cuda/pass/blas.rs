@@ -6,11 +6,9 @@ use cudarc::cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t};
 use half::bf16;
 
-use super::Result;
-use super::driver::{self, Gpu};
-use super::memory::{Buffer, Ptr};
 use super::store::Matrix;
 use crate::backend::BackendError;
+use crate::device::cuda::driver::{self, Buffer, Gpu, Ptr, Result};
 
 /// What NVIDIA recommends for Hopper. With a workspace of ours, cuBLAS allocates nothing in a graph.
 const WORKSPACE_BYTES: usize = 32 << 20;

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use cudarc::driver::result;
 
-use super::Result;
-use super::driver::Gpu;
+use super::error::Result;
+use super::gpu::Gpu;
 use super::memory::Buffer;
 
 /// Many times any card's L2 cache.

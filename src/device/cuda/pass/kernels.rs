@@ -1,21 +1,14 @@
-//! The kernels' source, specialised for a rank's shape, and how one is launched.
+//! The kernels' source, specialised for a rank's shape.
 
-use std::ffi::c_void;
 use std::fmt::Write;
 use std::path::Path;
-use std::sync::Arc;
 
-use cudarc::driver::{CudaFunction, CudaModule, result};
-
-use super::driver::Gpu;
-use super::memory::Ptr;
-use super::stamps::Stamp;
-use super::{Result, compile, exchange};
 use crate::backend::{PAGE_TOKENS, Sampling};
+use crate::device::cuda::clock::clock_source;
+use crate::device::cuda::collectives::{CollectiveKernels, exchange};
+use crate::device::cuda::driver::{BLOCK, Gpu, Kernel, Result, WARP, compile, files};
 use crate::model::{AttentionShape, DeltaShape, LayerKind, Shard};
 
-pub const WARP: usize = 32;
-pub const BLOCK: usize = 128;
 /// Threads that share one token of the residual stream.
 const ROW_BLOCK: usize = 256;
 /// Threads that share one row of logits.
@@ -23,7 +16,6 @@ const SAMPLE_BLOCK: usize = 1024;
 /// Columns of recurrent state in a block. Every value head has a multiple of this.
 pub const STATE_COLUMNS: usize = 16;
 const STATE_BLOCK: usize = 4 * STATE_COLUMNS;
-const MAX_PARAMETERS: usize = 10;
 
 /// The length of a row of `len` entries, padded so that rows of bf16 start on 16 bytes.
 pub fn stride(len: usize) -> usize {
@@ -44,17 +36,6 @@ pub fn head_tile(shape: &AttentionShape) -> usize {
 /// The length of one head's result for one split of the context.
 pub fn partial_width(shape: &AttentionShape) -> usize {
     shape.head_dim + 2
-}
-
-macro_rules! files {
-    ($($name:literal),*) => {
-        concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../../../kernels/", $name))),*)
-    };
-}
-
-/// The clock alone, which needs no model.
-pub fn clock_source() -> String {
-    format!("constexpr unsigned WARP = {WARP};\n{}", files!("common.cuh", "clock.cu"))
 }
 
 fn model_source(shard: &Shard) -> String {
@@ -109,65 +90,30 @@ fn model_source(shard: &Shard) -> String {
         + files!("batch.cuh", "stream.cu", "linear.cu", "attention.cu", "delta.cu", "sampling.cu", "exchange.cu")
 }
 
-/// A value with the layout of a kernel's parameter.
-pub trait Argument {}
-
-impl Argument for u32 {}
-impl Argument for u64 {}
-impl Argument for Stamp {}
-impl<T> Argument for Ptr<T> {}
-
-/// A kernel and the stream that it runs on.
-#[derive(Debug)]
-pub struct Kernel {
-    function: CudaFunction,
-    threads: usize,
-    gpu: Gpu,
-}
-
-impl Kernel {
-    pub fn new(gpu: &Gpu, module: &Arc<CudaModule>, name: &str, threads: usize) -> Result<Self> {
-        Ok(Self { function: module.load_function(name)?, threads, gpu: gpu.clone() })
-    }
-
-    /// # Safety
-    /// The arguments must match the kernel's parameters, and what it touches on a grid of this
-    /// size must stay allocated until it has run.
-    pub unsafe fn launch(&self, [x, y, z]: [usize; 3], arguments: &[&dyn Argument]) -> Result {
-        let mut parameters = [std::ptr::null_mut::<c_void>(); MAX_PARAMETERS];
-        for (parameter, &argument) in parameters[..arguments.len()].iter_mut().zip(arguments) {
-            *parameter = std::ptr::from_ref(argument).cast_mut().cast();
-        }
-        let (grid, block) = ((x as u32, y as u32, z as u32), (self.threads as u32, 1, 1));
-        let (function, stream) = (self.function.cu_function(), self.gpu.stream.cu_stream());
-        // SAFETY: the driver copies the arguments before it returns. The caller answers for the rest.
-        Ok(unsafe { result::launch_kernel(function, grid, block, 0, stream, &mut parameters) }?)
-    }
-}
-
 macro_rules! kernels {
     ($($threads:expr => $($name:ident)*;)*) => {
         /// Every kernel in `kernels/`. They are all loaded at once: loading one on first use can
         /// wait for the device, and so for a rank that waits for this one.
         pub struct Kernels {
             $($(pub $name: Kernel,)*)*
+            pub collectives: CollectiveKernels,
         }
 
         impl Kernels {
             pub fn load(gpu: &Gpu, shard: &Shard, cache: Option<&Path>) -> Result<Self> {
                 let module = compile::load(gpu, &model_source(shard), cache)?;
-                Ok(Self { $($($name: Kernel::new(gpu, &module, stringify!($name), $threads)?,)*)* })
+                let collectives = CollectiveKernels::new(gpu, &module)?;
+                Ok(Self { collectives, $($($name: Kernel::new(gpu, &module, stringify!($name), $threads)?,)*)* })
             }
         }
     };
 }
 
 kernels! {
-    1 => tick spend meet;
+    1 => tick spend;
     WARP => rotate_and_cache delta_gate delta_norm;
     STATE_BLOCK => delta_recur;
     BLOCK => multiply_1 multiply_2 multiply_4 add_bias swiglu attend_split merge_splits delta_conv join_logits;
-    BLOCK => post_part sum_parts copy_parts;
     ROW_BLOCK => embed norm_tokens norm_samples;
     SAMPLE_BLOCK => sample_tokens;
 }

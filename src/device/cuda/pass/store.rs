@@ -2,10 +2,8 @@
 
 use half::bf16;
 
-use super::Result;
-use super::driver::Gpu;
 use super::kernels::stride;
-use super::memory::{Buffer, gib};
+use crate::device::cuda::driver::{Buffer, Gpu, Result, gib};
 use crate::model::{Config, MatrixSource, Store};
 
 /// Entries that pass through the host at a time.

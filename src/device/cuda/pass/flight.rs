@@ -2,13 +2,11 @@
 
 use cudarc::driver::CudaEvent;
 
-use super::Result;
 use super::batch::{Choice, Limits};
-use super::driver::Gpu;
-use super::memory::Pinned;
-use super::stamps;
 use super::workspace::Workspace;
 use crate::backend::{Sampled, Step};
+use crate::device::cuda::clock;
+use crate::device::cuda::driver::{Gpu, Pinned, Result};
 use crate::timing::{Activity, Timeline};
 
 /// Holds any ordinary batch. A larger one is copied from pageable memory, for which the driver may
@@ -86,7 +84,7 @@ impl Flight {
     }
 
     pub fn results(&self, step: &Step, timeline: &mut Timeline) -> Vec<Sampled> {
-        stamps::add_spans(timeline, &self.timed, &self.times);
+        clock::add_spans(timeline, &self.timed, &self.times);
         let answers = self.choices.iter().zip(self.logits.chunks(self.vocab));
         let results = step.samples().zip(answers).map(|((_, sample), (choice, logits))| Sampled {
             logits: sample.options.return_logits.then(|| logits.to_vec()),

@@ -10,8 +10,8 @@ use cudarc::driver::CudaModule;
 use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::{Ptx, sys};
 
-use super::Result;
-use super::driver::{self, Gpu};
+use super::error::{Result, missing_library};
+use super::gpu::{Gpu, driver_version};
 use crate::backend::BackendError;
 
 const OLDEST_NVRTC: i32 = 12;
@@ -25,7 +25,7 @@ pub fn default_cache() -> Option<PathBuf> {
 pub fn nvrtc_version() -> Result<(i32, i32)> {
     // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
     if !unsafe { sys::is_culib_present() } {
-        return Err(driver::missing_library("libnvrtc.so.13 or .12", "CUDA's NVRTC (nvidia-cuda-nvrtc on PyPI)"));
+        return Err(missing_library("libnvrtc.so.13 or .12", "CUDA's NVRTC (nvidia-cuda-nvrtc on PyPI)"));
     }
     let (mut major, mut minor) = (0, 0);
     // SAFETY: both pointers are to live integers.
@@ -39,7 +39,7 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
 /// Loads `source` as machine code for this card. Unlike PTX, that also runs on a driver that is a
 /// few minor versions older than NVRTC.
 pub fn load(gpu: &Gpu, source: &str, cache: Option<&Path>) -> Result<Arc<CudaModule>> {
-    let (nvrtc, driver) = (nvrtc_version()?, driver::driver_version()?);
+    let (nvrtc, driver) = (nvrtc_version()?, driver_version()?);
     if nvrtc.0 > driver {
         let cause = format!("NVRTC is from CUDA {}, but the driver runs only CUDA {driver}", nvrtc.0);
         return Err(BackendError::Fatal(format!("{cause}; update the driver or use an older NVRTC")));

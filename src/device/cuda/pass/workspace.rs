@@ -2,12 +2,10 @@
 
 use half::bf16;
 
-use super::Result;
 use super::batch::{Choice, Limits, padded};
-use super::driver::Gpu;
 use super::kernels::{head_tile, part_stride, partial_width, stride};
-use super::memory::Buffer;
-use super::stamps;
+use crate::device::cuda::clock;
+use crate::device::cuda::driver::{Buffer, Gpu, Result};
 use crate::model::Shard;
 
 /// Enough attention blocks to fill the card, for each multiprocessor.
@@ -74,7 +72,7 @@ impl Workspace {
             undecided: Buffer::new(gpu, limits.rows * limits.vocab, by_row)?,
             choices: Buffer::zeroed(gpu, limits.rows, by_row)?,
             batch: Buffer::new(gpu, limits.words(), by_row)?,
-            times: Buffer::new(gpu, stamps::most_readings(config), by_row)?,
+            times: Buffer::new(gpu, clock::most_readings(config), by_row)?,
             rope_frequencies: Buffer::holding(gpu, &config.rope_frequencies, by_row)?,
             filling,
         })

@@ -1,45 +1,15 @@
-//! The driver: finding it, opening a device, and what its errors mean.
+//! The driver: finding it, and opening a device.
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError, result};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, result};
 
-use super::Result;
+use super::error::{Result, missing_library};
 use crate::backend::BackendError;
 
 const OLDEST_DRIVER: i32 = 12;
 const OLDEST_CARD: (i32, i32) = (8, 0);
-
-/// After these, every call on the context fails until the process ends.
-const STICKY: [CUresult; 14] = [
-    CUresult::CUDA_ERROR_ASSERT,
-    CUresult::CUDA_ERROR_CONTAINED,
-    CUresult::CUDA_ERROR_ECC_UNCORRECTABLE,
-    CUresult::CUDA_ERROR_EXTERNAL_DEVICE,
-    CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR,
-    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
-    CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION,
-    CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE,
-    CUresult::CUDA_ERROR_INVALID_PC,
-    CUresult::CUDA_ERROR_LAUNCH_FAILED,
-    CUresult::CUDA_ERROR_LAUNCH_TIMEOUT,
-    CUresult::CUDA_ERROR_MISALIGNED_ADDRESS,
-    CUresult::CUDA_ERROR_MPS_CLIENT_TERMINATED,
-    CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE,
-];
-
-impl From<DriverError> for BackendError {
-    fn from(error: DriverError) -> Self {
-        let words = error.error_string().map(|words| words.to_string_lossy()).unwrap_or_default();
-        let message = format!("{:?}: {words}", error.0);
-        if STICKY.contains(&error.0) { Self::Fatal(message) } else { Self::Failed(message) }
-    }
-}
-
-pub fn missing_library(file: &str, source: &str) -> BackendError {
-    BackendError::Fatal(format!("cannot load {file}: install {source}, or add its folder to LD_LIBRARY_PATH"))
-}
 
 /// The newest major version of CUDA that the driver runs. cudarc panics on a missing library or
 /// symbol, so this comes before any other call.

@@ -2,12 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Result;
-use super::driver::Gpu;
-use super::memory::{Buffer, Pinned, Ptr};
 use crate::backend::Mark;
+use crate::device::cuda::driver::{Argument, Buffer, Gpu, Pinned, Ptr, Result, WARP, files};
 use crate::model::Config;
 use crate::timing::{Activity, Timeline};
+
+/// The clock alone, which needs no model.
+pub fn clock_source() -> String {
+    format!("constexpr unsigned WARP = {WARP};\n{}", files!("common.cuh", "clock.cu"))
+}
 
 /// What the first kernel after a boundary records. The layout is that of `kernels/clock.cu`.
 #[repr(C)]
@@ -17,6 +20,8 @@ pub struct Stamp {
     progress: Ptr<u32>,
     mark: u32,
 }
+
+impl Argument for Stamp {}
 
 impl Stamp {
     pub const NONE: Self = Self::timing(Ptr::NULL);
