@@ -20,10 +20,10 @@ __device__ inline void record(Stamp stamp) {
 }
 
 // A boundary that none of our other kernels starts at.
-KERNEL(1) tick(Stamp stamp) { record(stamp); }
+KERNEL(1) timestamp(Stamp stamp) { record(stamp); }
 
 // An injected delay.
-KERNEL(1) spend(Stamp stamp, u64 ns) {
+KERNEL(1) spin(Stamp stamp, u64 ns) {
     record(stamp);
     for (u64 started = clock_ns(); clock_ns() - started < ns;) __nanosleep(100);
 }

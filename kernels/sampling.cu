@@ -13,16 +13,16 @@ KERNEL(BLOCK) join_logits(Stamp stamp, const Batch* batch, const float* __restri
 }
 
 // A number that is greater for a likelier token, and for the lower id among equals.
-__device__ inline u64 merit(float score, u32 id) {
+__device__ inline u64 sort_key(float score, u32 id) {
     u32 bits = __float_as_uint(score + 0.0f);  // −0 equals 0.
     return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~id;
 }
 
-// The best token of those whose merit is under `limit`.
+// The best token of those whose sort_key is under `limit`.
 __device__ inline u32 best_token(const float* scores, u64 limit = ~0ull) {
     u64 best = 0;
     for (u32 id = threadIdx.x; id < VOCAB; id += SAMPLE_BLOCK) {
-        u64 candidate = merit(scores[id], id);
+        u64 candidate = sort_key(scores[id], id);
         if (candidate < limit && candidate > best) best = candidate;
     }
     return ~u32(reduce_block(best, Max{}));
@@ -139,7 +139,7 @@ __device__ inline void write_logprobs(const float* logits, u32 chosen, u32 alter
     float best = logits[id], log_sum = logf(sum_over(logits, [&](float logit) { return expf(logit - best); }));
     if (threadIdx.x == 0) choice->logprob = logits[chosen] - best - log_sum;
     for (u32 n = 0; n < alternatives; n++) {
-        if (n > 0) id = best_token(logits, merit(logits[id], id));
+        if (n > 0) id = best_token(logits, sort_key(logits[id], id));
         if (threadIdx.x == 0) choice->top_ids[n] = id, choice->top_logprobs[n] = logits[id] - best - log_sum;
     }
 }

@@ -22,7 +22,8 @@ fn bad_options_are_refused_by_name() {
         (vec![0], f64::NAN, "fraction is NaN"),
     ] {
         let mut options = CudaOptions::default();
-        (options.devices, options.memory_fraction) = (devices, fraction);
+        options.devices = devices;
+        options.memory_fraction = fraction;
         let message = refusal(options);
         assert!(message.contains(cause), "{message}");
     }
@@ -49,7 +50,8 @@ fn a_panic_is_survived(target: Target, devices: &[usize]) {
 
 fn a_hang_is_blamed_on_its_rank(target: Target, devices: &[usize]) {
     let mut config = small_config();
-    (config.faults, config.step_timeout) = (vec!["hang,rank=1,step=2".parse().unwrap()], Duration::from_secs(3));
+    config.faults = vec!["hang,rank=1,step=2".parse().unwrap()];
+    config.step_timeout = Duration::from_secs(3);
     let engine = target.start(fixture("llama"), devices, config);
     assert_eq!(greedy(&engine, 1, 8).unwrap_err(), "rank 1 is stuck in mlp");
 }
@@ -77,7 +79,8 @@ pub fn a_stuck_device_is_found_by_its_mark(target: Target) {
 pub fn an_nccl_error_rebuilds_the_ranks_and_leaks_nothing() {
     const SYSTEM_ERROR: i32 = 2;
     let engine = Target::Host.start(fixture("llama"), &[5, 6], small_config());
-    let (healthy, used) = (greedy(&engine, 4, 3).unwrap(), STAND_IN.used_bytes(6));
+    let healthy = greedy(&engine, 4, 3).unwrap();
+    let used = STAND_IN.used_bytes(6);
     STAND_IN.break_link(6, SYSTEM_ERROR);
     let _ = greedy(&engine, 4, 3);
     wait_until("the ranks are rebuilt", || engine.health().is_ready());
@@ -123,10 +126,14 @@ pub fn running_out_of_memory_says_what_to_lower() {
         change(&mut config);
         Engine::start(Target::Host.cuda(fixture("qwen3_5_real_heads"), devices), config).err().unwrap().to_string()
     };
+    let many_rows = |config: &mut EngineConfig| {
+        config.max_batch = 700;
+        config.step_tokens = 700;
+    };
     for (message, advice) in [
         (failure(&[9], |config| config.kv_tokens = Some(1 << 24)), "lower --kv-tokens"),
         (failure(&[9, 9], |config| config.step_tokens = 1 << 20), "lower --step-tokens"),
-        (failure(&[10], |config| (config.max_batch, config.step_tokens) = (700, 700)), "lower --max-batch"),
+        (failure(&[10], many_rows), "lower --max-batch"),
     ] {
         assert!(message.contains(advice), "{message}");
     }

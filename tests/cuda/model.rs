@@ -23,8 +23,10 @@ fn check_references(target: Target, runs: [(&[usize], bool, usize); 2]) {
     for (index, name) in FIXTURES.into_iter().enumerate() {
         let reference = Reference::read(name);
         for &(devices, graphs, at_once) in if target == Target::Host { &runs[index % 2..][..1] } else { &runs } {
-            let (mut options, mut config) = (target.options(devices), small_config());
-            (options.graphs, config.step_tokens) = (graphs, 320);
+            let mut options = target.options(devices);
+            let mut config = small_config();
+            options.graphs = graphs;
+            config.step_tokens = 320;
             let engine = Engine::start(Cuda::new(fixture(name), options).unwrap(), config).unwrap();
             let what = format!("{name} on {devices:?}, graphs {graphs}, {at_once} at once");
             reference.check(&engine, at_once, Tolerance::BF16, &what);
@@ -98,7 +100,9 @@ fn overflowing_on(token: usize) -> Model {
 pub fn a_request_that_overflows_fails_alone_and_leaves_nothing_behind(target: Target) {
     const POISON: u32 = 511;
     let mut config = small_config();
-    (config.max_batch, config.kv_tokens, config.prefix_cache) = (4, Some(64), false);
+    config.max_batch = 4;
+    config.kv_tokens = Some(64);
+    config.prefix_cache = false;
     let engine = target.start(overflowing_on(POISON as usize), &[0], config);
     let run = |prompts: Vec<Vec<u32>>| -> Vec<_> {
         let generations = engine.submit_all(prompts.into_iter().map(|prompt| Request::new(prompt, 4)).collect());

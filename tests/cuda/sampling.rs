@@ -66,37 +66,50 @@ impl Backend for Logged<(Box<dyn Backend>, Vec<Sampled>)> {
     }
 }
 
+/// A struct literal, for a type that is not exhaustive.
+macro_rules! sampling {
+    ($($field:ident: $value:expr),*) => {{
+        let mut options = Sampling::default();
+        options.return_logits = true;
+        $(options.$field = $value;)*
+        options
+    }};
+}
+
 /// Made-up weights give logits within about ±0.5, hence the low temperatures.
-const OPTIONS: [fn(&mut Sampling); 16] = [
-    |s| s.logprobs = Some(20),
-    |s| (s.temperature, s.logprobs) = (0.02, Some(0)),
-    |s| (s.temperature, s.top_k) = (1.0, 20),
-    |s| (s.temperature, s.top_p) = (0.02, 0.7),
-    |s| (s.temperature, s.min_p) = (0.05, 0.3),
-    |s| (s.temperature, s.top_k, s.top_p, s.min_p) = (0.05, 40, 0.6, 0.2),
-    |s| (s.temperature, s.top_k) = (100.0, 3),
-    |s| (s.temperature, s.top_p) = (1.0, 0.0),
-    |s| (s.temperature, s.top_k, s.top_p) = (2e-5, usize::MAX, 1e-9),
-    |s| (s.repetition_penalty, s.logprobs) = (1.5, Some(2)),
-    |s| (s.frequency_penalty, s.logit_bias) = (0.7, vec![(3, 5.0), (50, 4.0)]),
-    |s| (s.presence_penalty, s.logit_bias) = (2.0, vec![(100, 4.0), (101, 4.5), (102, 5.0)]),
-    |s| (s.temperature, s.repetition_penalty, s.frequency_penalty, s.presence_penalty) = (0.05, 1.2, -0.1, -0.2),
-    // The bias swallows these three logits, so they tie, and a cut-off must keep them all.
-    |s| (s.temperature, s.top_k, s.logit_bias) = (1.0, 2, vec![(7, 1e9), (8, 1e9), (1030, 1e9)]),
-    |s| s.logit_bias = vec![(1030, 1e9), (9, 1e9)],
-    |s| (s.temperature, s.top_p, s.logit_bias) = (1.0, 0.9, vec![(5, f32::MAX), (6, f32::MIN)]),
-];
+fn every_option() -> Vec<Sampling> {
+    vec![
+        sampling! { logprobs: Some(20) },
+        sampling! { temperature: 0.02, logprobs: Some(0) },
+        sampling! { temperature: 1.0, top_k: 20 },
+        sampling! { temperature: 0.02, top_p: 0.7 },
+        sampling! { temperature: 0.05, min_p: 0.3 },
+        sampling! { temperature: 0.05, top_k: 40, top_p: 0.6, min_p: 0.2 },
+        sampling! { temperature: 100.0, top_k: 3 },
+        sampling! { temperature: 1.0, top_p: 0.0 },
+        sampling! { temperature: 2e-5, top_k: usize::MAX, top_p: 1e-9 },
+        sampling! { repetition_penalty: 1.5, logprobs: Some(2) },
+        sampling! { frequency_penalty: 0.7, logit_bias: vec![(3, 5.0), (50, 4.0)] },
+        sampling! { presence_penalty: 2.0, logit_bias: vec![(100, 4.0), (101, 4.5), (102, 5.0)] },
+        sampling! { temperature: 0.05, repetition_penalty: 1.2, frequency_penalty: -0.1, presence_penalty: -0.2 },
+        // The bias swallows these three logits, so they tie, and a cut-off must keep them all.
+        sampling! { temperature: 1.0, top_k: 2, logit_bias: vec![(7, 1e9), (8, 1e9), (1030, 1e9)] },
+        sampling! { logit_bias: vec![(1030, 1e9), (9, 1e9)] },
+        sampling! { temperature: 1.0, top_p: 0.9, logit_bias: vec![(5, f32::MAX), (6, f32::MIN)] },
+    ]
+}
 
 fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Vec<(bool, Sample, Sampled)> {
     let model = made_up(&json!({"model_type": "llama", "vocab_size": vocab, "hidden_size": 32,
         "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}));
-    let (log, mut config) = (Log::default(), small_config());
-    config.max_batch = OPTIONS.len();
+    let log = Log::default();
+    let mut config = small_config();
+    config.max_batch = every_option().len();
     let engine = Engine::start(Logged(target.cuda(model, devices), log.clone()), config).unwrap();
-    let requests = OPTIONS.iter().zip(1..).map(|(set, number)| {
+    let requests = every_option().into_iter().zip(1..).map(|(sampling, number)| {
         let mut request = Request::new(prompt(number), tokens);
-        (request.seed, request.sampling.return_logits) = (Some(number.into()), true);
-        set(&mut request.sampling);
+        request.seed = Some(number.into());
+        request.sampling = sampling;
         request
     });
     for generation in engine.submit_all(requests.collect()).unwrap() {

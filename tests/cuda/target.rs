@@ -60,8 +60,11 @@ pub fn made_up(config: &Value) -> Model {
 
 pub fn small_config() -> EngineConfig {
     let mut config = EngineConfig::default();
-    (config.max_batch, config.step_tokens, config.kv_tokens) = (8, 64, Some(2048));
-    (config.profile, config.step_timeout) = (true, Duration::from_secs(120));
+    config.max_batch = 8;
+    config.step_tokens = 64;
+    config.kv_tokens = Some(2048);
+    config.profile = true;
+    config.step_timeout = Duration::from_secs(120);
     config
 }
 

@@ -66,7 +66,8 @@ mod tests {
         let gpu = Gpu::open(0).unwrap();
         let shard = Model::random("tests/fixtures/llama").unwrap().config().shard(0, 1).unwrap();
         let kernels = Kernels::load(&gpu, &shard, None).unwrap();
-        let (data, mut read) = (Buffer::holding(&gpu, &[1.0, 2.0], "").unwrap(), Pinned::new(&gpu, 2).unwrap());
+        let data = Buffer::holding(&gpu, &[1.0, 2.0], "").unwrap();
+        let mut read = Pinned::new(&gpu, 2).unwrap();
         let nccl = Nccl::new(std::slice::from_ref(&gpu)).unwrap();
         let call = || Call { rank: 0, kernels: &kernels.collectives, stamp: Stamp::NONE, data: &data, count: 2 };
 

@@ -40,7 +40,7 @@ pub struct DeviceClock {
     taken: Vec<u64>,
     activities: Vec<Activity>,
     closed: bool,
-    tick: Kernel,
+    timestamp: Kernel,
     gpu: Gpu,
 }
 
@@ -57,7 +57,7 @@ impl DeviceClock {
             taken: Vec::with_capacity(Self::MAX_SPANS + 1),
             activities: Vec::with_capacity(Self::MAX_SPANS),
             closed: false,
-            tick: Kernel::new(&gpu, &module, "tick", 1)?,
+            timestamp: Kernel::new(&gpu, &module, "timestamp", 1)?,
             gpu,
         })
     }
@@ -101,7 +101,7 @@ impl DeviceClock {
         self.gpu.context().bind_to_thread()?;
         let stamp = Stamp::timing(self.readings.ptr(self.activities.len()).cast());
         // SAFETY: the kernel writes one reading, and `readings` waits for the stream when it is dropped.
-        unsafe { self.tick.launch([1; 3], &[&stamp]) }
+        unsafe { self.timestamp.launch([1; 3], &[&stamp]) }
     }
 
     fn forget_readings(&self) {

@@ -9,8 +9,8 @@ use crate::device::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Result};
 
 /// The kernels that a rank's collectives launch.
 pub struct CollectiveKernels {
-    pub tick: Kernel,
-    pub meet: Kernel,
+    pub timestamp: Kernel,
+    pub barrier: Kernel,
     pub post_part: Kernel,
     pub sum_parts: Kernel,
     pub copy_parts: Kernel,
@@ -20,8 +20,8 @@ impl CollectiveKernels {
     pub fn new(gpu: &Gpu, module: &Arc<CudaModule>) -> Result<Self> {
         let kernel = |name, threads| Kernel::new(gpu, module, name, threads);
         Ok(Self {
-            tick: kernel("tick", 1)?,
-            meet: kernel("meet", 1)?,
+            timestamp: kernel("timestamp", 1)?,
+            barrier: kernel("barrier", 1)?,
             post_part: kernel("post_part", BLOCK)?,
             sum_parts: kernel("sum_parts", BLOCK)?,
             copy_parts: kernel("copy_parts", BLOCK)?,

@@ -12,7 +12,7 @@ use crate::timing::nanos;
 /// Entries that a rank posts at a time.
 pub const PIECE: usize = 1 << 16;
 /// Frees the card even if nobody aborts. The engine's watchdog usually does so much sooner.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[repr(C)]
 #[derive(Default)]
@@ -23,29 +23,31 @@ struct Signals {
 
 pub struct Exchange {
     ranks: usize,
-    board: Buffer<u32>,
+    mailbox: Buffer<u32>,
     signals: Pinned<Signals>,
 }
 
 impl Exchange {
     pub fn new(gpu: &Gpu, ranks: usize) -> Result<Self> {
-        let board = Buffer::zeroed(gpu, ranks * (1 + 2 * PIECE), "free the card")?;
+        let mailbox = Buffer::zeroed(gpu, ranks * (1 + 2 * PIECE), "free the card")?;
         gpu.stream.synchronize()?;
-        Ok(Self { ranks, board, signals: Pinned::new(gpu, 1)? })
+        Ok(Self { ranks, mailbox, signals: Pinned::new(gpu, 1)? })
     }
 
-    /// Takes this rank's entries, which start at `at`, through the board a piece at a time. `read`
+    /// Takes this rank's entries, which start at `at`, through the mailbox a piece at a time. `read`
     /// is given each piece's place in the message and its length, once all ranks have posted it.
     fn exchange(&self, call: &Call, at: usize, read: impl Fn(usize, usize) -> Result) -> Result {
-        let (board, rank, mut stamp) = (self.board.ptr(), call.rank as u32, call.stamp);
+        let mailbox = self.mailbox.ptr();
+        let rank = call.rank as u32;
+        let mut stamp = call.stamp;
         for start in (0..call.count).step_by(PIECE) {
             let len = PIECE.min(call.count - start);
             let part: Ptr<f32> = call.data.span(at + start, len);
-            // SAFETY: `span` has checked the part, the board holds a piece for each rank, and the
+            // SAFETY: `span` has checked the part, the mailbox holds a piece for each rank, and the
             // group outlives its ranks' work.
             unsafe {
-                call.kernels.post_part.launch(grid(len), &[&stamp, &board, &rank, &part, &(len as u32)])?;
-                call.kernels.meet.launch([1; 3], &[&board, &rank, &self.signals.ptr(0), &nanos(PATIENCE)])?;
+                call.kernels.post_part.launch(grid(len), &[&stamp, &mailbox, &rank, &part, &(len as u32)])?;
+                call.kernels.barrier.launch([1; 3], &[&mailbox, &rank, &self.signals.ptr(0), &nanos(TIMEOUT)])?;
             }
             read(start, len)?;
             stamp = Stamp::NONE;
@@ -61,18 +63,22 @@ fn grid(len: usize) -> [usize; 3] {
 impl Collectives for Exchange {
     fn all_reduce(&self, call: Call) -> Result {
         self.exchange(&call, 0, |start, len| {
-            let (board, rank, sums) = (self.board.ptr(), call.rank as u32, call.data.span(start, len));
+            let mailbox = self.mailbox.ptr();
+            let rank = call.rank as u32;
+            let sums = call.data.span(start, len);
             // SAFETY: `span` has checked what the kernel writes.
-            unsafe { call.kernels.sum_parts.launch(grid(len), &[&board, &rank, &sums, &(len as u32)]) }
+            unsafe { call.kernels.sum_parts.launch(grid(len), &[&mailbox, &rank, &sums, &(len as u32)]) }
         })
     }
 
     fn all_gather(&self, call: Call) -> Result {
         self.exchange(&call, call.rank * call.count, |start, len| {
             let parts = call.data.span(start, (self.ranks - 1) * call.count + len);
-            let (board, rank, stride) = (self.board.ptr(), call.rank as u32, call.count as u64);
+            let mailbox = self.mailbox.ptr();
+            let rank = call.rank as u32;
+            let stride = call.count as u64;
             // SAFETY: `span` has checked what the kernel writes.
-            unsafe { call.kernels.copy_parts.launch(grid(len), &[&board, &rank, &parts, &(len as u32), &stride]) }
+            unsafe { call.kernels.copy_parts.launch(grid(len), &[&mailbox, &rank, &parts, &(len as u32), &stride]) }
         })
     }
 
@@ -80,7 +86,7 @@ impl Collectives for Exchange {
         let signals = &self.signals[0];
         match (signals.gave_up.load(Ordering::Acquire), signals.aborted.load(Ordering::Relaxed)) {
             (0, _) => Ok(()),
-            (_, 0) => Err(BackendError::Failed(format!("a rank did not reach a collective within {PATIENCE:?}"))),
+            (_, 0) => Err(BackendError::Failed(format!("a rank did not reach a collective within {TIMEOUT:?}"))),
             _ => Err(BackendError::Aborted),
         }
     }

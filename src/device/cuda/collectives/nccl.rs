@@ -107,7 +107,7 @@ impl Nccl {
     /// NCCL's kernels take no stamp, so one of ours goes before them.
     fn enqueue(&self, call: &Call, collective: impl FnOnce(Handle, CUstream) -> c_int) -> Result {
         // SAFETY: a stamp points into buffers that outlive the rank's work.
-        unsafe { call.kernels.tick.launch([1; 3], &[&call.stamp]) }?;
+        unsafe { call.kernels.timestamp.launch([1; 3], &[&call.stamp]) }?;
         self.with(call.rank, collective)
     }
 }

@@ -13,7 +13,7 @@ pub struct Rendezvous {
 
 #[derive(Default)]
 struct State {
-    /// Every value so far. Each `ranks` of them are one meeting.
+    /// Every value so far. Each `ranks` of them are one round.
     offers: Vec<usize>,
     aborted: bool,
 }
@@ -31,12 +31,12 @@ impl Rendezvous {
     pub fn least(&self, offer: usize) -> Result<usize> {
         let mut state = self.lock();
         let start = state.offers.len() / self.ranks * self.ranks;
-        let meeting = start..start + self.ranks;
+        let round = start..start + self.ranks;
         state.offers.push(offer);
         self.changed.notify_all();
-        let waiting = |state: &mut State| state.offers.len() < meeting.end && !state.aborted;
+        let waiting = |state: &mut State| state.offers.len() < round.end && !state.aborted;
         let state = self.changed.wait_while(state, waiting).unwrap_or_else(PoisonError::into_inner);
-        let offers = state.offers.get(meeting).filter(|_| !state.aborted);
+        let offers = state.offers.get(round).filter(|_| !state.aborted);
         offers.and_then(|offers| offers.iter().copied().min()).ok_or(BackendError::Aborted)
     }
 

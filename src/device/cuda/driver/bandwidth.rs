@@ -18,7 +18,8 @@ const TRIES: usize = 3;
 pub fn measure(gpu: &Gpu) -> Result<f64> {
     let bytes = COPY_BYTES.min(gpu.context().mem_get_info()?.0 / 4 / 4096 * 4096);
     let buffer = Buffer::<u8>::zeroed(gpu, 2 * bytes, "there is no room to measure its bandwidth")?;
-    let (from, to) = (buffer.span(0, bytes), buffer.span(bytes, bytes));
+    let from = buffer.span(0, bytes);
+    let to = buffer.span(bytes, bytes);
     let mut best = 0f64;
     for _ in 0..TRIES {
         gpu.stream.synchronize()?;

@@ -27,7 +27,8 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library("libnvrtc.so.13 or .12", "CUDA's NVRTC (nvidia-cuda-nvrtc on PyPI)"));
     }
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: both pointers are to live integers.
     unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(failed)?;
     if major < OLDEST_NVRTC {
@@ -39,7 +40,8 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
 /// Loads `source` as machine code for this card. Unlike PTX, that also runs on a driver that is a
 /// few minor versions older than NVRTC.
 pub fn load(gpu: &Gpu, source: &str, cache: Option<&Path>) -> Result<Arc<CudaModule>> {
-    let (nvrtc, driver) = (nvrtc_version()?, driver_version()?);
+    let nvrtc = nvrtc_version()?;
+    let driver = driver_version()?;
     if nvrtc.0 > driver {
         let cause = format!("NVRTC is from CUDA {}, but the driver runs only CUDA {driver}", nvrtc.0);
         return Err(BackendError::Fatal(format!("{cause}; update the driver or use an older NVRTC")));

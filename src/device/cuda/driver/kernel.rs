@@ -49,8 +49,10 @@ impl Kernel {
         for (parameter, &argument) in parameters[..arguments.len()].iter_mut().zip(arguments) {
             *parameter = std::ptr::from_ref(argument).cast_mut().cast();
         }
-        let (grid, block) = ((x as u32, y as u32, z as u32), (self.threads as u32, 1, 1));
-        let (function, stream) = (self.function.cu_function(), self.gpu.stream.cu_stream());
+        let grid = (x as u32, y as u32, z as u32);
+        let block = (self.threads as u32, 1, 1);
+        let function = self.function.cu_function();
+        let stream = self.gpu.stream.cu_stream();
         // SAFETY: the driver copies the arguments before it returns. The caller answers for the rest.
         Ok(unsafe { result::launch_kernel(function, grid, block, 0, stream, &mut parameters) }?)
     }

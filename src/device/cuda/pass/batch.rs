@@ -189,7 +189,8 @@ impl Packer {
 
     /// For the token that was packed last.
     fn pack_sample(&mut self, sample: &backend::Sample, words: &mut Vec<u32>) -> Result {
-        let (options, vocab) = (&*sample.options, self.limits.vocab);
+        let options = &*sample.options;
+        let vocab = self.limits.vocab;
         let mut ids = options.logit_bias.iter().map(|&(id, _)| id).chain(sample.seen.iter().map(|seen| seen.token));
         require(ids.all(|id| (id as usize) < vocab), "token id")?;
         self.samples.push(Sample {

@@ -6,7 +6,7 @@ use cudarc::cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t};
 use half::bf16;
 
-use super::store::Matrix;
+use super::weights::Matrix;
 use crate::backend::BackendError;
 use crate::device::cuda::driver::{self, Buffer, Gpu, Ptr, Result};
 
@@ -57,7 +57,9 @@ impl Blas {
         out: Ptr<f32>,
         out_stride: usize,
     ) -> Result {
-        let (one, zero, stride) = (1f32, 0f32, matrix.stride as i32);
+        let one = 1f32;
+        let zero = 0f32;
+        let stride = matrix.stride as i32;
         // cuBLAS is column-major: it sees the matrix transposed, and a token as a column.
         // SAFETY: the matrix has this shape, the scalars are read at once, and the caller answers for the rest.
         unsafe {

@@ -39,7 +39,8 @@ pub fn partial_width(shape: &AttentionShape) -> usize {
 }
 
 fn model_source(shard: &Shard) -> String {
-    let (config, attention) = (&shard.config, &shard.config.attention);
+    let config = &shard.config;
+    let attention = &shard.config.attention;
     // A model without DeltaNet never launches those kernels, but they must compile.
     let unused = DeltaShape { key_heads: 1, value_heads: 1, key_dim: 16, value_dim: 16, taps: 2 };
     let delta = if config.layers.contains(&LayerKind::DeltaNet) { config.delta } else { unused };
@@ -110,7 +111,7 @@ macro_rules! kernels {
 }
 
 kernels! {
-    1 => tick spend;
+    1 => timestamp spin;
     WARP => rotate_and_cache delta_gate delta_norm;
     STATE_BLOCK => delta_recur;
     BLOCK => multiply_1 multiply_2 multiply_4 add_bias swiglu attend_split merge_splits delta_conv join_logits;

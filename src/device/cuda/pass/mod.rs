@@ -2,17 +2,17 @@
 
 mod batch;
 pub mod blas;
-mod flight;
 mod kernels;
 mod operations;
 mod pools;
-mod store;
+mod staging;
+mod weights;
 mod workspace;
 
 pub use batch::{Limits, Packer, Shape, padded_sizes};
-pub use flight::Flight;
 pub use kernels::Kernels;
-pub use operations::Resident;
+pub use operations::Runner;
 pub use pools::{PoolSizes, Pools, spare_bytes};
-pub use store::DeviceStore;
+pub use staging::Staging;
+pub use weights::DeviceStore;
 pub use workspace::Workspace;

@@ -6,7 +6,7 @@ use super::batch::Shape;
 use super::blas::Blas;
 use super::kernels::{Kernels, STATE_COLUMNS, head_tile, part_stride, stride};
 use super::pools::Pools;
-use super::store::{DeviceStore, Matrix};
+use super::weights::{DeviceStore, Matrix};
 use super::workspace::Workspace;
 use crate::backend::RankSetup;
 use crate::device::cuda::clock::{Stamp, Stamps};
@@ -17,7 +17,7 @@ use crate::model::{self, Attention, DeltaNet, Device, Shard, Weights};
 use crate::timing::{Activity, Phase, nanos};
 
 /// What a rank has on its card, but for the pools, which are sized from what this leaves.
-pub struct Resident {
+pub struct Runner {
     pub setup: RankSetup,
     pub shard: Shard,
     pub kernels: Kernels,
@@ -26,13 +26,14 @@ pub struct Resident {
     pub work: Workspace,
 }
 
-impl Resident {
+impl Runner {
     /// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs.
     /// Returns the timed activities, in the room of `timed`.
     pub fn enqueue(&self, group: &Shared, pools: &Pools, shape: Shape, timed: Vec<Activity>) -> Result<Vec<Activity>> {
         let stamps = Stamps::new(&self.work.times, &group.marks[self.shard.rank], self.setup.profile, timed);
-        let (kernels, work) = (&self.kernels, &self.work);
-        let mut pass = Pass { resident: self, kernels, work, group, pools, shape, stamps, pending: None };
+        let kernels = &self.kernels;
+        let work = &self.work;
+        let mut pass = Pass { runner: self, kernels, work, group, pools, shape, stamps, pending: None };
         model::forward(&mut pass, &self.weights, self.shard.ranks)?;
         if shape.samples > 0 {
             pass.sample()?;
@@ -51,7 +52,8 @@ impl Resident {
         input: &Buffer<bf16>,
         (out, at, out_stride): (&Buffer<f32>, usize, usize),
     ) -> Result {
-        let (input, out) = (input.span(0, tokens * matrix.stride), out.span(at, tokens * out_stride));
+        let input = input.span(0, tokens * matrix.stride);
+        let out = out.span(at, tokens * out_stride);
         let kernel = match tokens {
             1 => &self.kernels.multiply_1,
             2 => &self.kernels.multiply_2,
@@ -59,7 +61,9 @@ impl Resident {
             // SAFETY: `span` has checked both sizes, and buffers wait for the stream when they are dropped.
             _ => return unsafe { self.blas.multiply(matrix, tokens, input, out, out_stride) },
         };
-        let (rows, stride, out_stride) = (matrix.rows as u32, matrix.stride as u32, out_stride as u32);
+        let rows = matrix.rows as u32;
+        let stride = matrix.stride as u32;
+        let out_stride = out_stride as u32;
         let grid = [matrix.rows.div_ceil(BLOCK / WARP), 1, 1];
         launch(kernel, grid, &[&matrix.entries.ptr(), &rows, &stride, &input, &out, &out_stride])
     }
@@ -93,7 +97,7 @@ fn launch(kernel: &Kernel, grid: [usize; 3], arguments: &[&dyn Argument]) -> Res
 }
 
 struct Pass<'a> {
-    resident: &'a Resident,
+    runner: &'a Runner,
     kernels: &'a Kernels,
     work: &'a Workspace,
     group: &'a Shared,
@@ -116,7 +120,7 @@ impl Pass<'_> {
     }
 
     fn flush(&mut self) -> Result {
-        self.pending.take().map_or(Ok(()), |stamp| launch(&self.kernels.tick, [1; 3], &[&stamp]))
+        self.pending.take().map_or(Ok(()), |stamp| launch(&self.kernels.timestamp, [1; 3], &[&stamp]))
     }
 
     fn batch(&self) -> Ptr<u32> {
@@ -129,24 +133,30 @@ impl Pass<'_> {
     }
 
     fn linear(&self, matrix: &Matrix, input: &Buffer<bf16>, out: &Buffer<f32>) -> Result {
-        self.resident.multiply(matrix, self.shape.tokens, input, (out, 0, matrix.rows))?;
+        self.runner.multiply(matrix, self.shape.tokens, input, (out, 0, matrix.rows))?;
         let Some(bias) = &matrix.bias else { return Ok(()) };
         launch(&self.kernels.add_bias, self.across(matrix.rows), &[&bias.ptr(), &(matrix.rows as u32), &out.ptr()])
     }
 
     fn sample(&mut self) -> Result {
-        let (shard, work, samples) = (&self.resident.shard, self.work, self.shape.samples);
+        let shard = &self.runner.shard;
+        let work = self.work;
+        let samples = self.shape.samples;
         if shard.ranks > 1 {
             self.start(Some(Activity::Gather))?;
-            self.resident.all_gather(self.group, self.stamp(), samples)?;
+            self.runner.all_gather(self.group, self.stamp(), samples)?;
         }
-        let (batch, logits, scores) = (self.batch(), work.logits.ptr(), work.scores.ptr());
+        let batch = self.batch();
+        let logits = work.logits.ptr();
+        let scores = work.scores.ptr();
         self.start(Some(Activity::Logits))?;
         let grid = [samples, part_stride(shard).div_ceil(BLOCK), shard.ranks];
         launch(&self.kernels.join_logits, grid, &[&self.stamp(), &batch, &work.parts.ptr(), &logits, &scores])?;
 
         self.start(Some(Activity::Sample))?;
-        let (inputs, undecided, choices) = (work.inputs.ptr(), work.undecided.ptr(), work.choices.ptr());
+        let inputs = work.inputs.ptr();
+        let undecided = work.undecided.ptr();
+        let choices = work.choices.ptr();
         let stamp = self.stamp();
         let arguments: [&dyn Argument; _] = [&stamp, &batch, &inputs, &logits, &scores, &undecided, &choices];
         launch(&self.kernels.sample_tokens, [samples, 1, 1], &arguments)
@@ -156,14 +166,15 @@ impl Pass<'_> {
 impl Device<DeviceStore> for Pass<'_> {
     fn enter(&mut self, phase: Phase) -> Result {
         self.start(Some(phase.into()))?;
-        match nanos(self.resident.setup.delay(phase)) {
+        match nanos(self.runner.setup.delay(phase)) {
             0 => Ok(()),
-            ns => launch(&self.kernels.spend, [1; 3], &[&self.stamp(), &ns]),
+            ns => launch(&self.kernels.spin, [1; 3], &[&self.stamp(), &ns]),
         }
     }
 
     fn embed(&mut self, table: &Matrix) -> Result {
-        let (shard, work) = (&self.resident.shard, self.work);
+        let shard = &self.runner.shard;
+        let work = self.work;
         let arguments: [&dyn Argument; _] = [
             &self.stamp(),
             &self.batch(),
@@ -180,7 +191,7 @@ impl Device<DeviceStore> for Pass<'_> {
     }
 
     fn all_reduce(&mut self) -> Result {
-        self.resident.all_reduce(self.group, self.stamp(), self.shape.tokens)
+        self.runner.all_reduce(self.group, self.stamp(), self.shape.tokens)
     }
 
     fn project(&mut self, norm: &Buffer<f32>, matrix: &Matrix) -> Result {
@@ -196,7 +207,7 @@ impl Device<DeviceStore> for Pass<'_> {
 
     fn project_gated(&mut self, norm: &Buffer<f32>, gate_and_up: &Matrix) -> Result {
         self.project(norm, gate_and_up)?;
-        let grid = self.across(stride(self.resident.shard.config.intermediate));
+        let grid = self.across(stride(self.runner.shard.config.intermediate));
         launch(&self.kernels.swiglu, grid, &[&self.work.projected.ptr(), &self.work.mixed.ptr()])
     }
 
@@ -205,9 +216,14 @@ impl Device<DeviceStore> for Pass<'_> {
     }
 
     fn attend(&mut self, layer: &Attention<DeviceStore>) -> Result {
-        let (heads, work, tokens) = (&self.resident.shard.config.attention, self.work, self.shape.tokens);
-        let (batch, cache) = (self.batch(), self.pools.kv.of(layer.index));
-        let (projected, queries, partials) = (work.projected.ptr(), work.queries.ptr(), work.partials.ptr());
+        let heads = &self.runner.shard.config.attention;
+        let work = self.work;
+        let tokens = self.shape.tokens;
+        let batch = self.batch();
+        let cache = self.pools.kv.of(layer.index);
+        let projected = work.projected.ptr();
+        let queries = work.queries.ptr();
+        let partials = work.partials.ptr();
         let [query_norm, key_norm] =
             [&layer.query_norm, &layer.key_norm].map(|norm| norm.as_ref().map_or(Ptr::NULL, Buffer::ptr));
         launch(
@@ -224,10 +240,11 @@ impl Device<DeviceStore> for Pass<'_> {
     }
 
     fn delta_conv(&mut self, layer: &DeltaNet<DeviceStore>) -> Result {
-        let (work, histories) = (self.work, self.pools.histories.of(layer.index));
+        let work = self.work;
+        let histories = self.pools.histories.of(layer.index);
         launch(
             &self.kernels.delta_conv,
-            [self.shape.rows, self.resident.shard.config.delta.channels().div_ceil(BLOCK), 1],
+            [self.shape.rows, self.runner.shard.config.delta.channels().div_ceil(BLOCK), 1],
             &[
                 &self.stamp(),
                 &self.batch(),
@@ -241,10 +258,11 @@ impl Device<DeviceStore> for Pass<'_> {
 
     fn delta_gate(&mut self, layer: &DeltaNet<DeviceStore>) -> Result {
         let Workspace { projected, convolved, gates, .. } = self.work;
-        let (decay_rate, dt_bias) = (layer.decay_rate.ptr(), layer.dt_bias.ptr());
+        let decay_rate = layer.decay_rate.ptr();
+        let dt_bias = layer.dt_bias.ptr();
         launch(
             &self.kernels.delta_gate,
-            [self.shape.tokens, self.resident.shard.config.delta.key_heads, 1],
+            [self.shape.tokens, self.runner.shard.config.delta.key_heads, 1],
             &[&self.stamp(), &self.batch(), &projected.ptr(), &decay_rate, &dt_bias, &convolved.ptr(), &gates.ptr()],
         )
     }
@@ -254,7 +272,7 @@ impl Device<DeviceStore> for Pass<'_> {
         let states = self.pools.states.of(layer.index);
         launch(
             &self.kernels.delta_recur,
-            [self.shape.rows, self.resident.shard.config.delta.mixed_width() / STATE_COLUMNS, 1],
+            [self.shape.rows, self.runner.shard.config.delta.mixed_width() / STATE_COLUMNS, 1],
             &[&self.stamp(), &self.batch(), &convolved.ptr(), &gates.ptr(), &states, &delta_outputs.ptr()],
         )
     }
@@ -263,7 +281,7 @@ impl Device<DeviceStore> for Pass<'_> {
         let Workspace { delta_outputs, projected, mixed, .. } = self.work;
         launch(
             &self.kernels.delta_norm,
-            [self.shape.tokens, self.resident.shard.config.delta.value_heads, 1],
+            [self.shape.tokens, self.runner.shard.config.delta.value_heads, 1],
             &[&self.stamp(), &self.batch(), &delta_outputs.ptr(), &projected.ptr(), &layer.norm.ptr(), &mixed.ptr()],
         )
     }
@@ -278,6 +296,6 @@ impl Device<DeviceStore> for Pass<'_> {
             [self.shape.samples, 1, 1],
             &[&self.stamp(), &self.batch(), &stream.ptr(), &branch.ptr(), &norm.ptr(), &normed.ptr()],
         )?;
-        self.resident.multiply_head(head, self.shape.samples)
+        self.runner.multiply_head(head, self.shape.samples)
     }
 }

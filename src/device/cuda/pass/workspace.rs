@@ -43,16 +43,19 @@ pub struct Workspace {
 impl Workspace {
     pub fn new(gpu: &Gpu, shard: &Shard, limits: &Limits) -> Result<Self> {
         let config = &shard.config;
-        let (attention, delta) = (&config.attention, &config.delta);
-        let (tokens, samples) = (padded(limits.tokens), padded(limits.rows));
+        let attention = &config.attention;
+        let delta = &config.delta;
+        let tokens = padded(limits.tokens);
+        let samples = padded(limits.rows);
         let projected = attention.projected_width().max(delta.projected_width()).max(2 * config.intermediate);
         let mixed = attention.mixed_width().max(delta.mixed_width()).max(stride(config.intermediate));
         let filling = BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors()? * head_tile(attention) / attention.query_heads;
-        let (by_token, by_row) = ("lower --step-tokens", "lower --max-batch");
+        let by_token = "lower --step-tokens";
+        let by_row = "lower --max-batch";
         Ok(Self {
             stream: Buffer::new(gpu, tokens * config.hidden, by_token)?,
             projected: Buffer::new(gpu, tokens * projected, by_token)?,
-            // The start-up trials read these three and `parts` before any step has written them.
+            // The warm-up reads these three and `parts` before any step has written them.
             branch: Buffer::zeroed(gpu, tokens * config.hidden, by_token)?,
             mixed: Buffer::zeroed(gpu, tokens * mixed, by_token)?,
             normed: Buffer::zeroed(gpu, tokens * config.hidden, by_token)?,

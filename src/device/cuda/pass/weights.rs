@@ -31,7 +31,8 @@ impl DeviceStore {
 
     /// Matrices of one width, one under another.
     fn stack(&mut self, sources: &[&MatrixSource]) -> Result<Matrix> {
-        let (columns, stride) = (sources[0].columns(), stride(sources[0].columns()));
+        let columns = sources[0].columns();
+        let stride = stride(sources[0].columns());
         let rows: Vec<_> = sources.iter().flat_map(|source| (0..source.rows()).map(move |row| (source, row))).collect();
         let entries = Buffer::new(&self.gpu, rows.len() * stride, &self.advice)?;
 

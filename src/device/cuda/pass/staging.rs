@@ -13,9 +13,9 @@ use crate::timing::{Activity, Timeline};
 /// wait until the previous step has ended.
 const PINNED_WORDS: usize = 1 << 20;
 
-/// Between [`upload`](Self::upload) and [`has_landed`](Self::has_landed), the device reads and
+/// Between [`upload`](Self::upload) and [`is_done`](Self::is_done), the device reads and
 /// writes its memory. The pinned fields come first, since dropping them waits for that.
-pub struct Flight {
+pub struct Staging {
     staged: Pinned<u32>,
     times: Pinned<u64>,
     /// Empty on ranks whose results are ignored, like `logits`.
@@ -23,12 +23,12 @@ pub struct Flight {
     logits: Pinned<f32>,
     pub words: Vec<u32>,
     pub timed: Vec<Activity>,
-    landed: CudaEvent,
+    done: CudaEvent,
     vocab: usize,
     gpu: Gpu,
 }
 
-impl Flight {
+impl Staging {
     pub fn new(gpu: &Gpu, work: &Workspace, limits: &Limits, answers: bool) -> Result<Self> {
         let rows = if answers { limits.rows } else { 0 };
         Ok(Self {
@@ -38,7 +38,7 @@ impl Flight {
             logits: Pinned::new(gpu, rows * limits.vocab)?,
             words: Vec::new(),
             timed: Vec::with_capacity(work.times.len()),
-            landed: gpu.context().new_event(None)?,
+            done: gpu.context().new_event(None)?,
             vocab: limits.vocab,
             gpu: gpu.clone(),
         })
@@ -47,7 +47,7 @@ impl Flight {
     /// Enqueues the copy of `words` to the device.
     ///
     /// # Safety
-    /// Until the step has landed, only `timed`, `download` and `has_landed` may be used.
+    /// Until the step is done, only `timed`, `download` and `is_done` may be used.
     pub unsafe fn upload(&mut self, work: &Workspace) -> Result {
         let source = match self.staged.get_mut(..self.words.len()) {
             Some(staged) => {
@@ -63,7 +63,7 @@ impl Flight {
     /// Enqueues the copies of the results.
     ///
     /// # Safety
-    /// Until the step has landed, only `has_landed` may be used.
+    /// Until the step is done, only `is_done` may be used.
     pub unsafe fn download(&mut self, work: &Workspace, step: &Step) -> Result {
         let samples = step.samples().take(self.choices.len());
         // SAFETY: the caller leaves the destinations alone.
@@ -76,11 +76,11 @@ impl Flight {
                 work.logits.start_read(index * self.vocab, &mut self.logits[index * self.vocab..][..self.vocab])?;
             }
         }
-        Ok(self.landed.record(&self.gpu.stream)?)
+        Ok(self.done.record(&self.gpu.stream)?)
     }
 
-    pub fn has_landed(&self) -> Result<bool> {
-        Ok(self.landed.try_is_complete()?)
+    pub fn is_done(&self) -> Result<bool> {
+        Ok(self.done.try_is_complete()?)
     }
 
     pub fn results(&self, step: &Step, timeline: &mut Timeline) -> Vec<Sampled> {
