@@ -131,9 +131,9 @@ pub fn running_out_of_memory_says_what_to_lower() {
         config.step_tokens = 700;
     };
     for (message, advice) in [
-        (failure(&[9], |config| config.kv_tokens = Some(1 << 24)), "lower --kv-tokens"),
-        (failure(&[9, 9], |config| config.step_tokens = 1 << 20), "lower --step-tokens"),
-        (failure(&[10], many_rows), "lower --max-batch"),
+        (failure(&[9], |config| config.kv_tokens = Some(1 << 24)), "lower kv_tokens"),
+        (failure(&[9, 9], |config| config.step_tokens = 1 << 20), "lower step_tokens"),
+        (failure(&[10], many_rows), "lower max_batch"),
     ] {
         assert!(message.contains(advice), "{message}");
     }

@@ -42,7 +42,7 @@ impl CudaOptions {
         } else if distinct != 1 && distinct != devices.len() {
             format!("the CUDA devices {devices:?} must be all different or all the same")
         } else if !(*memory_fraction > 0.0 && *memory_fraction <= 1.0) {
-            format!("the GPU memory fraction is {memory_fraction}; it must be above 0 and at most 1")
+            format!("memory_fraction is {memory_fraction}; it must be above 0 and at most 1")
         } else {
             return Ok(());
         };

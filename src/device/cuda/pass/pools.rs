@@ -32,21 +32,20 @@ impl PoolSizes {
         let take = |from: usize, bytes: usize, what: String, remedy: &str| {
             from.checked_sub(bytes).ok_or_else(|| {
                 let sizes = format!("{what} needs {} of GPU memory, and {} is left", gib(bytes), gib(from));
-                BackendError::Failed(format!("{sizes}; {remedy}, or raise --gpu-memory-fraction"))
+                BackendError::Failed(format!("{sizes}; {remedy}, or raise memory_fraction"))
             })
         };
 
         let states = format!("the recurrent state of {} sequences", setup.max_batch);
-        let shared = take(spare, setup.max_batch * slot_bytes, states, "lower --max-batch")?;
+        let shared = take(spare, setup.max_batch * slot_bytes, states, "lower max_batch")?;
         let asked = setup.kv_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
         let for_snapshots = match asked {
             Some(pages) => {
                 let pool = format!("a KV pool of {} tokens", pages.saturating_mul(PAGE_TOKENS));
-                take(shared, pages.saturating_mul(page_bytes), pool, "lower --kv-tokens")?
+                take(shared, pages.saturating_mul(page_bytes), pool, "lower kv_tokens")?
             }
             None => {
-                take(shared, page_bytes, "the KV pool".to_owned(), "lower --max-batch or --step-tokens")?
-                    / SNAPSHOT_SHARE
+                take(shared, page_bytes, "the KV pool".to_owned(), "lower max_batch or step_tokens")? / SNAPSHOT_SHARE
             }
         };
         let wanted = if setup.prefix_cache { SNAPSHOTS_PER_ROW * setup.max_batch } else { 0 };
@@ -72,7 +71,7 @@ pub struct PerLayer<T> {
 
 impl<T: bytemuck::Pod> PerLayer<T> {
     fn new(gpu: &Gpu, layers: usize, share: usize) -> Result<Self> {
-        Ok(Self { buffer: Buffer::new(gpu, layers * share, "lower --gpu-memory-fraction or --kv-tokens")?, share })
+        Ok(Self { buffer: Buffer::new(gpu, layers * share, "lower memory_fraction or kv_tokens")?, share })
     }
 
     pub fn of(&self, layer: usize) -> Ptr<T> {

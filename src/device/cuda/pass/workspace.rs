@@ -50,8 +50,8 @@ impl Workspace {
         let projected = attention.projected_width().max(delta.projected_width()).max(2 * config.intermediate);
         let mixed = attention.mixed_width().max(delta.mixed_width()).max(stride(config.intermediate));
         let filling = BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors()? * head_tile(attention) / attention.query_heads;
-        let by_token = "lower --step-tokens";
-        let by_row = "lower --max-batch";
+        let by_token = "lower step_tokens";
+        let by_row = "lower max_batch";
         Ok(Self {
             stream: Buffer::new(gpu, tokens * config.hidden, by_token)?,
             projected: Buffer::new(gpu, tokens * projected, by_token)?,
