@@ -41,9 +41,7 @@ fn a_panic_is_survived(target: Target, devices: &[usize]) {
     config.faults = vec!["panic,rank=1,step=3".parse().unwrap()];
     let healthy = greedy(&target.start(fixture("qwen3_5_text"), devices, small_config()), 4, 6).unwrap();
     let engine = target.start(fixture("qwen3_5_text"), devices, config);
-    // Whether the request that was running is resumed or fails is the engine's business.
-    let _ = greedy(&engine, 4, 6);
-    wait_until("the ranks are rebuilt", || engine.health().is_ready());
+    assert_eq!(greedy(&engine, 4, 6).unwrap(), healthy, "the request that was running resumes");
     assert_eq!(greedy(&engine, 4, 6).unwrap(), healthy);
     assert!(engine.monitor().metrics_text().contains("rank_restarts_total 1"));
 }
@@ -82,9 +80,8 @@ pub fn an_nccl_error_rebuilds_the_ranks_and_leaks_nothing() {
     let healthy = greedy(&engine, 4, 3).unwrap();
     let used = STAND_IN.used_bytes(6);
     STAND_IN.break_link(6, SYSTEM_ERROR);
-    let _ = greedy(&engine, 4, 3);
-    wait_until("the ranks are rebuilt", || engine.health().is_ready());
-    assert_eq!((greedy(&engine, 4, 3).unwrap(), STAND_IN.used_bytes(6)), (healthy, used));
+    assert_eq!(greedy(&engine, 4, 3).unwrap(), healthy, "the request that met the error resumes");
+    assert_eq!(STAND_IN.used_bytes(6), used);
     assert!(engine.monitor().metrics_text().contains("rank_restarts_total 1"));
     engine.shutdown();
     wait_until("the memory is free", || STAND_IN.used_bytes(5) + STAND_IN.used_bytes(6) == 0);
