@@ -47,16 +47,17 @@ pub mod backend {
 pub mod timing {
     pub(crate) use stepwatch_timing::nanos;
     pub use stepwatch_timing::{
-        Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, Timeline, UnknownPhase,
-        profiling_from_env,
+        Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, ThreadWatch,
+        Timeline, UnknownPhase, profiling_from_env,
     };
 }
 
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
     pub use stepwatch_timing::{
-        Aggregator, CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, PathPart, RankRecord,
-        Refresh, RequestLog, Slo, SloError, StepClock, StepRecord, StepRecorder,
+        Aggregator, Cause, CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, Part, Parts,
+        PathPart, RankRecord, Refresh, RequestInfo, RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord,
+        StepRecorder, Timestamp, readable,
     };
 }
 

@@ -9,7 +9,7 @@ use crate::requests::slo::Slo;
 pub struct MonitorConfig {
     /// The model's name, for labels and the live page.
     pub model: String,
-    /// The objectives, at most one for each latency.
+    /// The objectives. The first on a latency is labelled with its name, and any other with its whole text.
     pub slos: Vec<Slo>,
     /// A file to append an HdrHistogram interval log to.
     pub hdr_log: Option<PathBuf>,
@@ -29,8 +29,8 @@ impl Default for MonitorConfig {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MonitorError {
-    /// Two objectives name the same latency, and so would share their series.
-    #[error("{0} has two objectives; keep one")]
+    /// The same objective on this latency is given twice.
+    #[error("{0} has the same objective twice; keep one")]
     DuplicateSlo(&'static str),
     /// [`MonitorConfig::channel_capacity`] is zero.
     #[error("channel_capacity must be at least 1")]

@@ -13,20 +13,28 @@ mod steps;
 mod sync;
 #[cfg(test)]
 mod testing;
+mod timestamp;
 mod units;
 
 pub use config::{MonitorConfig, MonitorError};
+pub use explain::core_waits::ThreadWatch;
 pub use measure::{
-    Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, Timeline, UnknownPhase,
-    profiling_from_env,
+    Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, Timeline,
+    UnknownPhase, profiling_from_env,
 };
 pub use monitor::aggregator::{Aggregator, Refresh};
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
+pub use requests::cause::Cause;
+pub use requests::info::RequestInfo;
+pub use requests::life::Outcome;
 pub use requests::load::Load;
-pub use requests::log::{Outcome, RequestLog};
+pub use requests::log::RequestLog;
+pub use requests::part::{Part, Parts};
+pub use requests::record::RequestRecord;
 pub use requests::slo::{Slo, SloError};
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
-pub use units::{DurationError, nanos, parse_duration};
+pub use timestamp::Timestamp;
+pub use units::{DurationError, nanos, parse_duration, readable};

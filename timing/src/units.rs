@@ -40,8 +40,8 @@ pub(crate) fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }
 
-/// A time with three significant digits, for people.
-pub(crate) fn readable(ns: u64) -> String {
+/// Nanoseconds with three significant digits, for people.
+pub fn readable(ns: u64) -> String {
     let (value, unit) = match ns {
         0..999_500 => (ns as f64 / 1e3, "µs"),
         999_500..999_500_000 => (ns as f64 / 1e6, "ms"),

@@ -5,18 +5,27 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::measure::Phase;
+use crate::explain::judge::Culprit;
+use crate::explain::ledger::Totals;
+use crate::explain::stragglers::{Straggler, stragglers};
 use crate::requests::budget::Standing;
+use crate::requests::cause::Cause;
+use crate::requests::part::{Part, Parts};
 use crate::steps::critical_path::{CriticalPath, PathPart};
-use crate::steps::growth::{excess, narrow};
 use crate::steps::record::StepRecord;
-use crate::units::nanos;
-use crate::units::readable;
+use crate::units::{nanos, readable};
 
-/// A rank under this speed ratio is a straggler.
-const STRAGGLER: f64 = 0.75;
-/// Fewer steps than this name nobody: the first ones warm caches up.
+/// The latest steps that cover this long show how the ranks are doing now.
+pub(crate) const PRESENT: Duration = Duration::from_secs(3);
+/// Fewer steps than this name nobody, unless they are long: the first ones warm caches up.
 const ENOUGH_STEPS: usize = 10;
+const LONG_STEPS: Duration = Duration::from_secs(2);
+/// The engine is called starved or slowed once this many steps have lost this share of their time.
+const SLOWED_STEPS: usize = 20;
+const SLOWED_SHARE: f64 = 1.0 / 3.0;
+/// Requests are held up once they spend this share of their time waiting, and this long in all.
+const WAITING_SHARE: f64 = 1.0 / 3.0;
+const WAITING: Duration = Duration::from_millis(500);
 const STALLED: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,93 +40,183 @@ enum Level {
 pub(crate) struct Finding {
     level: Level,
     pub headline: String,
+    /// What the headline blames, if it blames anything.
+    pub cause: Option<Cause>,
     /// Whole sentences that back the headline up.
     details: Vec<String>,
+    /// The slowest of the `stragglers`.
     straggler: Option<usize>,
+    stragglers: Vec<usize>,
+}
+
+/// The requests of the last minute that missed an objective for one cause.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Misses {
+    pub cause: Cause,
+    pub requests: usize,
+    /// The id of the latest.
+    pub example: String,
 }
 
 /// What a finding is drawn from.
 pub(crate) struct Evidence<'a> {
     /// The latest steps of the last minute, all of one kind.
     pub steps: &'a [Arc<StepRecord>],
-    pub speed_ratios: &'a [f64],
+    /// The steps of the [`PRESENT`], of any kind, and their sums.
+    pub present: &'a [Arc<StepRecord>],
+    pub present_totals: &'a Totals,
+    /// The commonest cause first.
+    pub misses: &'a [Misses],
+    /// Summed over the running requests and those that have just ended.
+    pub parts: Parts,
     pub standings: &'a [Standing],
     pub current_step_age: Duration,
 }
 
+struct Clause {
+    text: String,
+    cause: Option<Cause>,
+}
+
+impl Clause {
+    fn plain(text: impl Into<String>) -> Self {
+        Self { text: text.into(), cause: None }
+    }
+
+    fn blaming(cause: Cause, text: String) -> Self {
+        Self { text, cause: Some(cause) }
+    }
+}
+
 impl Evidence<'_> {
     pub fn finding(&self) -> Finding {
-        let straggler = self.straggler();
-        let waiting = straggler.map(|(rank, _)| self.cost_of(rank));
-        let mut troubles = (self.stall().into_iter())
-            .chain(straggler.map(|(rank, fastest)| self.accuse(rank, fastest)))
-            .chain(self.burn());
-        let mut breakdown = self.breakdown();
-        let (level, headline) = match (troubles.next(), self.steps.last()) {
-            (Some(trouble), _) => (Level::Trouble, trouble),
-            (None, None) => (Level::Idle, "no steps in the last minute".into()),
-            (None, Some(_)) if self.compares_ranks() => (Level::Healthy, "no rank is a straggler".into()),
-            (None, Some(_)) => (Level::Healthy, breakdown.take().unwrap_or_default()),
+        let starvation = self.starvation();
+        // A starved rank computes slowly too, but that is not its own doing.
+        let stragglers =
+            if starvation.is_none() && self.compares_ranks() { stragglers(self.present) } else { Vec::new() };
+        let burn = self.burn();
+        let (urgent_misses, tolerated_misses) =
+            if burn.is_some() { (self.misses(), None) } else { (None, self.misses()) };
+        let troubles = [self.stall(), starvation, accuse(&stragglers), urgent_misses, self.waiting(), burn];
+        let is_trouble = troubles.iter().any(Option::is_some);
+        let all_clear = (!is_trouble && self.compares_ranks()).then(|| Clause::plain("no rank is a straggler"));
+        let remarks = [tolerated_misses, self.slowdown(), all_clear, self.breakdown()];
+
+        let mut clauses = troubles.into_iter().chain(remarks).flatten();
+        let first = clauses.next();
+        let level = match &first {
+            _ if is_trouble => Level::Trouble,
+            Some(_) => Level::Healthy,
+            None => Level::Idle,
         };
-        let details = waiting.into_iter().chain(troubles).chain(breakdown).map(|clause| sentence(&clause)).collect();
-        Finding { level, headline, details, straggler: straggler.map(|(rank, _)| rank) }
+        let headline = first.unwrap_or_else(|| Clause::plain("no steps in the last minute"));
+        let costs = stragglers.iter().map(|straggler| self.cost_of(straggler.rank));
+        Finding {
+            level,
+            headline: headline.text,
+            cause: headline.cause,
+            details: costs.chain(clauses.map(|clause| clause.text)).map(|clause| sentence(&clause)).collect(),
+            straggler: stragglers.first().map(|straggler| straggler.rank),
+            stragglers: stragglers.iter().map(|straggler| straggler.rank).collect(),
+        }
     }
 
     fn compares_ranks(&self) -> bool {
-        self.steps.len() >= ENOUGH_STEPS
-            && self.steps.iter().all(|step| step.ranks.len() > 1 && step.timing.profile.is_some())
+        let is_enough = self.present.len() >= ENOUGH_STEPS || self.present_totals.wall_ns >= nanos(LONG_STEPS) as f64;
+        is_enough && self.present.last().is_some_and(|step| step.ranks.len() > 1 && step.timing.profile.is_some())
     }
 
-    /// The slowest rank, if it is a straggler, and the fastest.
-    fn straggler(&self) -> Option<(usize, usize)> {
-        let by_speed = |a: &usize, b: &usize| self.speed_ratios[*a].total_cmp(&self.speed_ratios[*b]);
-        let ranks = 0..self.speed_ratios.len();
-        let slowest = ranks.clone().min_by(by_speed)?;
-        let fastest = ranks.max_by(by_speed)?;
-        (self.compares_ranks() && self.speed_ratios[slowest] < STRAGGLER).then_some((slowest, fastest))
+    /// The costliest of the `wanted` culprits and how many times slower steps are, if they matter together.
+    fn slowed_by(&self, wanted: impl Fn(Culprit) -> bool + Copy) -> Option<(Culprit, f64)> {
+        let totals = self.present_totals;
+        let share = totals.lost_ns(wanted) / totals.wall_ns;
+        let &(culprit, _) = totals.culprits(wanted).first()?;
+        (self.steps.len().max(self.present.len()) >= SLOWED_STEPS && share >= SLOWED_SHARE)
+            .then_some((culprit, 1.0 / (1.0 - share).max(1e-6)))
     }
 
-    fn accuse(&self, rank: usize, fastest: usize) -> String {
-        let usual_excess = |phase| {
-            let of_step = |step: &Arc<StepRecord>| excess(&step.ranks[rank], &step.ranks[fastest], phase);
-            let mut each: Vec<u64> = self.steps.iter().map(of_step).collect();
-            *each.select_nth_unstable(self.steps.len() / 2).1
-        };
-        let computing = Phase::TOP_LEVEL.into_iter().filter(|&phase| phase != Phase::Nccl);
-        let phase = computing.max_by_key(|&phase| usual_excess(phase)).expect("some phases compute");
-        format!("rank {rank} is {:.1}× slower, in {}", 1.0 / self.speed_ratios[rank], narrow(phase, usual_excess))
+    fn starvation(&self) -> Option<Clause> {
+        let (culprit, times) = self.slowed_by(|culprit| matches!(culprit, Culprit::Starved(_)))?;
+        let who = if let Culprit::Starved(Some(rank)) = culprit { format!("rank {rank}") } else { "the engine".into() };
+        Some(Clause::blaming(
+            Cause::CpuStarved,
+            format!("{who} is starved of CPU, and steps take {times:.1}× the usual"),
+        ))
+    }
+
+    fn slowdown(&self) -> Option<Clause> {
+        let (culprit, times) = self.slowed_by(|culprit| !matches!(culprit, Culprit::Starved(_) | Culprit::Rank(..)))?;
+        Some(Clause::blaming(Cause::SlowSteps, format!("steps take {times:.1}× the usual: {culprit}")))
     }
 
     fn cost_of(&self, rank: usize) -> String {
-        let blame_ns = self.steps.iter().map(|step| step.ranks[rank].blame_ns).sum::<u64>() / self.steps.len() as u64;
-        format!("the others wait {} a step for rank {rank}", readable(blame_ns))
+        let blames = self.present.iter().filter_map(|step| step.ranks.get(rank)).map(|own| own.blame_ns);
+        format!("the others wait {} a step for rank {rank}", readable(blames.sum::<u64>() / self.present.len() as u64))
     }
 
-    fn stall(&self) -> Option<String> {
+    fn stall(&self) -> Option<Clause> {
         let age = self.current_step_age;
-        (age >= STALLED).then(|| format!("the current step has been running for {}", readable(nanos(age))))
+        (age >= STALLED)
+            .then(|| Clause::plain(format!("the current step has been running for {}", readable(nanos(age)))))
     }
 
-    fn burn(&self) -> Option<String> {
+    fn misses(&self) -> Option<Clause> {
+        let commonest = self.misses.first()?;
+        let all: usize = self.misses.iter().map(|misses| misses.requests).sum();
+        let requests = if all == 1 { "1 request".to_owned() } else { format!("{all} requests") };
+        let which =
+            if commonest.requests < all { format!("for {} of them, ", commonest.requests) } else { String::new() };
+        let Misses { cause, .. } = *commonest;
+        let text = format!("{requests} missed an objective in the last minute: {which}{} ({cause})", cause.clause());
+        Some(Clause::blaming(cause, text))
+    }
+
+    /// It needs no objective.
+    fn waiting(&self) -> Option<Clause> {
+        let parts = &self.parts;
+        let waits = [
+            (Cause::Unknown, parts[Part::Queued]),
+            (Cause::OtherPrompts, parts[Part::QueuedPrompts]),
+            (Cause::KvFull, parts[Part::QueuedMemory] + parts[Part::Preempted]),
+            (Cause::BatchFull, parts[Part::QueuedBatch]),
+        ];
+        let waited_ns: u64 = waits.iter().map(|(_, ns)| ns).sum();
+        let share = waited_ns as f64 / parts.total_ns().max(1) as f64;
+        let (cause, _) = waits.into_iter().max_by_key(|&(_, ns)| ns)?;
+        let reason = if cause == Cause::Unknown { String::new() } else { format!(": {} ({cause})", cause.clause()) };
+        let text = format!("requests are queueing for {:.0}% of their time{reason}", 100.0 * share);
+        (share >= WAITING_SHARE && waited_ns >= nanos(WAITING)).then(|| Clause::blaming(cause, text))
+    }
+
+    fn burn(&self) -> Option<Clause> {
         let burns = self.standings.iter().filter_map(|standing| Some((&standing.slo, standing.burn_5m?)));
         let (slo, burn) = burns.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, burn)| burn > 1.0)?;
-        Some(format!("the objective {slo} is burning its budget {burn:.1}× too fast"))
+        Some(Clause::plain(format!("the objective {slo} is burning its budget {burn:.1}× too fast")))
     }
 
-    fn breakdown(&self) -> Option<String> {
+    fn breakdown(&self) -> Option<Clause> {
         let latest = self.steps.last()?;
-        let mut path = CriticalPath::default();
-        let count = self.steps.len() as u64;
-        self.steps.iter().for_each(|step| path.add(&step.critical_path));
-        let wall_ns = self.steps.iter().map(|step| step.wall_ns).sum::<u64>() / count;
+        let wall_ns = self.steps.iter().map(|step| step.wall_ns).sum::<u64>() / self.steps.len() as u64;
         let takes = format!("a {} step takes {}", latest.kind.name(), readable(wall_ns));
         if latest.timing.profile.is_none() || latest.ranks.is_empty() {
-            return Some(takes);
+            return Some(Clause::plain(takes));
         }
+        let mut path = CriticalPath::default();
+        self.steps.iter().for_each(|step| path.add(&step.critical_path));
         let (part, ns) = path.parts().max_by_key(|&(_, ns)| ns)?;
         let part = if part == PathPart::Other { "no measured phase" } else { part.name() };
-        Some(format!("{takes}, {:.0}% of it in {part}", 100.0 * ns as f64 / path.total_ns().max(1) as f64))
+        Some(Clause::plain(format!(
+            "{takes}, {:.0}% of it in {part}",
+            100.0 * ns as f64 / path.total_ns().max(1) as f64
+        )))
     }
+}
+
+fn accuse(stragglers: &[Straggler]) -> Option<Clause> {
+    let each = stragglers
+        .iter()
+        .map(|Straggler { rank, times_slower, phase }| format!("rank {rank} is {times_slower:.1}× slower, in {phase}"));
+    (!stragglers.is_empty()).then(|| Clause::blaming(Cause::SlowRank, each.collect::<Vec<_>>().join("; ")))
 }
 
 fn sentence(clause: &str) -> String {

@@ -89,6 +89,20 @@ impl StepKind {
     }
 }
 
+/// The work in a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepShape {
+    /// Rows that fed back a generated token.
+    pub decode_rows: usize,
+    /// Prompt tokens read, over all rows.
+    pub prompt_tokens: usize,
+    /// As in [`StepReport`].
+    pub decode_context: u64,
+    /// As in [`StepReport`].
+    pub prompt_context: u64,
+}
+
 /// The step loop's half of a step: its shape and the host's times. The ranks send the other half.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -101,6 +115,12 @@ pub struct StepReport {
     pub rows: usize,
     /// Tokens that the step read, over all rows.
     pub tokens: usize,
+    /// How many rows fed back a generated token. `None` in a mixed step counts as all but one.
+    pub decode_rows: Option<usize>,
+    /// The tokens before each decoding row's own, summed. Leave it 0 if it is unknown.
+    pub decode_context: u64,
+    /// The tokens before each prompt token, summed over those tokens. Likewise.
+    pub prompt_context: u64,
     /// When the wall time began: the previous step's end, or the start of prep after idling.
     pub started: Instant,
     /// Host work before dispatch.
@@ -126,6 +146,9 @@ impl StepReport {
             kind,
             rows,
             tokens,
+            decode_rows: None,
+            decode_context: 0,
+            prompt_context: 0,
             started,
             prep_ns: 0,
             prep_hidden: false,
@@ -133,6 +156,22 @@ impl StepReport {
             host_logits_ns: 0,
             host_sample_ns: 0,
             wall_ns: 0,
+        }
+    }
+
+    /// What decides how long the step should take.
+    pub fn shape(&self) -> StepShape {
+        let decode_rows = match self.kind {
+            StepKind::Decode => self.rows,
+            StepKind::Prefill => 0,
+            StepKind::Mixed => self.decode_rows.unwrap_or(self.rows.saturating_sub(1)),
+        };
+        let prompt_tokens = if self.kind == StepKind::Decode { 0 } else { self.tokens.saturating_sub(decode_rows) };
+        StepShape {
+            decode_rows,
+            prompt_tokens,
+            decode_context: self.decode_context,
+            prompt_context: self.prompt_context,
         }
     }
 }

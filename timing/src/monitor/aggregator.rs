@@ -12,6 +12,8 @@ use crate::sync::lock;
 
 /// Once an aggregator has published nothing for this long, readers make do with what is there.
 const SILENCE: Duration = Duration::from_secs(1);
+/// A timer that is this late means that the whole process was stopped, as by a signal or a migration.
+const PAUSE: Duration = Duration::from_millis(500);
 /// Between a reader's attempts while an aggregator is being replaced.
 const RETRY: Duration = Duration::from_millis(1);
 
@@ -34,7 +36,9 @@ impl PipelineSlot {
     pub fn take(&self, mailbox: Mailbox) -> Option<Aggregator> {
         let mut owner = lock(&self.0);
         match std::mem::replace(&mut *owner, Owner::Aggregator(mailbox)) {
-            Owner::Readers(pipeline) => Some(Aggregator { pipeline: Some(pipeline), slot: self.clone() }),
+            Owner::Readers(pipeline) => {
+                Some(Aggregator { pipeline: Some(pipeline), slot: self.clone(), ran: Instant::now() })
+            }
             taken => {
                 *owner = taken;
                 None
@@ -85,6 +89,8 @@ pub struct Aggregator {
     /// `None` only while it is dropped.
     pipeline: Option<Box<Pipeline>>,
     slot: PipelineSlot,
+    /// When it last finished a turn.
+    ran: Instant,
 }
 
 impl Aggregator {
@@ -108,11 +114,16 @@ impl Aggregator {
     }
 
     fn run(&mut self, depth: Depth, published: impl FnOnce()) {
-        let line = self.pipeline.as_mut().and_then(|pipeline| pipeline.collect(depth));
+        let Some(pipeline) = &mut self.pipeline else { return };
+        if self.ran.elapsed() >= PAUSE {
+            pipeline.note_pause(self.ran..Instant::now());
+        }
+        let line = pipeline.collect(depth);
         published();
         if let Some(line) = line {
             line.write();
         }
+        self.ran = Instant::now();
     }
 }
 

@@ -10,6 +10,8 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
+use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
+use crate::explain::request::explain;
 use crate::export::hdr_log::{HdrLog, Interval};
 use crate::export::prometheus::{Device, Exporter};
 use crate::export::trace::chrome_trace;
@@ -22,8 +24,12 @@ use crate::monitor::overview::{Gauges, Overview};
 use crate::monitor::pipeline::{Depth, Pipeline, Stages};
 use crate::monitor::published::Published;
 use crate::requests::budget::Budgets;
+use crate::requests::info::RequestInfo;
+use crate::requests::life::{Life, Outcome};
 use crate::requests::load::{Load, LoadGauges};
-use crate::requests::log::{Outcome, RequestLog, RequestMetrics};
+use crate::requests::log::{Books, RequestLog};
+use crate::requests::metrics::RequestMetrics;
+use crate::requests::record::RequestRecord;
 use crate::steps::inbox::StepInbox;
 use crate::steps::metrics::StepMetrics;
 use crate::steps::record::StepRecord;
@@ -61,8 +67,8 @@ pub struct Monitor(Arc<Shared>);
 struct Shared {
     ranks: Vec<RankRecorder>,
     steps: StepRecorder,
-    requests: Arc<RequestMetrics>,
-    budgets: Arc<Budgets>,
+    books: Arc<Books>,
+    thread_watch: ThreadWatch,
     load: LoadGauges,
     counters: Counters,
     pipeline: PipelineSlot,
@@ -114,15 +120,18 @@ impl Monitor {
         let (steps, host) = StepRecorder::new(capacity, Arc::clone(&overflowed), Arc::clone(&budgets));
         let (recorders, inboxes) = (0..ranks).map(|_| rank_channel(capacity, Arc::clone(&overflowed))).unzip();
         let metrics = StepMetrics::new(&mut catalog, ranks, hdr_log.is_some());
-        let requests = Arc::new(RequestMetrics::new(&mut catalog, Arc::clone(&budgets), hdr_log.is_some()));
+        let (books, notices) = Books::new(RequestMetrics::new(&mut catalog, hdr_log.is_some()), budgets);
+        let books = Arc::new(books);
+        let (threads, thread_watch) = WatchedThreads::new();
         let load = LoadGauges::new(&mut catalog);
         let counters = Counters::new(&mut catalog);
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
             inbox: StepInbox::new(host, inboxes, overflowed, capacity),
             metrics,
-            requests: Arc::clone(&requests),
-            budgets: Arc::clone(&budgets),
+            books: Arc::clone(&books),
+            notices,
+            threads,
             hdr_log,
             lost_reports: counters.lost_reports.clone(),
             lost_intervals: counters.lost_intervals.clone(),
@@ -133,8 +142,8 @@ impl Monitor {
         Ok(Self(Arc::new(Shared {
             ranks: recorders,
             steps,
-            requests,
-            budgets,
+            books,
+            thread_watch,
             load,
             counters,
             pipeline: PipelineSlot::new(pipeline),
@@ -169,9 +178,19 @@ impl Monitor {
         lock(&self.0.exporter).describe_rank(rank, device);
     }
 
-    /// Starts timing a request.
+    /// For the threads that do `rank`'s work, or with `None` for the step loop's.
+    pub fn thread_watch(&self, rank: Option<usize>) -> ThreadWatch {
+        self.0.thread_watch.of(rank)
+    }
+
+    /// Starts timing a request, under a random id.
     pub fn request(&self, arrived: Instant) -> RequestLog {
-        RequestLog::new(Arc::clone(&self.0.requests), arrived)
+        self.request_with(Arc::default(), arrived)
+    }
+
+    /// Starts timing a request, or one choice of it: choices have the same id and arrival.
+    pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
+        RequestLog::new(Arc::clone(&self.0.books), info, arrived)
     }
 
     /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
@@ -245,6 +264,29 @@ impl Monitor {
         steps.into_iter().map(Arc::unwrap_or_clone).collect()
     }
 
+    /// The `last` requests that ended, oldest first. The latest 10,000 are kept.
+    pub fn recent_requests(&self, last: usize) -> Vec<RequestRecord> {
+        let requests = self.current().requests.last(last);
+        requests.into_iter().map(Arc::unwrap_or_clone).collect()
+    }
+
+    /// The request with this id, or whose reply has it, running or ended. Of several with one id it
+    /// is the latest to arrive, and of its choices the slowest.
+    pub fn find_request(&self, id: &str) -> Option<RequestRecord> {
+        let published = self.current();
+        let running = published.requests.running();
+        let ended = published.requests.find(id);
+        drop(published);
+
+        let now = Instant::now();
+        let steps = |start, end| lock(&self.0.published).ledger.between(start, end);
+        let lives = running
+            .iter()
+            .filter_map(|life| Some(lock(life)).filter(|life| life.info.has_id(id)).map(|life| Life::clone(&life)));
+        let records = lives.map(|life| explain(&life, &self.0.books.budgets, steps, now).record);
+        records.chain(ended.map(Arc::unwrap_or_clone)).max_by_key(|record| (record.arrived, record.e2e_ns))
+    }
+
     /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
     pub fn chrome_trace(&self) -> String {
         let steps = self.current().traced();
@@ -260,8 +302,8 @@ impl Monitor {
             devices: lock(&self.0.exporter).devices().to_vec(),
             load: self.0.load.get(),
             dropped: self.0.counters.lost_reports.get(),
-            slos: self.0.budgets.standings(now),
-            goodput: self.0.budgets.goodput.read(),
+            slos: self.0.books.budgets.standings(now),
+            goodput: self.0.books.budgets.goodput.read(),
             current_step_age: self.0.steps.current_step_age(now),
         };
         Overview::new(&self.0.published, gauges, now)

@@ -1,16 +1,21 @@
 //! The aggregator's work, as plain synchronous data: reports in, metrics and a published view out.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
-use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers, SlowStep};
+use crate::explain::core_waits::WatchedThreads;
+use crate::explain::judge::{Judge, Verdict};
+use crate::explain::request::explain;
+use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
-use crate::requests::budget::Budgets;
-use crate::requests::log::RequestMetrics;
+use crate::requests::life::Life;
+use crate::requests::log::{Books, NOTICES, Notice};
 use crate::steps::inbox::{StepInbox, WholeStep};
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recent::TracedStep;
@@ -20,8 +25,9 @@ use crate::sync::lock;
 pub(crate) struct Stages {
     pub inbox: StepInbox,
     pub metrics: StepMetrics,
-    pub requests: Arc<RequestMetrics>,
-    pub budgets: Arc<Budgets>,
+    pub books: Arc<Books>,
+    pub notices: Receiver<Notice>,
+    pub threads: WatchedThreads,
     pub hdr_log: Option<HdrLog>,
     pub lost_reports: IntCounter,
     pub lost_intervals: IntCounter,
@@ -37,6 +43,7 @@ pub(crate) enum Depth {
 
 pub(crate) struct Pipeline {
     stages: Stages,
+    judge: Judge,
     peers: Peers,
     outliers: OutlierLog,
     /// Still set at the next collection, it means that this one panicked.
@@ -45,7 +52,13 @@ pub(crate) struct Pipeline {
 
 impl Pipeline {
     pub fn new(stages: Stages) -> Self {
-        let mut pipeline = Self { stages, peers: Peers::default(), outliers: OutlierLog::default(), collecting: false };
+        let mut pipeline = Self {
+            stages,
+            judge: Judge::default(),
+            peers: Peers::default(),
+            outliers: OutlierLog::default(),
+            collecting: false,
+        };
         pipeline.publish(Instant::now());
         pipeline
     }
@@ -55,37 +68,77 @@ impl Pipeline {
     pub fn collect(&mut self, depth: Depth) -> Option<OutlierLine> {
         if std::mem::replace(&mut self.collecting, true) {
             self.stages.inbox.reset();
+            self.judge = Judge::default();
             self.peers = Peers::default();
         }
         let now = Instant::now();
-        for step in self.stages.inbox.drain(now) {
-            self.add_step(now, step);
-        }
-        self.stages.budgets.sample(now);
+        // Taken before the steps and explained after them, so that a request's last step is there.
+        let notices: Vec<Notice> = self.stages.notices.try_iter().take(NOTICES).collect();
+        self.add_steps(now);
+        self.add_requests(now, notices);
+        self.stages.books.budgets.sample(now);
         self.publish(now);
         self.end_hdr_interval(depth);
         self.collecting = false;
-        self.outliers.take_due()
+        self.outliers.take_due(now, depth == Depth::Flush)
     }
 
     pub fn latest_step(&self) -> Option<u64> {
         self.stages.inbox.latest_step()
     }
 
-    fn add_step(&mut self, now: Instant, (record, reports): WholeStep) {
+    /// Nothing in the process ran during `pause`.
+    pub fn note_pause(&mut self, pause: Range<Instant>) {
+        self.judge.note_pause(pause);
+    }
+
+    fn add_steps(&mut self, now: Instant) {
+        let steps = self.stages.inbox.drain(now);
+        if steps.is_empty() {
+            return;
+        }
+        let records: Vec<_> = steps.iter().map(|(record, _)| record).collect();
+        let verdicts = self.judge.judge(&records, &self.stages.threads.sample());
+        for (step, verdict) in steps.into_iter().zip(verdicts) {
+            self.add_step(now, step, verdict);
+        }
+    }
+
+    fn add_step(&mut self, now: Instant, (record, reports): WholeStep, verdict: Verdict) {
         self.stages.metrics.record(now, &record);
         let step = TracedStep { record: Arc::new(record), reports: reports.into() };
-        let slow = self.peers.compare(now, &step);
-        if let Some(outlier) = slow.as_ref().filter(|slow| SlowStep::is_outlier(slow)) {
+        let slow = self.peers.compare(now, &step, verdict.culprit());
+        if let Some(outlier) = slow.as_ref().filter(|slow| slow.is_outlier()) {
             self.outliers.offer(outlier);
         }
 
         let mut published = lock(&self.stages.published);
         published.history.record(now, &step.record);
+        published.ledger.add(&step.record, verdict);
         published.recent.add(step);
         if let Some(slow) = slow {
             published.slowest.offer(slow);
         }
+    }
+
+    fn add_requests(&mut self, now: Instant, notices: Vec<Notice>) {
+        if notices.is_empty() {
+            return;
+        }
+        for notice in notices {
+            match notice {
+                Notice::Arrived(life) => lock(&self.stages.published).requests.add_running(life),
+                Notice::Ended(life) => self.end_request(now, &lock(&life).clone()),
+            }
+        }
+        lock(&self.stages.published).requests.prune_running();
+    }
+
+    fn end_request(&mut self, now: Instant, life: &Life) {
+        let Stages { books, published, .. } = &self.stages;
+        let explained = explain(life, &books.budgets, |start, end| lock(published).ledger.between(start, end), now);
+        explained.misses.iter().for_each(|&(budget, cause)| budget.count_miss(cause));
+        lock(published).requests.add_ended(now, life.arrived, Arc::new(explained.record));
     }
 
     fn publish(&mut self, now: Instant) {
@@ -113,7 +166,7 @@ impl Pipeline {
 
 impl Stages {
     fn map_series<T>(&mut self, visit: impl Fn(&mut Series) -> T) -> Vec<T> {
-        let requests = self.requests.series().map(|series| visit(&mut lock(series)));
+        let requests = self.books.metrics.series().map(|series| visit(&mut lock(series)));
         requests.into_iter().chain(self.metrics.series.iter_mut().map(visit)).collect()
     }
 }

@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
+use crate::explain::ledger::Ledger;
 use crate::explain::slow_steps::SlowestSteps;
 use crate::metrics::series::Reading;
+use crate::requests::recent::RecentRequests;
 use crate::steps::history::History;
 use crate::steps::recent::{RecentSteps, TracedStep};
 
@@ -18,6 +20,8 @@ pub(crate) struct Published {
     pub recent: RecentSteps,
     pub slowest: SlowestSteps,
     pub history: History,
+    pub ledger: Ledger,
+    pub requests: RecentRequests,
 }
 
 impl Published {
@@ -29,6 +33,8 @@ impl Published {
             recent: RecentSteps::default(),
             slowest: SlowestSteps::default(),
             history: History::new(),
+            ledger: Ledger::default(),
+            requests: RecentRequests::default(),
         }
     }
 

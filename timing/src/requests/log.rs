@@ -1,165 +1,165 @@
-//! Request latencies, outcomes and token counts.
+//! What an engine calls as a request goes along.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use prometheus::{Histogram, IntCounter};
+use crossbeam_channel::{Receiver, Sender, bounded};
 
-use crate::metrics::catalog::{Catalog, REQUEST_BOUNDS};
-use crate::metrics::series::Series;
 use crate::requests::budget::Budgets;
+use crate::requests::cause::Cause;
+use crate::requests::info::RequestInfo;
+use crate::requests::life::{Life, Outcome};
+use crate::requests::metrics::RequestMetrics;
+use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
 use crate::sync::lock;
 use crate::units::nanos;
-use crate::units::seconds;
 
-/// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// At a stop token or string.
-    Stop,
-    /// At its token limit.
-    Length,
-    /// The client left. Neither good nor bad for an objective.
-    Cancelled,
-    /// The engine had no room, or was not ready. Bad for every objective on requests.
-    Rejected,
-    /// The request itself was at fault. Neither good nor bad.
-    Invalid,
-    /// The engine failed. Bad for every objective that the request had yet to meet.
-    Error,
-}
+/// How many arrivals and ends can wait between two collections.
+pub(crate) const NOTICES: usize = 16_384;
 
-impl Outcome {
-    /// The labels, in the order of the variants.
-    const NAMES: [&'static str; 6] = ["stop", "length", "cancelled", "rejected", "invalid", "error"];
-}
-
+/// Tells the aggregator of a request, which it finds the cause for.
 #[derive(Debug)]
-struct Latency {
-    buckets: Histogram,
-    series: Mutex<Series>,
+pub(crate) enum Notice {
+    Arrived(Weak<Mutex<Life>>),
+    /// This keeps the request visible as a running one until it has been explained.
+    Ended(Arc<Mutex<Life>>),
 }
 
-impl Latency {
-    fn record(&self, at: Instant, ns: u64) {
-        self.buckets.observe(seconds(ns));
-        lock(&self.series).record(at, ns);
-    }
-}
-
+/// Where every request's log counts.
 #[derive(Debug)]
-pub(crate) struct RequestMetrics {
-    ttft: Latency,
-    itl: Latency,
-    tpot: Latency,
-    e2e: Latency,
-    queue: Latency,
-    outcomes: [IntCounter; Outcome::NAMES.len()],
-    prompt_tokens: IntCounter,
-    cached_tokens: IntCounter,
-    generated_tokens: IntCounter,
-    budgets: Arc<Budgets>,
+pub(crate) struct Books {
+    pub metrics: RequestMetrics,
+    pub budgets: Arc<Budgets>,
+    notices: Sender<Notice>,
 }
 
-impl RequestMetrics {
-    pub fn new(catalog: &mut Catalog, budgets: Arc<Budgets>, logged: bool) -> Self {
-        let mut latency = |series, name, help| Latency {
-            buckets: catalog.histogram(name, help, REQUEST_BOUNDS),
-            series: Mutex::new(Series::new(series, logged)),
-        };
-        Self {
-            ttft: latency("ttft", "time_to_first_token_seconds", "From a request's arrival to its first token."),
-            itl: latency("itl", "inter_token_latency_seconds", "Each gap between two tokens of a request."),
-            tpot: latency("tpot", "time_per_output_token_seconds", "A completed request's mean gap between tokens."),
-            e2e: latency("e2e", "request_seconds", "From a completed request's arrival to its end."),
-            queue: latency("queue", "queue_seconds", "From a request's arrival to its first admission."),
-            outcomes: {
-                let outcomes = catalog.counts("requests_total", "Requests that have ended.", &["outcome"]);
-                Outcome::NAMES.map(|name| outcomes.with_label_values(&[name]))
-            },
-            prompt_tokens: catalog.count("prompt_tokens_total", "Prompt tokens of admitted requests."),
-            cached_tokens: catalog.count("cached_prompt_tokens_total", "Prompt tokens found in the prefix cache."),
-            generated_tokens: catalog.count("generated_tokens_total", "Tokens generated."),
-            budgets,
-        }
-    }
-
-    pub fn series(&self) -> [&Mutex<Series>; 5] {
-        [&self.ttft, &self.itl, &self.tpot, &self.e2e, &self.queue].map(|latency| &latency.series)
+impl Books {
+    pub fn new(metrics: RequestMetrics, budgets: Arc<Budgets>) -> (Self, Receiver<Notice>) {
+        let (notices, inbox) = bounded(NOTICES);
+        (Self { metrics, budgets, notices }, inbox)
     }
 }
 
 /// Times one request. Dropped without [`finish`](Self::finish), it counts no outcome.
+///
+/// Unless [`enter`](Self::enter) says more, the request is `queued` until it is admitted, in
+/// `prefill` until its first token, and then in `decode`.
 #[derive(Debug)]
 pub struct RequestLog {
-    metrics: Arc<RequestMetrics>,
-    arrived: Instant,
-    /// When the first and the latest token came.
-    stream: Option<(Instant, Instant)>,
-    gaps: u64,
-    /// Whether it has met every objective that is judged once for a request.
-    good: bool,
+    books: Arc<Books>,
+    /// A reader takes this lock only to copy a running request.
+    life: Arc<Mutex<Life>>,
+    engine_names_parts: bool,
 }
 
 impl RequestLog {
-    pub(crate) fn new(metrics: Arc<RequestMetrics>, arrived: Instant) -> Self {
-        Self { metrics, arrived, stream: None, gaps: 0, good: true }
+    pub(crate) fn new(books: Arc<Books>, info: Arc<RequestInfo>, arrived: Instant) -> Self {
+        let life = Arc::new(Mutex::new(Life::new(info, arrived)));
+        // A full channel hides the request only until it ends.
+        let _ = books.notices.try_send(Notice::Arrived(Arc::downgrade(&life)));
+        Self { books, life, engine_names_parts: false }
+    }
+
+    /// The request is in `part` from `at` on. That may be in the past, even before its latest token,
+    /// but counts as no earlier than the previous call's.
+    pub fn enter(&mut self, part: Part, at: Instant) {
+        self.engine_names_parts = true;
+        lock(&self.life).enter(part, at);
     }
 
     /// The request left the queue. Call it once, even if the request is preempted later.
     pub fn admitted(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
-        self.metrics.queue.record(at, nanos(at - self.arrived));
-        self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
-        self.metrics.cached_tokens.inc_by(cached_tokens as u64);
+        let mut life = lock(&self.life);
+        life.prompt_tokens = life.prompt_tokens.max(prompt_tokens);
+        life.cached_tokens = cached_tokens;
+        if !self.engine_names_parts {
+            life.enter(Part::Prefill, at);
+        }
+        let metrics = &self.books.metrics;
+        metrics.queue.record(at, nanos(at - life.arrived));
+        metrics.prompt_tokens.inc_by(prompt_tokens as u64);
+        metrics.cached_tokens.inc_by(cached_tokens as u64);
     }
 
     /// The request got a token.
     pub fn token(&mut self, at: Instant) {
-        let metrics = &*self.metrics;
-        metrics.generated_tokens.inc();
-        if let Some((_, latest)) = &mut self.stream {
-            let gap = nanos(at - std::mem::replace(latest, at));
-            metrics.itl.record(at, gap);
-            metrics.budgets.judge(Indicator::Itl, gap);
-            self.gaps += 1;
-        } else {
-            let ttft = nanos(at - self.arrived);
-            metrics.ttft.record(at, ttft);
-            self.good &= metrics.budgets.judge(Indicator::Ttft, ttft);
-            self.stream = Some((at, at));
+        let Books { metrics, budgets, .. } = &*self.books;
+        let mut life = lock(&self.life);
+        if !self.engine_names_parts && life.output_tokens == 0 {
+            life.enter(Part::Decode, at);
         }
+        let (indicator, latency, ns) = match life.token(at) {
+            Some(gap_ns) => (Indicator::Itl, &metrics.itl, gap_ns),
+            None => (Indicator::Ttft, &metrics.ttft, nanos(at - life.arrived)),
+        };
+        drop(life);
+        metrics.generated_tokens.inc();
+        latency.record(at, ns);
+        budgets.judge(indicator, ns);
     }
 
     /// The request ended.
-    pub fn finish(mut self, outcome: Outcome, at: Instant) {
+    pub fn finish(self, outcome: Outcome, at: Instant) {
+        let Books { metrics, budgets, notices } = &*self.books;
+        let life = {
+            let mut life = lock(&self.life);
+            life.ended = Some((outcome, at));
+            life.clone()
+        };
         match outcome {
-            Outcome::Stop | Outcome::Length => self.complete(at),
-            Outcome::Rejected | Outcome::Error => self.fail(),
-            Outcome::Cancelled | Outcome::Invalid => {}
+            Outcome::Stop | Outcome::Length => self.complete(&life, at),
+            Outcome::Rejected | Outcome::Error => self.fail(&life),
+            Outcome::Cancelled => self.abandon(&life, at),
+            Outcome::Invalid => {}
         }
-        self.metrics.outcomes[outcome as usize].inc();
+        if notices.try_send(Notice::Ended(Arc::clone(&self.life))).is_err() {
+            // A miss is counted even when nobody is there to find its cause.
+            budgets.missed_by(&life, at).for_each(|(budget, _)| budget.count_miss(Cause::Unknown));
+            metrics.unexplained.inc();
+        }
+        metrics.count_end(outcome, &life.whole(at).parts);
     }
 
-    fn complete(&mut self, at: Instant) {
-        let metrics = &*self.metrics;
-        if let Some(tpot) = self.stream.and_then(|(first, latest)| nanos(latest - first).checked_div(self.gaps)) {
-            metrics.tpot.record(at, tpot);
-            self.good &= metrics.budgets.judge(Indicator::Tpot, tpot);
+    fn complete(&self, life: &Life, at: Instant) {
+        let Books { metrics, budgets, .. } = &*self.books;
+        for (indicator, latency) in [(Indicator::Tpot, &metrics.tpot), (Indicator::E2e, &metrics.e2e)] {
+            if let Some(stretch) = life.stretch(indicator, at) {
+                latency.record(at, stretch.latency_ns());
+                budgets.judge(indicator, stretch.latency_ns());
+            }
         }
-        let e2e = nanos(at - self.arrived);
-        metrics.e2e.record(at, e2e);
-        self.good &= metrics.budgets.judge(Indicator::E2e, e2e);
-        metrics.budgets.goodput.count(self.good);
+        budgets.goodput.count(!self.misses_goodput(life, at));
     }
 
-    fn fail(&self) {
-        let budgets = &self.metrics.budgets;
-        if self.stream.is_none() {
-            budgets.miss(Indicator::Ttft);
+    fn fail(&self, life: &Life) {
+        let budgets = &self.books.budgets;
+        let first = (life.output_tokens == 0).then_some(Indicator::Ttft);
+        for owed in first.into_iter().chain([Indicator::Itl, Indicator::Tpot, Indicator::E2e]) {
+            budgets.judge(owed, u64::MAX);
         }
-        [Indicator::Itl, Indicator::Tpot, Indicator::E2e].into_iter().for_each(|owed| budgets.miss(owed));
         budgets.goodput.count(false);
+    }
+
+    /// A client that gives up on a slow request has felt the miss. One that leaves in time says nothing.
+    fn abandon(&self, life: &Life, at: Instant) {
+        let budgets = &self.books.budgets;
+        let waits = [
+            (Indicator::Ttft, life.stretch(Indicator::Ttft, at).filter(|_| life.output_tokens == 0)),
+            (Indicator::Itl, life.wait_for_token(at)),
+            (Indicator::Tpot, life.stretch(Indicator::Tpot, at)),
+            (Indicator::E2e, life.stretch(Indicator::E2e, at)),
+        ];
+        for (indicator, wait) in waits {
+            wait.into_iter().for_each(|wait| budgets.judge_if_bad(indicator, wait.latency_ns()));
+        }
+        if self.misses_goodput(life, at) {
+            budgets.goodput.count(false);
+        }
+    }
+
+    /// One long gap is a bad `itl` event, but does not make the request bad.
+    fn misses_goodput(&self, life: &Life, at: Instant) -> bool {
+        self.books.budgets.missed_by(life, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
     }
 }

@@ -1,6 +1,14 @@
-//! Requests' latencies and the objectives on them. Nothing here is ever dropped.
+//! A request's `life`, which an engine writes through its `log`, and the objectives on it. Counts are
+//! kept at the call, so they are never dropped.
 
 pub(crate) mod budget;
+pub(crate) mod cause;
+pub(crate) mod info;
+pub(crate) mod life;
 pub(crate) mod load;
 pub(crate) mod log;
+pub(crate) mod metrics;
+pub(crate) mod part;
+pub(crate) mod recent;
+pub(crate) mod record;
 pub(crate) mod slo;

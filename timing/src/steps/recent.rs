@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::measure::RankReport;
 use crate::steps::record::StepRecord;
+use crate::units::nanos;
 
 const RECENT_STEPS: usize = 2048;
 /// Recent steps keep their timelines up to this many spans in all: a trace of a few megabytes.
@@ -49,6 +51,12 @@ impl RecentSteps {
     /// The `last` steps, oldest first.
     pub fn last(&self, last: usize) -> Vec<Arc<StepRecord>> {
         self.records.iter().skip(self.records.len().saturating_sub(last)).cloned().collect()
+    }
+
+    /// The latest steps that together took `span`, and no fewer than `fewest`, oldest first.
+    pub fn covering(&self, span: Duration, fewest: usize) -> Vec<Arc<StepRecord>> {
+        let before = self.records.iter().rev().scan(0, |ns, step| Some(std::mem::replace(ns, *ns + step.wall_ns)));
+        self.last(before.take_while(|&ns| ns < nanos(span)).count().max(fewest))
     }
 
     /// The steps whose timelines are kept.

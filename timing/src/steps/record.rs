@@ -1,13 +1,14 @@
 //! One step, merged and explained.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::measure::{Activity, DecodeStepTiming, Snapshot, StepKind, StepReport};
+use crate::measure::{Activity, DecodeStepTiming, Snapshot, StepKind, StepReport, StepShape};
 use crate::steps::attribution::{Attribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
 use crate::steps::join::Joined;
+use crate::timestamp::Timestamp;
 
 /// Where one step's time went. It serialises as an element of `/debug/steps`.
 #[derive(Clone, Debug, Serialize)]
@@ -30,6 +31,11 @@ pub struct StepRecord {
     pub critical_path: CriticalPath,
     /// What each rank measured.
     pub ranks: Vec<RankRecord>,
+    /// When the wall time began, by the wall clock.
+    pub started_at: Timestamp,
+    /// The work in it.
+    #[serde(skip)]
+    pub shape: StepShape,
     /// When the wall time began.
     #[serde(skip)]
     pub started: Instant,
@@ -79,6 +85,10 @@ impl StepRecord {
         Self::new(run, host, timing, &Snapshot::new(), Vec::new())
     }
 
+    pub(crate) fn ended(&self) -> Instant {
+        self.started + Duration::from_nanos(self.wall_ns)
+    }
+
     /// Sorts steps in the order in which they ran.
     pub(crate) fn order(&self) -> (u64, u64) {
         (self.run, self.step)
@@ -87,7 +97,21 @@ impl StepRecord {
     fn new(run: u64, host: &StepReport, timing: DecodeStepTiming, phases: &Snapshot, ranks: Vec<RankRecord>) -> Self {
         let StepReport { step, kind, rows, tokens, wall_ns, started, .. } = *host;
         let critical_path = CriticalPath::new(phases, &timing, host);
-        Self { step, kind, rows, tokens, timing, wall_ns, critical_path, ranks, started, run }
+        let started_at = Timestamp::of(started);
+        Self {
+            step,
+            kind,
+            rows,
+            tokens,
+            timing,
+            wall_ns,
+            critical_path,
+            ranks,
+            started_at,
+            shape: host.shape(),
+            started,
+            run,
+        }
     }
 }
 

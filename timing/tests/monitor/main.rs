@@ -2,6 +2,7 @@
 
 mod aggregator;
 mod attribution;
+mod causes;
 mod exposition;
 mod hdr_log;
 mod losses;

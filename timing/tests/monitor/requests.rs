@@ -130,7 +130,28 @@ fn the_step_objective_judges_decode_steps_and_its_burn_makes_the_finding() {
 }
 
 #[test]
-fn two_objectives_for_one_latency_are_refused() {
-    let error = Monitor::new(1, config(&["ttft<1s@99%", "itl<1s@99%", "ttft<2s@99.9%"])).unwrap_err();
-    assert_eq!(error.to_string(), "ttft has two objectives; keep one");
+fn a_request_abandoned_after_a_threshold_is_bad_for_that_objective() {
+    const NONE: (u64, u64) = (0, 0);
+    const BAD: (u64, u64) = (0, 1);
+    for (case, token_ms, left_ms, expected, misses) in [
+        ("before any threshold", &[][..], 9, [NONE; 5], 0.0),
+        ("with no first token", &[], 10, [BAD, NONE, NONE, NONE, BAD], 1.0),
+        ("after a late first token", &[11], 12, [BAD, NONE, NONE, NONE, BAD], 1.0),
+        ("in one long gap", &[1, 2, 3], 8, [(1, 0), (2, 1), NONE, NONE, NONE], 1.0),
+        ("in a stall", &[1, 2], 50, [(1, 0), (1, 1), BAD, BAD, BAD], 3.0),
+    ] {
+        let monitor = monitor();
+        let arrived = Instant::now();
+        let mut log = monitor.request(arrived);
+        token_ms.iter().for_each(|&ms| log.token(arrived + Duration::from_millis(ms)));
+        log.finish(Outcome::Cancelled, arrived + Duration::from_millis(left_ms));
+        assert_eq!(verdicts(&monitor), expected, "{case}");
+        assert_eq!(Scrape::of(&monitor).get("slo_misses_total"), misses, "{case}");
+    }
+}
+
+#[test]
+fn the_same_objective_twice_is_refused() {
+    let error = Monitor::new(1, config(&["ttft<1s@99%", "itl<1s@99%", "ttft<1000ms@99%"])).unwrap_err();
+    assert_eq!(error.to_string(), "ttft has the same objective twice; keep one");
 }

@@ -20,7 +20,7 @@ fn a_step_serialises_with_the_fields_of_debug_steps() {
     assert_eq!(
         keys(&json),
         "step kind rows tokens prep_ns forward_ns slowest_rank_ns tp_barrier_ns logits_ns sample_ns profile \
-         wall_ns critical_path ranks"
+         wall_ns critical_path ranks started_at"
     );
     assert_eq!(keys(&json["ranks"][1]), "rank forward_ns wait_ns blame_ns profile");
     assert_eq!((&json["kind"], &json["critical_path"]["mlp"]), (&json!("decode"), &json!(2 * PHASE)));
@@ -58,7 +58,7 @@ fn causes_outside_a_rank_s_phases_are_named_too() {
         ("transfer", "nccl grew by 9.00 ms"),
         ("sample", "sample grew by 9.00 ms on rank 0"),
         ("unprofiled", "forward grew by 9.00 ms"),
-        ("apply", "time in no measured phase grew by 9.00 ms"),
+        ("apply", "time in no measured phase grew by 9.00 ms: the step loop was slow to apply tokens"),
     ] {
         let mut rig = Rig::new(2);
         rig.profiling = cause != "unprofiled";

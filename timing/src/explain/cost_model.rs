@@ -1,0 +1,220 @@
+//! What a step of a given shape usually takes, learnt from the steps as they run.
+//!
+//! Similar shapes share a cell, which follows their time. A linear fit through the cells, each with
+//! one vote however often it runs, gives the slope inside a cell and the time of a shape that has none.
+
+use std::collections::BTreeMap;
+
+use crate::explain::least_squares::LeastSquares;
+use crate::measure::StepShape;
+
+const FEATURES: usize = 5;
+const MOST_CELLS: usize = 4096;
+
+/// A cell's first steps may be warming caches up, so it takes the quickest of this many.
+const SETTLING_STEPS: u32 = 4;
+/// After that, it follows about this many of the latest.
+const MEMORY_STEPS: f64 = 32.0;
+/// Steps that stay slow become the usual over about this long.
+const HABITUATION_NS: f64 = 600e9;
+
+/// A step is slow beyond this many times its settled cell's time, or this many times a rougher estimate.
+const SETTLED_TOLERANCE: f64 = 1.3;
+const ROUGH_TOLERANCE: f64 = 1.75;
+/// The fit is trusted up to this many times the largest of each feature that it has seen.
+const REACH: f64 = 2.0;
+
+/// Contexts below these cost too little to tell shapes apart.
+const DECODE_CONTEXT_GRAIN: u64 = 256;
+const PROMPT_CONTEXT_GRAIN: u64 = 4096;
+
+type Features = [f64; FEATURES];
+type CellKey = [u32; FEATURES - 1];
+
+fn features(shape: &StepShape) -> Features {
+    let StepShape { decode_rows, prompt_tokens, decode_context, prompt_context } = *shape;
+    [1.0, decode_rows as f64, prompt_tokens as f64, decode_context as f64, prompt_context as f64]
+}
+
+/// Half octaves of rows and prompt tokens, and octaves of context.
+fn cell_key(shape: &StepShape) -> CellKey {
+    let octave = |value: u64| value.checked_ilog2().map_or(0, |log| log + 1);
+    [
+        octave((shape.decode_rows as u64).saturating_pow(2)),
+        octave((shape.prompt_tokens as u64).saturating_pow(2)),
+        octave(shape.decode_context / DECODE_CONTEXT_GRAIN),
+        octave(shape.prompt_context / PROMPT_CONTEXT_GRAIN),
+    ]
+}
+
+/// What a shape usually takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Usual {
+    pub ns: f64,
+    /// A step is slow only beyond this.
+    pub limit_ns: f64,
+}
+
+#[derive(Debug)]
+struct Cell {
+    /// The shape that `ns` is the time of.
+    features: Features,
+    ns: f64,
+    steps: u32,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct CostModel {
+    cells: BTreeMap<CellKey, Cell>,
+    coefficients: Features,
+    largest: Features,
+    steps_until_refit: usize,
+}
+
+impl CostModel {
+    /// `None` for a shape too unlike any that has run.
+    pub fn usual(&self, shape: &StepShape) -> Option<Usual> {
+        let features = features(shape);
+        let (ns, tolerance) = match self.cells.get(&cell_key(shape)) {
+            Some(cell) if cell.steps >= SETTLING_STEPS => (cell.ns * self.scale(cell, &features), SETTLED_TOLERANCE),
+            Some(cell) => (cell.ns * self.scale(cell, &features), ROUGH_TOLERANCE),
+            None if self.reaches(&features) => (self.fit(&features), ROUGH_TOLERANCE),
+            None => return None,
+        };
+        Some(Usual { ns, limit_ns: ns * tolerance })
+    }
+
+    /// The time of the lightest decode step that has run.
+    pub fn lightest_decode_ns(&self) -> Option<f64> {
+        let mut decodes = self.cells.iter().filter(|([_, prompt_tokens, ..], _)| *prompt_tokens == 0);
+        decodes.next().map(|(_, cell)| cell.ns)
+    }
+
+    /// Takes in a step that nothing is known to have held up.
+    pub fn learn(&mut self, shape: &StepShape, ns: f64) {
+        let ns = ns.max(1.0);
+        let key = cell_key(shape);
+        let features = features(shape);
+        let usual = self.usual(shape);
+        let ratio = usual.map_or(1.0, |usual| ns / usual.ns);
+        let slow = usual.filter(|usual| ns > usual.limit_ns);
+
+        if let Some(cell) = self.cells.get_mut(&key) {
+            cell.follow(ratio, slow.is_some(), ns);
+        } else if self.cells.len() < MOST_CELLS {
+            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |usual| usual.ns), steps: 1 });
+            self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
+            self.steps_until_refit = 0;
+        }
+        self.steps_until_refit = self.steps_until_refit.checked_sub(1).unwrap_or_else(|| self.refit());
+    }
+
+    /// Gives the number of steps until the next, which keeps the cost for each step constant.
+    fn refit(&mut self) -> usize {
+        let mut fit = LeastSquares::default();
+        for cell in self.cells.values() {
+            // Dividing by the time makes the errors relative.
+            fit.add(cell.features.map(|feature| feature / cell.ns), 1.0, cell.steps.min(SETTLING_STEPS).into());
+        }
+        self.coefficients = fit.solve_non_negative();
+        self.cells.len()
+    }
+
+    fn fit(&self, features: &Features) -> f64 {
+        features.iter().zip(self.coefficients).map(|(feature, coefficient)| feature * coefficient).sum::<f64>().max(1.0)
+    }
+
+    fn scale(&self, cell: &Cell, features: &Features) -> f64 {
+        self.fit(features) / self.fit(&cell.features)
+    }
+
+    /// A fit that has seen only prompts says nothing of decoding, and the reverse.
+    fn reaches(&self, features: &Features) -> bool {
+        features.iter().zip(self.largest).all(|(&feature, largest)| feature <= REACH * largest)
+    }
+}
+
+impl Cell {
+    /// `ratio` is the step's time over the usual.
+    fn follow(&mut self, ratio: f64, is_slow: bool, step_ns: f64) {
+        let rate = match self.steps {
+            _ if is_slow => (step_ns / HABITUATION_NS).min(1.0 / MEMORY_STEPS),
+            ..SETTLING_STEPS if ratio < 1.0 => 1.0,
+            ..SETTLING_STEPS => 0.0,
+            // No step is ever much too quick by accident.
+            _ if ratio < 1.0 / SETTLED_TOLERANCE => 1.0 / f64::from(SETTLING_STEPS),
+            steps => 1.0 / f64::from(steps).min(MEMORY_STEPS),
+        };
+        self.ns *= ratio.min(2.0).powf(rate);
+        self.steps = self.steps.saturating_add(u32::from(!is_slow));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: f64 = 1e6;
+
+    fn shape(decode_rows: usize, prompt_tokens: usize, context: u64) -> StepShape {
+        let decode_context = decode_rows as u64 * context;
+        StepShape { decode_rows, prompt_tokens, decode_context, prompt_context: prompt_tokens as u64 * context }
+    }
+
+    /// Bound by memory up to a few tokens and by arithmetic beyond, as a processor is.
+    fn true_ns(shape: &StepShape) -> f64 {
+        let tokens = (shape.decode_rows + shape.prompt_tokens) as f64;
+        (10.0 * MS).max(1.5 * MS * tokens) + 900.0 * shape.decode_context as f64 + 200.0 * shape.prompt_context as f64
+    }
+
+    fn traffic(steps: u64) -> impl Iterator<Item = StepShape> {
+        (0..steps).map(|step| {
+            let scatter = |range: u64, salt: u64| {
+                (step * 0x9e37_79b9 + salt).wrapping_mul(0x2545_f491_4f6c_dd1d) % 1_000_003 % range
+            };
+            let prompt_tokens = if step % 7 == 0 { scatter(500, 1) + 1 } else { 0 };
+            shape(scatter(32, 2) as usize + 1, prompt_tokens as usize, scatter(2_000, 3) + 10)
+        })
+    }
+
+    #[test]
+    fn varied_traffic_with_stalls_is_predicted_within_a_tenth_and_only_the_stalls_are_slow() {
+        let mut model = CostModel::default();
+        let mut errors = Vec::new();
+        for (step, shape) in traffic(3_000).enumerate() {
+            let stalls = step % 50 == 49;
+            let ns = true_ns(&shape) * if stalls { 20.0 } else { 1.0 };
+            if let Some(usual) = model.usual(&shape).filter(|_| step >= 300) {
+                assert_eq!(ns > usual.limit_ns, stalls, "step {step}: {shape:?}");
+                errors.push((usual.ns / true_ns(&shape) - 1.0).abs());
+            }
+            model.learn(&shape, ns);
+        }
+        errors.sort_by(f64::total_cmp);
+        assert!(errors.len() > 2_600 && errors[errors.len() * 9 / 10] < 0.1, "{errors:?}");
+    }
+
+    #[test]
+    fn a_shape_far_from_any_that_has_run_has_no_usual_time() {
+        let mut model = CostModel::default();
+        assert_eq!(model.usual(&shape(1, 0, 100)), None);
+        model.learn(&shape(4, 0, 100), 10.0 * MS);
+        assert!(model.usual(&shape(8, 0, 100)).is_some());
+        assert_eq!([shape(9, 0, 10), shape(4, 1, 100), shape(4, 0, 201)].map(|far| model.usual(&far)), [None; 3]);
+    }
+
+    #[test]
+    fn a_slow_start_is_forgotten_at_once_and_a_lasting_slowdown_only_after_minutes() {
+        let lone = shape(1, 0, 100);
+        let mut model = CostModel::default();
+        let mut run = |steps: usize, ms: f64| {
+            (0..steps).for_each(|_| model.learn(&lone, ms * MS));
+            model.usual(&lone).unwrap().ns / MS
+        };
+        run(1, 300.0);
+        assert!((run(5, 10.0) - 10.0).abs() < 0.01);
+        assert!(run(3_000, 20.0) < 11.0, "after a minute");
+        assert!(run(30_000, 20.0) > 19.9, "after eleven");
+        assert!(run(20, 10.0) < 13.0);
+    }
+}

@@ -1,0 +1,121 @@
+//! The steps' verdicts over time, to be summed over any stretch of a request.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use crate::explain::judge::{Culprit, Verdict};
+use crate::measure::StepKind;
+use crate::steps::record::StepRecord;
+use crate::units::nanos;
+
+/// Half an hour of steady steps, and no fewer than this many however they vary.
+const MOST_ENTRIES: usize = 18_000;
+/// Steps that follow each other share an entry up to this long, if their times are this much alike.
+const LONGEST_RUN: Duration = Duration::from_millis(100);
+const ALIKE: f64 = 1.5;
+
+/// Sums over some steps. Those that a stretch covers in part count in part.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Totals {
+    pub steps: f64,
+    pub wall_ns: f64,
+    /// The steps that have any decode rows.
+    pub decoding_steps: f64,
+    pub decode_rows: f64,
+    pub decode_context: f64,
+    pub prompt_tokens: f64,
+    pub prompt_ns: f64,
+    pub heavy_ns: f64,
+    pub losses: Vec<(Culprit, f64)>,
+}
+
+impl Totals {
+    fn of(step: &StepRecord, verdict: Verdict) -> Self {
+        Self {
+            steps: 1.0,
+            wall_ns: step.wall_ns as f64,
+            decoding_steps: f64::from(step.shape.decode_rows > 0),
+            decode_rows: step.shape.decode_rows as f64,
+            decode_context: step.shape.decode_context as f64,
+            prompt_tokens: step.shape.prompt_tokens as f64,
+            prompt_ns: verdict.prompt_ns,
+            heavy_ns: verdict.heavy_ns,
+            losses: verdict.losses,
+        }
+    }
+
+    /// The time lost to the culprits that are `wanted`.
+    pub fn lost_ns(&self, wanted: impl Fn(Culprit) -> bool) -> f64 {
+        self.losses.iter().filter(|&&(culprit, _)| wanted(culprit)).map(|(_, ns)| ns).sum()
+    }
+
+    /// The culprits that are `wanted`, the costliest first.
+    pub fn culprits(&self, wanted: impl Fn(Culprit) -> bool) -> Vec<(Culprit, f64)> {
+        let mut culprits: Vec<_> = self.losses.iter().copied().filter(|&(culprit, _)| wanted(culprit)).collect();
+        culprits.sort_by(|a, b| b.1.total_cmp(&a.1));
+        culprits
+    }
+
+    fn add(&mut self, other: &Self, share: f64) {
+        self.steps += share * other.steps;
+        self.wall_ns += share * other.wall_ns;
+        self.decoding_steps += share * other.decoding_steps;
+        self.decode_rows += share * other.decode_rows;
+        self.decode_context += share * other.decode_context;
+        self.prompt_tokens += share * other.prompt_tokens;
+        self.prompt_ns += share * other.prompt_ns;
+        self.heavy_ns += share * other.heavy_ns;
+        for &(culprit, ns) in &other.losses {
+            match self.losses.iter_mut().find(|(known, _)| *known == culprit) {
+                Some((_, sum)) => *sum += share * ns,
+                None => self.losses.push((culprit, share * ns)),
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    start: Instant,
+    end: Instant,
+    kind: StepKind,
+    totals: Totals,
+}
+
+impl Entry {
+    /// A step that stands out keeps an entry of its own, since it may be all of a request's longest gap.
+    fn continues_with(&self, next: &Self) -> bool {
+        let ratio = next.totals.wall_ns * self.totals.steps / self.totals.wall_ns;
+        self.kind == next.kind && next.end - self.start <= LONGEST_RUN && (1.0 / ALIKE..=ALIKE).contains(&ratio)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger(VecDeque<Entry>);
+
+impl Ledger {
+    pub fn add(&mut self, step: &StepRecord, verdict: Verdict) {
+        // Entries stay in order and apart, whatever times an engine reports.
+        let start = self.0.back().map_or(step.started, |last| last.end.max(step.started));
+        let entry = Entry { start, end: step.ended().max(start), kind: step.kind, totals: Totals::of(step, verdict) };
+        if let Some(last) = self.0.back_mut().filter(|last| last.continues_with(&entry)) {
+            last.end = entry.end;
+            last.totals.add(&entry.totals, 1.0);
+            return;
+        }
+        if self.0.len() == MOST_ENTRIES {
+            self.0.pop_front();
+        }
+        self.0.push_back(entry);
+    }
+
+    pub fn between(&self, start: Instant, end: Instant) -> Totals {
+        let first = self.0.partition_point(|entry| entry.end <= start);
+        let mut totals = Totals::default();
+        for entry in self.0.range(first..).take_while(|entry| entry.start < end) {
+            let covered_ns = nanos(entry.end.min(end) - entry.start.max(start));
+            totals.add(&entry.totals, covered_ns as f64 / nanos(entry.end - entry.start).max(1) as f64);
+        }
+        totals
+    }
+}

@@ -1,0 +1,129 @@
+//! Puts a request's life, its objectives and its steps together into a record.
+
+use std::time::Instant;
+
+use crate::explain::diagnosis::{Case, Diagnosis};
+use crate::explain::ledger::Totals;
+use crate::requests::budget::{Budget, Budgets};
+use crate::requests::cause::Cause;
+use crate::requests::life::{Life, Outcome, Stretch};
+use crate::requests::record::RequestRecord;
+use crate::requests::slo::Indicator;
+use crate::timestamp::Timestamp;
+use crate::units::{nanos, readable};
+
+/// A part under this share of a request is not worth a mention.
+const MENTIONED_SHARE: f64 = 0.1;
+
+/// A request's record, and the cause of each of its misses.
+pub(crate) struct Explained<'a> {
+    pub record: RequestRecord,
+    pub misses: Vec<(&'a Budget, Cause)>,
+}
+
+struct Miss<'a> {
+    budget: &'a Budget,
+    /// `None` if the request was not late, but failed before it could meet the objective.
+    late: Option<Stretch>,
+}
+
+impl Miss<'_> {
+    /// The latency over its threshold.
+    fn severity(&self) -> f64 {
+        self.late.map_or(0.0, |stretch| stretch.latency_ns() as f64 / self.threshold_ns() as f64)
+    }
+
+    fn threshold_ns(&self) -> u64 {
+        nanos(self.budget.slo.threshold)
+    }
+
+    fn complaint(&self, life: &Life) -> Option<String> {
+        let took = readable(self.late?.latency_ns());
+        let what = match self.budget.slo.indicator {
+            Indicator::Ttft if life.output_tokens == 0 => format!("It had no token after {took}"),
+            Indicator::Ttft => format!("Its first token took {took}"),
+            Indicator::Itl => format!("Its longest wait between tokens was {took}"),
+            Indicator::Tpot => format!("Its tokens took {took} each"),
+            Indicator::E2e | Indicator::Step => ending(life, &took),
+        };
+        Some(format!("{what}, against an objective of {}", readable(self.threshold_ns())))
+    }
+}
+
+/// `steps` sums the steps between two moments.
+pub(crate) fn explain<'a>(
+    life: &Life,
+    budgets: &'a Budgets,
+    steps: impl Fn(Instant, Instant) -> Totals,
+    now: Instant,
+) -> Explained<'a> {
+    let diagnose = |indicator, stretch: &Stretch, allowed_ns| {
+        Case { life, indicator, stretch, steps: &steps(stretch.start, stretch.end), allowed_ns }.diagnose()
+    };
+    let whole = life.whole(now);
+    let mut misses: Vec<Miss> = budgets.missed_by(life, now).map(|(budget, late)| Miss { budget, late }).collect();
+    misses.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
+    let diagnoses = misses.iter().map(|miss| match &miss.late {
+        Some(stretch) => diagnose(miss.budget.slo.indicator, stretch, Some(miss.threshold_ns() * stretch.events)),
+        None => diagnose(Indicator::E2e, &whole, None),
+    });
+    let diagnoses: Vec<Diagnosis> = diagnoses.collect();
+    let main = diagnoses.first().cloned().unwrap_or_else(|| diagnose(Indicator::E2e, &whole, None));
+    let explanation = match misses.first().and_then(|miss| miss.complaint(life)) {
+        Some(complaint) => format!("{complaint}: {}.", main.evidence),
+        None => describe(life, &whole, &main),
+    };
+
+    let record = RequestRecord {
+        id: life.info.id.clone(),
+        response_id: life.info.response_id.clone(),
+        outcome: life.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
+        tier: RequestRecord::DEFAULT_TIER.to_owned(),
+        arrived: Timestamp::of(life.arrived),
+        prompt_tokens: life.prompt_tokens as u64,
+        cached_tokens: life.cached_tokens as u64,
+        output_tokens: life.output_tokens,
+        ttft_ns: life.ttft_ns(),
+        max_itl_ns: life.max_itl_ns(),
+        e2e_ns: whole.ns(),
+        parts: whole.parts,
+        missed: misses.iter().map(|miss| miss.budget.label.clone()).collect(),
+        cause: misses.first().map(|_| main.cause),
+        factor: main.cause,
+        rank: main.rank,
+        phase: main.phase.map(str::to_owned),
+        explanation,
+    };
+    Explained { record, misses: misses.iter().zip(diagnoses).map(|(miss, found)| (miss.budget, found.cause)).collect() }
+}
+
+fn ending(life: &Life, took: &str) -> String {
+    match life.outcome() {
+        None => format!("It has run for {took} so far"),
+        Some(Outcome::Stop | Outcome::Length) => format!("It took {took}"),
+        Some(Outcome::Cancelled) => format!("Its client left after {took}"),
+        Some(Outcome::Rejected) => format!("It was refused after {took}"),
+        Some(Outcome::Invalid) => format!("It was found invalid after {took}"),
+        Some(Outcome::Error) => format!("It failed after {took}"),
+    }
+}
+
+/// For a request that was late for nothing: its largest parts.
+fn describe(life: &Life, whole: &Stretch, main: &Diagnosis) -> String {
+    let ending = ending(life, &readable(whole.ns()));
+    match life.outcome() {
+        Some(Outcome::Invalid) => return format!("{ending}."),
+        Some(Outcome::Rejected) => return format!("{ending}: {}.", main.evidence),
+        _ => {}
+    }
+    let mut shares: Vec<_> =
+        whole.parts.iter().map(|(part, ns)| (part, ns as f64 / whole.ns().max(1) as f64)).collect();
+    shares.retain(|&(_, share)| share >= MENTIONED_SHARE);
+    shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let parts: String =
+        shares.iter().map(|(part, share)| format!(", {:.0}% in {}", 100.0 * share, part.name())).collect();
+    match main.cause {
+        Cause::Unknown => format!("{ending}{parts}."),
+        _ => format!("{ending}{parts}: {}.", main.evidence),
+    }
+}

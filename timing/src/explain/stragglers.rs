@@ -1,0 +1,88 @@
+//! Ranks that compute more slowly than their peers.
+
+use std::sync::Arc;
+
+use crate::measure::Phase;
+use crate::steps::growth::{excess, narrow};
+use crate::steps::record::{RankRecord, StepRecord};
+
+/// A rank under this share of the fastest one's speed lags.
+const STRAGGLER: f64 = 0.75;
+/// A straggler lags in at least this many steps, which hold at least this share of the time. One
+/// hiccup names nobody, and neither does a delay that moves between ranks.
+pub(crate) const FEWEST_STEPS: usize = 3;
+const SHARE_OF_TIME: f64 = 0.6;
+
+/// One rank's lag behind the fastest, in one step.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lag<'a> {
+    pub slow: &'a RankRecord,
+    fastest: &'a RankRecord,
+}
+
+impl Lag<'_> {
+    pub fn ns(&self) -> u64 {
+        compute_ns(self.slow) - compute_ns(self.fastest)
+    }
+
+    pub fn phase(&self) -> Phase {
+        phase_with_most(|phase| excess(self.slow, self.fastest, phase))
+    }
+
+    fn times_slower(&self) -> f64 {
+        compute_ns(self.slow) as f64 / compute_ns(self.fastest).max(1) as f64
+    }
+}
+
+/// The ranks that lag in `step`. Without profiling none can be told.
+pub(crate) fn lags(step: &StepRecord) -> impl Iterator<Item = Lag<'_>> {
+    let fastest = step.ranks.iter().min_by_key(|rank| compute_ns(rank)).filter(|rank| compute_ns(rank) > 0);
+    let lags = step.ranks.iter().filter_map(move |slow| Some(Lag { slow, fastest: fastest? }));
+    lags.filter(|lag| lag.times_slower() * STRAGGLER > 1.0)
+}
+
+/// A rank that keeps lagging.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Straggler {
+    pub rank: usize,
+    pub times_slower: f64,
+    pub phase: Phase,
+}
+
+/// The stragglers of `steps`, the slowest first.
+pub(crate) fn stragglers(steps: &[Arc<StepRecord>]) -> Vec<Straggler> {
+    let ranks = steps.iter().map(|step| step.ranks.len()).max().unwrap_or(0);
+    let mut by_rank = vec![(Vec::new(), 0); ranks];
+    for step in steps {
+        for lag in lags(step) {
+            let (lags, wall_ns) = &mut by_rank[lag.slow.rank];
+            lags.push(lag);
+            *wall_ns += step.wall_ns;
+        }
+    }
+    let needed_ns = SHARE_OF_TIME * steps.iter().map(|step| step.wall_ns as f64).sum::<f64>();
+    by_rank.retain(|(lags, wall_ns)| lags.len() >= FEWEST_STEPS && *wall_ns as f64 >= needed_ns);
+    let mut found: Vec<Straggler> = by_rank.into_iter().map(|(lags, _)| usual_lag(lags)).collect();
+    found.sort_by(|a, b| b.times_slower.total_cmp(&a.times_slower));
+    found
+}
+
+fn usual_lag(mut lags: Vec<Lag>) -> Straggler {
+    let middle = lags.len() / 2;
+    let median = *lags.select_nth_unstable_by(middle, |a, b| a.times_slower().total_cmp(&b.times_slower())).1;
+    let phase = phase_with_most(|phase| {
+        let mut each: Vec<u64> = lags.iter().map(|lag| excess(lag.slow, lag.fastest, phase)).collect();
+        *each.select_nth_unstable(middle).1
+    });
+    Straggler { rank: median.slow.rank, times_slower: median.times_slower(), phase }
+}
+
+fn phase_with_most(excess: impl Fn(Phase) -> u64) -> Phase {
+    let computing = Phase::TOP_LEVEL.into_iter().filter(|&phase| phase != Phase::Nccl);
+    narrow(computing.max_by_key(|&phase| excess(phase)).expect("some phases compute"), excess)
+}
+
+/// The forward pass without its collectives, or zero without profiling.
+fn compute_ns(rank: &RankRecord) -> u64 {
+    rank.profile.map_or(0, |profile| rank.forward_ns.saturating_sub(profile.nccl_ns))
+}

@@ -1,0 +1,177 @@
+//! One request's life so far, as plain data.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::requests::info::RequestInfo;
+use crate::requests::part::{Part, Parts};
+use crate::requests::slo::Indicator;
+use crate::units::nanos;
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// At a stop token or string.
+    Stop,
+    /// At its token limit.
+    Length,
+    /// The client left. Bad for each objective whose threshold had passed by then.
+    Cancelled,
+    /// The engine had no room, or was not ready. Bad for every objective on requests.
+    Rejected,
+    /// The request itself was at fault. Neither good nor bad.
+    Invalid,
+    /// The engine failed. Bad for every objective that the request had yet to meet.
+    Error,
+}
+
+impl Outcome {
+    /// The labels, in the order of the variants.
+    pub(crate) const NAMES: [&'static str; 6] = ["stop", "length", "cancelled", "rejected", "invalid", "error"];
+
+    /// The value of the `outcome` label.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+/// A moment, and the parts up to it.
+#[derive(Clone, Copy, Debug)]
+struct Milestone {
+    at: Instant,
+    parts: Parts,
+}
+
+/// A span of a request's life, which one latency measures.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stretch {
+    pub start: Instant,
+    pub end: Instant,
+    pub parts: Parts,
+    /// How many events of its latency it holds: the gaps for `tpot`, and otherwise 1.
+    pub events: u64,
+}
+
+impl Stretch {
+    fn between(start: &Milestone, end: &Milestone) -> Self {
+        Self { start: start.at, end: end.at, parts: end.parts.since(&start.parts), events: 1 }
+    }
+
+    pub fn ns(&self) -> u64 {
+        nanos(self.end - self.start)
+    }
+
+    /// The value that an objective judges.
+    pub fn latency_ns(&self) -> u64 {
+        self.ns() / self.events
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Life {
+    pub info: Arc<RequestInfo>,
+    pub arrived: Instant,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub output_tokens: u64,
+    pub ended: Option<(Outcome, Instant)>,
+    /// The parts before `current`.
+    settled: Milestone,
+    current: Part,
+    first_token: Option<Milestone>,
+    latest_token: Option<Milestone>,
+    longest_gap: Option<Stretch>,
+}
+
+impl Life {
+    pub fn new(info: Arc<RequestInfo>, arrived: Instant) -> Self {
+        Self {
+            prompt_tokens: info.prompt_tokens.unwrap_or(0),
+            info,
+            arrived,
+            cached_tokens: 0,
+            output_tokens: 0,
+            ended: None,
+            settled: Milestone { at: arrived, parts: Parts::default() },
+            current: Part::Queued,
+            first_token: None,
+            latest_token: None,
+            longest_gap: None,
+        }
+    }
+
+    /// A time before the previous part began counts as that moment, so that the parts always add up.
+    pub fn enter(&mut self, part: Part, at: Instant) {
+        self.settled = self.milestone(at);
+        self.current = part;
+    }
+
+    /// Notes a token, and gives the gap before it unless it is the first.
+    pub fn token(&mut self, at: Instant) -> Option<u64> {
+        let token = Milestone { at, ..self.milestone(at) };
+        self.output_tokens += 1;
+        self.first_token.get_or_insert(token);
+        let previous = self.latest_token.replace(token)?;
+        let gap_ns = nanos(at - previous.at);
+        if self.longest_gap.is_none_or(|longest| longest.ns() < gap_ns) {
+            self.longest_gap = Some(Stretch::between(&previous, &token));
+        }
+        Some(gap_ns)
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.ended.map(|(outcome, _)| outcome)
+    }
+
+    pub fn ttft_ns(&self) -> Option<u64> {
+        self.first_token.map(|first| nanos(first.at - self.arrived))
+    }
+
+    pub fn max_itl_ns(&self) -> Option<u64> {
+        self.longest_gap.map(|gap| gap.ns())
+    }
+
+    /// From its arrival to its end, or to `now` while it runs.
+    pub fn whole(&self, now: Instant) -> Stretch {
+        Stretch::between(&self.arrival(), &self.last(now))
+    }
+
+    /// What `indicator` measures. Where the request is still waiting for a token, or was when it
+    /// was cut short, that wait counts as if the token came at once.
+    pub fn stretch(&self, indicator: Indicator, now: Instant) -> Option<Stretch> {
+        let last = self.last(now);
+        let wait = self.wait_for_token(now);
+        match indicator {
+            Indicator::Ttft => Some(Stretch::between(&self.arrival(), &self.first_token.unwrap_or(last))),
+            Indicator::Itl => self.longest_gap.into_iter().chain(wait).max_by_key(Stretch::ns),
+            Indicator::Tpot => {
+                let gaps = self.output_tokens.checked_sub(1)? + u64::from(wait.is_some());
+                let end = if wait.is_some() { last } else { self.latest_token? };
+                (gaps > 0).then_some(Stretch { events: gaps, ..Stretch::between(&self.first_token?, &end) })
+            }
+            Indicator::E2e => Some(self.whole(now)),
+            Indicator::Step => None,
+        }
+    }
+
+    /// Since its latest token, if another is or was owed.
+    pub fn wait_for_token(&self, now: Instant) -> Option<Stretch> {
+        let is_complete = matches!(self.outcome(), Some(Outcome::Stop | Outcome::Length));
+        Some(Stretch::between(&self.latest_token.filter(|_| !is_complete)?, &self.last(now)))
+    }
+
+    fn arrival(&self) -> Milestone {
+        Milestone { at: self.arrived, parts: Parts::default() }
+    }
+
+    fn last(&self, now: Instant) -> Milestone {
+        self.milestone(self.ended.map_or(now, |(_, at)| at))
+    }
+
+    fn milestone(&self, at: Instant) -> Milestone {
+        let mut parts = self.settled.parts;
+        parts[self.current] += nanos(at - self.settled.at);
+        Milestone { at: at.max(self.settled.at), parts }
+    }
+}

@@ -1,0 +1,71 @@
+//! The running requests and the latest ended ones, in bounded memory.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use crate::requests::life::Life;
+use crate::requests::record::RequestRecord;
+
+const RECENT_REQUESTS: usize = 10_000;
+
+#[derive(Debug)]
+struct Ended {
+    arrived: Instant,
+    /// When its last choice was added.
+    added: Instant,
+    record: Arc<RequestRecord>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct RecentRequests {
+    running: Vec<Weak<Mutex<Life>>>,
+    ended: VecDeque<Ended>,
+}
+
+impl RecentRequests {
+    pub fn add_running(&mut self, life: Weak<Mutex<Life>>) {
+        self.running.push(life);
+    }
+
+    /// Forgets those whose logs are gone.
+    pub fn prune_running(&mut self) {
+        self.running.retain(|life| life.strong_count() > 0);
+    }
+
+    pub fn running(&self) -> Vec<Arc<Mutex<Life>>> {
+        self.running.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The choices of one request have the same id and arrival, and the slowest stands for them all.
+    pub fn add_ended(&mut self, now: Instant, arrived: Instant, record: Arc<RequestRecord>) {
+        let mut since_arrival = self.ended.iter_mut().rev().take_while(|earlier| earlier.added >= arrived);
+        match since_arrival.find(|earlier| earlier.arrived == arrived && earlier.record.id == record.id) {
+            Some(choice) if choice.record.e2e_ns < record.e2e_ns => choice.record = record,
+            Some(_) => {}
+            None => {
+                if self.ended.len() == RECENT_REQUESTS {
+                    self.ended.pop_front();
+                }
+                self.ended.push_back(Ended { arrived, added: now.max(arrived), record });
+            }
+        }
+    }
+
+    /// The `last` that ended, oldest first.
+    pub fn last(&self, last: usize) -> Vec<Arc<RequestRecord>> {
+        self.ended.iter().skip(self.ended.len().saturating_sub(last)).map(|ended| Arc::clone(&ended.record)).collect()
+    }
+
+    /// Those that ended after `since`, newest first, each with when.
+    pub fn ended_since(&self, since: impl Fn(Instant) -> bool) -> Vec<(Instant, Arc<RequestRecord>)> {
+        let recent = self.ended.iter().rev().take_while(|ended| since(ended.added));
+        recent.map(|ended| (ended.added, Arc::clone(&ended.record))).collect()
+    }
+
+    /// The latest to arrive of the ended requests with this id.
+    pub fn find(&self, id: &str) -> Option<Arc<RequestRecord>> {
+        let named = self.ended.iter().filter(|ended| ended.record.has_id(id));
+        named.max_by_key(|ended| ended.arrived).map(|ended| Arc::clone(&ended.record))
+    }
+}
