@@ -22,7 +22,7 @@ pub(super) enum Failure {
     BadToken,
     #[error("not in the cache, and HF_HUB_OFFLINE is set")]
     Offline,
-    #[error("not in the cache, and the Hub cannot be reached: {0}")]
+    #[error("the Hub cannot be reached: {0}")]
     Unreachable(String),
     #[error("the Hub's certificate is not trusted ({0}); name a private authority in SSL_CERT_FILE")]
     Untrusted(String),
