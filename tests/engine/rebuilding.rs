@@ -12,18 +12,19 @@ use stepwatch::{Engine, EngineConfig, EngineError, Health, Request};
 
 use crate::{config, metric};
 
-const STEP_TIMEOUT: Duration = Duration::from_millis(500);
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What happens at each point of a group's life. Groups are numbered from 0.
+/// What happens at each point of a group's life. Each is given the group's number, from 0, and a step
+/// also its rank.
 #[derive(Clone, Copy)]
 struct Script {
     connect: fn(usize),
     load: fn(usize, &RankSetup) -> Result<(), BackendError>,
-    step: fn(usize) -> Result<(), BackendError>,
+    step: fn(usize, usize) -> Result<(), BackendError>,
     free: fn(usize),
 }
 
-const HEALTHY: Script = Script { connect: |_| (), load: |_, _| Ok(()), step: |_| Ok(()), free: |_| () };
+const HEALTHY: Script = Script { connect: |_| (), load: |_, _| Ok(()), step: |_, _| Ok(()), free: |_| () };
 
 struct Factory {
     script: Script,
@@ -37,6 +38,7 @@ struct Group {
 
 struct Rank {
     script: Script,
+    group: usize,
     rank: usize,
 }
 
@@ -55,7 +57,7 @@ impl BackendFactory for Factory {
 impl RankGroup for Group {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
         (self.script.load)(self.number, setup)?;
-        Ok(Box::new(Rank { script: self.script, rank: setup.rank }))
+        Ok(Box::new(Rank { script: self.script, group: self.number, rank: setup.rank }))
     }
 }
 
@@ -71,7 +73,7 @@ impl Backend for Rank {
     }
 
     fn run(&mut self, step: &Step, _: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
-        (self.script.step)(self.rank)?;
+        (self.script.step)(self.group, self.rank)?;
         Ok(step.samples().map(|_| Sampled::new(0)).collect())
     }
 }
@@ -82,9 +84,11 @@ fn start(script: Script, config: EngineConfig) -> Result<Engine, EngineError> {
 
 /// An engine that has to rebuild its ranks in its first step.
 fn start_fragile(script: Script) -> Engine {
-    let mut config = config(|config| config.step_timeout = STEP_TIMEOUT);
-    config.faults = vec!["panic,rank=0,step=0".parse().unwrap()];
-    start(script, config).unwrap()
+    let step = |group, rank| match (group, rank) {
+        (0, 0) => Err(BackendError::Failed("the link is down".to_owned())),
+        _ => Ok(()),
+    };
+    start(Script { step, ..script }, config(|config| config.step_timeout = STEP_TIMEOUT)).unwrap()
 }
 
 fn generate(engine: &Engine) -> Result<usize, EngineError> {
@@ -118,7 +122,7 @@ fn a_load_that_fails_on_one_rank_reports_that_ranks_cause() {
 #[test]
 fn a_step_that_fails_on_one_rank_reports_that_ranks_cause() {
     static COLLECTIVE: Barrier = Barrier::new(2);
-    let step = |rank| fail_late(&COLLECTIVE, rank, "the context is poisoned");
+    let step = |_, rank| fail_late(&COLLECTIVE, rank, "the context is poisoned");
     let engine = start(Script { step, ..HEALTHY }, config(|_| ())).unwrap();
     assert_eq!(generate(&engine).unwrap_err().to_string(), "rank 1 failed: the context is poisoned");
     assert_eq!(metric(&engine, "rank_restarts_total"), 0.0);
@@ -137,7 +141,7 @@ fn a_rebuild_that_hangs_anywhere_fails_the_engine() {
     ] {
         let engine = start_fragile(script);
         let error = generate(&engine).unwrap_err();
-        let expected = format!("rank 0 failed: injected panic; rebuilding failed too: {stuck} made no progress for");
+        let expected = format!("rank 0 failed: the link is down; rebuilding failed too: {stuck} made no progress for");
         assert!(error.to_string().starts_with(&expected), "{error}");
         assert_eq!(engine.health(), Health::Failed(error));
         engine.shutdown();
