@@ -2,5 +2,6 @@
 
 pub(crate) mod hdr_log;
 pub(crate) mod prometheus;
+pub(crate) mod sink;
 pub(crate) mod trace;
 pub(crate) mod writer;

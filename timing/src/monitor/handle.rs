@@ -14,6 +14,7 @@ use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
 use crate::explain::request::explain;
 use crate::export::hdr_log::{HdrLog, Interval};
 use crate::export::prometheus::{Device, Exporter};
+use crate::export::sink::Sinks;
 use crate::export::trace::chrome_trace;
 use crate::export::writer::Writer;
 use crate::measure::{RankRecorder, rank_channel};
@@ -76,6 +77,7 @@ struct Shared {
     exporter: Mutex<Exporter>,
     descs: Vec<Desc>,
     hdr_log: Option<Writer<Interval>>,
+    sinks: Sinks,
     model: String,
     origin: Instant,
 }
@@ -125,6 +127,7 @@ impl Monitor {
         let (threads, thread_watch) = WatchedThreads::new();
         let load = LoadGauges::new(&mut catalog);
         let counters = Counters::new(&mut catalog);
+        let sinks = Sinks::default();
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
             inbox: StepInbox::new(host, inboxes, overflowed, capacity),
@@ -133,6 +136,7 @@ impl Monitor {
             notices,
             threads,
             hdr_log,
+            sinks: sinks.clone(),
             lost_reports: counters.lost_reports.clone(),
             lost_intervals: counters.lost_intervals.clone(),
             published: Arc::clone(&published),
@@ -151,6 +155,7 @@ impl Monitor {
             descs: exporter.descs(),
             exporter: Mutex::new(exporter),
             hdr_log: hdr_writer,
+            sinks,
             model: config.model,
             origin: Instant::now(),
         })))
@@ -255,7 +260,8 @@ impl Monitor {
     /// most five seconds for the disk.
     pub fn flush(&self) -> io::Result<()> {
         self.0.pipeline.refresh(Depth::Flush, &self.0.published);
-        self.0.hdr_log.as_ref().map_or(Ok(()), Writer::flush)
+        let hdr_log = self.0.hdr_log.as_ref().map_or(Ok(()), Writer::flush);
+        hdr_log.and(self.0.sinks.flush())
     }
 
     /// The `last` steps, oldest first. The latest 2,048 are kept.

@@ -12,6 +12,7 @@ use crate::explain::judge::{Judge, Verdict};
 use crate::explain::request::explain;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
+use crate::export::sink::Sinks;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
 use crate::requests::life::Life;
@@ -29,6 +30,7 @@ pub(crate) struct Stages {
     pub notices: Receiver<Notice>,
     pub threads: WatchedThreads,
     pub hdr_log: Option<HdrLog>,
+    pub sinks: Sinks,
     pub lost_reports: IntCounter,
     pub lost_intervals: IntCounter,
     pub published: Arc<Mutex<Published>>,
@@ -135,10 +137,12 @@ impl Pipeline {
     }
 
     fn end_request(&mut self, now: Instant, life: &Life) {
-        let Stages { books, published, .. } = &self.stages;
+        let Stages { books, sinks, published, .. } = &self.stages;
         let explained = explain(life, &books.budgets, |start, end| lock(published).ledger.between(start, end), now);
         explained.misses.iter().for_each(|&(budget, cause)| budget.count_miss(cause));
-        lock(published).requests.add_ended(now, life.arrived, Arc::new(explained.record));
+        let record = Arc::new(explained.record);
+        sinks.request_ended(&record, &life.info);
+        lock(published).requests.add_ended(now, life.arrived, record);
     }
 
     fn publish(&mut self, now: Instant) {
