@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
@@ -191,6 +191,7 @@ impl Serve {
         config.max_queue = self.max_queue;
         config.step_timeout = self.step_timeout;
         config.max_restarts = self.max_restarts;
+        config.monitor.process_start = Some(SystemTime::now());
         config.monitor.model = self.model_name();
         config.monitor.slos.clone_from(&self.slo);
         config.monitor.hdr_log.clone_from(&self.hdr_log);

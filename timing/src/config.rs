@@ -1,5 +1,6 @@
 use std::io;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use crate::requests::slo::Slo;
 
@@ -15,13 +16,22 @@ pub struct MonitorConfig {
     pub hdr_log: Option<PathBuf>,
     /// Whether to repeat the load and request metrics under vLLM's names.
     pub vllm_metrics: bool,
+    /// When the process started. If set, it is exported, so that alerts can tell a crash loop.
+    pub process_start: Option<SystemTime>,
     /// How many steps' reports can wait between two collections before more are dropped.
     pub channel_capacity: usize,
 }
 
 impl Default for MonitorConfig {
     fn default() -> Self {
-        Self { model: String::new(), slos: Vec::new(), hdr_log: None, vllm_metrics: false, channel_capacity: 1024 }
+        Self {
+            model: String::new(),
+            slos: Vec::new(),
+            hdr_log: None,
+            vllm_metrics: false,
+            process_start: None,
+            channel_capacity: 1024,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What is exported, and that the docs say the same.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use prometheus::core::Collector;
 use prometheus::{IntCounter, Registry, TextEncoder};
@@ -14,6 +14,7 @@ fn everything_on() -> MonitorConfig {
     let mut config = config(&["ttft<1s@99%"]);
     config.model = "tiny".into();
     config.vllm_metrics = true;
+    config.process_start = Some(UNIX_EPOCH + Duration::from_millis(1_700_000_000_250));
     config
 }
 
@@ -49,6 +50,7 @@ fn known_series_exist_from_the_start_and_at_zero() {
         match name {
             "recent_seconds" => assert!(value.is_nan(), "{key}"),
             "build_info" | "rank_info" | "rank_speed_ratio" | "slo_threshold_seconds" => assert_eq!(*value, 1.0),
+            "start_time_seconds" => assert_eq!(*value, 1_700_000_000.25),
             "slo_objective_ratio" => assert_eq!(*value, 0.99),
             _ => assert_eq!(*value, 0.0, "{key}"),
         }

@@ -5,7 +5,7 @@ mod vllm;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use prometheus::core::Desc;
 use prometheus::proto::{LabelPair, Metric, MetricFamily, MetricType, Quantile, Summary};
@@ -43,6 +43,10 @@ impl Exporter {
     pub fn new(mut catalog: Catalog, ranks: usize, config: &MonitorConfig) -> Self {
         let build_info = catalog.gauges("build_info", "The version and the model; always 1.", &["version", "model"]);
         build_info.with_label_values(&[env!("CARGO_PKG_VERSION"), &config.model]).set(1.0);
+        if let Some(start) = config.process_start {
+            let gauge = catalog.gauge("start_time_seconds", "When the process started, in Unix time.");
+            gauge.set(start.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64());
+        }
         let mut exporter = Self {
             rank_info: catalog.gauges("rank_info", "Each rank's device; always 1.", &["rank", "device", "gpu_uuid"]),
             step_age: catalog.gauge("current_step_age_seconds", "How long the step in progress has run; 0 when idle."),
