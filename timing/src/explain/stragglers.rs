@@ -61,7 +61,9 @@ pub(crate) fn stragglers(steps: &[Arc<StepRecord>]) -> Vec<Straggler> {
         }
     }
     let needed_ns = SHARE_OF_TIME * steps.iter().map(|step| step.wall_ns as f64).sum::<f64>();
-    by_rank.retain(|(lags, wall_ns)| lags.len() >= FEWEST_STEPS && *wall_ns as f64 >= needed_ns);
+    // A rank that has lagged in every step so far need not be watched for more.
+    let needed_steps = steps.len().min(FEWEST_STEPS);
+    by_rank.retain(|(lags, wall_ns)| lags.len() >= needed_steps && *wall_ns as f64 >= needed_ns);
     let mut found: Vec<Straggler> = by_rank.into_iter().map(|(lags, _)| usual_lag(lags)).collect();
     found.sort_by(|a, b| b.times_slower.total_cmp(&a.times_slower));
     found
@@ -83,6 +85,6 @@ fn phase_with_most(excess: impl Fn(Phase) -> u64) -> Phase {
 }
 
 /// The forward pass without its collectives, or zero without profiling.
-fn compute_ns(rank: &RankRecord) -> u64 {
+pub(crate) fn compute_ns(rank: &RankRecord) -> u64 {
     rank.profile.map_or(0, |profile| rank.forward_ns.saturating_sub(profile.nccl_ns))
 }

@@ -21,7 +21,7 @@ use crate::measure::{RankRecorder, rank_channel};
 use crate::metrics::catalog::Catalog;
 use crate::metrics::series::Reading;
 use crate::monitor::aggregator::{Aggregator, PipelineSlot, Refresh};
-use crate::monitor::overview::{Gauges, Overview};
+use crate::monitor::overview::{Gauges, Overview, Restarts};
 use crate::monitor::pipeline::{Depth, Pipeline, Stages};
 use crate::monitor::published::Published;
 use crate::requests::budget::Budgets;
@@ -36,6 +36,8 @@ use crate::steps::metrics::StepMetrics;
 use crate::steps::record::StepRecord;
 use crate::steps::recorder::StepRecorder;
 use crate::sync::lock;
+use crate::timestamp::Timestamp;
+use crate::units::nanos;
 
 /// Joins the reports of ranks, steps and requests into metrics and explanations.
 ///
@@ -80,6 +82,8 @@ struct Shared {
     sinks: Sinks,
     model: String,
     origin: Instant,
+    started: Timestamp,
+    latest_restart: Mutex<Option<Instant>>,
 }
 
 struct Counters {
@@ -158,6 +162,8 @@ impl Monitor {
             sinks,
             model: config.model,
             origin: Instant::now(),
+            started: Timestamp::now(),
+            latest_restart: Mutex::default(),
         })))
     }
 
@@ -217,6 +223,7 @@ impl Monitor {
     /// Counts one rebuilding of the ranks.
     pub fn count_restart(&self) {
         self.0.counters.rank_restarts.inc();
+        *lock(&self.0.latest_restart) = Some(Instant::now());
     }
 
     /// Counts one restart of the [`Aggregator`]'s owner.
@@ -305,6 +312,10 @@ impl Monitor {
         let now = Instant::now();
         let gauges = Gauges {
             model: self.0.model.clone(),
+            started: self.0.started,
+            uptime: now - self.0.origin,
+            restarts: lock(&self.0.latest_restart)
+                .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
             devices: lock(&self.0.exporter).devices().to_vec(),
             load: self.0.load.get(),
             dropped: self.0.counters.lost_reports.get(),

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::explain::finding::{Evidence, Finding, Misses, PRESENT};
 use crate::explain::slow_steps::SlowStep;
-use crate::explain::stragglers::FEWEST_STEPS;
+use crate::explain::stragglers::{FEWEST_STEPS, compute_ns};
 use crate::export::prometheus::Device;
 use crate::measure::{Phase, Snapshot, StepKind};
 use crate::metrics::series::Reading;
@@ -22,8 +22,10 @@ use crate::requests::record::RequestRecord;
 use crate::steps::history::Second;
 use crate::steps::record::StepRecord;
 use crate::sync::lock;
+use crate::timestamp::Timestamp;
+use crate::units::nanos;
 
-/// How many of the latest steps the finding and the ranks' means are drawn from.
+/// How many of the latest steps the finding's mean step is drawn from.
 const SAMPLE_STEPS: usize = 256;
 /// Requests that ended this recently still show how the queue is doing.
 const JUST_ENDED: Duration = Duration::from_secs(10);
@@ -36,8 +38,13 @@ const WORST_REQUESTS: usize = 8;
 pub struct Overview {
     model: String,
     version: &'static str,
+    /// When the monitor was made. It tells the page that another server has taken this one's place.
+    started: Timestamp,
+    uptime_ns: u64,
+    restarts: Option<Restarts>,
     finding: Finding,
     load: Load,
+    current_step_ns: u64,
     dropped: u64,
     history: Vec<Second>,
     ranks: Vec<RankView>,
@@ -45,7 +52,7 @@ pub struct Overview {
     slos: Vec<Standing>,
     goodput: Counts,
     slowest: Vec<SlowView>,
-    misses: Vec<Misses>,
+    misses: Vec<MissView>,
     /// The slowest requests of the last minute, those that missed an objective first.
     worst_requests: Vec<RequestRecord>,
 }
@@ -65,7 +72,6 @@ impl Overview {
         let published = lock(published);
         let latest = published.recent.last(SAMPLE_STEPS);
         let slowest = published.slowest.all();
-        let speed_ratios = published.speed_ratios.clone();
         let latencies = published.readings.clone();
         let history = published.history.read(now);
         let mut present = published.recent.covering(PRESENT, FEWEST_STEPS);
@@ -82,7 +88,8 @@ impl Overview {
         let ended: Vec<Arc<RequestRecord>> = ended.into_iter().map(|(_, record)| record).collect();
         let misses = misses(&ended);
 
-        let Gauges { model, devices, load, dropped, slos, goodput, current_step_age } = gauges;
+        let Gauges { model, started, uptime, restarts, devices, load, dropped, slos, goodput, current_step_age } =
+            gauges;
         let steps = sample(latest, now);
         let evidence = Evidence {
             steps: &steps,
@@ -93,20 +100,25 @@ impl Overview {
             standings: &slos,
             current_step_age,
         };
-        let ranks = devices.into_iter().zip(&speed_ratios).enumerate();
+        let fastest_ns = (0..devices.len()).filter_map(|rank| median_compute_ns(rank, &present)).min();
+        let ranks = devices.into_iter().enumerate();
         Self {
             model,
             version: env!("CARGO_PKG_VERSION"),
+            started,
+            uptime_ns: nanos(uptime),
+            restarts,
             finding: evidence.finding(),
             load,
+            current_step_ns: nanos(current_step_age),
             dropped,
             history,
-            ranks: ranks.map(|(rank, (device, &ratio))| RankView::new(rank, device, ratio, &steps)).collect(),
+            ranks: ranks.map(|(rank, device)| RankView::new(rank, device, &present, fastest_ns)).collect(),
             latencies,
             slos,
             goodput,
             slowest: slowest.iter().map(|slow| SlowView::new(slow, now)).collect(),
-            misses,
+            misses: misses.into_iter().map(|misses| MissView { clause: misses.cause.clause(), misses }).collect(),
             worst_requests: worst(ended),
         }
     }
@@ -115,12 +127,29 @@ impl Overview {
 /// What an overview shows that does not pass through the aggregator.
 pub(crate) struct Gauges {
     pub model: String,
+    pub started: Timestamp,
+    pub uptime: Duration,
+    pub restarts: Option<Restarts>,
     pub devices: Vec<Device>,
     pub load: Load,
     pub dropped: u64,
     pub slos: Vec<Standing>,
     pub goodput: Counts,
     pub current_step_age: Duration,
+}
+
+/// How often the ranks have been rebuilt, and when last.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Restarts {
+    pub count: u64,
+    pub latest_ns_ago: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct MissView {
+    #[serde(flatten)]
+    misses: Misses,
+    clause: &'static str,
 }
 
 /// The commonest cause first. The `requests` come newest first.
@@ -149,13 +178,21 @@ fn sample(mut latest: Vec<Arc<StepRecord>>, now: Instant) -> Vec<Arc<StepRecord>
     latest
 }
 
-/// One rank's mean step.
+/// `None` without steps or without profiling.
+fn median_compute_ns(rank: usize, steps: &[Arc<StepRecord>]) -> Option<u64> {
+    let own = steps.iter().filter_map(|step| step.ranks.get(rank));
+    let mut times: Vec<u64> = own.map(compute_ns).filter(|&ns| ns > 0).collect();
+    times.sort_unstable();
+    times.get(times.len() / 2).copied()
+}
+
+/// One rank's mean step, over the steps by which the finding judges it, so that the two agree.
 #[derive(Clone, Debug, Serialize)]
 struct RankView {
     rank: usize,
     #[serde(flatten)]
     device: Device,
-    speed_ratio: f64,
+    speed_ratio: Option<f64>,
     forward_ns: u64,
     wait_ns: u64,
     blame_ns: u64,
@@ -165,7 +202,7 @@ struct RankView {
 }
 
 impl RankView {
-    fn new(rank: usize, device: Device, speed_ratio: f64, steps: &[Arc<StepRecord>]) -> Self {
+    fn new(rank: usize, device: Device, steps: &[Arc<StepRecord>], fastest_ns: Option<u64>) -> Self {
         let own: Vec<_> = steps.iter().filter_map(|step| step.ranks.get(rank)).collect();
         let mean = |total: u64| total / own.len().max(1) as u64;
         let profiles = || own.iter().filter_map(|record| record.profile);
@@ -179,7 +216,9 @@ impl RankView {
         Self {
             rank,
             device,
-            speed_ratio,
+            speed_ratio: fastest_ns
+                .zip(median_compute_ns(rank, steps))
+                .map(|(fastest, own)| fastest as f64 / own as f64),
             forward_ns: mean(own.iter().map(|record| record.forward_ns).sum()),
             wait_ns: mean(own.iter().map(|record| record.wait_ns).sum()),
             blame_ns: mean(own.iter().map(|record| record.blame_ns).sum()),

@@ -148,11 +148,10 @@ impl Pipeline {
     fn publish(&mut self, now: Instant) {
         let lost = &self.stages.lost_reports;
         lost.inc_by(self.stages.inbox.lost() - lost.get());
-        let speed_ratios = self.stages.metrics.update_speed_ratios(now);
+        self.stages.metrics.update_speed_ratios(now);
         let readings = self.stages.map_series(|series| series.read(now));
 
         let mut published = lock(&self.stages.published);
-        published.speed_ratios = speed_ratios;
         published.readings = readings;
         published.at = Instant::now();
     }

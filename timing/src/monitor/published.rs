@@ -16,7 +16,6 @@ pub(crate) struct Published {
     /// When the latest collection ended.
     pub at: Instant,
     pub readings: Vec<Reading>,
-    pub speed_ratios: Vec<f64>,
     pub recent: RecentSteps,
     pub slowest: SlowestSteps,
     pub history: History,
@@ -29,7 +28,6 @@ impl Published {
         Self {
             at: Instant::now(),
             readings: Vec::new(),
-            speed_ratios: Vec::new(),
             recent: RecentSteps::default(),
             slowest: SlowestSteps::default(),
             history: History::new(),

@@ -141,14 +141,12 @@ impl StepMetrics {
         }
     }
 
-    /// The fastest rank's median compute time over each rank's own. Sets their gauges too.
-    pub fn update_speed_ratios(&mut self, now: Instant) -> Vec<f64> {
+    /// Sets each rank's gauge to the fastest rank's median compute time over its own.
+    pub fn update_speed_ratios(&mut self, now: Instant) {
         let median = |rank: &mut RankMetrics| rank.compute.quantiles(now).map(|[ns]| ns).filter(|&ns| ns > 0);
         let medians: Vec<Option<u64>> = self.ranks.iter_mut().map(median).collect();
         let fastest = medians.iter().flatten().min();
         let ratio = |own: &Option<u64>| fastest.zip(*own).map_or(1.0, |(&fastest, own)| fastest as f64 / own as f64);
-        let ratios: Vec<f64> = medians.iter().map(ratio).collect();
-        self.ranks.iter().zip(&ratios).for_each(|(rank, &ratio)| rank.speed.set(ratio));
-        ratios
+        self.ranks.iter().zip(&medians).for_each(|(rank, own)| rank.speed.set(ratio(own)));
     }
 }

@@ -7,6 +7,7 @@ mod exposition;
 mod hdr_log;
 mod losses;
 mod memory;
+mod overview;
 mod requests;
 mod rig;
 mod scrape;
