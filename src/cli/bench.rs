@@ -69,7 +69,8 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let Options { source, hardware, engine: flags } = &self.options;
         let step_tokens = flags.over(EngineConfig::default()).step_tokens;
-        let (prompt_len, steps) = (self.prompt_len.get() as usize, self.steps.get() as usize);
+        let prompt_len = self.prompt_len.get() as usize;
+        let steps = self.steps.get() as usize;
         let workload = |batch: &NonZeroU32| Workload { batch: batch.get() as usize, prompt_len, steps, step_tokens };
         let largest = workload(self.batch.iter().max().context("--batch is empty")?);
         ensure!(largest.batch <= step_tokens, "a batch of {} needs as many --step-tokens", largest.batch);
@@ -83,13 +84,16 @@ impl Bench {
         let bandwidth = opened.memory_bandwidth()?;
         let engine = Engine::start(opened, flags.over(config))?;
         let info = engine.info().expect("a started engine is loaded");
-        let (needed, context) = (largest.context(), info.max_context);
+        let needed = largest.context();
+        let context = info.max_context;
         ensure!(
             needed <= context,
             "--prompt-len and --steps need a context of {needed} tokens, but it holds {context}"
         );
 
-        let (mut out, mut log, mut results) = (stdout().lock(), StepLog::new(engine.monitor()), Vec::new());
+        let mut out = stdout().lock();
+        let mut log = StepLog::new(engine.monitor());
+        let mut results = Vec::new();
         for workload in self.batch.iter().map(workload) {
             let warm_up =
                 Workload { prompt_len: prompt_len.min(WARM_UP_PROMPT), steps: steps.min(WARM_UP_STEPS), ..workload };
@@ -149,7 +153,8 @@ impl Workload {
     fn figures(&self, prefill: &[StepRecord], decode: &[StepRecord], info: &EngineInfo, bandwidth: f64) -> Figures {
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.wall_ns).sum::<u64>() as f64 / 1e9;
         let median = percentile(decode, 50, |step| step.wall_ns);
-        let (rows, mean_context) = (self.batch as u64, (self.prompt_len + self.steps / 2) as u64);
+        let rows = self.batch as u64;
+        let mean_context = (self.prompt_len + self.steps / 2) as u64;
         let bytes_per_step = info.ranks.iter().map(|rank| rank.traffic.bytes_per_step(rows, mean_context)).sum();
         Figures {
             batch: self.batch,

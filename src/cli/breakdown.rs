@@ -59,7 +59,8 @@ impl Breakdown<'_> {
             return Ok(());
         }
         let share = ms / self.mean_ms(|step| step.wall_ns);
-        let (label, bar) = ("  ".repeat(depth) + name, "█".repeat((share * Self::BAR_WIDTH).round() as usize));
+        let label = "  ".repeat(depth) + name;
+        let bar = "█".repeat((share * Self::BAR_WIDTH).round() as usize);
         writeln!(f, "{}", format!("{label:<24}{ms:>9.3}{:>7.1}%  {bar}", share * 100.0).trim_end())
     }
 

@@ -42,24 +42,30 @@ impl Generate {
         let Options { source, hardware, engine: flags } = &self.options;
         let folder = source.folder(hardware.ranks()?)?;
         let mut config = EngineConfig::default();
-        (config.max_batch, config.prefix_cache) = (1, false);
-        let (opened, config) = (hardware.open(source.model(&folder)?)?, flags.over(config));
+        config.max_batch = 1;
+        config.prefix_cache = false;
+        let opened = hardware.open(source.model(&folder)?)?;
         let (tokenizer, engine) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| source.tokenizer(&folder));
-            let engine = Engine::start(opened, config);
+            let engine = Engine::start(opened, flags.over(config));
             (tokenizer.join().expect("reading a tokenizer does not panic"), engine)
         });
-        let (tokenizer, engine) = (tokenizer?, engine?);
+        let tokenizer = tokenizer?;
+        let engine = engine?;
         let info = engine.info().expect("a started engine is loaded");
 
         let mut request = Request::new(self.encode(&tokenizer, info.max_context)?, self.max_tokens.get());
         request.sampling.temperature = self.temperature;
         request.stop_tokens = tokenizer.stop_tokens().to_vec();
-        let (prompt_tokens, started) = (request.prompt.len(), Instant::now());
+        let prompt_tokens = request.prompt.len();
+        let started = Instant::now();
         let mut generation = engine.submit(request)?;
 
-        let (mut out, mut detokenizer) = (stdout().lock(), Detokenizer::new(&tokenizer));
-        let (mut log, mut first_token, mut generated) = (StepLog::new(engine.monitor()), None, 0);
+        let mut out = stdout().lock();
+        let mut detokenizer = Detokenizer::new(&tokenizer);
+        let mut log = StepLog::new(engine.monitor());
+        let mut first_token = None;
+        let mut generated = 0;
         while let Some(token) = generation.blocking_next().transpose()? {
             first_token.get_or_insert_with(|| started.elapsed());
             generated += 1;

@@ -7,6 +7,7 @@ mod generate;
 mod logging;
 mod options;
 mod serve;
+mod signals;
 mod source;
 
 use std::io;

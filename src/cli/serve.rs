@@ -14,18 +14,18 @@ use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
 use stepwatch::{Engine, EngineConfig, parse_duration};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::device::Opened;
 use super::options::Options;
+use super::signals::Signals;
 
 /// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
 const BLOCKING_THREADS: usize = 16;
 
 /// The least time that streams get to send their last event.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Serve {
@@ -102,9 +102,9 @@ impl Serve {
         let address = listener.local_addr()?;
 
         // The routes come up first, so that probes are answered during a download.
-        let late = Late { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
+        let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
         let tokenizer = Arc::new(OnceLock::new());
-        let engine = Engine::spawn(late.clone(), self.engine_config())?;
+        let engine = Engine::spawn(factory.clone(), self.engine_config())?;
         let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config());
         let close = Arc::new(Notify::new());
         // Without this a token's chunk can wait for the acknowledgement of the one before.
@@ -117,7 +117,7 @@ impl Serve {
         }
 
         tokio::select! {
-            loaded = self.load(&engine, late, tokenizer) => loaded?,
+            loaded = self.load(&engine, factory, tokenizer) => loaded?,
             _ = signals.next() => return Ok(()),
         }
         let stop = async {
@@ -128,7 +128,7 @@ impl Serve {
                 engine.drain(self.drain_timeout).await;
                 close.notify_one();
                 // A client that has stopped reading must not keep the process alive.
-                drop(timeout_at(deadline.max(Instant::now() + LAST_WORDS), http).await);
+                drop(timeout_at(deadline.max(Instant::now() + LAST_EVENT_GRACE), http).await);
                 let engine = engine.clone();
                 drop(tokio::task::spawn_blocking(move || engine.shutdown()).await);
             };
@@ -158,13 +158,14 @@ impl Serve {
     }
 
     /// The tokenizer is read while the ranks read their weights.
-    async fn load(&self, engine: &Engine, late: Late, tokenizer: Arc<OnceLock<Tokenizer>>) -> Result<()> {
+    async fn load(&self, engine: &Engine, factory: DeferredFactory, tokenizer: Arc<OnceLock<Tokenizer>>) -> Result<()> {
         let started = Instant::now();
-        let (source, hardware) = (self.options.source.clone(), self.options.hardware.clone());
+        let source = self.options.source.clone();
+        let hardware = self.options.hardware.clone();
         let open = move || -> Result<()> {
-            let folder = source.folder(late.ranks)?;
+            let folder = source.folder(factory.ranks)?;
             let opened = hardware.open(source.model(&folder)?)?;
-            late.opened.get_or_init(|| opened);
+            factory.opened.get_or_init(|| opened);
             let read = source.tokenizer(&folder)?;
             tokenizer.get_or_init(|| read);
             Ok(())
@@ -209,36 +210,17 @@ impl Serve {
 
 /// A factory for a model that may still be downloading.
 #[derive(Clone)]
-struct Late {
+struct DeferredFactory {
     ranks: usize,
     opened: Arc<OnceLock<Opened>>,
 }
 
-impl BackendFactory for Late {
+impl BackendFactory for DeferredFactory {
     fn ranks(&self) -> usize {
         self.ranks
     }
 
     fn group(&self) -> Result<Arc<dyn RankGroup>, BackendError> {
         self.opened.wait().group()
-    }
-}
-
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    /// The number of the next SIGTERM or SIGINT.
-    async fn next(&mut self) -> i32 {
-        tokio::select! {
-            _ = self.terminate.recv() => libc::SIGTERM,
-            _ = self.interrupt.recv() => libc::SIGINT,
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::EngineError;
 
@@ -15,6 +15,20 @@ pub(super) struct ApiError {
     pub message: String,
     /// The field at fault, as a path such as `messages[0].content`.
     pub param: Option<String>,
+    code: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+pub(super) struct ErrorBody<'a> {
+    error: ErrorObject<'a>,
+}
+
+#[derive(Serialize)]
+struct ErrorObject<'a> {
+    message: &'a str,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    param: Option<&'a str>,
     code: Option<&'static str>,
 }
 
@@ -42,13 +56,13 @@ impl ApiError {
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
     }
 
-    pub fn body(&self) -> Value {
+    pub fn body(&self) -> ErrorBody<'_> {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        ErrorBody { error: ErrorObject { message: &self.message, kind, param: self.param.as_deref(), code: self.code } }
     }
 }
 

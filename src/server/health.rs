@@ -7,22 +7,22 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 
-use super::Served;
+use super::state::AppState;
 
-pub(super) fn routes(served: Arc<Served>) -> Router {
-    Router::new().route("/health", get(ready)).route("/live", get(live)).with_state(served)
+pub(super) fn routes(state: Arc<AppState>) -> Router {
+    Router::new().route("/health", get(ready)).route("/live", get(live)).with_state(state)
 }
 
-async fn ready(State(served): State<Arc<Served>>) -> (StatusCode, String) {
-    let health = served.engine.health();
-    if health.is_ready() && served.tokenizer.get().is_none() {
+async fn ready(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
+    let health = state.engine.health();
+    if health.is_ready() && state.tokenizer.get().is_none() {
         return answer(false, "loading the tokenizer");
     }
     answer(health.is_ready(), health)
 }
 
-async fn live(State(served): State<Arc<Served>>) -> (StatusCode, String) {
-    let health = served.engine.health();
+async fn live(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
+    let health = state.engine.health();
     answer(health.is_live(), health)
 }
 

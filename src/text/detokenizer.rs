@@ -1,4 +1,6 @@
-use super::Tokenizer;
+//! From token ids to text.
+
+use super::tokenizer::Tokenizer;
 
 /// Turns tokens into text one at a time. The pieces add up to the text of all the tokens.
 #[derive(Clone, Debug)]
@@ -35,5 +37,14 @@ impl Detokenizer {
     /// Ends the text: U+FFFD if the tokens stopped inside a character, else nothing.
     pub fn finish(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.held)).into_owned()
+    }
+}
+
+impl Tokenizer {
+    /// The text of `ids`, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut detokenizer = Detokenizer::new(self);
+        let text: String = ids.iter().map(|&id| detokenizer.push(id)).collect();
+        text + &detokenizer.finish()
     }
 }

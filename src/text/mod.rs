@@ -14,17 +14,17 @@ mod detokenizer;
 #[cfg(feature = "server")]
 mod reasoning;
 mod settings;
-mod spelling;
 #[cfg(feature = "server")]
 mod stop;
 mod template;
 #[cfg(test)]
 mod tests;
+mod token_encoding;
 mod tokenizer;
 
 pub use detokenizer::Detokenizer;
 #[cfg(feature = "server")]
-pub(crate) use reasoning::{ReasoningSplit, Said};
+pub(crate) use reasoning::{ChatText, ReasoningSplit};
 #[cfg(feature = "server")]
-pub(crate) use stop::StopStrings;
+pub(crate) use stop::StopMatcher;
 pub use tokenizer::{TextError, Tokenizer};

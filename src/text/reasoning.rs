@@ -1,13 +1,15 @@
 //! Telling a thinking model's reasoning from its answer.
 
-use super::{Detokenizer, StopStrings, Tokenizer};
+use super::detokenizer::Detokenizer;
+use super::stop::StopMatcher;
+use super::tokenizer::Tokenizer;
 
 const OPEN: &str = "<think>";
 const CLOSE: &str = "</think>";
 
 /// Some of a model's output, without the think tags.
 #[derive(Debug, Default)]
-pub(crate) struct Said {
+pub(crate) struct ChatText {
     pub reasoning: String,
     pub answer: String,
 }
@@ -17,7 +19,7 @@ pub(crate) struct Said {
 pub(crate) enum ReasoningSplit {
     /// All the output so far, held because it may still become the opening tag.
     Undecided(String),
-    Reasoning(StopStrings),
+    Reasoning(StopMatcher),
     /// In the blank lines that follow the closing tag.
     Closed,
     Answering,
@@ -38,45 +40,45 @@ impl ReasoningSplit {
     }
 
     fn opened() -> Self {
-        Self::Reasoning(StopStrings::new([CLOSE.to_owned()]))
+        Self::Reasoning(StopMatcher::new([CLOSE.to_owned()]))
     }
 
-    pub fn push(&mut self, piece: &str, said: &mut Said) {
+    pub fn push(&mut self, piece: &str, output: &mut ChatText) {
         match self {
             Self::Undecided(held) => {
                 let text = std::mem::take(held) + piece;
                 if let Some(rest) = text.trim_start().strip_prefix(OPEN) {
                     *self = Self::opened();
-                    self.push(rest, said);
+                    self.push(rest, output);
                 } else if OPEN.starts_with(text.trim_start()) {
                     *held = text;
                 } else {
                     *self = Self::Answering;
-                    said.answer += &text;
+                    output.answer += &text;
                 }
             }
             Self::Reasoning(closing_tag) => {
                 let scanned = closing_tag.push(piece);
-                said.reasoning += &scanned.before;
+                output.reasoning += &scanned.before;
                 if let Some((_, rest)) = scanned.stop {
                     *self = Self::Closed;
-                    self.push(&rest, said);
+                    self.push(&rest, output);
                 }
             }
             Self::Closed if piece.trim_start_matches('\n').is_empty() => {}
             Self::Closed => {
                 *self = Self::Answering;
-                said.answer += piece.trim_start_matches('\n');
+                output.answer += piece.trim_start_matches('\n');
             }
-            Self::Answering => said.answer += piece,
+            Self::Answering => output.answer += piece,
         }
     }
 
     /// Releases what was held, when no more text will come.
-    pub fn finish(&mut self, said: &mut Said) {
+    pub fn finish(&mut self, output: &mut ChatText) {
         match std::mem::replace(self, Self::Answering) {
-            Self::Undecided(held) => said.answer += &held,
-            Self::Reasoning(mut closing_tag) => said.reasoning += &closing_tag.finish(),
+            Self::Undecided(held) => output.answer += &held,
+            Self::Reasoning(mut closing_tag) => output.reasoning += &closing_tag.finish(),
             Self::Closed | Self::Answering => {}
         }
     }
@@ -89,7 +91,7 @@ mod tests {
     #[test]
     fn splits_alike_wherever_the_pieces_are_cut() {
         let undecided = ReasoningSplit::Undecided(String::new());
-        for (start, output, reasoning, answer) in [
+        for (start, text, reasoning, answer) in [
             (&undecided, "\n<think>a < b</think>\n\n yes\n</think>", "a < b", " yes\n</think>"),
             (&undecided, " <thin air>", "", " <thin air>"),
             (&undecided, "see <think>this</think>", "", "see <think>this</think>"),
@@ -97,13 +99,14 @@ mod tests {
             (&ReasoningSplit::opened(), "hm\n</think>\n\nno", "hm\n", "no"),
             (&ReasoningSplit::opened(), "cut short </thi", "cut short </thi", ""),
         ] {
-            for size in 1..=output.len() {
-                let (mut split, mut said) = (start.clone(), Said::default());
-                for piece in output.as_bytes().chunks(size) {
-                    split.push(std::str::from_utf8(piece).unwrap(), &mut said);
+            for size in 1..=text.len() {
+                let mut split = start.clone();
+                let mut output = ChatText::default();
+                for piece in text.as_bytes().chunks(size) {
+                    split.push(std::str::from_utf8(piece).unwrap(), &mut output);
                 }
-                split.finish(&mut said);
-                assert_eq!((&*said.reasoning, &*said.answer), (reasoning, answer), "{output:?} in pieces of {size}");
+                split.finish(&mut output);
+                assert_eq!((&*output.reasoning, &*output.answer), (reasoning, answer), "{text:?} in pieces of {size}");
             }
         }
     }

@@ -74,9 +74,11 @@ impl Settings {
         let model: ModelConfig = read_if_present(&folder.join("config.json"))?;
         let generation: GenerationConfig = read_if_present(&folder.join("generation_config.json"))?;
         let tokenizer: TokenizerConfig = read_if_present(&folder.join("tokenizer_config.json"))?;
-        let [bos, eos] = [tokenizer.bos_token, tokenizer.eos_token].map(|token| token.map(NamedToken::into_text));
+        let bos = tokenizer.bos_token.map(NamedToken::into_text);
+        let eos = tokenizer.eos_token.map(NamedToken::into_text);
 
-        let (sampling, max_tokens) = (generation.sampling(), generation.max_new_tokens);
+        let sampling = generation.sampling();
+        let max_tokens = generation.max_new_tokens;
         let listed = [generation.eos_token_id, model.eos_token_id, model.text_config.and_then(|c| c.eos_token_id)];
         let mut stop_tokens: Vec<u32> = listed.into_iter().flatten().flat_map(Ids::into_vec).collect();
         stop_tokens.extend(eos.as_deref().and_then(token_id));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 /// Passes text on, holding back whatever may yet turn out to be the start of a stop string.
 #[derive(Clone, Debug)]
-pub(crate) struct StopStrings {
+pub(crate) struct StopMatcher {
     stops: Arc<[String]>,
     held: String,
 }
@@ -17,7 +17,7 @@ pub(crate) struct Scanned {
     pub stop: Option<(String, String)>,
 }
 
-impl StopStrings {
+impl StopMatcher {
     pub fn new(stops: impl IntoIterator<Item = String>) -> Self {
         Self { stops: stops.into_iter().filter(|stop| !stop.is_empty()).collect(), held: String::new() }
     }
@@ -65,15 +65,15 @@ mod tests {
             let prefixes = (1..=text.len()).filter_map(|end| text.get(..end));
             let cut = prefixes.filter_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop)).min()).next();
 
-            let mut scanner = StopStrings::new(stops.clone());
+            let mut matcher = StopMatcher::new(stops.clone());
             let mut passed = String::new();
             let stopped = pieces.iter().any(|piece| {
-                let scanned = scanner.push(piece);
+                let scanned = matcher.push(piece);
                 passed += &scanned.before;
                 scanned.stop.is_some()
             });
             prop_assert_eq!(stopped, cut.is_some());
-            prop_assert_eq!(passed + &scanner.finish(), cut.unwrap_or(&text));
+            prop_assert_eq!(passed + &matcher.finish(), cut.unwrap_or(&text));
         }
     }
 }

@@ -8,9 +8,8 @@ use serde_json::{Map, Value};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::Detokenizer;
 use super::settings::Settings;
-use super::spelling::{Spelling, byte_of};
+use super::token_encoding::{TokenEncoding, byte_of};
 use crate::backend::Sampling;
 use crate::model::{ModelError, read_json};
 
@@ -43,7 +42,7 @@ pub struct Tokenizer(Arc<Shared>);
 
 struct Shared {
     vocabulary: tokenizers::Tokenizer,
-    spelling: Spelling,
+    encoding: TokenEncoding,
     special: BTreeMap<u32, String>,
     settings: Settings,
     /// Marks where a rendered chat is cut before tokenising. It is random, so no message holds it.
@@ -58,11 +57,11 @@ impl Tokenizer {
         let mut vocabulary: tokenizers::Tokenizer = read_json(&path)?;
         // Files saved after training often keep that run's settings, which would cut prompts short.
         vocabulary.with_padding(None).with_truncation(None).map_err(|cause| ModelError::file(&path, cause))?;
-        let spelling = vocabulary.get_decoder().and_then(Spelling::of).ok_or_else(|| {
+        let encoding = vocabulary.get_decoder().and_then(TokenEncoding::of).ok_or_else(|| {
             ModelError::file(&path, "its decoder is not supported; ByteLevel, ByteFallback and Metaspace are")
         })?;
         let settings = Settings::read(folder.as_ref(), |token| vocabulary.token_to_id(token))?;
-        Ok(Self::new(vocabulary, spelling, settings))
+        Ok(Self::new(vocabulary, encoding, settings))
     }
 
     /// Goes with [`Model::random`](crate::Model::random): text is one token a byte, and each token
@@ -73,21 +72,21 @@ impl Tokenizer {
         let model = BPE::builder().vocab_and_merges(entries, Vec::new()).build().expect("there are no merges to fail");
         let mut vocabulary = tokenizers::Tokenizer::new(model);
         vocabulary.with_pre_tokenizer(Some(ByteLevel::new(false, false, false)));
-        Self::new(vocabulary, Spelling::Ids, Settings::plain())
+        Self::new(vocabulary, TokenEncoding::Ids, Settings::plain())
     }
 
-    fn new(vocabulary: tokenizers::Tokenizer, spelling: Spelling, settings: Settings) -> Self {
+    fn new(vocabulary: tokenizers::Tokenizer, encoding: TokenEncoding, settings: Settings) -> Self {
         let added = vocabulary.get_added_tokens_decoder().into_iter();
         let special = added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
         let cut = format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0));
-        Self(Arc::new(Shared { vocabulary, spelling, special, settings, cut }))
+        Self(Arc::new(Shared { vocabulary, encoding, special, settings, cut }))
     }
 
     /// The tokens of a plain prompt, with the start token if the model has one.
     ///
     /// Text far longer than `context` tokens is refused without reading it all. Nothing is cut.
     pub fn encode(&self, text: &str, context: usize) -> Result<Vec<u32>, TextError> {
-        self.refuse_if_endless(text, context)?;
+        self.refuse_if_too_long(text, context)?;
         self.ids(text, true)
     }
 
@@ -108,22 +107,15 @@ impl Tokenizer {
         let text = template
             .render(&variables)
             .map_err(|error| TextError::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))?;
-        self.refuse_if_endless(&text, context)?;
+        self.refuse_if_too_long(&text, context)?;
         // The template has written the start token itself.
         let pieces: Result<Vec<_>, _> = text.split(&self.0.cut).map(|piece| self.ids(piece, false)).collect();
         Ok(pieces?.concat())
     }
 
-    /// The text of `ids`, without special tokens.
-    pub fn decode(&self, ids: &[u32]) -> String {
-        let mut detokenizer = Detokenizer::new(self);
-        let text: String = ids.iter().map(|&id| detokenizer.push(id)).collect();
-        text + &detokenizer.finish()
-    }
-
     /// The bytes of one token, which need not be whole characters. An id with no entry has none.
     pub fn token_bytes(&self, id: u32) -> Vec<u8> {
-        self.0.spelling.bytes(id, self.0.vocabulary.id_to_token(id))
+        self.0.encoding.bytes(id, self.0.vocabulary.id_to_token(id))
     }
 
     /// The id of the token that the vocabulary writes as `entry`.
@@ -157,13 +149,14 @@ impl Tokenizer {
 
     /// Counts tokens a block at a time, so that refusing a prompt costs about as much as a full
     /// context does. The margin covers the tokens that the blocks' edges split.
-    fn refuse_if_endless(&self, text: &str, context: usize) -> Result<(), TextError> {
+    fn refuse_if_too_long(&self, text: &str, context: usize) -> Result<(), TextError> {
         const BLOCK: usize = 32 * 1024;
         const USUAL_TOKEN_BYTES: usize = 6;
         if text.len() / USUAL_TOKEN_BYTES <= context {
             return Ok(());
         }
-        let (mut rest, mut tokens) = (text, 0);
+        let mut rest = text;
+        let mut tokens = 0;
         while rest.len() > BLOCK {
             let block;
             (block, rest) = rest.split_at(rest.floor_char_boundary(BLOCK));

@@ -46,7 +46,8 @@ fn a_port_in_use_is_named() {
 #[test]
 fn no_prompt_or_output_reaches_the_log_the_metrics_or_the_traces() {
     let flags = "--log-level trace --log-format json --inject panic,rank=0,step=2 --vllm-metrics";
-    let (server, secret) = (Server::start("qwen3", flags), "XYZZY");
+    let server = Server::start("qwen3", flags);
+    let secret = "XYZZY";
     // Token 48 is `Q`.
     let body = json!({"prompt": secret, "max_tokens": 8, "logit_bias": {"48": 100}, "user": secret, "stop": secret});
     assert_eq!(server.post(COMPLETIONS, &body).json()["choices"][0]["text"], "QQQQQQQQ");

@@ -92,7 +92,8 @@ fn several_prompts_give_their_choices_in_order() {
 
 #[test]
 fn logprobs_are_those_of_the_reference() {
-    let (server, case) = (Server::start("qwen3", ""), reference("qwen3", "chat"));
+    let server = Server::start("qwen3", "");
+    let case = reference("qwen3", "chat");
     let completion = server.post(COMPLETIONS, with(&greedy(&case), json!({"logprobs": 5}))).json();
     let completion = &completion["choices"][0]["logprobs"];
     let answer = server.post(CHAT, with(&chat(&case), json!({"logprobs": true, "top_logprobs": 5}))).json();
@@ -131,7 +132,8 @@ fn a_seeded_request_is_the_same_beside_unseeded_ones() {
 
 #[test]
 fn each_sampling_option_reaches_the_sampler() {
-    let (server, case) = (Server::start("qwen3", ""), reference("qwen3", "chat"));
+    let server = Server::start("qwen3", "");
+    let case = reference("qwen3", "chat");
     let tokens =
         |options| server.post(COMPLETIONS, with(&greedy(&case), options)).json()["choices"][0]["token_ids"].take();
     for near_greedy in [
@@ -152,7 +154,8 @@ fn each_sampling_option_reaches_the_sampler() {
 
 #[test]
 fn defaults_come_from_the_generation_config() {
-    let (copy, case) = (copy_of("qwen3"), reference("qwen3", "len17"));
+    let copy = copy_of("qwen3");
+    let case = reference("qwen3", "len17");
     fs::write(copy.path().join("generation_config.json"), r#"{"top_k": 1, "max_new_tokens": 32}"#).unwrap();
     let server = Server::listening(&mut stepwatch("serve", copy.path(), "")).ready();
     let answer = server.post(COMPLETIONS, json!({"prompt": case["prompt_ids"], "top_k": null})).json();
@@ -194,7 +197,8 @@ fn usage_reports_the_prefix_cache_unless_it_is_off() {
 
 #[test]
 fn the_model_is_listed_and_answers_to_both_its_names() {
-    let (server, root) = (Server::start("llama", "--served-model-name acme/chat --max-context 64"), fixture("llama"));
+    let server = Server::start("llama", "--served-model-name acme/chat --max-context 64");
+    let root = fixture("llama");
     let card = server.get("/v1/models").json()["data"][0].take();
     assert_eq!(json!([card["id"], card["root"], card["max_model_len"]]), json!(["acme/chat", root, 64]));
     assert_eq!(server.get("/v1/models/acme/chat").json(), card);
@@ -207,7 +211,8 @@ fn the_model_is_listed_and_answers_to_both_its_names() {
 
 #[test]
 fn a_request_as_people_type_it_gives_the_same_answer() {
-    let (server, case) = (Server::start("llama", ""), reference("llama", "len3"));
+    let server = Server::start("llama", "");
+    let case = reference("llama", "len3");
     let unused = json!({
         "max_tokens": 32.0, "min_tokens": 32, "ignore_eos": true, "n": null, "stop": "", "logprobs": null, "seed": null,
         "tools": [], "echo": false, "best_of": 1, "top_k": -1, "stream_options": null, "user": "u", "x_trace": {"a": 1},

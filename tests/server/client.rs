@@ -126,7 +126,8 @@ impl Client {
 
     /// Sends a request and reads nothing. Dropping the socket hangs up.
     pub fn send_and_wait(&self, path: &str, body: &Value) -> TcpStream {
-        let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        let mut socket = TcpStream::connect(self.address).unwrap();
+        let body = body.to_string();
         write!(socket, "POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         socket
     }
@@ -134,7 +135,8 @@ impl Client {
     /// One series of `/metrics`, named without its prefix.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        let (text, start) = (self.get("/metrics").text, format!("stepwatch_{series} "));
+        let text = self.get("/metrics").text;
+        let start = format!("stepwatch_{series} ");
         text.lines().find_map(|line| line.strip_prefix(&start)).expect(series).parse().unwrap()
     }
 

@@ -66,7 +66,8 @@ fn a_step_longer_than_the_timeout_is_no_hang_while_it_makes_progress() {
 
 #[test]
 fn decoding_and_counting_outlive_the_aggregator() {
-    let (server, case) = (Server::start("qwen3", "--inject aggregator,step=4"), reference("qwen3", "len17"));
+    let server = Server::start("qwen3", "--inject aggregator,step=4");
+    let case = reference("qwen3", "len17");
     let complete = || assert_eq!(server.post(COMPLETIONS, greedy(&case)).json()["choices"][0]["text"], case["text"]);
     complete();
     wait_for("the failure", || server.log().contains("the aggregator failed").then_some(()));

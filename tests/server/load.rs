@@ -65,7 +65,8 @@ fn a_lower_priority_number_leaves_the_queue_first() {
 fn a_client_that_stops_reading_holds_up_neither_the_engine_nor_the_exit() {
     // Each chunk repeats the model's name, so this stream is 40 MB: more than sockets hold.
     let flags = format!("--max-batch 1 --drain-timeout 1s --served-model-name {}", "m".repeat(100_000));
-    let (mut server, case) = (Server::start("qwen3", &flags), reference("qwen3", "len3"));
+    let mut server = Server::start("qwen3", &flags);
+    let case = reference("qwen3", "len3");
     let _deaf = server.send_and_wait(COMPLETIONS, &with(&endless(), json!({"max_tokens": 400, "stream": true})));
     server.wait_for_outcomes("length", 1);
     assert_all_is_free(&server);

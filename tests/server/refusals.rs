@@ -74,9 +74,11 @@ fn a_prompt_must_leave_room_for_one_token() {
 
 #[test]
 fn huge_and_bad_requests_leave_a_running_stream_as_it_was() {
-    let (server, case) = (Server::start("qwen3", SLOW), reference("qwen3", "len17"));
+    let server = Server::start("qwen3", SLOW);
+    let case = reference("qwen3", "len17");
     let huge = |bytes: usize| json!({"messages": [{"role": "user", "content": "word ".repeat(bytes / 5)}]}).to_string();
-    let (over_the_body, over_the_context) = (huge(5_000_000), huge(4_000_000));
+    let over_the_body = huge(5_000_000);
+    let over_the_context = huge(4_000_000);
     let stream = server.stream(COMPLETIONS, &greedy(&case));
     server.post(COMPLETIONS, json!({"prompt": "a", "temperature": -1})).error(400);
     server.post(CHAT, over_the_body).error(413);

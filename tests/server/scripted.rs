@@ -58,8 +58,10 @@ impl App {
     #[track_caller]
     fn complete(&self, options: Value) -> Value {
         let body = with(&json!({"prompt": "a", "max_tokens": 100}), options);
-        let (whole, chunks) = (self.llm.post(COMPLETIONS, &body).json(), self.llm.stream(COMPLETIONS, &body));
-        let (choice, chunks) = (&whole["choices"][0], chunks.collect::<Vec<_>>());
+        let whole = self.llm.post(COMPLETIONS, &body).json();
+        let chunks = self.llm.stream(COMPLETIONS, &body);
+        let choice = &whole["choices"][0];
+        let chunks = chunks.collect::<Vec<_>>();
         let result = json!([choice["text"], choice["finish_reason"], whole["usage"]["completion_tokens"]]);
         let finish = &chunks.last().unwrap()["choices"][0]["finish_reason"];
         assert_eq!(json!([joined(&chunks, "/choices/0/text"), finish, chunks.len()]), result);

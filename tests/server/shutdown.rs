@@ -8,7 +8,8 @@ use crate::process::{SLOW, Server, endless, fixture, greedy, reference, stepwatc
 
 #[test]
 fn running_requests_finish_new_ones_are_refused_and_the_hdr_log_is_written() {
-    let (folder, case) = (TempDir::new().unwrap(), reference("qwen3", "len17"));
+    let folder = TempDir::new().unwrap();
+    let case = reference("qwen3", "len17");
     let hdr_log = folder.path().join("latency.hlog");
     let mut command = stepwatch("serve", fixture("qwen3"), &format!("{SLOW} --drain-timeout 600s"));
     let mut server = Server::listening(command.arg("--hdr-log").arg(&hdr_log)).ready();

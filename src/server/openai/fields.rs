@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use axum::http::StatusCode;
 use serde_json::{Map, Value};
 
-use super::ApiError;
+use crate::server::error::ApiError;
 
 pub(super) struct Fields {
     /// The path to this object, with a dot at its end unless it is the whole body.

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::ApiError;
 use super::fields::Fields;
 use super::unsupported::is_empty;
+use crate::server::error::ApiError;
 
 pub(super) fn read(body: &mut Fields) -> Result<Vec<Value>, ApiError> {
     let messages = match body.take("messages") {

@@ -1,68 +1,75 @@
-//! `/v1`. A completion goes from [`body`] through [`request`] and [`submit`] to the engine, and its
-//! tokens come back through [`choice`] and [`reply`] in the shapes of [`wire`].
+//! OpenAI's dialect, under `/v1`. [`request`] reads a body into a completion request, [`response`]
+//! writes its deltas in the shapes of [`schema`], and [`reply`] sends them.
 
-mod body;
-mod choice;
+mod endpoint;
 mod fields;
 mod messages;
 mod reply;
 mod request;
-mod submit;
+mod response;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod unsupported;
-mod wire;
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{OriginalUri, Path, State};
 use axum::http::{Method, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::{Value, json};
 
-use super::Served;
+use self::endpoint::Endpoint;
+use self::reply::Reply;
+use self::response::ResponseBuilder;
+use self::schema::{ModelCard, ModelList, unix_time};
+use super::blocking::run_blocking;
 use super::error::ApiError;
+use super::state::AppState;
+use super::{body, completion};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Endpoint {
-    Completions,
-    Chat,
-}
-
-pub(super) fn routes(served: Arc<Served>) -> Router {
+pub(super) fn routes(state: Arc<AppState>) -> Router {
     let started = unix_time();
-    let models = move |State(served): State<Arc<Served>>| async move {
-        Json(json!({"object": "list", "data": [served.model_card(started)]}))
+    let models = move |State(state): State<Arc<AppState>>| async move {
+        Json(ModelList { object: "list", data: [model_card(&state, started)] }).into_response()
     };
-    let model = move |State(served): State<Arc<Served>>, Path(name): Path<String>| async move {
-        served.check_model(&name).map(|()| Json(served.model_card(started)))
+    let model = move |State(state): State<Arc<AppState>>, Path(name): Path<String>| async move {
+        state.check_model(&name).map(|()| Json(model_card(&state, started)).into_response())
     };
     Router::new()
-        .route("/completions", post(|State(served), body| complete(served, Endpoint::Completions, body)))
-        .route("/chat/completions", post(|State(served), body| complete(served, Endpoint::Chat, body)))
+        .route("/completions", post(|State(state), body| complete(state, Endpoint::Completions, body)))
+        .route("/chat/completions", post(|State(state), body| complete(state, Endpoint::Chat, body)))
         .route("/models", get(models))
         .route("/models/{*name}", get(model))
         .method_not_allowed_fallback(|method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
         .fallback(|method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
-        .with_state(served)
+        .with_state(state)
 }
 
 /// A client that goes away drops this future or the stream that it returns, which cancels its generations.
-async fn complete(served: Arc<Served>, endpoint: Endpoint, body: Body) -> Result<Response, ApiError> {
+async fn complete(state: Arc<AppState>, endpoint: Endpoint, body: Body) -> Result<Response, ApiError> {
     let arrived = Instant::now();
     let body = body::read(body).await;
-    let reply = off_the_runtime(move || submit::submit(&served, endpoint, body, arrived)).await??;
+    let reply = run_blocking(move || start(&state, endpoint, body, arrived)).await??;
     reply.send().await
 }
 
-/// Parsing, tokenising and writing out a long answer take long enough to stall other streams.
-async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed on this request");
-    tokio::task::spawn_blocking(work).await.map_err(failed)
+fn start(
+    state: &AppState,
+    endpoint: Endpoint,
+    body: Result<Vec<u8>, ApiError>,
+    arrived: Instant,
+) -> Result<Reply, ApiError> {
+    let count_refusal = |error: &ApiError| state.count_refusal(error);
+    let (tokenizer, _) = state.loaded().inspect_err(count_refusal)?;
+    let parse = |body: Vec<u8>| request::parse(endpoint, &body, tokenizer.default_sampling());
+    let (request, options) = body.and_then(parse).inspect_err(count_refusal)?;
+    let completion = completion::submit(state, &request, arrived)?;
+    let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
+    Ok(Reply { options, builder, completion })
 }
 
 async fn no_route(status: StatusCode, method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
@@ -70,28 +77,13 @@ async fn no_route(status: StatusCode, method: Method, OriginalUri(uri): Original
     ApiError::new(status, format!("{method} {} is not supported; {routes} are", uri.path()))
 }
 
-impl Served {
-    fn model_card(&self, created: u64) -> Value {
-        json!({
-            "id": self.config.model_name,
-            "object": "model",
-            "created": created,
-            "owned_by": "stepwatch",
-            "root": self.config.model_root,
-            "max_model_len": self.engine.info().map(|info| info.max_context),
-        })
+fn model_card(state: &AppState, created: u64) -> ModelCard<'_> {
+    ModelCard {
+        id: &state.config.model_name,
+        object: "model",
+        created,
+        owned_by: "stepwatch",
+        root: &state.config.model_root,
+        max_model_len: state.engine.info().map(|info| info.max_context),
     }
-
-    /// A shell completes a folder's name with a slash that the client's copy of it may lack.
-    fn check_model(&self, asked: &str) -> Result<(), ApiError> {
-        let names = [self.config.model_name.as_str(), &self.config.model_root, ""];
-        if names.iter().any(|name| name.trim_end_matches('/') == asked.trim_end_matches('/')) {
-            return Ok(());
-        }
-        Err(ApiError::no_such_model(asked, &self.config.model_name))
-    }
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }

@@ -1,11 +1,14 @@
 //! A request's body, checked as far as can be without the model. The engine checks the sampling
 //! ranges, the token ids and the prompt's length.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::endpoint::Endpoint;
 use super::fields::{Fields, whole};
-use super::{ApiError, Endpoint, messages, unsupported};
+use super::{messages, unsupported};
 use crate::backend::Sampling;
+use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
+use crate::server::error::ApiError;
 
 const MAX_N: usize = 128;
 /// Prompts times `n`.
@@ -14,83 +17,60 @@ pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASED_TOKENS: usize = 1024;
 
-#[derive(Debug, PartialEq)]
-pub(super) struct Ask {
-    pub model: Option<String>,
-    pub prompts: Vec<Prompt>,
-    /// Choices for each prompt.
-    pub n: usize,
-    pub max_tokens: Option<usize>,
-    pub sampling: Sampling,
-    pub seed: Option<u64>,
-    pub priority: i64,
-    pub ending: Ending,
-    pub delivery: Delivery,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Prompt {
-    Text(String),
-    Ids(Vec<u32>),
-    Chat { messages: Vec<Value>, variables: Map<String, Value> },
-}
-
-/// What ends a choice before its length does.
-#[derive(Debug, PartialEq)]
-pub(super) struct Ending {
-    pub strings: Vec<String>,
-    pub tokens: Vec<u32>,
-    pub ignore_eos: bool,
-}
-
-/// How the answer is to be written.
+/// How the reply is to be written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Delivery {
+pub(super) struct ReplyOptions {
     pub stream: bool,
-    pub final_usage: bool,
-    pub running_usage: bool,
-    pub token_ids: bool,
-    pub stop_string: bool,
-    pub skip_special_tokens: bool,
+    pub include_usage: bool,
+    pub continuous_usage: bool,
+    pub return_token_ids: bool,
 }
 
-impl Ask {
-    pub fn parse(endpoint: Endpoint, body: &[u8], defaults: &Sampling) -> Result<Self, ApiError> {
-        let fields = &mut Fields::parse(body)?;
-        unsupported::refuse(fields)?;
-        let old_length = fields.count("max_tokens", 1..=usize::MAX)?;
-        let ask = Self {
-            model: fields.string("model")?,
-            prompts: if endpoint == Endpoint::Chat { vec![chat(fields)?] } else { prompts(fields)? },
-            n: fields.count("n", 1..=MAX_N)?.unwrap_or(1),
-            max_tokens: fields.count("max_completion_tokens", 1..=usize::MAX)?.or(old_length),
-            sampling: sampling(fields, endpoint, defaults)?,
-            seed: seed(fields)?,
-            priority: fields.integer("priority")?.unwrap_or(0),
-            ending: ending(fields)?,
-            delivery: delivery(fields)?,
-        };
-        if ask.prompts.len() * ask.n > MAX_CHOICES {
-            return Err(fields.invalid("prompt", format!("prompts times n must be at most {MAX_CHOICES}")));
-        }
-        ask.refuse_what_it_would_not_do_anyway(endpoint, fields)?;
-        Ok(ask)
+pub(super) fn parse(
+    endpoint: Endpoint,
+    body: &[u8],
+    defaults: &Sampling,
+) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
+    let fields = &mut Fields::parse(body)?;
+    unsupported::refuse(fields)?;
+    let max_tokens = fields.count("max_tokens", 1..=usize::MAX)?;
+    let request = CompletionRequest {
+        model: fields.string("model")?,
+        prompts: if endpoint == Endpoint::Chat { vec![chat(fields)?] } else { prompts(fields)? },
+        n: fields.count("n", 1..=MAX_N)?.unwrap_or(1),
+        max_tokens: fields.count("max_completion_tokens", 1..=usize::MAX)?.or(max_tokens),
+        sampling: sampling(fields, endpoint, defaults)?,
+        seed: seed(fields)?,
+        priority: fields.integer("priority")?.unwrap_or(0),
+        stop: stop_conditions(fields)?,
+        include_stop_string: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
+        skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+    };
+    let options = reply_options(fields)?;
+    if request.choices() > MAX_CHOICES {
+        return Err(fields.invalid("prompt", format!("prompts times n must be at most {MAX_CHOICES}")));
     }
+    refuse_unless_redundant(&request, endpoint, fields)?;
+    Ok((request, options))
+}
 
-    /// These options are not implemented, but clients send values that the rest of the request already meets.
-    fn refuse_what_it_would_not_do_anyway(&self, endpoint: Endpoint, fields: &mut Fields) -> Result<(), ApiError> {
-        if fields.count("best_of", 1..=usize::MAX)?.is_some_and(|best_of| best_of > self.n) {
-            return Err(ApiError::unsupported("best_of", "generating more than n choices"));
-        }
-        let runs_to_length = self.ending.ignore_eos && self.ending.strings.is_empty() && self.ending.tokens.is_empty();
-        if fields.count("min_tokens", 0..=self.max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0) > 0 && !runs_to_length {
-            return Err(ApiError::unsupported("min_tokens", "a least length (see ignore_eos)"));
-        }
-        if fields.flag("add_special_tokens")? == Some(endpoint == Endpoint::Chat) {
-            return Err(ApiError::unsupported("add_special_tokens", "choosing the start token (send token ids)"));
-        }
-        Ok(())
+/// These options are not implemented, but clients send values that the rest of the request already meets.
+fn refuse_unless_redundant(
+    request: &CompletionRequest,
+    endpoint: Endpoint,
+    fields: &mut Fields,
+) -> Result<(), ApiError> {
+    if fields.count("best_of", 1..=usize::MAX)?.is_some_and(|best_of| best_of > request.n) {
+        return Err(ApiError::unsupported("best_of", "generating more than n choices"));
     }
+    let runs_to_length = request.stop.ignore_eos && request.stop.strings.is_empty() && request.stop.tokens.is_empty();
+    if fields.count("min_tokens", 0..=request.max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0) > 0 && !runs_to_length {
+        return Err(ApiError::unsupported("min_tokens", "a least length (see ignore_eos)"));
+    }
+    if fields.flag("add_special_tokens")? == Some(endpoint == Endpoint::Chat) {
+        return Err(ApiError::unsupported("add_special_tokens", "choosing the start token (send token ids)"));
+    }
+    Ok(())
 }
 
 fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>, ApiError> {
@@ -165,25 +145,23 @@ fn seed(fields: &mut Fields) -> Result<Option<u64>, ApiError> {
     Ok(fields.integer::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64))
 }
 
-fn ending(fields: &mut Fields) -> Result<Ending, ApiError> {
+fn stop_conditions(fields: &mut Fields) -> Result<StopConditions, ApiError> {
     let short = |value: Value| value.as_str().filter(|stop| stop.len() <= MAX_STOP_BYTES).map(str::to_owned);
     let mut strings = fields.list("stop", MAX_STOPS, &format!("strings of up to {MAX_STOP_BYTES} bytes"), short)?;
     strings.retain(|stop| !stop.is_empty());
-    Ok(Ending {
+    Ok(StopConditions {
         strings,
         tokens: fields.list("stop_token_ids", MAX_STOPS, "token ids", |value| whole(&value))?,
         ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
     })
 }
 
-fn delivery(fields: &mut Fields) -> Result<Delivery, ApiError> {
-    let mut options = fields.object("stream_options")?;
-    Ok(Delivery {
+fn reply_options(fields: &mut Fields) -> Result<ReplyOptions, ApiError> {
+    let mut stream_options = fields.object("stream_options")?;
+    Ok(ReplyOptions {
         stream: fields.flag("stream")?.unwrap_or(false),
-        final_usage: options.flag("include_usage")?.unwrap_or(false),
-        running_usage: options.flag("continuous_usage_stats")?.unwrap_or(false),
-        token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
-        stop_string: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
-        skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+        include_usage: stream_options.flag("include_usage")?.unwrap_or(false),
+        continuous_usage: stream_options.flag("continuous_usage_stats")?.unwrap_or(false),
+        return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
     })
 }

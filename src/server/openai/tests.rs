@@ -5,9 +5,11 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
-use super::request::{Ask, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS};
-use super::{ApiError, Endpoint};
+use super::endpoint::Endpoint;
+use super::request::{self, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
 use crate::backend::Sampling;
+use crate::server::completion::CompletionRequest;
+use crate::server::error::ApiError;
 
 const ENDPOINTS: &[Endpoint] = &[Endpoint::Completions, Endpoint::Chat];
 
@@ -29,8 +31,8 @@ fn plain_body() -> Value {
     json!({"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]})
 }
 
-fn parse(endpoint: Endpoint, body: &Value) -> Result<Ask, ApiError> {
-    Ask::parse(endpoint, body.to_string().as_bytes(), &Sampling::default())
+fn parse(endpoint: Endpoint, body: &Value) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
+    request::parse(endpoint, body.to_string().as_bytes(), &Sampling::default())
 }
 
 fn any_json() -> impl Strategy<Value = Value> {
@@ -68,11 +70,11 @@ proptest! {
         let mut body = plain_body();
         body[&name] = value;
         match parse(endpoint, &body) {
-            Ok(ask) => {
-                prop_assert!((1..=MAX_CHOICES).contains(&(ask.prompts.len() * ask.n)));
-                prop_assert!(ask.max_tokens != Some(0) && ask.sampling.logprobs <= Some(Sampling::MAX_LOGPROBS));
-                prop_assert!(ask.ending.strings.len() <= MAX_STOPS);
-                prop_assert!(ask.ending.strings.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())));
+            Ok((request, _)) => {
+                prop_assert!((1..=MAX_CHOICES).contains(&request.choices()));
+                prop_assert!(request.max_tokens != Some(0) && request.sampling.logprobs <= Some(Sampling::MAX_LOGPROBS));
+                prop_assert!(request.stop.strings.len() <= MAX_STOPS);
+                prop_assert!(request.stop.strings.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())));
             }
             Err(error) => {
                 prop_assert_eq!(error.status, StatusCode::BAD_REQUEST);
@@ -99,7 +101,7 @@ proptest! {
         let mut body = plain_body();
         body["metadata"] = value;
         let body = body.to_string().into_bytes();
-        let error = Ask::parse(endpoint, &body[..end.index(body.len())], &Sampling::default()).unwrap_err();
+        let error = request::parse(endpoint, &body[..end.index(body.len())], &Sampling::default()).unwrap_err();
         prop_assert_eq!(error.status, StatusCode::BAD_REQUEST);
     }
 }

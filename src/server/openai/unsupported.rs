@@ -5,8 +5,8 @@
 
 use serde_json::Value;
 
-use super::ApiError;
 use super::fields::Fields;
+use crate::server::error::ApiError;
 
 const TOOLS: &str = "tool calling";
 const CONSTRAINED: &str = "constrained output, such as JSON mode,";

@@ -2,32 +2,32 @@
 
 use std::sync::Arc;
 
-use super::request::Ask;
+use super::request::CompletionRequest;
 use crate::backend::Logprobs;
-use crate::text::{Detokenizer, ReasoningSplit, Said, StopStrings, Tokenizer};
-use crate::{Finish, Request, Token};
+use crate::text::{ChatText, Detokenizer, ReasoningSplit, StopMatcher, Tokenizer};
+use crate::{Finish, StopWhen, Token};
 
-/// The text of a run of tokens, up to a stop.
+/// Decodes a run of tokens up to a stop. Clones share the request's stops.
 #[derive(Clone)]
-pub(super) struct Transcript {
+pub(super) struct OutputDecoder {
     detokenizer: Detokenizer,
     stop_tokens: Arc<[u32]>,
-    stop_strings: StopStrings,
-    keeps_stop_string: bool,
+    stop_strings: StopMatcher,
+    include_stop_string: bool,
 }
 
-impl Transcript {
-    pub fn new(tokenizer: &Tokenizer, ask: &Ask, stop_tokens: Vec<u32>) -> Self {
+impl OutputDecoder {
+    pub fn new(tokenizer: &Tokenizer, request: &CompletionRequest, stop_tokens: &[u32]) -> Self {
         Self {
-            detokenizer: Detokenizer::new(tokenizer).skip_special_tokens(ask.delivery.skip_special_tokens),
+            detokenizer: Detokenizer::new(tokenizer).skip_special_tokens(request.skip_special_tokens),
             stop_tokens: stop_tokens.into(),
-            stop_strings: StopStrings::new(ask.ending.strings.clone()),
-            keeps_stop_string: ask.delivery.stop_string,
+            stop_strings: StopMatcher::new(request.stop.strings.clone()),
+            include_stop_string: request.include_stop_string,
         }
     }
 
     /// A copy for the engine to consult, so that it stops on the right token however slowly the client reads.
-    pub fn stop_string_watcher(&self) -> Option<Box<dyn FnMut(u32) -> bool + Send>> {
+    pub fn stop_when(&self) -> Option<StopWhen> {
         let mut copy = (!self.stop_strings.is_empty()).then(|| self.clone())?;
         Some(Box::new(move |id| copy.push(id, false).1))
     }
@@ -40,7 +40,7 @@ impl Transcript {
         }
         let scanned = self.stop_strings.push(&text);
         match scanned.stop {
-            Some((stop, _)) if self.keeps_stop_string => (scanned.before + &stop, true),
+            Some((stop, _)) if self.include_stop_string => (scanned.before + &stop, true),
             Some(_) => (scanned.before, true),
             None if is_last => (scanned.before + &self.stop_strings.finish(), false),
             None => (scanned.before, false),
@@ -51,7 +51,7 @@ impl Transcript {
 pub(super) struct Choice {
     index: usize,
     counts_prompt: bool,
-    transcript: Transcript,
+    decoder: OutputDecoder,
     split: ReasoningSplit,
     started: bool,
     characters: usize,
@@ -59,17 +59,17 @@ pub(super) struct Choice {
 
 /// Some consecutive tokens of one choice: one in a stream's chunk, and all in a whole answer.
 #[derive(Default)]
-pub(super) struct Piece {
+pub struct Delta {
     pub index: usize,
     pub is_first: bool,
-    /// What this piece adds to the usage's count of cached prompt tokens.
+    /// What this adds to the count of cached prompt tokens.
     pub cached_tokens: usize,
-    pub said: Said,
-    pub tokens: Vec<Chosen>,
+    pub text: ChatText,
+    pub tokens: Vec<OutputToken>,
     pub finish: Option<Finish>,
 }
 
-pub(super) struct Chosen {
+pub struct OutputToken {
     pub id: u32,
     pub logprobs: Option<Logprobs>,
     /// The characters that the choice had released before this token.
@@ -77,29 +77,29 @@ pub(super) struct Chosen {
 }
 
 impl Choice {
-    pub fn new(index: usize, request: &Request, transcript: Transcript, split: ReasoningSplit) -> Self {
-        Self { index, counts_prompt: request.counts_prompt, transcript, split, started: false, characters: 0 }
+    pub fn new(index: usize, counts_prompt: bool, decoder: OutputDecoder, split: ReasoningSplit) -> Self {
+        Self { index, counts_prompt, decoder, split, started: false, characters: 0 }
     }
 
-    pub fn push(&mut self, token: Token) -> Piece {
+    pub fn push(&mut self, token: Token) -> Delta {
         let is_first = !std::mem::replace(&mut self.started, true);
-        let (text, _) = self.transcript.push(token.id, token.finish.is_some());
-        let mut said = Said::default();
-        self.split.push(&text, &mut said);
+        let (decoded, _) = self.decoder.push(token.id, token.finish.is_some());
+        let mut text = ChatText::default();
+        self.split.push(&decoded, &mut text);
         if token.finish.is_some() {
-            self.split.finish(&mut said);
+            self.split.finish(&mut text);
         }
-        let chosen = Chosen { id: token.id, logprobs: token.logprobs, text_offset: self.characters };
-        self.characters += text.chars().count();
+        let output = OutputToken { id: token.id, logprobs: token.logprobs, text_offset: self.characters };
+        self.characters += decoded.chars().count();
         let cached_tokens = if is_first && self.counts_prompt { token.cached_tokens } else { 0 };
-        Piece { index: self.index, is_first, cached_tokens, said, tokens: vec![chosen], finish: token.finish }
+        Delta { index: self.index, is_first, cached_tokens, text, tokens: vec![output], finish: token.finish }
     }
 }
 
-impl Piece {
-    pub fn append(&mut self, next: Piece) {
-        self.said.reasoning += &next.said.reasoning;
-        self.said.answer += &next.said.answer;
+impl Delta {
+    pub(super) fn append(&mut self, next: Delta) {
+        self.text.reasoning += &next.text.reasoning;
+        self.text.answer += &next.text.answer;
         self.tokens.extend(next.tokens);
         self.finish = next.finish;
     }

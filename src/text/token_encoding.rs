@@ -7,7 +7,7 @@ use tokenizers::DecoderWrapper;
 
 /// How a vocabulary writes bytes as the characters of its entries.
 #[derive(Clone, Copy)]
-pub(super) enum Spelling {
+pub(super) enum TokenEncoding {
     /// GPT-2's: one printable character for each byte.
     ByteLevel,
     /// `▁` for a space, and `<0xNN>` for a byte that no other entry has.
@@ -16,7 +16,7 @@ pub(super) enum Spelling {
     Ids,
 }
 
-impl Spelling {
+impl TokenEncoding {
     pub fn of(decoder: &DecoderWrapper) -> Option<Self> {
         match decoder {
             DecoderWrapper::ByteLevel(_) => Some(Self::ByteLevel),
@@ -65,8 +65,8 @@ mod tests {
     fn llama_2_entries_spell_spaces_and_single_bytes() {
         let decoder = r#"{"type": "Sequence", "decoders": [
             {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"}]}"#;
-        let spelling = Spelling::of(&serde_json::from_str(decoder).unwrap()).unwrap();
-        let bytes = ["▁caf", "<0xC3>", "<0xA9>", "<0x>"].map(|entry| spelling.bytes(0, Some(entry.to_owned())));
+        let encoding = TokenEncoding::of(&serde_json::from_str(decoder).unwrap()).unwrap();
+        let bytes = ["▁caf", "<0xC3>", "<0xA9>", "<0x>"].map(|entry| encoding.bytes(0, Some(entry.to_owned())));
         assert_eq!(bytes.concat(), " café<0x>".as_bytes());
     }
 }

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 
-use super::ApiError;
+use super::error::ApiError;
 
 /// Room for 262,144 tokens as ids, or as text with every character escaped.
 const MAX_BYTES: usize = 4 << 20;
@@ -14,7 +14,9 @@ const MAX_BYTES: usize = 4 << 20;
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 
 pub(super) async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
-    let (mut chunks, mut bytes, mut seen) = (body.into_data_stream(), Vec::new(), 0);
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    let mut seen = 0;
     while seen <= MAX_DISCARDED_BYTES
         && let Some(chunk) = chunks.next().await
     {

@@ -1,0 +1,149 @@
+//! From a completion's deltas to answers and chunks.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::endpoint::Endpoint;
+use super::request::ReplyOptions;
+use super::schema::{
+    ChatLogprobs, Choice, CompletionResponse, FinishReason, Message, Output, PromptTokensDetails, SampledLogprob,
+    TextLogprobs, TokenLogprob, Usage, unix_time,
+};
+use crate::Finish;
+use crate::backend::Logprobs;
+use crate::server::completion::{Completion, Delta, OutputToken, TokenCounts};
+use crate::text::Tokenizer;
+
+/// What all the chunks of one answer share.
+pub(super) struct ResponseBuilder {
+    endpoint: Endpoint,
+    options: ReplyOptions,
+    id: String,
+    created: u64,
+    model: String,
+    tokenizer: Tokenizer,
+}
+
+impl ResponseBuilder {
+    pub fn new(endpoint: Endpoint, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
+        let random = RandomState::new();
+        let kind = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+        Self {
+            endpoint,
+            options,
+            id: format!("{kind}-{:016x}{:016x}", random.hash_one(0), random.hash_one(1)),
+            created: unix_time(),
+            model: model.to_owned(),
+            tokenizer: tokenizer.clone(),
+        }
+    }
+
+    pub fn build<'a>(
+        &'a self,
+        completion: &'a Completion,
+        deltas: &'a [Delta],
+        with_usage: bool,
+    ) -> CompletionResponse<'a> {
+        let prompt_ids = |delta: &Delta| {
+            (self.options.return_token_ids && delta.is_first).then(|| completion.prompt_of(delta.index))
+        };
+        CompletionResponse {
+            id: &self.id,
+            object: match self.endpoint {
+                Endpoint::Completions => "text_completion",
+                Endpoint::Chat if self.options.stream => "chat.completion.chunk",
+                Endpoint::Chat => "chat.completion",
+            },
+            created: self.created,
+            model: &self.model,
+            choices: deltas.iter().map(|delta| self.choice(delta, prompt_ids(delta))).collect(),
+            usage: with_usage.then(|| usage(completion.counts())),
+            prompt_token_ids: deltas.first().filter(|_| self.endpoint == Endpoint::Chat).and_then(prompt_ids),
+        }
+    }
+
+    fn choice<'a>(&self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> Choice<'a> {
+        let scored: Option<Vec<_>> = delta.tokens.iter().map(|token| Some((token, token.logprobs.as_ref()?))).collect();
+        let text_logprobs = || scored.as_ref().map(|tokens| self.text_logprobs(tokens));
+        let chat_logprobs = || scored.as_ref().map(|tokens| self.chat_logprobs(tokens));
+        let output = match self.endpoint {
+            Endpoint::Completions => {
+                Output::Text { text: &delta.text.answer, logprobs: text_logprobs(), prompt_token_ids }
+            }
+            Endpoint::Chat if self.options.stream => {
+                Output::ChatChunk { delta: message(delta), logprobs: chat_logprobs() }
+            }
+            Endpoint::Chat => Output::Chat { message: message(delta), logprobs: chat_logprobs() },
+        };
+        Choice {
+            index: delta.index,
+            output,
+            finish_reason: delta.finish.map(finish_reason),
+            token_ids: self.options.return_token_ids.then(|| delta.tokens.iter().map(|token| token.id).collect()),
+        }
+    }
+
+    fn text_logprobs(&self, tokens: &[(&OutputToken, &Logprobs)]) -> TextLogprobs {
+        let alternatives = |&(token, logprobs): &(&OutputToken, &Logprobs)| {
+            let entries = logprobs.top.iter().copied().chain([(token.id, logprobs.chosen)]);
+            entries.map(|(id, logprob)| (self.label(id), finite(logprob).into())).collect()
+        };
+        TextLogprobs {
+            tokens: tokens.iter().map(|(token, _)| self.label(token.id)).collect(),
+            token_logprobs: tokens.iter().map(|(_, logprobs)| finite(logprobs.chosen)).collect(),
+            top_logprobs: tokens.iter().map(alternatives).collect(),
+            text_offset: tokens.iter().map(|(token, _)| token.text_offset).collect(),
+        }
+    }
+
+    fn chat_logprobs(&self, tokens: &[(&OutputToken, &Logprobs)]) -> ChatLogprobs {
+        let entry = |id, logprob| TokenLogprob {
+            token: self.label(id),
+            logprob: finite(logprob),
+            bytes: self.tokenizer.token_bytes(id),
+        };
+        let content = tokens.iter().map(|(token, logprobs)| SampledLogprob {
+            sampled: entry(token.id, logprobs.chosen),
+            top_logprobs: logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect(),
+        });
+        ChatLogprobs { content: content.collect() }
+    }
+
+    /// Labels are the keys of a map, so tokens with no text of their own must still differ.
+    fn label(&self, id: u32) -> String {
+        match String::from_utf8(self.tokenizer.token_bytes(id)) {
+            Ok(text) if text.is_empty() => format!("token_id:{id}"),
+            Ok(text) => text,
+            Err(partial) => format!("bytes:{}", partial.as_bytes().escape_ascii()),
+        }
+    }
+}
+
+/// JSON has no infinity. The floor is OpenAI's stand-in for it.
+fn finite(logprob: f32) -> f64 {
+    logprob.max(-9999.0).into()
+}
+
+fn message(delta: &Delta) -> Message<'_> {
+    Message {
+        role: delta.is_first.then_some("assistant"),
+        content: &delta.text.answer,
+        reasoning: &delta.text.reasoning,
+        reasoning_content: &delta.text.reasoning,
+    }
+}
+
+fn finish_reason(finish: Finish) -> FinishReason {
+    match finish {
+        Finish::Stop => FinishReason::Stop,
+        Finish::Length => FinishReason::Length,
+    }
+}
+
+fn usage(counts: TokenCounts) -> Usage {
+    Usage {
+        prompt_tokens: counts.prompt,
+        completion_tokens: counts.output,
+        total_tokens: counts.prompt + counts.output,
+        prompt_tokens_details: PromptTokensDetails { cached_tokens: counts.cached },
+    }
+}

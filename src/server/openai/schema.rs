@@ -1,0 +1,131 @@
+//! The JSON of replies. Keys are written in the order of the fields.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+/// The value of `created`.
+pub(super) fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+#[derive(Serialize)]
+pub(super) struct ModelList<'a> {
+    pub object: &'static str,
+    pub data: [ModelCard<'a>; 1],
+}
+
+#[derive(Serialize)]
+pub(super) struct ModelCard<'a> {
+    pub id: &'a str,
+    pub object: &'static str,
+    pub created: u64,
+    pub owned_by: &'static str,
+    pub root: &'a str,
+    pub max_model_len: Option<usize>,
+}
+
+/// A whole answer, or one chunk of a stream.
+#[derive(Serialize)]
+pub(super) struct CompletionResponse<'a> {
+    pub id: &'a str,
+    pub object: &'static str,
+    pub created: u64,
+    pub model: &'a str,
+    pub choices: Vec<Choice<'a>>,
+    pub usage: Option<Usage>,
+    /// vLLM puts a chat's prompt here, and a completion's in its choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<&'a [u32]>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Choice<'a> {
+    pub index: usize,
+    #[serde(flatten)]
+    pub output: Output<'a>,
+    pub finish_reason: Option<FinishReason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum Output<'a> {
+    Text {
+        text: &'a str,
+        logprobs: Option<TextLogprobs>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        prompt_token_ids: Option<&'a [u32]>,
+    },
+    Chat {
+        message: Message<'a>,
+        logprobs: Option<ChatLogprobs>,
+    },
+    ChatChunk {
+        delta: Message<'a>,
+        logprobs: Option<ChatLogprobs>,
+    },
+}
+
+#[derive(Serialize)]
+pub(super) struct Message<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<&'static str>,
+    pub content: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub reasoning: &'a str,
+    /// The same again: clients know it by one name or the other.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub reasoning_content: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum FinishReason {
+    Stop,
+    Length,
+}
+
+/// Each list has an entry for each token.
+#[derive(Serialize)]
+pub(super) struct TextLogprobs {
+    pub tokens: Vec<String>,
+    pub token_logprobs: Vec<f64>,
+    /// From a token's label to its logprob, likeliest first.
+    pub top_logprobs: Vec<Map<String, Value>>,
+    pub text_offset: Vec<usize>,
+}
+
+#[derive(Serialize)]
+pub(super) struct ChatLogprobs {
+    pub content: Vec<SampledLogprob>,
+}
+
+#[derive(Serialize)]
+pub(super) struct SampledLogprob {
+    #[serde(flatten)]
+    pub sampled: TokenLogprob,
+    pub top_logprobs: Vec<TokenLogprob>,
+}
+
+#[derive(Serialize)]
+pub(super) struct TokenLogprob {
+    pub token: String,
+    pub logprob: f64,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Usage {
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
+    pub total_tokens: usize,
+    pub prompt_tokens_details: PromptTokensDetails,
+}
+
+#[derive(Serialize)]
+pub(super) struct PromptTokensDetails {
+    pub cached_tokens: usize,
+}

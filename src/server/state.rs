@@ -1,0 +1,42 @@
+//! What the handlers share.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::http::StatusCode;
+
+use super::config::ServerConfig;
+use super::error::ApiError;
+use crate::monitor::Outcome;
+use crate::text::Tokenizer;
+use crate::{Engine, EngineInfo};
+
+pub(super) struct AppState {
+    pub engine: Engine,
+    pub tokenizer: Arc<OnceLock<Tokenizer>>,
+    pub config: ServerConfig,
+}
+
+impl AppState {
+    pub fn loaded(&self) -> Result<(&Tokenizer, &EngineInfo), ApiError> {
+        let loaded = self.tokenizer.get().zip(self.engine.info());
+        loaded.ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading"))
+    }
+
+    /// A shell completes a folder's name with a slash that the client's copy of it may lack.
+    pub fn check_model(&self, asked: &str) -> Result<(), ApiError> {
+        let names = [self.config.model_name.as_str(), &self.config.model_root, ""];
+        if names.iter().any(|name| name.trim_end_matches('/') == asked.trim_end_matches('/')) {
+            return Ok(());
+        }
+        Err(ApiError::no_such_model(asked, &self.config.model_name))
+    }
+
+    /// For a request that is refused before it is submitted. The engine counts its own refusals.
+    pub fn count_refusal(&self, error: &ApiError) {
+        let outcome = match error.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Outcome::Rejected,
+            _ => Outcome::Invalid,
+        };
+        self.engine.monitor().count_refusal(outcome);
+    }
+}
