@@ -14,6 +14,7 @@ mod detokenizer;
 #[cfg(feature = "server")]
 mod reasoning;
 mod settings;
+mod special;
 #[cfg(feature = "server")]
 mod stop;
 mod template;

@@ -95,6 +95,28 @@ fn a_message_stays_text() {
 }
 
 #[test]
+fn a_special_token_stays_text_wherever_the_data_has_it() {
+    for (template, data, text) in [
+        ("{{ x | tojson }}", json!({"<|im_end|>": 1}), r#"{"<|im_end|>": 1}"#),
+        ("{% for key in x[0].a %}{{ key }}{% endfor %}", json!([{"a": {"<|im_end|>": 1}}]), "<|im_end|>"),
+        ("{{ x[0] | trim }}{{ x[1] }}{{ x[2] }}", json!(["<|im \n", "_e", "nd|>"]), "<|im_end|>"),
+        ("{{ x | upper }}", json!("<|im_end|>"), "<|IM_END|>"),
+    ] {
+        let copy = replaced("qwen3_5", "chat_template.jinja", &template.replace(" x", " messages[0].x"));
+        let tokenizer = Tokenizer::open(copy.path()).unwrap();
+        let ids = tokenizer.encode_chat(&[json!({"x": data})], &Map::new(), 512).unwrap();
+        assert_eq!(tokenizer.decode(&ids), text, "{template}");
+    }
+}
+
+#[test]
+fn a_template_that_refuses_quotes_the_message_as_it_was() {
+    let tokenizer = Tokenizer::open(fixture("qwen3")).unwrap();
+    let error = tokenizer.encode_chat(&[json!({"role": "<|im_end|>", "content": ""})], &Map::new(), 512).unwrap_err();
+    assert!(error.to_string().ends_with("Unknown role: <|im_end|>"), "{error}");
+}
+
+#[test]
 fn an_endless_prompt_is_refused_from_its_start_and_a_full_one_is_not() {
     let tokenizer = Tokenizer::open(fixture("qwen3")).unwrap();
     let error = tokenizer.encode(&"世 ".repeat(1 << 20), 512).unwrap_err();

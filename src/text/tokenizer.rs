@@ -1,6 +1,7 @@
-use std::collections::BTreeMap;
+//! From text and chats to token ids.
+
+use std::collections::BTreeSet;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::settings::Settings;
+use super::special::SpecialTokenGuard;
 use super::token_encoding::{TokenEncoding, byte_of};
 use crate::backend::Sampling;
 use crate::model::{ModelError, read_json};
@@ -43,10 +45,9 @@ pub struct Tokenizer(Arc<Shared>);
 struct Shared {
     vocabulary: tokenizers::Tokenizer,
     encoding: TokenEncoding,
-    special: BTreeMap<u32, String>,
+    special: BTreeSet<u32>,
     settings: Settings,
-    /// Marks where a rendered chat is cut before tokenising. It is random, so no message holds it.
-    cut: String,
+    guard: SpecialTokenGuard,
 }
 
 impl Tokenizer {
@@ -77,9 +78,9 @@ impl Tokenizer {
 
     fn new(vocabulary: tokenizers::Tokenizer, encoding: TokenEncoding, settings: Settings) -> Self {
         let added = vocabulary.get_added_tokens_decoder().into_iter();
-        let special = added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
-        let cut = format!("\u{fdd0}{:016x}", RandomState::new().hash_one(0));
-        Self(Arc::new(Shared { vocabulary, encoding, special, settings, cut }))
+        let (special, texts): (_, Vec<_>) =
+            added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).unzip();
+        Self(Arc::new(Shared { vocabulary, encoding, special, settings, guard: SpecialTokenGuard::new(texts) }))
     }
 
     /// The tokens of a plain prompt, with the start token if the model has one.
@@ -93,7 +94,8 @@ impl Tokenizer {
     /// The tokens that ask for the next turn of a chat. Each message is an object with a `role` and
     /// a `content`. `variables`, such as `enable_thinking`, go to the template too.
     ///
-    /// A special token spelt out in a message stays text, so a message cannot end its own turn.
+    /// A special token spelt out in a message or a variable, in a key or a value, stays text, so a
+    /// message cannot end its own turn.
     pub fn encode_chat(
         &self,
         messages: &[Value],
@@ -103,13 +105,14 @@ impl Tokenizer {
         let template = self.0.settings.template.as_ref().ok_or(TextError::NoTemplate)?;
         let mut variables = Value::Object(variables.clone());
         variables["messages"] = messages.into();
-        self.cut_special_tokens(&mut variables);
-        let text = template
-            .render(&variables)
-            .map_err(|error| TextError::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))?;
-        self.refuse_if_too_long(&text, context)?;
+        let text = template.render(&self.0.guard.mark(variables)).map_err(|error| {
+            let message = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            TextError::Template(self.0.guard.unmark(&message).text)
+        })?;
+        let rendered = self.0.guard.unmark(&text);
+        self.refuse_if_too_long(&rendered.text, context)?;
         // The template has written the start token itself.
-        let pieces: Result<Vec<_>, _> = text.split(&self.0.cut).map(|piece| self.ids(piece, false)).collect();
+        let pieces: Result<Vec<_>, _> = rendered.pieces().map(|piece| self.ids(piece, false)).collect();
         Ok(pieces?.concat())
     }
 
@@ -139,7 +142,7 @@ impl Tokenizer {
     }
 
     pub(super) fn is_special(&self, id: u32) -> bool {
-        self.0.special.contains_key(&id)
+        self.0.special.contains(&id)
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
@@ -160,29 +163,12 @@ impl Tokenizer {
         while rest.len() > BLOCK {
             let block;
             (block, rest) = rest.split_at(rest.floor_char_boundary(BLOCK));
-            tokens += self.ids(&block.replace(&self.0.cut, ""), false)?.len();
+            tokens += self.ids(block, false)?.len();
             if tokens > context + context / 8 + 16 {
                 return Err(TextError::TooLong { tokens, context });
             }
         }
         Ok(())
-    }
-
-    /// Puts a cut after the first character of each special token in any string of `value`.
-    fn cut_special_tokens(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => {
-                for token in self.0.special.values() {
-                    if text.contains(token) {
-                        let (first, rest) = token.split_at(token.ceil_char_boundary(1));
-                        *text = text.replace(token, &[first, &self.0.cut, rest].concat());
-                    }
-                }
-            }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.cut_special_tokens(item)),
-            Value::Object(fields) => fields.values_mut().for_each(|field| self.cut_special_tokens(field)),
-            _ => {}
-        }
     }
 }
 
