@@ -112,6 +112,15 @@ fn a_held_start_of_a_stop_string_is_released_at_the_end() {
 }
 
 #[test]
+fn the_most_and_longest_stop_strings_are_found_after_a_near_miss() {
+    let stops: Vec<String> = (0..64).map(|index| format!("{}{index:04}", " assistant".repeat(102))).collect();
+    let app = App::reciting(&[&" assistant".repeat(105), "0063", "never"]);
+    let answer = app.complete(json!({"stop": stops, "max_tokens": 200}));
+    assert_eq!(answer[0], " assistant".repeat(3));
+    assert_eq!(answer[1], "stop");
+}
+
+#[test]
 fn characters_that_span_tokens_arrive_whole() {
     let text = "🦀 漢字 👩‍🔬 é\n\ndata: [DONE]\r\n";
     let app = App::reciting(&[text]);
