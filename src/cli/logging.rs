@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
+use super::flag_names::with_flags;
+
 #[derive(Args)]
 #[command(next_help_heading = "Logs")]
 pub struct Logging {
@@ -42,9 +44,10 @@ impl Logging {
 
     /// Says in one line why the command failed.
     pub fn report(&self, error: &anyhow::Error) {
+        let message = with_flags(&format!("{error:#}"));
         match self.log_format {
-            Format::Text => eprintln!("error: {error:#}"),
-            Format::Json => tracing::error!("{error:#}"),
+            Format::Text => eprintln!("error: {message}"),
+            Format::Json => tracing::error!("{message}"),
         }
     }
 }

@@ -3,7 +3,9 @@
 mod bench;
 mod breakdown;
 mod device;
+mod flag_names;
 mod generate;
+mod listen;
 mod logging;
 mod options;
 mod serve;

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
+use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
@@ -13,11 +12,10 @@ use stepwatch::monitor::Slo;
 use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
 use stepwatch::{Engine, EngineConfig, parse_duration};
-use tokio::net::TcpListener;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 
 use super::device::Opened;
+use super::listen::{Listen, Listening};
 use super::options::Options;
 use super::signals::Signals;
 
@@ -29,17 +27,8 @@ const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Serve {
-    /// The address to listen on; 0.0.0.0 lets other machines in
-    #[arg(long, env = "STEPWATCH_HOST", default_value = "127.0.0.1")]
-    host: String,
-
-    /// The port to listen on; 0 takes a free one, which the log names
-    #[arg(long, env = "STEPWATCH_PORT", default_value = "8000")]
-    port: u16,
-
-    /// Require this key on /v1 and /debug
-    #[arg(long, env = "STEPWATCH_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = api_key)]
-    api_key: Option<String>,
+    #[command(flatten)]
+    listen: Listen,
 
     /// The model's name in the API and the metrics [default: the value of --model]
     #[arg(long, env = "STEPWATCH_SERVED_MODEL_NAME", value_name = "NAME")]
@@ -81,11 +70,6 @@ pub struct Serve {
     options: Options,
 }
 
-/// A secret made with `echo` ends in a newline, and one that is missing must not open the server.
-fn api_key(text: &str) -> Result<String, &'static str> {
-    Some(text.trim()).filter(|key| !key.is_empty()).map(str::to_owned).ok_or("the key is empty")
-}
-
 impl Serve {
     pub fn run(self) -> Result<()> {
         let runtime =
@@ -97,24 +81,13 @@ impl Serve {
 
     async fn serve(&self) -> Result<()> {
         let mut signals = Signals::new()?;
-        let listener = TcpListener::bind((self.host.as_str(), self.port)).await;
-        let listener = listener.with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
-        let address = listener.local_addr()?;
 
         // The routes come up first, so that probes are answered during a download.
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
         let tokenizer = Arc::new(OnceLock::new());
         let engine = Engine::spawn(factory.clone(), self.engine_config())?;
         let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config());
-        let close = Arc::new(Notify::new());
-        // Without this a token's chunk can wait for the acknowledgement of the one before.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let http = axum::serve(listener, routes).with_graceful_shutdown(Arc::clone(&close).notified_owned());
-        let http = tokio::spawn(http.into_future());
-        tracing::info!("listening on http://{address}");
-        if self.api_key.is_none() && !address.ip().is_loopback() {
-            tracing::warn!("there is no --api-key, so anyone who can reach this address can use the model");
-        }
+        let mut http = self.listen.start(routes, engine.monitor().clone()).await?;
 
         tokio::select! {
             loaded = self.load(&engine, factory, tokenizer) => loaded?,
@@ -123,17 +96,8 @@ impl Serve {
         let stop = async {
             signals.next().await;
             tracing::info!("finishing the running requests; a second signal stops at once");
-            let deadline = Instant::now() + self.drain_timeout;
-            let drain = async {
-                engine.drain(self.drain_timeout).await;
-                close.notify_one();
-                // A client that has stopped reading must not keep the process alive.
-                drop(timeout_at(deadline.max(Instant::now() + LAST_EVENT_GRACE), http).await);
-                let engine = engine.clone();
-                drop(tokio::task::spawn_blocking(move || engine.shutdown()).await);
-            };
             tokio::select! {
-                () = drain => {}
+                () = self.drain(&engine, &mut http) => {}
                 number = signals.next() => std::process::exit(128 + number),
             }
         };
@@ -155,6 +119,16 @@ impl Serve {
             tracing::error!("cannot write the HDR log: {error}");
         }
         Err(failure.into())
+    }
+
+    /// The routes answer probes, and refuse requests, for as long as the engine has any open.
+    async fn drain(&self, engine: &Engine, http: &mut Listening) {
+        let started = Instant::now();
+        engine.drain(self.drain_timeout).await;
+        // A client that has stopped reading must not keep the process alive.
+        http.close(self.drain_timeout.saturating_sub(started.elapsed()).max(LAST_EVENT_GRACE)).await;
+        let engine = engine.clone();
+        let _ = tokio::task::spawn_blocking(move || engine.shutdown()).await;
     }
 
     /// The tokenizer is read while the ranks read their weights.
@@ -203,7 +177,7 @@ impl Serve {
     fn server_config(&self) -> ServerConfig {
         let mut config = ServerConfig::new(self.model_name());
         config.model_root.clone_from(&self.options.source.model);
-        config.api_key.clone_from(&self.api_key);
+        config.api_key.clone_from(&self.listen.api_key);
         config
     }
 }

@@ -18,6 +18,7 @@ mod completion;
 mod config;
 mod error;
 mod health;
+mod http;
 mod observe;
 mod openai;
 mod state;
@@ -26,6 +27,7 @@ use std::sync::{Arc, OnceLock};
 
 use axum::Router;
 pub use config::ServerConfig;
+pub use http::{HttpConfig, HttpServer};
 pub use observe::monitor_routes;
 use state::AppState;
 

@@ -1,6 +1,6 @@
 //! An HTTP client for a server on loopback.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,14 @@ pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// All that the server sends before it closes the connection.
+#[track_caller]
+pub fn read_to_close(mut socket: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    socket.read_to_end(&mut bytes).unwrap();
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// `body` with the fields of `more` added.
@@ -126,10 +134,23 @@ impl Client {
 
     /// Sends a request and reads nothing. Dropping the socket hangs up.
     pub fn send_and_wait(&self, path: &str, body: &Value) -> TcpStream {
-        let mut socket = TcpStream::connect(self.address).unwrap();
         let body = body.to_string();
-        write!(socket, "POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        self.send_raw(&format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+    }
+
+    pub fn send_raw(&self, text: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(self.address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(text.as_bytes()).unwrap();
         socket
+    }
+
+    /// Each probe has a new connection, as Kubernetes' do.
+    #[track_caller]
+    pub fn assert_probes_answer(&self) {
+        for path in ["/live", "/health", "/metrics"] {
+            assert_eq!(Self::new(self.address, self.prefix).get(path).status, 200, "{path}");
+        }
     }
 
     /// One series of `/metrics`, named without its prefix.

@@ -5,6 +5,7 @@ mod access;
 mod answers;
 mod client;
 mod commands;
+mod connections;
 mod faults;
 mod folders;
 mod hub;

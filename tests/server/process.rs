@@ -54,6 +54,13 @@ pub fn stepwatch(command: &str, model: impl AsRef<Path>, flags: &str) -> Command
     binary
 }
 
+/// `command`, as the last arguments of a program that sets something up and then runs it.
+pub fn run_by(mut launcher: Command, command: &Command) -> Command {
+    launcher.arg(command.get_program()).args(command.get_args());
+    launcher.env_clear().envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    launcher
+}
+
 #[track_caller]
 pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap();

@@ -1,9 +1,12 @@
 //! SIGTERM.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::client::{COMPLETIONS, joined, with};
+use crate::connections::{HALF_A_BODY, HALF_A_HEAD, kept_alive};
 use crate::process::{SLOW, Server, endless, fixture, greedy, reference, stepwatch};
 
 #[test]
@@ -33,6 +36,17 @@ fn at_the_deadline_requests_end_with_an_error() {
     server.terminate();
     let last: Value = stream.last().unwrap();
     assert_eq!(last["error"]["type"], "server_error", "{last}");
+    assert_eq!(server.exit_code(), Some(0));
+}
+
+#[test]
+fn half_sent_requests_and_idle_connections_do_not_delay_the_exit() {
+    let mut server = Server::start("qwen3", "--drain-timeout 600s --client-timeout 600s");
+    let mut second_head = kept_alive(&server);
+    second_head.write_all(HALF_A_HEAD.as_bytes()).unwrap();
+    let _unfinished = ["", HALF_A_HEAD, HALF_A_BODY].map(|sent| server.send_raw(sent));
+    let _idle = kept_alive(&server);
+    server.terminate();
     assert_eq!(server.exit_code(), Some(0));
 }
 

@@ -1,0 +1,95 @@
+//! The HTTP side of a command that serves routes: its flags, and its life from bind to close.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use clap::Args;
+use stepwatch::server::{HttpConfig, HttpServer};
+use stepwatch::{Monitor, parse_duration};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+#[derive(Args)]
+pub struct Listen {
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, env = "STEPWATCH_HOST", default_value = "127.0.0.1")]
+    host: String,
+
+    /// The port to listen on; 0 takes a free one, which the log names
+    #[arg(long, env = "STEPWATCH_PORT", default_value = "8000")]
+    port: u16,
+
+    /// Require this key on /v1 and /debug
+    #[arg(long, env = "STEPWATCH_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = api_key)]
+    pub api_key: Option<String>,
+
+    /// The most connections, and no more than three quarters of the limit on open files
+    #[arg(long, env = "STEPWATCH_MAX_CONNECTIONS", value_name = "N", default_value_t = HttpConfig::default().max_connections)]
+    max_connections: usize,
+
+    /// How long a client may stay idle, take to send a request, or leave a reply unread
+    #[arg(long, env = "STEPWATCH_CLIENT_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    client_timeout: Duration,
+}
+
+/// A secret made with `echo` ends in a newline, and one that is missing must not open the server.
+fn api_key(text: &str) -> Result<String, &'static str> {
+    Some(text.trim()).filter(|key| !key.is_empty()).map(str::to_owned).ok_or("the key is empty")
+}
+
+impl Listen {
+    /// Serves `routes` in the background.
+    pub async fn start(&self, routes: Router, monitor: Monitor) -> Result<Listening> {
+        let open_files = raise_open_file_limit().context("cannot read the limit on open files")?;
+        let mut config = HttpConfig::default();
+        config.client_timeout = self.client_timeout;
+        // The rest is for weights, logs, and the GPU's driver and collectives.
+        config.max_connections = self.max_connections.min(open_files / 4 * 3);
+        if config.max_connections < self.max_connections {
+            tracing::info!("the limit of {open_files} open files allows {} connections", config.max_connections);
+        }
+        let server = HttpServer::bind((self.host.as_str(), self.port), config).await;
+        let server = server.with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
+
+        let address = server.local_addr()?;
+        tracing::info!("listening on http://{address}");
+        if self.api_key.is_none() && !address.ip().is_loopback() {
+            tracing::warn!("there is no --api-key, so anyone who can reach this address can use this server");
+        }
+        let (close, closed) = oneshot::channel();
+        let task = tokio::spawn(server.serve(routes, monitor, async { closed.await.unwrap_or_default() }));
+        Ok(Listening { close: Some(close), task })
+    }
+}
+
+/// Routes that are served until this is closed or dropped.
+pub struct Listening {
+    close: Option<oneshot::Sender<()>>,
+    task: JoinHandle<()>,
+}
+
+impl Listening {
+    /// Takes no more requests, and waits at most `patience` for the replies that are owed.
+    pub async fn close(&mut self, patience: Duration) {
+        self.close = None;
+        let _ = timeout(patience, &mut self.task).await;
+    }
+}
+
+/// Raises the soft limit, which is often 1,024, to the hard one, and gives the limit now in force.
+fn raise_open_file_limit() -> io::Result<usize> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`.
+    if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
+    // SAFETY: as above.
+    if unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raw const raised) } == 0 {
+        limit = raised;
+    }
+    Ok(limit.rlim_cur.try_into().unwrap_or(usize::MAX))
+}

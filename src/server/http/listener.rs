@@ -1,0 +1,143 @@
+//! Accepting connections, and making room for them.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use tokio::net::{TcpListener, TcpSocket, ToSocketAddrs, lookup_host};
+use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
+use tokio::time::{Instant, sleep_until};
+
+use super::activity::Activity;
+use super::connection::Handler;
+use crate::Monitor;
+
+/// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
+const BACKLOG: u32 = 4096;
+
+/// A connection is closed for another only after this much silence, in which a new one can send its request.
+const MIN_IDLE: Duration = Duration::from_millis(250);
+
+/// An [`HttpServer`]'s limits. Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HttpConfig {
+    /// The most connections, and at least 2. A sixteenth of them are kept from `POST` requests. The
+    /// process must be allowed to open more files than this. Default 10,000.
+    pub max_connections: usize,
+    /// How long a client may stay idle or take over a request's head, take over its body, or leave
+    /// a reply unread. Default 30 s.
+    pub client_timeout: Duration,
+}
+
+impl Default for HttpConfig {
+    fn default() -> Self {
+        Self { max_connections: 10_000, client_timeout: Duration::from_secs(30) }
+    }
+}
+
+/// Serves a router so that no number of clients, idle or busy, keeps a probe from being answered.
+#[derive(Debug)]
+pub struct HttpServer {
+    listener: TcpListener,
+    config: HttpConfig,
+}
+
+impl HttpServer {
+    /// Listens on the first of `address`'s addresses that can be bound.
+    pub async fn bind(address: impl ToSocketAddrs, config: HttpConfig) -> io::Result<Self> {
+        let invalid = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
+        if !(2..=1 << 24).contains(&config.max_connections) {
+            return Err(invalid("max_connections must be from 2 to 16777216"));
+        }
+        if config.client_timeout.is_zero() || Instant::now().checked_add(config.client_timeout).is_none() {
+            return Err(invalid("client_timeout must be more than 0, and a time that the clock can hold"));
+        }
+        let mut listener = Err(invalid("the name has no address"));
+        for address in lookup_host(address).await? {
+            listener = listener.or_else(|_| listen(address));
+        }
+        Ok(Self { listener: listener?, config })
+    }
+
+    /// The address that was bound.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `close` is ready, and then until the replies that are owed have been written.
+    /// Dropping the future cuts them off. `monitor` counts the requests that there was no room for.
+    pub async fn serve(self, routes: Router, monitor: Monitor, close: impl Future<Output = ()>) {
+        let Self { mut listener, config: HttpConfig { max_connections, client_timeout } } = self;
+        let permits = max_connections - max_connections.div_ceil(16);
+        let handler = Arc::new(Handler::new(routes, monitor, permits, client_timeout));
+        let mut connections = Connections::default();
+        let accept = async {
+            loop {
+                // axum's `accept` waits out errors, such as having too many files open.
+                let (stream, _) = Listener::accept(&mut listener).await;
+                connections.make_room(max_connections).await;
+                connections.spawn(|activity| Arc::clone(&handler).serve(stream, activity));
+            }
+        };
+        tokio::select! {
+            () = accept => {}
+            () = close => {}
+        }
+        drop(listener);
+        handler.close();
+        while connections.tasks.join_next().await.is_some() {}
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+#[derive(Default)]
+struct Connections {
+    tasks: JoinSet<()>,
+    open: HashMap<Id, (AbortHandle, Activity)>,
+}
+
+impl Connections {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, serve: impl FnOnce(Activity) -> F) {
+        let activity = Activity::new();
+        let task = self.tasks.spawn(serve(activity.clone()));
+        self.open.insert(task.id(), (task, activity));
+    }
+
+    /// Waits until fewer than `limit` are open, closing the one that has been idle longest if need be.
+    async fn make_room(&mut self, limit: usize) {
+        while let Some(ended) = self.tasks.try_join_next_with_id() {
+            self.forget(ended);
+        }
+        while self.open.len() >= limit {
+            let now = Instant::now();
+            let idle = self.open.values().filter_map(|(task, activity)| Some((activity.idle_since()?, task)));
+            let look_again = match idle.min_by_key(|&(since, _)| since) {
+                Some((since, _)) if now < since + MIN_IDLE => since + MIN_IDLE,
+                Some((_, task)) => {
+                    task.abort();
+                    now + MIN_IDLE
+                }
+                None => now + MIN_IDLE,
+            };
+            tokio::select! {
+                Some(ended) = self.tasks.join_next_with_id() => self.forget(ended),
+                () = sleep_until(look_again) => {}
+            }
+        }
+    }
+
+    fn forget(&mut self, ended: Result<(Id, ()), JoinError>) {
+        self.open.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+    }
+}
