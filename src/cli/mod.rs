@@ -6,6 +6,7 @@ mod device;
 mod flag_names;
 mod generate;
 mod listen;
+mod log_queue;
 mod logging;
 mod options;
 mod serve;
@@ -39,19 +40,26 @@ enum Command {
 /// Runs the command and gives the exit code.
 pub fn run() -> i32 {
     let cli = Cli::parse();
-    cli.logging.install();
+    let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
-        Command::Serve(serve) => serve.run(),
+        Command::Serve(serve) => serve.run(&log),
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
     };
-    let Err(error) = result else { return 0 };
-    // A reader such as `head` has seen enough.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return 0;
-    }
-    cli.logging.report(&error);
-    1
+    let code = match result {
+        Err(error) if !is_broken_pipe(&error) => {
+            log.report_error(&error);
+            1
+        }
+        _ => 0,
+    };
+    log.flush();
+    code
+}
+
+/// A reader such as `head` has seen enough.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 #[cfg(test)]

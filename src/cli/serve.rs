@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::device::Opened;
 use super::listen::{Listen, Listening};
+use super::logging::Log;
 use super::options::Options;
 use super::signals::Signals;
 
@@ -71,21 +72,22 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, log: &Log) -> Result<()> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(BLOCKING_THREADS).build()?;
-        let result = runtime.block_on(self.serve());
+        let result = runtime.block_on(self.serve(log));
         runtime.shutdown_background();
         result
     }
 
-    async fn serve(&self) -> Result<()> {
+    async fn serve(&self, log: &Log) -> Result<()> {
         let mut signals = Signals::new()?;
 
         // The routes come up first, so that probes are answered during a download.
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
         let tokenizer = Arc::new(OnceLock::new());
         let engine = Engine::spawn(factory.clone(), self.engine_config())?;
+        log.count_drops_in(engine.monitor());
         let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config());
         let mut http = self.listen.start(routes, engine.monitor().clone()).await?;
 

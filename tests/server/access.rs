@@ -55,12 +55,12 @@ fn no_prompt_or_output_reaches_the_log_the_metrics_or_the_traces() {
     server.post(CHAT, json!({"messages": [{"role": secret, "content": secret}]})).error(400);
     server.post(COMPLETIONS, secret).error(400);
 
+    server.wait_for_log("injected panic");
     let log = server.log();
     let pages = ["/", "/metrics", "/debug/steps", "/debug/trace"].map(|path| server.get(path).text);
     for text in pages.iter().chain([&log]) {
         assert!(!text.contains(secret) && !text.contains("QQQ"), "{text}");
     }
-    assert!(log.contains("injected panic"));
     for line in log.lines() {
         assert!(serde_json::from_str::<Value>(line).is_ok_and(|event| event["message"].is_string()), "{line}");
     }

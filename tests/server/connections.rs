@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::client::{COMPLETIONS, read_to_close, wait_for, with};
+use crate::client::{COMPLETIONS, read_to_close, with};
 use crate::process::{SLOW, Server, assert_fails, endless, fixture, run_by, stepwatch};
 
 pub const HALF_A_HEAD: &str = "GET /live HTTP/1.1\r\nHo";
@@ -102,7 +102,7 @@ fn a_client_that_never_reads_is_closed() {
     let flags = format!("--client-timeout 1s --log-level debug --served-model-name {}", "m".repeat(100_000));
     let server = Server::start("qwen3", &flags);
     let deaf = server.send_and_wait(COMPLETIONS, &with(&endless(), json!({"max_tokens": 400, "stream": true})));
-    wait_for("the timeout", || server.log().contains("closed a connection: error writing").then_some(()));
+    server.wait_for_log("closed a connection: error writing");
     assert!(!read_to_close(deaf).contains("[DONE]"));
 }
 

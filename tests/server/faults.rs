@@ -16,7 +16,8 @@ fn a_stream_goes_on_through_panics_with_no_token_lost_or_repeated() {
     server.wait_for_outcomes("length", 1);
     server.wait_for_metric("generated_tokens_total", 32);
     server.wait_for_health(200);
-    assert!(server.log().contains("rank 1 failed"));
+    server.wait_for_log("rank 1 failed");
+    server.wait_for_log("panicked at");
 }
 
 #[test]
@@ -45,7 +46,7 @@ fn a_hang_is_named_to_streams_probes_and_the_log_while_metrics_answer() {
     assert_eq!(server.wait_for_health(503).trim(), culprit);
     assert_eq!(server.get("/live").status, 503);
     server.wait_for_outcomes("error", 1);
-    wait_for("the log to name the rank", || server.log().contains(culprit).then_some(()));
+    server.wait_for_log(culprit);
 }
 
 #[test]
@@ -70,7 +71,7 @@ fn decoding_and_counting_outlive_the_aggregator() {
     let case = reference("qwen3", "len17");
     let complete = || assert_eq!(server.post(COMPLETIONS, greedy(&case)).json()["choices"][0]["text"], case["text"]);
     complete();
-    wait_for("the failure", || server.log().contains("the aggregator failed").then_some(()));
+    server.wait_for_log("the aggregator failed");
     complete();
     server.wait_for_outcomes("length", 2);
     server.wait_for_metric("generated_tokens_total", 64);

@@ -10,6 +10,7 @@ mod faults;
 mod folders;
 mod hub;
 mod load;
+mod logs;
 mod mock_hub;
 mod monitor_routes;
 mod process;

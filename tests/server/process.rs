@@ -77,16 +77,43 @@ pub fn assert_fails(command: &mut Command, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
 }
 
-/// A running `stepwatch serve`, which is killed when dropped.
+/// A child that is killed when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn terminate(&self) {
+        send_signal("TERM", self.0.id());
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        wait_for("the exit", || self.0.try_wait().unwrap()).code()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn send_signal(name: &str, pid: u32) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap().success());
+}
+
+/// A running `stepwatch serve`.
 pub struct Server {
     client: Client,
     process: Process,
+    log: LogFile,
 }
 
-struct Process {
-    child: Child,
-    log: NamedTempFile,
-}
+/// It is shown if the test fails.
+struct LogFile(NamedTempFile);
 
 impl Server {
     /// Serves a fixture and waits until it is ready.
@@ -95,33 +122,43 @@ impl Server {
     }
 
     pub fn listening(command: &mut Command) -> Self {
-        let log = NamedTempFile::new().unwrap();
-        let child = command.stderr(log.reopen().unwrap()).spawn().unwrap();
-        let mut process = Process { child, log };
+        let log = LogFile(NamedTempFile::new().unwrap());
+        let mut process = Process::spawn(command.stderr(log.0.reopen().unwrap()));
         let address = wait_for("the address", || {
-            assert_eq!(process.child.try_wait().unwrap(), None, "the server exited");
-            let log = process.log();
-            log.split_once("listening on http://")?.1.split_once(['\n', '"'])?.0.parse().ok()
+            assert_eq!(process.0.try_wait().unwrap(), None, "the server exited");
+            log.read().split_once("listening on http://")?.1.split_once(['\n', '"'])?.0.parse().ok()
         });
-        Self { client: Client::new(address, ""), process }
+        Self { client: Client::new(address, ""), process, log }
     }
 
     pub fn ready(self) -> Self {
-        wait_for("the model", || self.log().contains("ready after").then_some(()));
+        self.wait_for_log("ready after");
         self
     }
 
     pub fn log(&self) -> String {
-        self.process.log()
+        self.log.read()
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, words: &str) {
+        wait_for(&format!("the log to say {words:?}"), || self.log().contains(words).then_some(()));
+    }
+
+    /// The most memory that it has had resident.
+    #[cfg(target_os = "linux")]
+    pub fn peak_mib(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
+        let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        kib.parse::<usize>().unwrap() >> 10
     }
 
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.process.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        self.process.terminate();
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {
-        wait_for("the exit", || self.process.child.try_wait().unwrap()).code()
+        self.process.exit_code()
     }
 }
 
@@ -133,18 +170,16 @@ impl Deref for Server {
     }
 }
 
-impl Process {
-    fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.log.path()).unwrap()).into_owned()
+impl LogFile {
+    fn read(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.0.path()).unwrap()).into_owned()
     }
 }
 
-impl Drop for Process {
+impl Drop for LogFile {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
         if std::thread::panicking() {
-            eprintln!("The server's log:\n{}", self.log());
+            eprintln!("The server's log:\n{}", self.read());
         }
     }
 }
