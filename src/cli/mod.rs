@@ -40,6 +40,9 @@ enum Command {
 /// Runs the command and gives the exit code.
 pub fn run() -> i32 {
     let cli = Cli::parse();
+    if !matches!(cli.command, Command::Serve(_)) {
+        signals::exit_on_signals_as_pid_1();
+    }
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
         Command::Serve(serve) => serve.run(&log),

@@ -1,13 +1,14 @@
 //! SIGTERM.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::client::{COMPLETIONS, joined, with};
 use crate::connections::{HALF_A_BODY, HALF_A_HEAD, kept_alive};
-use crate::process::{SLOW, Server, endless, fixture, greedy, reference, stepwatch};
+use crate::process::{Process, SLOW, Server, endless, fixture, greedy, reference, run_by, send_signal, stepwatch};
 
 #[test]
 fn running_requests_finish_new_ones_are_refused_and_the_hdr_log_is_written() {
@@ -68,4 +69,28 @@ fn a_hang_during_the_drain_is_still_a_failure() {
     let _running = server.stream(COMPLETIONS, &endless());
     server.terminate();
     assert_eq!(server.exit_code(), Some(1));
+}
+
+#[test]
+#[ignore = "needs `unshare` and user namespaces"]
+fn every_command_stops_on_a_signal_as_pid_1() {
+    let hang = "--inject hang,rank=0,step=0";
+    for (command, flags, signal, code) in [
+        ("generate", "Hi", "TERM", 143),
+        ("generate", "Hi", "INT", 130),
+        ("bench", "", "TERM", 143),
+        ("serve", "", "INT", 0),
+    ] {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--map-root-user", "--pid", "--kill-child"]);
+        let mut command = run_by(unshare, &stepwatch(command, fixture("qwen3"), &format!("{hang} {flags}")));
+        let mut process = Process::spawn(command.stderr(Stdio::piped()));
+        // Each command logs a line once it has started.
+        let mut log = BufReader::new(process.0.stderr.take().unwrap()).lines();
+        let first_line = log.next().unwrap().unwrap();
+        assert!(first_line.contains("INFO"), "{first_line}");
+        let child = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.0.id())).unwrap();
+        send_signal(signal, child.trim().parse().unwrap());
+        assert_eq!(process.exit_code(), Some(code), "{command:?}");
+    }
 }
