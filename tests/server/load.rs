@@ -50,6 +50,15 @@ fn beyond_the_queue_requests_get_429_until_there_is_room() {
 }
 
 #[test]
+fn more_choices_than_the_batch_and_the_queue_hold_get_400_since_no_retry_can_help() {
+    let server = Server::start("qwen3", "--max-batch 2 --max-queue 2");
+    assert_eq!(server.post(COMPLETIONS, json!({"prompt": "a", "n": 5})).error(400)["param"], "n");
+    assert_eq!(server.post(COMPLETIONS, json!({"prompt": vec!["a"; 5]})).error(400)["param"], "prompt");
+    server.wait_for_outcomes("invalid", 2);
+    server.post(COMPLETIONS, json!({"prompt": "a", "n": 4})).json();
+}
+
+#[test]
 fn a_lower_priority_number_leaves_the_queue_first() {
     let server = Server::start("qwen3", &format!("{SLOW} --max-batch 1"));
     let running = server.send_and_wait(COMPLETIONS, &with(&endless(), json!({"priority": -1000})));

@@ -11,6 +11,7 @@ mod folders;
 mod hub;
 mod load;
 mod logs;
+mod memory;
 mod mock_hub;
 mod monitor_routes;
 mod process;

@@ -15,56 +15,79 @@ use crate::{Request, SubmitError};
 /// OpenAI's default. A chat may fill the context.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
+/// Prompt tokens times `n`, since each choice has its own copy: 128 choices of 131,072 tokens.
+const MAX_PROMPT_TOKENS: usize = 1 << 24;
+
 /// Queues all of the request's choices, or none. A refusal is counted once.
-pub fn submit(state: &AppState, request: &CompletionRequest, arrived: Instant) -> Result<Completion, ApiError> {
-    let (requests, choices, prompts) =
-        prepare(state, request, arrived).inspect_err(|error| state.count_refusal(error))?;
+pub fn submit(state: &AppState, mut request: CompletionRequest, arrived: Instant) -> Result<Completion, ApiError> {
+    let request = &mut request;
+    let (tokenizer, originals) = validate(state, request, arrived).inspect_err(|error| state.count_refusal(error))?;
+    let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
+    let mut requests = Vec::new();
+    let mut choices = Vec::new();
+    for original in &originals {
+        let split = if request.is_chat() {
+            ReasoningSplit::after_prompt(tokenizer, &original.prompt)
+        } else {
+            ReasoningSplit::Answering
+        };
+        for sibling in 0..request.n {
+            let mut copy = engine_request(tokenizer, request, original.prompt.clone(), arrived);
+            copy.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
+            copy.counts_prompt = sibling == 0;
+            copy.stop_when = decoder.stop_when();
+            choices.push(Choice::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone()));
+            requests.push(copy);
+        }
+    }
     let generations = state.engine.submit_all(requests).map_err(|error| refusal(request, error))?;
+    let prompts = originals.into_iter().map(|original| original.prompt).collect();
     Ok(Completion::new(prompts, request.n, choices.into_iter().zip(generations)))
 }
 
-fn prepare(
-    state: &AppState,
-    request: &CompletionRequest,
+/// One checked request for each prompt. Whatever can be refused is refused here, before anything is
+/// copied for each choice.
+fn validate<'a>(
+    state: &'a AppState,
+    request: &mut CompletionRequest,
     arrived: Instant,
-) -> Result<(Vec<Request>, Vec<Choice>, Vec<Vec<u32>>), ApiError> {
+) -> Result<(&'a Tokenizer, Vec<Request>), ApiError> {
     let (tokenizer, info) = state.loaded()?;
     state.check_model(request.model.as_deref().unwrap_or_default())?;
-    let encode = |prompt| encode(tokenizer, prompt, info.max_context);
-    let prompts = request.prompts.iter().map(encode).collect::<Result<Vec<_>, _>>()?;
-
-    let mut stop_tokens = request.stop.tokens.clone();
-    if !request.stop.ignore_eos {
-        stop_tokens.extend(tokenizer.stop_tokens());
-    }
-    let decoder = OutputDecoder::new(tokenizer, request, &stop_tokens);
-    let default_length = if request.is_chat() { usize::MAX } else { DEFAULT_COMPLETION_TOKENS };
-    let max_tokens = request.max_tokens.or(tokenizer.default_max_tokens()).unwrap_or(default_length);
-
-    let mut requests = Vec::new();
-    let mut choices = Vec::new();
-    for prompt in &prompts {
-        let split =
-            if request.is_chat() { ReasoningSplit::after_prompt(tokenizer, prompt) } else { ReasoningSplit::Answering };
-        for sibling in 0..request.n {
-            let mut choice = Request::new(prompt.clone(), max_tokens);
-            choice.sampling = request.sampling.clone();
-            choice.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
-            choice.stop_tokens = stop_tokens.clone();
-            choice.priority = request.priority;
-            choice.arrived = arrived;
-            choice.counts_prompt = sibling == 0;
-            choice.stop_when = decoder.stop_when();
-            choices.push(Choice::new(choices.len(), choice.counts_prompt, decoder.clone(), split.clone()));
-            requests.push(choice);
+    let mut originals = Vec::new();
+    let mut prompt_tokens = 0;
+    for index in 0..request.prompts.len() {
+        let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
+        let original = engine_request(tokenizer, request, prompt, arrived);
+        original.check(info).map_err(|error| refusal(request, error))?;
+        prompt_tokens += original.prompt.len() * request.n;
+        if prompt_tokens > MAX_PROMPT_TOKENS {
+            return Err(ApiError::invalid("n", format!("prompt tokens times n must be at most {MAX_PROMPT_TOKENS}")));
         }
+        originals.push(original);
     }
-    Ok((requests, choices, prompts))
+    state.engine.check_room(request.choices()).map_err(|error| refusal(request, error))?;
+    Ok((tokenizer, originals))
 }
 
-fn encode(tokenizer: &Tokenizer, prompt: &Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
+fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Vec<u32>, arrived: Instant) -> Request {
+    let default_length = if request.is_chat() { usize::MAX } else { DEFAULT_COMPLETION_TOKENS };
+    let max_tokens = request.max_tokens.or(tokenizer.default_max_tokens()).unwrap_or(default_length);
+    let mut built = Request::new(prompt, max_tokens);
+    built.sampling = request.sampling.clone();
+    built.priority = request.priority;
+    built.arrived = arrived;
+    built.stop_tokens = request.stop.tokens.clone();
+    if !request.stop.ignore_eos {
+        built.stop_tokens.extend(tokenizer.stop_tokens());
+    }
+    built
+}
+
+/// Token ids are moved out of `prompt`, since they have yet to be checked and may be millions.
+fn encode(tokenizer: &Tokenizer, prompt: &mut Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
     match prompt {
-        Prompt::Ids(ids) => Ok(ids.clone()),
+        Prompt::Ids(ids) => Ok(std::mem::take(ids)),
         Prompt::Text(text) => tokenizer.encode(text, context).map_err(|cause| ApiError::invalid("prompt", cause)),
         Prompt::Chat { messages, variables } => {
             tokenizer.encode_chat(messages, variables, context).map_err(|cause| ApiError::invalid("messages", cause))
@@ -72,12 +95,18 @@ fn encode(tokenizer: &Tokenizer, prompt: &Prompt, context: usize) -> Result<Vec<
     }
 }
 
+/// The engine's error, under the name that the API has for the field.
 fn refusal(request: &CompletionRequest, error: SubmitError) -> ApiError {
     match error {
-        SubmitError::Invalid { field: "prompt", message } if request.is_chat() => {
-            ApiError::invalid("messages", message)
+        SubmitError::Invalid { field, message } => {
+            let param = match field {
+                "prompt" if request.is_chat() => "messages",
+                "requests" if request.n > 1 => "n",
+                "requests" => "prompt",
+                field => field,
+            };
+            ApiError::invalid(param, message)
         }
-        SubmitError::Invalid { field, message } => ApiError::invalid(field, message),
         SubmitError::Overloaded => ApiError::new(StatusCode::TOO_MANY_REQUESTS, error),
         _ => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error),
     }

@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use axum::http::StatusCode;
 use serde_json::{Map, Value};
 
 use crate::server::error::ApiError;
@@ -14,13 +13,8 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    /// The content type is not looked at, because `curl -d` sends the wrong one. serde_json refuses
-    /// nesting deeper than 128.
-    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        let not_json =
-            |cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not a JSON object: {cause}"));
-        Ok(Self { prefix: String::new(), map: serde_json::from_slice(body).map_err(not_json)? })
+    pub fn top_level(map: Map<String, Value>) -> Self {
+        Self { prefix: String::new(), map }
     }
 
     /// The object found at `path`.

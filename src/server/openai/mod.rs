@@ -1,9 +1,11 @@
 //! OpenAI's dialect, under `/v1`. [`request`] reads a body into a completion request, [`response`]
 //! writes its deltas in the shapes of [`schema`], and [`reply`] sends them.
 
+mod document;
 mod endpoint;
 mod fields;
 mod messages;
+mod prompts;
 mod reply;
 mod request;
 mod response;
@@ -67,7 +69,7 @@ fn start(
     let (tokenizer, _) = state.loaded().inspect_err(count_refusal)?;
     let parse = |body: Vec<u8>| request::parse(endpoint, &body, tokenizer.default_sampling());
     let (request, options) = body.and_then(parse).inspect_err(count_refusal)?;
-    let completion = completion::submit(state, &request, arrived)?;
+    let completion = completion::submit(state, request, arrived)?;
     let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
     Ok(Reply { options, builder, completion })
 }

@@ -3,16 +3,15 @@
 
 use serde_json::Value;
 
+use super::document::Document;
 use super::endpoint::Endpoint;
 use super::fields::{Fields, whole};
-use super::{messages, unsupported};
+use super::{messages, prompts, unsupported};
 use crate::backend::Sampling;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
 use crate::server::error::ApiError;
 
 const MAX_N: usize = 128;
-/// Prompts times `n`.
-pub(super) const MAX_CHOICES: usize = 512;
 pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASED_TOKENS: usize = 1024;
@@ -31,13 +30,15 @@ pub(super) fn parse(
     body: &[u8],
     defaults: &Sampling,
 ) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
-    let fields = &mut Fields::parse(body)?;
+    let document = Document::parse(body)?;
+    let fields = &mut Fields::top_level(document.fields);
     unsupported::refuse(fields)?;
     let max_tokens = fields.count("max_tokens", 1..=usize::MAX)?;
+    let n = fields.count("n", 1..=MAX_N)?.unwrap_or(1);
     let request = CompletionRequest {
         model: fields.string("model")?,
-        prompts: if endpoint == Endpoint::Chat { vec![chat(fields)?] } else { prompts(fields)? },
-        n: fields.count("n", 1..=MAX_N)?.unwrap_or(1),
+        prompts: if endpoint == Endpoint::Chat { vec![chat(fields)?] } else { prompts::read(document.prompt, n)? },
+        n,
         max_tokens: fields.count("max_completion_tokens", 1..=usize::MAX)?.or(max_tokens),
         sampling: sampling(fields, endpoint, defaults)?,
         seed: seed(fields)?,
@@ -47,9 +48,6 @@ pub(super) fn parse(
         skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
     };
     let options = reply_options(fields)?;
-    if request.choices() > MAX_CHOICES {
-        return Err(fields.invalid("prompt", format!("prompts times n must be at most {MAX_CHOICES}")));
-    }
     refuse_unless_redundant(&request, endpoint, fields)?;
     Ok((request, options))
 }
@@ -71,21 +69,6 @@ fn refuse_unless_redundant(
         return Err(ApiError::unsupported("add_special_tokens", "choosing the start token (send token ids)"));
     }
     Ok(())
-}
-
-fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>, ApiError> {
-    let one = |value| match value {
-        Value::String(text) => Some(Prompt::Text(text)),
-        Value::Array(ids) => ids.iter().map(whole).collect::<Option<_>>().map(Prompt::Ids),
-        _ => None,
-    };
-    let prompts = match fields.take("prompt") {
-        Some(Value::Array(list)) if list.first().is_some_and(|first| !first.is_number()) => {
-            list.into_iter().map(one).collect()
-        }
-        single => single.and_then(one).map(|prompt| vec![prompt]),
-    };
-    prompts.ok_or_else(|| fields.invalid("prompt", "must be a string, a list of token ids, or a list of either"))
 }
 
 fn chat(fields: &mut Fields) -> Result<Prompt, ApiError> {

@@ -6,7 +6,8 @@ use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
 use super::endpoint::Endpoint;
-use super::request::{self, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
+use super::prompts::MAX_CHOICES;
+use super::request::{self, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
 use crate::server::error::ApiError;
