@@ -52,6 +52,22 @@ fn half_sent_requests_and_idle_connections_do_not_delay_the_exit() {
 }
 
 #[test]
+fn a_drain_timeout_may_be_in_minutes_or_hours_and_one_beyond_the_clock_is_refused_at_the_start() {
+    for time in ["5m", "8760h"] {
+        let mut server = Server::start("qwen3", &format!("--drain-timeout {time} --client-timeout {time}"));
+        assert_eq!(server.get("/live").status, 200);
+        server.terminate();
+        assert_eq!(server.exit_code(), Some(0));
+    }
+    for flag in ["--drain-timeout", "--step-timeout", "--exit-grace", "--client-timeout"] {
+        let output = stepwatch("serve", "missing", &format!("{flag} 1e19s")).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(2), "{message}");
+        assert!(message.contains(flag) && message.contains("too long"), "{message}");
+    }
+}
+
+#[test]
 fn a_second_signal_stops_at_once() {
     let mut server = Server::start("qwen3", &format!("{SLOW} --drain-timeout 600s"));
     let _running = server.send_and_wait(COMPLETIONS, &with(&endless(), json!({"stream": true})));
