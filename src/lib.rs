@@ -37,7 +37,7 @@ pub mod backend {
     //! then runs the same [`Step`]s in the same order. No tensor type crosses the seam.
 
     pub use crate::device::cpu;
-    pub use crate::device::cpu::sampler::Sampler;
+    pub use crate::device::cpu::ops::Sampler;
     #[cfg(feature = "cuda")]
     pub use crate::device::cuda;
     pub use crate::seam::*;

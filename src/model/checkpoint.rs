@@ -10,8 +10,9 @@ use safetensors::tensor::TensorInfo;
 use safetensors::{SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
+use super::error::ModelError;
+use super::json::{read_json, refuse_lfs_pointer};
 use super::tensor::Tensor;
-use super::{ModelError, read_json};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
@@ -102,13 +103,6 @@ pub(super) fn weight_files(folder: &Path) -> Result<Vec<String>, ModelError> {
         Some(name) => Err(ModelError::file(&path, format!("{name:?} points outside the model's folder"))),
         None => Ok(names.into_iter().collect()),
     }
-}
-
-pub(super) fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<(), ModelError> {
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(ModelError::file(path, "this is a Git LFS pointer, not the file; run `git lfs pull`"));
-    }
-    Ok(())
 }
 
 fn damaged(path: &Path, error: &SafeTensorError) -> ModelError {

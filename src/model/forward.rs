@@ -1,7 +1,6 @@
 //! The walk over the layers, with its phase marks.
 
-use super::weights::Mixer;
-use super::{Attention, DeltaNet, Store, Weights};
+use super::weights::{Attention, DeltaNet, Mixer, Store, Weights};
 use crate::backend::BackendError;
 use crate::timing::Phase;
 

@@ -7,27 +7,16 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{AttentionShape, Config, DeltaShape, LayerKind, ModelError};
+use super::config::{AttentionShape, Config, DeltaShape, LayerKind};
+use super::error::ModelError;
+use super::json::read_json;
 
 const MAX_WIDTH: usize = 1 << 18;
 const MAX_HEADS: usize = 1024;
 
-/// Reads one of a model folder's JSON files.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
-    let text = std::fs::read_to_string(path).map_err(|cause| ModelError::file(path, cause))?;
-    super::checkpoint::refuse_lfs_pointer(path, text.as_bytes())?;
-    // Windows editors put a byte-order mark in front of JSON.
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| {
-        let kind = if cause.is_data() { "" } else { "not valid JSON: " };
-        ModelError::file(path, format!("{kind}{cause}"))
-    })
-}
-
-impl Config {
-    pub(super) fn read(folder: &Path) -> Result<Self, ModelError> {
-        let path = folder.join("config.json");
-        parse(&read_json(&path)?).map_err(|cause| ModelError::file(&path, cause))
-    }
+pub(super) fn read_config(folder: &Path) -> Result<Config, ModelError> {
+    let path = folder.join("config.json");
+    parse(&read_json(&path)?).map_err(|cause| ModelError::file(&path, cause))
 }
 
 #[derive(Clone, Copy, PartialEq)]

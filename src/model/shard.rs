@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Config, ModelError};
+use super::config::Config;
+use super::error::ModelError;
 
 /// One rank's slice of a model.
 #[derive(Clone, Debug)]

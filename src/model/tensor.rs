@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use memmap2::Mmap;
 use safetensors::Dtype;
 
-use super::ModelError;
+use super::error::ModelError;
 use crate::random;
 
 /// A checkpoint's tensor, seen as rows: the first dimension counts them, unless it is the only one.

@@ -3,8 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::tensor::Tensor;
-use super::{LayerKind, MatrixSource, Model, ModelError, Shard};
+use super::config::LayerKind;
+use super::error::ModelError;
+use super::folder::Model;
+use super::shard::Shard;
+use super::tensor::{MatrixSource, Tensor};
 use crate::backend::{BackendError, RankSetup};
 
 /// Where a device keeps weights.
@@ -65,7 +68,7 @@ pub(crate) struct DeltaNet<S: Store> {
 impl<S: Store> Weights<S> {
     pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
-        let prefix = model.checkpoint.prefix();
+        let prefix = model.checkpoint().prefix();
         let mut loader = Loader { model, shard, store };
         // The largest tensors come first: while one is copied it is in memory twice.
         let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"))?;
@@ -194,6 +197,6 @@ impl<S: Store> Loader<'_, S> {
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        self.model.checkpoint.tensor(name, shape)
+        self.model.checkpoint().tensor(name, shape)
     }
 }

@@ -3,11 +3,10 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use super::math::vectors;
 use super::matmul::LEAD_BYTES;
-use super::memory::Buffer;
+use super::runtime::{Buffer, Threads};
+use super::simd::math::vectors;
 use super::simd::{Simd, Vector, prefetch};
-use super::threads::Threads;
 use crate::backend::BackendError;
 
 /// Far beyond any cache.

@@ -2,14 +2,11 @@
 
 use std::sync::Mutex;
 
-use super::collective::Seat;
-use super::device::{Pass, Workspace};
-use super::kv::{Entry, KvPool};
-use super::matrix::Packed;
-use super::memory::{Parts, nth};
-use super::sampler::Sampler;
+use super::matmul::Packed;
+use super::ops::{Entry, KvPool, Sampler};
+use super::pass::{Pass, Workspace};
+use super::runtime::{Parts, Seat, Threads, nth};
 use super::simd::Simd;
-use super::threads::Threads;
 use crate::backend::{
     Backend, BackendError, BackendInfo, Memory, PAGE_TOKENS, Probe, RankSetup, Sampled, Step, Traffic,
 };

@@ -7,8 +7,9 @@ use std::arch::x86_64::{
 
 use half::bf16;
 
-use super::{LANES, Simd};
-use crate::device::cpu::slab::Slab;
+use super::family::Simd;
+use super::slab::Slab;
+use super::vector::{LANES, lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());

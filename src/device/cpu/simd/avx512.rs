@@ -5,11 +5,13 @@ use std::arch::x86_64::{
     _mm512_mul_ps as mul, _mm512_set1_ps as splat, _mm512_sub_ps as sub, *,
 };
 
+use bytemuck::cast;
 use half::bf16;
 
-use super::palette::Paletted;
-use super::{LANES, Lanes, MAX_TILE_ROWS, Operand, PAIRS, Simd};
-use crate::device::cpu::slab::Slab;
+use super::family::{MAX_TILE_ROWS, Operand, Simd};
+use super::palette::{Bytes, Paletted, Unpack};
+use super::slab::{PAIRS, Slab};
+use super::vector::{LANES, Lanes, lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -91,6 +93,20 @@ impl Simd for Avx512Bf16 {
     }
 }
 
+impl Unpack for Avx512Bf16 {
+    #[inline(always)]
+    fn unpack<const SHIFT: u32>(self, palette: &[u8; 16], codes: &Bytes, low: &Bytes) -> [[f32; LANES]; 2] {
+        // SAFETY: `self` comes from `detect`, which requires AVX-512 BW.
+        let [first, second] = unsafe {
+            let codes = _mm512_and_si512(_mm512_srli_epi16::<SHIFT>(cast(*codes)), _mm512_set1_epi8(0x0f));
+            let low = cast(*low);
+            let high = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*palette)), codes);
+            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
+        };
+        [cast(first), cast(second)]
+    }
+}
+
 impl Operand<Avx512Bf16> for [[bf16; 2]; PAIRS] {
     #[inline(always)]
     fn new(_: Avx512Bf16, Zmm([values]): Zmm) -> Self {
@@ -107,7 +123,7 @@ impl Operand<Avx512Bf16> for [[bf16; 2]; PAIRS] {
         pair: usize,
     ) {
         for row in 0..ROWS {
-            let Zmm([input]) = simd.splat(bytemuck::cast(inputs[row][pair]));
+            let Zmm([input]) = simd.splat(cast(inputs[row][pair]));
             for panel in 0..PANELS {
                 let Zmm([sum]) = &mut sums[row][panel];
                 // SAFETY: `simd` comes from `detect`, and both register types are 512 bits of any value.
@@ -123,7 +139,7 @@ impl Operand<Avx512Bf16> for [[bf16; 2]; PAIRS] {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn widen(values: &[bf16; LANES]) -> __m512 {
-    low_bf16(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(bytemuck::cast(*values))))
+    low_bf16(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(cast(*values))))
 }
 
 #[inline]

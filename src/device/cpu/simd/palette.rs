@@ -4,21 +4,18 @@
 //! of its 256 values, so four bits can name one in a palette, and a byte shuffle looks them up
 //! faster than memory would deliver them.
 
-use std::arch::x86_64::*;
+use bytemuck::{Pod, Zeroable, cast_ref};
 
-use bytemuck::{Pod, Zeroable, cast, cast_ref};
-
-use super::avx512::Zmm;
-use super::{Avx512Bf16, Lanes, PAIRS};
-use crate::device::cpu::slab::{Slab, Stored};
+use super::slab::{PAIRS, Slab, Stored};
+use super::vector::{LANES, Lanes};
 
 /// One byte from each weight of a column pair, in the order that unpacking leaves them: eight from
 /// the first panel, eight from the second, and so on.
-type Bytes = [u8; 64];
+pub type Bytes = [u8; 64];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(in crate::device::cpu) struct Paletted {
+pub struct Paletted {
     /// Zero, or one more than the place of a slab that has too many high bytes for a palette.
     spilled: u32,
     palette: [u8; 16],
@@ -27,7 +24,13 @@ pub(in crate::device::cpu) struct Paletted {
     low: [Bytes; PAIRS],
 }
 
-impl Stored<Avx512Bf16> for Paletted {
+/// A family that can restore paletted weights.
+pub trait Unpack: Lanes {
+    /// The bits of both panels of a column pair whose codes start at bit `SHIFT`.
+    fn unpack<const SHIFT: u32>(self, palette: &[u8; 16], codes: &Bytes, low: &Bytes) -> [[f32; LANES]; 2];
+}
+
+impl<S: Unpack> Stored<S> for Paletted {
     fn new(slab: &Slab, spill: impl FnOnce() -> usize) -> Self {
         let mut stored = Self::zeroed();
         let mut present = [false; 256];
@@ -56,10 +59,10 @@ impl Stored<Avx512Bf16> for Paletted {
     #[inline(always)]
     fn read<const PANELS: usize>(
         &self,
-        simd: Avx512Bf16,
+        simd: S,
         spilled: &[Slab],
         first: usize,
-        mut each: impl FnMut(usize, [Zmm; PANELS]),
+        mut each: impl FnMut(usize, [S::Vector; PANELS]),
     ) {
         if let Some(place) = self.spilled.checked_sub(1) {
             std::hint::cold_path();
@@ -67,8 +70,8 @@ impl Stored<Avx512Bf16> for Paletted {
         }
         // Straight from memory to the registers, where the shuffles hide among the multiplications.
         for even in (0..PAIRS).step_by(2) {
-            each(even, self.unpack::<0, PANELS>(simd, even, first));
-            each(even + 1, self.unpack::<4, PANELS>(simd, even + 1, first));
+            each(even, self.unpack::<S, 0, PANELS>(simd, even, first));
+            each(even + 1, self.unpack::<S, 4, PANELS>(simd, even + 1, first));
         }
     }
 }
@@ -76,23 +79,16 @@ impl Stored<Avx512Bf16> for Paletted {
 impl Paletted {
     /// `PANELS` panels from `first` of a column pair whose codes start at bit `SHIFT`.
     #[inline(always)]
-    fn unpack<const SHIFT: u32, const PANELS: usize>(
+    fn unpack<S: Unpack, const SHIFT: u32, const PANELS: usize>(
         &self,
-        simd: Avx512Bf16,
+        simd: S,
         pair: usize,
         first: usize,
-    ) -> [Zmm; PANELS] {
-        // SAFETY: `simd` comes from `detect`, which requires AVX-512 BW.
-        let both = unsafe {
-            let codes =
-                _mm512_and_si512(_mm512_srli_epi16::<SHIFT>(cast(self.codes[pair / 2])), _mm512_set1_epi8(0x0f));
-            let (low, high) =
-                (cast(self.low[pair]), _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(self.palette)), codes));
-            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
-        };
+    ) -> [S::Vector; PANELS] {
+        let both = simd.unpack::<SHIFT>(&self.palette, &self.codes[pair / 2], &self.low[pair]);
         let mut weights = [simd.splat(0.0); PANELS];
         for panel in 0..PANELS {
-            weights[panel] = simd.load(&cast(both[first + panel]));
+            weights[panel] = simd.load(&both[first + panel]);
         }
         weights
     }
@@ -100,10 +96,10 @@ impl Paletted {
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::bytes_of;
+    use bytemuck::{bytes_of, cast};
 
     use super::*;
-    use crate::device::cpu::simd::Vector;
+    use crate::device::cpu::simd::{Avx512Bf16, Vector};
     use crate::random;
 
     /// Random low bytes, under exactly `highs` different high ones.
@@ -121,14 +117,14 @@ mod tests {
         let mut spilled = Vec::new();
         for (seed, highs) in (0..).zip([1, 2, 12, 16, 17, 256].repeat(50)) {
             let (slab, before) = (slab(seed, highs), spilled.len());
-            let stored = Paletted::new(&slab, || {
+            let stored = <Paletted as Stored<Avx512Bf16>>::new(&slab, || {
                 spilled.push(slab);
                 before
             });
             assert_eq!(spilled.len() > before, highs > 16, "seed {seed}");
             if let Some(simd) = Avx512Bf16::detect() {
                 let mut read = Slab::zeroed();
-                stored.read::<2>(simd, &spilled, 0, |pair, weights| read[pair] = cast(weights.map(Zmm::to_array)));
+                stored.read::<2>(simd, &spilled, 0, |pair, weights| read[pair] = cast(weights.map(Vector::to_array)));
                 assert_eq!(bytes_of(&read), bytes_of(&slab), "seed {seed}");
             }
         }

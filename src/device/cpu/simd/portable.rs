@@ -4,8 +4,9 @@ use std::convert::identity as splat;
 
 use half::bf16;
 
-use super::{LANES, Simd};
-use crate::device::cpu::slab::Slab;
+use super::family::Simd;
+use super::slab::Slab;
+use super::vector::{LANES, lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;

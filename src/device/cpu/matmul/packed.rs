@@ -11,17 +11,15 @@ use std::sync::{Mutex, OnceLock};
 use bytemuck::{Zeroable, cast};
 use half::bf16;
 
-use super::memory::{Buffer, Parts, nth};
-use super::simd::{LANES, PAIRS, Simd, Vector};
-use super::slab::{Slab, Stored};
-use super::threads::Threads;
 use crate::backend::BackendError;
+use crate::device::cpu::runtime::{Buffer, Parts, Threads, nth};
+use crate::device::cpu::simd::{LANES, PAIRS, Simd, Slab, Stored, Vector};
 use crate::model::{Config, MatrixSource, Store};
 
-pub(super) const STRIP_ROWS: usize = 2 * LANES;
+pub const STRIP_ROWS: usize = 2 * LANES;
 
 /// A place in a [`Packed`]. Rows and columns beyond the source's are zero.
-pub(super) struct Matrix {
+pub struct Matrix {
     bytes: Range<usize>,
     /// Vectors in a row.
     pub vectors: usize,
@@ -32,7 +30,7 @@ pub(super) struct Matrix {
 }
 
 /// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
-pub(super) struct Packed {
+pub struct Packed {
     /// Slabs of the family that it was made for. It is no type parameter, so that code which only
     /// passes the store along is compiled once.
     bytes: Buffer<u8>,
@@ -46,7 +44,7 @@ pub(super) struct Packed {
 
 /// A run of slabs, and what it takes to [read](Stored::read) them.
 #[derive(Clone, Copy)]
-pub(super) struct Slabs<'a, S: Simd> {
+pub struct Slabs<'a, S: Simd> {
     pub stored: &'a [S::Slab],
     pub spilled: &'a [Slab],
 }

@@ -1,14 +1,10 @@
 //! The model's operations on the CPU, and the buffers between them.
 
-use super::attention::AttentionPlan;
-use super::collective::Seat;
-use super::delta::{DeltaPass, DeltaState};
-use super::kv::{Entry, KvPool};
-use super::math::{add, inverse_rms, vectors};
-use super::matmul::Inputs;
-use super::matrix::{Matrix, Packed, STRIP_ROWS};
-use super::memory::{Buffer, Parts, nth};
+use super::matmul::{Inputs, Matrix, Packed, STRIP_ROWS};
+use super::ops::{AttentionPlan, DeltaPass, DeltaState, Entry, KvPool};
+use super::runtime::{Buffer, Parts, Seat, nth};
 use super::simd::Simd;
+use super::simd::math::{add, inverse_rms, vectors};
 use crate::backend::{BackendError, Probe, RankSetup, Step};
 use crate::model::{Attention, DeltaNet, Device, Shard};
 use crate::timing::Phase;

@@ -40,7 +40,7 @@ struct Board {
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-pub(super) struct Threads {
+pub struct Threads {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     /// Neither `Send` nor `Sync`: jobs come one at a time, from the thread that the workers wake.

@@ -5,15 +5,15 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::thread::Thread;
 use std::time::Duration;
 
-use super::math;
 use crate::backend::BackendError;
+use crate::device::cpu::simd::math;
 use crate::poll::poll;
 
 /// After polling this long, a waiting rank sleeps.
 const STAY_AWAKE: Duration = Duration::from_millis(5);
 
 /// Where a group's ranks meet.
-pub(super) struct Meeting {
+pub struct Meeting {
     /// Two for each rank, used in turn. A rank can be at most one round ahead of another, so it
     /// never writes one that is still being read.
     outboxes: Vec<[RwLock<Vec<f32>>; 2]>,
@@ -46,7 +46,7 @@ impl Meeting {
 }
 
 /// One rank's place at a [`Meeting`].
-pub(super) struct Seat {
+pub struct Seat {
     meeting: Arc<Meeting>,
     rank: usize,
     rounds: usize,

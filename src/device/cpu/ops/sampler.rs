@@ -1,8 +1,8 @@
 //! Choosing a token from a row of logits, without sorting the vocabulary.
 
-use super::math::exp;
-use super::simd::{LANES, Lanes, Portable, Vector};
 use crate::backend::{Logprobs, Sample, Sampled, Sampling};
+use crate::device::cpu::simd::math::exp;
+use crate::device::cpu::simd::{LANES, Lanes, Portable, Vector};
 
 /// Weights run from 0 to 1, so these top bits put one into one of about a thousand ordered buckets.
 const BUCKET_SHIFT: u32 = 20;

@@ -1,21 +1,21 @@
 //! Element-wise functions and norms. Slices here are a whole number of vectors long.
 
-use super::simd::{LANES, Lanes, Vector};
+use super::vector::{LANES, Lanes, Vector};
 
 #[inline(always)]
-pub(super) fn vectors<T>(values: &[T]) -> &[[T; LANES]] {
+pub fn vectors<T>(values: &[T]) -> &[[T; LANES]] {
     values.as_chunks().0
 }
 
 #[inline(always)]
-pub(super) fn vectors_mut<T>(values: &mut [T]) -> &mut [[T; LANES]] {
+pub fn vectors_mut<T>(values: &mut [T]) -> &mut [[T; LANES]] {
     values.as_chunks_mut().0
 }
 
 /// `e^x`, within three units in the last place. It is exactly 1 at 0 and exactly 0 from −88 down,
 /// and NaN stays NaN.
 #[inline(always)]
-pub(super) fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
+pub fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
     // Adding this rounds to a whole number, and leaves that plus the exponent bias in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // ln 2 in two parts; the first is short enough for its multiples to be exact.
@@ -34,17 +34,17 @@ pub(super) fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
 
 /// `value · σ(gate)`.
 #[inline(always)]
-pub(super) fn gated<S: Lanes>(simd: S, value: S::Vector, gate: S::Vector) -> S::Vector {
+pub fn gated<S: Lanes>(simd: S, value: S::Vector, gate: S::Vector) -> S::Vector {
     value / (simd.splat(1.0) + exp(simd, simd.splat(0.0) - gate))
 }
 
 #[inline(always)]
-pub(super) fn silu<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
+pub fn silu<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
     gated(simd, x, x)
 }
 
 #[inline(always)]
-pub(super) fn sum_of_squares<S: Lanes>(simd: S, values: &[f32]) -> f32 {
+pub fn sum_of_squares<S: Lanes>(simd: S, values: &[f32]) -> f32 {
     let mut sum = simd.splat(0.0);
     for values in vectors(values) {
         sum = simd.load(values).mul_add(simd.load(values), sum);
@@ -54,12 +54,12 @@ pub(super) fn sum_of_squares<S: Lanes>(simd: S, values: &[f32]) -> f32 {
 
 /// What to multiply `values` by to bring their root mean square to 1.
 #[inline(always)]
-pub(super) fn inverse_rms<S: Lanes>(simd: S, values: &[f32], eps: f32) -> f32 {
+pub fn inverse_rms<S: Lanes>(simd: S, values: &[f32], eps: f32) -> f32 {
     (sum_of_squares(simd, values) / values.len() as f32 + eps).sqrt().recip()
 }
 
 #[inline(always)]
-pub(super) fn rms_norm<S: Lanes>(simd: S, values: &mut [f32], weights: &[f32], eps: f32) {
+pub fn rms_norm<S: Lanes>(simd: S, values: &mut [f32], weights: &[f32], eps: f32) {
     let factor = inverse_rms(simd, values, eps);
     for (value, weight) in values.iter_mut().zip(weights) {
         *value = *value * factor * weight;
@@ -67,14 +67,14 @@ pub(super) fn rms_norm<S: Lanes>(simd: S, values: &mut [f32], weights: &[f32], e
 }
 
 #[inline(always)]
-pub(super) fn scale(values: &mut [f32], factor: f32) {
+pub fn scale(values: &mut [f32], factor: f32) {
     for value in values {
         *value *= factor;
     }
 }
 
 #[inline(always)]
-pub(super) fn add(sums: &mut [f32], values: &[f32]) {
+pub fn add(sums: &mut [f32], values: &[f32]) {
     for (sum, value) in sums.iter_mut().zip(values) {
         *sum += value;
     }

@@ -9,11 +9,11 @@ use std::ops::Range;
 use bytemuck::Pod;
 use half::bf16;
 
-use super::math::{rms_norm, scale};
-use super::matrix::Packed;
-use super::memory::{Buffer, Parts, nth, run};
-use super::simd::{LANES, Lanes, Simd};
 use crate::backend::{BackendError, PAGE_TOKENS, Step};
+use crate::device::cpu::matmul::Packed;
+use crate::device::cpu::runtime::{Buffer, Parts, nth, run};
+use crate::device::cpu::simd::math::{rms_norm, scale};
+use crate::device::cpu::simd::{LANES, Lanes, Simd};
 use crate::model::{Attention, AttentionShape, Config};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
@@ -23,7 +23,7 @@ const _: () = assert!(PAGE_TOKENS == LANES);
 const PAGE_SKEW: usize = 17 * 32;
 
 /// What keys and values are kept as.
-pub(super) trait Entry: Pod + Send + Sync {
+pub trait Entry: Pod + Send + Sync {
     fn round(value: f32) -> Self;
     fn load<S: Lanes>(simd: S, entries: &[Self; LANES]) -> S::Vector;
 }
@@ -52,7 +52,7 @@ impl Entry for bf16 {
     }
 }
 
-pub(super) struct KvPool<E> {
+pub struct KvPool<E> {
     entries: Buffer<E>,
     page_len: usize,
     pub shape: AttentionShape,
@@ -72,7 +72,7 @@ struct PageWrite {
 
 /// One KV head of one layer, for one sequence.
 #[derive(Clone, Copy)]
-pub(super) struct HeadCache<'a, E> {
+pub struct HeadCache<'a, E> {
     entries: &'a [E],
     page_len: usize,
     len: usize,

@@ -9,7 +9,7 @@ use memmap2::MmapMut;
 use crate::backend::BackendError;
 
 /// Zeroed, page-aligned memory that costs nothing until it is written.
-pub(super) struct Buffer<T> {
+pub struct Buffer<T> {
     map: MmapMut,
     entries: PhantomData<T>,
 }
@@ -48,7 +48,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
 
 /// A borrowed table whose rows, or parts of rows, parallel tasks take for themselves. Every access
 /// is checked against the bounds; that the parts are apart is the caller's promise.
-pub(super) struct Parts<'a, T> {
+pub struct Parts<'a, T> {
     start: *mut T,
     rows: usize,
     width: usize,
@@ -98,12 +98,12 @@ impl<'a, T> Parts<'a, T> {
 
 /// The `index`th run of `len` entries.
 #[inline(always)]
-pub(super) fn nth(index: usize, len: usize) -> Range<usize> {
+pub fn nth(index: usize, len: usize) -> Range<usize> {
     index * len..(index + 1) * len
 }
 
 /// `len` entries from `start`.
 #[inline(always)]
-pub(super) fn run(start: usize, len: usize) -> Range<usize> {
+pub fn run(start: usize, len: usize) -> Range<usize> {
     start..start + len
 }

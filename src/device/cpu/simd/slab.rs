@@ -2,14 +2,21 @@
 //! a family that can unpack them cheaply keeps them in fewer.
 
 use bytemuck::Pod;
+use half::bf16;
 
-use super::simd::{Lanes, PAIRS, WeightPairs};
+use super::vector::{LANES, Lanes};
+
+/// Column pairs in a vector of columns.
+pub const PAIRS: usize = LANES / 2;
+
+/// Two neighbouring columns of sixteen rows of a matrix: one cache line.
+pub type WeightPairs = [[bf16; 2]; LANES];
 
 /// One vector of columns of a strip, as `[pair][panel]`.
-pub(super) type Slab = [[WeightPairs; 2]; PAIRS];
+pub type Slab = [[WeightPairs; 2]; PAIRS];
 
 /// A slab at rest, for the family `S`.
-pub(super) trait Stored<S: Lanes>: Pod + Send + Sync {
+pub trait Stored<S: Lanes>: Pod + Send + Sync {
     /// `spill` keeps a slab that does not fit this form, and returns its place among the spilled.
     fn new(slab: &Slab, spill: impl FnOnce() -> usize) -> Self;
 

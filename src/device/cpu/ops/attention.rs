@@ -8,11 +8,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::kv::{Entry, HeadCache, KvPool};
-use super::math::{exp, gated, vectors, vectors_mut};
-use super::matrix::Packed;
-use super::memory::{Parts, nth, run};
-use super::simd::{LANES, MAX_TILE_ROWS, Simd, Vector, add_scaled, prefetch, with_tile};
 use crate::backend::{PAGE_TOKENS, Step};
+use crate::device::cpu::matmul::Packed;
+use crate::device::cpu::runtime::{Parts, nth, run};
+use crate::device::cpu::simd::math::{exp, gated, vectors, vectors_mut};
+use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Simd, Vector, add_scaled, prefetch, with_tile};
 use crate::model::{AttentionShape, Config};
 
 const SPAN_PAGES: usize = 16;
@@ -42,7 +42,7 @@ type Partial = [[f32; LANES]];
 
 /// How one step's attention is cut up. It is the same for every layer.
 #[derive(Default)]
-pub(super) struct AttentionPlan {
+pub struct AttentionPlan {
     tiles: Vec<Tile>,
     tasks: Vec<Task>,
     /// The tiles that have several tasks.

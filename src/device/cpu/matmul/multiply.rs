@@ -1,15 +1,14 @@
-//! Matrix products, where nearly all of a step goes.
+//! Multiplying packed weights by a batch of inputs.
 //!
 //! The inputs are cut into *tiles* of as many rows as the registers hold sums for, and a task
 //! multiplies one strip of weights by a *block* of tiles. Every output is one chain of
 //! multiply-adds in column order, however the work is cut.
 
-use super::math::{silu, vectors_mut};
-use super::matrix::{Matrix, Packed, STRIP_ROWS, Slabs};
-use super::memory::{Buffer, Parts, nth};
-use super::simd::{LANES, MAX_TILE_ROWS, Operand, PAIRS, Simd, Vector, prefetch, with_tile};
-use super::slab::Stored;
+use super::packed::{Matrix, Packed, STRIP_ROWS, Slabs};
 use crate::backend::BackendError;
+use crate::device::cpu::runtime::{Buffer, Parts, nth};
+use crate::device::cpu::simd::math::{silu, vectors_mut};
+use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Operand, PAIRS, Simd, Stored, Vector, prefetch, with_tile};
 
 /// A block's inputs stay in the second-level cache beside two strips.
 const BLOCK_BYTES: usize = 384 << 10;
@@ -18,10 +17,10 @@ const BLOCK_BYTES: usize = 384 << 10;
 const FEWEST_BLOCK_TILES: usize = 4;
 
 /// How far ahead a lone pass asks for its weights.
-pub(super) const LEAD_BYTES: usize = 8 << 10;
+pub const LEAD_BYTES: usize = 8 << 10;
 
 /// A product's inputs, packed tile by tile as `[vector][row]`.
-pub(super) struct Inputs<S: Simd> {
+pub struct Inputs<S: Simd> {
     simd: S,
     packed: Buffer<S::Operand>,
     rows: usize,
@@ -105,7 +104,7 @@ impl<S: Simd> Inputs<S> {
 }
 
 /// One row's place in a tile.
-pub(super) struct Slot<'a, S: Simd> {
+pub struct Slot<'a, S: Simd> {
     simd: S,
     tile: &'a mut [S::Operand],
     row: usize,

@@ -6,11 +6,11 @@
 
 use std::ops::Range;
 
-use super::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
-use super::matrix::Packed;
-use super::memory::{Buffer, Parts, nth, run};
-use super::simd::{LANES, Simd, Vector, prefetch};
 use crate::backend::{BackendError, StateSegment, Step};
+use crate::device::cpu::matmul::Packed;
+use crate::device::cpu::runtime::{Buffer, Parts, nth, run};
+use crate::device::cpu::simd::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
+use crate::device::cpu::simd::{LANES, Simd, Vector, prefetch};
 use crate::model::{Config, DeltaNet, DeltaShape};
 
 /// Conv channels in a task.
@@ -19,7 +19,7 @@ const CHANNELS: usize = 1024;
 /// Fixed by the architecture, unlike the norms' epsilon.
 const LENGTH_EPS: f32 = 1e-6;
 
-pub(super) struct DeltaState {
+pub struct DeltaState {
     shape: DeltaShape,
     slots: Buffer<f32>,
     slot_len: usize,
@@ -28,7 +28,7 @@ pub(super) struct DeltaState {
 }
 
 /// What the operations of one layer have in common.
-pub(super) struct DeltaPass<'a, S> {
+pub struct DeltaPass<'a, S> {
     pub simd: S,
     pub store: &'a Packed,
     pub step: &'a Step,

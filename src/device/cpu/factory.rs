@@ -1,0 +1,123 @@
+//! Choosing the kernels for a model, and building its ranks.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use half::bf16;
+
+use super::options::{CpuOptions, Kernels, Precision};
+use super::rank::{CpuRank, RankParts};
+use super::runtime::{Meeting, Seat, Threads};
+use super::{bandwidth, simd};
+use crate::backend::{Backend, BackendError, BackendFactory, RankGroup, RankSetup};
+use crate::model::Model;
+
+const MOST_THREADS: usize = 1024;
+
+/// Evaluates `$body` with `$simd` as the proof that the processor has `$kernels`.
+macro_rules! with_simd {
+    ($kernels:expr, |$simd:ident| $body:expr) => {
+        with_simd!(@arms $kernels, $simd, $body, Avx512Bf16 Avx512 Avx2)
+    };
+    (@arms $kernels:expr, $simd:ident, $body:expr, $($family:ident)*) => {
+        match $kernels {
+            $(#[cfg(target_arch = "x86_64")]
+            Kernels::$family => {
+                let $simd = simd::$family::detect().expect("checked in Cpu::new");
+                $body
+            })*
+            _ => {
+                let $simd = simd::Portable;
+                $body
+            }
+        }
+    };
+}
+
+/// A model on the CPU, ready to be given to an [`Engine`](crate::Engine).
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    model: Model,
+    ranks: usize,
+    threads: usize,
+    precision: Precision,
+    kernels: Kernels,
+}
+
+impl Cpu {
+    /// Checks that `model` can run with `options`. The ranks read the weights later.
+    pub fn new(model: Model, options: CpuOptions) -> Result<Self, BackendError> {
+        let CpuOptions { ranks, threads, precision, kernels } = options;
+        model.config().check_ranks(ranks)?;
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = threads.unwrap_or((cores / ranks).clamp(1, MOST_THREADS));
+        if !(1..=MOST_THREADS).contains(&threads) {
+            return Err(BackendError::Failed(format!("a rank takes from 1 to {MOST_THREADS} threads, not {threads}")));
+        }
+        let kernels = match kernels.unwrap_or_else(Kernels::best) {
+            kernels if !kernels.is_available() => {
+                let names: Vec<String> = Kernels::available().iter().map(Kernels::to_string).collect();
+                return Err(BackendError::Failed(format!(
+                    "this processor lacks {kernels}; it can run {}",
+                    names.join(", ")
+                )));
+            }
+            Kernels::Avx512Bf16 if precision == Precision::F32 => Kernels::Avx512,
+            kernels => kernels,
+        };
+        Ok(Self { model, ranks, threads, precision, kernels })
+    }
+
+    /// Measures how many bytes a second all the ranks' threads together can read. It takes about a
+    /// second and a gigabyte.
+    pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
+        let threads = start_threads(self.ranks * self.threads)?;
+        with_simd!(self.kernels, |simd| bandwidth::measure(simd, &threads))
+    }
+}
+
+impl BackendFactory for Cpu {
+    fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    fn group(&self) -> Result<Arc<dyn RankGroup>, BackendError> {
+        Ok(Arc::new(CpuGroup { cpu: self.clone(), meeting: Arc::new(Meeting::new(self.ranks)) }))
+    }
+}
+
+struct CpuGroup {
+    cpu: Cpu,
+    meeting: Arc<Meeting>,
+}
+
+impl RankGroup for CpuGroup {
+    fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
+        let Cpu { ref model, ranks, threads, precision, kernels } = self.cpu;
+        if setup.ranks != ranks {
+            return Err(BackendError::Failed(format!("a group of {ranks} ranks was set up as one of {}", setup.ranks)));
+        }
+        let parts = RankParts {
+            model,
+            setup,
+            threads: start_threads(threads)?,
+            seat: Seat::new(Arc::clone(&self.meeting), setup.rank),
+            device: format!(
+                "cpu ({kernels}, {precision}, {threads} {})",
+                if threads == 1 { "thread" } else { "threads" }
+            ),
+        };
+        with_simd!(kernels, |simd| match precision {
+            Precision::Bf16 => CpuRank::<_, bf16>::build(simd, parts),
+            Precision::F32 => CpuRank::<_, f32>::build(simd, parts),
+        })
+    }
+
+    fn abort(&self) {
+        self.meeting.abort();
+    }
+}
+
+fn start_threads(count: usize) -> Result<Threads, BackendError> {
+    Threads::new(count).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
+}

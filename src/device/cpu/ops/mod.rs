@@ -1,0 +1,11 @@
+//! The operations between and after the matrix products.
+
+mod attention;
+mod delta;
+mod kv;
+mod sampler;
+
+pub(super) use attention::AttentionPlan;
+pub(super) use delta::{DeltaPass, DeltaState};
+pub(super) use kv::{Entry, KvPool};
+pub use sampler::Sampler;

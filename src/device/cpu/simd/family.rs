@@ -1,0 +1,95 @@
+//! What sets one kernel family apart: its register tile, and how it holds inputs and weights.
+
+use bytemuck::Pod;
+
+use super::slab::Stored;
+use super::vector::{LANES, Lanes, Vector, add_scaled};
+
+/// The largest [`Simd::TILE_ROWS`].
+pub const MAX_TILE_ROWS: usize = 12;
+
+/// A kernel family.
+pub trait Simd: Lanes {
+    /// How many rows of sums, one vector wide, fit in the registers.
+    const TILE_ROWS: usize;
+    /// How many fit when they are two vectors wide.
+    const WIDE_TILE_ROWS: usize;
+
+    /// How matrix products hold their inputs.
+    type Operand: Operand<Self>;
+    /// How they hold their weights.
+    type Slab: Stored<Self>;
+
+    /// The family for everything but matrix products, so that those kernels are compiled once.
+    fn plain(self) -> impl Simd {
+        self
+    }
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this family.
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+}
+
+/// Sixteen neighbouring entries of a matrix product's input.
+pub trait Operand<S: Lanes>: Pod + Send + Sync {
+    fn new(simd: S, values: S::Vector) -> Self;
+
+    /// `sums[row][panel] += weights[panel] · inputs[row][pair]`. Each sum sees the same operations
+    /// whatever the tile's shape, which is what makes answers independent of the batch.
+    fn accumulate<const ROWS: usize, const PANELS: usize>(
+        simd: S,
+        sums: &mut [[S::Vector; PANELS]; ROWS],
+        weights: [S::Vector; PANELS],
+        inputs: &[Self; ROWS],
+        pair: usize,
+    );
+}
+
+impl<S: Lanes> Operand<S> for [f32; LANES] {
+    #[inline(always)]
+    fn new(_: S, values: S::Vector) -> Self {
+        values.to_array()
+    }
+
+    #[inline(always)]
+    fn accumulate<const ROWS: usize, const PANELS: usize>(
+        simd: S,
+        sums: &mut [[S::Vector; PANELS]; ROWS],
+        weights: [S::Vector; PANELS],
+        inputs: &[Self; ROWS],
+        pair: usize,
+    ) {
+        for half in 0..2 {
+            let mut widened = weights;
+            for weight in &mut widened {
+                *weight = if half == 0 { weight.low_bf16() } else { weight.high_bf16() };
+            }
+            for row in 0..ROWS {
+                add_scaled(&mut sums[row], &widened, simd.splat(inputs[row][2 * pair + half]));
+            }
+        }
+    }
+}
+
+/// Runs `$body` with the constant `$rows` set to `$count`, and `$wide` to how many vectors wide
+/// `$simd` can make a tile of that many rows.
+macro_rules! with_tile {
+    ($simd:ty, $count:expr, |$rows:ident, $wide:ident| $body:expr) => {
+        with_tile!(@arms $simd, $count, $rows, $wide, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@arms $simd:ty, $count:expr, $rows:ident, $wide:ident, $body:expr, $($size:literal)*) => {
+        match $count {
+            $($size if const { $size <= <$simd>::TILE_ROWS } => {
+                const $rows: usize = $size;
+                if const { $size <= <$simd>::WIDE_TILE_ROWS } {
+                    const $wide: usize = 2;
+                    $body
+                } else {
+                    const $wide: usize = 1;
+                    $body
+                }
+            })*
+            count => unreachable!("a tile of {count} rows"),
+        }
+    };
+}
+pub(crate) use with_tile;
