@@ -32,12 +32,13 @@ impl Shard {
 
 impl Config {
     pub fn check_ranks(&self, ranks: usize) -> Result<(), ModelError> {
-        let Some(cause) = self.obstacle(ranks) else { return Ok(()) };
-        let allowed = (1..=self.attention.query_heads).filter(|&count| self.obstacle(count).is_none()).collect();
+        let Some(cause) = self.indivisible_size(ranks) else { return Ok(()) };
+        let allowed =
+            (1..=self.attention.query_heads).filter(|&count| self.indivisible_size(count).is_none()).collect();
         Err(ModelError::Ranks { ranks, cause, allowed })
     }
 
-    fn obstacle(&self, ranks: usize) -> Option<String> {
+    fn indivisible_size(&self, ranks: usize) -> Option<String> {
         let kv_heads = self.attention.kv_heads;
         let sizes = [
             (self.attention.query_heads, "attention heads", false),

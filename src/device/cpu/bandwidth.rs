@@ -3,8 +3,8 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use super::matmul::LEAD_BYTES;
-use super::runtime::{Buffer, Threads};
+use super::matmul::PREFETCH_BYTES;
+use super::runtime::{Buffer, ThreadPool};
 use super::simd::math::vectors;
 use super::simd::{Simd, Vector, prefetch};
 use crate::backend::BackendError;
@@ -15,11 +15,11 @@ const TASK_BYTES: usize = 8 << 20;
 const PASSES: usize = 3;
 
 /// Bytes a second, at the best of several passes and ways of reading.
-pub(super) fn measure<S: Simd>(simd: S, threads: &Threads) -> Result<f64, BackendError> {
+pub(super) fn measure<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
     let mut memory = Buffer::new(BYTES / size_of::<f32>(), "measuring the memory bandwidth")?.streamed();
     memory.fill(1.0);
     let tasks: Vec<&[f32]> = memory.chunks_exact(TASK_BYTES / size_of::<f32>()).collect();
-    let ways = [sum::<S, 1, { LEAD_BYTES / 64 }>, sum::<S, 2, 32>, sum::<S, 4, 32>, sum::<S, 4, 0>, sum::<S, 8, 0>];
+    let ways = [sum::<S, 1, { PREFETCH_BYTES / 64 }>, sum::<S, 2, 32>, sum::<S, 4, 32>, sum::<S, 4, 0>, sum::<S, 8, 0>];
     let rates = ways.into_iter().cycle().take(PASSES * ways.len()).map(|sum| {
         let started = Instant::now();
         threads.run(tasks.len(), |task| _ = black_box(sum(simd, tasks[task])));

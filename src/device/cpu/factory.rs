@@ -7,12 +7,12 @@ use half::bf16;
 
 use super::options::{CpuOptions, Kernels, Precision};
 use super::rank::{CpuRank, RankParts};
-use super::runtime::{Meeting, Seat, Threads};
+use super::runtime::{Communicator, RankHandle, ThreadPool};
 use super::{bandwidth, simd};
 use crate::backend::{Backend, BackendError, BackendFactory, RankGroup, RankSetup};
 use crate::model::Model;
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// Evaluates `$body` with `$simd` as the proof that the processor has `$kernels`.
 macro_rules! with_simd {
@@ -50,9 +50,9 @@ impl Cpu {
         let CpuOptions { ranks, threads, precision, kernels } = options;
         model.config().check_ranks(ranks)?;
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let threads = threads.unwrap_or((cores / ranks).clamp(1, MOST_THREADS));
-        if !(1..=MOST_THREADS).contains(&threads) {
-            return Err(BackendError::Failed(format!("a rank takes from 1 to {MOST_THREADS} threads, not {threads}")));
+        let threads = threads.unwrap_or((cores / ranks).clamp(1, MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(BackendError::Failed(format!("a rank takes from 1 to {MAX_THREADS} threads, not {threads}")));
         }
         let kernels = match kernels.unwrap_or_else(Kernels::best) {
             kernels if !kernels.is_available() => {
@@ -82,13 +82,13 @@ impl BackendFactory for Cpu {
     }
 
     fn group(&self) -> Result<Arc<dyn RankGroup>, BackendError> {
-        Ok(Arc::new(CpuGroup { cpu: self.clone(), meeting: Arc::new(Meeting::new(self.ranks)) }))
+        Ok(Arc::new(CpuGroup { cpu: self.clone(), communicator: Arc::new(Communicator::new(self.ranks)) }))
     }
 }
 
 struct CpuGroup {
     cpu: Cpu,
-    meeting: Arc<Meeting>,
+    communicator: Arc<Communicator>,
 }
 
 impl RankGroup for CpuGroup {
@@ -101,7 +101,7 @@ impl RankGroup for CpuGroup {
             model,
             setup,
             threads: start_threads(threads)?,
-            seat: Seat::new(Arc::clone(&self.meeting), setup.rank),
+            collectives: RankHandle::new(Arc::clone(&self.communicator), setup.rank),
             device: format!(
                 "cpu ({kernels}, {precision}, {threads} {})",
                 if threads == 1 { "thread" } else { "threads" }
@@ -114,10 +114,10 @@ impl RankGroup for CpuGroup {
     }
 
     fn abort(&self) {
-        self.meeting.abort();
+        self.communicator.abort();
     }
 }
 
-fn start_threads(count: usize) -> Result<Threads, BackendError> {
-    Threads::new(count).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
+fn start_threads(count: usize) -> Result<ThreadPool, BackendError> {
+    ThreadPool::new(count).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
 }

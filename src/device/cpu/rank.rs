@@ -2,10 +2,10 @@
 
 use std::sync::Mutex;
 
-use super::matmul::Packed;
-use super::ops::{Entry, KvPool, Sampler};
+use super::matmul::PackedWeights;
+use super::ops::{KvElement, KvPool, Sampler};
 use super::pass::{Pass, Workspace};
-use super::runtime::{Parts, Seat, Threads, nth};
+use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
 use super::simd::Simd;
 use crate::backend::{
     Backend, BackendError, BackendInfo, Memory, PAGE_TOKENS, Probe, RankSetup, Sampled, Step, Traffic,
@@ -16,14 +16,14 @@ use crate::timing::Activity;
 /// The most that the pools take by default, over all ranks. Only what is used becomes resident.
 const KV_BYTES: usize = 4 << 30;
 const SNAPSHOT_BYTES: usize = 2 << 30;
-const MOST_SNAPSHOTS: usize = 64;
+const MAX_SNAPSHOTS: usize = 64;
 
 pub(super) struct CpuRank<S: Simd, E> {
     info: BackendInfo,
     shard: Shard,
-    store: Packed,
-    weights: Weights<Packed>,
-    space: Workspace<S, E>,
+    store: PackedWeights,
+    weights: Weights<PackedWeights>,
+    workspace: Workspace<S, E>,
     /// Whole rows of logits, on the first of several ranks.
     gathered: Vec<f32>,
     /// Those that no task is using: at most one for each thread.
@@ -34,14 +34,14 @@ pub(super) struct CpuRank<S: Simd, E> {
 pub(super) struct RankParts<'a> {
     pub model: &'a Model,
     pub setup: &'a RankSetup,
-    pub threads: Threads,
-    pub seat: Seat,
+    pub threads: ThreadPool,
+    pub collectives: RankHandle,
     pub device: String,
 }
 
-impl<S: Simd, E: Entry> CpuRank<S, E> {
+impl<S: Simd, E: KvElement> CpuRank<S, E> {
     pub fn build(simd: S, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
-        let RankParts { model, setup, threads, seat, device } = parts;
+        let RankParts { model, setup, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
         let kv_bytes = config.kv_entries_per_token() * size_of::<E>();
@@ -53,27 +53,27 @@ impl<S: Simd, E: Entry> CpuRank<S, E> {
         let (memory, slots) = match (SNAPSHOT_BYTES / setup.ranks).checked_div(state_bytes) {
             None => (Memory::Paged { pages }, 0),
             Some(affordable) => {
-                let snapshots = if setup.prefix_cache { affordable.min(MOST_SNAPSHOTS) } else { 0 };
+                let snapshots = if setup.prefix_cache { affordable.min(MAX_SNAPSHOTS) } else { 0 };
                 (Memory::Hybrid { pages, snapshots }, setup.max_batch + snapshots)
             }
         };
 
-        let space = Workspace::<S, E>::new(simd, &shard, setup, KvPool::new(config, pages)?, slots, seat)?;
-        let mut store = Packed::new::<S>(config, threads)?;
+        let workspace = Workspace::<S, E>::new(simd, &shard, setup, KvPool::new(config, pages)?, slots, collectives)?;
+        let mut store = PackedWeights::new::<S>(config, threads)?;
         let weights = Weights::load(model, &shard, &mut store, setup)?;
         let weight_bytes = store.stored_bytes(config.step_weight_bytes()) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(size_of::<E>()) };
         let info = BackendInfo { memory, device, traffic, ..BackendInfo::new(shard.total_vocab, config.max_context) };
-        Ok(Box::new(Self { info, shard, store, weights, space, gathered: Vec::new(), samplers: Mutex::default() }))
+        Ok(Box::new(Self { info, shard, store, weights, workspace, gathered: Vec::new(), samplers: Mutex::default() }))
     }
 
-    /// Joins the ranks' parts of `rows` rows of logits, which the last exchange offered.
+    /// Joins the ranks' parts of `rows` rows of logits, from the last all-gather.
     fn assemble_logits(&mut self, rows: usize) {
         let vocab = self.shard.total_vocab;
         self.gathered.resize(rows * vocab, 0.0);
         for rank in 0..self.shard.ranks {
             let held = self.shard.vocab_of(rank);
-            self.space.seat.read(rank, |parts| {
+            self.workspace.collectives.read(rank, |parts| {
                 for (whole, part) in self.gathered.chunks_exact_mut(vocab).zip(parts.chunks_exact(parts.len() / rows)) {
                     whole[held.clone()].copy_from_slice(&part[..held.len()]);
                 }
@@ -84,7 +84,7 @@ impl<S: Simd, E: Entry> CpuRank<S, E> {
     fn sample(&self, step: &Step, logits: &[f32], width: usize) -> Vec<Sampled> {
         let samples: Vec<_> = step.samples().map(|(_, sample)| sample).collect();
         let mut results = vec![Sampled::new(Sampled::NO_TOKEN); samples.len()];
-        let (slots, samplers, vocab) = (Parts::new(&mut results, 1), &self.samplers, self.shard.total_vocab);
+        let (slots, samplers, vocab) = (DisjointRows::new(&mut results, 1), &self.samplers, self.shard.total_vocab);
         self.store.threads.run(samples.len(), |row| {
             let idle = || samplers.lock().expect("nothing panics while it is held");
             let mut sampler = idle().pop().unwrap_or_default();
@@ -97,19 +97,19 @@ impl<S: Simd, E: Entry> CpuRank<S, E> {
     }
 }
 
-impl<S: Simd, E: Entry> Backend for CpuRank<S, E> {
+impl<S: Simd, E: KvElement> Backend for CpuRank<S, E> {
     fn info(&self) -> BackendInfo {
         self.info.clone()
     }
 
     fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
-        let Self { shard, store, weights, space, .. } = self;
-        forward(&mut Pass { shard, store, step, probe, space }, weights, shard.ranks)?;
+        let Self { shard, store, weights, workspace, .. } = self;
+        forward(&mut Pass { shard, store, step, probe, workspace }, weights, shard.ranks)?;
 
         let rows = step.samples().count();
         if shard.ranks > 1 {
             probe.enter(Activity::Gather);
-            space.seat.exchange(&space.logits.values[..rows * space.logits.width])?;
+            workspace.collectives.all_gather(&workspace.logits.values[..rows * workspace.logits.width])?;
         }
         if rows == 0 || shard.rank > 0 {
             return Ok(Vec::new());
@@ -119,7 +119,7 @@ impl<S: Simd, E: Entry> Backend for CpuRank<S, E> {
             self.assemble_logits(rows);
             (&self.gathered[..], self.shard.total_vocab)
         } else {
-            (&self.space.logits.values[..], self.space.logits.width)
+            (&self.workspace.logits.values[..], self.workspace.logits.width)
         };
         probe.enter(Activity::Sample);
         Ok(self.sample(step, logits, width))

@@ -3,5 +3,5 @@
 mod multiply;
 mod packed;
 
-pub use multiply::{Inputs, LEAD_BYTES};
-pub use packed::{Matrix, Packed, STRIP_ROWS};
+pub use multiply::{PREFETCH_BYTES, PackedInputs};
+pub use packed::{Matrix, PackedWeights, STRIP_ROWS};

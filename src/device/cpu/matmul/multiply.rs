@@ -4,9 +4,9 @@
 //! multiplies one strip of weights by a *block* of tiles. Every output is one chain of
 //! multiply-adds in column order, however the work is cut.
 
-use super::packed::{Matrix, Packed, STRIP_ROWS, Slabs};
+use super::packed::{Matrix, PackedWeights, STRIP_ROWS, Slabs};
 use crate::backend::BackendError;
-use crate::device::cpu::runtime::{Buffer, Parts, nth};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, nth};
 use crate::device::cpu::simd::math::{silu, vectors_mut};
 use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Operand, PAIRS, Simd, Stored, Vector, prefetch, with_tile};
 
@@ -14,13 +14,13 @@ use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Operand, PAIRS, Simd, Store
 const BLOCK_BYTES: usize = 384 << 10;
 
 /// With fewer tiles than this in a block, reading the weights again costs more than the cache saves.
-const FEWEST_BLOCK_TILES: usize = 4;
+const MIN_BLOCK_TILES: usize = 4;
 
 /// How far ahead a lone pass asks for its weights.
-pub const LEAD_BYTES: usize = 8 << 10;
+pub const PREFETCH_BYTES: usize = 8 << 10;
 
 /// A product's inputs, packed tile by tile as `[vector][row]`.
-pub struct Inputs<S: Simd> {
+pub struct PackedInputs<S: Simd> {
     simd: S,
     packed: Buffer<S::Operand>,
     rows: usize,
@@ -29,25 +29,31 @@ pub struct Inputs<S: Simd> {
 }
 
 /// The weights that a pass over a strip asks for while it works, for itself or for those after it.
-struct Ahead {
+struct Prefetcher {
     from: *const u8,
     /// How far it moves, in bytes, for each column pair multiplied.
-    pace: usize,
+    stride: usize,
 }
 
-impl<S: Simd> Inputs<S> {
+impl<S: Simd> PackedInputs<S> {
     pub fn new(simd: S, rows: usize, columns: usize, purpose: &str) -> Result<Self, BackendError> {
         let packed = Buffer::new((rows + S::TILE_ROWS) * columns.div_ceil(LANES), purpose)?;
         Ok(Self { simd, packed, rows: 0, vectors: 0, tile_rows: 1 })
     }
 
     /// Takes `rows` rows for `matrix`. `fill` is called once for each, in parallel, and gives its
-    /// entries to the [`Slot`].
-    pub fn fill(&mut self, store: &Packed, matrix: &Matrix, rows: usize, fill: impl Fn(usize, Slot<S>) + Sync) {
+    /// entries to the [`PackedRow`].
+    pub fn fill(
+        &mut self,
+        store: &PackedWeights,
+        matrix: &Matrix,
+        rows: usize,
+        fill: impl Fn(usize, PackedRow<S>) + Sync,
+    ) {
         let tiles = rows.div_ceil(S::TILE_ROWS);
         let (simd, tile_rows) = (self.simd, rows.div_ceil(tiles));
         (self.rows, self.vectors, self.tile_rows) = (rows, matrix.vectors, tile_rows);
-        let packed = Parts::new(&mut self.packed, tile_rows * matrix.vectors);
+        let packed = DisjointRows::new(&mut self.packed, tile_rows * matrix.vectors);
         store.threads.run(rows.div_ceil(tile_rows), |tile| {
             let count = tile_rows.min(rows - tile * tile_rows);
             // SAFETY: each task has its own tile.
@@ -56,7 +62,7 @@ impl<S: Simd> Inputs<S> {
                 #[inline(always)]
                 || {
                     for row in 0..count {
-                        fill(tile * tile_rows + row, Slot { simd, tile: operands, row, rows: count });
+                        fill(tile * tile_rows + row, PackedRow { simd, tile: operands, row, rows: count });
                     }
                 },
             );
@@ -64,13 +70,13 @@ impl<S: Simd> Inputs<S> {
     }
 
     /// `out[row] = matrix · row`, where rows of `out` have room for whole strips.
-    pub fn multiply(&self, store: &Packed, matrix: &Matrix, out: Parts<f32>) {
+    pub fn multiply(&self, store: &PackedWeights, matrix: &Matrix, out: DisjointRows<f32>) {
         assert_eq!(matrix.vectors, self.vectors, "the inputs were filled for another matrix");
         let (simd, vectors, tile_rows) = (self.simd, self.vectors, self.tile_rows);
         let (inputs, slabs) = (&self.packed[..self.rows * vectors], store.slabs::<S>(matrix));
         let tiles = self.rows.div_ceil(tile_rows);
         let blocks =
-            tiles.div_ceil((BLOCK_BYTES / (tile_rows * vectors * size_of::<S::Operand>())).max(FEWEST_BLOCK_TILES));
+            tiles.div_ceil((BLOCK_BYTES / (tile_rows * vectors * size_of::<S::Operand>())).max(MIN_BLOCK_TILES));
 
         store.threads.run(blocks * matrix.strips, |task| {
             let (block, strip) = (task / matrix.strips, task % matrix.strips);
@@ -94,7 +100,7 @@ impl<S: Simd> Inputs<S> {
                             // SAFETY: a row is in one block, and each strip has its own columns.
                             let out =
                                 unsafe { out.part(row, nth(strip, if matrix.gated { LANES } else { STRIP_ROWS })) };
-                            finish(simd, matrix, strip, sums, vectors_mut(out));
+                            epilogue(simd, matrix, strip, sums, vectors_mut(out));
                         }
                     },
                 );
@@ -104,14 +110,14 @@ impl<S: Simd> Inputs<S> {
 }
 
 /// One row's place in a tile.
-pub struct Slot<'a, S: Simd> {
+pub struct PackedRow<'a, S: Simd> {
     simd: S,
     tile: &'a mut [S::Operand],
     row: usize,
     rows: usize,
 }
 
-impl<S: Simd> Slot<'_, S> {
+impl<S: Simd> PackedRow<'_, S> {
     /// Takes each of the row's vectors from `vector`, which must be `#[inline(always)]`.
     #[inline(always)]
     pub fn set(self, vector: impl Fn(usize) -> S::Vector) {
@@ -121,13 +127,13 @@ impl<S: Simd> Slot<'_, S> {
     }
 }
 
-impl Ahead {
+impl Prefetcher {
     /// A strip that is read in one pass is bound by memory, and runs a little ahead of itself.
     /// Otherwise each pass fetches its share of the next strip, so that memory is never idle.
     fn new<T>(strip: &[T], pass: usize, passes: usize) -> Self {
         let bytes = size_of_val(strip);
-        let offset = if passes == 1 { LEAD_BYTES } else { bytes + bytes * pass / passes };
-        Self { from: strip.as_ptr().cast::<u8>().wrapping_add(offset), pace: size_of::<T>().div_ceil(PAIRS * passes) }
+        let offset = if passes == 1 { PREFETCH_BYTES } else { bytes + bytes * pass / passes };
+        Self { from: strip.as_ptr().cast::<u8>().wrapping_add(offset), stride: size_of::<T>().div_ceil(PAIRS * passes) }
     }
 }
 
@@ -145,7 +151,7 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
         || {
             let (inputs, passes) = (inputs.as_chunks::<ROWS>().0, 2 / PANELS);
             for pass in 0..passes {
-                let Ahead { mut from, pace } = Ahead::new(strip, turn * passes + pass, tiles * passes);
+                let Prefetcher { mut from, stride } = Prefetcher::new(strip, turn * passes + pass, tiles * passes);
                 let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
                 for (slab, inputs) in strip.iter().zip(inputs) {
                     slab.read(
@@ -155,9 +161,9 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
                         #[inline(always)]
                         |pair, weights| {
                             for panel in 0..PANELS {
-                                prefetch(from.wrapping_add(panel * pace / 2));
+                                prefetch(from.wrapping_add(panel * stride / 2));
                             }
-                            from = from.wrapping_add(pace);
+                            from = from.wrapping_add(stride);
                             S::Operand::accumulate(simd, &mut sums, weights, inputs, pair);
                         },
                     );
@@ -174,7 +180,7 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
 
 /// Adds the bias to one row of a strip's sums, and joins a gate with its up.
 #[inline(always)]
-fn finish<S: Simd>(simd: S, matrix: &Matrix, strip: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
+fn epilogue<S: Simd>(simd: S, matrix: &Matrix, strip: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
     let (mut first, mut second) = (simd.load(&sums[0]), simd.load(&sums[1]));
     if let Some(bias) = matrix.bias.get(nth(strip, 2)) {
         (first, second) = (first + simd.load(&bias[0]), second + simd.load(&bias[1]));

@@ -12,13 +12,13 @@ use bytemuck::{Zeroable, cast};
 use half::bf16;
 
 use crate::backend::BackendError;
-use crate::device::cpu::runtime::{Buffer, Parts, Threads, nth};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth};
 use crate::device::cpu::simd::{LANES, PAIRS, Simd, Slab, Stored, Vector};
 use crate::model::{Config, MatrixSource, Store};
 
 pub const STRIP_ROWS: usize = 2 * LANES;
 
-/// A place in a [`Packed`]. Rows and columns beyond the source's are zero.
+/// A place in a [`PackedWeights`]. Rows and columns beyond the source's are zero.
 pub struct Matrix {
     bytes: Range<usize>,
     /// Vectors in a row.
@@ -30,7 +30,7 @@ pub struct Matrix {
 }
 
 /// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
-pub struct Packed {
+pub struct PackedWeights {
     /// Slabs of the family that it was made for. It is no type parameter, so that code which only
     /// passes the store along is compiled once.
     bytes: Buffer<u8>,
@@ -39,7 +39,7 @@ pub struct Packed {
     used: usize,
     /// The few slabs that do not fit the family's form.
     spilled: Vec<Slab>,
-    pub threads: Threads,
+    pub threads: ThreadPool,
 }
 
 /// A run of slabs, and what it takes to [read](Stored::read) them.
@@ -55,8 +55,8 @@ impl<S: Simd> Slabs<'_, S> {
     }
 }
 
-impl Packed {
-    pub fn new<S: Simd>(config: &Config, threads: Threads) -> Result<Self, BackendError> {
+impl PackedWeights {
+    pub fn new<S: Simd>(config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
         // A matrix gains under a strip of rows and a vector of columns; what is not used is never touched.
         let widest = config.hidden + config.intermediate + config.attention.mixed_width() + config.delta.mixed_width();
         let padding = (4 * config.layers.len() + 2) * (STRIP_ROWS + 1) * (widest + LANES) * size_of::<bf16>();
@@ -86,7 +86,7 @@ impl Packed {
         self.used = bytes.end;
 
         let (failure, spilled) = (OnceLock::new(), Mutex::new(std::mem::take(&mut self.spilled)));
-        let parts = Parts::new(&mut self.bytes[bytes.clone()], vectors * self.slab_bytes);
+        let parts = DisjointRows::new(&mut self.bytes[bytes.clone()], vectors * self.slab_bytes);
         self.threads.run(strips, |strip| {
             let mut slabs = vec![Slab::zeroed(); vectors];
             let lines = slabs.as_flattened_mut();
@@ -126,7 +126,7 @@ fn store_strip<S: Simd>(slabs: &[Slab], out: &mut [u8], spilled: &Mutex<Vec<Slab
     }
 }
 
-impl Store for Packed {
+impl Store for PackedWeights {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
 

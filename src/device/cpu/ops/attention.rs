@@ -1,22 +1,22 @@
 //! Causal attention over paged keys and values.
 //!
-//! A context is always cut into the same fixed *spans*. Each gives a [`Partial`] softmax, and those
-//! are merged in order. So a decode row can give each span to another thread and still get the very
+//! A context is always cut into the same fixed *partitions*. Each gives a [`Partial`] softmax, and those
+//! are merged in order. So a decode row can give each partition to another thread and still get the very
 //! bits that a prompt's tile gets by walking them alone.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::kv::{Entry, HeadCache, KvPool};
+use super::kv::{HeadCache, KvElement, KvPool};
 use crate::backend::{PAGE_TOKENS, Step};
-use crate::device::cpu::matmul::Packed;
-use crate::device::cpu::runtime::{Parts, nth, run};
-use crate::device::cpu::simd::math::{exp, gated, vectors, vectors_mut};
+use crate::device::cpu::matmul::PackedWeights;
+use crate::device::cpu::runtime::{DisjointRows, nth, range_at};
+use crate::device::cpu::simd::math::{exp, sigmoid_gate, vectors, vectors_mut};
 use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Simd, Vector, add_scaled, prefetch, with_tile};
 use crate::model::{AttentionShape, Config};
 
-const SPAN_PAGES: usize = 16;
-const SPAN: usize = SPAN_PAGES * PAGE_TOKENS;
+const PARTITION_PAGES: usize = 16;
+const PARTITION: usize = PARTITION_PAGES * PAGE_TOKENS;
 
 /// Vectors in the largest head.
 const HEAD_VECTORS: usize = Config::MAX_HEAD_DIM / LANES;
@@ -27,13 +27,13 @@ struct Tile {
     kv_head: usize,
     /// Counted token by token through the query heads that share `kv_head`.
     queries: Range<usize>,
-    /// Its tasks, in the order of their spans.
+    /// Its tasks, in the order of their partitions.
     tasks: Range<usize>,
 }
 
 struct Task {
     tile: usize,
-    spans: Range<usize>,
+    partitions: Range<usize>,
 }
 
 /// A softmax over part of a context, as a row of vectors: the first holds the largest score and the
@@ -58,9 +58,9 @@ pub struct AttentionPlan {
 struct Scratch {
     /// `[vector][query]`.
     queries: [[[f32; LANES]; MAX_TILE_ROWS]; HEAD_VECTORS],
-    weights: [[[f32; LANES]; SPAN_PAGES]; MAX_TILE_ROWS],
-    /// Each query's [`Partial`] over one span.
-    fresh: [[[f32; LANES]; 1 + HEAD_VECTORS]; MAX_TILE_ROWS],
+    weights: [[[f32; LANES]; PARTITION_PAGES]; MAX_TILE_ROWS],
+    /// Each query's [`Partial`] over one partition.
+    latest: [[[f32; LANES]; 1 + HEAD_VECTORS]; MAX_TILE_ROWS],
 }
 
 thread_local! {
@@ -96,10 +96,10 @@ impl AttentionPlan {
                 (0..shape.kv_heads).flat_map(|head| (0..queries).step_by(S::TILE_ROWS).map(move |at| (head, at)))
             {
                 let queries = first..queries.min(first + S::TILE_ROWS);
-                let spans = (row.position + (queries.end - 1) / group) / SPAN + 1;
+                let partitions = (row.position + (queries.end - 1) / group) / PARTITION + 1;
                 let (tile, first_task, each) =
-                    (self.tiles.len(), self.tasks.len(), if row.tokens.len() == 1 { 1 } else { spans });
-                self.tasks.extend((0..spans / each).map(|task| Task { tile, spans: nth(task, each) }));
+                    (self.tiles.len(), self.tasks.len(), if row.tokens.len() == 1 { 1 } else { partitions });
+                self.tasks.extend((0..partitions / each).map(|task| Task { tile, partitions: nth(task, each) }));
                 self.tiles.push(Tile { row: index, kv_head, queries, tasks: first_task..self.tasks.len() });
             }
         }
@@ -110,20 +110,20 @@ impl AttentionPlan {
     }
 
     /// Attends with the queries in `projected`, whose rows are `width` apart, into `mixed`.
-    pub fn attend<S: Simd, E: Entry>(
+    pub fn attend<S: Simd, E: KvElement>(
         &mut self,
-        (simd, store, step): (S, &Packed, &Step),
+        (simd, store, step): (S, &PackedWeights, &Step),
         (pool, layer): (&KvPool<E>, usize),
         (projected, width): (&[f32], usize),
-        mixed: Parts<f32>,
+        mixed: DisjointRows<f32>,
     ) {
         let (shape, cache, tiles, tasks) = (&pool.shape, pool.reader(layer), &self.tiles, &self.tasks);
         let (dim, len) = (shape.head_dim, partial_len(shape));
         let head = |query: Query| &projected[query.token * width + query.head * shape.query_stride()..];
-        let partials = Parts::new(&mut self.partials, self.tile_rows * len);
+        let partials = DisjointRows::new(&mut self.partials, self.tile_rows * len);
 
         // Called once for each tile, when its tasks are done.
-        let conclude = |tile: &Tile| {
+        let reduce = |tile: &Tile| {
             simd.enable(
                 #[inline(always)]
                 || {
@@ -137,26 +137,26 @@ impl AttentionPlan {
                         let query = tile.query(index, step, shape);
                         // SAFETY: each query is in one tile.
                         let out = unsafe { mixed.part(query.token, nth(query.head, dim)) };
-                        finish(simd, whole, shape.gated.then(|| &head(query)[run(dim, dim)]), out);
+                        normalise_output(simd, whole, shape.gated.then(|| &head(query)[range_at(dim, dim)]), out);
                     }
                 },
             );
         };
 
         store.threads.run(tasks.len(), |task| {
-            let (tile, spans) = (&tiles[tasks[task].tile], tasks[task].spans.clone());
+            let (tile, partitions) = (&tiles[tasks[task].tile], tasks[task].partitions.clone());
             // SAFETY: each task has its own partials.
             let partials = unsafe { partials.row(task) };
             let cache = cache(tile.kv_head, step.pages(&step.rows()[tile.row]));
             let queries = (0..tile.queries.len()).map(|index| tile.query(index, step, shape));
             let queries = queries.map(|query| (vectors(&head(query)[..dim]), query.position));
-            SCRATCH.with_borrow_mut(|scratch| attend_tile(simd, &cache, queries, spans, partials, scratch));
+            SCRATCH.with_borrow_mut(|scratch| attend_tile(simd, &cache, queries, partitions, partials, scratch));
             if tile.tasks.len() == 1 {
-                conclude(tile);
+                reduce(tile);
             }
         });
         let split = &self.split;
-        store.threads.run(split.len(), |index| conclude(&tiles[split[index]]));
+        store.threads.run(split.len(), |index| reduce(&tiles[split[index]]));
     }
 }
 
@@ -164,14 +164,14 @@ fn partial_len(shape: &AttentionShape) -> usize {
     1 + shape.head_dim / LANES
 }
 
-/// Writes each query's [`Partial`] over `spans`. Queries come with their positions, in rising order.
-fn attend_tile<'a, S: Simd, E: Entry>(
+/// Writes each query's [`Partial`] over `partitions`. Queries come with their positions, in rising order.
+fn attend_tile<'a, S: Simd, E: KvElement>(
     simd: S,
     cache: &HeadCache<E>,
     queries: impl ExactSizeIterator<Item = (&'a [[f32; LANES]], usize)>,
-    spans: Range<usize>,
+    partitions: Range<usize>,
     partials: &mut [[f32; LANES]],
-    Scratch { queries: packed, weights, fresh }: &mut Scratch,
+    Scratch { queries: packed, weights, latest }: &mut Scratch,
 ) {
     let (rows, head_vectors) = (queries.len(), cache.head_vectors());
     let (packed, mut positions) = (packed.as_flattened_mut(), [0; MAX_TILE_ROWS]);
@@ -180,40 +180,41 @@ fn attend_tile<'a, S: Simd, E: Entry>(
         positions[row] = position;
     }
     let packed = &packed[..rows * head_vectors];
-    for span in spans.clone() {
-        let visible = |row: usize| (positions[row] + 1).saturating_sub(span * SPAN).min(SPAN);
-        let pages = run(span * SPAN_PAGES, visible(rows - 1).div_ceil(PAGE_TOKENS));
-        with_tile!(S, rows, |ROWS, WIDE| score::<S, E, ROWS, WIDE>(simd, cache, packed, pages.clone(), weights));
+    for partition in partitions.clone() {
+        let visible = |row: usize| (positions[row] + 1).saturating_sub(partition * PARTITION).min(PARTITION);
+        let pages = range_at(partition * PARTITION_PAGES, visible(rows - 1).div_ceil(PAGE_TOKENS));
+        with_tile!(S, rows, |ROWS, WIDE| score_keys::<S, E, ROWS, WIDE>(simd, cache, packed, pages.clone(), weights));
         simd.enable(
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    [fresh[row][0][0], fresh[row][0][1]] = soften(simd, &mut weights[row][..pages.len()], visible(row));
+                    [latest[row][0][0], latest[row][0][1]] =
+                        softmax(simd, &mut weights[row][..pages.len()], visible(row));
                 }
             },
         );
-        with_tile!(S, rows, |ROWS, WIDE| mix::<S, E, ROWS, WIDE>(
+        with_tile!(S, rows, |ROWS, WIDE| weigh_values::<S, E, ROWS, WIDE>(
             simd,
             cache,
             weights,
             pages.start,
             visible(rows - 1),
-            fresh
+            latest
         ));
         for row in (0..rows).filter(|&row| visible(row) > 0) {
-            let (whole, fresh) = (&mut partials[nth(row, 1 + head_vectors)], &fresh[row][..1 + head_vectors]);
-            if span == spans.start { whole.copy_from_slice(fresh) } else { merge(simd, whole, fresh) }
+            let (whole, latest) = (&mut partials[nth(row, 1 + head_vectors)], &latest[row][..1 + head_vectors]);
+            if partition == partitions.start { whole.copy_from_slice(latest) } else { merge(simd, whole, latest) }
         }
     }
 }
 
 /// Each query's dot product with each key of `pages`. It fetches the next keys and these values meanwhile.
-fn score<S: Simd, E: Entry, const ROWS: usize, const WIDE: usize>(
+fn score_keys<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
     simd: S,
     cache: &HeadCache<E>,
     queries: &[[f32; LANES]],
     pages: Range<usize>,
-    scores: &mut [[[f32; LANES]; SPAN_PAGES]; MAX_TILE_ROWS],
+    scores: &mut [[[f32; LANES]; PARTITION_PAGES]; MAX_TILE_ROWS],
 ) {
     simd.enable(
         #[inline(always)]
@@ -250,7 +251,7 @@ fn score<S: Simd, E: Entry, const ROWS: usize, const WIDE: usize>(
 /// Turns the first `visible` scores into weights and the rest, which may be anything, into zero.
 /// Returns the largest score and the sum of the weights.
 #[inline(always)]
-fn soften<S: Simd>(simd: S, scores: &mut [[f32; LANES]], visible: usize) -> [f32; 2] {
+fn softmax<S: Simd>(simd: S, scores: &mut [[f32; LANES]], visible: usize) -> [f32; 2] {
     scores.as_flattened_mut()[visible..].fill(f32::NEG_INFINITY);
     let mut largest = simd.splat(f32::NEG_INFINITY);
     for scores in &*scores {
@@ -264,12 +265,12 @@ fn soften<S: Simd>(simd: S, scores: &mut [[f32; LANES]], visible: usize) -> [f32
     [largest, sum.sum()]
 }
 
-/// The weighted sums of `tokens` values from `first_page` on. Places beyond them are never read:
+/// The weighted sums of `tokens` values from `first_page` on. Offsets beyond them are never read:
 /// they hold another sequence's leftovers, and zero times a NaN there would not be zero.
-fn mix<S: Simd, E: Entry, const ROWS: usize, const WIDE: usize>(
+fn weigh_values<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
     simd: S,
     cache: &HeadCache<E>,
-    weights: &[[[f32; LANES]; SPAN_PAGES]; MAX_TILE_ROWS],
+    weights: &[[[f32; LANES]; PARTITION_PAGES]; MAX_TILE_ROWS],
     first_page: usize,
     tokens: usize,
     partials: &mut [[[f32; LANES]; 1 + HEAD_VECTORS]; MAX_TILE_ROWS],
@@ -281,15 +282,15 @@ fn mix<S: Simd, E: Entry, const ROWS: usize, const WIDE: usize>(
             for first in (0..head_vectors).step_by(WIDE) {
                 let columns: [_; WIDE] = std::array::from_fn(|next| (first + next).min(head_vectors - 1));
                 let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
-                for page in 0..tokens.div_ceil(PAGE_TOKENS).min(SPAN_PAGES) {
-                    let places = (tokens - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                    for (place, value) in (0..places).zip(cache.values(first_page + page).chunks_exact(head_vectors)) {
+                for page in 0..tokens.div_ceil(PAGE_TOKENS).min(PARTITION_PAGES) {
+                    let filled = (tokens - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                    for (offset, value) in (0..filled).zip(cache.values(first_page + page).chunks_exact(head_vectors)) {
                         let mut loaded = [simd.splat(0.0); WIDE];
                         for next in 0..WIDE {
                             loaded[next] = E::load(simd, &value[columns[next]]);
                         }
                         for row in 0..ROWS {
-                            add_scaled(&mut sums[row], &loaded, simd.splat(weights[row][page][place]));
+                            add_scaled(&mut sums[row], &loaded, simd.splat(weights[row][page][offset]));
                         }
                     }
                 }
@@ -319,12 +320,12 @@ fn merge<S: Simd>(simd: S, whole: &mut Partial, next: &Partial) {
 }
 
 #[inline(always)]
-fn finish<S: Simd>(simd: S, whole: &Partial, gate: Option<&[f32]>, out: &mut [f32]) {
+fn normalise_output<S: Simd>(simd: S, whole: &Partial, gate: Option<&[f32]>, out: &mut [f32]) {
     let share = simd.splat(whole[0][1].recip());
     for (index, (out, sum)) in vectors_mut(out).iter_mut().zip(&whole[1..]).enumerate() {
         let mean = simd.load(sum) * share;
         *out = match gate {
-            Some(gate) => gated(simd, mean, simd.load(&vectors(gate)[index])).to_array(),
+            Some(gate) => sigmoid_gate(simd, mean, simd.load(&vectors(gate)[index])).to_array(),
             None => mean.to_array(),
         };
     }

@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use crate::backend::{BackendError, StateSegment, Step};
-use crate::device::cpu::matmul::Packed;
-use crate::device::cpu::runtime::{Buffer, Parts, nth, run};
+use crate::device::cpu::matmul::PackedWeights;
+use crate::device::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
 use crate::device::cpu::simd::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
 use crate::device::cpu::simd::{LANES, Simd, Vector, prefetch};
 use crate::model::{Config, DeltaNet, DeltaShape};
@@ -17,7 +17,7 @@ use crate::model::{Config, DeltaNet, DeltaShape};
 const CHANNELS: usize = 1024;
 
 /// Fixed by the architecture, unlike the norms' epsilon.
-const LENGTH_EPS: f32 = 1e-6;
+const L2_NORM_EPS: f32 = 1e-6;
 
 pub struct DeltaState {
     shape: DeltaShape,
@@ -30,9 +30,9 @@ pub struct DeltaState {
 /// What the operations of one layer have in common.
 pub struct DeltaPass<'a, S> {
     pub simd: S,
-    pub store: &'a Packed,
+    pub store: &'a PackedWeights,
     pub step: &'a Step,
-    pub layer: &'a DeltaNet<Packed>,
+    pub layer: &'a DeltaNet<PackedWeights>,
     pub projected: &'a mut [f32],
     /// From one token's projection to the next.
     pub width: usize,
@@ -52,12 +52,13 @@ impl DeltaState {
     pub fn convolve<S: Simd>(&mut self, pass: DeltaPass<S>) {
         let DeltaPass { simd, store, step, layer, projected, width } = pass;
         let (taps, channels, history_at) = (self.shape.taps, self.shape.channels(), self.layer_at(layer));
-        let (slots, out) = (Parts::new(&mut self.slots, self.slot_len), Parts::new(&mut self.convolved, channels));
+        let (slots, out) =
+            (DisjointRows::new(&mut self.slots, self.slot_len), DisjointRows::new(&mut self.convolved, channels));
         let (blocks, projected) = (channels.div_ceil(CHANNELS), &*projected);
         store.threads.run(step.rows().len() * blocks, |task| {
             let first = task % blocks * CHANNELS;
             let block = first..channels.min(first + CHANNELS);
-            let kept = |age: usize| run(history_at + age * channels + first, block.len());
+            let kept = |age: usize| range_at(history_at + age * channels + first, block.len());
             for segment in step.rows()[task / blocks].state_segments() {
                 // The inputs in order of time: the history, then the segment's tokens.
                 let input = |time: usize| match time.checked_sub(taps - 1) {
@@ -85,11 +86,12 @@ impl DeltaState {
         });
     }
 
-    /// Scales queries and keys, and replaces `b` with the write strength and `a` with the decay.
+    /// Scales queries and keys, and replaces `b` with the write strength β and `a` with the decay.
     pub fn gate<S: Simd>(&mut self, pass: DeltaPass<S>) {
         let DeltaPass { simd, store, step, layer, projected, width } = pass;
         let shape = self.shape;
-        let (convolved, projected) = (Parts::new(&mut self.convolved, shape.channels()), Parts::new(projected, width));
+        let (convolved, projected) =
+            (DisjointRows::new(&mut self.convolved, shape.channels()), DisjointRows::new(projected, width));
         store.threads.run(step.tokens().len(), |token| {
             // SAFETY: each task has its own token.
             let (convolved, projected) = unsafe { (convolved.row(token), projected.row(token)) };
@@ -98,7 +100,7 @@ impl DeltaState {
                 || {
                     for (index, head) in convolved[..shape.values_at()].chunks_exact_mut(shape.key_dim).enumerate() {
                         let length = if index < shape.key_heads { (shape.key_dim as f32).sqrt().recip() } else { 1.0 };
-                        scale(head, length / (sum_of_squares(simd, head) + LENGTH_EPS).sqrt());
+                        scale(head, length / (sum_of_squares(simd, head) + L2_NORM_EPS).sqrt());
                     }
                 },
             );
@@ -111,10 +113,11 @@ impl DeltaState {
         });
     }
 
-    pub fn recur<S: Simd>(&mut self, pass: DeltaPass<S>, mixed: Parts<f32>) {
+    pub fn recur<S: Simd>(&mut self, pass: DeltaPass<S>, mixed: DisjointRows<f32>) {
         let DeltaPass { simd, store, step, layer, projected, width } = pass;
         let (shape, state_at) = (self.shape, self.layer_at(layer) + self.shape.history_len());
-        let (slots, convolved, projected) = (Parts::new(&mut self.slots, self.slot_len), &*self.convolved, &*projected);
+        let (slots, convolved, projected) =
+            (DisjointRows::new(&mut self.slots, self.slot_len), &*self.convolved, &*projected);
         store.threads.run(step.rows().len() * shape.value_heads, |task| {
             let (row, head) = (&step.rows()[task / shape.value_heads], task % shape.value_heads);
             let key_head = nth(head / (shape.value_heads / shape.key_heads), shape.key_dim);
@@ -123,7 +126,7 @@ impl DeltaState {
                 || {
                     for column in nth(head, shape.value_dim).step_by(LANES) {
                         for segment in row.state_segments() {
-                            let place = run(state_at + column * shape.key_dim, LANES * shape.key_dim);
+                            let place = range_at(state_at + column * shape.key_dim, LANES * shape.key_dim);
                             // SAFETY: this task alone has this head of the row's slots.
                             let state = vectors_mut(unsafe { start_segment(&slots, &segment, place) });
                             for token in segment.tokens {
@@ -133,11 +136,11 @@ impl DeltaState {
                                     query: &convolved[key_head.clone()],
                                     key: &convolved[shape.keys_at()..][key_head.clone()],
                                     value: &vectors(&convolved[shape.values_at() + column..])[0],
-                                    strength: gates[shape.b_at() + head],
+                                    beta: gates[shape.b_at() + head],
                                     decay: gates[shape.a_at() + head],
                                 };
                                 // SAFETY: this task alone has this head of the row's tokens.
-                                let out = unsafe { mixed.part(token, run(column, LANES)) };
+                                let out = unsafe { mixed.part(token, range_at(column, LANES)) };
                                 out.copy_from_slice(&update.apply(simd, state).to_array());
                             }
                         }
@@ -147,7 +150,7 @@ impl DeltaState {
         });
     }
 
-    pub fn normalise<S: Simd>(&self, pass: DeltaPass<S>, eps: f32, mixed: Parts<f32>) {
+    pub fn gated_norm<S: Simd>(&self, pass: DeltaPass<S>, eps: f32, mixed: DisjointRows<f32>) {
         let DeltaPass { simd, store, step, layer, projected, width } = pass;
         let (shape, projected) = (self.shape, &*projected);
         store.threads.run(step.tokens().len(), |token| {
@@ -169,7 +172,7 @@ impl DeltaState {
         });
     }
 
-    fn layer_at(&self, layer: &DeltaNet<Packed>) -> usize {
+    fn layer_at(&self, layer: &DeltaNet<PackedWeights>) -> usize {
         layer.index * (self.shape.history_len() + self.shape.state_len())
     }
 }
@@ -180,7 +183,11 @@ impl DeltaState {
 /// The caller alone may use this part of that slot, and nobody may write it in the slot started from.
 #[inline(always)]
 #[expect(clippy::mut_from_ref, reason = "the caller promises exclusive access")]
-unsafe fn start_segment<'a>(slots: &'a Parts<f32>, segment: &StateSegment, place: Range<usize>) -> &'a mut [f32] {
+unsafe fn start_segment<'a>(
+    slots: &'a DisjointRows<f32>,
+    segment: &StateSegment,
+    place: Range<usize>,
+) -> &'a mut [f32] {
     // SAFETY: the caller's promise.
     let state = unsafe { slots.part(segment.to as usize, place.clone()) };
     match segment.from {
@@ -215,7 +222,7 @@ struct Update<'a> {
     query: &'a [f32],
     key: &'a [f32],
     value: &'a [f32; LANES],
-    strength: f32,
+    beta: f32,
     decay: f32,
 }
 
@@ -238,7 +245,7 @@ impl Update<'_> {
             }
         }
         let decay = simd.splat(self.decay);
-        let change = simd.splat(self.strength) * (simd.load(self.value) - decay * total(recalled));
+        let change = simd.splat(self.beta) * (simd.load(self.value) - decay * total(recalled));
 
         let mut output = [simd.splat(0.0); Update::CHAINS];
         for ((state, keys), queries) in state.iter_mut().zip(keys).zip(queries) {

@@ -10,8 +10,8 @@ use bytemuck::Pod;
 use half::bf16;
 
 use crate::backend::{BackendError, PAGE_TOKENS, Step};
-use crate::device::cpu::matmul::Packed;
-use crate::device::cpu::runtime::{Buffer, Parts, nth, run};
+use crate::device::cpu::matmul::PackedWeights;
+use crate::device::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
 use crate::device::cpu::simd::math::{rms_norm, scale};
 use crate::device::cpu::simd::{LANES, Lanes, Simd};
 use crate::model::{Attention, AttentionShape, Config};
@@ -23,12 +23,12 @@ const _: () = assert!(PAGE_TOKENS == LANES);
 const PAGE_SKEW: usize = 17 * 32;
 
 /// What keys and values are kept as.
-pub trait Entry: Pod + Send + Sync {
+pub trait KvElement: Pod + Send + Sync {
     fn round(value: f32) -> Self;
     fn load<S: Lanes>(simd: S, entries: &[Self; LANES]) -> S::Vector;
 }
 
-impl Entry for f32 {
+impl KvElement for f32 {
     #[inline(always)]
     fn round(value: f32) -> Self {
         value
@@ -40,7 +40,7 @@ impl Entry for f32 {
     }
 }
 
-impl Entry for bf16 {
+impl KvElement for bf16 {
     #[inline(always)]
     fn round(value: f32) -> Self {
         bf16::from_f32(value)
@@ -66,7 +66,7 @@ pub struct KvPool<E> {
 /// The tokens of a step that go into one page.
 struct PageWrite {
     page: usize,
-    first_place: usize,
+    first_offset: usize,
     tokens: Range<usize>,
 }
 
@@ -100,11 +100,11 @@ impl<'a, E> HeadCache<'a, E> {
     #[inline(always)]
     fn part(&self, page: usize, start: usize) -> &'a [[E; LANES]] {
         let page = self.pages[page.min(self.pages.len() - 1)] as usize;
-        self.entries[run(page * self.page_len + start, self.len)].as_chunks().0
+        self.entries[range_at(page * self.page_len + start, self.len)].as_chunks().0
     }
 }
 
-impl<E: Entry> KvPool<E> {
+impl<E: KvElement> KvPool<E> {
     pub fn new(config: &Config, pages: usize) -> Result<Self, BackendError> {
         let page_len = PAGE_TOKENS * config.kv_entries_per_token() + PAGE_SKEW;
         Ok(Self {
@@ -126,10 +126,10 @@ impl<E: Entry> KvPool<E> {
             for (token, position) in row.tokens.clone().zip(row.position..) {
                 let angles = self.frequencies.iter().map(|&frequency| position as f64 * f64::from(frequency));
                 self.rotations.extend(angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32));
-                let (page, first_place) = (step.pages(row)[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
+                let (page, first_offset) = (step.pages(row)[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
                 match self.writes.last_mut() {
                     Some(write) if write.page == page => write.tokens.end += 1,
-                    _ => self.writes.push(PageWrite { page, first_place, tokens: run(token, 1) }),
+                    _ => self.writes.push(PageWrite { page, first_offset, tokens: range_at(token, 1) }),
                 }
             }
         }
@@ -137,11 +137,17 @@ impl<E: Entry> KvPool<E> {
 
     /// Norms and rotates the queries and keys in `projected`, scales the queries, and caches the
     /// keys and values.
-    pub fn store<S: Simd>(&mut self, simd: S, store: &Packed, layer: &Attention<Packed>, projected: Parts<f32>) {
+    pub fn store<S: Simd>(
+        &mut self,
+        simd: S,
+        store: &PackedWeights,
+        layer: &Attention<PackedWeights>,
+        projected: DisjointRows<f32>,
+    ) {
         let Self { shape, eps, ref rotations, ref writes, .. } = *self;
         let (dim, half) = (shape.head_dim, self.frequencies.len());
         let (head_len, layer_len) = (PAGE_TOKENS * dim, 2 * shape.kv_heads * PAGE_TOKENS * dim);
-        let pool = Parts::new(&mut self.entries, self.page_len);
+        let pool = DisjointRows::new(&mut self.entries, self.page_len);
         store.threads.run(writes.len(), |task| {
             let write = &writes[task];
             // SAFETY: a step writes a page through one row only, so each task has its own.
@@ -150,23 +156,23 @@ impl<E: Entry> KvPool<E> {
             simd.enable(
                 #[inline(always)]
                 || {
-                    for (token, place) in write.tokens.clone().zip(write.first_place..) {
+                    for (token, offset) in write.tokens.clone().zip(write.first_offset..) {
                         // SAFETY: each token is in one write.
                         let projected = unsafe { projected.row(token) };
                         let rotation = &rotations[nth(token, 2 * half)];
                         for head in 0..shape.query_heads {
-                            let query = &mut projected[run(head * shape.query_stride(), dim)];
-                            place_in_sequence(simd, query, &layer.query_norm, eps, rotation);
+                            let query = &mut projected[range_at(head * shape.query_stride(), dim)];
+                            norm_and_rope(simd, query, &layer.query_norm, eps, rotation);
                             scale(query, (dim as f32).sqrt().recip());
                         }
                         for head in 0..shape.kv_heads {
                             let key = &mut projected[shape.keys_at()..][nth(head, dim)];
-                            place_in_sequence(simd, key, &layer.key_norm, eps, rotation);
+                            norm_and_rope(simd, key, &layer.key_norm, eps, rotation);
                             for (tokens, &entry) in keys[nth(head, head_len)].chunks_exact_mut(PAGE_TOKENS).zip(&*key) {
-                                tokens[place] = E::round(entry);
+                                tokens[offset] = E::round(entry);
                             }
                             let value = &projected[shape.values_at()..][nth(head, dim)];
-                            for (cached, &entry) in values[head * head_len..][nth(place, dim)].iter_mut().zip(value) {
+                            for (cached, &entry) in values[head * head_len..][nth(offset, dim)].iter_mut().zip(value) {
                                 *cached = E::round(entry);
                             }
                         }
@@ -187,8 +193,9 @@ impl<E: Entry> KvPool<E> {
     }
 }
 
+/// The QK norm, if the model has one, and then RoPE.
 #[inline(always)]
-fn place_in_sequence<S: Simd>(simd: S, head: &mut [f32], norm: &Option<Vec<f32>>, eps: f32, rotation: &[f32]) {
+fn norm_and_rope<S: Simd>(simd: S, head: &mut [f32], norm: &Option<Vec<f32>>, eps: f32, rotation: &[f32]) {
     if let Some(weights) = norm {
         rms_norm(simd, head, weights, eps);
     }

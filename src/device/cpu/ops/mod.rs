@@ -7,5 +7,5 @@ mod sampler;
 
 pub(super) use attention::AttentionPlan;
 pub(super) use delta::{DeltaPass, DeltaState};
-pub(super) use kv::{Entry, KvPool};
+pub(super) use kv::{KvElement, KvPool};
 pub use sampler::Sampler;

@@ -13,7 +13,7 @@ const BUCKETS: usize = (1f32.to_bits() >> BUCKET_SHIFT) as usize + 1;
 pub struct Sampler {
     /// The logits after bias and penalties, then the weights made from them.
     scores: Vec<f32>,
-    borderline: Vec<f32>,
+    candidates: Vec<f32>,
 }
 
 impl Sampler {
@@ -42,33 +42,33 @@ impl Sampler {
     fn choose(&mut self, logits: &[f32], sample: &Sample) -> usize {
         let options = &*sample.options;
         logits.clone_into(&mut self.scores);
-        adjust(&mut self.scores, sample);
+        apply_bias_and_penalties(&mut self.scores, sample);
         let largest = finite_maximum(&self.scores).expect("adjusted logits stay finite");
         if options.is_greedy() {
             return first_equal(&self.scores, largest);
         }
 
         if (1..self.scores.len()).contains(&options.top_k) {
-            self.keep_likeliest(options.top_k);
+            self.keep_top_k(options.top_k);
         }
         exponentiate(&mut self.scores, largest, options.temperature.recip());
         let mut floor = options.min_p.max(f32::MIN_POSITIVE);
         if options.top_p < 1.0 {
-            floor = self.cut_off(floor, f64::from(options.top_p) * total(&self.scores, floor));
+            floor = self.top_p_threshold(floor, f64::from(options.top_p) * total(&self.scores, floor));
         }
-        pick(&self.scores, floor, sample.draw)
+        inverse_cdf(&self.scores, floor, sample.draw)
     }
 
     /// Goes by the scores, since at a high temperature their weights round to the same number.
-    fn keep_likeliest(&mut self, count: usize) {
-        self.borderline.clone_from(&self.scores);
-        let least = *self.borderline.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
+    fn keep_top_k(&mut self, count: usize) {
+        self.candidates.clone_from(&self.scores);
+        let least = *self.candidates.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
         self.scores.iter_mut().for_each(|score| *score = if *score < least { f32::NEG_INFINITY } else { *score });
     }
 
     /// The weight at which those from the largest down first add up to `goal`; or `floor`, if those
     /// from there up never do.
-    fn cut_off(&mut self, floor: f32, goal: f64) -> f32 {
+    fn top_p_threshold(&mut self, floor: f32, goal: f64) -> f32 {
         let bucket = |weight: f32| ((weight.to_bits() >> BUCKET_SHIFT) as usize).min(BUCKETS - 1);
         let kept = || self.scores.iter().copied().filter(|&weight| weight >= floor);
         let mut buckets = [0.0; BUCKETS];
@@ -81,11 +81,11 @@ impl Sampler {
             reached
         };
         let Some(border) = buckets.iter().rposition(|&more| reaches(more)) else { return floor };
-        self.borderline.clear();
-        self.borderline.extend(self.scores.iter().filter(|&&weight| bucket(weight) == border && weight >= floor));
-        self.borderline.sort_unstable_by(|a, b| b.total_cmp(a));
-        let last = self.borderline.last();
-        *self.borderline.iter().find(|&&weight| reaches(f64::from(weight))).or(last).unwrap_or(&floor)
+        self.candidates.clear();
+        self.candidates.extend(self.scores.iter().filter(|&&weight| bucket(weight) == border && weight >= floor));
+        self.candidates.sort_unstable_by(|a, b| b.total_cmp(a));
+        let last = self.candidates.last();
+        *self.candidates.iter().find(|&&weight| reaches(f64::from(weight))).or(last).unwrap_or(&floor)
     }
 
     fn logprobs(&mut self, logits: &[f32], largest: f32, chosen: usize, alternatives: usize) -> Logprobs {
@@ -105,7 +105,7 @@ impl Sampler {
 }
 
 /// Applies the bias and the penalties, keeping finite logits finite.
-fn adjust(logits: &mut [f32], sample: &Sample) {
+fn apply_bias_and_penalties(logits: &mut [f32], sample: &Sample) {
     let Sampling { logit_bias, repetition_penalty, frequency_penalty, presence_penalty, .. } = &*sample.options;
     let mut change = |token: u32, new: &dyn Fn(f32) -> f32| {
         if let Some(logit) = logits.get_mut(token as usize).filter(|logit| logit.is_finite()) {
@@ -145,11 +145,12 @@ fn first_equal(values: &[f32], wanted: f32) -> usize {
 }
 
 /// Turns scores into weights, the largest of which is 1.
-fn exponentiate(scores: &mut Vec<f32>, largest: f32, sharpness: f32) {
+fn exponentiate(scores: &mut Vec<f32>, largest: f32, inverse_temperature: f32) {
     scores.resize(scores.len().next_multiple_of(LANES), f32::NEG_INFINITY);
     for scores in scores.as_chunks_mut().0 {
         *scores =
-            exp(Portable, (Portable.load(scores) - Portable.splat(largest)) * Portable.splat(sharpness)).to_array();
+            exp(Portable, (Portable.load(scores) - Portable.splat(largest)) * Portable.splat(inverse_temperature))
+                .to_array();
     }
 }
 
@@ -164,7 +165,7 @@ fn vector_total(weights: &[f32; LANES], floor: f32) -> f64 {
 }
 
 /// The first token at which the weights from `floor` up add up to more than `draw` of their total.
-fn pick(weights: &[f32], floor: f32, draw: f32) -> usize {
+fn inverse_cdf(weights: &[f32], floor: f32, draw: f32) -> usize {
     let (goal, mut sum) = (f64::from(draw) * total(weights, floor), 0.0);
     let passed = weights.as_chunks().0.iter().map(|weights| vector_total(weights, floor)).take_while(|more| {
         let short = sum + more <= goal;

@@ -10,23 +10,23 @@ use crate::device::cpu::simd::math;
 use crate::poll::poll;
 
 /// After polling this long, a waiting rank sleeps.
-const STAY_AWAKE: Duration = Duration::from_millis(5);
+const SPIN_WINDOW: Duration = Duration::from_millis(5);
 
-/// Where a group's ranks meet.
-pub struct Meeting {
+/// What a group's ranks share for their collectives.
+pub struct Communicator {
     /// Two for each rank, used in turn. A rank can be at most one round ahead of another, so it
     /// never writes one that is still being read.
-    outboxes: Vec<[RwLock<Vec<f32>>; 2]>,
+    send_buffers: Vec<[RwLock<Vec<f32>>; 2]>,
     arrivals: AtomicUsize,
     aborted: AtomicBool,
     threads: Vec<OnceLock<Thread>>,
 }
 
-impl Meeting {
+impl Communicator {
     pub fn new(ranks: usize) -> Self {
-        let outboxes = (0..ranks).map(|_| Default::default()).collect();
+        let send_buffers = (0..ranks).map(|_| Default::default()).collect();
         Self {
-            outboxes,
+            send_buffers,
             arrivals: AtomicUsize::new(0),
             aborted: AtomicBool::new(false),
             threads: vec![OnceLock::new(); ranks],
@@ -45,47 +45,48 @@ impl Meeting {
     }
 }
 
-/// One rank's place at a [`Meeting`].
-pub struct Seat {
-    meeting: Arc<Meeting>,
+/// One rank's handle on a [`Communicator`].
+pub struct RankHandle {
+    communicator: Arc<Communicator>,
     rank: usize,
     rounds: usize,
 }
 
-impl Seat {
-    pub fn new(meeting: Arc<Meeting>, rank: usize) -> Self {
-        Self { meeting, rank, rounds: 0 }
+impl RankHandle {
+    pub fn new(communicator: Arc<Communicator>, rank: usize) -> Self {
+        Self { communicator, rank, rounds: 0 }
     }
 
     /// Sums `values` over the ranks, in rank order, so that every rank gets the same bits.
     pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<(), BackendError> {
-        self.exchange(values)?;
+        self.all_gather(values)?;
         self.read(0, |first| values.copy_from_slice(first));
-        (1..self.meeting.outboxes.len()).for_each(|rank| self.read(rank, |part| math::add(values, part)));
+        (1..self.communicator.send_buffers.len()).for_each(|rank| self.read(rank, |part| math::add(values, part)));
         Ok(())
     }
 
-    /// Offers `values` to the others, and waits until all have offered theirs.
-    pub fn exchange(&mut self, values: &[f32]) -> Result<(), BackendError> {
-        let Meeting { outboxes, arrivals, aborted, threads } = &*self.meeting;
+    /// Publishes `values`, and waits until every rank's can be [read](Self::read).
+    pub fn all_gather(&mut self, values: &[f32]) -> Result<(), BackendError> {
+        let Communicator { send_buffers, arrivals, aborted, threads } = &*self.communicator;
         threads[self.rank].get_or_init(std::thread::current);
         self.rounds += 1;
-        values.clone_into(&mut outboxes[self.rank][self.rounds % 2].write().unwrap_or_else(PoisonError::into_inner));
-        if arrivals.fetch_add(1, Ordering::AcqRel) + 1 == self.rounds * outboxes.len() {
-            self.meeting.wake_all();
+        values
+            .clone_into(&mut send_buffers[self.rank][self.rounds % 2].write().unwrap_or_else(PoisonError::into_inner));
+        if arrivals.fetch_add(1, Ordering::AcqRel) + 1 == self.rounds * send_buffers.len() {
+            self.communicator.wake_all();
         }
 
         let is_aborted = || aborted.load(Ordering::Relaxed);
-        let is_over = || arrivals.load(Ordering::Acquire) >= self.rounds * outboxes.len() || is_aborted();
-        while !poll(STAY_AWAKE, is_over) {
+        let is_over = || arrivals.load(Ordering::Acquire) >= self.rounds * send_buffers.len() || is_aborted();
+        while !poll(SPIN_WINDOW, is_over) {
             std::thread::park();
         }
         if is_aborted() { Err(BackendError::Aborted) } else { Ok(()) }
     }
 
-    /// Looks at what `rank` offered in the last exchange.
+    /// Looks at `rank`'s part of the last all-gather.
     pub fn read(&self, rank: usize, look: impl FnOnce(&[f32])) {
-        look(&self.meeting.outboxes[rank][self.rounds % 2].read().unwrap_or_else(PoisonError::into_inner));
+        look(&self.communicator.send_buffers[rank][self.rounds % 2].read().unwrap_or_else(PoisonError::into_inner));
     }
 }
 
@@ -95,21 +96,21 @@ mod tests {
 
     #[test]
     fn every_rank_gets_the_sum_in_rank_order_until_the_group_is_aborted() {
-        let meeting = Arc::new(Meeting::new(3));
+        let communicator = Arc::new(Communicator::new(3));
         let finished = std::sync::Barrier::new(3);
         std::thread::scope(|scope| {
             for (rank, part) in [1e8, -1e8, 1.0].into_iter().enumerate() {
-                let (mut seat, finished) = (Seat::new(Arc::clone(&meeting), rank), &finished);
+                let (mut handle, finished) = (RankHandle::new(Arc::clone(&communicator), rank), &finished);
                 scope.spawn(move || {
                     for round in (0..100).map(|round| round as f32) {
                         let mut values = [part, round];
-                        seat.all_reduce(&mut values).unwrap();
+                        handle.all_reduce(&mut values).unwrap();
                         assert_eq!(values, [1.0, 3.0 * round]);
                     }
                     finished.wait();
                     match rank {
-                        0 => seat.meeting.abort(),
-                        _ => assert!(matches!(seat.all_reduce(&mut [0.0]), Err(BackendError::Aborted))),
+                        0 => handle.communicator.abort(),
+                        _ => assert!(matches!(handle.all_reduce(&mut [0.0]), Err(BackendError::Aborted))),
                     }
                 });
             }

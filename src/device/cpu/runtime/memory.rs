@@ -48,7 +48,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
 
 /// A borrowed table whose rows, or parts of rows, parallel tasks take for themselves. Every access
 /// is checked against the bounds; that the parts are apart is the caller's promise.
-pub struct Parts<'a, T> {
+pub struct DisjointRows<'a, T> {
     start: *mut T,
     rows: usize,
     width: usize,
@@ -56,9 +56,9 @@ pub struct Parts<'a, T> {
 }
 
 // SAFETY: it hands out only the references that its callers promise not to alias.
-unsafe impl<T: Send + Sync> Sync for Parts<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for DisjointRows<'_, T> {}
 
-impl<'a, T> Parts<'a, T> {
+impl<'a, T> DisjointRows<'a, T> {
     pub fn new(table: &'a mut [T], width: usize) -> Self {
         Self { start: table.as_mut_ptr(), rows: table.len() / width, width, borrow: PhantomData }
     }
@@ -104,6 +104,6 @@ pub fn nth(index: usize, len: usize) -> Range<usize> {
 
 /// `len` entries from `start`.
 #[inline(always)]
-pub fn run(start: usize, len: usize) -> Range<usize> {
+pub fn range_at(start: usize, len: usize) -> Range<usize> {
     start..start + len
 }

@@ -4,6 +4,6 @@ mod collective;
 mod memory;
 mod threads;
 
-pub use collective::{Meeting, Seat};
-pub use memory::{Buffer, Parts, nth, run};
-pub use threads::Threads;
+pub use collective::{Communicator, RankHandle};
+pub use memory::{Buffer, DisjointRows, nth, range_at};
+pub use threads::ThreadPool;

@@ -1,7 +1,7 @@
 //! One rank's threads, handed work hundreds of times a step.
 //!
-//! Each thread starts on its own contiguous share of the tasks, so that it streams memory in order,
-//! and then helps the others. The caller never waits for a thread that has not joined in, so one
+//! Each thread starts on its own contiguous run of the tasks, so that it streams memory in order,
+//! and then steals from the others. The caller never waits for a thread that has not joined in, so one
 //! that is asleep or has lost its core costs only its help.
 
 use std::any::Any;
@@ -16,9 +16,9 @@ use std::time::Duration;
 use crate::poll::poll;
 
 /// How long a worker stays awake for more work: longer than the gap between two steps.
-const STAY_AWAKE: Duration = Duration::from_millis(2);
+const SPIN_WINDOW: Duration = Duration::from_millis(2);
 
-/// [`Board::state`] is the job's number, then whether workers may join it, then how many have.
+/// [`JobSlot::state`] is the job's number, then whether workers may join it, then how many have.
 const OPEN: u64 = 1 << 31;
 const NEXT_JOB: u64 = 1 << 32;
 
@@ -26,36 +26,37 @@ type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Share {
+struct TaskQueue {
     next: AtomicUsize,
     end: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Board {
+struct JobSlot {
     state: AtomicU64,
     job: AtomicPtr<Job<'static>>,
     closing: AtomicBool,
-    shares: Vec<Share>,
+    queues: Vec<TaskQueue>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-pub struct Threads {
-    board: Arc<Board>,
+pub struct ThreadPool {
+    slot: Arc<JobSlot>,
     workers: Vec<JoinHandle<()>>,
     /// Neither `Send` nor `Sync`: jobs come one at a time, from the thread that the workers wake.
     one_caller: PhantomData<*const ()>,
 }
 
-impl Threads {
+impl ThreadPool {
     /// The calling thread and `count − 1` more.
     pub fn new(count: usize) -> std::io::Result<Self> {
-        let board = Arc::new(Board { shares: (0..count).map(|_| Share::default()).collect(), ..Board::default() });
-        let mut threads = Self { board, workers: Vec::new(), one_caller: PhantomData };
+        let slot =
+            Arc::new(JobSlot { queues: (0..count).map(|_| TaskQueue::default()).collect(), ..JobSlot::default() });
+        let mut threads = Self { slot, workers: Vec::new(), one_caller: PhantomData };
         for index in 1..count {
-            let (board, caller) = (Arc::clone(&threads.board), std::thread::current());
+            let (slot, caller) = (Arc::clone(&threads.slot), std::thread::current());
             let thread = std::thread::Builder::new().name("stepwatch-cpu".to_owned());
-            threads.workers.push(thread.spawn(move || board.serve(index, &caller))?);
+            threads.workers.push(thread.spawn(move || slot.worker_loop(index, &caller))?);
         }
         Ok(threads)
     }
@@ -69,32 +70,32 @@ impl Threads {
         if tasks < 2 || self.workers.is_empty() {
             return (0..tasks).for_each(job);
         }
-        let board = &*self.board;
-        for (index, share) in board.shares.iter().enumerate() {
-            share.next.store((tasks * index).div_ceil(board.shares.len()), Relaxed);
-            share.end.store((tasks * (index + 1)).div_ceil(board.shares.len()), Relaxed);
+        let slot = &*self.slot;
+        for (index, queue) in slot.queues.iter().enumerate() {
+            queue.next.store((tasks * index).div_ceil(slot.queues.len()), Relaxed);
+            queue.end.store((tasks * (index + 1)).div_ceil(slot.queues.len()), Relaxed);
         }
-        board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        board.state.fetch_add(NEXT_JOB + OPEN, Release);
+        slot.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        slot.state.fetch_add(NEXT_JOB + OPEN, Release);
         // One atomic swap for a worker that is awake.
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
 
-        board.work(0, job);
-        board.state.fetch_sub(OPEN, AcqRel);
-        let all_left = || board.state.load(Acquire).is_multiple_of(OPEN);
-        while !poll(STAY_AWAKE, all_left) {
+        slot.work(0, job);
+        slot.state.fetch_sub(OPEN, AcqRel);
+        let all_left = || slot.state.load(Acquire).is_multiple_of(OPEN);
+        while !poll(SPIN_WINDOW, all_left) {
             std::thread::park();
         }
-        let panic = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let panic = slot.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
     }
 }
 
-impl Drop for Threads {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.board.closing.store(true, Release);
+        self.slot.closing.store(true, Release);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             let _ = worker.join();
@@ -102,12 +103,12 @@ impl Drop for Threads {
     }
 }
 
-impl Board {
-    fn serve(&self, index: usize, caller: &Thread) {
+impl JobSlot {
+    fn worker_loop(&self, index: usize, caller: &Thread) {
         let mut done = 0;
         while !self.closing.load(Acquire) {
             let is_new = |state: u64| state & OPEN != 0 && state / NEXT_JOB != done;
-            if !poll(STAY_AWAKE, || is_new(self.state.load(Relaxed))) {
+            if !poll(SPIN_WINDOW, || is_new(self.state.load(Relaxed))) {
                 std::thread::park();
             } else if let Ok(state) =
                 self.state.fetch_update(Acquire, Relaxed, |state| is_new(state).then(|| state + 1))
@@ -125,11 +126,11 @@ impl Board {
 
     /// Never unwinds: the job must outlive the other threads' use of it.
     fn work(&self, index: usize, job: Job) {
-        let (others, own) = self.shares.split_at(index);
+        let (others, own) = self.queues.split_at(index);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for share in own.iter().chain(others) {
-                let end = share.end.load(Relaxed);
-                std::iter::repeat_with(|| share.next.fetch_add(1, Relaxed))
+            for queue in own.iter().chain(others) {
+                let end = queue.end.load(Relaxed);
+                std::iter::repeat_with(|| queue.next.fetch_add(1, Relaxed))
                     .take_while(|&task| task < end)
                     .for_each(job);
             }
@@ -146,7 +147,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_and_a_panic_reaches_the_caller() {
-        let threads = Threads::new(3).unwrap();
+        let threads = ThreadPool::new(3).unwrap();
         let failed = catch_unwind(AssertUnwindSafe(|| threads.run(50, |task| assert_ne!(task, 49))));
         assert!(failed.is_err());
         for tasks in 0..200 {

@@ -34,13 +34,13 @@ pub fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
 
 /// `value · σ(gate)`.
 #[inline(always)]
-pub fn gated<S: Lanes>(simd: S, value: S::Vector, gate: S::Vector) -> S::Vector {
+pub fn sigmoid_gate<S: Lanes>(simd: S, value: S::Vector, gate: S::Vector) -> S::Vector {
     value / (simd.splat(1.0) + exp(simd, simd.splat(0.0) - gate))
 }
 
 #[inline(always)]
 pub fn silu<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
-    gated(simd, x, x)
+    sigmoid_gate(simd, x, x)
 }
 
 #[inline(always)]
