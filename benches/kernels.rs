@@ -13,7 +13,8 @@ fn model() -> Model {
     let mut config: serde_json::Value = serde_json::from_str(include_str!("shapes/qwen3.5-0.8b/config.json")).unwrap();
     let text = &mut config["text_config"];
     text["layer_types"].as_array_mut().unwrap().truncate(4);
-    (text["num_hidden_layers"], text["vocab_size"]) = (4.into(), 31_040.into());
+    text["num_hidden_layers"] = 4.into();
+    text["vocab_size"] = 31_040.into();
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Model::random(folder.path()).unwrap()
@@ -23,7 +24,8 @@ fn model() -> Model {
 fn last_step(engine: &Engine, batch: usize, prompt: usize, tokens: usize) -> StepRecord {
     let request = |row| {
         let mut request = Request::new(vec![row as u32; prompt], tokens);
-        (request.sampling.temperature, request.sampling.top_p) = (1.0, 0.9);
+        request.sampling.temperature = 1.0;
+        request.sampling.top_p = 0.9;
         request
     };
     for generation in engine.submit_all((0..batch).map(request).collect()).unwrap() {
@@ -44,8 +46,11 @@ fn kernels(criterion: &mut Criterion) {
         ("sample/top_p", None, 1, 1, 2),
     ];
     for kernels in Kernels::available() {
-        let (mut options, mut config) = (CpuOptions::default(), EngineConfig::default());
-        (options.kernels, config.profile, config.prefix_cache) = (Some(kernels), true, false);
+        let mut options = CpuOptions::default();
+        let mut config = EngineConfig::default();
+        options.kernels = Some(kernels);
+        config.profile = true;
+        config.prefix_cache = false;
         let engine = Engine::start(Cpu::new(model(), options).unwrap(), config).unwrap();
         let mut group = criterion.benchmark_group(kernels.to_string());
         group.sampling_mode(SamplingMode::Flat);

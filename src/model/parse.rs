@@ -200,7 +200,8 @@ fn rope_frequencies(text: Keys, family: Family, head_dim: usize) -> Result<Vec<f
         Some("llama3") => {
             let factor = rope.positive("factor", None)?;
             let trained = rope.positive("original_max_position_embeddings", None)?;
-            let (low, high) = (rope.positive("low_freq_factor", None)?, rope.positive("high_freq_factor", None)?);
+            let low = rope.positive("low_freq_factor", None)?;
+            let high = rope.positive("high_freq_factor", None)?;
             if high <= low {
                 return Err(format!("high_freq_factor ({high}) must be above low_freq_factor ({low})"));
             }

@@ -117,7 +117,8 @@ impl<S: Store> Loader<'_, S> {
 
     fn attention(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, S::Matrix), BackendError> {
         let config = self.model.config();
-        let (shape, dim) = (config.attention, config.attention.head_dim);
+        let shape = config.attention;
+        let dim = config.attention.head_dim;
         let kv_rows =
             self.shard.first_kv_head * dim..(self.shard.first_kv_head + self.shard.config.attention.kv_heads) * dim;
         let kv = |name| (format!("{at}.{name}"), shape.kv_heads * dim, kv_rows.clone());

@@ -27,7 +27,9 @@ fn matches_its_reference(name: &str) {
         for (precision, tolerance) in [(Precision::F32, Tolerance::F32), (Precision::Bf16, Tolerance::BF16)] {
             for ranks in [1, 2, 4] {
                 let cpu = cpu(name, |options| {
-                    (options.kernels, options.precision, options.ranks) = (Some(kernels), precision, ranks)
+                    options.kernels = Some(kernels);
+                    options.precision = precision;
+                    options.ranks = ranks;
                 });
                 let engine = Engine::start(cpu, uncached()).unwrap();
                 for at_once in [1, usize::MAX] {
@@ -42,7 +44,12 @@ fn conforms_bit_for_bit(name: &str) {
     for kernels in Kernels::available() {
         conformance::check(cpu(name, |options| options.kernels = Some(kernels)), 0.0).unwrap();
     }
-    let exact = |ranks| cpu(name, |options| (options.precision, options.ranks) = (Precision::F32, ranks));
+    let exact = |ranks| {
+        cpu(name, |options| {
+            options.precision = Precision::F32;
+            options.ranks = ranks;
+        })
+    };
     conformance::check(exact(2), 0.0).unwrap();
     conformance::check_sharding(exact(1), exact(4), 1e-4).unwrap();
 }
@@ -74,7 +81,10 @@ fn external_smollm2_reproduces_its_reference_chats() {
         [(Precision::F32, Tolerance::F32), (Precision::Bf16, Tolerance { logprob: 0.3, ..Tolerance::BF16 })]
     {
         for ranks in [1, 3] {
-            let cpu = open(model.clone(), |options| (options.precision, options.ranks) = (precision, ranks));
+            let cpu = open(model.clone(), |options| {
+                options.precision = precision;
+                options.ranks = ranks;
+            });
             let engine = Engine::start(cpu, config(|_| ())).unwrap();
             reference.check(&engine, usize::MAX, tolerance, &format!("{precision}, {ranks} ranks"));
         }
@@ -83,7 +93,9 @@ fn external_smollm2_reproduces_its_reference_chats() {
 
 fn seeded(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let mut request = Request::new(prompt.into_iter().collect(), max_tokens);
-    (request.seed, request.sampling.temperature, request.sampling.return_logits) = (Some(1), 0.9, true);
+    request.seed = Some(1);
+    request.sampling.temperature = 0.9;
+    request.sampling.return_logits = true;
     request
 }
 
@@ -98,7 +110,10 @@ fn a_long_context_gives_the_same_bits_decoded_or_prefilled_on_any_threads() {
         ["llama", "qwen3_5_text"].into_iter().flat_map(|name| Kernels::available().into_iter().map(move |k| (name, k)))
     {
         let run = |threads, prompt: &[u32], len| {
-            let cpu = cpu(name, |options| (options.threads, options.kernels) = (Some(threads), Some(kernels)));
+            let cpu = cpu(name, |options| {
+                options.threads = Some(threads);
+                options.kernels = Some(kernels);
+            });
             Engine::start(cpu, uncached()).unwrap().submit(seeded(prompt.to_vec(), len)).unwrap().wait().unwrap()
         };
         let mut prompt: Vec<u32> = (0..505).map(|index| index % 500).collect();
@@ -171,7 +186,11 @@ fn awkward_shapes_shard_and_batch_like_any_other() {
     std::fs::write(folder.path().join("config.json"), shape.to_string()).unwrap();
     let cpu = |ranks, kernels, precision| {
         let model = Model::random(folder.path()).unwrap();
-        open(model, |options| (options.ranks, options.kernels, options.precision) = (ranks, Some(kernels), precision))
+        open(model, |options| {
+            options.ranks = ranks;
+            options.kernels = Some(kernels);
+            options.precision = precision;
+        })
     };
     for kernels in Kernels::available() {
         for (precision, tolerance) in [(Precision::F32, 1e-4), (Precision::Bf16, Tolerance::BF16.mean_distance as f32)]
@@ -197,7 +216,8 @@ fn with_replaced_weights(bits: impl Fn(usize) -> u16) -> Model {
 /// Weights under 2^-60 add nothing to an f32 sum, but their exponents overflow a palette.
 #[test]
 fn weights_too_varied_to_pack_are_kept_whole_and_counted() {
-    let (zeroed, tiny) = (with_replaced_weights(|_| 0), with_replaced_weights(|index| (index as u16 % 29 + 1) << 8));
+    let zeroed = with_replaced_weights(|_| 0);
+    let tiny = with_replaced_weights(|index| (index as u16 % 29 + 1) << 8);
     for kernels in Kernels::available() {
         let [(zeroed, packed_bytes), (tiny, spilled_bytes)] = [&zeroed, &tiny].map(|model| {
             let cpu = open(model.clone(), |options| options.kernels = Some(kernels));

@@ -30,7 +30,8 @@ pub(super) fn measure<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, Bac
 
 /// Reads `STREAMS` runs side by side, asking for each `LEAD` cache lines ahead, if at all.
 fn sum<S: Simd, const STREAMS: usize, const LEAD: usize>(simd: S, values: &[f32]) -> f32 {
-    let (lines, len) = (vectors(values), vectors(values).len() / STREAMS);
+    let lines = vectors(values);
+    let len = vectors(values).len() / STREAMS;
     simd.enable(
         #[inline(always)]
         || {

@@ -1,7 +1,7 @@
 //! The model's operations on the CPU, and the buffers between them.
 
 use super::matmul::{Matrix, PackedInputs, PackedWeights, STRIP_ROWS};
-use super::ops::{AttentionPlan, DeltaPass, DeltaState, KvElement, KvPool};
+use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvElement, KvPool};
 use super::runtime::{Buffer, DisjointRows, RankHandle, nth};
 use super::simd::Simd;
 use super::simd::math::{add, inverse_rms, vectors};
@@ -55,7 +55,8 @@ impl<S: Simd, E: KvElement> Workspace<S, E> {
         slots: usize,
         collectives: RankHandle,
     ) -> Result<Self, BackendError> {
-        let (config, tokens) = (&shard.config, setup.step_tokens);
+        let config = &shard.config;
+        let tokens = setup.step_tokens;
         let mixed = config.intermediate.max(config.attention.mixed_width()).max(config.delta.mixed_width());
         Ok(Self {
             simd,
@@ -90,7 +91,10 @@ impl<S: Simd, E: KvElement> Pass<'_, S, E> {
     /// which must differ for each.
     fn add_and_norm(&mut self, norm: &[f32], matrix: &Matrix, rows: usize, token: impl Fn(usize) -> usize + Sync) {
         let Workspace { simd, inputs, residual, branch, .. } = self.workspace;
-        let (simd, eps, residual, branch) = (*simd, self.shard.config.eps, residual.disjoint_rows(), &*branch);
+        let simd = *simd;
+        let eps = self.shard.config.eps;
+        let residual = residual.disjoint_rows();
+        let branch = &*branch;
         inputs.fill(
             self.store,
             matrix,
@@ -100,8 +104,9 @@ impl<S: Simd, E: KvElement> Pass<'_, S, E> {
                 // SAFETY: each row has its own token.
                 let residual = unsafe { residual.part(token(row), 0..norm.len()) };
                 add(residual, &branch.values[nth(token(row), branch.width)]);
-                let (factor, residual, norm) =
-                    (simd.splat(inverse_rms(simd, residual, eps)), vectors(residual), vectors(norm));
+                let factor = simd.splat(inverse_rms(simd, residual, eps));
+                let residual = vectors(residual);
+                let norm = vectors(norm);
                 packed_row.set(
                     #[inline(always)]
                     |at| simd.load(&residual[at]) * factor * simd.load(&norm[at]),
@@ -117,7 +122,7 @@ impl<S: Simd, E: KvElement> Pass<'_, S, E> {
         let Workspace { simd, projected: Activations { values, width }, mixed, delta, .. } = self.workspace;
         let pass = DeltaPass {
             simd: simd.plain(),
-            store: self.store,
+            threads: &self.store.threads,
             step: self.step,
             layer,
             projected: values,
@@ -138,8 +143,12 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
         kv.begin(self.step);
         attention.begin::<S>(self.step, &kv.shape);
 
-        let (tokens, held, slabs) = (self.step.tokens(), self.shard.vocab_of(self.shard.rank), self.store.slabs(table));
-        let (simd, residual, branch) = (*simd, residual.disjoint_rows(), branch.disjoint_rows());
+        let tokens = self.step.tokens();
+        let held = self.shard.vocab_of(self.shard.rank);
+        let slabs = self.store.slabs(table);
+        let simd = *simd;
+        let residual = residual.disjoint_rows();
+        let branch = branch.disjoint_rows();
         self.store.threads.run(tokens.len(), |index| {
             // SAFETY: each task has its own token.
             let (residual, branch) = unsafe { (residual.row(index), branch.row(index)) };
@@ -173,7 +182,8 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
 
     fn project_back(&mut self, matrix: &Matrix) -> Done {
         let Workspace { simd, inputs, mixed, branch, .. } = self.workspace;
-        let (simd, mixed) = (*simd, &*mixed);
+        let simd = *simd;
+        let mixed = &*mixed;
         inputs.fill(
             self.store,
             matrix,
@@ -193,13 +203,17 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
 
     fn attend(&mut self, layer: &Attention<PackedWeights>) -> Done {
         let Workspace { simd, projected, mixed, kv, attention, .. } = self.workspace;
-        kv.store(simd.plain(), self.store, layer, projected.disjoint_rows());
-        attention.attend(
-            (simd.plain(), self.store, self.step),
-            (kv, layer.index),
-            (&projected.values, projected.width),
-            mixed.disjoint_rows(),
-        );
+        let threads = &self.store.threads;
+        kv.store(simd.plain(), threads, layer, projected.disjoint_rows());
+        let pass = AttentionPass {
+            simd: simd.plain(),
+            threads,
+            step: self.step,
+            layer: layer.index,
+            projected: &projected.values,
+            width: projected.width,
+        };
+        attention.attend(pass, kv, mixed.disjoint_rows());
         Ok(())
     }
 

@@ -84,7 +84,9 @@ impl<S: Simd, E: KvElement> CpuRank<S, E> {
     fn sample(&self, step: &Step, logits: &[f32], width: usize) -> Vec<Sampled> {
         let samples: Vec<_> = step.samples().map(|(_, sample)| sample).collect();
         let mut results = vec![Sampled::new(Sampled::NO_TOKEN); samples.len()];
-        let (slots, samplers, vocab) = (DisjointRows::new(&mut results, 1), &self.samplers, self.shard.total_vocab);
+        let slots = DisjointRows::new(&mut results, 1);
+        let samplers = &self.samplers;
+        let vocab = self.shard.total_vocab;
         self.store.threads.run(samples.len(), |row| {
             let idle = || samplers.lock().expect("nothing panics while it is held");
             let mut sampler = idle().pop().unwrap_or_default();

@@ -51,8 +51,11 @@ impl<S: Simd> PackedInputs<S> {
         fill: impl Fn(usize, PackedRow<S>) + Sync,
     ) {
         let tiles = rows.div_ceil(S::TILE_ROWS);
-        let (simd, tile_rows) = (self.simd, rows.div_ceil(tiles));
-        (self.rows, self.vectors, self.tile_rows) = (rows, matrix.vectors, tile_rows);
+        let simd = self.simd;
+        let tile_rows = rows.div_ceil(tiles);
+        self.rows = rows;
+        self.vectors = matrix.vectors;
+        self.tile_rows = tile_rows;
         let packed = DisjointRows::new(&mut self.packed, tile_rows * matrix.vectors);
         store.threads.run(rows.div_ceil(tile_rows), |tile| {
             let count = tile_rows.min(rows - tile * tile_rows);
@@ -72,14 +75,18 @@ impl<S: Simd> PackedInputs<S> {
     /// `out[row] = matrix · row`, where rows of `out` have room for whole strips.
     pub fn multiply(&self, store: &PackedWeights, matrix: &Matrix, out: DisjointRows<f32>) {
         assert_eq!(matrix.vectors, self.vectors, "the inputs were filled for another matrix");
-        let (simd, vectors, tile_rows) = (self.simd, self.vectors, self.tile_rows);
-        let (inputs, slabs) = (&self.packed[..self.rows * vectors], store.slabs::<S>(matrix));
+        let simd = self.simd;
+        let vectors = self.vectors;
+        let tile_rows = self.tile_rows;
+        let inputs = &self.packed[..self.rows * vectors];
+        let slabs = store.slabs::<S>(matrix);
         let tiles = self.rows.div_ceil(tile_rows);
         let blocks =
             tiles.div_ceil((BLOCK_BYTES / (tile_rows * vectors * size_of::<S::Operand>())).max(MIN_BLOCK_TILES));
 
         store.threads.run(blocks * matrix.strips, |task| {
-            let (block, strip) = (task / matrix.strips, task % matrix.strips);
+            let block = task / matrix.strips;
+            let strip = task % matrix.strips;
             let block = tiles * block / blocks..tiles * (block + 1) / blocks;
             let weights = slabs.strip(strip, vectors);
             let mut sums = [[[0.0; LANES]; 2]; MAX_TILE_ROWS];
@@ -149,7 +156,8 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd.enable(
         #[inline(always)]
         || {
-            let (inputs, passes) = (inputs.as_chunks::<ROWS>().0, 2 / PANELS);
+            let inputs = inputs.as_chunks::<ROWS>().0;
+            let passes = 2 / PANELS;
             for pass in 0..passes {
                 let Prefetcher { mut from, stride } = Prefetcher::new(strip, turn * passes + pass, tiles * passes);
                 let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
@@ -181,13 +189,16 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
 /// Adds the bias to one row of a strip's sums, and joins a gate with its up.
 #[inline(always)]
 fn epilogue<S: Simd>(simd: S, matrix: &Matrix, strip: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
-    let (mut first, mut second) = (simd.load(&sums[0]), simd.load(&sums[1]));
+    let mut first = simd.load(&sums[0]);
+    let mut second = simd.load(&sums[1]);
     if let Some(bias) = matrix.bias.get(nth(strip, 2)) {
-        (first, second) = (first + simd.load(&bias[0]), second + simd.load(&bias[1]));
+        first = first + simd.load(&bias[0]);
+        second = second + simd.load(&bias[1]);
     }
     if matrix.gated {
         out[0] = (silu(simd, first) * second).to_array();
     } else {
-        (out[0], out[1]) = (first.to_array(), second.to_array());
+        out[0] = first.to_array();
+        out[1] = second.to_array();
     }
 }

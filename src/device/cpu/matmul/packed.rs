@@ -60,7 +60,8 @@ impl PackedWeights {
         // A matrix gains under a strip of rows and a vector of columns; what is not used is never touched.
         let widest = config.hidden + config.intermediate + config.attention.mixed_width() + config.delta.mixed_width();
         let padding = (4 * config.layers.len() + 2) * (STRIP_ROWS + 1) * (widest + LANES) * size_of::<bf16>();
-        let (slabs, slab_bytes) = ((config.weight_bytes() + padding) / size_of::<Slab>(), size_of::<S::Slab>());
+        let slabs = (config.weight_bytes() + padding) / size_of::<Slab>();
+        let slab_bytes = size_of::<S::Slab>();
         let bytes = Buffer::new(slabs * slab_bytes, "the weights")?.streamed();
         Ok(Self { bytes, slab_bytes, store_strip: store_strip::<S>, used: 0, spilled: Vec::new(), threads })
     }
@@ -85,7 +86,8 @@ impl PackedWeights {
         let bytes = self.used..self.used + strips * vectors * self.slab_bytes;
         self.used = bytes.end;
 
-        let (failure, spilled) = (OnceLock::new(), Mutex::new(std::mem::take(&mut self.spilled)));
+        let failure = OnceLock::new();
+        let spilled = Mutex::new(std::mem::take(&mut self.spilled));
         let parts = DisjointRows::new(&mut self.bytes[bytes.clone()], vectors * self.slab_bytes);
         self.threads.run(strips, |strip| {
             let mut slabs = vec![Slab::zeroed(); vectors];

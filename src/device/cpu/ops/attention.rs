@@ -9,8 +9,7 @@ use std::ops::Range;
 
 use super::kv::{HeadCache, KvElement, KvPool};
 use crate::backend::{PAGE_TOKENS, Step};
-use crate::device::cpu::matmul::PackedWeights;
-use crate::device::cpu::runtime::{DisjointRows, nth, range_at};
+use crate::device::cpu::runtime::{DisjointRows, ThreadPool, nth, range_at};
 use crate::device::cpu::simd::math::{exp, sigmoid_gate, vectors, vectors_mut};
 use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Simd, Vector, add_scaled, prefetch, with_tile};
 use crate::model::{AttentionShape, Config};
@@ -52,6 +51,18 @@ pub struct AttentionPlan {
     partials: Vec<[f32; LANES]>,
 }
 
+/// What one layer attends with.
+pub struct AttentionPass<'a, S> {
+    pub simd: S,
+    pub threads: &'a ThreadPool,
+    pub step: &'a Step,
+    /// Its index among the attention layers.
+    pub layer: usize,
+    pub projected: &'a [f32],
+    /// From one token's projection to the next.
+    pub width: usize,
+}
+
 /// What a task works in. Clearing it for each task would take longer than a short context does.
 #[derive(bytemuck::Zeroable)]
 #[repr(align(64))]
@@ -78,8 +89,9 @@ struct Query {
 impl Tile {
     #[inline(always)]
     fn query(&self, index: usize, step: &Step, shape: &AttentionShape) -> Query {
-        let (row, group, query) =
-            (&step.rows()[self.row], shape.query_heads / shape.kv_heads, self.queries.start + index);
+        let row = &step.rows()[self.row];
+        let group = shape.query_heads / shape.kv_heads;
+        let query = self.queries.start + index;
         let head = self.kv_head * group + query % group;
         Query { token: row.tokens.start + query / group, head, position: row.position + query / group }
     }
@@ -97,9 +109,11 @@ impl AttentionPlan {
             {
                 let queries = first..queries.min(first + S::TILE_ROWS);
                 let partitions = (row.position + (queries.end - 1) / group) / PARTITION + 1;
-                let (tile, first_task, each) =
-                    (self.tiles.len(), self.tasks.len(), if row.tokens.len() == 1 { 1 } else { partitions });
-                self.tasks.extend((0..partitions / each).map(|task| Task { tile, partitions: nth(task, each) }));
+                let tile = self.tiles.len();
+                let first_task = self.tasks.len();
+                let per_task = if row.tokens.len() == 1 { 1 } else { partitions };
+                self.tasks
+                    .extend((0..partitions / per_task).map(|task| Task { tile, partitions: nth(task, per_task) }));
                 self.tiles.push(Tile { row: index, kv_head, queries, tasks: first_task..self.tasks.len() });
             }
         }
@@ -109,16 +123,20 @@ impl AttentionPlan {
         self.partials.resize(self.tasks.len() * self.tile_rows * partial_len(shape), [0.0; LANES]);
     }
 
-    /// Attends with the queries in `projected`, whose rows are `width` apart, into `mixed`.
+    /// Attends with the pass's queries over `pool`, into `mixed`.
     pub fn attend<S: Simd, E: KvElement>(
         &mut self,
-        (simd, store, step): (S, &PackedWeights, &Step),
-        (pool, layer): (&KvPool<E>, usize),
-        (projected, width): (&[f32], usize),
+        pass: AttentionPass<S>,
+        pool: &KvPool<E>,
         mixed: DisjointRows<f32>,
     ) {
-        let (shape, cache, tiles, tasks) = (&pool.shape, pool.reader(layer), &self.tiles, &self.tasks);
-        let (dim, len) = (shape.head_dim, partial_len(shape));
+        let AttentionPass { simd, threads, step, layer, projected, width } = pass;
+        let shape = &pool.shape;
+        let cache = pool.reader(layer);
+        let tiles = &self.tiles;
+        let tasks = &self.tasks;
+        let dim = shape.head_dim;
+        let len = partial_len(shape);
         let head = |query: Query| &projected[query.token * width + query.head * shape.query_stride()..];
         let partials = DisjointRows::new(&mut self.partials, self.tile_rows * len);
 
@@ -143,8 +161,9 @@ impl AttentionPlan {
             );
         };
 
-        store.threads.run(tasks.len(), |task| {
-            let (tile, partitions) = (&tiles[tasks[task].tile], tasks[task].partitions.clone());
+        threads.run(tasks.len(), |task| {
+            let tile = &tiles[tasks[task].tile];
+            let partitions = tasks[task].partitions.clone();
             // SAFETY: each task has its own partials.
             let partials = unsafe { partials.row(task) };
             let cache = cache(tile.kv_head, step.pages(&step.rows()[tile.row]));
@@ -156,7 +175,7 @@ impl AttentionPlan {
             }
         });
         let split = &self.split;
-        store.threads.run(split.len(), |index| reduce(&tiles[split[index]]));
+        threads.run(split.len(), |index| reduce(&tiles[split[index]]));
     }
 }
 
@@ -173,8 +192,10 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
     partials: &mut [[f32; LANES]],
     Scratch { queries: packed, weights, latest }: &mut Scratch,
 ) {
-    let (rows, head_vectors) = (queries.len(), cache.head_vectors());
-    let (packed, mut positions) = (packed.as_flattened_mut(), [0; MAX_TILE_ROWS]);
+    let rows = queries.len();
+    let head_vectors = cache.head_vectors();
+    let packed = packed.as_flattened_mut();
+    let mut positions = [0; MAX_TILE_ROWS];
     for (row, (query, position)) in queries.enumerate() {
         packed.chunks_exact_mut(rows).zip(query).for_each(|(packed, vector)| packed[row] = *vector);
         positions[row] = position;
@@ -202,7 +223,8 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
             latest
         ));
         for row in (0..rows).filter(|&row| visible(row) > 0) {
-            let (whole, latest) = (&mut partials[nth(row, 1 + head_vectors)], &latest[row][..1 + head_vectors]);
+            let whole = &mut partials[nth(row, 1 + head_vectors)];
+            let latest = &latest[row][..1 + head_vectors];
             if partition == partitions.start { whole.copy_from_slice(latest) } else { merge(simd, whole, latest) }
         }
     }
@@ -257,10 +279,12 @@ fn softmax<S: Simd>(simd: S, scores: &mut [[f32; LANES]], visible: usize) -> [f3
     for scores in &*scores {
         largest = largest.max(simd.load(scores));
     }
-    let (largest, mut sum) = (largest.largest(), simd.splat(0.0));
+    let largest = largest.largest();
+    let mut sum = simd.splat(0.0);
     for scores in scores {
         let weights = exp(simd, simd.load(scores) - simd.splat(largest));
-        (*scores, sum) = (weights.to_array(), sum + weights);
+        *scores = weights.to_array();
+        sum = sum + weights;
     }
     [largest, sum.sum()]
 }
@@ -309,8 +333,8 @@ fn merge<S: Simd>(simd: S, whole: &mut Partial, next: &Partial) {
         #[inline(always)]
         || {
             let largest = simd.splat(whole[0][0].max(next[0][0]));
-            let (kept, added) =
-                (exp(simd, simd.splat(whole[0][0]) - largest), exp(simd, simd.splat(next[0][0]) - largest));
+            let kept = exp(simd, simd.splat(whole[0][0]) - largest);
+            let added = exp(simd, simd.splat(next[0][0]) - largest);
             for (whole, next) in whole.iter_mut().zip(next) {
                 *whole = simd.load(next).mul_add(added, simd.load(whole) * kept).to_array();
             }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::backend::{BackendError, StateSegment, Step};
 use crate::device::cpu::matmul::PackedWeights;
-use crate::device::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::device::cpu::simd::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
 use crate::device::cpu::simd::{LANES, Simd, Vector, prefetch};
 use crate::model::{Config, DeltaNet, DeltaShape};
@@ -30,7 +30,7 @@ pub struct DeltaState {
 /// What the operations of one layer have in common.
 pub struct DeltaPass<'a, S> {
     pub simd: S,
-    pub store: &'a PackedWeights,
+    pub threads: &'a ThreadPool,
     pub step: &'a Step,
     pub layer: &'a DeltaNet<PackedWeights>,
     pub projected: &'a mut [f32],
@@ -50,12 +50,15 @@ impl DeltaState {
     }
 
     pub fn convolve<S: Simd>(&mut self, pass: DeltaPass<S>) {
-        let DeltaPass { simd, store, step, layer, projected, width } = pass;
-        let (taps, channels, history_at) = (self.shape.taps, self.shape.channels(), self.layer_at(layer));
-        let (slots, out) =
-            (DisjointRows::new(&mut self.slots, self.slot_len), DisjointRows::new(&mut self.convolved, channels));
-        let (blocks, projected) = (channels.div_ceil(CHANNELS), &*projected);
-        store.threads.run(step.rows().len() * blocks, |task| {
+        let DeltaPass { simd, threads, step, layer, projected, width } = pass;
+        let taps = self.shape.taps;
+        let channels = self.shape.channels();
+        let history_at = self.layer_at(layer);
+        let slots = DisjointRows::new(&mut self.slots, self.slot_len);
+        let out = DisjointRows::new(&mut self.convolved, channels);
+        let blocks = channels.div_ceil(CHANNELS);
+        let projected = &*projected;
+        threads.run(step.rows().len() * blocks, |task| {
             let first = task % blocks * CHANNELS;
             let block = first..channels.min(first + CHANNELS);
             let kept = |age: usize| range_at(history_at + age * channels + first, block.len());
@@ -88,11 +91,11 @@ impl DeltaState {
 
     /// Scales queries and keys, and replaces `b` with the write strength β and `a` with the decay.
     pub fn gate<S: Simd>(&mut self, pass: DeltaPass<S>) {
-        let DeltaPass { simd, store, step, layer, projected, width } = pass;
+        let DeltaPass { simd, threads, step, layer, projected, width } = pass;
         let shape = self.shape;
-        let (convolved, projected) =
-            (DisjointRows::new(&mut self.convolved, shape.channels()), DisjointRows::new(projected, width));
-        store.threads.run(step.tokens().len(), |token| {
+        let convolved = DisjointRows::new(&mut self.convolved, shape.channels());
+        let projected = DisjointRows::new(projected, width);
+        threads.run(step.tokens().len(), |token| {
             // SAFETY: each task has its own token.
             let (convolved, projected) = unsafe { (convolved.row(token), projected.row(token)) };
             simd.enable(
@@ -105,7 +108,8 @@ impl DeltaState {
                 },
             );
             for head in 0..shape.value_heads {
-                let (b, a) = (projected[shape.b_at() + head], projected[shape.a_at() + head] + layer.dt_bias[head]);
+                let b = projected[shape.b_at() + head];
+                let a = projected[shape.a_at() + head] + layer.dt_bias[head];
                 let softplus = if a > 20.0 { a } else { a.exp().ln_1p() };
                 projected[shape.b_at() + head] = (1.0 + (-b).exp()).recip();
                 projected[shape.a_at() + head] = (-layer.decay_rate[head] * softplus).exp();
@@ -114,12 +118,15 @@ impl DeltaState {
     }
 
     pub fn recur<S: Simd>(&mut self, pass: DeltaPass<S>, mixed: DisjointRows<f32>) {
-        let DeltaPass { simd, store, step, layer, projected, width } = pass;
-        let (shape, state_at) = (self.shape, self.layer_at(layer) + self.shape.history_len());
-        let (slots, convolved, projected) =
-            (DisjointRows::new(&mut self.slots, self.slot_len), &*self.convolved, &*projected);
-        store.threads.run(step.rows().len() * shape.value_heads, |task| {
-            let (row, head) = (&step.rows()[task / shape.value_heads], task % shape.value_heads);
+        let DeltaPass { simd, threads, step, layer, projected, width } = pass;
+        let shape = self.shape;
+        let state_at = self.layer_at(layer) + self.shape.history_len();
+        let slots = DisjointRows::new(&mut self.slots, self.slot_len);
+        let convolved = &*self.convolved;
+        let projected = &*projected;
+        threads.run(step.rows().len() * shape.value_heads, |task| {
+            let row = &step.rows()[task / shape.value_heads];
+            let head = task % shape.value_heads;
             let key_head = nth(head / (shape.value_heads / shape.key_heads), shape.key_dim);
             simd.enable(
                 #[inline(always)]
@@ -130,8 +137,8 @@ impl DeltaState {
                             // SAFETY: this task alone has this head of the row's slots.
                             let state = vectors_mut(unsafe { start_segment(&slots, &segment, place) });
                             for token in segment.tokens {
-                                let (convolved, gates) =
-                                    (&convolved[nth(token, shape.channels())], &projected[token * width..]);
+                                let convolved = &convolved[nth(token, shape.channels())];
+                                let gates = &projected[token * width..];
                                 let update = Update {
                                     query: &convolved[key_head.clone()],
                                     key: &convolved[shape.keys_at()..][key_head.clone()],
@@ -151,9 +158,10 @@ impl DeltaState {
     }
 
     pub fn gated_norm<S: Simd>(&self, pass: DeltaPass<S>, eps: f32, mixed: DisjointRows<f32>) {
-        let DeltaPass { simd, store, step, layer, projected, width } = pass;
-        let (shape, projected) = (self.shape, &*projected);
-        store.threads.run(step.tokens().len(), |token| {
+        let DeltaPass { simd, threads, step, layer, projected, width } = pass;
+        let shape = self.shape;
+        let projected = &*projected;
+        threads.run(step.tokens().len(), |token| {
             // SAFETY: each task has its own token.
             let mixed = unsafe { mixed.part(token, 0..shape.mixed_width()) };
             simd.enable(
@@ -234,8 +242,8 @@ impl Update<'_> {
     fn apply<S: Simd>(&self, simd: S, state: &mut [[f32; LANES]]) -> S::Vector {
         let next_columns = state.len();
         let state = state.as_chunks_mut::<{ Update::CHAINS }>().0;
-        let (queries, keys) =
-            (self.query.as_chunks::<{ Update::CHAINS }>().0, self.key.as_chunks::<{ Update::CHAINS }>().0);
+        let queries = self.query.as_chunks::<{ Update::CHAINS }>().0;
+        let keys = self.key.as_chunks::<{ Update::CHAINS }>().0;
         let total = |[a, b, c, d]: [S::Vector; Update::CHAINS]| (a + b) + (c + d);
 
         let mut recalled = [simd.splat(0.0); Update::CHAINS];

@@ -11,7 +11,7 @@ use half::bf16;
 
 use crate::backend::{BackendError, PAGE_TOKENS, Step};
 use crate::device::cpu::matmul::PackedWeights;
-use crate::device::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::device::cpu::simd::math::{rms_norm, scale};
 use crate::device::cpu::simd::{LANES, Lanes, Simd};
 use crate::model::{Attention, AttentionShape, Config};
@@ -126,7 +126,8 @@ impl<E: KvElement> KvPool<E> {
             for (token, position) in row.tokens.clone().zip(row.position..) {
                 let angles = self.frequencies.iter().map(|&frequency| position as f64 * f64::from(frequency));
                 self.rotations.extend(angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32));
-                let (page, first_offset) = (step.pages(row)[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
+                let page = step.pages(row)[position / PAGE_TOKENS] as usize;
+                let first_offset = position % PAGE_TOKENS;
                 match self.writes.last_mut() {
                     Some(write) if write.page == page => write.tokens.end += 1,
                     _ => self.writes.push(PageWrite { page, first_offset, tokens: range_at(token, 1) }),
@@ -140,15 +141,17 @@ impl<E: KvElement> KvPool<E> {
     pub fn store<S: Simd>(
         &mut self,
         simd: S,
-        store: &PackedWeights,
+        threads: &ThreadPool,
         layer: &Attention<PackedWeights>,
         projected: DisjointRows<f32>,
     ) {
         let Self { shape, eps, ref rotations, ref writes, .. } = *self;
-        let (dim, half) = (shape.head_dim, self.frequencies.len());
-        let (head_len, layer_len) = (PAGE_TOKENS * dim, 2 * shape.kv_heads * PAGE_TOKENS * dim);
+        let dim = shape.head_dim;
+        let half = self.frequencies.len();
+        let head_len = PAGE_TOKENS * dim;
+        let layer_len = 2 * shape.kv_heads * PAGE_TOKENS * dim;
         let pool = DisjointRows::new(&mut self.entries, self.page_len);
-        store.threads.run(writes.len(), |task| {
+        threads.run(writes.len(), |task| {
             let write = &writes[task];
             // SAFETY: a step writes a page through one row only, so each task has its own.
             let (keys, values) =
@@ -184,7 +187,9 @@ impl<E: KvElement> KvPool<E> {
 
     /// A reader of `layer`'s heads, given a head and a page table.
     pub fn reader<'a>(&'a self, layer: usize) -> impl Fn(usize, &'a [u32]) -> HeadCache<'a, E> + Sync {
-        let (entries, page_len, heads) = (&*self.entries, self.page_len, self.shape.kv_heads);
+        let entries = &*self.entries;
+        let page_len = self.page_len;
+        let heads = self.shape.kv_heads;
         let len = PAGE_TOKENS * self.shape.head_dim;
         move |head, pages| {
             let starts = [0, 1].map(|half| ((2 * layer + half) * heads + head) * len);

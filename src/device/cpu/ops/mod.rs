@@ -5,7 +5,7 @@ mod delta;
 mod kv;
 mod sampler;
 
-pub(super) use attention::AttentionPlan;
+pub(super) use attention::{AttentionPass, AttentionPlan};
 pub(super) use delta::{DeltaPass, DeltaState};
 pub(super) use kv::{KvElement, KvPool};
 pub use sampler::Sampler;

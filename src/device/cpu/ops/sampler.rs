@@ -124,7 +124,8 @@ fn apply_bias_and_penalties(logits: &mut [f32], sample: &Sample) {
 }
 
 fn finite_maximum(values: &[f32]) -> Option<f32> {
-    let (mut lanes, mut unordered) = ([f32::NEG_INFINITY; LANES], [0u32; LANES]);
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    let mut unordered = [0u32; LANES];
     let mut take = |values: &[f32]| {
         for ((lane, unordered), &value) in lanes.iter_mut().zip(&mut unordered).zip(values) {
             *lane = if value > *lane { value } else { *lane };
@@ -166,7 +167,8 @@ fn vector_total(weights: &[f32; LANES], floor: f32) -> f64 {
 
 /// The first token at which the weights from `floor` up add up to more than `draw` of their total.
 fn inverse_cdf(weights: &[f32], floor: f32, draw: f32) -> usize {
-    let (goal, mut sum) = (f64::from(draw) * total(weights, floor), 0.0);
+    let goal = f64::from(draw) * total(weights, floor);
+    let mut sum = 0.0;
     let passed = weights.as_chunks().0.iter().map(|weights| vector_total(weights, floor)).take_while(|more| {
         let short = sum + more <= goal;
         sum += if short { *more } else { 0.0 };
@@ -175,7 +177,8 @@ fn inverse_cdf(weights: &[f32], floor: f32, draw: f32) -> usize {
     let start = passed.count() * LANES;
     let mut chosen = start;
     for token in (start..start + LANES).filter(|&token| weights[token] >= floor) {
-        (chosen, sum) = (token, sum + f64::from(weights[token]));
+        chosen = token;
+        sum += f64::from(weights[token]);
         if sum > goal {
             break;
         }

@@ -100,7 +100,8 @@ mod tests {
         let finished = std::sync::Barrier::new(3);
         std::thread::scope(|scope| {
             for (rank, part) in [1e8, -1e8, 1.0].into_iter().enumerate() {
-                let (mut handle, finished) = (RankHandle::new(Arc::clone(&communicator), rank), &finished);
+                let mut handle = RankHandle::new(Arc::clone(&communicator), rank);
+                let finished = &finished;
                 scope.spawn(move || {
                     for round in (0..100).map(|round| round as f32) {
                         let mut values = [part, round];

@@ -54,7 +54,8 @@ impl ThreadPool {
             Arc::new(JobSlot { queues: (0..count).map(|_| TaskQueue::default()).collect(), ..JobSlot::default() });
         let mut threads = Self { slot, workers: Vec::new(), one_caller: PhantomData };
         for index in 1..count {
-            let (slot, caller) = (Arc::clone(&threads.slot), std::thread::current());
+            let slot = Arc::clone(&threads.slot);
+            let caller = std::thread::current();
             let thread = std::thread::Builder::new().name("stepwatch-cpu".to_owned());
             threads.workers.push(thread.spawn(move || slot.worker_loop(index, &caller))?);
         }

@@ -42,7 +42,8 @@ impl<S: Unpack> Stored<S> for Paletted {
                 stored.spilled = u32::try_from(spill() + 1).expect("a rank holds under 4 TB of weights");
                 return stored;
             };
-            (*entry, code_of[usize::from(high)]) = (high, code as u8);
+            *entry = high;
+            code_of[usize::from(high)] = code as u8;
         }
 
         for (pair, panels) in cast_ref::<_, [[[[[u8; 2]; 8]; 4]; 2]; PAIRS]>(slab).iter().enumerate() {
@@ -116,7 +117,8 @@ mod tests {
     fn every_bit_comes_back_and_only_a_seventeenth_high_byte_spills() {
         let mut spilled = Vec::new();
         for (seed, highs) in (0..).zip([1, 2, 12, 16, 17, 256].repeat(50)) {
-            let (slab, before) = (slab(seed, highs), spilled.len());
+            let slab = slab(seed, highs);
+            let before = spilled.len();
             let stored = <Paletted as Stored<Avx512Bf16>>::new(&slab, || {
                 spilled.push(slab);
                 before
