@@ -229,3 +229,16 @@ fn weights_too_varied_to_pack_are_kept_whole_and_counted() {
         assert_eq!(spilled_bytes > packed_bytes, kernels == Kernels::Avx512Bf16, "{kernels}");
     }
 }
+
+#[test]
+fn a_pool_beyond_the_address_space_names_the_field_to_lower() {
+    let folder = tempfile::tempdir().unwrap();
+    let shape = serde_json::json!({
+        "model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "vocab_size": 16, "num_hidden_layers": 512,
+        "num_attention_heads": 1024, "head_dim": 256,
+    });
+    std::fs::write(folder.path().join("config.json"), shape.to_string()).unwrap();
+    let cpu = open(Model::random(folder.path()).unwrap(), |_| ());
+    let error = Engine::start(cpu, config(|config| config.kv_tokens = Some(1 << 30))).unwrap_err().to_string();
+    assert!(error.contains("the KV pool; lower kv_tokens"), "{error}");
+}

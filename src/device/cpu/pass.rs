@@ -11,7 +11,7 @@ use crate::timing::Phase;
 
 type Done = Result<(), BackendError>;
 
-const ACTIVATIONS: &str = "activations; lower --step-tokens";
+const ACTIVATIONS: &str = "activations; lower step_tokens";
 
 /// A row of numbers for each token, with room for whole strips.
 pub(super) struct Activations {

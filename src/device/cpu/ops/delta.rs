@@ -43,9 +43,9 @@ impl DeltaState {
         let slot_len = config.state_entries_per_slot();
         Ok(Self {
             shape: config.delta,
-            slots: Buffer::new(slots * slot_len, "recurrent state; lower --max-batch")?.streamed(),
+            slots: Buffer::new(slots * slot_len, "recurrent state; lower max_batch")?.streamed(),
             slot_len,
-            convolved: Buffer::new(step_tokens * config.delta.channels(), "activations; lower --step-tokens")?,
+            convolved: Buffer::new(step_tokens * config.delta.channels(), "activations; lower step_tokens")?,
         })
     }
 

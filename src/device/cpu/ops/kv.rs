@@ -108,7 +108,7 @@ impl<E: KvElement> KvPool<E> {
     pub fn new(config: &Config, pages: usize) -> Result<Self, BackendError> {
         let page_len = PAGE_TOKENS * config.kv_entries_per_token() + PAGE_SKEW;
         Ok(Self {
-            entries: Buffer::new(pages * page_len, "the KV pool; lower --kv-tokens")?.streamed(),
+            entries: Buffer::new(pages * page_len, "the KV pool; lower kv_tokens")?.streamed(),
             page_len,
             shape: config.attention,
             eps: config.eps,
