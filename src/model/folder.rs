@@ -9,7 +9,8 @@ use super::error::ModelError;
 use super::parse::read_config;
 
 /// A model folder whose config and tensor headers have been checked. Ranks read the weights later,
-/// each its own slice.
+/// each its own slice, and again when they restart. If a weight file has been rewritten in place
+/// by then, that is an error.
 #[derive(Clone, Debug)]
 pub struct Model {
     config: Arc<Config>,

@@ -12,6 +12,7 @@ mod json;
 mod parse;
 mod shard;
 mod tensor;
+mod weight_file;
 mod weights;
 
 #[cfg(feature = "cuda")]

@@ -2,14 +2,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use half::{bf16, f16};
-use memmap2::Mmap;
 use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
 
 use super::error::ModelError;
+use super::weight_file::FileReader;
 use crate::random;
 
 /// A checkpoint's tensor, seen as rows: the first dimension counts them, unless it is the only one.
@@ -21,7 +21,7 @@ pub(super) struct Tensor {
 }
 
 enum Data {
-    Stored { path: PathBuf, dtype: Dtype, bytes: Mmap },
+    Stored { file: Arc<FileReader>, dtype: Dtype, offset: usize },
     Random { seed: u64 },
 }
 
@@ -30,13 +30,18 @@ static NOISE: LazyLock<Vec<bf16>> =
     LazyLock::new(|| (0..1 << 20).map(|index| bf16::from_f32((random::uniform(0, index) - 0.5) * 0.07)).collect());
 
 impl Tensor {
-    pub fn stored(path: &Path, name: &str, shape: &[usize], dtype: Dtype, bytes: Mmap) -> Result<Self, ModelError> {
+    pub fn stored(file: Arc<FileReader>, name: &str, shape: &[usize], info: &TensorInfo) -> Result<Self, ModelError> {
+        let dtype = info.dtype;
         if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
             let cause =
                 format!("tensor {name} is {dtype:?}; quantised weights are not supported, only bf16, f16 and f32");
-            return Err(ModelError::file(path, cause));
+            return Err(file.error(cause));
         }
-        Ok(Self::new(name, shape, Data::Stored { path: path.to_owned(), dtype, bytes }))
+        if info.shape != shape {
+            let cause = format!("tensor {name} has shape {:?}, but config.json implies {shape:?}", info.shape);
+            return Err(file.error(cause));
+        }
+        Ok(Self::new(name, shape, Data::Stored { file, dtype, offset: info.data_offsets.0 }))
     }
 
     pub fn random(name: &str, shape: &[usize]) -> Self {
@@ -57,7 +62,7 @@ impl Tensor {
     /// Every entry, exactly. For the small tensors.
     pub fn to_f32(&self) -> Result<Vec<f32>, ModelError> {
         let values: Vec<f32> = match &self.data {
-            Data::Stored { dtype, bytes, .. } => widen(*dtype, bytes).collect(),
+            Data::Stored { file, dtype, offset } => read_widened(file, *dtype, *offset, self.len)?,
             Data::Random { seed } => noise(*seed, 0..self.len).iter().map(|value| value.to_f32()).collect(),
         };
         self.check_finite(values.iter().all(|value| value.is_finite()))?;
@@ -67,12 +72,13 @@ impl Tensor {
     /// Part of a row, rounded to bf16 if it was stored wider.
     fn read(&self, row: usize, columns: Range<usize>, out: &mut [bf16]) -> Result<(), ModelError> {
         match &self.data {
-            Data::Stored { dtype, bytes, .. } => {
-                let byte = |column| (row * self.width + column) * dtype.bitsize() / 8;
-                let bytes = &bytes[byte(columns.start)..byte(columns.end)];
-                match dtype {
-                    Dtype::BF16 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
-                    _ => out.iter_mut().zip(widen(*dtype, bytes)).for_each(|(to, value)| *to = bf16::from_f32(value)),
+            Data::Stored { file, dtype, offset } => {
+                let start = offset + (row * self.width + columns.start) * dtype.bitsize() / 8;
+                if *dtype == Dtype::BF16 {
+                    file.read(start, bytemuck::cast_slice_mut(out))?;
+                } else {
+                    let values = read_widened(file, *dtype, start, out.len())?;
+                    out.iter_mut().zip(values).for_each(|(to, value)| *to = bf16::from_f32(value));
                 }
             }
             Data::Random { seed } => out.copy_from_slice(noise(random::hash(*seed, row as u64), columns)),
@@ -83,8 +89,8 @@ impl Tensor {
 
     fn check_finite(&self, finite: bool) -> Result<(), ModelError> {
         match &self.data {
-            Data::Stored { path, .. } if !finite => {
-                Err(ModelError::file(path, format!("tensor {} holds NaN or infinite values", self.name)))
+            Data::Stored { file, .. } if !finite => {
+                Err(file.error(format!("tensor {} holds NaN or infinite values", self.name)))
             }
             _ => Ok(()),
         }
@@ -95,12 +101,16 @@ fn noise(seed: u64, range: Range<usize>) -> &'static [bf16] {
     &NOISE[seed as usize % (NOISE.len() / 4)..][range]
 }
 
-fn widen(dtype: Dtype, bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(dtype.bitsize() / 8).map(move |entry| match dtype {
+fn read_widened(file: &FileReader, dtype: Dtype, offset: usize, len: usize) -> Result<Vec<f32>, ModelError> {
+    let entry_bytes = dtype.bitsize() / 8;
+    let mut bytes = vec![0; len * entry_bytes];
+    file.read(offset, &mut bytes)?;
+    let widen = |entry| match dtype {
         Dtype::BF16 => bytemuck::pod_read_unaligned::<bf16>(entry).to_f32(),
         Dtype::F16 => bytemuck::pod_read_unaligned::<f16>(entry).to_f32(),
         _ => bytemuck::pod_read_unaligned(entry),
-    })
+    };
+    Ok(bytes.chunks_exact(entry_bytes).map(widen).collect())
 }
 
 /// A rank's matrix, `y = W x + bias`, still in the checkpoint: runs of rows from one or more

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::checkpoint::CheckpointReader;
 use super::config::LayerKind;
 use super::error::ModelError;
 use super::folder::Model;
@@ -69,8 +70,7 @@ impl<S: Store> Weights<S> {
     pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
         let prefix = model.checkpoint().prefix();
-        let mut loader = Loader { model, shard, store };
-        // The largest tensors come first: while one is copied it is in memory twice.
+        let mut loader = Loader { model, reader: model.checkpoint().reader(), shard, store };
         let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"))?;
         let head = (!config.tied).then(|| loader.vocabulary("lm_head")).transpose()?;
         let mut layers = Vec::new();
@@ -79,12 +79,14 @@ impl<S: Store> Weights<S> {
             layers.push(loader.layer(prefix, layer)?);
         }
         let final_norm = loader.norm(&format!("{prefix}norm"), config.hidden, config.norm_offset)?;
+        loader.reader.verify(shard)?;
         Ok(Self { embedding, layers, final_norm, head })
     }
 }
 
 struct Loader<'a, S> {
     model: &'a Model,
+    reader: CheckpointReader<'a>,
     shard: &'a Shard,
     store: &'a mut S,
 }
@@ -198,6 +200,61 @@ impl<S: Store> Loader<'_, S> {
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        self.model.checkpoint().tensor(name, shape)
+        self.reader.tensor(name, shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+    use std::os::unix::fs::FileExt;
+    use std::path::Path;
+    use std::time::SystemTime;
+
+    use half::bf16;
+
+    use super::*;
+    use crate::testing::lone_rank;
+
+    /// Keeps nothing, and damages the file between finding the first matrix and reading it.
+    struct Saboteur<F>(Option<F>);
+
+    impl<F: FnOnce()> Store for Saboteur<F> {
+        type Matrix = ();
+        type Vector = ();
+
+        fn matrix(&mut self, source: &MatrixSource) -> Result<(), BackendError> {
+            self.0.take().into_iter().for_each(|damage| damage());
+            let mut out = vec![bf16::ZERO; source.columns()];
+            Ok((0..source.rows()).try_for_each(|row| source.read_row(row, &mut out))?)
+        }
+
+        fn gated_matrix(&mut self, gate: &MatrixSource, up: &MatrixSource) -> Result<(), BackendError> {
+            self.matrix(gate).and(self.matrix(up))
+        }
+
+        fn vector(&mut self, _: Vec<f32>) -> Result<(), BackendError> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_file_that_changes_in_mid_load_is_an_error_that_names_it() {
+        let truncate = |file: &File| file.set_len(0).unwrap();
+        let overwrite = |file: &File| file.write_all_at(&[0; 64], file.metadata().unwrap().len() - 64).unwrap();
+        for damage in [overwrite, truncate] {
+            let folder = tempfile::tempdir().unwrap();
+            for name in ["config.json", "model.safetensors"] {
+                fs::copy(Path::new("tests/fixtures/llama").join(name), folder.path().join(name)).unwrap();
+            }
+            let file = File::options().write(true).open(folder.path().join("model.safetensors")).unwrap();
+            file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+
+            let model = Model::open(folder.path()).unwrap();
+            let shard = model.config().shard(0, 1).unwrap();
+            let mut store = Saboteur(Some(|| damage(&file)));
+            let error = Weights::load(&model, &shard, &mut store, &lone_rank()).err().unwrap();
+            assert!(error.to_string().contains("model.safetensors: the file has changed"), "{error}");
+        }
     }
 }

@@ -13,6 +13,7 @@ mod requests;
 #[path = "../../timing/tests/monitor/scrape.rs"]
 mod scrape;
 mod toy;
+mod weight_files;
 
 use std::time::{Duration, Instant};
 

@@ -1,0 +1,121 @@
+//! One safetensors file, read so that a change to it is an error and never a wrong answer.
+//!
+//! It is read by position and not mapped: touching a mapping of a truncated file kills the process.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use safetensors::tensor::Metadata;
+
+use super::error::ModelError;
+use super::json::refuse_lfs_pointer;
+use super::shard::Shard;
+use crate::random;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+const TRUNCATED: &str = "the file is truncated or its length is not what its header says; download it again";
+const CHANGED: &str = "the file has changed since the model was opened; open the model again";
+
+/// Held open, so that deleting the file, or renaming another over it, changes nothing.
+#[derive(Debug)]
+pub(super) struct WeightFile {
+    path: PathBuf,
+    file: File,
+    opened_as: Stamp,
+    data_start: u64,
+    /// By rank and rank count, the checksum of what that shard first read here.
+    checksums: Mutex<HashMap<(usize, usize), u64>>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Stamp {
+    len: u64,
+    modified: SystemTime,
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self { len: metadata.len(), modified: metadata.modified()? })
+    }
+}
+
+impl WeightFile {
+    /// The file and its table of tensors, all of which lie inside it.
+    pub fn open(path: &Path) -> Result<(Self, Metadata), ModelError> {
+        let unreadable = |cause| ModelError::file(path, cause);
+        let invalid = |cause: &dyn Display| ModelError::file(path, format!("not a valid safetensors file: {cause}"));
+        let file = File::open(path).map_err(unreadable)?;
+        let opened_as = Stamp::of(&file).map_err(unreadable)?;
+
+        let mut start = Vec::new();
+        (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
+        refuse_lfs_pointer(path, &start)?;
+        let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| ModelError::file(path, TRUNCATED))?);
+        if header_len > MAX_HEADER_BYTES {
+            return Err(invalid(&"header too large"));
+        }
+        let header_start = size_of::<u64>() as u64;
+        let data_start = header_start + header_len;
+        let data_len = opened_as.len.checked_sub(data_start).ok_or_else(|| ModelError::file(path, TRUNCATED))?;
+
+        let mut header = vec![0; header_len as usize];
+        file.read_exact_at(&mut header, header_start).map_err(unreadable)?;
+        let tensors: Metadata = serde_json::from_slice(&header).map_err(|cause| invalid(&cause))?;
+        if tensors.data_len() as u64 != data_len {
+            return Err(ModelError::file(path, TRUNCATED));
+        }
+        Ok((Self { path: path.to_owned(), file, opened_as, data_start, checksums: Mutex::default() }, tensors))
+    }
+}
+
+/// One shard's pass over a file.
+pub(super) struct FileReader {
+    source: Arc<WeightFile>,
+    /// A sum, so that the order in which threads read does not matter.
+    checksum: AtomicU64,
+}
+
+impl FileReader {
+    pub fn new(source: &Arc<WeightFile>) -> Self {
+        Self { source: Arc::clone(source), checksum: AtomicU64::new(0) }
+    }
+
+    /// Fills `out` from `offset` bytes into the tensors' data.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), ModelError> {
+        let offset = self.source.data_start + offset as u64;
+        self.source.file.read_exact_at(out, offset).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => self.error(CHANGED),
+            _ => self.error(cause),
+        })?;
+        self.checksum.fetch_add(random::hash(offset, crc32fast::hash(out).into()), Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Checks that the pass read the file as it was opened. A shard's first pass has only the
+    /// file's length and time to go by. Later ones must read the same bytes, whatever those say.
+    pub fn verify(&self, shard: &Shard) -> Result<(), ModelError> {
+        let stamp = Stamp::of(&self.source.file).map_err(|cause| self.error(cause))?;
+        let checksum = self.checksum.load(Ordering::Relaxed);
+        let key = (shard.rank, shard.ranks);
+        let mut checksums = self.source.checksums.lock().expect("nothing panics while it is held");
+        if !checksums.get(&key).map_or(stamp == self.source.opened_as, |&first| first == checksum) {
+            return Err(self.error(CHANGED));
+        }
+        checksums.insert(key, checksum);
+        Ok(())
+    }
+
+    pub fn error(&self, cause: impl Display) -> ModelError {
+        ModelError::file(&self.source.path, cause)
+    }
+}
