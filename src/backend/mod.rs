@@ -14,6 +14,7 @@ pub use info::{BackendInfo, Memory, RankSetup, Traffic};
 pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;
+pub(crate) use sampling::PenaltyHistory;
 pub use sampling::{Logprobs, Sample, Sampled, Sampling, SeenToken};
 pub use step::{PAGE_TOKENS, Row, StateSave, StateSegment, Step};
 

@@ -1,6 +1,8 @@
 //! How a token is to be chosen, and the choice.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 /// A request's sampling options. The default is greedy.
 ///
@@ -77,7 +79,101 @@ pub struct Sample {
     pub draw: f32,
     /// The distinct tokens of the sequence in id order, if there are penalties. A
     /// [carried](super::Row::carried) input is not in here yet, and counts as generated once more.
+    /// [`Sampler`](crate::backend::Sampler) sees to that, unless the backend has added it.
     pub seen: Vec<SeenToken>,
+    /// Where this choice is left for the sequence's next sample, if there are penalties.
+    choice: Option<Choice>,
+    carried: Option<Carried>,
+}
+
+/// A token that is being chosen while the next step is planned. The channels between a sequence's
+/// steps order each write before its read.
+#[derive(Clone, Debug)]
+struct Choice(Arc<AtomicU32>);
+
+impl Choice {
+    fn pending() -> Self {
+        Self(Arc::new(AtomicU32::new(Sampled::NO_TOKEN)))
+    }
+
+    fn set(&self, token: u32) {
+        self.0.store(token, Ordering::Relaxed);
+    }
+
+    fn get(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Carried {
+    token: Choice,
+    /// How many outputs [`Sample::seen`] counts without it.
+    outputs_before: u32,
+}
+
+impl Sample {
+    pub(crate) fn new(options: Arc<Sampling>, draw: f32) -> Self {
+        Self { options, draw, seen: Vec::new(), choice: None, carried: None }
+    }
+
+    /// The seen tokens, with a carried input counted once.
+    pub(crate) fn seen_with_carried(&self) -> Cow<'_, [SeenToken]> {
+        let mut seen = Cow::Borrowed(&self.seen[..]);
+        if let Some(carried) = &self.carried
+            && carried.outputs_before == outputs(&seen)
+        {
+            count_output(seen.to_mut(), carried.token.get());
+        }
+        seen
+    }
+
+    /// Tells the next sample, which a backend may take before the engine has heard of this one.
+    pub(crate) fn record_choice(&self, token: u32) {
+        self.choice.iter().for_each(|choice| choice.set(token));
+    }
+}
+
+/// The tokens of one sequence, as its penalties need them.
+#[derive(Debug)]
+pub(crate) struct PenaltyHistory {
+    seen: Vec<SeenToken>,
+    next: Choice,
+    after_next: Choice,
+}
+
+impl PenaltyHistory {
+    pub fn new(prompt: &[u32]) -> Self {
+        let mut distinct = prompt.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        let seen = distinct.into_iter().map(|token| SeenToken { token, generated: 0 }).collect();
+        Self { seen, next: Choice::pending(), after_next: Choice::pending() }
+    }
+
+    /// Completes the sample of the next token, or if the input `is_carried`, of the one after it.
+    pub fn add_to(&self, sample: &mut Sample, is_carried: bool) {
+        sample.seen.clone_from(&self.seen);
+        sample.choice = Some(if is_carried { &self.after_next } else { &self.next }.clone());
+        sample.carried = is_carried.then(|| Carried { token: self.next.clone(), outputs_before: outputs(&self.seen) });
+    }
+
+    pub fn push(&mut self, token: u32) {
+        count_output(&mut self.seen, token);
+        self.next.set(token);
+        self.next = std::mem::replace(&mut self.after_next, Choice::pending());
+    }
+}
+
+fn outputs(seen: &[SeenToken]) -> u32 {
+    seen.iter().map(|seen| seen.generated).sum()
+}
+
+fn count_output(seen: &mut Vec<SeenToken>, token: u32) {
+    match seen.binary_search_by_key(&token, |seen| seen.token) {
+        Ok(index) => seen[index].generated += 1,
+        Err(index) => seen.insert(index, SeenToken { token, generated: 1 }),
+    }
 }
 
 /// A token of a sequence's prompt or output.

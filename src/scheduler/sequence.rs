@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{PAGE_TOKENS, Sample, Sampling, SeenToken};
+use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;
 
 /// Rises in order of arrival.
@@ -34,15 +34,13 @@ pub(crate) struct Sequence {
     max_len: usize,
     sampling: Arc<Sampling>,
     /// Kept only if there are penalties.
-    seen: Vec<SeenToken>,
+    history: Option<PenaltyHistory>,
 }
 
 impl Sequence {
     /// A sequence that ends at `max_len` tokens, which is more than the prompt has.
     pub fn new(id: RequestId, prompt: Vec<u32>, max_len: usize, sampling: Sampling) -> Self {
-        let mut distinct = if sampling.has_penalties() { prompt.clone() } else { Vec::new() };
-        distinct.sort_unstable();
-        distinct.dedup();
+        let history = sampling.has_penalties().then(|| PenaltyHistory::new(&prompt));
         Self {
             id,
             priority: 0,
@@ -54,7 +52,7 @@ impl Sequence {
             tokens: prompt,
             max_len,
             sampling: Arc::new(sampling),
-            seen: distinct.into_iter().map(|token| SeenToken { token, generated: 0 }).collect(),
+            history,
         }
     }
 
@@ -82,17 +80,18 @@ impl Sequence {
     /// How to choose the token at `position`.
     pub(super) fn sample(&self, position: usize) -> Sample {
         let draw = random::uniform(self.seed, position as u64);
-        Sample { options: Arc::clone(&self.sampling), draw, seen: self.seen.clone() }
+        let mut sample = Sample::new(Arc::clone(&self.sampling), draw);
+        if let Some(history) = &self.history {
+            history.add_to(&mut sample, position > self.tokens.len());
+        }
+        sample
     }
 
     /// Appends an output token, and says whether it is the last.
     pub(super) fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
-        if self.sampling.has_penalties() {
-            match self.seen.binary_search_by_key(&token, |seen| seen.token) {
-                Ok(index) => self.seen[index].generated += 1,
-                Err(index) => self.seen.insert(index, SeenToken { token, generated: 1 }),
-            }
+        if let Some(history) = &mut self.history {
+            history.push(token);
         }
         if self.stop_tokens.contains(&token) {
             Some(Finish::Stop)

@@ -5,6 +5,7 @@ mod cpu;
 mod edited;
 mod faults;
 mod monitor;
+mod penalties;
 mod rebuilding;
 #[path = "../common/reference.rs"]
 mod reference;

@@ -32,6 +32,7 @@ impl Sampler {
         } else {
             self.choose(logits, sample)
         };
+        sample.record_choice(token as u32);
         Sampled {
             token: token as u32,
             logprobs: options.logprobs.map(|alternatives| self.logprobs(logits, largest, token, alternatives)),
@@ -113,7 +114,7 @@ fn apply_bias_and_penalties(logits: &mut [f32], sample: &Sample) {
         }
     };
     logit_bias.iter().for_each(|&(token, bias)| change(token, &|logit| logit + bias));
-    for seen in &sample.seen {
+    for seen in sample.seen_with_carried().iter() {
         let penalty =
             frequency_penalty * seen.generated as f32 + if seen.generated > 0 { *presence_penalty } else { 0.0 };
         change(
@@ -196,8 +197,9 @@ mod tests {
     use crate::backend::SeenToken;
 
     fn sample(logits: &[f32], options: Sampling, draw: f32, seen: &[(u32, u32)]) -> Sampled {
-        let seen = seen.iter().map(|&(token, generated)| SeenToken { token, generated }).collect();
-        Sampler::new().sample(logits, &Sample { options: Arc::new(options), draw, seen })
+        let mut sample = Sample::new(Arc::new(options), draw);
+        sample.seen = seen.iter().map(|&(token, generated)| SeenToken { token, generated }).collect();
+        Sampler::new().sample(logits, &sample)
     }
 
     /// Each token's probability, by sorting.
