@@ -1,5 +1,7 @@
 //! The made-up requests, and comparing two sets of answers to them.
 
+use std::collections::BTreeMap;
+
 use crate::engine::{Engine, Request, Token};
 use crate::random;
 
@@ -7,23 +9,40 @@ use crate::random;
 pub const PROMPT_LENS: [usize; 6] = [1, 2, 3, 15, 17, 43];
 const OUTPUT_LEN: usize = 20;
 
-pub type Answers = Vec<Vec<Token>>;
+/// By the prompt's length.
+pub type Answers = BTreeMap<usize, Vec<Token>>;
 
+/// The answers to all the prompts, submitted together.
 pub fn answers(engine: &Engine) -> Result<Answers, String> {
-    let vocab = engine.info().map_or(1, |info| info.vocab_size) as u64;
-    let requests = PROMPT_LENS.map(|len| {
-        let prompt = (0..len).map(|index| (random::hash(len as u64, index as u64) % vocab) as u32);
-        let mut request = Request::new(prompt.collect(), OUTPUT_LEN);
-        request.sampling.return_logits = true;
-        request
-    });
-    let generations = engine.submit_all(requests.into()).map_err(|error| error.to_string())?;
-    generations.into_iter().map(|generation| generation.wait().map_err(|error| error.to_string())).collect()
+    run(engine, PROMPT_LENS.map(|len| request(engine, len, OUTPUT_LEN)).into())
 }
 
+/// The answer to the longest prompt straight after it was read, when the smallest cache still has it.
+pub fn repeated_answer(engine: &Engine) -> Result<Answers, String> {
+    let len = PROMPT_LENS[PROMPT_LENS.len() - 1];
+    run(engine, vec![request(engine, len, 1)])?;
+    run(engine, vec![request(engine, len, OUTPUT_LEN)])
+}
+
+fn request(engine: &Engine, prompt_len: usize, output_len: usize) -> Request {
+    let vocab = engine.info().map_or(1, |info| info.vocab_size) as u64;
+    let prompt = (0..prompt_len).map(|index| (random::hash(prompt_len as u64, index as u64) % vocab) as u32);
+    let mut request = Request::new(prompt.collect(), output_len);
+    request.sampling.return_logits = true;
+    request
+}
+
+fn run(engine: &Engine, requests: Vec<Request>) -> Result<Answers, String> {
+    let lens: Vec<usize> = requests.iter().map(|request| request.prompt.len()).collect();
+    let generations = engine.submit_all(requests).map_err(|error| error.to_string())?;
+    let answers = generations.into_iter().map(|generation| generation.wait().map_err(|error| error.to_string()));
+    lens.into_iter().zip(answers).map(|(len, answer)| Ok((len, answer?))).collect()
+}
+
+/// Holds each answer in `got` to the expected one for its prompt.
 pub fn compare(expected: &Answers, got: &Answers, tolerance: f32) -> Result<(), String> {
-    for ((expected, got), len) in expected.iter().zip(got).zip(PROMPT_LENS) {
-        for (index, (expected, got)) in expected.iter().zip(got).enumerate() {
+    for (len, got) in got {
+        for (index, (expected, got)) in expected[len].iter().zip(got).enumerate() {
             let place = format!("output {index} of the {len}-token prompt");
             let distance = expected.logits.as_ref().zip(got.logits.as_ref()).map(|(a, b)| relative_distance(a, b));
             match distance {

@@ -8,15 +8,21 @@
 //! that promises the same bits.
 
 mod answers;
+mod harness;
 mod phases;
 
-use answers::{PROMPT_LENS, answers, compare};
+use std::sync::Arc;
+
+use answers::{Answers, PROMPT_LENS, answers, compare, repeated_answer};
+use harness::{Harness, StepLog};
 use phases::phases_add_up;
 
-use crate::backend::{BackendFactory, Memory};
+use crate::backend::{BackendFactory, Memory, PAGE_TOKENS};
 use crate::engine::{Engine, EngineConfig};
 
 const CONTEXT: usize = 64;
+/// Admits three of the short prompts, whose answers then need six pages.
+const CROWDED_PAGES: usize = 5;
 
 /// A check that a backend did not pass.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,33 +36,42 @@ pub struct Failure {
 }
 
 /// Checks that a reused slot equals a fresh one, batched equals alone, cached equals computed,
-/// chunked equals whole, preempted equals undisturbed, and that phases add up.
+/// chunked equals whole, preempted equals undisturbed, and that phases add up to the time that passed.
+///
+/// It makes sure of a cache hit and a preemption wherever the backend's [`Memory`] allows them.
 pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(), Failure> {
-    let engine = start(factory.clone(), |config| (config.max_batch, config.prefix_cache) = (1, false))?;
+    let log = StepLog::default();
+    let harness = || Harness { inner: factory.clone(), log: Arc::clone(&log) };
+
+    let engine = start(harness(), |config| {
+        config.max_batch = 1;
+        config.prefix_cache = false;
+    })?;
     let alone = named("requests finish", answers(&engine))?;
-    let same = |engine: &Engine, check| named(check, answers(engine).and_then(|got| compare(&alone, &got, tolerance)));
-    same(&engine, "a reused slot equals a fresh one")?;
-    let paged = engine.info().is_some_and(|info| info.ranks[0].memory != Memory::Unpaged);
+    let same = |got: &Answers| compare(&alone, got, tolerance);
+    let answers_the_same = |engine: &Engine| same(&answers(engine)?);
+    named("a reused slot equals a fresh one", answers_the_same(&engine))?;
     engine.shutdown();
 
-    let engine = start(factory.clone(), |_| ())?;
-    same(&engine, "batched equals alone")?;
-    same(&engine, "cached equals computed")?;
-    named("phases add up", phases_add_up(&engine))?;
+    let engine = start(harness(), |_| ())?;
+    named("batched equals alone", answers_the_same(&engine))?;
+    named("cached equals computed", answers_the_same(&engine).and_then(|()| same(&cached_answer(&engine)?)))?;
+    let is_paged = pages(&engine).is_some();
     engine.shutdown();
 
     // With a budget of 3, rows of one, two and three tokens all occur.
     for step_tokens in [3, 23] {
-        let engine = start(factory.clone(), |config| config.step_tokens = step_tokens)?;
-        same(&engine, "chunked equals whole")?;
+        let engine = start(harness(), |config| config.step_tokens = step_tokens)?;
+        named("chunked equals whole", answers_the_same(&engine))?;
         engine.shutdown();
     }
-    if paged {
-        let engine = start(factory, |config| config.kv_tokens = Some(CONTEXT + CONTEXT / 4))?;
-        same(&engine, "preempted equals undisturbed")?;
+    if is_paged {
+        let engine = start(harness(), |config| config.kv_tokens = Some(CROWDED_PAGES * PAGE_TOKENS))?;
+        named("preempted equals undisturbed", answers_the_same(&engine).and_then(|()| was_preempted(&engine)))?;
         engine.shutdown();
     }
-    Ok(())
+    let steps = log.lock().expect("nothing panics while it is held");
+    named("phases add up", phases_add_up(&steps, factory.ranks()))
 }
 
 /// Checks that a model on several ranks gives what it gives on one.
@@ -82,4 +97,59 @@ fn start(factory: impl BackendFactory, adjust: impl FnOnce(&mut EngineConfig)) -
     };
     adjust(&mut config);
     named("the engine starts", Engine::start(factory, config).map_err(|error| error.to_string()))
+}
+
+/// Each rank's memory.
+fn memories(engine: &Engine) -> Vec<Memory> {
+    engine.info().map_or_else(Vec::new, |info| info.ranks.iter().map(|rank| rank.memory).collect())
+}
+
+fn pages(engine: &Engine) -> Option<usize> {
+    memories(engine).into_iter().filter_map(Memory::pages).min()
+}
+
+fn cached_answer(engine: &Engine) -> Result<Answers, String> {
+    let answers = repeated_answer(engine)?;
+    let cannot_cache = |memory| matches!(memory, Memory::Unpaged | Memory::Hybrid { snapshots: 0, .. });
+    let was_hit = answers.values().flatten().any(|token| token.cached_tokens > 0);
+    if was_hit || memories(engine).into_iter().any(cannot_cache) {
+        return Ok(answers);
+    }
+    Err("a repeated prompt did not come from the cache, so nothing was checked".to_owned())
+}
+
+/// A pool smaller than the one asked for runs so few requests at once that they may all fit.
+fn was_preempted(engine: &Engine) -> Result<(), String> {
+    let metrics = engine.monitor().metrics_text();
+    let count = metrics.lines().find_map(|line| line.strip_prefix("stepwatch_preemptions_total "));
+    if count.is_some_and(|count| count != "0") || pages(engine) < Some(CROWDED_PAGES) {
+        return Ok(());
+    }
+    Err("no request was preempted, so nothing was checked".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
+
+    struct Zeros;
+
+    impl Backend for Zeros {
+        fn info(&self) -> BackendInfo {
+            BackendInfo { memory: Memory::Paged { pages: 64 }, ..BackendInfo::new(100, CONTEXT) }
+        }
+
+        fn run(&mut self, step: &Step, _: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
+            Ok(step.samples().map(|_| Sampled::new(0)).collect())
+        }
+    }
+
+    #[test]
+    fn a_run_without_a_cache_hit_or_a_preemption_does_not_count() {
+        let roomy_and_uncached = start(|_: &RankSetup| Ok(Zeros), |config| config.prefix_cache = false).unwrap();
+        answers(&roomy_and_uncached).unwrap();
+        assert!(cached_answer(&roomy_and_uncached).unwrap_err().contains("did not come from the cache"));
+        assert!(was_preempted(&roomy_and_uncached).unwrap_err().contains("no request was preempted"));
+    }
 }

@@ -174,6 +174,22 @@ fn all_eleven_phases_are_measured_and_max_merged() {
     }
 }
 
+/// The step loop's clock is read on another thread, and shares no reading with the rank's spans.
+#[test]
+fn the_phases_add_up_to_the_time_that_the_step_loop_saw_pass() {
+    let slow = "slow,rank=0,phase=mlp,us=4000".parse().unwrap();
+    let engine = Engine::start(cpu("qwen3_5", |_| ()), config(|config| config.faults = vec![slow])).unwrap();
+    ids(engine.submit(Request::new(vec![1, 2, 3], 20)).unwrap());
+    let mut best_share = 0f64;
+    for step in engine.monitor().recent_steps(20) {
+        let profile = step.timing.profile.unwrap();
+        assert!(profile.mlp_ns >= 8 * 4_000_000, "eight layers were each 4 ms slower: {profile:?}");
+        assert!(profile.total_ns() <= step.timing.forward_ns, "{step:?}");
+        best_share = best_share.max(profile.total_ns() as f64 / step.timing.forward_ns as f64);
+    }
+    assert!(best_share > 0.9, "the phases covered at most {best_share} of a step");
+}
+
 /// Sizes that fill no whole strip, pair or tile, with every bias that Llama can have.
 #[test]
 fn awkward_shapes_shard_and_batch_like_any_other() {

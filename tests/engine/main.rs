@@ -1,5 +1,6 @@
 //! The engine through its public handle: on the CPU backend, and on a toy one that tests can steer.
 
+mod conformance;
 mod cpu;
 #[path = "../common/edited.rs"]
 mod edited;

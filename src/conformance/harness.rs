@@ -1,0 +1,94 @@
+//! What stands between the engine and the backend under test.
+//!
+//! It times each step on a clock of its own, and offers the engine no more pages than were asked
+//! for, so that a backend with a pool of a fixed size is preempted like any other.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::phases::StepTimes;
+use crate::backend::{
+    Backend, BackendError, BackendFactory, BackendInfo, Mark, Memory, PAGE_TOKENS, Probe, RankGroup, RankSetup,
+    Sampled, Step,
+};
+
+/// Every rank's steps, in the order that they ended.
+pub type StepLog = Arc<Mutex<Vec<StepTimes>>>;
+
+/// Wraps a factory, or one of its groups.
+pub struct Harness<T> {
+    pub inner: T,
+    pub log: StepLog,
+}
+
+impl<F: BackendFactory> BackendFactory for Harness<F> {
+    fn ranks(&self) -> usize {
+        self.inner.ranks()
+    }
+
+    fn group(&self) -> Result<Arc<dyn RankGroup>, BackendError> {
+        Ok(Arc::new(Harness { inner: self.inner.group()?, log: Arc::clone(&self.log) }))
+    }
+}
+
+impl RankGroup for Harness<Arc<dyn RankGroup>> {
+    fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
+        let backend = self.inner.build(setup)?;
+        Ok(Box::new(HarnessedRank {
+            backend,
+            setup: setup.clone(),
+            launches: VecDeque::new(),
+            log: Arc::clone(&self.log),
+        }))
+    }
+
+    fn abort(&self) {
+        self.inner.abort();
+    }
+
+    fn mark(&self, rank: usize) -> Option<Mark> {
+        self.inner.mark(rank)
+    }
+}
+
+struct HarnessedRank {
+    backend: Box<dyn Backend>,
+    setup: RankSetup,
+    /// When each step that has not been run yet was launched.
+    launches: VecDeque<Instant>,
+    log: StepLog,
+}
+
+impl Backend for HarnessedRank {
+    fn info(&self) -> BackendInfo {
+        let mut info = self.backend.info();
+        if let Memory::Paged { pages } | Memory::Hybrid { pages, .. } = &mut info.memory
+            && let Some(tokens) = self.setup.kv_tokens
+        {
+            *pages = tokens.div_ceil(PAGE_TOKENS).min(*pages);
+        }
+        info
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<(), BackendError> {
+        self.launches.push_back(Instant::now());
+        self.backend.launch(step)
+    }
+
+    fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
+        let launched = self.launches.pop_front().expect("a step is launched before it is run");
+        let started = Instant::now();
+        let results = self.backend.run(step, probe)?;
+        probe.timeline().close();
+        let ended = Instant::now();
+        let times = StepTimes {
+            rank: self.setup.rank,
+            spans: probe.timeline().spans().to_vec(),
+            in_run: ended - started,
+            since_launch: ended - launched,
+        };
+        self.log.lock().expect("nothing panics while it is held").push(times);
+        Ok(results)
+    }
+}
