@@ -8,9 +8,11 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(test)]
+mod emulated;
 mod family;
 pub mod math;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", test))]
 mod palette;
 mod portable;
 mod slab;
@@ -20,6 +22,8 @@ mod vector;
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::{Avx512, Avx512Bf16};
+#[cfg(test)]
+pub use emulated::EmulatedPalette;
 pub(super) use family::with_tile;
 pub use family::{MAX_TILE_ROWS, Operand, Simd};
 pub use portable::Portable;
