@@ -3,8 +3,6 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
-use half::bf16;
-
 use super::options::{CpuOptions, Kernels, Precision};
 use super::rank::{CpuRank, RankParts};
 use super::runtime::{Communicator, RankHandle, ThreadPool};
@@ -100,6 +98,7 @@ impl RankGroup for CpuGroup {
         let parts = RankParts {
             model,
             setup,
+            precision,
             threads: start_threads(threads)?,
             collectives: RankHandle::new(Arc::clone(&self.communicator), setup.rank),
             device: format!(
@@ -107,10 +106,7 @@ impl RankGroup for CpuGroup {
                 if threads == 1 { "thread" } else { "threads" }
             ),
         };
-        with_simd!(kernels, |simd| match precision {
-            Precision::Bf16 => CpuRank::<_, bf16>::build(simd, parts),
-            Precision::F32 => CpuRank::<_, f32>::build(simd, parts),
-        })
+        with_simd!(kernels, |simd| CpuRank::build(simd, parts))
     }
 
     fn abort(&self) {

@@ -1,7 +1,7 @@
 //! The model's operations on the CPU, and the buffers between them.
 
 use super::matmul::{Matrix, PackedInputs, PackedWeights, STRIP_ROWS};
-use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvElement, KvPool};
+use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvCache, with_pool};
 use super::runtime::{Buffer, DisjointRows, RankHandle, nth};
 use super::simd::Simd;
 use super::simd::math::{add, inverse_rms, vectors};
@@ -31,7 +31,7 @@ impl Activations {
 }
 
 /// Everything that a rank writes.
-pub(super) struct Workspace<S: Simd, E> {
+pub(super) struct Workspace<S: Simd> {
     simd: S,
     inputs: PackedInputs<S>,
     residual: Activations,
@@ -40,18 +40,18 @@ pub(super) struct Workspace<S: Simd, E> {
     mixed: Activations,
     /// This rank's part, for each row that samples.
     pub logits: Activations,
-    kv: KvPool<E>,
+    kv: KvCache,
     attention: AttentionPlan,
     delta: DeltaState,
     pub collectives: RankHandle,
 }
 
-impl<S: Simd, E: KvElement> Workspace<S, E> {
+impl<S: Simd> Workspace<S> {
     pub fn new(
         simd: S,
         shard: &Shard,
         setup: &RankSetup,
-        kv: KvPool<E>,
+        kv: KvCache,
         slots: usize,
         collectives: RankHandle,
     ) -> Result<Self, BackendError> {
@@ -78,15 +78,15 @@ impl<S: Simd, E: KvElement> Workspace<S, E> {
 }
 
 /// One step on one rank.
-pub(super) struct Pass<'a, S: Simd, E> {
+pub(super) struct Pass<'a, S: Simd> {
     pub shard: &'a Shard,
     pub store: &'a PackedWeights,
     pub step: &'a Step,
     pub probe: &'a mut Probe,
-    pub workspace: &'a mut Workspace<S, E>,
+    pub workspace: &'a mut Workspace<S>,
 }
 
-impl<S: Simd, E: KvElement> Pass<'_, S, E> {
+impl<S: Simd> Pass<'_, S> {
     /// Adds the branch to the residual and makes its norm the inputs for `matrix`: row `i` from `token(i)`,
     /// which must differ for each.
     fn add_and_norm(&mut self, norm: &[f32], matrix: &Matrix, rows: usize, token: impl Fn(usize) -> usize + Sync) {
@@ -132,7 +132,7 @@ impl<S: Simd, E: KvElement> Pass<'_, S, E> {
     }
 }
 
-impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
+impl<S: Simd> Device<PackedWeights> for Pass<'_, S> {
     fn enter(&mut self, phase: Phase) -> Done {
         self.probe.enter(phase);
         Ok(())
@@ -140,8 +140,8 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
 
     fn embed(&mut self, table: &Matrix) -> Done {
         let Workspace { simd, residual, branch, kv, attention, .. } = self.workspace;
-        kv.begin(self.step);
-        attention.begin::<S>(self.step, &kv.shape);
+        with_pool!(kv, |pool| pool.begin(self.step));
+        attention.begin::<S>(self.step, &self.shard.config.attention);
 
         let tokens = self.step.tokens();
         let held = self.shard.vocab_of(self.shard.rank);
@@ -204,7 +204,7 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
     fn attend(&mut self, layer: &Attention<PackedWeights>) -> Done {
         let Workspace { simd, projected, mixed, kv, attention, .. } = self.workspace;
         let threads = &self.store.threads;
-        kv.store(simd.plain(), threads, layer, projected.disjoint_rows());
+        with_pool!(kv, |pool| pool.store(simd.plain(), threads, layer, projected.disjoint_rows()));
         let pass = AttentionPass {
             simd: simd.plain(),
             threads,
@@ -213,7 +213,7 @@ impl<S: Simd, E: KvElement> Device<PackedWeights> for Pass<'_, S, E> {
             projected: &projected.values,
             width: projected.width,
         };
-        attention.attend(pass, kv, mixed.disjoint_rows());
+        with_pool!(kv, |pool| attention.attend(pass, pool, mixed.disjoint_rows()));
         Ok(())
     }
 

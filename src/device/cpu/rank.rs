@@ -3,7 +3,8 @@
 use std::sync::Mutex;
 
 use super::matmul::PackedWeights;
-use super::ops::{KvElement, KvPool, Sampler};
+use super::ops::{KvCache, Sampler};
+use super::options::Precision;
 use super::pass::{Pass, Workspace};
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
 use super::simd::Simd;
@@ -18,12 +19,12 @@ const KV_BYTES: usize = 4 << 30;
 const SNAPSHOT_BYTES: usize = 2 << 30;
 const MAX_SNAPSHOTS: usize = 64;
 
-pub(super) struct CpuRank<S: Simd, E> {
+pub(super) struct CpuRank<S: Simd> {
     info: BackendInfo,
     shard: Shard,
     store: PackedWeights,
     weights: Weights<PackedWeights>,
-    workspace: Workspace<S, E>,
+    workspace: Workspace<S>,
     /// Whole rows of logits, on the first of several ranks.
     gathered: Vec<f32>,
     /// Those that no task is using: at most one for each thread.
@@ -34,17 +35,18 @@ pub(super) struct CpuRank<S: Simd, E> {
 pub(super) struct RankParts<'a> {
     pub model: &'a Model,
     pub setup: &'a RankSetup,
+    pub precision: Precision,
     pub threads: ThreadPool,
     pub collectives: RankHandle,
     pub device: String,
 }
 
-impl<S: Simd, E: KvElement> CpuRank<S, E> {
+impl<S: Simd> CpuRank<S> {
     pub fn build(simd: S, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
-        let RankParts { model, setup, threads, collectives, device } = parts;
+        let RankParts { model, setup, precision, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
-        let kv_bytes = config.kv_entries_per_token() * size_of::<E>();
+        let kv_bytes = config.kv_entries_per_token() * KvCache::element_bytes(precision);
         let state_bytes = config.state_entries_per_slot() * size_of::<f32>();
 
         let longest = setup.max_context.unwrap_or(config.max_context).next_multiple_of(PAGE_TOKENS);
@@ -58,11 +60,12 @@ impl<S: Simd, E: KvElement> CpuRank<S, E> {
             }
         };
 
-        let workspace = Workspace::<S, E>::new(simd, &shard, setup, KvPool::new(config, pages)?, slots, collectives)?;
+        let kv = KvCache::new(config, pages, precision)?;
+        let workspace = Workspace::new(simd, &shard, setup, kv, slots, collectives)?;
         let mut store = PackedWeights::new::<S>(config, threads)?;
         let weights = Weights::load(model, &shard, &mut store, setup)?;
         let weight_bytes = store.stored_bytes(config.step_weight_bytes()) as u64;
-        let traffic = Traffic { weight_bytes, ..config.traffic(size_of::<E>()) };
+        let traffic = Traffic { weight_bytes, ..config.traffic(KvCache::element_bytes(precision)) };
         let info = BackendInfo { memory, device, traffic, ..BackendInfo::new(shard.total_vocab, config.max_context) };
         Ok(Box::new(Self { info, shard, store, weights, workspace, gathered: Vec::new(), samplers: Mutex::default() }))
     }
@@ -99,7 +102,7 @@ impl<S: Simd, E: KvElement> CpuRank<S, E> {
     }
 }
 
-impl<S: Simd, E: KvElement> Backend for CpuRank<S, E> {
+impl<S: Simd> Backend for CpuRank<S> {
     fn info(&self) -> BackendInfo {
         self.info.clone()
     }

@@ -11,6 +11,7 @@ use half::bf16;
 
 use crate::backend::{BackendError, PAGE_TOKENS, Step};
 use crate::device::cpu::matmul::PackedWeights;
+use crate::device::cpu::options::Precision;
 use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::device::cpu::simd::math::{rms_norm, scale};
 use crate::device::cpu::simd::{LANES, Lanes, Simd};
@@ -51,6 +52,39 @@ impl KvElement for bf16 {
         simd.load_bf16(entries)
     }
 }
+
+/// A pool of either precision. It is no type parameter, so that only attention is compiled twice.
+pub enum KvCache {
+    Bf16(KvPool<bf16>),
+    F32(KvPool<f32>),
+}
+
+impl KvCache {
+    pub fn new(config: &Config, pages: usize, precision: Precision) -> Result<Self, BackendError> {
+        match precision {
+            Precision::Bf16 => KvPool::new(config, pages).map(Self::Bf16),
+            Precision::F32 => KvPool::new(config, pages).map(Self::F32),
+        }
+    }
+
+    pub fn element_bytes(precision: Precision) -> usize {
+        match precision {
+            Precision::Bf16 => size_of::<bf16>(),
+            Precision::F32 => size_of::<f32>(),
+        }
+    }
+}
+
+/// Evaluates `$body` with `$pool` as the [`KvPool`] inside `$cache`.
+macro_rules! with_pool {
+    ($cache:expr, |$pool:ident| $body:expr) => {
+        match $cache {
+            KvCache::Bf16($pool) => $body,
+            KvCache::F32($pool) => $body,
+        }
+    };
+}
+pub(crate) use with_pool;
 
 pub struct KvPool<E> {
     entries: Buffer<E>,

@@ -7,5 +7,5 @@ mod sampler;
 
 pub(super) use attention::{AttentionPass, AttentionPlan};
 pub(super) use delta::{DeltaPass, DeltaState};
-pub(super) use kv::{KvElement, KvPool};
+pub(super) use kv::{KvCache, with_pool};
 pub use sampler::Sampler;
