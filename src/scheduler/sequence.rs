@@ -116,6 +116,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn equal_prompts_form_a_group_that_shares_every_page_but_that_of_the_last_token() {
+        let lengths = [33, 32, 40, 33, 32].into_iter().zip(0..);
+        let mut sequences: Vec<_> =
+            lengths.map(|(len, id)| Sequence::new(id, vec![1; len], 99, Sampling::default())).collect();
+        group_equal_prompts(&mut sequences);
+        let groups: Vec<_> = sequences.iter().map(|sequence| sequence.group).collect();
+        assert_eq!(groups, [Some(0), Some(1), None, Some(0), Some(1)]);
+        assert_eq!(sequences.iter().map(Sequence::group_pages).collect::<Vec<_>>(), [2, 1, 0, 2, 1]);
+    }
+
+    #[test]
     fn penalties_see_each_token_once_with_how_often_it_was_generated() {
         let penalised = Sampling { presence_penalty: 1.0, ..Sampling::default() };
         for (sampling, expected) in [(penalised, vec![(3, 0), (4, 2), (5, 1)]), (Sampling::default(), vec![])] {

@@ -50,12 +50,16 @@ fn the_least_recently_used_snapshot_goes_first() {
 
 #[test]
 fn a_hybrid_takes_each_snapshot_once_and_only_where_one_is_worth_it() {
-    let mut simulation = Simulation::new(HYBRID, 1, 64);
-    simulation.submit(&prompt(260, 0, 0), 1, |_| ());
-    let mut positions = Vec::new();
-    while let Some((step, _)) = simulation.step() {
-        let row = &step.rows()[0];
-        positions.extend(row.saves.iter().map(|save| row.position + save.after));
-    }
-    assert_eq!(positions, [32, 64, 128, 240, 256]);
+    let snapshots = |len| {
+        let mut simulation = Simulation::new(HYBRID, 1, 64);
+        simulation.submit(&prompt(len, 0, 0), 1, |_| ());
+        let mut positions = Vec::new();
+        while let Some((step, _)) = simulation.step() {
+            let row = &step.rows()[0];
+            positions.extend(row.saves.iter().map(|save| row.position + save.after));
+        }
+        positions
+    };
+    assert_eq!(snapshots(256), [32, 64, 128, 240]);
+    assert_eq!(snapshots(260), [32, 64, 128, 240, 256]);
 }

@@ -64,6 +64,14 @@ fn waiting_choices_keep_their_places_and_hold_up_no_other_prompt() {
 }
 
 #[test]
+fn choices_that_fill_the_batch_are_not_overtaken_while_they_wait() {
+    let mut simulation = Simulation::new(PAGED, 4, 64);
+    simulation.submit_all(&[&long_prompt()[..]; 4], 50, |_| ());
+    simulation.submit(&[1], 50, |_| ());
+    assert_eq!(simulation.row_lengths(), [64]);
+}
+
+#[test]
 fn the_next_choice_carries_on_where_a_cancelled_one_stopped() {
     for (memory, prefix_cache) in SHARING {
         let mut simulation = Simulation::new(memory, 4, 64).with_prefix_cache(prefix_cache);
