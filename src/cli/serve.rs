@@ -118,7 +118,7 @@ impl Serve {
             _ = signals.next() => {}
         }
         if let Err(error) = engine.monitor().flush() {
-            tracing::error!("cannot write the HDR log: {error}");
+            tracing::error!("{error}");
         }
         Err(failure.into())
     }

@@ -134,7 +134,7 @@ impl Engine {
             let _ = supervisor.join();
         }
         if let Err(error) = self.monitor().flush() {
-            tracing::error!("cannot write the HDR log: {error}");
+            tracing::error!("{error}");
         }
     }
 

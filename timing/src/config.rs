@@ -4,6 +4,9 @@ use std::time::SystemTime;
 
 use crate::requests::slo::Slo;
 
+/// Room for a few files of a few lines.
+pub(crate) const SMALLEST_RECORD: u64 = 16 << 10;
+
 /// What a [`Monitor`](crate::Monitor) judges and exports.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -14,6 +17,11 @@ pub struct MonitorConfig {
     pub slos: Vec<Slo>,
     /// A file to append an HdrHistogram interval log to.
     pub hdr_log: Option<PathBuf>,
+    /// A folder to keep a record in: every request, the slow steps, sums of steps, and events. A
+    /// [`RecordReader`](crate::RecordReader) reads it.
+    pub record: Option<PathBuf>,
+    /// The most bytes in that folder's record, beyond which its oldest files go. 1 GiB by default.
+    pub record_limit: u64,
     /// Whether to repeat the load and request metrics under vLLM's names.
     pub vllm_metrics: bool,
     /// When the process started. If set, it is exported, so that alerts can tell a crash loop.
@@ -28,6 +36,8 @@ impl Default for MonitorConfig {
             model: String::new(),
             slos: Vec::new(),
             hdr_log: None,
+            record: None,
+            record_limit: 1 << 30,
             vllm_metrics: false,
             process_start: None,
             channel_capacity: 1024,
@@ -45,6 +55,17 @@ pub enum MonitorError {
     /// [`MonitorConfig::channel_capacity`] is zero.
     #[error("channel_capacity must be at least 1")]
     NoCapacity,
+    /// [`MonitorConfig::record_limit`] is too small to hold anything.
+    #[error("record_limit is {0} bytes, and must be at least {least} KiB", least = SMALLEST_RECORD >> 10)]
+    RecordLimit(u64),
+    /// The record's folder could not be made, or written in.
+    #[error("cannot keep a record in {path}: {cause}")]
+    Record {
+        /// The folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// The interval log could not be opened.
     #[error("cannot write the HDR log {path}: {cause}")]
     HdrLog {

@@ -3,6 +3,7 @@
 //! Each rank writes a [`Timeline`], the step loop a [`StepReport`], and a [`Monitor`] joins them.
 
 mod config;
+mod event;
 mod explain;
 mod export;
 mod measure;
@@ -17,7 +18,12 @@ mod timestamp;
 mod units;
 
 pub use config::{MonitorConfig, MonitorError};
+pub use event::{Event, EventKind};
 pub use explain::core_waits::ThreadWatch;
+pub use export::record::brief::Period;
+pub use export::record::digest::Digest;
+pub use export::record::file::RecordError;
+pub use export::record::reader::RecordReader;
 pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, Timeline,
     UnknownPhase, profiling_from_env,

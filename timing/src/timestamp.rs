@@ -36,6 +36,10 @@ impl Timestamp {
         *anchor = Some(current);
         translate(current, instant).into()
     }
+
+    pub(crate) fn after(self, ns: u64) -> Self {
+        (self.0 + Duration::from_nanos(ns)).into()
+    }
 }
 
 fn translate((anchor, time): (Instant, SystemTime), instant: Instant) -> SystemTime {

@@ -9,7 +9,6 @@ use crate::requests::cause::Cause;
 use crate::requests::life::{Life, Outcome, Stretch};
 use crate::requests::record::RequestRecord;
 use crate::requests::slo::Indicator;
-use crate::timestamp::Timestamp;
 use crate::units::{nanos, readable};
 
 /// A part under this share of a request is not worth a mention.
@@ -79,7 +78,7 @@ pub(crate) fn explain<'a>(
         response_id: life.info.response_id.clone(),
         outcome: life.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
         tier: RequestRecord::DEFAULT_TIER.to_owned(),
-        arrived: Timestamp::of(life.arrived),
+        arrived: life.arrived_by_clock,
         prompt_tokens: life.prompt_tokens as u64,
         cached_tokens: life.cached_tokens as u64,
         output_tokens: life.output_tokens,

@@ -67,7 +67,7 @@ impl SlowStep {
         self.step.record.kind != self.typical.kind
     }
 
-    fn excess_ns(&self) -> u64 {
+    pub fn excess_ns(&self) -> u64 {
         self.step.record.wall_ns - self.typical.wall_ns
     }
 }

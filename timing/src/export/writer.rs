@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::iter;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded};
@@ -16,11 +17,14 @@ enum Job<T> {
 
 /// A bounded queue to a thread that writes. The thread ends after the last clone is dropped.
 #[derive(Debug)]
-pub(crate) struct Writer<T>(Sender<Job<T>>);
+pub(crate) struct Writer<T> {
+    jobs: Sender<Job<T>>,
+    what: &'static str,
+}
 
 impl<T> Clone for Writer<T> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { jobs: self.jobs.clone(), what: self.what }
     }
 }
 
@@ -31,38 +35,60 @@ impl<T: Send + 'static> Writer<T> {
         capacity: usize,
         mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
+        Self::spawn_batched(what, capacity, 1, move |items| items.into_iter().try_for_each(&mut write))
+    }
+
+    /// As [`spawn`](Self::spawn), with up to `batch` of the waiting items in each write.
+    pub fn spawn_batched(
+        what: &'static str,
+        capacity: usize,
+        batch: usize,
+        mut write: impl FnMut(Vec<T>) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
         let (jobs, queue) = bounded(capacity);
         let work = move || {
             let mut failing = false;
             let mut unreported = Ok(());
-            for job in queue {
-                match job {
-                    Job::Write(item) => {
-                        unreported = write(item);
-                        if let (Err(cause), false) = (&unreported, failing) {
-                            tracing::error!("cannot write {what}: {cause}");
-                        }
-                        failing = unreported.is_err();
+            for first in &queue {
+                let mut items = Vec::new();
+                let mut flushes = Vec::new();
+                for job in iter::once(first).chain(queue.try_iter()).take(batch) {
+                    match job {
+                        Job::Write(item) => items.push(item),
+                        Job::Flush(done) => flushes.push(done),
                     }
-                    Job::Flush(done) => drop(done.send(std::mem::replace(&mut unreported, Ok(())))),
+                }
+                if !items.is_empty() {
+                    unreported = write(items);
+                    if let (Err(cause), false) = (&unreported, failing) {
+                        tracing::error!("cannot write {what}: {cause}");
+                    }
+                    failing = unreported.is_err();
+                }
+                for done in flushes {
+                    drop(done.send(std::mem::replace(&mut unreported, Ok(()))));
                 }
             }
         };
         std::thread::Builder::new().name("stepwatch-write".into()).spawn(work)?;
-        Ok(Self(jobs))
+        Ok(Self { jobs, what })
     }
 
     /// Queues `item`, or returns false if the queue is full.
     #[must_use]
     pub fn offer(&self, item: T) -> bool {
-        self.0.try_send(Job::Write(item)).is_ok()
+        self.jobs.try_send(Job::Write(item)).is_ok()
     }
 
-    /// Waits for what is queued, and gives the result of the last write.
+    /// Waits for what is queued, and gives the result of the last write, as "cannot write `what`".
     pub fn flush(&self) -> io::Result<()> {
+        self.last_result().map_err(|cause| io::Error::new(cause.kind(), format!("cannot write {}: {cause}", self.what)))
+    }
+
+    fn last_result(&self) -> io::Result<()> {
         let deadline = Instant::now() + FLUSH_PATIENCE;
         let (done, result) = bounded(1);
-        self.0.send_deadline(Job::Flush(done), deadline).map_err(|_| io::ErrorKind::TimedOut)?;
+        self.jobs.send_deadline(Job::Flush(done), deadline).map_err(|_| io::ErrorKind::TimedOut)?;
         result.recv_deadline(deadline).map_err(|_| io::ErrorKind::TimedOut)?
     }
 }

@@ -10,11 +10,15 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
+use crate::event::{Event, RecentEvents};
 use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
 use crate::explain::request::explain;
 use crate::export::hdr_log::{HdrLog, Interval};
 use crate::export::prometheus::{Device, Exporter};
-use crate::export::sink::Sinks;
+use crate::export::record::chronicle::Chronicle;
+use crate::export::record::line::Line;
+use crate::export::record::recorder::Recorder;
+use crate::export::sink::{Sink, Sinks};
 use crate::export::trace::chrome_trace;
 use crate::export::writer::Writer;
 use crate::measure::{RankRecorder, rank_channel};
@@ -79,7 +83,9 @@ struct Shared {
     exporter: Mutex<Exporter>,
     descs: Vec<Desc>,
     hdr_log: Option<Writer<Interval>>,
+    recorder: Option<Arc<Recorder>>,
     sinks: Sinks,
+    events: Mutex<RecentEvents>,
     model: String,
     origin: Instant,
     started: Timestamp,
@@ -93,6 +99,7 @@ struct Counters {
     lost_reports: IntCounter,
     lost_log_lines: IntCounter,
     lost_intervals: IntCounter,
+    lost_record_lines: IntCounter,
 }
 
 impl Counters {
@@ -105,6 +112,10 @@ impl Counters {
             lost_reports: count("timing_dropped_total", "Timing reports lost to a full channel or a partial step."),
             lost_log_lines: count("log_lines_dropped_total", "Log lines dropped because nothing was reading them."),
             lost_intervals: count("hdr_intervals_dropped_total", "HDR log intervals dropped behind a slow disk."),
+            lost_record_lines: count(
+                "record_lines_dropped_total",
+                "Lines of the record dropped by a full or slow disk.",
+            ),
         }
     }
 }
@@ -131,7 +142,8 @@ impl Monitor {
         let (threads, thread_watch) = WatchedThreads::new();
         let load = LoadGauges::new(&mut catalog);
         let counters = Counters::new(&mut catalog);
-        let sinks = Sinks::default();
+        let recorder = Recorder::open(ranks, &config, counters.lost_record_lines.clone())?;
+        let sinks: Sinks = recorder.clone().map(|recorder| recorder as Arc<dyn Sink>).into_iter().collect();
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
             inbox: StepInbox::new(host, inboxes, overflowed, capacity),
@@ -140,6 +152,7 @@ impl Monitor {
             notices,
             threads,
             hdr_log,
+            chronicle: recorder.clone().map(Chronicle::new),
             sinks: sinks.clone(),
             lost_reports: counters.lost_reports.clone(),
             lost_intervals: counters.lost_intervals.clone(),
@@ -159,7 +172,9 @@ impl Monitor {
             descs: exporter.descs(),
             exporter: Mutex::new(exporter),
             hdr_log: hdr_writer,
+            recorder,
             sinks,
+            events: Mutex::default(),
             model: config.model,
             origin: Instant::now(),
             started: Timestamp::now(),
@@ -226,6 +241,19 @@ impl Monitor {
         *lock(&self.0.latest_restart) = Some(Instant::now());
     }
 
+    /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
+    pub fn note_event(&self, event: Event) {
+        if let Some(recorder) = &self.0.recorder {
+            recorder.write(Line::Event(event.clone().into()));
+        }
+        lock(&self.0.events).add(event);
+    }
+
+    /// The latest 256 events, oldest first.
+    pub fn recent_events(&self) -> Vec<Event> {
+        lock(&self.0.events).all()
+    }
+
     /// Counts one restart of the [`Aggregator`]'s owner.
     pub fn count_aggregator_restart(&self) {
         self.0.counters.aggregator_restarts.inc();
@@ -263,8 +291,8 @@ impl Monitor {
         self.0.pipeline.take(Arc::new(mailbox))
     }
 
-    /// Takes in the waiting reports and writes out the HDR log. Call it before exiting. It waits at
-    /// most five seconds for the disk.
+    /// Takes in the waiting reports and writes out the HDR log and the record. Call it before exiting.
+    /// It waits at most five seconds for each.
     pub fn flush(&self) -> io::Result<()> {
         self.0.pipeline.refresh(Depth::Flush, &self.0.published);
         let hdr_log = self.0.hdr_log.as_ref().map_or(Ok(()), Writer::flush);

@@ -1,7 +1,7 @@
 //! The aggregator's work, as plain synchronous data: reports in, metrics and a published view out.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use crossbeam_channel::Receiver;
@@ -12,6 +12,7 @@ use crate::explain::judge::{Judge, Verdict};
 use crate::explain::request::explain;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
+use crate::export::record::chronicle::Chronicle;
 use crate::export::sink::Sinks;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
@@ -30,6 +31,7 @@ pub(crate) struct Stages {
     pub notices: Receiver<Notice>,
     pub threads: WatchedThreads,
     pub hdr_log: Option<HdrLog>,
+    pub chronicle: Option<Chronicle>,
     pub sinks: Sinks,
     pub lost_reports: IntCounter,
     pub lost_intervals: IntCounter,
@@ -81,6 +83,7 @@ impl Pipeline {
         self.stages.books.budgets.sample(now);
         self.publish(now);
         self.end_hdr_interval(depth);
+        self.write_chronicle(now, depth);
         self.collecting = false;
         self.outliers.take_due(now, depth == Depth::Flush)
     }
@@ -110,8 +113,12 @@ impl Pipeline {
         self.stages.metrics.record(now, &record);
         let step = TracedStep { record: Arc::new(record), reports: reports.into() };
         let slow = self.peers.compare(now, &step, verdict.culprit());
-        if let Some(outlier) = slow.as_ref().filter(|slow| slow.is_outlier()) {
+        let outlier = slow.as_ref().filter(|slow| slow.is_outlier());
+        if let Some(outlier) = outlier {
             self.outliers.offer(outlier);
+        }
+        if let Some(chronicle) = &mut self.stages.chronicle {
+            chronicle.add_step(&step.record, outlier);
         }
 
         let mut published = lock(&self.stages.published);
@@ -129,11 +136,18 @@ impl Pipeline {
         }
         for notice in notices {
             match notice {
-                Notice::Arrived(life) => lock(&self.stages.published).requests.add_running(life),
+                Notice::Arrived(life) => self.start_request(life),
                 Notice::Ended(life) => self.end_request(now, &lock(&life).clone()),
             }
         }
         lock(&self.stages.published).requests.prune_running();
+    }
+
+    fn start_request(&mut self, life: Weak<Mutex<Life>>) {
+        if let Some(chronicle) = &mut self.stages.chronicle {
+            chronicle.add_running(&life);
+        }
+        lock(&self.stages.published).requests.add_running(life);
     }
 
     fn end_request(&mut self, now: Instant, life: &Life) {
@@ -154,6 +168,12 @@ impl Pipeline {
         let mut published = lock(&self.stages.published);
         published.readings = readings;
         published.at = Instant::now();
+    }
+
+    fn write_chronicle(&mut self, now: Instant, depth: Depth) {
+        let Stages { chronicle: Some(chronicle), books, published, .. } = &mut self.stages else { return };
+        let steps = |start, end| lock(published).ledger.between(start, end);
+        chronicle.write_due(now, depth == Depth::Flush, |life| explain(life, &books.budgets, steps, now).record);
     }
 
     fn end_hdr_interval(&mut self, depth: Depth) {

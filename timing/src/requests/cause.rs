@@ -31,7 +31,8 @@ pub enum Cause {
     Restart,
     /// The engine did not take it.
     Refused,
-    /// The evidence names no cause.
+    /// The evidence names no cause. A cause that only a later version knows is read as this.
+    #[serde(other)]
     Unknown,
 }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::requests::info::RequestInfo;
 use crate::requests::part::{Part, Parts};
 use crate::requests::slo::Indicator;
+use crate::timestamp::Timestamp;
 use crate::units::nanos;
 
 /// How a request ended.
@@ -72,6 +73,8 @@ impl Stretch {
 pub(crate) struct Life {
     pub info: Arc<RequestInfo>,
     pub arrived: Instant,
+    /// Read once, so that all its records agree even if the clock is set.
+    pub arrived_by_clock: Timestamp,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub output_tokens: u64,
@@ -90,6 +93,7 @@ impl Life {
             prompt_tokens: info.prompt_tokens.unwrap_or(0),
             info,
             arrived,
+            arrived_by_clock: Timestamp::of(arrived),
             cached_tokens: 0,
             output_tokens: 0,
             ended: None,

@@ -113,11 +113,12 @@ impl Serialize for Parts {
     }
 }
 
-/// A part that is not listed took no time, so that a record from before the part existed still reads.
+/// A part that is not listed took no time, and one that is not known is skipped, so that
+/// records of earlier and later versions both read.
 impl<'de> Deserialize<'de> for Parts {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let listed = BTreeMap::<Part, u64>::deserialize(deserializer)?;
-        Ok(Self(Part::ALL.map(|part| listed.get(&part).copied().unwrap_or(0))))
+        let listed = BTreeMap::<String, u64>::deserialize(deserializer)?;
+        Ok(Self(Part::ALL.map(|part| listed.get(part.name()).copied().unwrap_or(0))))
     }
 }
 

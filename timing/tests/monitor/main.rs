@@ -8,6 +8,7 @@ mod hdr_log;
 mod losses;
 mod memory;
 mod overview;
+mod record;
 mod requests;
 mod rig;
 mod scrape;

@@ -1,0 +1,108 @@
+//! What happens to an engine as a whole.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use crate::timestamp::Timestamp;
+
+/// How many of the latest events a monitor or a digest keeps.
+pub(crate) const KEPT_EVENTS: usize = 256;
+
+/// A message can quote a panic or a driver, at any length.
+const LONGEST_MESSAGE: usize = 2_000;
+
+/// The kinds of [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The process started.
+    Start,
+    /// The engine can serve, for the first time or after a restart.
+    Ready,
+    /// A rank failed, and the ranks are being rebuilt.
+    Restart,
+    /// A step made no progress, and the engine has ended.
+    Hang,
+    /// The engine has ended for another fault.
+    Failure,
+    /// The engine finishes its requests and refuses new ones.
+    Drain,
+    /// The engine was shut down.
+    Stop,
+    /// The record lacks lines before this one, because the disk was full or slow.
+    Dropped,
+}
+
+impl EventKind {
+    /// The value of [`Event::kind`].
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Ready => "ready",
+            Self::Restart => "restart",
+            Self::Hang => "hang",
+            Self::Failure => "failure",
+            Self::Drain => "drain",
+            Self::Stop => "stop",
+            Self::Dropped => "dropped",
+        }
+    }
+}
+
+/// A turn in an engine's life. It serialises as an element of `/debug/events`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// When it happened.
+    pub at: Timestamp,
+    /// An [`EventKind`]'s name, or one that a later version wrote.
+    pub kind: String,
+    /// What happened, for people.
+    pub message: String,
+    /// At a start, the program's version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// At a start, the settings that it was given.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<String>,
+    /// After a loss, how many lines were dropped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lines: Option<u64>,
+}
+
+impl Event {
+    /// An event that happens now. Its message is cut at 2,000 bytes.
+    pub fn new(kind: EventKind, message: impl Into<String>) -> Self {
+        let mut message: String = message.into();
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        Self { at: Timestamp::now(), kind: kind.name().into(), message, version: None, flags: Vec::new(), lines: None }
+    }
+
+    /// The start of `program`. The flags are stored and shown as they are, so leave secrets out.
+    pub fn start(program: &str, version: &str, flags: Vec<String>) -> Self {
+        Self { version: Some(version.into()), flags, ..Self::new(EventKind::Start, format!("{program} {version}")) }
+    }
+
+    pub(crate) fn dropped(lines: u64) -> Self {
+        let message = format!("the disk was full or slow, and the record lacks {lines} of its lines before this one");
+        Self { lines: Some(lines), ..Self::new(EventKind::Dropped, message) }
+    }
+}
+
+/// The latest events, oldest first.
+#[derive(Debug, Default)]
+pub(crate) struct RecentEvents(VecDeque<Event>);
+
+impl RecentEvents {
+    pub fn add(&mut self, event: Event) {
+        if self.0.len() == KEPT_EVENTS {
+            self.0.pop_front();
+        }
+        self.0.push_back(event);
+    }
+
+    pub fn all(&self) -> Vec<Event> {
+        self.0.iter().cloned().collect()
+    }
+}

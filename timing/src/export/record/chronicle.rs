@@ -1,0 +1,180 @@
+//! The lines that fall due with time: running requests, slow steps and the sums of steps.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use crate::explain::slow_steps::SlowStep;
+use crate::export::record::line::{Line, SlowStepLine, StepSums};
+use crate::export::record::recorder::Recorder;
+use crate::measure::StepKind;
+use crate::requests::life::Life;
+use crate::requests::record::RequestRecord;
+use crate::steps::record::StepRecord;
+use crate::sync::lock;
+
+/// A running request is written at this age, and whenever its age has doubled.
+const FIRST_AGE: Duration = Duration::from_secs(1);
+/// Under a second, so that a slow step is on the disk within one.
+const SLOW_STEP_EVERY: Duration = Duration::from_millis(750);
+const SUMS_EVERY: Duration = Duration::from_secs(5);
+
+/// With its times copied out, so that a request's lock is taken only when it is due.
+struct Running {
+    life: Weak<Mutex<Life>>,
+    arrived: Instant,
+    due_at_age: Duration,
+}
+
+/// The aggregator's side of the record.
+pub(crate) struct Chronicle {
+    recorder: Arc<Recorder>,
+    running: Vec<Running>,
+    /// The worst outlier that is not written yet, and how many others there were.
+    worst: Option<(SlowStep, u64)>,
+    slow_step_due: Instant,
+    sums: [Option<StepSums>; StepKind::ALL.len()],
+    sums_due: Instant,
+}
+
+impl Chronicle {
+    pub fn new(recorder: Arc<Recorder>) -> Self {
+        let now = Instant::now();
+        Self {
+            recorder,
+            running: Vec::new(),
+            worst: None,
+            slow_step_due: now,
+            sums: Default::default(),
+            sums_due: now + SUMS_EVERY,
+        }
+    }
+
+    pub fn add_running(&mut self, life: &Weak<Mutex<Life>>) {
+        if let Some(arrived) = life.upgrade().map(|life| lock(&life).arrived) {
+            self.running.push(Running { life: life.clone(), arrived, due_at_age: FIRST_AGE });
+        }
+    }
+
+    pub fn add_step(&mut self, step: &StepRecord, outlier: Option<&SlowStep>) {
+        self.sums[step.kind as usize].get_or_insert_with(|| StepSums::before(step)).add(step);
+        match (&mut self.worst, outlier) {
+            (_, None) => {}
+            (None, Some(outlier)) => self.worst = Some((outlier.clone(), 0)),
+            (Some((worst, others)), Some(outlier)) => {
+                *others += 1;
+                if worst.excess_ns() < outlier.excess_ns() {
+                    worst.clone_from(outlier);
+                }
+            }
+        }
+    }
+
+    /// With `flush`, what is known of the steps is written whether it is due or not.
+    pub fn write_due(&mut self, now: Instant, flush: bool, explain: impl Fn(&Life) -> RequestRecord) {
+        self.write_running(now, explain);
+        if let Some((worst, others)) = self.worst.take_if(|_| flush || now >= self.slow_step_due) {
+            self.recorder.write(Line::SlowStep(SlowStepLine::new(&worst, others).into()));
+            self.slow_step_due = now + SLOW_STEP_EVERY;
+        }
+        if flush || now >= self.sums_due {
+            for sums in self.sums.iter_mut().filter_map(Option::take) {
+                self.recorder.write(Line::Steps(sums.into()));
+            }
+            self.sums_due = now + SUMS_EVERY;
+        }
+    }
+
+    fn write_running(&mut self, now: Instant, explain: impl Fn(&Life) -> RequestRecord) {
+        self.running.retain(|running| running.life.strong_count() > 0);
+        for running in self.running.iter_mut().filter(|running| now - running.arrived >= running.due_at_age) {
+            while running.due_at_age <= now - running.arrived {
+                running.due_at_age *= 2;
+            }
+            let life = running.life.upgrade().map(|life| lock(&life).clone());
+            if let Some(life) = life.filter(|life| life.ended.is_none()) {
+                self.recorder.write(Line::Running(explain(&life).into()));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus::IntCounter;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::config::MonitorConfig;
+    use crate::explain::ledger::Totals;
+    use crate::explain::request::explain;
+    use crate::export::sink::Sink;
+    use crate::measure::{DecodeStepTiming, StepReport};
+    use crate::metrics::catalog::Catalog;
+    use crate::requests::budget::Budgets;
+    use crate::steps::recent::TracedStep;
+
+    const MS: u64 = 1_000_000;
+
+    /// Collects every 250 ms for 20 s, and gives `key` of each line of one type.
+    fn written(wanted: &str, key: &str, mut before_collection: impl FnMut(&mut Chronicle, Instant, u64)) -> Vec<u64> {
+        let folder = tempfile::tempdir().unwrap();
+        let config = MonitorConfig { record: Some(folder.path().into()), ..MonitorConfig::default() };
+        let recorder = Recorder::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
+        let budgets = Budgets::new(&[], &mut Catalog::default()).unwrap();
+        let mut chronicle = Chronicle::new(recorder);
+        let start = Instant::now();
+        for ms in (0..=20_000).step_by(250) {
+            let now = start + Duration::from_millis(ms);
+            before_collection(&mut chronicle, now, ms);
+            chronicle.write_due(now, false, |life| explain(life, &budgets, |_, _| Totals::default(), now).record);
+        }
+        chronicle.recorder.flush().unwrap();
+
+        let file = folder.path().read_dir().unwrap().next().unwrap().unwrap();
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.filter(|line| line["type"] == wanted).map(|line| line[key].as_u64().unwrap()).collect()
+    }
+
+    fn step(ms: u64) -> Arc<StepRecord> {
+        let report = StepReport { wall_ns: ms * MS, ..StepReport::new(0, StepKind::Decode, 1, 1) };
+        Arc::new(StepRecord::premerged(0, &report, DecodeStepTiming::new()))
+    }
+
+    #[test]
+    fn a_running_request_is_written_at_doubling_ages_until_it_is_gone() {
+        let mut request = None;
+        let ages = written("running", "e2e_ns", |chronicle, now, ms| match ms {
+            0 => {
+                let life = request.insert(Arc::new(Mutex::new(Life::new(Arc::default(), now))));
+                chronicle.add_running(&Arc::downgrade(life));
+            }
+            15_000 => request = None,
+            _ => {}
+        });
+        assert_eq!(ages, [1_000, 2_000, 4_000, 8_000].map(|ms| ms * MS));
+    }
+
+    #[test]
+    fn the_first_slow_step_is_written_at_once_and_then_the_worst_of_each_interval() {
+        let stalls = |chronicle: &mut Chronicle, now, ms| {
+            if let Some(&wall_ms) = [5, 7, 900, 6, 8].get(ms as usize / 250) {
+                let traced = TracedStep { record: step(wall_ms), reports: Arc::default() };
+                let slow = SlowStep { step: traced, typical: step(1), ratio: wall_ms as f64, seen: now, culprit: None };
+                chronicle.add_step(&slow.step.record, Some(&slow));
+            }
+        };
+        assert_eq!(written("slow_step", "wall_ns", stalls), [5 * MS, 900 * MS, 8 * MS]);
+        assert_eq!(written("slow_step", "others", stalls), [0, 2, 0]);
+    }
+
+    #[test]
+    fn steps_are_summed_every_five_seconds_and_an_idle_engine_writes_nothing() {
+        let busy_at_first = |chronicle: &mut Chronicle, _, ms| {
+            if (1..=7_000).contains(&ms) {
+                chronicle.add_step(&step(3), None);
+            }
+        };
+        assert_eq!(written("steps", "wall_ns", busy_at_first), [20 * 3 * MS, 8 * 3 * MS]);
+    }
+}

@@ -1,0 +1,167 @@
+//! What went wrong in a period, from any number of requests and in bounded memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, RandomState};
+
+use serde::Serialize;
+
+use crate::event::{Event, KEPT_EVENTS};
+use crate::export::record::brief::{Brief, Period, Standing};
+use crate::requests::cause::Cause;
+use crate::requests::record::RequestRecord;
+use crate::timestamp::Timestamp;
+
+/// How many requests each list names.
+const LISTED: usize = 10;
+/// The choices of a request count once if fewer than half this many others end between them.
+const GENERATION: usize = 28_000;
+
+/// The requests and events of a period, summed up. A request with several choices counts once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Digest {
+    /// How many requests there were.
+    pub requests: u64,
+    /// When the first of them arrived.
+    pub first_arrived: Option<Timestamp>,
+    /// When the last of them arrived.
+    pub last_arrived: Option<Timestamp>,
+    /// How many missed an objective.
+    pub missed: u64,
+    /// Those, by the cause of their worst miss.
+    pub misses_by_cause: BTreeMap<Cause, u64>,
+    /// The ten worst that ended: those that missed an objective first, by the latency that missed it,
+    /// and then the longest.
+    pub worst: Vec<RequestRecord>,
+    /// How many have no end, because they still run or the process was killed.
+    pub unfinished: u64,
+    /// The ten worst of those, as they were last seen.
+    pub worst_unfinished: Vec<RequestRecord>,
+    /// The latest 256 events, oldest first.
+    pub events: Vec<Event>,
+    /// Lines of a record that were torn or damaged, and so skipped.
+    pub unreadable_lines: u64,
+}
+
+impl Digest {
+    /// Sums up what a running monitor has kept.
+    pub fn new(requests: &[RequestRecord], events: Vec<Event>, period: Period) -> Self {
+        let mut tally = Tally::new(period);
+        requests.iter().for_each(|request| tally.add_request(&Brief::of(request), request));
+        events.into_iter().for_each(|event| tally.add_event(event));
+        tally.finish(|request| Some(request.clone()))
+    }
+}
+
+/// A digest in the making. Of a request it keeps only a `Place`, from which it can be loaded.
+pub(crate) struct Tally<Place> {
+    period: Period,
+    digest: Digest,
+    /// The requests that may yet get another line, by a hash of id and arrival. When the first
+    /// generation is full, the second is counted and forgotten.
+    open: [HashMap<u64, (Standing, Place)>; 2],
+    hasher: RandomState,
+    worst: Worst<Place>,
+    worst_unfinished: Worst<Place>,
+}
+
+impl<Place> Tally<Place> {
+    pub fn new(period: Period) -> Self {
+        Self {
+            period,
+            digest: Digest::default(),
+            open: Default::default(),
+            hasher: RandomState::new(),
+            worst: Worst(Vec::new()),
+            worst_unfinished: Worst(Vec::new()),
+        }
+    }
+
+    pub fn add_request(&mut self, brief: &Brief, place: Place) {
+        let standing = brief.standing();
+        let key = self.hasher.hash_one((&brief.id, standing.arrived));
+        let [newer, older] = &mut self.open;
+        match newer.get_mut(&key).or_else(|| older.get_mut(&key)) {
+            Some(kept) if standing.supersedes(&kept.0) => *kept = (standing, place),
+            Some(_) => {}
+            None => drop(newer.insert(key, (standing, place))),
+        }
+        if self.open[0].len() >= GENERATION {
+            self.start_generation();
+        }
+    }
+
+    pub fn add_event(&mut self, event: Event) {
+        if self.period.overlaps(event.at, 0) {
+            self.digest.events.push(event);
+        }
+        if self.digest.events.len() >= 2 * KEPT_EVENTS {
+            self.keep_latest_events();
+        }
+    }
+
+    pub fn add_unreadable_line(&mut self) {
+        self.digest.unreadable_lines += 1;
+    }
+
+    pub fn finish(mut self, load: impl Fn(Place) -> Option<RequestRecord>) -> Digest {
+        for (standing, place) in std::mem::take(&mut self.open).into_iter().flat_map(HashMap::into_values) {
+            self.count(standing, place);
+        }
+        self.keep_latest_events();
+        let load_all = |worst: Worst<Place>| worst.0.into_iter().filter_map(|(_, place)| load(place)).collect();
+        Digest { worst: load_all(self.worst), worst_unfinished: load_all(self.worst_unfinished), ..self.digest }
+    }
+
+    /// A running request stays open, since any number of others can end before it does.
+    fn start_generation(&mut self) {
+        self.open.swap(0, 1);
+        for (key, (standing, place)) in std::mem::replace(&mut self.open[0], HashMap::with_capacity(GENERATION)) {
+            if standing.is_running && self.open[0].len() < GENERATION / 2 {
+                self.open[0].insert(key, (standing, place));
+            } else {
+                self.count(standing, place);
+            }
+        }
+    }
+
+    fn count(&mut self, standing: Standing, place: Place) {
+        if !standing.is_in(self.period) {
+            return;
+        }
+        let digest = &mut self.digest;
+        digest.requests += 1;
+        digest.first_arrived = Some(digest.first_arrived.unwrap_or(standing.arrived).min(standing.arrived));
+        digest.last_arrived = digest.last_arrived.max(Some(standing.arrived));
+        if let Some(cause) = standing.cause {
+            digest.missed += 1;
+            *digest.misses_by_cause.entry(cause).or_default() += 1;
+        }
+        if standing.is_running {
+            digest.unfinished += 1;
+            self.worst_unfinished.offer(standing, place);
+        } else {
+            self.worst.offer(standing, place);
+        }
+    }
+
+    fn keep_latest_events(&mut self) {
+        let events = &mut self.digest.events;
+        events.sort_by_key(|event| event.at);
+        events.drain(..events.len().saturating_sub(KEPT_EVENTS));
+    }
+}
+
+/// The worst requests so far, the very worst first.
+struct Worst<Place>(Vec<(Standing, Place)>);
+
+impl<Place> Worst<Place> {
+    fn offer(&mut self, standing: Standing, place: Place) {
+        let badness = |standing: &Standing| (standing.cause.is_some(), standing.felt_ns, standing.arrived);
+        let position = self.0.partition_point(|(kept, _)| badness(kept) >= badness(&standing));
+        if position < LISTED {
+            self.0.truncate(LISTED - 1);
+            self.0.insert(position, (standing, place));
+        }
+    }
+}

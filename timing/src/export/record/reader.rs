@@ -1,0 +1,133 @@
+//! Searching a record.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use memchr::memchr;
+use memchr::memmem::Finder;
+
+use crate::export::record::brief::{Brief, Period, Standing};
+use crate::export::record::digest::{Digest, Tally};
+use crate::export::record::file::{Lines, RecordError, read_header, type_of};
+use crate::requests::record::RequestRecord;
+
+/// Reads what [`MonitorConfig::record`](crate::MonitorConfig::record) wrote, while it is being
+/// written or afterwards. Its memory does not grow with the record.
+#[derive(Clone, Debug)]
+pub struct RecordReader {
+    /// Each run's together and in order, so that the lines of one request are close.
+    files: Vec<PathBuf>,
+}
+
+/// Where a line starts.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    path: &'a Path,
+    offset: u64,
+}
+
+impl RecordReader {
+    /// Opens a record's folder, or one file of it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, RecordError> {
+        let path = path.as_ref();
+        let mut files = Vec::new();
+        let mut headless = Vec::new();
+        for file in candidates(path).map_err(RecordError::io(path))? {
+            let Some(mut lines) = Lines::open(&file, 0).map_err(RecordError::io(&file))? else { continue };
+            let Some((_, first)) = lines.next().map_err(RecordError::io(&file))? else { continue };
+            match read_header(&file, first)? {
+                Some(run) => files.push((run, file)),
+                None => headless.push(file),
+            }
+        }
+        if files.is_empty() {
+            return Err(RecordError::NotARecord(path.into()));
+        }
+        for file in headless {
+            tracing::warn!("{file:?} does not start with a record's header, and is left out");
+        }
+        files.sort();
+        Ok(Self { files: files.into_iter().map(|(_, file)| file).collect() })
+    }
+
+    /// The request with this id, or whose reply had it. Of several in `period` it is the latest to
+    /// arrive, and of its choices the slowest. One that never ended is given as it was last seen.
+    pub fn find(&self, id: &str, period: Period) -> Result<Option<RequestRecord>, RecordError> {
+        let quoted = format!("\"{id}\"");
+        let finder = Finder::new(&quoted);
+        let may_have_id = |line: &[u8]| finder.find(line).is_some() || memchr(b'\\', line).is_some();
+        let mut found: Option<(Standing, Place)> = None;
+        self.scan(|r#type, line, place| {
+            if matches!(r#type, Some("request" | "running"))
+                && may_have_id(line)
+                && let Some(brief) = Brief::parse(line).filter(|brief| brief.has_id(id))
+            {
+                let standing = brief.standing();
+                let beats = |kept: Standing| {
+                    if standing.arrived == kept.arrived {
+                        standing.supersedes(&kept)
+                    } else {
+                        standing.arrived > kept.arrived
+                    }
+                };
+                if standing.is_in(period) && found.is_none_or(|(kept, _)| beats(kept)) {
+                    found = Some((standing, place));
+                }
+            }
+        })?;
+        Ok(found.and_then(|(_, place)| place.load()))
+    }
+
+    /// Sums up the requests and events of `period`.
+    pub fn digest(&self, period: Period) -> Result<Digest, RecordError> {
+        let mut tally = Tally::new(period);
+        self.scan(|r#type, line, place| {
+            let read = match r#type {
+                Some("request" | "running") => Brief::parse(line).map(|brief| tally.add_request(&brief, place)),
+                Some("event") => serde_json::from_slice(line).ok().map(|event| tally.add_event(event)),
+                other => other.map(drop),
+            };
+            if read.is_none() {
+                tally.add_unreadable_line();
+            }
+        })?;
+        Ok(tally.finish(Place::load))
+    }
+
+    /// Visits every line, with its type if it has one.
+    fn scan<'a>(&'a self, mut visit: impl FnMut(Option<&str>, &[u8], Place<'a>)) -> Result<(), RecordError> {
+        for path in &self.files {
+            let Some(mut lines) = Lines::open(path, 0).map_err(RecordError::io(path))? else { continue };
+            while let Some((offset, line)) = lines.next().map_err(RecordError::io(path))? {
+                match type_of(line).as_deref() {
+                    // Files may have been joined into one.
+                    Some("header") => drop(read_header(path, line)?),
+                    r#type => visit(r#type, line, Place { path, offset }),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Place<'_> {
+    /// `None` if a writer has deleted the file since, or the line lacks a key.
+    fn load(self) -> Option<RequestRecord> {
+        let mut lines = Lines::open(self.path, self.offset).ok()??;
+        let parsed = serde_json::from_slice(lines.next().ok()??.1);
+        parsed
+            .inspect_err(|cause| tracing::warn!("a request in {:?} is left out: {:?}", self.path, cause.to_string()))
+            .ok()
+    }
+}
+
+/// Regular files only: a pipe could be read just once, and opening one can block.
+fn candidates(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut paths = vec![path.to_owned()];
+    if fs::metadata(path)?.is_dir() {
+        paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
+    }
+    paths.retain(|path| path.is_file());
+    Ok(paths)
+}
