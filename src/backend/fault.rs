@@ -1,6 +1,7 @@
 //! Faults to rehearse an incident with.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use crate::timing::Phase;
 /// | text | effect |
 /// |---|---|
 /// | `slow,rank=1,phase=mlp,us=300` | the rank spends 300 µs more each time the phase runs |
+/// | `slow,rank=1,phase=mlp,us=300,first=100,last=199` | likewise, in those steps alone; either may be left out |
 /// | `panic,rank=1,step=50` | the rank panics once, in `mlp` unless `phase=` says otherwise |
 /// | `hang,rank=1,step=50` | the rank stops for good, likewise |
 /// | `aggregator,step=50` | the aggregator panics once, soon after that step |
@@ -19,7 +21,7 @@ pub struct Fault(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    Slow { rank: usize, phase: Phase, delay: Duration },
+    Slow { rank: usize, phase: Phase, delay: Duration, first: u64, last: u64 },
     Crash { rank: usize, step: u64, crash: Crash },
     Aggregator { step: u64 },
 }
@@ -58,11 +60,10 @@ impl Fault {
         }
     }
 
-    pub(crate) fn delay(&self, on_rank: usize, entered: Phase) -> Duration {
-        match self.0 {
-            Kind::Slow { rank, phase, delay } if rank == on_rank && starts(phase, entered) => delay,
-            _ => Duration::ZERO,
-        }
+    /// The steps in which it delays `entered`, and by how much.
+    pub(crate) fn delay(&self, on_rank: usize, entered: Phase) -> Option<(RangeInclusive<u64>, Duration)> {
+        let Kind::Slow { rank, phase, delay, first, last } = self.0 else { return None };
+        (rank == on_rank && starts(phase, entered)).then_some((first..=last, delay))
     }
 
     pub(crate) fn crash(&self, on_rank: usize, in_step: u64) -> Option<Crash> {
@@ -116,6 +117,8 @@ impl FromStr for Fault {
                 rank: fields.required("rank")?,
                 phase: fields.required("phase")?,
                 delay: Duration::from_micros(fields.required::<u32>("us")?.into()),
+                first: fields.optional("first")?.unwrap_or(0),
+                last: fields.optional("last")?.unwrap_or(u64::MAX),
             },
             "panic" | "hang" => Kind::Crash {
                 rank: fields.required("rank")?,
@@ -125,6 +128,11 @@ impl FromStr for Fault {
             "aggregator" => Kind::Aggregator { step: fields.required("step")? },
             _ => return Err(FaultError(format!("{name:?} is not a fault"))),
         };
+        if let Kind::Slow { first, last, .. } = kind
+            && first > last
+        {
+            return Err(FaultError(format!("first={first} is after last={last}")));
+        }
         match fields.0.pop_first() {
             Some((key, _)) => Err(FaultError(format!("{name} takes no {key}="))),
             None => Ok(Self(kind)),
@@ -147,6 +155,7 @@ mod tests {
             ("panic,rank=-1,step=1", "bad rank=-1"),
             ("panic,rank=1,step=1,us=3", "panic takes no us="),
             ("hang,rank=1,rank=2,step=1", "rank= is given twice"),
+            ("slow,rank=1,phase=mlp,us=3,first=9,last=8", "first=9 is after last=8"),
             ("hang,1", "\"1\" is not key=value"),
         ] {
             let message = text.parse::<Fault>().unwrap_err().to_string();
@@ -168,8 +177,8 @@ mod tests {
             let mut fields = [format!("rank={rank}"), format!("phase{space}={space}{phase}"), format!("us={us}")];
             fields.rotate_left(turn);
             let fault: Fault = format!("slow,{space}{}", fields.join(&format!(",{space}"))).parse().unwrap();
-            prop_assert_eq!(fault.delay(rank, phase), Duration::from_micros(us.into()));
-            prop_assert_eq!(fault.delay(rank + 1, phase), Duration::ZERO);
+            prop_assert_eq!(fault.delay(rank, phase), Some((0..=u64::MAX, Duration::from_micros(us.into()))));
+            prop_assert_eq!(fault.delay(rank + 1, phase), None);
         }
 
         #[test]

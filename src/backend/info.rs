@@ -1,5 +1,6 @@
 //! What the engine tells a rank that it builds, and what the rank answers.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,10 +33,17 @@ pub struct RankSetup {
 }
 
 impl RankSetup {
-    /// The injected delay to spend each time `phase` starts. [`Probe::enter`](super::Probe::enter)
+    /// The injected delay to spend each time `phase` starts, in the step being launched or run. [`Probe::enter`](super::Probe::enter)
     /// spends it on the host; a backend with its own clock spends it on the device.
     pub fn delay(&self, phase: Phase) -> Duration {
-        self.faults.iter().map(|fault| fault.delay(self.rank, phase)).sum()
+        let step = self.progress.step();
+        self.delays(phase).filter(|(steps, _)| steps.contains(&step)).map(|(_, delay)| delay).sum()
+    }
+
+    /// Every injected delay of `phase` with the steps in which it is due, for work that is recorded
+    /// once and replayed in many steps.
+    pub fn delays(&self, phase: Phase) -> impl Iterator<Item = (RangeInclusive<u64>, Duration)> {
+        self.faults.iter().filter_map(move |fault| fault.delay(self.rank, phase))
     }
 
     /// Says that building this rank has got further, as after each layer. A rebuild that keeps

@@ -36,19 +36,31 @@ impl Mark {
 /// A [`Mark`] that one thread writes and others read.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(crate) struct Progress(AtomicU64);
+pub(crate) struct Progress {
+    mark: AtomicU64,
+    /// The number of the step that the rank is launching or running.
+    step: AtomicU64,
+}
 
 impl Progress {
     pub(super) fn advance(&self, activity: Option<Activity>) {
-        let count = self.0.load(Ordering::Relaxed) / Mark::CODES + 1;
-        self.0.store(Mark { count, activity }.pack(), Ordering::Relaxed);
+        let count = self.mark.load(Ordering::Relaxed) / Mark::CODES + 1;
+        self.mark.store(Mark { count, activity }.pack(), Ordering::Relaxed);
     }
 
     pub(super) fn reset(&self) {
-        self.0.store(Mark { count: 0, activity: None }.pack(), Ordering::Relaxed);
+        self.mark.store(Mark { count: 0, activity: None }.pack(), Ordering::Relaxed);
+    }
+
+    pub fn set_step(&self, step: u64) {
+        self.step.store(step, Ordering::Relaxed);
+    }
+
+    pub(super) fn step(&self) -> u64 {
+        self.step.load(Ordering::Relaxed)
     }
 
     pub fn read(&self) -> Mark {
-        Mark::unpack(self.0.load(Ordering::Relaxed))
+        Mark::unpack(self.mark.load(Ordering::Relaxed))
     }
 }

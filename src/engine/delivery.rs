@@ -14,17 +14,18 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::command::Command;
 use super::error::{EngineError, panic_message};
+use super::parts::PartTracker;
 use super::request::StopWhen;
 use super::status::{Health, Status};
 use super::token::{Output, Token};
 use crate::backend::Sampled;
-use crate::monitor::{Outcome, RequestLog};
-use crate::scheduler::{Event, Finish, RequestId};
+use crate::monitor::{Outcome, Part};
+use crate::scheduler::{Event, Finish, RequestId, Roster};
 
 /// The engine's end of a request.
 pub(super) struct Stream {
     pub sender: TokenSender,
-    pub log: RequestLog,
+    pub parts: PartTracker,
     pub stop_when: Option<StopWhen>,
     /// The prompt's length, if it is to be counted.
     pub counted_prompt: Option<usize>,
@@ -58,17 +59,27 @@ impl Drop for TokenSender {
 
 pub(super) enum Delivery {
     Open(RequestId, Box<Stream>),
-    /// Events, and when the step loop sent them.
-    Events(Vec<(RequestId, Event)>, Instant),
+    Update(Update),
     /// Ends every request, open now or later, with an error.
     Close(EngineError),
+}
+
+/// What has happened in the step loop since its last message.
+pub(super) struct Update {
+    pub events: Vec<(RequestId, Event)>,
+    /// When the step ended that made the tokens among them.
+    pub step_ended: Instant,
+    /// What comes next, and from when.
+    pub roster: Option<(Roster, Instant)>,
+    pub sent: Instant,
 }
 
 /// Starts the thread. It ends with its last sender. The channel's length is bounded by the
 /// requests' `max_tokens`, since a request stays open until this thread has seen its end.
 pub(super) fn spawn(status: Status) -> std::io::Result<Sender<Delivery>> {
     let (sender, deliveries) = crossbeam_channel::unbounded();
-    let delivery_loop = DeliveryLoop { status, streams: HashMap::new(), closed: None };
+    let delivery_loop =
+        DeliveryLoop { status, streams: HashMap::new(), closed: None, rosters: 0, waiting: Part::Queued };
     std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || delivery_loop.run(&deliveries))?;
     Ok(sender)
 }
@@ -77,6 +88,10 @@ struct DeliveryLoop {
     status: Status,
     streams: HashMap<RequestId, Box<Stream>>,
     closed: Option<EngineError>,
+    /// How many there have been.
+    rosters: u64,
+    /// Why a request that arrives now has to wait.
+    waiting: Part,
 }
 
 impl DeliveryLoop {
@@ -103,29 +118,53 @@ impl DeliveryLoop {
 
     fn handle(&mut self, delivery: Delivery) {
         match delivery {
-            Delivery::Open(id, stream) => drop(self.streams.insert(id, stream)),
-            Delivery::Events(events, at) => events.into_iter().for_each(|(id, event)| self.deliver(id, event, at)),
+            Delivery::Open(id, mut stream) => {
+                stream.parts.start_waiting(self.waiting);
+                self.streams.insert(id, stream);
+            }
+            Delivery::Update(Update { events, step_ended, roster, sent }) => {
+                events.into_iter().for_each(|(id, event)| self.deliver(id, event, step_ended, sent));
+                roster.into_iter().for_each(|(roster, from)| self.follow(&roster, from));
+            }
             Delivery::Close(error) => self.closed = Some(error),
         }
     }
 
-    fn deliver(&mut self, id: RequestId, event: Event, at: Instant) {
+    fn follow(&mut self, roster: &Roster, from: Instant) {
+        self.rosters += 1;
+        self.waiting = roster.others;
+        let mut placed = 0;
+        for &(id, part) in &roster.placed {
+            if let Some(stream) = self.streams.get_mut(&id) {
+                stream.parts.place(self.rosters, part, from);
+                placed += 1;
+            }
+        }
+        if placed < self.streams.len() {
+            self.streams
+                .values_mut()
+                .for_each(|stream| stream.parts.wait_unless_placed(self.rosters, roster.others, from));
+        }
+    }
+
+    fn deliver(&mut self, id: RequestId, event: Event, step_ended: Instant, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
         let Some(stream) = self.streams.get_mut(&id) else { return };
         match event {
             Event::Admitted { cached_tokens } => {
                 stream.cached_tokens = cached_tokens;
                 match stream.counted_prompt {
-                    Some(prompt_tokens) => stream.log.admitted(at, prompt_tokens, cached_tokens),
-                    None => stream.log.admitted(at, 0, 0),
+                    Some(prompt_tokens) => stream.parts.log.admitted(sent, prompt_tokens, cached_tokens),
+                    None => stream.parts.log.admitted(sent, 0, 0),
                 }
             }
+            Event::Preempted => stream.parts.preempt(),
             Event::Token(sampled, finish) => {
                 let output = stream.output(sampled, finish);
                 // The client also waits for this thread, and for every `stop_when` that it runs.
                 let handed_on = Instant::now();
                 if output.is_ok() {
-                    stream.log.token(handed_on);
+                    stream.parts.token(step_ended, handed_on);
                 }
                 match output {
                     output @ Ok(Token { finish: None, .. }) => drop(stream.sender.tokens.send(output)),
@@ -152,7 +191,7 @@ impl DeliveryLoop {
             None => Outcome::Cancelled,
         };
         stream.sender.last = last;
-        stream.log.finish(outcome, at);
+        stream.parts.log.finish(outcome, at);
     }
 }
 

@@ -4,20 +4,21 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::{self, Delivery, Stream, TokenSender};
 use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
+use super::parts::PartTracker;
 use super::request::Request;
 use super::shared::{Loaded, Shared, StopOnDrop};
 use super::status::{Health, Status};
 use super::supervisor::supervise;
 use crate::Monitor;
 use crate::backend::BackendFactory;
-use crate::monitor::Outcome;
+use crate::monitor::{Outcome, Part, RequestInfo};
 use crate::scheduler::group_equal_prompts;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
@@ -91,9 +92,14 @@ impl Engine {
     /// Queues all of `requests`, so that one step can take them together, or none. A refusal is
     /// counted once. Those with equal prompts share the reading of it, where the backend's memory allows.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
+        let info = requests.first().and_then(|first| first.info.clone());
+        let arrived = requests.first().map_or_else(Instant::now, |first| first.arrived);
         self.enqueue(requests).inspect_err(|error| {
-            let invalid = matches!(error, SubmitError::Invalid { .. });
-            self.monitor().count_refusal(if invalid { Outcome::Invalid } else { Outcome::Rejected });
+            let outcome =
+                if matches!(error, SubmitError::Invalid { .. }) { Outcome::Invalid } else { Outcome::Rejected };
+            let mut log = self.monitor().request_with(info.unwrap_or_default(), arrived);
+            log.enter(Part::Intake, arrived);
+            log.finish(outcome, Instant::now());
         })
     }
 
@@ -153,19 +159,20 @@ impl Engine {
         let mut details = Vec::new();
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
-            details.push((request.arrived, request.stop_when.take(), counted_prompt));
+            let info = request.info.take().unwrap_or_else(|| unnamed(&request));
+            details.push((info, request.arrived, request.stop_when.take(), counted_prompt));
             sequences.push(request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?);
         }
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
         group_equal_prompts(&mut sequences);
 
         let mut generations = Vec::new();
-        for (sequence, (arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {
+        for (sequence, (info, arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let log = shared.monitor.request(arrived);
+            let parts = PartTracker::new(shared.monitor.request_with(info, arrived), arrived);
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
-            let stream = Stream { sender, log, stop_when, counted_prompt, cached_tokens: 0, step_loop };
+            let stream = Stream { sender, parts, stop_when, counted_prompt, cached_tokens: 0, step_loop };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
             generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }
@@ -173,6 +180,12 @@ impl Engine {
         let _ = loaded.step_loop.cast(Command::Submit(sequences));
         Ok(generations)
     }
+}
+
+fn unnamed(request: &Request) -> Arc<RequestInfo> {
+    let mut info = RequestInfo::default();
+    info.prompt_tokens = Some(request.prompt.len());
+    Arc::new(info)
 }
 
 impl fmt::Debug for Engine {

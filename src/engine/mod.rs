@@ -11,6 +11,7 @@ mod error;
 mod executor;
 mod generation;
 mod handle;
+mod parts;
 mod rank;
 mod rank_actors;
 mod request;

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::error::panic_message;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::poll::poll;
-use crate::timing::{Activity, RankRecorder, nanos};
+use crate::timing::{Activity, RankRecorder, ThreadWatch, nanos};
 
 /// Launches a step, finishes the oldest launched one, or both, in that order.
 #[derive(Clone)]
@@ -38,6 +38,7 @@ pub(super) struct Arguments {
     pub setup: RankSetup,
     pub built: oneshot::Sender<BackendInfo>,
     pub poll_window: Duration,
+    pub thread_watch: ThreadWatch,
     pub channels: RankChannels,
 }
 
@@ -82,7 +83,9 @@ impl ThreadLocalActor for RankActor {
     type Arguments = Arguments;
 
     async fn pre_start(&self, _: ActorRef<RankCommand>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
-        let Arguments { group, setup, built, poll_window, channels } = arguments;
+        let Arguments { group, setup, built, poll_window, thread_watch, channels } = arguments;
+        name_this_thread(setup.rank);
+        thread_watch.watch_this_thread();
         let build = || group.build(&setup).map(|backend| (backend.info(), backend));
         let (info, backend) = catch_panic(build, |panic| format!("a rank panicked while it was being built: {panic}"))
             .map_err(|cause| channels.report(setup.rank, cause))?;
@@ -105,6 +108,14 @@ impl ThreadLocalActor for RankActor {
     }
 }
 
+/// So that `top -H` shows which thread is which rank, and `taskset` can pin it. ractor names none.
+fn name_this_thread(rank: usize) {
+    if cfg!(target_os = "linux") {
+        // The name is only a convenience.
+        let _ = std::fs::write("/proc/thread-self/comm", format!("rank-{rank}"));
+    }
+}
+
 fn catch_panic<T>(
     work: impl FnOnce() -> Result<T, BackendError>,
     describe: fn(String) -> String,
@@ -124,6 +135,7 @@ impl Rank {
     }
 
     fn launch(&mut self, step: Arc<Step>) -> Result<(), BackendError> {
+        self.setup.progress.set_step(step.number());
         self.probe.mark_launch();
         self.probe.crash = self.setup.faults.iter().find_map(|fault| fault.crash(self.setup.rank, step.number()));
         if self.overlaps {
@@ -136,6 +148,7 @@ impl Rank {
 
     fn finish(&mut self) -> Result<(), BackendError> {
         let step = self.launched.pop_front().expect("a step is launched before it is finished");
+        self.setup.progress.set_step(step.number());
         let started = Instant::now();
         let results = self.backend.run(&step, &mut self.probe)?;
         self.probe.crash_if_due();

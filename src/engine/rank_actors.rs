@@ -62,7 +62,8 @@ impl RankActors {
                 _alive,
             };
             let group = Arc::clone(&ranks.group);
-            let arguments = Arguments { group, setup, built, poll_window: config.poll_window, channels };
+            let thread_watch = monitor.thread_watch(Some(rank));
+            let arguments = Arguments { group, setup, built, poll_window: config.poll_window, thread_watch, channels };
             let (actor, _) =
                 RankActor::spawn_linked_instant(None, arguments, supervisor.clone(), ThreadLocalActorSpawner::new())
                     .map_err(|cause| EngineError::Internal(cause.to_string()))?;

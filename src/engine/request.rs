@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::config::EngineInfo;
 use super::error::SubmitError;
 use crate::backend::Sampling;
+use crate::monitor::RequestInfo;
 use crate::scheduler::{RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
@@ -31,6 +33,9 @@ pub struct Request {
     pub priority: i64,
     /// The request's latencies count from here.
     pub arrived: Instant,
+    /// The id under which [`Monitor::find_request`](crate::Monitor::find_request) finds it; a random
+    /// one by default. The choices of one request share it, and `arrived` too.
+    pub info: Option<Arc<RequestInfo>>,
     /// Whether the prompt adds to the token counters. Turn it off for a prompt's further choices.
     pub counts_prompt: bool,
     /// Sees each token before it is delivered, and ends the request on it by returning true. It
@@ -49,6 +54,7 @@ impl Request {
             stop_tokens: Vec::new(),
             priority: 0,
             arrived: Instant::now(),
+            info: None,
             counts_prompt: true,
             stop_when: None,
         }

@@ -9,21 +9,23 @@ use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 
 use super::command::Command;
-use super::delivery::Delivery;
+use super::delivery::{Delivery, Update};
 use super::error::EngineError;
 use super::executor::Executor;
 use super::rank::RankCommand;
 use super::shared::Shared;
 use super::watchdog::{CHECK_EVERY, Watchdog};
-use crate::backend::Sampled;
+use crate::backend::{Row, Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
-use crate::scheduler::{Limits, Scheduler};
+use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler};
 use crate::timing::{StepReport, nanos};
 
 /// A step that the ranks have been sent and have not all replied to.
 struct LaunchedStep {
     report: StepReport,
     dispatched: Instant,
+    /// Until the delivery thread has it, which is when the step before has ended.
+    roster: Option<Roster>,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +66,7 @@ impl ThreadLocalActor for StepLoopActor {
         _: ActorRef<Command>,
         (shared, limits): Self::Arguments,
     ) -> Result<StepLoop, ActorProcessingErr> {
+        shared.monitor.thread_watch(None).watch_this_thread();
         Ok(StepLoop {
             recorder: shared.monitor.steps(),
             shared,
@@ -93,6 +96,7 @@ impl ThreadLocalActor for StepLoopActor {
                 state.scheduler.reset(limits);
                 state.executor = Some(executor);
                 state.overlaps = overlaps;
+                state.deliver(Vec::new(), Some((Roster::IDLE, Instant::now())));
             }
             Command::Advance => {
                 state.advancing = false;
@@ -134,15 +138,26 @@ impl StepLoop {
             report.started = started;
             report.prep_ns = nanos(dispatched - started);
             report.prep_hidden = !self.launched.is_empty();
-            self.launched.push_back(LaunchedStep { report, dispatched });
+            self.launched.push_back(LaunchedStep { report, dispatched, roster: None });
             Arc::new(step)
         });
         let Some(executor) = &self.executor else { return };
         let Some(oldest) = self.launched.front() else { return };
         let finish = launch.is_none() || !self.overlaps || self.launched.len() > 1;
-        executor.broadcast(&RankCommand { launch, finish });
+        let command = RankCommand { launch, finish };
+        executor.broadcast(&command);
         self.watchdog = finish.then(|| Watchdog::new(self.shared.config.step_timeout, dispatched));
-        self.recorder.set_running(Some(self.last_end.map_or(oldest.report.started, |last| last.applied)));
+        self.recorder.set_running(Some(self.start_of(oldest)));
+        // Under the step, where it delays nothing.
+        if let Some((step, newest)) = command.launch.zip(self.launched.back_mut()) {
+            describe(&mut newest.report, &step, self.scheduler.decode_rows());
+            newest.roster = Some(self.scheduler.roster());
+        }
+    }
+
+    /// When the wall time of the oldest launched step began.
+    fn start_of(&self, oldest: &LaunchedStep) -> Instant {
+        self.last_end.map_or(oldest.report.started, |last| last.applied)
     }
 
     /// Returns early from a long step, so that the mailbox and the ranks' marks are read.
@@ -165,7 +180,7 @@ impl StepLoop {
 
     fn apply(&mut self, results: Vec<Sampled>) {
         let replied = Instant::now();
-        let LaunchedStep { mut report, dispatched } =
+        let LaunchedStep { mut report, dispatched, .. } =
             self.launched.pop_front().expect("replies are to a launched step");
         self.watchdog = None;
         self.scheduler.apply(results);
@@ -191,18 +206,45 @@ impl StepLoop {
         self.shared.monitor.set_load(load);
         self.shared.monitor.count_preemptions(scheduler.take_preemptions());
         let events = scheduler.take_events();
-        if !events.is_empty() {
-            self.shared.deliver(Delivery::Events(events, Instant::now()));
+        let roster = self.next_roster();
+        if !events.is_empty() || roster.is_some() {
+            self.deliver(events, roster);
         }
+    }
+
+    /// The running step's roster if it has not been sent yet, or the idle one after the last step.
+    fn next_roster(&mut self) -> Option<(Roster, Instant)> {
+        let Some(oldest) = self.launched.front() else { return Some((Roster::IDLE, self.last_end?.applied)) };
+        let start = self.start_of(oldest);
+        Some((self.launched.front_mut()?.roster.take()?, start))
+    }
+
+    fn deliver(&self, events: Vec<(RequestId, Event)>, roster: Option<(Roster, Instant)>) {
+        let sent = Instant::now();
+        let step_ended = self.last_end.map_or(sent, |last| last.applied);
+        self.shared.deliver(Delivery::Update(Update { events, step_ended, roster, sent }));
     }
 
     /// Forgets the ranks and the steps that they had. The supervisor will bring new ones.
     fn detach(&mut self) {
-        self.executor = None;
+        if self.executor.take().is_some() {
+            let lost_since = self.launched.front().map_or_else(Instant::now, |oldest| self.start_of(oldest));
+            let events = self.scheduler.take_events();
+            self.deliver(events, Some((Roster::RESTART, lost_since)));
+        }
         self.watchdog = None;
         self.last_end = None;
         self.launched.clear();
     }
+}
+
+/// Adds what the step's time depends on besides its rows and tokens.
+fn describe(report: &mut StepReport, step: &Step, decode_rows: usize) {
+    let (decodes, prefills) = step.rows().split_at(decode_rows);
+    let attended = |row: &Row| (2 * row.position + row.tokens.len() - 1) as u64 * row.tokens.len() as u64 / 2;
+    report.decode_rows = Some(decode_rows);
+    report.decode_context = decodes.iter().map(attended).sum();
+    report.prompt_context = prefills.iter().map(attended).sum();
 }
 
 impl Drop for StepLoop {

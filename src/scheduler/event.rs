@@ -10,6 +10,8 @@ pub(crate) enum Event {
     Admitted {
         cached_tokens: usize,
     },
+    /// It went back to the queue to free memory.
+    Preempted,
     Token(Sampled, Option<Finish>),
     /// The backend could not choose a token for it.
     NotFinite,

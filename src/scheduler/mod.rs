@@ -10,6 +10,7 @@ mod pages;
 mod policy;
 mod pool;
 mod queue;
+mod roster;
 mod sequence;
 mod state_cache;
 #[cfg(test)]
@@ -18,5 +19,6 @@ mod tests;
 pub(crate) use event::Event;
 pub(crate) use limits::Limits;
 pub(crate) use policy::Scheduler;
+pub(crate) use roster::Roster;
 pub use sequence::Finish;
 pub(crate) use sequence::{RequestId, Sequence, group_equal_prompts};

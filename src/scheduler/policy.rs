@@ -7,8 +7,10 @@ use super::event::Event;
 use super::limits::Limits;
 use super::pool::Pool;
 use super::queue::Queue;
+use super::roster::Roster;
 use super::sequence::{RequestId, Sequence};
 use crate::backend::{Sampled, Step};
+use crate::monitor::Part;
 use crate::timing::StepKind;
 
 /// A prompt's chunk is not halved below this many tokens.
@@ -31,6 +33,10 @@ pub(crate) struct Scheduler {
     steps: u64,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
+    /// How many rows of the latest step decode. They come first.
+    decodes: usize,
+    /// Whether the pool kept the next in line out of the latest step.
+    lacks_memory: bool,
 }
 
 impl Scheduler {
@@ -45,6 +51,8 @@ impl Scheduler {
             steps: 0,
             events: Vec::new(),
             preemptions: 0,
+            decodes: 0,
+            lacks_memory: false,
         }
     }
 
@@ -76,6 +84,7 @@ impl Scheduler {
     /// The next step: a token for each running stream, and prompts in the rest of the budget.
     pub fn plan(&mut self) -> Option<(Step, StepKind)> {
         let mut batch = Batch::new(self.steps, &self.running);
+        self.lacks_memory = false;
         self.plan_decodes(&mut batch);
         let decodes = batch.pending.len();
         self.requeue_followers();
@@ -88,8 +97,39 @@ impl Scheduler {
             _ => StepKind::Mixed,
         };
         self.steps += 1;
+        self.decodes = decodes;
         self.unapplied.push_back(batch.pending);
         Some((batch.step, kind))
+    }
+
+    /// How many rows of the step just planned feed back a generated token. They are its first.
+    pub fn decode_rows(&self) -> usize {
+        self.decodes
+    }
+
+    /// What the step just planned means for each request.
+    pub fn roster(&self) -> Roster {
+        let rows = self.unapplied.back().map_or(&[][..], Vec::as_slice);
+        let (decodes, prefills) = rows.split_at(self.decodes.min(rows.len()));
+        let decoding = if prefills.is_empty() { Part::Decode } else { Part::BesidePrefill };
+        let mut placed: Vec<_> = decodes.iter().map(|row| (row.order.1, decoding)).collect();
+        placed.extend(prefills.iter().map(|row| (row.order.1, Part::Prefill)));
+        // Their leader reads the prompt for them.
+        placed.extend(self.followers.iter().map(|follower| (follower.id, Part::Prefill)));
+        let unread = self.running.iter().filter(|running| running.unplanned_tokens() > 0);
+        let passed_over = unread.filter(|running| prefills.iter().all(|row| row.order.1 != running.sequence.id));
+        placed.extend(passed_over.map(|running| (running.sequence.id, Part::QueuedPrompts)));
+
+        let others = if self.is_batch_full() {
+            Part::QueuedBatch
+        } else if self.lacks_memory {
+            Part::QueuedMemory
+        } else if prefills.is_empty() {
+            Part::Queued
+        } else {
+            Part::QueuedPrompts
+        };
+        Roster { placed, others }
     }
 
     /// Applies the results of the oldest unapplied step: one for each row that samples.
@@ -149,6 +189,7 @@ impl Scheduler {
 
     fn preempt_last(&mut self) {
         let victim = self.remove_running(self.running.len() - 1);
+        self.events.push((victim.id, Event::Preempted));
         self.waiting.push(victim);
         self.preemptions += 1;
     }
@@ -190,7 +231,9 @@ impl Scheduler {
         if self.is_batch_full() {
             return None;
         }
-        let allocation = self.pool.allocate(next, self.running.len())?;
+        let allocation = self.pool.allocate(next, self.running.len());
+        self.lacks_memory = allocation.is_none();
+        let allocation = allocation?;
         let mut sequence = self.waiting.pop()?;
         if !std::mem::replace(&mut sequence.was_admitted, true) {
             self.events.push((sequence.id, Event::Admitted { cached_tokens: allocation.cached_tokens }));

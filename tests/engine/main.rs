@@ -6,6 +6,7 @@ mod cpu;
 mod edited;
 mod faults;
 mod monitor;
+mod parts;
 mod penalties;
 mod rebuilding;
 #[path = "../common/reference.rs"]

@@ -225,6 +225,7 @@ impl Simulation {
                     outcome.endings = 1;
                     outcome.cancelled = true;
                 }
+                Event::Preempted => assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted"),
                 Event::NotFinite => panic!("every token is in the vocabulary"),
             }
         }

@@ -3,6 +3,7 @@
 //! Linux counts that for each thread, whether a neighbour or a CPU quota kept it waiting. The
 //! aggregator reads the counts, so the threads themselves pay nothing.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -15,6 +16,10 @@ pub(crate) type Owner = Option<usize>;
 /// For each owner, the nanoseconds that its most delayed thread waited for a core.
 pub(crate) type CoreWaits = BTreeMap<Owner, u64>;
 
+thread_local! {
+    static CURRENT: RefCell<Option<ThreadWatch>> = const { RefCell::new(None) };
+}
+
 /// Lets a thread have its waits for a core counted, so that `cpu_starved` can be told from a slow rank.
 #[derive(Clone, Debug)]
 pub struct ThreadWatch {
@@ -25,11 +30,17 @@ pub struct ThreadWatch {
 impl ThreadWatch {
     /// Watches the calling thread until it exits. It does nothing where the kernel keeps no such count.
     pub fn watch_this_thread(&self) {
+        CURRENT.set(Some(self.clone()));
         let Ok(mut statistics) = File::open("/proc/thread-self/schedstat") else { return };
         if let Some(waited_ns) = run_delay_ns(&mut statistics) {
             // Nobody is listening once the monitor is gone.
             let _ = self.threads.send(Watched { owner: self.owner, statistics, waited_ns });
         }
+    }
+
+    /// The watch that the calling thread is under, for the workers that it starts.
+    pub fn current() -> Option<Self> {
+        CURRENT.with_borrow(Clone::clone)
     }
 
     pub(crate) fn of(&self, owner: Owner) -> Self {
@@ -97,7 +108,9 @@ mod tests {
             for _ in 0..=thread::available_parallelism().unwrap().get() {
                 scope.spawn(|| {
                     watch.of(Some(3)).watch_this_thread();
-                    while !done.load(Ordering::Relaxed) {}
+                    while !done.load(Ordering::Relaxed) {
+                        std::hint::spin_loop();
+                    }
                 });
             }
             while waited_ns < 5_000_000 && Instant::now() < deadline {

@@ -14,6 +14,7 @@ use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
 use crate::poll::poll;
+use crate::timing::ThreadWatch;
 
 /// How long a worker stays awake for more work: longer than the gap between two steps.
 const SPIN_WINDOW: Duration = Duration::from_millis(2);
@@ -57,7 +58,11 @@ impl ThreadPool {
             let slot = Arc::clone(&threads.slot);
             let caller = std::thread::current();
             let thread = std::thread::Builder::new().name("stepwatch-cpu".to_owned());
-            threads.workers.push(thread.spawn(move || slot.worker_loop(index, &caller))?);
+            let watch = ThreadWatch::current();
+            threads.workers.push(thread.spawn(move || {
+                watch.iter().for_each(ThreadWatch::watch_this_thread);
+                slot.worker_loop(index, &caller);
+            })?);
         }
         Ok(threads)
     }
