@@ -44,6 +44,8 @@ impl Logging {
         // Other crates stay at warnings, because the tokenizer's trace messages quote the prompt.
         let others = self.log_level.min(LevelFilter::WARN);
         let filter = Targets::new().with_default(others).with_target("stepwatch", self.log_level);
+        // What it logs, it also returns as an error.
+        let filter = filter.with_target("rustls_platform_verifier", LevelFilter::OFF);
         let lines = tracing_subscriber::fmt::layer().with_writer(Arc::clone(&queue));
         let lines = match self.log_format {
             Format::Text => lines.with_target(false).with_ansi(stderr().is_terminal()).boxed(),
