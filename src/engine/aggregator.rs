@@ -6,6 +6,7 @@ use std::time::Duration;
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 
+use super::thread_name::name_this_thread;
 use crate::monitor::{Aggregator, Monitor, Refresh};
 
 /// Between looks at whether a failed predecessor has let go.
@@ -37,6 +38,7 @@ impl ThreadLocalActor for AggregatorActor {
 
     async fn pre_start(&self, myself: ActorRef<Message>, arguments: Arguments) -> Result<State, ActorProcessingErr> {
         let Arguments { monitor, panic_after } = arguments;
+        name_this_thread("aggregator");
         // A message to a dead actor is dropped, which tells its reader to ask again.
         let mailbox = |actor: ActorRef<Message>| move |refresh| drop(actor.cast(Message::Refresh(refresh)));
         loop {

@@ -19,6 +19,7 @@ mod shared;
 mod status;
 mod step_loop;
 mod supervisor;
+mod thread_name;
 mod token;
 mod watchdog;
 

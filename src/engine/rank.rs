@@ -14,6 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::error::panic_message;
+use super::thread_name::name_this_thread;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::poll::poll;
 use crate::timing::{Activity, RankRecorder, ThreadWatch, nanos};
@@ -84,7 +85,7 @@ impl ThreadLocalActor for RankActor {
 
     async fn pre_start(&self, _: ActorRef<RankCommand>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
         let Arguments { group, setup, built, poll_window, thread_watch, channels } = arguments;
-        name_this_thread(setup.rank);
+        name_this_thread(&format!("rank-{}", setup.rank));
         thread_watch.watch_this_thread();
         let build = || group.build(&setup).map(|backend| (backend.info(), backend));
         let (info, backend) = catch_panic(build, |panic| format!("a rank panicked while it was being built: {panic}"))
@@ -105,14 +106,6 @@ impl ThreadLocalActor for RankActor {
             .map_err(|cause| rank.channels.report(rank.setup.rank, cause))?;
         rank.poll_for_command();
         Ok(())
-    }
-}
-
-/// So that `top -H` shows which thread is which rank, and `taskset` can pin it. ractor names none.
-fn name_this_thread(rank: usize) {
-    if cfg!(target_os = "linux") {
-        // The name is only a convenience.
-        let _ = std::fs::write("/proc/thread-self/comm", format!("rank-{rank}"));
     }
 }
 

@@ -14,6 +14,7 @@ use super::error::EngineError;
 use super::executor::Executor;
 use super::rank::RankCommand;
 use super::shared::Shared;
+use super::thread_name::name_this_thread;
 use super::watchdog::{CHECK_EVERY, Watchdog};
 use crate::backend::{Row, Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
@@ -66,6 +67,7 @@ impl ThreadLocalActor for StepLoopActor {
         _: ActorRef<Command>,
         (shared, limits): Self::Arguments,
     ) -> Result<StepLoop, ActorProcessingErr> {
+        name_this_thread("step-loop");
         shared.monitor.thread_watch(None).watch_this_thread();
         Ok(StepLoop {
             recorder: shared.monitor.steps(),

@@ -1,6 +1,8 @@
-//! Says where every step of a continuous-batching engine went, by phase and by rank.
+//! Says where every step of a continuous-batching engine went, by phase and by rank, and why a
+//! request was slow.
 //!
-//! Each rank writes a [`Timeline`], the step loop a [`StepReport`], and a [`Monitor`] joins them.
+//! Each rank writes a [`Timeline`], the step loop a [`StepReport`] and each request a [`RequestLog`].
+//! A [`Monitor`] joins them into [`StepRecord`]s, [`RequestRecord`]s and Prometheus metrics.
 
 mod config;
 mod event;
@@ -44,3 +46,8 @@ pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
 pub use timestamp::Timestamp;
 pub use units::{DurationError, nanos, parse_duration, readable};
+
+/// Runs the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
