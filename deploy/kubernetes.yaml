@@ -85,6 +85,7 @@ spec:
     - { name: http, port: 8000, targetPort: http }
 ---
 # Needs the Prometheus Operator. The interval is shorter than --exit-grace, so a hang is scraped before the exit.
+# The alerts are in prometheus-rule.yaml.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

@@ -1,26 +1,45 @@
 groups:
   # The long window shows that it matters, and the short one that it is still happening. At these
-  # rates, the long window spends 2%, 5% and 10% of a 30-day budget.
+  # rates, the long window spends 2%, 5% and 10% of a 30-day budget. On an idle server one slow
+  # request is the whole rate, so at least five must have missed.
   - name: stepwatch-burn
     rules:
       - alert: StepwatchFastBurn
-        expr: slo:stepwatch_burn:rate1h > 14.4 and slo:stepwatch_burn:rate5m > 14.4
+        expr: >
+          slo:stepwatch_burn:rate1h > 14.4 and slo:stepwatch_burn:rate5m > 14.4
+          unless slo:stepwatch_misses:increase1h < 5
         labels:
           severity: page
         annotations:
-          summary: '{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour'
+          summary: >-
+            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[5m])) > 0)"
+            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+          runbook_url: docs/runbook.md#stepwatchfastburn
       - alert: StepwatchSteadyBurn
-        expr: slo:stepwatch_burn:rate6h > 6 and slo:stepwatch_burn:rate30m > 6
+        expr: >
+          slo:stepwatch_burn:rate6h > 6 and slo:stepwatch_burn:rate30m > 6
+          unless slo:stepwatch_misses:increase6h < 5
         labels:
           severity: page
         annotations:
-          summary: '{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours'
+          summary: >-
+            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[30m])) > 0)"
+            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+          runbook_url: docs/runbook.md#stepwatchsteadyburn
       - alert: StepwatchSlowBurn
-        expr: slo:stepwatch_burn:rate3d > 1 and slo:stepwatch_burn:rate6h > 1
+        expr: >
+          slo:stepwatch_burn:rate3d > 1 and slo:stepwatch_burn:rate6h > 1
+          unless slo:stepwatch_misses:increase3d < 5
         labels:
           severity: ticket
         annotations:
-          summary: '{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days'
+          summary: >-
+            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[6h])) > 0)"
+            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+          runbook_url: docs/runbook.md#stepwatchslowburn
 
   - name: stepwatch-engine
     rules:
@@ -30,6 +49,7 @@ groups:
           severity: page
         annotations:
           summary: 'a step on {{ $labels.instance }} has run for {{ printf "%.0f" $value }} s'
+          runbook_url: docs/runbook.md#stepwatchstepstalled
       - alert: StepwatchStraggler
         expr: stepwatch_rank_speed_ratio < 0.75
         for: 2m
@@ -37,9 +57,55 @@ groups:
           severity: ticket
         annotations:
           summary: 'rank {{ $labels.rank }} on {{ $labels.instance }} runs at {{ humanizePercentage $value }} of the fastest'
+          runbook_url: docs/runbook.md#stepwatchstraggler
+      - alert: StepwatchRanksRestarted
+        expr: increase(stepwatch_rank_restarts_total[10m]) > 0
+        labels:
+          severity: ticket
+        annotations:
+          summary: 'a rank on {{ $labels.instance }} failed, and the ranks were rebuilt'
+          runbook_url: docs/runbook.md#stepwatchranksrestarted
       - alert: StepwatchReportsDropped
         expr: increase(stepwatch_timing_dropped_total[10m]) > 0
         labels:
           severity: ticket
         annotations:
-          summary: "{{ $labels.instance }} lost timing reports, so its step metrics miss some steps"
+          summary: '{{ $labels.instance }} lost timing reports, so its step metrics miss some steps'
+          runbook_url: docs/runbook.md#stepwatchreportsdropped
+
+  # A server that is gone counts no bad events, so none of the above would fire.
+  - name: stepwatch-availability
+    rules:
+      - alert: StepwatchTargetDown
+        expr: instance:stepwatch_targets:up == 0
+        for: 2m
+        labels:
+          severity: page
+        annotations:
+          summary: '{{ $labels.instance }} does not answer scrapes'
+          runbook_url: docs/runbook.md#stepwatchtargetdown
+      # A job that has lost all its targets, or no job at all.
+      - alert: StepwatchTargetAbsent
+        expr: >
+          (group by (job) (present_over_time(instance:stepwatch_targets:up[6h])) unless on (job) instance:stepwatch_targets:up)
+          or absent_over_time(instance:stepwatch_targets:up[6h])
+        for: 5m
+        labels:
+          severity: page
+        annotations:
+          summary: 'Prometheus has no stepwatch to scrape{{ with $labels.job }} in the job {{ . }}{{ end }}'
+          runbook_url: docs/runbook.md#stepwatchtargetabsent
+      - alert: StepwatchProcessRestarted
+        expr: instance:stepwatch_process_restarts:increase30m > 0
+        labels:
+          severity: ticket
+        annotations:
+          summary: 'the process on {{ $labels.instance }} has restarted'
+          runbook_url: docs/runbook.md#stepwatchprocessrestarted
+      - alert: StepwatchCrashLoop
+        expr: instance:stepwatch_process_restarts:increase30m >= 3
+        labels:
+          severity: page
+        annotations:
+          summary: 'the process on {{ $labels.instance }} has restarted {{ $value }} times in half an hour'
+          runbook_url: docs/runbook.md#stepwatchcrashloop

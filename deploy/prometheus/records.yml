@@ -29,6 +29,32 @@ groups:
           sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
           / sum by (job, slo) (rate(stepwatch_slo_events_total[3d]))
           / slo:stepwatch_budget:ratio
+      # How many requests missed an objective; one request can make any number of bad itl events. The step
+      # objective counts no misses, so there it is the lesser of the requests and the bad steps.
+      - record: slo:stepwatch_misses:increase1h
+        expr: >
+          sum by (job, slo) (increase(stepwatch_slo_misses_total[1h]))
+          or (
+            sum by (job) (increase(stepwatch_requests_total[1h]))
+            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+          )
+          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+      - record: slo:stepwatch_misses:increase6h
+        expr: >
+          sum by (job, slo) (increase(stepwatch_slo_misses_total[6h]))
+          or (
+            sum by (job) (increase(stepwatch_requests_total[6h]))
+            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+          )
+          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+      - record: slo:stepwatch_misses:increase3d
+        expr: >
+          sum by (job, slo) (increase(stepwatch_slo_misses_total[3d]))
+          or (
+            sum by (job) (increase(stepwatch_requests_total[3d]))
+            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
+          )
+          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
 
   - name: stepwatch-steps
     rules:
@@ -44,3 +70,14 @@ groups:
         expr: >
           rate(stepwatch_rank_blame_seconds_total[1m])
           / ignoring (rank) group_left () (sum without (kind, batch) (rate(stepwatch_step_seconds_sum[1m])) > 0)
+
+  - name: stepwatch-targets
+    rules:
+      # A target is ours if its job has our name, or if it has lately answered as a stepwatch.
+      - record: instance:stepwatch_targets:up
+        expr: >
+          up{job=~"(.*/)?stepwatch"}
+          or (up and on (job, instance) present_over_time(stepwatch_build_info[6h]))
+      # Without a start time, a restart still shows as a counter that fell.
+      - record: instance:stepwatch_process_restarts:increase30m
+        expr: changes(stepwatch_start_time_seconds[30m]) or resets(stepwatch_prompt_tokens_total[30m])

@@ -9,28 +9,40 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
+from conftest import PATIENCE_SECONDS, Serve, Server
 from traffic import complete, under_load
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
 CONFIG = DEPLOY / "prometheus" / "prometheus.yml"
+RULE_FILES = [CONFIG.parent / name for name in yaml.safe_load(CONFIG.read_text())["rule_files"]]
+GROUPS = [group for file in RULE_FILES for group in yaml.safe_load(file.read_text())["groups"]]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
+ALERTS = [rule for rule in RULES if "alert" in rule]
+DASHBOARD = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
+PANEL_QUERIES: list[str] = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 VARIABLES = {"$__rate_interval": "1m", "$job": "stepwatch", "$instance": ".*", "$kind": "decode"}
 
+Query = Callable[[str], list[dict[str, str]]]
 
-def promtool(*arguments, text=None):
+
+def promtool(*arguments: str | Path, text: str | None = None) -> None:
     done = subprocess.run(["promtool", *arguments], input=text, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @contextmanager
-def prometheus(folder, server):
-    """Runs the shipped config, with `server` as its target and shorter intervals. Gives a query function."""
+def prometheus(folder: Path, server: Server) -> Iterator[Query]:
+    """Runs the shipped config, with `server` as its target and shorter intervals."""
     config = yaml.safe_load(CONFIG.read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(CONFIG.parent / name) for name in config["rule_files"]]
+    config["rule_files"] = [str(file) for file in RULE_FILES]
     (job,) = config["scrape_configs"]
     job["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
@@ -40,15 +52,17 @@ def prometheus(folder, server):
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
     process = subprocess.Popen(["prometheus", *flags, "--log.level=warn"], cwd=folder)
 
-    def query(expression):
+    def query(expression: str) -> list[dict[str, str]]:
         """The labels of the results that are numbers; none while Prometheus starts."""
         assert process.poll() is None
         url = f"http://{address}/api/v1/query?" + urllib.parse.urlencode({"query": expression})
         try:
             with urllib.request.urlopen(url, timeout=60) as response:
                 results = json.load(response)["data"]["result"]
-        except urllib.error.URLError as error:
-            assert getattr(error, "code", 503) == 503, f"{expression}: {error.read()}"
+        except urllib.error.HTTPError as error:
+            assert error.code == 503, f"{expression}: {error.read()!r}"
+            return []
+        except urllib.error.URLError:
             return []
         return [result["metric"] for result in results if math.isfinite(float(result["value"][1]))]
 
@@ -59,47 +73,81 @@ def prometheus(folder, server):
         process.wait()
 
 
-def shipped_queries():
-    for name in yaml.safe_load(CONFIG.read_text())["rule_files"]:
-        for group in yaml.safe_load((CONFIG.parent / name).read_text())["groups"]:
-            for rule in group["rules"]:
-                # An alert has data only while it fires, so its thresholds are taken off.
-                yield rule.get("record") or re.sub(r" [<>] [\d.]+", "", rule["expr"])
+def wait_for_data(query: Query, expressions: list[str]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while expressions := [expression for expression in expressions if not query(expression)]:
+        assert time.monotonic() < deadline, expressions
+        time.sleep(1)
 
-    dashboard = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    for variable in dashboard["templating"]["list"]:
+
+def selectors(expression: str) -> list[str]:
+    """Each metric that `expression` reads, with its label matchers."""
+    return re.findall(r"[\w:]*stepwatch_[\w:]+(?:\{[^}]*\})?", expression)
+
+
+def shipped_queries() -> Iterator[str]:
+    # An alert has data only while it fires, and an `or` hides an operand that has none.
+    for rule in RULES:
+        yield from selectors(rule["expr"])
+    yield from (rule["record"] for rule in RULES if "record" in rule)
+
+    queries = list(PANEL_QUERIES)
+    for variable in DASHBOARD["templating"]["list"]:
         if match := re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]):
             queries.append(f'count by ({match[2]}) ({match[1]}) and on ({match[2]}) up{{{match[2]}!=""}}')
     for query in queries:
         yield re.sub(r"\$\w+", lambda variable: VARIABLES[variable[0]], query)
 
 
-def test_the_config_is_valid_and_the_alerts_fire_when_they_should():
+def test_the_config_is_valid_and_the_alerts_fire_when_they_should() -> None:
     promtool("check", "config", CONFIG)
     promtool("test", "rules", Path(__file__).with_name("alert_cases.yml"))
 
 
-def test_a_fresh_and_a_used_server_pass_promtool(serve):
-    server = serve("--tp", 2, "--slo", "ttft<500ms@99%", "--served-model-name", 'a "b" \\ é')
+def test_the_operator_gets_the_same_rules() -> None:
+    resource: dict[str, Any] = yaml.safe_load((DEPLOY / "prometheus-rule.yaml").read_text())
+    assert resource["kind"] == "PrometheusRule"
+    assert resource["spec"] == {"groups": GROUPS}
+
+
+def test_each_alert_links_to_its_own_section_of_the_runbook() -> None:
+    headings = re.findall(r"^### (\w+)$", (ROOT / "docs" / "runbook.md").read_text(), re.MULTILINE)
+    sections = {heading: f"docs/runbook.md#{heading.lower()}" for heading in headings}
+    assert {alert["alert"]: alert["annotations"]["runbook_url"] for alert in ALERTS} == sections
+
+
+def test_every_series_of_the_dashboard_is_of_the_chosen_job() -> None:
+    """A cluster can scrape a pod under two jobs, and a sum over both is double."""
+    assert all(selectors(query) for query in PANEL_QUERIES)
+    assert not [series for query in PANEL_QUERIES for series in selectors(query) if 'job="$job"' not in series]
+
+
+def test_a_fresh_and_a_used_server_pass_promtool(serve: Serve) -> None:
+    server = serve("--tp", 2, "--slo", "ttft<500ms@99%,ttft<2s@99.9%", "--served-model-name", 'a "b" \\ é')
     promtool("check", "metrics", text=server.get("/metrics"))
     complete(server, 5)
     promtool("check", "metrics", text=server.get("/metrics"))
 
 
-def test_every_rule_and_panel_has_data_and_an_incident_raises_its_alerts(serve, tmp_path):
+def test_every_rule_and_panel_has_data_and_incidents_raise_their_alerts(serve: Serve, tmp_path: Path) -> None:
     fault = "slow,rank=1,phase=mlp,us=10000"
-    server = serve("--tp", 2, "--inject", fault, "--slo", "itl<5ms@99%", "--slo", "ttft<100s@99%", "--vllm-metrics")
-    waiting = [
+    objectives = "itl<5ms@99%,ttft<100s@99%,ttft<1ms@99%"
+    server = serve("--tp", 2, "--inject", fault, "--slo", objectives, "--vllm-metrics")
+    expected = [
         *shipped_queries(),
         'vllm:num_requests_waiting{model_name!=""}',
         'ALERTS{alertname="StepwatchFastBurn", slo="itl", alertstate="firing"}',
+        'ALERTS{alertname="StepwatchFastBurn", slo="ttft<1ms@99%", alertstate="firing"}',
         'ALERTS{alertname="StepwatchStraggler", rank="1"}',
     ]
-    assert len(waiting) > 40
-    with prometheus(tmp_path, server) as query, under_load(server):
-        deadline = time.monotonic() + 120
-        while waiting := [expression for expression in waiting if not query(expression)]:
-            assert time.monotonic() < deadline, waiting
-            time.sleep(1)
-        assert not query('ALERTS{slo="ttft"} or ALERTS{rank="0"}')
+    assert len(expected) > 60
+    with prometheus(tmp_path, server) as query:
+        with under_load(server):
+            wait_for_data(query, expected)
+        assert not query('ALERTS{slo="ttft"} or ALERTS{rank="0"} or ALERTS{alertname=~".*(Restarted|CrashLoop)"}')
+
+        server.process.kill()
+        server.process.wait()
+        wait_for_data(query, ['ALERTS{alertname="StepwatchTargetDown"}'])
+        serve(port=server.port)
+        wait_for_data(query, ['ALERTS{alertname="StepwatchProcessRestarted", alertstate="firing"}'])
