@@ -1,6 +1,7 @@
 // The critical path, stacked over time.
 
 const SHORTEST_SPAN = 30;
+const NARROWEST_TICK = 70;
 const MARGIN = { left: 56, top: 8, bottom: 20 };
 
 /**
@@ -35,13 +36,12 @@ function tooltip(second) {
 
 /** @param {Second[]} seconds of one kind of step, oldest first */
 function drawChart(seconds) {
-  const chart = byId("chart");
-  const { width, height } = chart.getBoundingClientRect();
+  const { width, height } = byId("chart").getBoundingClientRect();
   const latest = seconds.at(-1);
   drawLegend(latest?.critical_path ?? {});
   if (!latest) {
     const middle = { x: width / 2, y: height / 2, "text-anchor": "middle" };
-    chart.replaceChildren(shape("text", middle, "No steps of this kind in the last two minutes"));
+    update("chart", shape("text", middle, "No steps of this kind in two minutes"));
     return;
   }
 
@@ -61,7 +61,8 @@ function drawChart(seconds) {
       shape("text", { x: MARGIN.left - 8, y: y + 4, "text-anchor": "end" }, label),
     ];
   });
-  const ticks = [0, 1, 2, 3, 4].map((tick) => tick * gridStep(span)).filter((ago) => ago < span).map((ago) => {
+  const tickStep = gridStep(Math.max(span, 5 * NARROWEST_TICK / pitch));
+  const ticks = [0, 1, 2, 3, 4].map((tick) => tick * tickStep).filter((ago) => ago < span).map((ago) => {
     const place = { x: width - ago * pitch, y: height - 4, "text-anchor": ago === 0 ? "end" : "middle" };
     return shape("text", place, ago === 0 ? "now" : `${ago} s ago`);
   });
@@ -74,11 +75,11 @@ function drawChart(seconds) {
     });
     return shape("g", {}, shape("title", {}, tooltip(second)), ...blocks);
   });
-  chart.replaceChildren(...grid.flat(), ...ticks, ...columns);
+  update("chart", ...grid.flat(), ...ticks, ...columns);
 }
 
 /** @param {Times} path */
 function drawLegend(path) {
   const parts = Object.entries(path).filter(([, ns]) => ns > 0);
-  byId("legend").replaceChildren(...parts.map(([part, ns]) => make("span", swatch(part), part, make("b", duration(ns)))));
+  update("legend", ...parts.map(([part, ns]) => make("span", swatch(part), part, make("b", duration(ns)))));
 }

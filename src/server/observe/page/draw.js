@@ -25,6 +25,33 @@ function duration(ns) {
   return `${value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0)} ${unit}`;
 }
 
+/**
+ * A long time, in one whole unit.
+ * @param {number} ns
+ */
+function age(ns) {
+  const seconds = Math.floor(ns / 1e9);
+  if (seconds < 120) return `${seconds} s`;
+  if (seconds < 2 * 3600) return `${Math.floor(seconds / 60)} min`;
+  if (seconds < 2 * 86_400) return `${Math.floor(seconds / 3600)} h`;
+  return `${Math.floor(seconds / 86_400)} days`;
+}
+
+/**
+ * In the reader's time zone, with the date unless it is today's.
+ * @param {string | number} time
+ */
+function clockTime(time) {
+  const date = new Date(time);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString("en-GB", { dateStyle: isToday ? undefined : "medium", timeStyle: "medium" });
+}
+
+/** @param {number} number */
+function count(number) {
+  return number.toLocaleString("en");
+}
+
 /** @param {number} share */
 function percent(share) {
   return `${Math.floor(share * 1000 + 1e-9) / 10}%`;
@@ -43,19 +70,34 @@ function swatch(part) {
 }
 
 /**
- * A horizontal stack, labelled where there is room.
+ * A horizontal stack. The style sheet hides what of a label has no room.
  * @param {Times} times
  * @param {number} fullNs the time that fills the width
  */
 function bar(times, fullNs) {
   const segments = Object.entries(times).filter(([, ns]) => ns > 0).map(([part, ns]) => {
-    const share = ns / fullNs;
-    const label = share > 0.2 ? `${part} ${duration(ns)}` : part;
-    const segment = make(`span.${part}`, share > 0.03 + 0.012 * part.length ? make("b", label) : "");
-    segment.style.width = `${100 * share}%`;
+    const segment = make(`span.${part}`, make("b", part), make("b", duration(ns)));
+    segment.style.width = `${100 * ns / fullNs}%`;
     segment.style.background = `var(--${part})`;
     segment.title = `${part}: ${duration(ns)}`;
     return segment;
   });
   return make("div.bar", ...segments);
+}
+
+/**
+ * A thin {@link bar}, without labels.
+ * @param {Times} times
+ * @param {number} fullNs
+ */
+function strip(times, fullNs) {
+  const thin = bar(times, fullNs);
+  thin.classList.add("thin");
+  for (const segment of thin.children) segment.replaceChildren();
+  return thin;
+}
+
+/** @param {[string, string][]} pairs names and values, for a `dl` */
+function terms(pairs) {
+  return pairs.map(([name, value]) => make("div", make("dt", name), make("dd", value)));
 }

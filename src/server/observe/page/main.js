@@ -1,80 +1,125 @@
-// Polls the server, and asks for its API key if it wants one.
+// Polls the server, says when it falls silent, and asks for its API key if it wants one.
 
 const REFRESH_MS = 1000;
-const TIMEOUT_MS = 10_000;
-const KEY_ITEM = "stepwatch-api-key";
+/** A frozen server takes the connection and says nothing, so silence counts long before the timeout. */
+const SILENCE_MS = 3000;
 
 const panels = /** @type {HTMLElement} */ (document.querySelector("main"));
 const keyInput = /** @type {HTMLInputElement} */ (byId("key"));
-/** @type {Overview | undefined} */
-let shown;
-
-class Locked extends Error {}
-
+const idInput = /** @type {HTMLInputElement} */ (byId("id"));
 /**
- * The routes may be nested under any path, with or without a final slash.
- * @param {string} route
+ * What the server last said, and when.
+ * @type {{ overview: Overview, finding: Finding, at: number } | undefined}
  */
-async function fetchDebug(route) {
-  const key = sessionStorage.getItem(KEY_ITEM);
-  // A header is a string of bytes, and the server compares them with the key's UTF-8.
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
-  const response = await fetch(`${location.origin}${location.pathname.replace(/\/$/, "")}/debug/${route}`, {
-    headers: key === null ? {} : { Authorization: `Bearer ${bytes}` },
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
-  if (response.status === 401) throw new Locked(key === null ? "" : "That key was refused.");
-  if (!response.ok) throw new Error(`status ${response.status}`);
-  return response;
+let shown;
+/** Whether this page has seen another server at this address. */
+let isSuccessor = false;
+let routes = { hasHealth: false, hasApi: false };
+/** Whether the wanted request has yet to be asked for, or was still running. */
+let isRequestOpen = true;
+
+function drawChosenChart() {
+  const kind = /** @type {HTMLInputElement} */ (document.querySelector("#kinds :checked")).value;
+  if (shown) drawChart(shown.overview.history.filter((second) => second.kind === kind));
 }
 
-function draw() {
-  if (!shown) return;
-  const kind = /** @type {HTMLInputElement} */ (document.querySelector("#kinds :checked")).value;
-  for (const panel of [drawHeader, drawSlos, drawRanks, drawLatencies, drawSlowest]) panel(shown);
-  drawChart(shown.history.filter((second) => second.kind === kind));
+/**
+ * @param {Overview} overview
+ * @param {Unready | null} unready
+ */
+function show(overview, unready) {
+  const finding = verdict(overview.finding, unready, warnings(overview, isSuccessor));
+  shown = { overview, finding, at: Date.now() };
+  const isIdle = !unready && overview.finding.level === "idle" && overview.load.running + overview.load.waiting === 0;
+  byId("welcome").hidden = !isIdle;
+  byId("finding").hidden = false;
+  panels.hidden = false;
+  document.body.classList.remove("stale");
+
+  drawFinding(finding);
+  drawWelcome(routes.hasApi);
+  for (const panel of [drawHeader, drawSlos, drawMisses, drawLatencies, drawWorstRequests, drawRanks, drawSlowest]) {
+    panel(overview);
+  }
+  drawChosenChart();
+}
+
+/**
+ * The last figures stay, since they may be all that is left of an incident.
+ * @param {string} reason
+ */
+function showSilence(reason) {
+  const details = [`Still trying (${reason}).`];
+  if (shown) details.unshift(`The figures below are stale. At ${clockTime(shown.at)} it said: ${shown.finding.headline}.`);
+  drawFinding({ level: "trouble", headline: "the server does not answer", details });
+  byId("finding").hidden = false;
+  byId("welcome").hidden = true;
+  document.body.classList.add("stale");
 }
 
 /** @param {unknown} error */
 function showProblem(error) {
   const message = error instanceof Error ? error.message : String(error);
-  const locked = error instanceof Locked;
-  byId("unlock").hidden = !locked;
-  byId("offline").hidden = locked;
-  if (locked) {
-    panels.hidden = true;
-    byId("key-problem").textContent = message;
-    keyInput.select();
-  } else {
-    panels.classList.add("stale");
-    byId("offline").textContent = `The server does not answer (${message}). Trying again.`;
+  if (!(error instanceof Locked)) {
+    showSilence(message);
+    return;
   }
+  byId("unlock").hidden = false;
+  byId("finding").hidden = true;
+  panels.hidden = true;
+  update("key-problem", message);
+  keyInput.select();
+}
+
+/** Rows that are open or focused would otherwise stay, beside another server's. */
+function forgetServer() {
+  for (const id of ["misses", "worst", "slowest", "found"]) byId(id).replaceChildren();
+  isSuccessor = true;
+  isRequestOpen = true;
+}
+
+async function showWantedRequest() {
+  const id = wantedId();
+  isRequestOpen = true;
+  const request = id === "" ? null : await fetchRequest(id);
+  if (id !== wantedId()) return;
+  isRequestOpen = request?.outcome === "running";
+  if (request) drawRequest(request);
+  else if (id !== "") drawUnknownRequest(id);
+  else update("found");
 }
 
 async function refresh() {
-  try {
-    if (!document.hidden) {
-      shown = await (await fetchDebug("overview")).json();
-      byId("unlock").hidden = byId("offline").hidden = true;
-      panels.hidden = false;
-      panels.classList.remove("stale");
-      draw();
-    }
-  } catch (error) {
-    showProblem(error);
+  const overview = await fetchOverview();
+  if (overview.started !== shown?.overview.started) {
+    routes = await fetchRoutes();
+    if (shown) forgetServer();
   }
-  setTimeout(poll, REFRESH_MS);
+  show(overview, routes.hasHealth ? await fetchUnready() : null);
+  if (isRequestOpen) await showWantedRequest();
 }
 
-/** While the form waits for a key, asking again would only be refused. */
-function poll() {
-  if (byId("unlock").hidden) refresh();
-  else setTimeout(poll, REFRESH_MS / 10);
+async function poll() {
+  // While the form waits for a key, asking again would only be refused.
+  const isPaused = document.hidden || !byId("unlock").hidden;
+  if (!isPaused) {
+    const silence = setTimeout(showSilence, SILENCE_MS, "no reply yet");
+    await refresh().catch(showProblem);
+    clearTimeout(silence);
+  }
+  setTimeout(poll, isPaused ? REFRESH_MS / 10 : REFRESH_MS);
+}
+
+async function goToRequest() {
+  idInput.value = wantedId();
+  byId("found").replaceChildren();
+  await showWantedRequest().catch(showProblem);
+  byId("found").scrollIntoView({ block: "nearest" });
 }
 
 async function downloadTrace() {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await fetchDebug("trace")).blob());
+  link.href = URL.createObjectURL(await fetchTrace());
   link.download = "stepwatch-trace.json";
   link.click();
   URL.revokeObjectURL(link.href);
@@ -85,7 +130,15 @@ byId("unlock").addEventListener("submit", (event) => {
   sessionStorage.setItem(KEY_ITEM, keyInput.value.trim());
   byId("unlock").hidden = true;
 });
+byId("find").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const id = idInput.value.trim();
+  if (id === wantedId()) goToRequest();
+  else location.hash = requestHash(id);
+});
 byId("download").addEventListener("click", () => downloadTrace().catch(showProblem));
-byId("kinds").addEventListener("change", draw);
-addEventListener("resize", draw);
-refresh();
+byId("kinds").addEventListener("change", drawChosenChart);
+addEventListener("hashchange", goToRequest);
+addEventListener("resize", drawChosenChart);
+idInput.value = wantedId();
+poll();

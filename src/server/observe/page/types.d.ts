@@ -1,4 +1,4 @@
-// What /debug/overview sends.
+// What the server sends.
 
 type Times = Record<string, number>;
 
@@ -12,7 +12,7 @@ interface RankTimes {
 
 interface RankView extends RankTimes {
   device: string;
-  speed_ratio: number;
+  speed_ratio: number | null;
   transfer_ns: number;
 }
 
@@ -21,13 +21,13 @@ interface Step {
   kind: string;
   rows: number;
   tokens: number;
+  started_at: string;
   wall_ns: number;
   critical_path: Times;
   ranks: RankTimes[];
 }
 
 interface SlowStep {
-  seconds_ago: number;
   ratio: number;
   cause: string;
   slow: Step;
@@ -54,9 +54,41 @@ interface Standing extends Counts {
   burn_1h: number | null;
 }
 
+interface RequestRecord {
+  id: string;
+  outcome: string;
+  arrived: string;
+  prompt_tokens: number;
+  cached_tokens: number;
+  output_tokens: number;
+  ttft_ns: number | null;
+  max_itl_ns: number | null;
+  e2e_ns: number;
+  parts: Times;
+  missed: string[];
+  cause: string | null;
+  explanation: string;
+}
+
+interface Finding {
+  level: string;
+  headline: string;
+  details: string[];
+}
+
+/** Why /health answers 503, and whether /live does not. */
+interface Unready {
+  reason: string;
+  isLive: boolean;
+}
+
 interface Overview {
   model: string;
-  finding: { level: string; headline: string; details: string[]; straggler: number | null };
+  started: string;
+  uptime_ns: number;
+  restarts: { count: number; latest_ns_ago: number } | null;
+  finding: Finding & { stragglers: number[] };
+  current_step_ns: number;
   load: { running: number; waiting: number; kv_usage: number };
   dropped: number;
   history: Second[];
@@ -66,4 +98,6 @@ interface Overview {
   slos: Standing[];
   goodput: Counts;
   slowest: SlowStep[];
+  misses: { cause: string; clause: string; requests: number; example: string }[];
+  worst_requests: RequestRecord[];
 }
