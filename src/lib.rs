@@ -57,7 +57,7 @@ pub mod monitor {
     pub use stepwatch_timing::{
         Aggregator, Cause, CriticalPath, Load, Monitor, MonitorConfig, MonitorError, Outcome, Overview, Part, Parts,
         PathPart, RankRecord, Refresh, RequestInfo, RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord,
-        StepRecorder, Timestamp, readable,
+        StepRecorder, Timestamp, TraceContext, readable,
     };
 }
 

@@ -22,6 +22,11 @@ pub struct MonitorConfig {
     pub record: Option<PathBuf>,
     /// The most bytes in that folder's record, beyond which its oldest files go. 1 GiB by default.
     pub record_limit: u64,
+    /// A file to append a JSON line to for each request, or `-` for standard output.
+    pub access_log: Option<PathBuf>,
+    /// Whether to send a span for each request to the collector that the `OTEL_*` variables name, if
+    /// they name one. Without the feature `otel` this does nothing.
+    pub traces: bool,
     /// Whether to repeat the load and request metrics under vLLM's names.
     pub vllm_metrics: bool,
     /// When the process started. If set, it is exported, so that alerts can tell a crash loop.
@@ -38,6 +43,8 @@ impl Default for MonitorConfig {
             hdr_log: None,
             record: None,
             record_limit: 1 << 30,
+            access_log: None,
+            traces: false,
             vllm_metrics: false,
             process_start: None,
             channel_capacity: 1024,
@@ -69,6 +76,14 @@ pub enum MonitorError {
     /// The interval log could not be opened.
     #[error("cannot write the HDR log {path}: {cause}")]
     HdrLog {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The access log could not be opened.
+    #[error("cannot write the access log {path}: {cause}")]
+    AccessLog {
         /// The file.
         path: PathBuf,
         /// What the system said.

@@ -41,6 +41,7 @@ pub use requests::log::RequestLog;
 pub use requests::part::{Part, Parts};
 pub use requests::record::RequestRecord;
 pub use requests::slo::{Slo, SloError};
+pub use requests::trace_context::TraceContext;
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};

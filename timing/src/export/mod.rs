@@ -1,8 +1,13 @@
 //! The formats in which figures leave the process.
 
+pub(crate) mod access_log;
+pub(crate) mod choices;
 pub(crate) mod hdr_log;
+#[cfg(feature = "otel")]
+pub(crate) mod otel;
 pub(crate) mod prometheus;
 pub(crate) mod record;
 pub(crate) mod sink;
+pub(crate) mod telemetry;
 pub(crate) mod trace;
 pub(crate) mod writer;

@@ -19,6 +19,7 @@ use crate::export::record::chronicle::Chronicle;
 use crate::export::record::line::Line;
 use crate::export::record::recorder::Recorder;
 use crate::export::sink::{Sink, Sinks};
+use crate::export::telemetry::Telemetry;
 use crate::export::trace::chrome_trace;
 use crate::export::writer::Writer;
 use crate::measure::{RankRecorder, rank_channel};
@@ -121,7 +122,7 @@ impl Counters {
 }
 
 impl Monitor {
-    /// A monitor for steps that run on `ranks` ranks. It starts a thread only to write a file.
+    /// A monitor for steps that run on `ranks` ranks. It starts a thread only to write a file or to send spans.
     pub fn new(ranks: usize, config: MonitorConfig) -> Result<Self, MonitorError> {
         let capacity = config.channel_capacity;
         if capacity == 0 {
@@ -143,7 +144,9 @@ impl Monitor {
         let load = LoadGauges::new(&mut catalog);
         let counters = Counters::new(&mut catalog);
         let recorder = Recorder::open(ranks, &config, counters.lost_record_lines.clone())?;
-        let sinks: Sinks = recorder.clone().map(|recorder| recorder as Arc<dyn Sink>).into_iter().collect();
+        let telemetry = Telemetry::open(&config, &mut catalog)?.map(|sink| Arc::new(sink) as Arc<dyn Sink>);
+        let sinks: Sinks =
+            recorder.clone().map(|recorder| recorder as Arc<dyn Sink>).into_iter().chain(telemetry).collect();
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
             inbox: StepInbox::new(host, inboxes, overflowed, capacity),

@@ -1,6 +1,11 @@
 //! What identifies a request.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::requests::trace_context::TraceContext;
+
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 
 /// What is known of a request as it arrives. The choices of one request share it.
 #[derive(Clone, Debug)]
@@ -12,6 +17,18 @@ pub struct RequestInfo {
     pub response_id: Option<String>,
     /// The prompt's length, where that is known before admission.
     pub prompt_tokens: Option<usize>,
+    /// How many choices share this, and so make one span and one line of the access log. 1 by default.
+    pub choices: usize,
+    /// What was asked for, as OpenTelemetry's `gen_ai.operation.name`: `chat` or `text_completion`.
+    pub operation: Option<&'static str>,
+    /// The client's limit on each choice's length.
+    pub max_tokens: Option<usize>,
+    /// Whether the reply is a stream.
+    pub is_streamed: bool,
+    /// The caller's trace, which the request's span joins.
+    pub trace: Option<TraceContext>,
+    /// Tells apart requests whose clients gave them one id. It rises with each that is made.
+    pub(crate) serial: u64,
 }
 
 impl RequestInfo {
@@ -34,6 +51,16 @@ impl Default for RequestInfo {
     fn default() -> Self {
         let random = RandomState::new();
         let id = format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1));
-        Self { id, response_id: None, prompt_tokens: None }
+        Self {
+            id,
+            response_id: None,
+            prompt_tokens: None,
+            choices: 1,
+            operation: None,
+            max_tokens: None,
+            is_streamed: false,
+            trace: None,
+            serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
+        }
     }
 }

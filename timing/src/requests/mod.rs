@@ -12,3 +12,4 @@ pub(crate) mod part;
 pub(crate) mod recent;
 pub(crate) mod record;
 pub(crate) mod slo;
+pub(crate) mod trace_context;

@@ -1,5 +1,6 @@
 //! The monitor's arithmetic on made-up reports.
 
+mod access_log;
 mod aggregator;
 mod attribution;
 mod causes;

@@ -1,0 +1,66 @@
+//! One JSON line for each request.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use prometheus::IntCounter;
+use serde::Serialize;
+
+use crate::export::choices::WholeRequest;
+use crate::export::writer::{Writer, append_whole};
+use crate::requests::record::RequestRecord;
+
+const QUEUED_LINES: usize = 4096;
+
+#[derive(Debug, Serialize)]
+struct Line {
+    #[serde(flatten)]
+    record: RequestRecord,
+    operation: Option<&'static str>,
+    choices: usize,
+    trace_id: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct AccessLog {
+    writer: Writer<Box<Line>>,
+    dropped: IntCounter,
+}
+
+impl AccessLog {
+    /// Appends to `path`, or with `-` writes to standard output.
+    pub fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
+        if path == Path::new("-") {
+            return Self::spawn(|line| io::stdout().write_all(line), dropped);
+        }
+        let file = File::options().create(true).append(true).open(path)?;
+        Self::spawn(move |line| append_whole(&file, line), dropped)
+    }
+
+    fn spawn(append: impl Fn(&[u8]) -> io::Result<()> + Send + 'static, dropped: IntCounter) -> io::Result<Self> {
+        let failed = dropped.clone();
+        let write = move |line: Box<Line>| {
+            let mut text = serde_json::to_vec(&line)?;
+            text.push(b'\n');
+            append(&text).inspect_err(|_| failed.inc())
+        };
+        Ok(Self { writer: Writer::spawn("the access log", QUEUED_LINES, write)?, dropped })
+    }
+
+    pub fn offer(&self, request: WholeRequest, trace_id: Option<u128>) {
+        let line = Line {
+            record: request.record,
+            operation: request.info.operation,
+            choices: request.info.choices,
+            trace_id: trace_id.map(|id| format!("{id:032x}")),
+        };
+        if !self.writer.offer(Box::new(line)) {
+            self.dropped.inc();
+        }
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}
