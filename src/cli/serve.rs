@@ -47,6 +47,10 @@ pub struct Serve {
     #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]
     hdr_log: Option<PathBuf>,
 
+    /// Append a JSON line for each request to this file, or with - to standard output
+    #[arg(long, env = "STEPWATCH_ACCESS_LOG", value_name = "FILE")]
+    access_log: Option<PathBuf>,
+
     /// Also export metrics under vLLM's names, for its dashboards and routers
     #[arg(long, env = "STEPWATCH_VLLM_METRICS", value_parser = BoolishValueParser::new())]
     vllm_metrics: bool,
@@ -172,6 +176,8 @@ impl Serve {
         config.monitor.model = self.model_name();
         config.monitor.slos.clone_from(&self.slo);
         config.monitor.hdr_log.clone_from(&self.hdr_log);
+        config.monitor.access_log.clone_from(&self.access_log);
+        config.monitor.traces = true;
         config.monitor.vllm_metrics = self.vllm_metrics;
         config
     }

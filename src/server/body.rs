@@ -1,5 +1,7 @@
 //! Reading a request's body within a bound.
 
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -56,7 +58,14 @@ fn unreadable(error: axum::Error) -> ApiError {
     let status = match cause.downcast_ref() {
         Some(Interrupted::TimedOut(_)) => StatusCode::REQUEST_TIMEOUT,
         Some(Interrupted::ShuttingDown) => StatusCode::SERVICE_UNAVAILABLE,
+        None if is_hang_up(&*cause) => return ApiError::incomplete_body(cause),
         None => StatusCode::BAD_REQUEST,
     };
     ApiError::new(status, cause)
+}
+
+fn is_hang_up(error: &(dyn Error + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    let kind = causes.find_map(|cause| cause.downcast_ref()).map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset))
 }

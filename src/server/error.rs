@@ -8,6 +8,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use crate::EngineError;
+use crate::monitor::Outcome;
+
+const INCOMPLETE_BODY: &str = "incomplete_body";
 
 #[derive(Debug)]
 pub(super) struct ApiError {
@@ -54,6 +57,20 @@ impl ApiError {
     pub fn bad_key() -> Self {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
+    }
+
+    /// The client closed its side of the connection in mid-body, so it is unlikely to read this.
+    pub fn incomplete_body(cause: impl Display) -> Self {
+        Self { code: Some(INCOMPLETE_BODY), ..Self::new(StatusCode::BAD_REQUEST, cause) }
+    }
+
+    /// How a request that gets this error is counted.
+    pub fn outcome(&self) -> Outcome {
+        match self.status {
+            _ if self.code == Some(INCOMPLETE_BODY) => Outcome::Cancelled,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Outcome::Rejected,
+            _ => Outcome::Invalid,
+        }
     }
 
     pub fn body(&self) -> ErrorBody<'_> {

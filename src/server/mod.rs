@@ -12,6 +12,7 @@
 //! ```
 
 mod access;
+mod arrival;
 mod blocking;
 mod body;
 mod completion;
@@ -19,6 +20,7 @@ mod config;
 mod error;
 mod health;
 mod http;
+mod intake;
 mod observe;
 mod openai;
 mod state;
@@ -51,4 +53,5 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
         .merge(observe::metrics_routes(monitor))
         .merge(health::routes(state))
+        .layer(axum::middleware::from_fn(arrival::identify))
 }

@@ -6,7 +6,6 @@ use axum::http::StatusCode;
 
 use super::config::ServerConfig;
 use super::error::ApiError;
-use crate::monitor::Outcome;
 use crate::text::Tokenizer;
 use crate::{Engine, EngineInfo};
 
@@ -29,14 +28,5 @@ impl AppState {
             return Ok(());
         }
         Err(ApiError::no_such_model(asked, &self.config.model_name))
-    }
-
-    /// For a request that is refused before it is submitted. The engine counts its own refusals.
-    pub fn count_refusal(&self, error: &ApiError) {
-        let outcome = match error.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Outcome::Rejected,
-            _ => Outcome::Invalid,
-        };
-        self.engine.monitor().count_refusal(outcome);
     }
 }

@@ -84,17 +84,22 @@ pub struct Client {
     address: SocketAddr,
     prefix: &'static str,
     authorization: Option<String>,
+    request_id: Option<String>,
     agent: Agent,
 }
 
 impl Client {
     pub fn new(address: SocketAddr, prefix: &'static str) -> Self {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
-        Self { address, prefix, authorization: None, agent: config.build().into() }
+        Self { address, prefix, authorization: None, request_id: None, agent: config.build().into() }
     }
 
     pub fn authorized(&self, authorization: &str) -> Self {
         Self { authorization: Some(authorization.to_owned()), ..self.clone() }
+    }
+
+    pub fn with_id(&self, id: &str) -> Self {
+        Self { request_id: Some(id.to_owned()), ..self.clone() }
     }
 
     fn send(&self, method: &str, path: &str, body: &[u8]) -> Response<Body> {
@@ -102,6 +107,9 @@ impl Client {
         let mut request = ureq::http::Request::builder().method(method).uri(url);
         if let Some(authorization) = &self.authorization {
             request = request.header("authorization", authorization);
+        }
+        if let Some(id) = &self.request_id {
+            request = request.header("x-request-id", id);
         }
         match method {
             "GET" => self.agent.run(request.body(()).unwrap()).unwrap(),

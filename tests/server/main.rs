@@ -16,5 +16,6 @@ mod mock_hub;
 mod monitor_routes;
 mod process;
 mod refusals;
+mod request_ids;
 mod scripted;
 mod shutdown;

@@ -1,7 +1,10 @@
 //! The routes, nested in someone else's app.
 
+use std::time::Instant;
+
 use axum::Router;
 use serde_json::Value;
+use stepwatch::monitor::{Outcome, RequestInfo};
 use stepwatch::server::monitor_routes;
 use stepwatch::timing::{StepKind, StepReport, Timeline};
 use stepwatch::{Monitor, MonitorConfig};
@@ -13,6 +16,8 @@ fn nested_routes_answer_with_the_right_types_and_refuse_a_bad_count() {
         monitor.rank(0).record(step, &mut Timeline::new(true));
         monitor.steps().record(StepReport::new(step, StepKind::Decode, 1, 1));
     }
+    let now = Instant::now();
+    monitor.request_with(RequestInfo::with_id("a/b").unwrap().into(), now).finish(Outcome::Stop, now);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let base = format!("http://{}/watch", listener.local_addr().unwrap());
@@ -25,10 +30,14 @@ fn nested_routes_answer_with_the_right_types_and_refuse_a_bad_count() {
         ("/metrics", 200, "text/plain; version=0.0.4", "stepwatch_tp_barrier_seconds_count{kind=\"decode\"} 5\n"),
         ("/debug/trace", 200, "application/json", "decode step 4"),
         ("/debug/overview", 200, "application/json", "a decode step takes"),
+        ("/debug/requests?last=1", 200, "application/json", "[{\"id\":\"a/b\""),
+        ("/debug/requests/a%2Fb", 200, "application/json", "{\"id\":\"a/b\""),
+        ("/debug/requests/a", 404, "application/json", "has this id"),
         ("/debug/steps?last=-1", 400, "text/plain", "last: invalid digit"),
     ] {
         let mut response = get(path);
         assert_eq!(response.status(), status, "{path}");
+        assert!(response.headers().contains_key("x-request-id"), "{path}");
         assert!(response.headers()["content-type"].to_str().unwrap().starts_with(content_type), "{path}");
         assert!(response.body_mut().read_to_string().unwrap().contains(text), "{path}");
     }

@@ -1,13 +1,12 @@
 //! From a request to running generations. This tokenises, so it runs on a thread that may block.
 
-use std::time::Instant;
-
 use axum::http::StatusCode;
 
 use super::choice::{Choice, OutputDecoder};
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
 use crate::server::error::ApiError;
+use crate::server::intake::Intake;
 use crate::server::state::AppState;
 use crate::text::{ReasoningSplit, Tokenizer};
 use crate::{Request, SubmitError};
@@ -18,10 +17,10 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 /// Prompt tokens times `n`, since each choice has its own copy: 128 choices of 131,072 tokens.
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
 
-/// Queues all of the request's choices, or none. A refusal is counted once.
-pub fn submit(state: &AppState, mut request: CompletionRequest, arrived: Instant) -> Result<Completion, ApiError> {
+/// Queues all of the request's choices, or none.
+pub fn submit(state: &AppState, mut request: CompletionRequest, intake: &mut Intake) -> Result<Completion, ApiError> {
     let request = &mut request;
-    let (tokenizer, originals) = validate(state, request, arrived).inspect_err(|error| state.count_refusal(error))?;
+    let (tokenizer, originals) = validate(state, request)?;
     let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
     let mut requests = Vec::new();
     let mut choices = Vec::new();
@@ -32,7 +31,7 @@ pub fn submit(state: &AppState, mut request: CompletionRequest, arrived: Instant
             ReasoningSplit::Answering
         };
         for sibling in 0..request.n {
-            let mut copy = engine_request(tokenizer, request, original.prompt.clone(), arrived);
+            let mut copy = engine_request(tokenizer, request, original.prompt.clone());
             copy.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
             copy.counts_prompt = sibling == 0;
             copy.stop_when = decoder.stop_when();
@@ -40,7 +39,9 @@ pub fn submit(state: &AppState, mut request: CompletionRequest, arrived: Instant
             requests.push(copy);
         }
     }
-    let generations = state.engine.submit_all(requests).map_err(|error| refusal(request, error))?;
+    intake.info.prompt_tokens = Some(originals.iter().map(|original| original.prompt.len()).sum());
+    intake.info.max_tokens = request.max_tokens;
+    let generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
     let prompts = originals.into_iter().map(|original| original.prompt).collect();
     Ok(Completion::new(prompts, request.n, choices.into_iter().zip(generations)))
 }
@@ -50,7 +51,6 @@ pub fn submit(state: &AppState, mut request: CompletionRequest, arrived: Instant
 fn validate<'a>(
     state: &'a AppState,
     request: &mut CompletionRequest,
-    arrived: Instant,
 ) -> Result<(&'a Tokenizer, Vec<Request>), ApiError> {
     let (tokenizer, info) = state.loaded()?;
     state.check_model(request.model.as_deref().unwrap_or_default())?;
@@ -58,7 +58,7 @@ fn validate<'a>(
     let mut prompt_tokens = 0;
     for index in 0..request.prompts.len() {
         let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
-        let original = engine_request(tokenizer, request, prompt, arrived);
+        let original = engine_request(tokenizer, request, prompt);
         original.check(info).map_err(|error| refusal(request, error))?;
         prompt_tokens += original.prompt.len() * request.n;
         if prompt_tokens > MAX_PROMPT_TOKENS {
@@ -70,13 +70,12 @@ fn validate<'a>(
     Ok((tokenizer, originals))
 }
 
-fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Vec<u32>, arrived: Instant) -> Request {
+fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Vec<u32>) -> Request {
     let default_length = if request.is_chat() { usize::MAX } else { DEFAULT_COMPLETION_TOKENS };
     let max_tokens = request.max_tokens.or(tokenizer.default_max_tokens()).unwrap_or(default_length);
     let mut built = Request::new(prompt, max_tokens);
     built.sampling = request.sampling.clone();
     built.priority = request.priority;
-    built.arrived = arrived;
     built.stop_tokens = request.stop.tokens.clone();
     if !request.stop.ignore_eos {
         built.stop_tokens.extend(tokenizer.stop_tokens());

@@ -23,9 +23,10 @@ use super::activity::Activity;
 use super::request_body::RequestBody;
 use super::socket::Socket;
 use crate::Monitor;
-use crate::monitor::Outcome;
+use crate::server::arrival::Arrival;
 use crate::server::body::{self, Interrupted};
 use crate::server::error::ApiError;
+use crate::server::intake::Intake;
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
@@ -80,12 +81,17 @@ impl Handler {
 
     async fn respond(self: Arc<Self>, request: Request<Incoming>, activity: Activity) -> Result<Response, Infallible> {
         activity.record_request();
-        let request = request.map(|incoming| Body::new(RequestBody::new(incoming, Arc::clone(&self).interruption())));
+        let mut request = request.map(|body| Body::new(RequestBody::new(body, Arc::clone(&self).interruption())));
+        let arrival = Arrival::of(&mut request);
+        Ok(arrival.stamp(self.route(request, activity).await?))
+    }
+
+    async fn route(&self, request: Request<Body>, activity: Activity) -> Result<Response, Infallible> {
         if request.method() != Method::POST {
             return self.routes.call(request).await;
         }
         let Ok(permit) = Arc::clone(&self.permits).try_acquire_owned() else {
-            return Ok(self.refuse(request.into_body()).await);
+            return Ok(self.refuse(request).await);
         };
         let busy = activity.hold(permit);
         let response = self.routes.call(request).await?;
@@ -97,10 +103,10 @@ impl Handler {
         Ok(response.map(|body| Body::new(body.map_frame(stay_busy))))
     }
 
-    async fn refuse(&self, body: Body) -> Response {
-        self.monitor.count_refusal(Outcome::Rejected);
-        body::discard(body).await;
+    async fn refuse(&self, mut request: Request<Body>) -> Response {
         let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many requests are open; try again shortly");
+        Intake::begin(&self.monitor, Arrival::of(&mut request)).refuse(&error);
+        body::discard(request.into_body()).await;
         ([(header::CONNECTION, "close")], error).into_response()
     }
 

@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::{Query, State};
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Query, State};
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
 
+use super::arrival::identify;
+use super::blocking::run_blocking;
+use super::error::ApiError;
 use crate::Monitor;
 
 /// One document, so that the page works wherever the router is nested.
@@ -39,7 +43,7 @@ const JSON: [(HeaderName, &str); 2] = [(header::CONTENT_TYPE, "application/json"
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
 pub fn monitor_routes(monitor: Monitor) -> Router {
-    metrics_routes(monitor.clone()).merge(debug_routes(monitor))
+    metrics_routes(monitor.clone()).merge(debug_routes(monitor)).layer(axum::middleware::from_fn(identify))
 }
 
 /// `/metrics` and the page, which holds no data of its own.
@@ -50,6 +54,8 @@ pub(crate) fn metrics_routes(monitor: Monitor) -> Router {
 pub(crate) fn debug_routes(monitor: Monitor) -> Router {
     Router::new()
         .route("/debug/steps", get(steps))
+        .route("/debug/requests", get(requests))
+        .route("/debug/requests/{*id}", get(request))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
         .with_state(monitor)
@@ -73,12 +79,31 @@ impl AsRef<[u8]> for SharedText {
 }
 
 #[derive(Deserialize)]
-struct StepsQuery {
+struct LastQuery {
     last: Option<usize>,
 }
 
-async fn steps(State(monitor): State<Monitor>, Query(query): Query<StepsQuery>) -> Response {
+async fn steps(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {
     json(move || serde_json::to_string(&monitor.recent_steps(query.last.unwrap_or(usize::MAX)))).await
+}
+
+async fn requests(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {
+    json(move || serde_json::to_string(&monitor.recent_requests(query.last.unwrap_or(usize::MAX)))).await
+}
+
+#[derive(Deserialize)]
+struct IdPath {
+    id: String,
+}
+
+async fn request(
+    State(monitor): State<Monitor>,
+    path: Result<Path<IdPath>, PathRejection>,
+) -> Result<Response, ApiError> {
+    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no running or recent request has this id");
+    let Path(IdPath { id }) = path.map_err(|_| unknown())?;
+    let record = run_blocking(move || monitor.find_request(&id)).await?.ok_or_else(unknown)?;
+    Ok((JSON, axum::Json(record)).into_response())
 }
 
 async fn trace(State(monitor): State<Monitor>) -> Response {

@@ -5,3 +5,13 @@ pub(super) enum Endpoint {
     Completions,
     Chat,
 }
+
+impl Endpoint {
+    /// Its name in OpenTelemetry's GenAI conventions.
+    pub fn operation(self) -> &'static str {
+        match self {
+            Self::Completions => "text_completion",
+            Self::Chat => "chat",
+        }
+    }
+}

@@ -15,10 +15,8 @@ mod tests;
 mod unsupported;
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use axum::body::Body;
-use axum::extract::{OriginalUri, Path, State};
+use axum::extract::{OriginalUri, Path, Request, State};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -28,8 +26,10 @@ use self::endpoint::Endpoint;
 use self::reply::Reply;
 use self::response::ResponseBuilder;
 use self::schema::{ModelCard, ModelList, unix_time};
+use super::arrival::Arrival;
 use super::blocking::run_blocking;
 use super::error::ApiError;
+use super::intake::Intake;
 use super::state::AppState;
 use super::{body, completion};
 
@@ -42,8 +42,8 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
         state.check_model(&name).map(|()| Json(model_card(&state, started)).into_response())
     };
     Router::new()
-        .route("/completions", post(|State(state), body| complete(state, Endpoint::Completions, body)))
-        .route("/chat/completions", post(|State(state), body| complete(state, Endpoint::Chat, body)))
+        .route("/completions", post(|State(state), request| complete(Endpoint::Completions, state, request)))
+        .route("/chat/completions", post(|State(state), request| complete(Endpoint::Chat, state, request)))
         .route("/models", get(models))
         .route("/models/{*name}", get(model))
         .method_not_allowed_fallback(|method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
@@ -52,25 +52,27 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
 }
 
 /// A client that goes away drops this future or the stream that it returns, which cancels its generations.
-async fn complete(state: Arc<AppState>, endpoint: Endpoint, body: Body) -> Result<Response, ApiError> {
-    let arrived = Instant::now();
-    let body = body::read(body).await;
-    let reply = run_blocking(move || start(&state, endpoint, body, arrived)).await??;
-    reply.send().await
+async fn complete(endpoint: Endpoint, state: Arc<AppState>, mut request: Request) -> Result<Response, ApiError> {
+    let mut arrival = Arrival::of(&mut request);
+    arrival.info.operation = Some(endpoint.operation());
+    let mut intake = Intake::begin(state.engine.monitor(), arrival);
+    let body = body::read(request.into_body()).await;
+    let start = move || start(&state, endpoint, body, &mut intake).inspect_err(|error| intake.refuse(error));
+    run_blocking(start).await??.send().await
 }
 
 fn start(
     state: &AppState,
     endpoint: Endpoint,
     body: Result<Vec<u8>, ApiError>,
-    arrived: Instant,
+    intake: &mut Intake,
 ) -> Result<Reply, ApiError> {
-    let count_refusal = |error: &ApiError| state.count_refusal(error);
-    let (tokenizer, _) = state.loaded().inspect_err(count_refusal)?;
-    let parse = |body: Vec<u8>| request::parse(endpoint, &body, tokenizer.default_sampling());
-    let (request, options) = body.and_then(parse).inspect_err(count_refusal)?;
-    let completion = completion::submit(state, request, arrived)?;
+    let (tokenizer, _) = state.loaded()?;
+    let (request, options) = body.and_then(|body| request::parse(endpoint, &body, tokenizer.default_sampling()))?;
     let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
+    intake.info.response_id = Some(builder.id().to_owned());
+    intake.info.is_streamed = options.stream;
+    let completion = completion::submit(state, request, intake)?;
     Ok(Reply { options, builder, completion })
 }
 

@@ -37,6 +37,10 @@ impl ResponseBuilder {
         }
     }
 
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     pub fn build<'a>(
         &'a self,
         completion: &'a Completion,

@@ -1,0 +1,52 @@
+//! What a request's head says of it: its id, which the reply repeats, and its caller's trace.
+
+use std::time::Instant;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use crate::monitor::{RequestInfo, TraceContext};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Kept in a request's extensions.
+#[derive(Clone)]
+pub(super) struct Arrival {
+    pub info: RequestInfo,
+    pub at: Instant,
+}
+
+impl Arrival {
+    /// The first layer to ask makes it, so that all give one id.
+    pub fn of(request: &mut Request) -> Self {
+        if let Some(known) = request.extensions().get::<Self>() {
+            return known.clone();
+        }
+        let arrival = Self { at: Instant::now(), info: read(request.headers()) };
+        request.extensions_mut().insert(arrival.clone());
+        arrival
+    }
+
+    pub fn stamp(&self, mut response: Response) -> Response {
+        let id = HeaderValue::from_str(&self.info.id).expect("an id is visible ASCII");
+        response.headers_mut().insert(REQUEST_ID, id);
+        response
+    }
+}
+
+/// The middleware that gives each request its [`Arrival`], and each reply its id.
+pub(super) async fn identify(mut request: Request, next: Next) -> Response {
+    let arrival = Arrival::of(&mut request);
+    arrival.stamp(next.run(request).await)
+}
+
+fn read(headers: &HeaderMap) -> RequestInfo {
+    // Repeated headers count as one with commas, which leaves two `traceparent`s malformed, as they should be.
+    let joined = |name| headers.get_all(name).iter().flat_map(HeaderValue::to_str).collect::<Vec<_>>().join(",");
+    let given_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let mut info = given_id.and_then(RequestInfo::with_id).unwrap_or_default();
+    info.trace = TraceContext::parse(&joined("traceparent"), &joined("tracestate"));
+    info
+}
