@@ -11,6 +11,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("max_restarts", "--max-restarts"),
     ("max_tokens", "--max-tokens"),
     ("memory_fraction", "--gpu-memory-fraction"),
+    ("record_limit", "--record-limit"),
     ("step_timeout", "--step-timeout"),
     ("step_tokens", "--step-tokens"),
 ];

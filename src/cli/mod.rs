@@ -5,17 +5,22 @@ mod breakdown;
 mod device;
 mod flag_names;
 mod generate;
+mod given_flags;
 mod listen;
 mod log_queue;
 mod logging;
 mod options;
+mod recording;
 mod serve;
 mod signals;
 mod source;
+mod why;
 
 use std::io;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::given_flags::given_flags;
 
 /// A tensor-parallel LLM decode engine that says where every step's time went.
 #[derive(Parser)]
@@ -30,24 +35,31 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the OpenAI API, Prometheus metrics and the live page
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Answer one prompt, then show where the time went
     Generate(generate::Generate),
     /// Measure prefill and decode speed at some batch sizes
     Bench(bench::Bench),
+    /// Say why a request was slow, or what went wrong lately
+    Why(why::Why),
 }
 
 /// Runs the command and gives the exit code.
 pub fn run() -> i32 {
-    let cli = Cli::parse();
+    let mut definition = Cli::command();
+    let matches = definition.get_matches_mut();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (name, matches) = matches.subcommand().expect("a command is required");
+    let definition = definition.find_subcommand(name).expect("it was parsed");
     if !matches!(cli.command, Command::Serve(_)) {
         signals::exit_on_signals_as_pid_1();
     }
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
-        Command::Serve(serve) => serve.run(&log),
+        Command::Serve(serve) => serve.run(&log, given_flags(definition, matches)),
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Why(why) => why.run(matches),
     };
     let code = match result {
         Err(error) if !is_broken_pipe(&error) => {
@@ -67,8 +79,6 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
@@ -82,6 +92,7 @@ mod tests {
             let variable = format!("STEPWATCH_{}", name.to_uppercase().replace('-', "_"));
             assert_eq!(flag.get_env(), Some(variable.as_ref()));
             assert!(docs.contains(&format!("`--{name}")), "docs/cli.md lacks --{name}");
+            assert!(flag.is_hide_env_values_set() || !name.ends_with("key"), "--{name} would reach the record");
         }
     }
 

@@ -8,16 +8,17 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
-use stepwatch::monitor::Slo;
+use stepwatch::monitor::{Event, EventKind, Slo};
 use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
-use stepwatch::{Engine, EngineConfig, parse_duration};
+use stepwatch::{Engine, EngineConfig, Health, parse_duration};
 use tokio::time::{Instant, sleep};
 
 use super::device::Opened;
 use super::listen::{Listen, Listening};
 use super::logging::Log;
 use super::options::Options;
+use super::recording::Recording;
 use super::signals::Signals;
 
 /// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
@@ -51,6 +52,9 @@ pub struct Serve {
     #[arg(long, env = "STEPWATCH_ACCESS_LOG", value_name = "FILE")]
     access_log: Option<PathBuf>,
 
+    #[command(flatten)]
+    recording: Recording,
+
     /// Also export metrics under vLLM's names, for its dashboards and routers
     #[arg(long, env = "STEPWATCH_VLLM_METRICS", value_parser = BoolishValueParser::new())]
     vllm_metrics: bool,
@@ -76,34 +80,41 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self, log: &Log) -> Result<()> {
+    /// `flags` are for the record.
+    pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(BLOCKING_THREADS).build()?;
-        let result = runtime.block_on(self.serve(log));
+        let result = runtime.block_on(self.serve(log, flags));
         runtime.shutdown_background();
         result
     }
 
-    async fn serve(&self, log: &Log) -> Result<()> {
-        let mut signals = Signals::new()?;
-
-        // The routes come up first, so that probes are answered during a download.
+    async fn serve(&self, log: &Log, flags: Vec<String>) -> Result<()> {
+        let signals = Signals::new()?;
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
-        let tokenizer = Arc::new(OnceLock::new());
         let engine = Engine::spawn(factory.clone(), self.engine_config())?;
         log.count_drops_in(engine.monitor());
+        engine.monitor().note_event(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
+        let result = self.serve_until_stopped(&engine, factory, signals).await;
+        close_record(&engine, &result);
+        result
+    }
+
+    async fn serve_until_stopped(&self, engine: &Engine, factory: DeferredFactory, mut signals: Signals) -> Result<()> {
+        // The routes come up first, so that probes are answered during a download.
+        let tokenizer = Arc::new(OnceLock::new());
         let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config());
         let mut http = self.listen.start(routes, engine.monitor().clone()).await?;
 
         tokio::select! {
-            loaded = self.load(&engine, factory, tokenizer) => loaded?,
+            loaded = self.load(engine, factory, tokenizer) => loaded?,
             _ = signals.next() => return Ok(()),
         }
         let stop = async {
             signals.next().await;
             tracing::info!("finishing the running requests; a second signal stops at once");
             tokio::select! {
-                () = self.drain(&engine, &mut http) => {}
+                () = self.drain(engine, &mut http) => {}
                 number = signals.next() => std::process::exit(128 + number),
             }
         };
@@ -120,9 +131,6 @@ impl Serve {
         tokio::select! {
             () = sleep(self.exit_grace) => {}
             _ = signals.next() => {}
-        }
-        if let Err(error) = engine.monitor().flush() {
-            tracing::error!("{error}");
         }
         Err(failure.into())
     }
@@ -178,6 +186,7 @@ impl Serve {
         config.monitor.hdr_log.clone_from(&self.hdr_log);
         config.monitor.access_log.clone_from(&self.access_log);
         config.monitor.traces = true;
+        self.recording.apply(&mut config.monitor);
         config.monitor.vllm_metrics = self.vllm_metrics;
         config
     }
@@ -187,6 +196,20 @@ impl Serve {
         config.model_root.clone_from(&self.options.source.model);
         config.api_key.clone_from(&self.listen.api_key);
         config
+    }
+}
+
+/// Says why the process ends, unless the engine has, and writes out what a shutdown has not.
+fn close_record(engine: &Engine, result: &Result<()>) {
+    let monitor = engine.monitor();
+    match (engine.health(), result) {
+        (Health::Stopped, _) => return,
+        (Health::Failed(_), _) => {}
+        (_, Ok(())) => monitor.note_event(Event::new(EventKind::Stop, "a signal came while the model was loading")),
+        (_, Err(error)) => monitor.note_event(Event::new(EventKind::Failure, format!("{error:#}"))),
+    }
+    if let Err(error) = monitor.flush() {
+        tracing::error!("{error}");
     }
 }
 

@@ -49,7 +49,7 @@ impl Engine {
             .map_err(|cause| EngineError::Config(cause.to_string()))?;
 
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
-        let status = Status::new();
+        let status = Status::new(monitor.clone());
         let deliveries = delivery::spawn(status.clone()).map_err(no_thread)?;
         let shared = Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new() });
         let actors = supervise(Arc::new(factory), Arc::clone(&shared));
@@ -131,7 +131,7 @@ impl Engine {
         }
     }
 
-    /// Ends every open request with an error, stops the ranks and flushes the HDR log. It blocks,
+    /// Ends every open request with an error, stops the ranks and flushes the monitor. It blocks,
     /// but gives a rank that is still in a step only two seconds.
     pub fn shutdown(&self) {
         self.0.shared.end(Health::Stopped);

@@ -6,6 +6,7 @@ use std::fmt;
 use tokio::sync::watch;
 
 use super::error::{EngineError, SubmitError};
+use crate::monitor::{Event, EventKind, Monitor};
 
 /// What an engine is doing. It displays as the reason that a health check would give.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,19 @@ impl Health {
             _ => None,
         }
     }
+
+    /// What entering this state is recorded as. The supervisor tells of a restart, with its cause.
+    fn event(&self) -> Option<Event> {
+        let kind = match self {
+            Self::Loading | Self::Restarting => return None,
+            Self::Ready => return Some(Event::new(EventKind::Ready, "the ranks are built")),
+            Self::Draining => EventKind::Drain,
+            Self::Failed(EngineError::Hung { .. }) => EventKind::Hang,
+            Self::Failed(_) => EventKind::Failure,
+            Self::Stopped => EventKind::Stop,
+        };
+        Some(Event::new(kind, self.to_string()))
+    }
 }
 
 impl fmt::Display for Health {
@@ -79,22 +93,29 @@ impl State {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Status(watch::Sender<State>);
+pub(super) struct Status {
+    state: watch::Sender<State>,
+    monitor: Monitor,
+}
 
 impl Status {
-    pub fn new() -> Self {
-        Self(watch::Sender::new(State { health: Health::Loading, open_requests: 0 }))
+    pub fn new(monitor: Monitor) -> Self {
+        Self { state: watch::Sender::new(State { health: Health::Loading, open_requests: 0 }), monitor }
     }
 
     pub fn health(&self) -> Health {
-        self.0.borrow().health.clone()
+        self.state.borrow().health.clone()
     }
 
     /// Moves to `next` and returns true, unless that would undo a drain or an ending.
     pub fn advance(&self, next: Health) -> bool {
-        self.0.send_if_modified(|state| {
+        self.state.send_if_modified(|state| {
             let allowed = state.health.is_live() && (state.health != Health::Draining || !next.is_live());
             if allowed {
+                // Before anyone can see the change, since whoever sees an ending flushes the record.
+                if let Some(event) = next.event() {
+                    self.monitor.note_event(event);
+                }
                 state.health = next;
             }
             allowed
@@ -102,13 +123,13 @@ impl Status {
     }
 
     pub fn check_room(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
-        self.0.borrow().check_room(count, limit)
+        self.state.borrow().check_room(count, limit)
     }
 
     /// Counts `count` more requests as open, if that makes no more than `limit`.
     pub fn open_requests(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
         let mut result = Ok(());
-        self.0.send_if_modified(|state| {
+        self.state.send_if_modified(|state| {
             result = state.check_room(count, limit).map(|()| state.open_requests += count);
             false
         });
@@ -116,7 +137,7 @@ impl Status {
     }
 
     pub fn close_request(&self) {
-        self.0.send_if_modified(|state| {
+        self.state.send_if_modified(|state| {
             state.open_requests -= 1;
             state.open_requests == 0
         });
@@ -125,7 +146,7 @@ impl Status {
     /// Waits until `find` gives something. It is asked again when the health changes and when the
     /// last open request closes.
     pub async fn wait_for<T>(&self, find: impl Fn(&State) -> Option<T>) -> T {
-        let mut changes = self.0.subscribe();
+        let mut changes = self.state.subscribe();
         loop {
             if let Some(found) = find(&changes.borrow_and_update()) {
                 return found;

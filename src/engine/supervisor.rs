@@ -17,6 +17,7 @@ use super::shared::{Loaded, Shared};
 use super::status::Health;
 use super::step_loop::StepLoopActor;
 use crate::backend::{BackendError, BackendFactory};
+use crate::monitor::{Event, EventKind};
 
 /// The span over which restarts count against their bound.
 const RESTART_WINDOW: Duration = Duration::from_secs(600);
@@ -162,6 +163,7 @@ impl SupervisorActor {
         children.restarts.push_back(Instant::now());
         self.shared.status.advance(Health::Restarting);
         self.shared.monitor.count_restart();
+        self.shared.monitor.note_event(Event::new(EventKind::Restart, failure.to_string()));
         failed.stop(config.step_timeout).await?;
 
         let stall_limit = config.step_timeout.saturating_add(children.load_time * REBUILD_SLACK);

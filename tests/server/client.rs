@@ -94,6 +94,10 @@ impl Client {
         Self { address, prefix, authorization: None, request_id: None, agent: config.build().into() }
     }
 
+    pub fn url(&self) -> String {
+        format!("http://{}{}", self.address, self.prefix)
+    }
+
     pub fn authorized(&self, authorization: &str) -> Self {
         Self { authorization: Some(authorization.to_owned()), ..self.clone() }
     }

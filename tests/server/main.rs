@@ -15,6 +15,7 @@ mod memory;
 mod mock_hub;
 mod monitor_routes;
 mod process;
+mod record;
 mod refusals;
 mod request_ids;
 mod scripted;

@@ -145,10 +145,15 @@ impl Server {
         wait_for(&format!("the log to say {words:?}"), || self.log().contains(words).then_some(()));
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn pid(&self) -> u32 {
+        self.process.0.id()
+    }
+
     /// The most memory that it has had resident.
     #[cfg(target_os = "linux")]
     pub fn peak_mib(&self) -> usize {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
         kib.parse::<usize>().unwrap() >> 10
     }

@@ -56,6 +56,7 @@ pub(crate) fn debug_routes(monitor: Monitor) -> Router {
         .route("/debug/steps", get(steps))
         .route("/debug/requests", get(requests))
         .route("/debug/requests/{*id}", get(request))
+        .route("/debug/events", get(events))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
         .with_state(monitor)
@@ -104,6 +105,10 @@ async fn request(
     let Path(IdPath { id }) = path.map_err(|_| unknown())?;
     let record = run_blocking(move || monitor.find_request(&id)).await?.ok_or_else(unknown)?;
     Ok((JSON, axum::Json(record)).into_response())
+}
+
+async fn events(State(monitor): State<Monitor>) -> Response {
+    json(move || serde_json::to_string(&monitor.recent_events())).await
 }
 
 async fn trace(State(monitor): State<Monitor>) -> Response {

@@ -1,0 +1,118 @@
+//! `stepwatch why`: what made a request slow, or what went wrong in a period.
+
+mod moment;
+mod remedy;
+mod remote;
+mod report;
+mod terminal;
+
+use std::fmt::Display;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{ArgGroup, ArgMatches, Args};
+use serde::Serialize;
+use stepwatch::monitor::{Digest, Period, RecordReader, RequestRecord, Timestamp};
+
+use self::remote::Remote;
+use self::report::{DigestReport, RequestReport};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("source").args(["url", "record"]).required(true).multiple(true))]
+pub struct Why {
+    /// A request's X-Request-Id, or the id in its reply. Without one: misses by cause, the worst requests and the events
+    id: Option<String>,
+
+    /// Ask this running server, such as http://127.0.0.1:8000
+    #[arg(long, env = "STEPWATCH_URL")]
+    url: Option<String>,
+
+    /// Read this folder of `serve --record`, or one file of it
+    #[arg(long, env = "STEPWATCH_RECORD", value_name = "DIR")]
+    record: Option<PathBuf>,
+
+    /// Leave out what ended before this: 10m (ago), 07:30, '2026-12-27 07:30', or RFC 3339
+    #[arg(long, env = "STEPWATCH_SINCE", value_name = "T", allow_hyphen_values = true, value_parser = moment::parse)]
+    since: Option<Timestamp>,
+
+    /// Leave out what arrived after this
+    #[arg(long, env = "STEPWATCH_UNTIL", value_name = "T", allow_hyphen_values = true, value_parser = moment::parse)]
+    until: Option<Timestamp>,
+
+    /// The server's key, for --url
+    #[arg(long, env = "STEPWATCH_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+
+    /// Print JSON
+    #[arg(long, env = "STEPWATCH_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+}
+
+enum Source {
+    Record(RecordReader),
+    Server(Remote),
+}
+
+impl Why {
+    pub fn run(self, matches: &ArgMatches) -> Result<()> {
+        // An error can quote a server, a file's name or an id.
+        let answer = self.answer(matches).map_err(|error| anyhow!(terminal::text(&format!("{error:#}"))))?;
+        Ok(stdout().write_all(answer.as_bytes())?)
+    }
+
+    fn answer(&self, matches: &ArgMatches) -> Result<String> {
+        let period = Period { since: self.since, until: self.until };
+        if let Some((since, until)) = self.since.zip(self.until) {
+            ensure!(since <= until, "--since {} is after --until {}", moment::local(since), moment::local(until));
+        }
+        let source = self.source(matches)?;
+        match self.id.as_deref().map(str::trim) {
+            Some("") => bail!("the id is empty; leave it out to see all requests"),
+            Some(id) => {
+                let request = source.find(id, period)?;
+                self.render(&request, RequestReport(&request))
+            }
+            None => {
+                let digest = source.digest(period)?;
+                self.render(&digest, DigestReport { digest: &digest, period })
+            }
+        }
+    }
+
+    /// A server's container may well set `STEPWATCH_RECORD`, so a flag outranks the other's variable.
+    fn source(&self, matches: &ArgMatches) -> Result<Source> {
+        let is_typed = |flag| matches.value_source(flag) == Some(ValueSource::CommandLine);
+        let url = self.url.as_ref().filter(|_| is_typed("url") || !is_typed("record"));
+        let record = self.record.as_ref().filter(|_| is_typed("record") || !is_typed("url"));
+        match (url, record) {
+            (Some(url), None) => Ok(Source::Server(Remote::new(url, self.api_key.as_deref()))),
+            (None, Some(path)) => Ok(Source::Record(RecordReader::open(path)?)),
+            _ => bail!("give either --url or --record, not both"),
+        }
+    }
+
+    fn render(&self, value: &impl Serialize, for_people: impl Display) -> Result<String> {
+        Ok(if self.json { terminal::json(value)? } else { for_people.to_string() })
+    }
+}
+
+impl Source {
+    fn find(&self, id: &str, period: Period) -> Result<RequestRecord> {
+        let (found, limit) = match self {
+            Self::Record(record) => (record.find(id, period)?, "the record loses its oldest files at its limit"),
+            Self::Server(server) => {
+                (server.find(id, period)?, "a server keeps its latest 10,000 until it stops; try --record")
+            }
+        };
+        found.with_context(|| format!("no request{} has the id {id}; {limit}", moment::describe(period)))
+    }
+
+    fn digest(&self, period: Period) -> Result<Digest> {
+        match self {
+            Self::Record(record) => Ok(record.digest(period)?),
+            Self::Server(server) => server.digest(period),
+        }
+    }
+}
