@@ -1,23 +1,4 @@
-// The device's clock. A kernel that can be the first of a phase takes a `Stamp`, so that timing
-// adds no launch. Kernels of a stream run in order: one phase ends where the next one starts.
-
-struct Stamp {
-    u64* time;      // Where the reading goes, or null.
-    u32* progress;  // Where the host looks for `mark` in mid-step, or null.
-    u32 mark;
-};
-
-__device__ inline u64 clock_ns() {
-    u64 now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
-}
-
-__device__ inline void record(Stamp stamp) {
-    if (threadIdx.x != 0 || blockIdx.x != 0 || blockIdx.y != 0 || blockIdx.z != 0) return;
-    if (stamp.time) *stamp.time = clock_ns();
-    if (stamp.progress) *stamp.progress = stamp.mark;
-}
+// Kernels that do nothing but read the clock.
 
 // A boundary that none of our other kernels starts at.
 KERNEL(1) timestamp(Stamp stamp) { record(stamp); }
@@ -26,4 +7,22 @@ KERNEL(1) timestamp(Stamp stamp) { record(stamp); }
 KERNEL(1) spin(Stamp stamp, u64 ns) {
     record(stamp);
     for (u64 started = clock_ns(); clock_ns() - started < ns;) __nanosleep(100);
+}
+
+// The least step between two readings in a row, or 0 if the clock stood still or went back.
+KERNEL(1) measure_tick(u64* tick) {
+    constexpr u32 MOST_READINGS = 1 << 20, ENOUGH_STEPS = 64;
+    u64 least = 0;
+    u64 previous = clock_ns();
+    for (u32 readings = 0, steps = 0; readings < MOST_READINGS && steps < ENOUGH_STEPS; readings++) {
+        u64 now = clock_ns();
+        if (now < previous) {
+            least = 0;
+            break;
+        }
+        if (now == previous) continue;
+        if (steps++ == 0 || now - previous < least) least = now - previous;
+        previous = now;
+    }
+    *tick = least;
 }

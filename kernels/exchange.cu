@@ -15,8 +15,7 @@ struct Signals {
     u32 gave_up;  // Set by the first wait that ends without the others. Results are void from then.
 };
 
-KERNEL(BLOCK) post_part(Stamp stamp, Mailbox* mailbox, u32 rank, const float* part, u32 count) {
-    record(stamp);
+KERNEL(BLOCK) post_part(Mailbox* mailbox, u32 rank, const float* part, u32 count) {
     u32 i = blockIdx.x * BLOCK + threadIdx.x;
     if (i < count) mailbox->sides[(mailbox->rounds[rank] + 1) % 2][rank][i] = part[i];
 }

@@ -1,51 +1,139 @@
-// Matrix products for a few tokens, where reading the matrix is all the cost, and what follows a
-// product. cuBLAS takes the products for more tokens.
+// Matrix products for up to four tokens, where reading the matrix is all the cost, each fused with
+// the norm before it and the bias and activation after it. cuBLAS takes the products for more
+// tokens, and the last two kernels here follow it.
 
-// `out[token] = matrix · in[token]`, with a warp for each row of the matrix.
-template <u32 TOKENS>
-__device__ void multiply(const bf16* __restrict__ matrix, u32 rows, u32 stride, const bf16* __restrict__ in,
-                         float* __restrict__ out, u32 out_stride) {
-    u32 row = blockIdx.x * (BLOCK / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    if (row >= rows) return;
-    float sums[TOKENS] = {};
-#pragma unroll 4
-    for (u32 column = 8 * lane; column < stride; column += 8 * WARP) {
-        Eight weights = load_eight(matrix + u64(row) * stride + column);
+// 16-byte loads of weights that a thread issues before it uses the first.
+constexpr u32 LOADS_IN_FLIGHT = 8;
+
+// Adds the products of eight pairs of bf16.
+__device__ inline float add_products(float sum, uint4 a, uint4 b) {
+    u32 a_pairs[4] = {a.x, a.y, a.z, a.w};
+    u32 b_pairs[4] = {b.x, b.y, b.z, b.w};
 #pragma unroll
-        for (u32 token = 0; token < TOKENS; token++) {
-            sums[token] = add_products(sums[token], weights, load_eight(in + token * stride + column));
+    for (u32 i = 0; i < 4; i++) {
+        sum += __uint_as_float(a_pairs[i] << 16) * __uint_as_float(b_pairs[i] << 16);
+        sum += __uint_as_float(a_pairs[i] & 0xffff0000) * __uint_as_float(b_pairs[i] & 0xffff0000);
+    }
+    return sum;
+}
+
+// `sums[r][token] = matrix[rows[r]] · inputs[token] + bias`, by one warp and in all its lanes.
+template <u32 ROWS, u32 TOKENS>
+__device__ void multiply_rows(const Matrix& matrix, const u32 (&rows)[ROWS], const uint4* inputs,
+                              float (&sums)[ROWS][TOKENS]) {
+    constexpr u32 RUN = LOADS_IN_FLIGHT / ROWS;
+    const uint4* entries = reinterpret_cast<const uint4*>(matrix.entries);
+    u32 loads = matrix.stride / 8;
+    for (u32 first = lane_index(); first < loads; first += RUN * WARP) {
+        uint4 weights[RUN][ROWS];
+#pragma unroll
+        for (u32 n = 0; n < RUN; n++) {
+            u32 at = first + n * WARP;
+#pragma unroll
+            for (u32 r = 0; r < ROWS; r++) {
+                weights[n][r] = at < loads ? __ldg(entries + u64(rows[r]) * loads + at) : uint4{};
+            }
+        }
+#pragma unroll
+        for (u32 n = 0; n < RUN; n++) {
+            // Past the row's end the weights are zero. A branch here would hold their loads back.
+            u32 at = min(first + n * WARP, loads - 1);
+#pragma unroll
+            for (u32 token = 0; token < TOKENS; token++) {
+                uint4 input = inputs[token * loads + at];
+#pragma unroll
+                for (u32 r = 0; r < ROWS; r++) sums[r][token] = add_products(sums[r][token], weights[n][r], input);
+            }
         }
     }
 #pragma unroll
-    for (u32 token = 0; token < TOKENS; token++) {
-        float sum = reduce_lanes<WARP>(sums[token], Sum{});
-        if (lane == 0) out[token * out_stride + row] = sum;
+    for (u32 r = 0; r < ROWS; r++) {
+        float bias = matrix.bias ? matrix.bias[rows[r]] : 0.0f;
+#pragma unroll
+        for (u32 token = 0; token < TOKENS; token++) sums[r][token] = reduce_lanes<WARP>(sums[r][token], Sum{}) + bias;
     }
 }
 
-KERNEL(BLOCK) multiply_1(const bf16* matrix, u32 rows, u32 stride, const bf16* in, float* out, u32 out_stride) {
-    multiply<1>(matrix, rows, stride, in, out, out_stride);
+// Every block norms the tokens for itself, which is far less to read than its share of the matrix.
+template <u32 TOKENS> __device__ const uint4* norm_into_shared(const Norm& norm) {
+    add_and_norm<TOKENS>(norm, 0, blockIdx.x == 0, reinterpret_cast<bf16*>(dynamic_shared()));
+    __syncthreads();
+    return dynamic_shared();
 }
 
-KERNEL(BLOCK) multiply_2(const bf16* matrix, u32 rows, u32 stride, const bf16* in, float* out, u32 out_stride) {
-    multiply<2>(matrix, rows, stride, in, out, out_stride);
+__device__ inline u32 warp_in_grid() { return blockIdx.x * (blockDim.x / WARP) + warp_index(); }
+
+__device__ inline u32 warps_in_grid() { return gridDim.x * (blockDim.x / WARP); }
+
+// `out[token] = matrix · rms_norm(stream[token])`. Warps take pairs of rows in turn.
+template <u32 TOKENS> __device__ void project(Stamp stamp, Norm norm, Matrix matrix, float* out, u32 out_stride) {
+    record(stamp);
+    const uint4* inputs = norm_into_shared<TOKENS>(norm);
+    for (u32 row = 2 * warp_in_grid(); row < matrix.rows; row += 2 * warps_in_grid()) {
+        u32 rows[2] = {row, min(row + 1, matrix.rows - 1)};
+        float sums[2][TOKENS] = {};
+        multiply_rows(matrix, rows, inputs, sums);
+        if (lane_index() != 0) continue;
+#pragma unroll
+        for (u32 token = 0; token < TOKENS; token++) {
+            out[token * out_stride + rows[0]] = sums[0][token];
+            out[token * out_stride + rows[1]] = sums[1][token];
+        }
+    }
 }
 
-KERNEL(BLOCK) multiply_4(const bf16* matrix, u32 rows, u32 stride, const bf16* in, float* out, u32 out_stride) {
-    multiply<4>(matrix, rows, stride, in, out, out_stride);
+// `mixed[token] = silu(gate · n) ⊙ (up · n)`, where `n = rms_norm(stream[token])`, padded with zeros
+// to `width`. The matrix holds the gate's rows, then the up's. Warps take a row of each in turn.
+template <u32 TOKENS> __device__ void project_gated(Stamp stamp, Norm norm, Matrix matrix, bf16* mixed, u32 width) {
+    record(stamp);
+    const uint4* inputs = norm_into_shared<TOKENS>(norm);
+    u32 intermediate = matrix.rows / 2;
+    for (u32 i = warp_in_grid(); i < width; i += warps_in_grid()) {
+        u32 rows[2] = {i, intermediate + i};
+        float sums[2][TOKENS] = {};
+        if (i < intermediate) multiply_rows(matrix, rows, inputs, sums);
+        if (lane_index() != 0) continue;
+#pragma unroll
+        for (u32 token = 0; token < TOKENS; token++) {
+            mixed[token * width + i] = narrow(silu(sums[0][token]) * sums[1][token]);
+        }
+    }
 }
+
+// `branch[token] = matrix · mixed[token]`. These matrices have few rows, so each has its own warp.
+template <u32 TOKENS> __device__ void project_back(Matrix matrix, const uint4* mixed, float* branch) {
+    u32 rows[1] = {warp_in_grid()};
+    if (rows[0] >= matrix.rows) return;
+    float sums[1][TOKENS] = {};
+    multiply_rows(matrix, rows, mixed, sums);
+    if (lane_index() != 0) return;
+#pragma unroll
+    for (u32 token = 0; token < TOKENS; token++) branch[token * matrix.rows + rows[0]] = sums[0][token];
+}
+
+KERNEL(WIDE_BLOCK) project_1(Stamp s, Norm n, Matrix m, float* out, u32 stride) { project<1>(s, n, m, out, stride); }
+KERNEL(WIDE_BLOCK) project_2(Stamp s, Norm n, Matrix m, float* out, u32 stride) { project<2>(s, n, m, out, stride); }
+KERNEL(WIDE_BLOCK) project_4(Stamp s, Norm n, Matrix m, float* out, u32 stride) { project<4>(s, n, m, out, stride); }
+
+KERNEL(WIDE_BLOCK) project_gated_1(Stamp s, Norm n, Matrix m, bf16* out, u32 w) { project_gated<1>(s, n, m, out, w); }
+KERNEL(WIDE_BLOCK) project_gated_2(Stamp s, Norm n, Matrix m, bf16* out, u32 w) { project_gated<2>(s, n, m, out, w); }
+KERNEL(WIDE_BLOCK) project_gated_4(Stamp s, Norm n, Matrix m, bf16* out, u32 w) { project_gated<4>(s, n, m, out, w); }
+
+KERNEL(BLOCK) project_back_1(Matrix m, const uint4* mixed, float* branch) { project_back<1>(m, mixed, branch); }
+KERNEL(BLOCK) project_back_2(Matrix m, const uint4* mixed, float* branch) { project_back<2>(m, mixed, branch); }
+KERNEL(BLOCK) project_back_4(Matrix m, const uint4* mixed, float* branch) { project_back<4>(m, mixed, branch); }
 
 // Blocks are (token, part of its row), here and below.
-KERNEL(BLOCK) add_bias(const float* bias, u32 width, float* out) {
-    u32 i = blockIdx.y * BLOCK + threadIdx.x;
-    if (i < width) out[u64(blockIdx.x) * width + i] += bias[i];
+KERNEL(WIDE_BLOCK) add_bias(Matrix matrix, float* out) {
+    u32 i = blockIdx.y * WIDE_BLOCK + threadIdx.x;
+    if (i < matrix.rows) out[u64(blockIdx.x) * matrix.rows + i] += matrix.bias[i];
 }
 
-// A token's `projected` holds its gates, then its ups. Its `mixed` is padded with zeros to whole loads.
-KERNEL(BLOCK) swiglu(const float* projected, bf16* mixed) {
-    u32 i = blockIdx.y * BLOCK + threadIdx.x;
-    if (i >= INTERMEDIATE_STRIDE) return;
-    projected += u64(blockIdx.x) * 2 * INTERMEDIATE;
-    float value = i < INTERMEDIATE ? silu(projected[i]) * projected[INTERMEDIATE + i] : 0.0f;
-    mixed[u64(blockIdx.x) * INTERMEDIATE_STRIDE + i] = narrow(value);
+// A token's `projected` holds its gates, then its ups. Its `mixed` is padded with zeros to `width`.
+KERNEL(WIDE_BLOCK) swiglu(const float* projected, u32 intermediate, bf16* mixed, u32 width) {
+    u32 i = blockIdx.y * WIDE_BLOCK + threadIdx.x;
+    if (i >= width) return;
+    projected += u64(blockIdx.x) * 2 * intermediate;
+    float value = i < intermediate ? silu(projected[i]) * projected[intermediate + i] : 0.0f;
+    mixed[u64(blockIdx.x) * width + i] = narrow(value);
 }

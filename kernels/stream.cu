@@ -2,54 +2,72 @@
 // multiplies is bf16.
 
 // A block for each token. Opens the step, and leaves each token's id in `inputs`.
-KERNEL(ROW_BLOCK) embed(Stamp stamp, const Batch* batch, u32* step_number, const Choice* previous,
-                        const bf16* __restrict__ table, u32 first_id, u32 ids, u32* inputs, float* stream,
-                        float* branch) {
+KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, u32* step_number, const Choice* previous, Matrix table,
+                         u32 first_id, u32* inputs, float* stream, float* branch) {
     record(stamp);
-    u32 token = blockIdx.x, id = NONE;
+    u64 token = blockIdx.x;
+    u32 id = NONE;
     if (token < batch->tokens.count) {
         Token input = batch->get(batch->tokens, token);
         id = input.carried == NONE ? input.id : previous[input.carried].id;
     }
     if (threadIdx.x == 0) inputs[token] = id;
-    if (threadIdx.x == 0 && token == 0) *step_number = batch->number;
+    if (is_first_thread()) *step_number = batch->number;
 
-    bool held = id >= first_id && id - first_id < ids;
-    for (u32 i = threadIdx.x; i < HIDDEN; i += ROW_BLOCK) {
-        stream[u64(token) * HIDDEN + i] = 0.0f;
-        branch[u64(token) * HIDDEN + i] = held ? widen(table[u64(id - first_id) * HIDDEN + i]) : 0.0f;
+    u32 hidden = table.stride;
+    bool is_held = id >= first_id && id - first_id < table.rows;
+    for (u32 i = threadIdx.x; i < hidden; i += WIDE_BLOCK) {
+        stream[token * hidden + i] = 0.0f;
+        branch[token * hidden + i] = is_held ? widen(table.entries[u64(id - first_id) * hidden + i]) : 0.0f;
     }
 }
 
-// `stream += branch`, then `normed = rms_norm(stream) ⊙ weight`, for one token.
-__device__ inline void add_and_norm(float* __restrict__ stream, const float* __restrict__ branch,
-                                    const float* __restrict__ weight, bf16* __restrict__ normed) {
-    float squares = 0.0f;
-    for (u32 i = threadIdx.x; i < HIDDEN; i += ROW_BLOCK) {
-        float value = stream[i] + branch[i];
-        stream[i] = value;
-        squares += value * value;
+// `next_stream = stream + branch`, and the RMS norm of that. The sum goes to a second buffer,
+// because other blocks may still be reading the first.
+struct Norm {
+    const float4 *stream, *branch, *weight;
+    float4* next_stream;      // Null before the head.
+    const Batch* samples_of;  // Before the head, where a row is a sample's token. Else null.
+    u32 hidden;
+
+    __device__ u32 token_of(u32 row) const {
+        if (!samples_of) return row;
+        return row < samples_of->samples.count ? samples_of->get(samples_of->samples, row).token : 0;
     }
-    float scale = rsqrtf(reduce_block(squares, Sum{}) / HIDDEN + EPS);
-    for (u32 i = threadIdx.x; i < HIDDEN; i += ROW_BLOCK) normed[i] = narrow(stream[i] * scale * weight[i]);
+};
+
+// Norms `ROWS` rows from `first_row` into `normed`. One block for each row has `writes_stream`.
+template <u32 ROWS> __device__ void add_and_norm(const Norm& norm, u32 first_row, bool writes_stream, bf16* normed) {
+    u32 quads = norm.hidden / 4;
+    u64 starts[ROWS];
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) starts[row] = u64(norm.token_of(first_row + row)) * quads;
+    auto sum = [&](u64 at) { return blend(1.0f, __ldg(norm.stream + at), 1.0f, __ldg(norm.branch + at)); };
+
+    float squares[ROWS] = {};
+    for (u32 quad = threadIdx.x; quad < quads; quad += WIDE_BLOCK) {
+#pragma unroll
+        for (u32 row = 0; row < ROWS; row++) {
+            float4 value = sum(starts[row] + quad);
+            squares[row] += dot(value, value);
+        }
+    }
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) {
+        float scale = rsqrtf(reduce_block<WIDE_BLOCK>(squares[row], Sum{}) / norm.hidden + EPS);
+        for (u32 quad = threadIdx.x; quad < quads; quad += WIDE_BLOCK) {
+            float4 value = sum(starts[row] + quad);
+            float4 weight = __ldg(norm.weight + quad);
+            if (writes_stream && norm.next_stream) norm.next_stream[starts[row] + quad] = value;
+            reinterpret_cast<uint2*>(normed)[row * quads + quad] = {
+                narrow_pair(value.x * scale * weight.x, value.y * scale * weight.y),
+                narrow_pair(value.z * scale * weight.z, value.w * scale * weight.w)};
+        }
+    }
 }
 
-// A block for each token.
-KERNEL(ROW_BLOCK) norm_tokens(Stamp stamp, float* stream, const float* branch, const float* weight, bf16* normed) {
+// A block for each row.
+KERNEL(WIDE_BLOCK) rms_norm(Stamp stamp, Norm norm, bf16* normed) {
     record(stamp);
-    u64 token = blockIdx.x;
-    add_and_norm(stream + token * HIDDEN, branch + token * HIDDEN, weight, normed + token * HIDDEN);
-}
-
-// A block for each sample, whose tokens end up side by side in `normed`.
-KERNEL(ROW_BLOCK) norm_samples(Stamp stamp, const Batch* batch, float* stream, const float* branch,
-                               const float* weight, bf16* normed) {
-    record(stamp);
-    normed += u64(blockIdx.x) * HIDDEN;
-    if (blockIdx.x < batch->samples.count) {
-        u64 token = batch->get(batch->samples, blockIdx.x).token;
-        add_and_norm(stream + token * HIDDEN, branch + token * HIDDEN, weight, normed);
-    } else {
-        for (u32 i = threadIdx.x; i < HIDDEN; i += ROW_BLOCK) normed[i] = narrow(0.0f);
-    }
+    add_and_norm<1>(norm, blockIdx.x, true, normed + u64(blockIdx.x) * norm.hidden);
 }

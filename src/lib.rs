@@ -61,6 +61,7 @@ pub mod monitor {
     };
 }
 
+pub use device::check;
 pub use engine::{
     Engine, EngineConfig, EngineError, EngineInfo, Generation, Health, Request, StopWhen, SubmitError, Token,
 };

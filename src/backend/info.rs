@@ -28,6 +28,9 @@ pub struct RankSetup {
     pub prefix_cache: bool,
     /// Whether phases are timed.
     pub profile: bool,
+    /// Whether this group replaces one that failed. `kv_tokens` is then what that one held, which
+    /// requests have been accepted against.
+    pub is_rebuild: bool,
     pub(crate) faults: Vec<Fault>,
     pub(crate) progress: Arc<Progress>,
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::Model;
@@ -12,11 +12,12 @@ use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision};
 #[cfg(feature = "cuda")]
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
+use stepwatch::check::Report;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct Hardware {
-    /// auto, cpu, cuda, or cuda:0,1,… with one GPU for each rank; auto is the CPU
+    /// auto, cpu, cuda, or cuda:0,1,… with one GPU for each rank; auto takes GPUs that pass the self-test, or else the CPU
     #[arg(long, env = "STEPWATCH_DEVICE", default_value = "auto")]
     device: Device,
 
@@ -73,6 +74,17 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0).ok_or("write a number above 0 and at most 1")
 }
 
+/// What the flags ask for.
+pub enum Choice {
+    /// With the reason, if `--device auto` chose it.
+    Cpu {
+        because: Option<String>,
+    },
+    Gpus(Vec<usize>),
+    /// This many GPUs if they work, and otherwise the CPU.
+    AnyGpus(usize),
+}
+
 impl Hardware {
     /// The number of ranks. This is also where the device's flags are checked against each other.
     pub fn ranks(&self) -> Result<usize> {
@@ -86,35 +98,94 @@ impl Hardware {
         Ok(tp.or(listed).unwrap_or(1))
     }
 
-    pub fn open(&self, model: Model) -> Result<Opened> {
+    pub fn choice(&self) -> Result<Choice> {
         let ranks = self.ranks()?;
-        match &self.device {
-            Device::Cuda(gpus) => return self.open_cuda(model, gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
-            Device::Cpu => {}
-            Device::Auto => tracing::info!(
-                "--device auto chose the CPU, because the CUDA backend has not yet run on a GPU; --device cuda tries it"
-            ),
+        let cpu_flags = [
+            (self.threads.is_some(), "--threads"),
+            (self.precision == Precision::F32, "--precision f32"),
+            (self.kernels.is_some(), "--kernels"),
+        ];
+        let cpu_flag = cpu_flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
+        Ok(match (&self.device, cpu_flag) {
+            (Device::Cpu, _) => Choice::Cpu { because: None },
+            (Device::Cuda(gpus), _) => Choice::Gpus(gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
+            (Device::Auto, Some(flag)) => Choice::Cpu { because: Some(format!("{flag} is for the CPU")) },
+            (Device::Auto, None) => Choice::AnyGpus(ranks),
+        })
+    }
+
+    pub fn open(&self, model: Model) -> Result<Opened> {
+        match self.choice()? {
+            Choice::Gpus(gpus) => return self.open_cuda(model, gpus),
+            Choice::Cpu { because: None } => {}
+            Choice::Cpu { because: Some(reason) } => tracing::info!("--device auto chose the CPU, because {reason}"),
+            Choice::AnyGpus(count) => match self.open_any_gpus(&model, count) {
+                Ok(opened) => return Ok(opened),
+                Err(cause) => tracing::info!("--device auto chose the CPU, because no GPU can be used: {cause}"),
+            },
         }
+        Ok(Opened::Cpu(Cpu::new(model, self.cpu_options()?)?))
+    }
+
+    pub fn cpu_options(&self) -> Result<CpuOptions> {
         let mut options = CpuOptions::default();
-        options.ranks = ranks;
+        options.ranks = self.ranks()?;
         options.threads = self.threads.map(NonZeroUsize::get);
         options.precision = self.precision;
         options.kernels = self.kernels;
-        Ok(Opened::Cpu(Cpu::new(model, options)?))
+        Ok(options)
     }
+}
 
-    #[cfg(feature = "cuda")]
-    fn open_cuda(&self, model: Model, gpus: Vec<usize>) -> Result<Opened> {
+#[cfg(feature = "cuda")]
+impl Hardware {
+    fn cuda_options(&self, gpus: Vec<usize>) -> CudaOptions {
         let mut options = CudaOptions::default();
         options.devices = gpus;
         options.memory_fraction = self.gpu_memory_fraction;
         options.graphs = !self.no_graphs;
-        Ok(Opened::Cuda(Cuda::new(model, options)?))
+        options
     }
 
-    #[cfg(not(feature = "cuda"))]
+    fn open_cuda(&self, model: Model, gpus: Vec<usize>) -> Result<Opened> {
+        Ok(Opened::Cuda(Cuda::new(model, self.cuda_options(gpus))?))
+    }
+
+    /// Takes the first `count` neighbouring GPUs that pass the self-test.
+    fn open_any_gpus(&self, model: &Model, count: usize) -> Result<Opened> {
+        let present = Cuda::device_count()?;
+        ensure!(present >= count, "{count} are needed, and the driver sees {present}");
+        for first in 0..=present - count {
+            let gpus: Vec<usize> = (first..first + count).collect();
+            match self.open_cuda(model.clone(), gpus.clone()) {
+                Ok(opened) => return Ok(opened),
+                Err(cause) => tracing::warn!("--device auto passed over the GPUs {gpus:?}: {cause}"),
+            }
+        }
+        bail!("none passed; `stepwatch check` says more")
+    }
+
+    pub fn check_cuda(&self, model: Option<&Model>, gpus: Vec<usize>) -> Report {
+        stepwatch::check::cuda(model, &self.cuda_options(gpus))
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+impl Hardware {
+    const NO_CUDA: &str = "CUDA needs a build with the cuda feature";
+
     fn open_cuda(&self, _: Model, _: Vec<usize>) -> Result<Opened> {
-        anyhow::bail!("--device cuda needs a build with the cuda feature")
+        bail!(Self::NO_CUDA)
+    }
+
+    fn open_any_gpus(&self, _: &Model, _: usize) -> Result<Opened> {
+        bail!(Self::NO_CUDA)
+    }
+
+    pub fn check_cuda(&self, _: Option<&Model>, _: Vec<usize>) -> Report {
+        let mut report = Report::default();
+        report.failure = Some(Self::NO_CUDA.to_owned());
+        report
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod breakdown;
+mod check;
 mod device;
 mod flag_names;
 mod generate;
@@ -42,6 +43,8 @@ enum Command {
     Bench(bench::Bench),
     /// Say why a request was slow, or what went wrong lately
     Why(why::Why),
+    /// Test the device, and print what a bug report needs
+    Check(check::Check),
 }
 
 /// Runs the command and gives the exit code.
@@ -60,6 +63,7 @@ pub fn run() -> i32 {
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
         Command::Why(why) => why.run(matches),
+        Command::Check(check) => check.run(),
     };
     let code = match result {
         Err(error) if !is_broken_pipe(&error) => {

@@ -88,7 +88,7 @@ impl EngineConfig {
         Ok(self)
     }
 
-    pub(super) fn rank_setup(&self, rank: usize, ranks: usize) -> RankSetup {
+    pub(super) fn rank_setup(&self, rank: usize, ranks: usize, is_rebuild: bool) -> RankSetup {
         RankSetup {
             rank,
             ranks,
@@ -98,6 +98,7 @@ impl EngineConfig {
             kv_tokens: self.kv_tokens,
             prefix_cache: self.prefix_cache,
             profile: self.profile,
+            is_rebuild,
             faults: self.faults.clone(),
             progress: Arc::default(),
         }

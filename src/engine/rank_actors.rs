@@ -34,6 +34,7 @@ impl RankActors {
         group: Arc<dyn RankGroup>,
         count: usize,
         config: &EngineConfig,
+        is_rebuild: bool,
         monitor: &Monitor,
         supervisor: ActorCell,
     ) -> Result<(Self, Executor), EngineError> {
@@ -52,7 +53,7 @@ impl RankActors {
             let (reply_sender, reply) = crossbeam_channel::bounded(1);
             let (_alive, gone) = oneshot::channel();
             let (built, info) = oneshot::channel();
-            let setup = config.rank_setup(rank, count);
+            let setup = config.rank_setup(rank, count, is_rebuild);
             ranks.progress.push(Arc::clone(&setup.progress));
             let channels = RankChannels {
                 replies: reply_sender,

@@ -202,7 +202,8 @@ impl SupervisorActor {
         let factory = Arc::clone(&self.factory);
         let group = off_thread("connecting the ranks", stall_limit, move || factory.group()).await?;
         let group = group.map_err(|error| EngineError::Load(error.to_string()))?;
-        let (mut ranks, executor) = RankActors::spawn(group, self.factory.ranks(), &config, monitor, myself.clone())?;
+        let (mut ranks, executor) =
+            RankActors::spawn(group, self.factory.ranks(), &config, promised.is_some(), monitor, myself.clone())?;
         let infos = ranks.built(stall_limit, config.step_timeout).await?;
         children.ranks = Some(ranks);
         let info = EngineInfo::new(infos, &config)?;

@@ -25,7 +25,8 @@ pub(super) enum Checkpoint {
         /// Each with the index of its file.
         tensors: HashMap<String, (usize, TensorInfo)>,
     },
-    Random,
+    /// Without `spread`, every tensor has that of a model before training.
+    Random { spread: Option<fn(&str, &[usize]) -> f32> },
 }
 
 impl Checkpoint {
@@ -57,7 +58,7 @@ impl Checkpoint {
     pub fn reader(&self) -> CheckpointReader<'_> {
         let files = match self {
             Self::Stored { files, .. } => files.iter().map(FileReader::new).map(Arc::new).collect(),
-            Self::Random => Vec::new(),
+            Self::Random { .. } => Vec::new(),
         };
         CheckpointReader { checkpoint: self, files }
     }
@@ -71,8 +72,9 @@ pub(super) struct CheckpointReader<'a> {
 
 impl CheckpointReader<'_> {
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        let Checkpoint::Stored { listing, tensors, .. } = self.checkpoint else {
-            return Ok(Tensor::random(name, shape));
+        let (listing, tensors) = match self.checkpoint {
+            Checkpoint::Stored { listing, tensors, .. } => (listing, tensors),
+            Checkpoint::Random { spread } => return Ok(Tensor::random(name, shape, spread.map(|of| of(name, shape)))),
         };
         let (file, info) =
             tensors.get(name).ok_or_else(|| ModelError::file(listing, format!("tensor {name} is missing")))?;

@@ -26,7 +26,15 @@ impl Model {
 
     /// Takes the shape from the folder's `config.json` and makes the weights up, for benchmarks.
     pub fn random(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        Ok(Self { config: Arc::new(read_config(folder.as_ref())?), checkpoint: Arc::new(Checkpoint::Random) })
+        Ok(Self {
+            config: Arc::new(read_config(folder.as_ref())?),
+            checkpoint: Arc::new(Checkpoint::Random { spread: None }),
+        })
+    }
+
+    /// Random weights, with the standard deviation that `spread` gives for each tensor's name and shape.
+    pub(crate) fn synthetic(config: Config, spread: fn(&str, &[usize]) -> f32) -> Self {
+        Self { config: Arc::new(config), checkpoint: Arc::new(Checkpoint::Random { spread: Some(spread) }) }
     }
 
     /// Checks the folder's `config.json` alone, which saves downloading weights that cannot run.

@@ -22,10 +22,12 @@ pub(super) struct Tensor {
 
 enum Data {
     Stored { file: Arc<FileReader>, dtype: Dtype, offset: usize },
-    Random { seed: u64 },
+    Random { seed: u64, scale: f32 },
 }
 
-/// Each row of a random tensor is a window on this, with a standard deviation of 0.02.
+const NOISE_SPREAD: f32 = 0.02;
+
+/// Each row of a random tensor is a window on this, scaled. Its standard deviation is [`NOISE_SPREAD`].
 static NOISE: LazyLock<Vec<bf16>> =
     LazyLock::new(|| (0..1 << 20).map(|index| bf16::from_f32((random::uniform(0, index) - 0.5) * 0.07)).collect());
 
@@ -44,10 +46,14 @@ impl Tensor {
         Ok(Self::new(name, shape, Data::Stored { file, dtype, offset: info.data_offsets.0 }))
     }
 
-    pub fn random(name: &str, shape: &[usize]) -> Self {
+    pub fn random(name: &str, shape: &[usize], spread: Option<f32>) -> Self {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
-        Self::new(name, shape, Data::Random { seed: hasher.finish() })
+        Self::new(
+            name,
+            shape,
+            Data::Random { seed: hasher.finish(), scale: spread.map_or(1.0, |spread| spread / NOISE_SPREAD) },
+        )
     }
 
     fn new(name: &str, shape: &[usize], data: Data) -> Self {
@@ -63,7 +69,9 @@ impl Tensor {
     pub fn to_f32(&self) -> Result<Vec<f32>, ModelError> {
         let values: Vec<f32> = match &self.data {
             Data::Stored { file, dtype, offset } => read_widened(file, *dtype, *offset, self.len)?,
-            Data::Random { seed } => noise(*seed, 0..self.len).iter().map(|value| value.to_f32()).collect(),
+            Data::Random { seed, scale } => {
+                noise(*seed, 0..self.len).iter().map(|value| value.to_f32() * scale).collect()
+            }
         };
         self.check_finite(values.iter().all(|value| value.is_finite()))?;
         Ok(values)
@@ -81,7 +89,12 @@ impl Tensor {
                     out.iter_mut().zip(values).for_each(|(to, value)| *to = bf16::from_f32(value));
                 }
             }
-            Data::Random { seed } => out.copy_from_slice(noise(random::hash(*seed, row as u64), columns)),
+            Data::Random { seed, scale } => {
+                out.copy_from_slice(noise(random::hash(*seed, row as u64), columns));
+                if *scale != 1.0 {
+                    out.iter_mut().for_each(|value| *value = bf16::from_f32(value.to_f32() * scale));
+                }
+            }
         }
         // No early exit, so that the compiler vectorises it.
         self.check_finite(out.iter().fold(true, |finite, value| finite & value.is_finite()))

@@ -1,11 +1,12 @@
 //! What goes wrong at start-up and in mid-step.
 
+use std::thread;
 use std::time::Duration;
 
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
-use stepwatch::{Engine, EngineConfig, Health};
+use stepwatch::{Engine, Health};
 
-use crate::stand_in::{OLD_DEVICE, STAND_IN};
+use crate::stand_in::{OLD_DEVICE, STAND_IN, private_device};
 use crate::target::{Target, fixture, greedy, small_config, wait_until};
 
 fn refusal(options: CudaOptions) -> String {
@@ -69,28 +70,64 @@ pub fn a_stuck_device_is_found_by_its_mark(target: Target) {
     config.faults = vec!["slow,rank=1,phase=lm_head,us=6000000".parse().unwrap()];
     config.step_timeout = Duration::from_secs(2);
     // Freeing memory waits for the whole card, so on the host this keeps off the other tests' cards.
-    let device = if target == Target::Host { 4 } else { 0 };
+    let device = target.own_device();
     let engine = target.start(fixture("llama"), &[device; 2], config);
     assert_eq!(greedy(&engine, 1, 1).unwrap_err(), "rank 1 is stuck in lm_head");
 }
 
 pub fn an_nccl_error_rebuilds_the_ranks_and_leaks_nothing() {
     const SYSTEM_ERROR: i32 = 2;
-    let engine = Target::Host.start(fixture("llama"), &[5, 6], small_config());
+    let devices = [private_device(), private_device()];
+    let engine = Target::Host.start(fixture("llama"), &devices, small_config());
     let healthy = greedy(&engine, 4, 3).unwrap();
-    let used = STAND_IN.used_bytes(6);
-    STAND_IN.break_link(6, SYSTEM_ERROR);
+    let used = STAND_IN.used_bytes(devices[1]);
+    STAND_IN.break_link(devices[1], SYSTEM_ERROR);
     assert_eq!(greedy(&engine, 4, 3).unwrap(), healthy, "the request that met the error resumes");
-    assert_eq!(STAND_IN.used_bytes(6), used);
+    assert_eq!(STAND_IN.used_bytes(devices[1]), used);
+    assert_eq!(devices.map(|device| STAND_IN.starts_during_aborts(device)), [0, 0]);
     assert!(engine.monitor().metrics_text().contains("rank_restarts_total 1"));
     engine.shutdown();
-    wait_until("the memory is free", || STAND_IN.used_bytes(5) + STAND_IN.used_bytes(6) == 0);
+    wait_until("the memory is free", || STAND_IN.used_bytes(devices[0]) + STAND_IN.used_bytes(devices[1]) == 0);
+}
+
+pub fn a_rank_that_waits_in_an_nccl_call_can_be_aborted() {
+    let devices = [private_device(), private_device()];
+    let mut config = small_config();
+    config.step_timeout = Duration::from_secs(2);
+    let engine = Target::Host.start(fixture("llama"), &devices, config);
+    STAND_IN.stall_link(devices[1]);
+    // Both ranks have reached the same collective, so either may be named.
+    let message = greedy(&engine, 4, 3).unwrap_err();
+    assert!(message.ends_with("is stuck in nccl"), "{message}");
+    drop(engine);
+    wait_until("both ranks are gone", || devices.iter().all(|&device| STAND_IN.used_bytes(device) == 0));
+}
+
+pub fn engines_that_start_and_stop_leave_anothers_capture_alone() {
+    let device = private_device();
+    let start = || Engine::start(Target::Host.cuda(fixture("llama"), &[device]), small_config());
+    let stopping = start().unwrap();
+    let expected = greedy(&stopping, 4, 3).unwrap();
+    STAND_IN.hold_captures(device, true);
+    thread::scope(|scope| {
+        let capturing = scope.spawn(start);
+        wait_until("a capture is open", || STAND_IN.open_captures(device) > 0);
+        let starting = scope.spawn(start);
+        scope.spawn(|| stopping.shutdown());
+        // Time to do harm. On a busy machine it may be too little, but never too much.
+        thread::sleep(Duration::from_millis(500));
+        STAND_IN.hold_captures(device, false);
+        for started in [capturing, starting] {
+            assert_eq!(greedy(&started.join().unwrap().unwrap(), 4, 3).unwrap(), expected);
+        }
+    });
 }
 
 pub fn a_poisoned_context_is_fatal_without_a_restart() {
     const ILLEGAL_ADDRESS: i32 = 700;
-    let engine = Target::Host.start(fixture("llama"), &[7], small_config());
-    STAND_IN.poison(7, ILLEGAL_ADDRESS);
+    let device = private_device();
+    let engine = Target::Host.start(fixture("llama"), &[device], small_config());
+    STAND_IN.poison(device, ILLEGAL_ADDRESS);
     let message = greedy(&engine, 4, 3).unwrap_err();
     assert!(message.contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{message}");
     wait_until("the engine has failed", || matches!(engine.health(), Health::Failed(_)));
@@ -100,48 +137,4 @@ pub fn a_poisoned_context_is_fatal_without_a_restart() {
 pub fn an_old_card_is_refused() {
     let message = refusal(Target::Host.options(&[OLD_DEVICE]));
     assert_eq!(message, "CUDA device 15 has compute capability 7.5; 8.0 or later is needed");
-}
-
-pub fn the_kv_pool_takes_what_the_memory_fraction_leaves() {
-    const CARD: usize = 1 << 30;
-    let mut options = Target::Host.options(&[8, 8]);
-    options.memory_fraction = 0.5;
-    let mut config = small_config();
-    config.kv_tokens = None;
-    let cuda = Cuda::new(fixture("qwen3_5_text"), options).unwrap();
-    let engine = Engine::start(cuda.clone(), config).unwrap();
-    assert!((CARD / 2 - (1 << 20)..=CARD / 2).contains(&STAND_IN.used_bytes(8)));
-    let ranks = &engine.info().unwrap().ranks;
-    assert_eq!(ranks[0].memory, ranks[1].memory);
-    assert_eq!(ranks[0].gpu_uuid.as_deref(), Some("GPU-a8a8a8a8-a8a8-a8a8-a8a8-a8a8a8a8a8a8"));
-    assert!(cuda.memory_bandwidth().unwrap().is_normal());
-}
-
-pub fn running_out_of_memory_says_what_to_lower() {
-    let failure = |devices: &[usize], change: fn(&mut EngineConfig)| {
-        let mut config = small_config();
-        change(&mut config);
-        Engine::start(Target::Host.cuda(fixture("qwen3_5_real_heads"), devices), config).err().unwrap().to_string()
-    };
-    let many_rows = |config: &mut EngineConfig| {
-        config.max_batch = 700;
-        config.step_tokens = 700;
-    };
-    for (message, advice) in [
-        (failure(&[9], |config| config.kv_tokens = Some(1 << 24)), "lower kv_tokens"),
-        (failure(&[9, 9], |config| config.step_tokens = 1 << 20), "lower step_tokens"),
-        (failure(&[10], many_rows), "lower max_batch"),
-    ] {
-        assert!(message.contains(advice), "{message}");
-    }
-}
-
-pub fn decode_steps_replay_graphs_unless_told_not_to() {
-    for (device, graphs, launches) in [(11, true, 4), (12, false, 0)] {
-        let mut options = Target::Host.options(&[device]);
-        options.graphs = graphs;
-        let engine = Engine::start(Cuda::new(fixture("llama"), options).unwrap(), small_config()).unwrap();
-        greedy(&engine, 4, 5).unwrap();
-        assert_eq!(STAND_IN.graph_launches(device), launches);
-    }
 }

@@ -49,19 +49,21 @@ pub fn references_over_nccl(target: Target) {
 }
 
 /// Nothing here is a multiple of what the kernels like, and every optional bias is present.
-fn odd_shapes() -> [Value; 2] {
-    let llama = json!({"model_type": "llama", "vocab_size": 203, "hidden_size": 304, "intermediate_size": 22,
+pub fn odd_llama() -> Value {
+    json!({"model_type": "llama", "vocab_size": 203, "hidden_size": 304, "intermediate_size": 22,
         "num_hidden_layers": 1, "num_attention_heads": 10, "num_key_value_heads": 1, "head_dim": 80,
-        "attention_bias": true, "mlp_bias": true});
-    let hybrid = json!({"model_type": "qwen3_5_text", "vocab_size": 101, "hidden_size": 48, "intermediate_size": 10,
+        "attention_bias": true, "mlp_bias": true})
+}
+
+pub fn odd_hybrid() -> Value {
+    json!({"model_type": "qwen3_5_text", "vocab_size": 101, "hidden_size": 48, "intermediate_size": 10,
         "num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 2, "head_dim": 16,
         "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 48,
-        "linear_value_head_dim": 16, "linear_conv_kernel_dim": 3, "tie_word_embeddings": true});
-    [llama, hybrid]
+        "linear_value_head_dim": 16, "linear_conv_kernel_dim": 3, "tie_word_embeddings": true})
 }
 
 fn check_odd_shapes(target: Target, devices: &[usize]) {
-    for model in odd_shapes().iter().map(made_up) {
+    for model in [odd_llama(), odd_hybrid()].iter().map(made_up) {
         let cpu = Cpu::new(model.clone(), CpuOptions::default()).unwrap();
         conformance::check_sharding(cpu, target.cuda(model.clone(), devices), 0.01).unwrap();
         conformance::check(target.cuda(model, devices), 0.01).unwrap();
@@ -76,9 +78,47 @@ pub fn odd_shapes_on_two_ranks(target: Target) {
     check_odd_shapes(target, &[0, 0]);
 }
 
+/// The long row's attention takes the most splits that there can be, and the others' one each.
+pub fn a_long_context_beside_short_ones_matches_the_cpu(target: Target) {
+    const LONG: u32 = 4200;
+    let mut shape = odd_hybrid();
+    shape["max_position_embeddings"] = json!(2 * LONG);
+    shape["layer_types"] = json!(["full_attention", "linear_attention"]);
+    let model = made_up(&shape);
+    let mut config = small_config();
+    config.step_tokens = 512;
+    config.kv_tokens = Some(2 * LONG as usize);
+
+    let logits = |engine: Engine| -> Vec<Vec<f32>> {
+        let request = |len, tokens| {
+            let mut request = Request::new(prompt(len), tokens);
+            request.sampling.return_logits = true;
+            // So that both devices go on with the same token.
+            request.sampling.logit_bias = vec![(7, 100.0)];
+            request
+        };
+        let generations = engine.submit_all(vec![request(3, 14), request(40, 14), request(LONG, 3)]).unwrap();
+        generations
+            .into_iter()
+            .flat_map(|generation| generation.wait().unwrap())
+            .map(|token| token.logits.unwrap())
+            .collect()
+    };
+    let expected =
+        logits(Engine::start(Cpu::new(model.clone(), CpuOptions::default()).unwrap(), config.clone()).unwrap());
+    for (index, (expected, got)) in expected.iter().zip(logits(target.start(model, &[target.own_device()], config))).enumerate() {
+        let error: f32 = expected.iter().zip(got).map(|(expected, got)| (expected - got).powi(2)).sum();
+        let distance = (error / expected.iter().map(|expected| expected.powi(2)).sum::<f32>()).sqrt();
+        assert!(distance < 0.01, "output {index} is {distance} from the CPU's");
+    }
+}
+
 pub fn a_hybrid_conforms(target: Target) {
+    conformance::check(target.cuda(fixture("qwen3_5_text"), &[0]), ROUNDING).unwrap();
+}
+
+pub fn a_hybrid_is_the_same_on_four_ranks(target: Target) {
     let cuda = |devices| target.cuda(fixture("qwen3_5_text"), devices);
-    conformance::check(cuda(&[0]), ROUNDING).unwrap();
     conformance::check_sharding(cuda(&[0]), cuda(&[0, 0, 0, 0]), ROUNDING).unwrap();
 }
 

@@ -77,7 +77,7 @@ macro_rules! sampling {
 }
 
 /// Made-up weights give logits within about ±0.5, hence the low temperatures.
-fn every_option() -> Vec<Sampling> {
+fn every_option(vocab: u32) -> Vec<Sampling> {
     vec![
         sampling! { logprobs: Some(20) },
         sampling! { temperature: 0.02, logprobs: Some(0) },
@@ -96,6 +96,12 @@ fn every_option() -> Vec<Sampling> {
         sampling! { temperature: 1.0, top_k: 2, logit_bias: vec![(7, 1e9), (8, 1e9), (1030, 1e9)] },
         sampling! { logit_bias: vec![(1030, 1e9), (9, 1e9)] },
         sampling! { temperature: 1.0, top_p: 0.9, logit_bias: vec![(5, f32::MAX), (6, f32::MIN)] },
+        // Cut-offs that keep most of the vocabulary.
+        sampling! { temperature: 1.0, top_p: 0.95 },
+        sampling! { temperature: 1.0, top_k: 2000, top_p: 0.5 },
+        sampling! { temperature: f32::MAX, top_k: 9, logit_bias: vec![(5, f32::MAX), (6, f32::MIN)] },
+        // More than the device first has room for, and with most tokens tied.
+        sampling! { temperature: 1.0, top_k: 5, logit_bias: (3..vocab).map(|id| (id, 1e9)).collect() },
     ]
 }
 
@@ -104,9 +110,9 @@ fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Ve
         "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}));
     let log = Log::default();
     let mut config = small_config();
-    config.max_batch = every_option().len();
+    config.max_batch = every_option(vocab as u32).len();
     let engine = Engine::start(Logged(target.cuda(model, devices), log.clone()), config).unwrap();
-    let requests = every_option().into_iter().zip(1..).map(|(sampling, number)| {
+    let requests = every_option(vocab as u32).into_iter().zip(1..).map(|(sampling, number)| {
         let mut request = Request::new(prompt(number), tokens);
         request.seed = Some(number.into());
         request.sampling = sampling;
@@ -118,31 +124,40 @@ fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Ve
     std::mem::take(&mut log.lock().unwrap())
 }
 
-pub fn every_option_chooses_as_the_host_does(target: Target) {
+fn check_choices(choices: Vec<(bool, Sample, Sampled)>) {
+    assert!(choices.iter().any(|(carried, ..)| *carried), "no step overlapped");
     let mut sampler = Sampler::new();
-    // An odd size that splits unevenly, and Qwen3.5's.
-    for (vocab, devices, tokens) in [(2051, &[0, 0][..], 24), (248_320, &[0], 3)] {
-        let choices = choices(target, vocab, devices, tokens);
-        assert!(choices.iter().any(|(carried, ..)| *carried), "no step overlapped");
-        for (_, mut sample, chosen) in choices {
-            let logits = chosen.logits.as_ref().unwrap();
-            // Sums are taken in another order, so a draw this near an edge may fall on either side.
-            let draw = sample.draw;
-            let mut near =
-                [draw, (draw - 1e-6).max(0.0), (draw + 1e-6).min(1f32.next_down())].into_iter().map(|draw| {
-                    sample.draw = draw;
-                    sampler.sample(logits, &sample)
-                });
-            let Some(expected) = near.find(|expected| expected.token == chosen.token) else {
-                panic!("the host would not choose {} of {vocab} at {draw} with {:?}", chosen.token, sample.options);
-            };
-            assert_eq!(chosen.logprobs.is_some(), expected.logprobs.is_some());
-            if let Some((got, wanted)) = chosen.logprobs.zip(expected.logprobs) {
-                let is_near = |a: f32, b: f32| (a - b).abs() < Tolerance::F32.logprob;
-                assert!(is_near(got.chosen, wanted.chosen) && got.top.len() == wanted.top.len());
-                let agree = got.top.iter().zip(&wanted.top).all(|(a, b)| a.0 == b.0 && is_near(a.1, b.1));
-                assert!(agree, "{got:?} against {wanted:?}");
-            }
+    for (_, mut sample, chosen) in choices {
+        let logits = chosen.logits.as_ref().unwrap();
+        // Sums are taken in another order, so a draw this near an edge may fall on either side.
+        let draw = sample.draw;
+        let mut near = [draw, (draw - 1e-6).max(0.0), (draw + 1e-6).min(1f32.next_down())].into_iter().map(|draw| {
+            sample.draw = draw;
+            sampler.sample(logits, &sample)
+        });
+        let Some(expected) = near.find(|expected| expected.token == chosen.token) else {
+            panic!(
+                "the host would not choose {} at {draw} with {:.300}",
+                chosen.token,
+                format!("{:?}", sample.options)
+            );
+        };
+        assert_eq!(chosen.logprobs.is_some(), expected.logprobs.is_some());
+        if let Some((got, wanted)) = chosen.logprobs.zip(expected.logprobs) {
+            let is_near = |a: f32, b: f32| (a - b).abs() < Tolerance::F32.logprob;
+            assert!(is_near(got.chosen, wanted.chosen) && got.top.len() == wanted.top.len());
+            let agree = got.top.iter().zip(&wanted.top).all(|(a, b)| a.0 == b.0 && is_near(a.1, b.1));
+            assert!(agree, "{got:?} against {wanted:?}");
         }
     }
+}
+
+/// With Qwen3.5's vocabulary.
+pub fn every_option_chooses_as_the_host_does(target: Target) {
+    check_choices(choices(target, 248_320, &[0], 3));
+}
+
+/// With a vocabulary that neither the ranks nor the blocks split evenly.
+pub fn two_ranks_choose_as_the_host_does(target: Target) {
+    check_choices(choices(target, 9001, &[0, 0], 24));
 }

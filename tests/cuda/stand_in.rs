@@ -1,11 +1,12 @@
 //! Builds the stand-in libraries of `stand_in/` and loads them in place of NVIDIA's.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libloading::Library;
 
@@ -13,6 +14,12 @@ const SOURCES: &str = "tests/cuda/stand_in";
 
 /// The stand-in's devices: 0 to 3 are for any test, and this one is too old.
 pub const OLD_DEVICE: usize = 15;
+
+/// A device that no other test uses, for a test that counts, breaks or holds up something on it.
+pub fn private_device() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(OLD_DEVICE + 1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
 
 pub struct StandIn {
     /// Named after the sources, so that kernels compiled against an older `device.h` are not reused.
@@ -33,7 +40,7 @@ pub static STAND_IN: LazyLock<StandIn> = LazyLock::new(|| {
     StandIn {
         driver: load(&folder, "cuda", "libcuda.so"),
         nccl: load(&folder, "nccl", "libnccl.so.2"),
-        _others: [load(&folder, "nvrtc", "libnvrtc.so"), load(&folder, "cublas", "libcublas.so")],
+        _others: [load(&folder, "nvrtc", "libnvrtc.so.13"), load(&folder, "cublas", "libcublas.so.13")],
         folder,
     }
 });
@@ -56,26 +63,74 @@ fn load(folder: &Path, source: &str, soname: &str) -> Library {
 impl StandIn {
     /// Makes every later call on `device` fail with the driver's error `code`.
     pub fn poison(&self, device: usize, code: c_int) {
-        // SAFETY: this is the function's type in cuda.cpp.
-        unsafe { self.driver.get::<extern "C" fn(c_int, c_int)>("stand_in_poison") }.unwrap()(device as c_int, code);
+        set(&self.driver, "stand_in_poison", device, code);
+    }
+
+    /// As another process would.
+    pub fn take_bytes(&self, device: usize, bytes: c_int) {
+        set(&self.driver, "stand_in_take_bytes", device, bytes);
+    }
+
+    /// While this is set, no capture on `device` can end.
+    pub fn hold_captures(&self, device: usize, holds: bool) {
+        set(&self.driver, "stand_in_hold_captures", device, holds.into());
     }
 
     /// Makes NCCL report the asynchronous error `code` on `device`, once.
     pub fn break_link(&self, device: usize, code: c_int) {
-        // SAFETY: this is the function's type in nccl.cpp.
-        unsafe { self.nccl.get::<extern "C" fn(c_int, c_int)>("stand_in_break_link") }.unwrap()(device as c_int, code);
+        set(&self.nccl, "stand_in_break_link", device, code);
+    }
+
+    /// From now on, NCCL finishes no call on `device`.
+    pub fn stall_link(&self, device: usize) {
+        set(&self.nccl, "stand_in_stall_link", device, 1);
+    }
+
+    /// Makes the kernel `name` do nothing on `device`.
+    pub fn break_kernel(&self, device: usize, name: &str) {
+        // SAFETY: this is the function's type in cuda.cpp.
+        let function = unsafe { self.driver.get::<extern "C" fn(c_int, *const c_char)>("stand_in_break_kernel") };
+        function.unwrap()(device as c_int, CString::new(name).unwrap().as_ptr());
+    }
+
+    /// The kernels that were loaded on `device` and never launched.
+    pub fn idle_kernels(&self, device: usize) -> String {
+        // SAFETY: this is the function's type in cuda.cpp, and its string lasts until this thread's next call.
+        unsafe {
+            let function = self.driver.get::<extern "C" fn(c_int) -> *const c_char>("stand_in_idle_kernels");
+            CStr::from_ptr(function.unwrap()(device as c_int)).to_str().unwrap().trim().to_owned()
+        }
     }
 
     pub fn graph_launches(&self, device: usize) -> usize {
-        self.count("stand_in_graph_launches", device)
+        count(&self.driver, "stand_in_graph_launches", device)
+    }
+
+    /// The kernels, products and collectives in the graph that was launched last.
+    pub fn last_graph_nodes(&self, device: usize) -> usize {
+        count(&self.driver, "stand_in_last_graph_nodes", device)
+    }
+
+    pub fn open_captures(&self, device: usize) -> usize {
+        count(&self.driver, "stand_in_open_captures", device)
     }
 
     pub fn used_bytes(&self, device: usize) -> usize {
-        self.count("stand_in_used_bytes", device)
+        count(&self.driver, "stand_in_used_bytes", device)
     }
 
-    fn count(&self, function: &str, device: usize) -> usize {
-        // SAFETY: this is the type of both counting functions in cuda.cpp.
-        unsafe { self.driver.get::<extern "C" fn(c_int) -> usize>(function) }.unwrap()(device as c_int)
+    /// How often a communicator was started while an earlier one still held its memory.
+    pub fn starts_during_aborts(&self, device: usize) -> usize {
+        count(&self.nccl, "stand_in_starts_during_aborts", device)
     }
+}
+
+fn set(library: &Library, function: &str, device: usize, value: c_int) {
+    // SAFETY: this is the type of every function that it is called with.
+    unsafe { library.get::<extern "C" fn(c_int, c_int)>(function) }.unwrap()(device as c_int, value);
+}
+
+fn count(library: &Library, function: &str, device: usize) -> usize {
+    // SAFETY: this is the type of every function that it is called with.
+    unsafe { library.get::<extern "C" fn(c_int) -> usize>(function) }.unwrap()(device as c_int)
 }

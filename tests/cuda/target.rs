@@ -7,7 +7,7 @@ use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::{Engine, EngineConfig, Model, Request};
 use tempfile::TempDir;
 
-use crate::stand_in::STAND_IN;
+use crate::stand_in::{STAND_IN, private_device};
 
 /// A process can use only one of them, since it loads each library once.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,12 +25,19 @@ impl Target {
         }
     }
 
+    /// On the host, where tests run at once, a device that no other test uses.
+    pub fn own_device(self) -> usize {
+        if self == Self::Host { private_device() } else { 0 }
+    }
+
     pub fn options(self, devices: &[usize]) -> CudaOptions {
         let mut options = CudaOptions::default();
         options.devices = devices.to_vec();
         if self == Self::Host {
-            options.kernel_cache = Some(STAND_IN.folder.clone());
+            options.kernel_cache = Some(STAND_IN.folder.join("stepwatch/kernels"));
         }
+        // It has its own tests, and would hide what the others say of a fault.
+        options.self_test = false;
         options
     }
 

@@ -1,5 +1,7 @@
 //! Phase times from the device's clock.
 
+use std::time::{Duration, Instant};
+
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags_enum, CUstreamCaptureMode};
 use stepwatch::backend::cuda::DeviceClock;
@@ -17,23 +19,30 @@ fn steps(target: Target, devices: &[usize], config: EngineConfig) -> Vec<StepRec
     engine.monitor().recent_steps(6)
 }
 
-pub fn every_phase_is_timed_and_they_add_up(target: Target) {
-    for devices in [&[0][..], &[0, 0]] {
-        for step in steps(target, devices, small_config()) {
-            assert!(step.timing.logits_ns > 0 && step.timing.sample_ns > 0, "{step:?}");
-            for rank in &step.ranks {
-                let profile = rank.profile.unwrap();
-                assert_eq!(profile.total_ns(), rank.forward_ns);
-                for phase in Phase::all() {
-                    assert_eq!(
-                        profile.get(phase) > 0,
-                        phase != Phase::Nccl || devices.len() > 1,
-                        "{phase} in {step:?}"
-                    );
-                }
+/// In the decode steps, four of DeltaNet's phases are within one kernel.
+fn check_phases(target: Target, devices: &[usize]) {
+    let started = Instant::now();
+    let steps = steps(target, devices, small_config());
+    let on_device: u64 = steps.iter().map(|step| step.ranks[0].forward_ns).sum();
+    assert!(u128::from(on_device) < started.elapsed().as_nanos());
+    for step in steps {
+        assert!(step.timing.logits_ns > 0 && step.timing.sample_ns > 0, "{step:?}");
+        for rank in &step.ranks {
+            let profile = rank.profile.unwrap();
+            assert_eq!(profile.total_ns(), rank.forward_ns);
+            for phase in Phase::all() {
+                assert_eq!(profile.get(phase) > 0, phase != Phase::Nccl || devices.len() > 1, "{phase} in {step:?}");
             }
         }
     }
+}
+
+pub fn every_phase_is_timed_and_they_add_up(target: Target) {
+    check_phases(target, &[0]);
+}
+
+pub fn collectives_are_timed_too(target: Target) {
+    check_phases(target, &[0, 0]);
 }
 
 pub fn without_profiling_the_step_times_remain(target: Target) {
@@ -62,7 +71,7 @@ pub fn a_delay_shows_in_its_phase_on_its_rank(target: Target) {
 
 pub fn the_public_clock_times_a_users_stream_and_graph(target: Target) {
     target.load_libraries();
-    let context = CudaContext::new(0).unwrap();
+    let context = CudaContext::new(target.own_device()).unwrap();
     let stream = context.new_stream().unwrap();
     let mut clock = DeviceClock::new(stream.clone()).unwrap();
     let event = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).unwrap();
@@ -72,7 +81,7 @@ pub fn the_public_clock_times_a_users_stream_and_graph(target: Target) {
     clock.enter(Phase::Embed).unwrap();
     clock.enter(Phase::Mlp).unwrap();
     stream.synchronize().unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(100));
+    std::thread::sleep(Duration::from_millis(100));
     assert!(!clock.read(&mut timeline), "the step is not closed yet");
     clock.close().unwrap();
     let between_events = f64::from(before.elapsed_ms(&event()).unwrap()) * 1e6;
@@ -95,4 +104,18 @@ pub fn the_public_clock_times_a_users_stream_and_graph(target: Target) {
         let activities: Vec<Activity> = timeline.spans().iter().map(|span| span.activity).collect();
         assert_eq!(activities, [Phase::LmHead.into(), Activity::Sample]);
     }
+}
+
+pub fn a_graph_may_outlive_the_clock_that_it_writes_to(target: Target) {
+    target.load_libraries();
+    let stream = CudaContext::new(target.own_device()).unwrap().new_stream().unwrap();
+    let mut clock = DeviceClock::new(stream.clone()).unwrap();
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    clock.enter(Phase::Mlp).unwrap();
+    clock.close().unwrap();
+    let graph = stream.end_capture(CUgraphInstantiate_flags_enum(0)).unwrap().unwrap();
+    drop(clock);
+    // Freed memory would be a fault here: of the device, or on the host of the process.
+    graph.launch().unwrap();
+    assert_eq!(stream.synchronize(), Ok(()));
 }

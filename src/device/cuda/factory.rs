@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::collectives::nccl;
-use super::driver::{self, Gpu, Result, bandwidth, compile};
+use super::driver::{self, Result};
 use super::group::Group;
+use super::inspect::{copy_rate, prepare};
 use super::options::CudaOptions;
-use super::pass::blas;
+use super::shared::Shared;
 use crate::Model;
 use crate::backend::{BackendError, BackendFactory, RankGroup};
+use crate::device::self_test::Report;
 
 /// A model on one or more GPUs.
 #[derive(Clone, Debug)]
@@ -18,16 +19,18 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Checks the options, the libraries and the devices. The ranks load the weights later.
+    /// Checks the options, the libraries and the devices, compiles the kernels, and runs the
+    /// [self-test](CudaOptions::self_test). The ranks load the weights later.
     pub fn new(model: Model, options: CudaOptions) -> Result<Self, BackendError> {
-        options.check()?;
-        model.config().check_ranks(options.devices.len())?;
-        let devices = options.distinct_devices();
-        devices.iter().try_for_each(|&device| driver::check_device(device))?;
-        compile::nvrtc_version()?;
-        blas::check_library()?;
-        if devices.len() > 1 {
-            nccl::Library::get()?;
+        let mut report = Report::default();
+        let prepared = prepare(model.config(), &options, &mut report);
+        // Without a card, the libraries are of no interest.
+        if !report.devices.is_empty() {
+            report.devices.iter().chain(&report.libraries).for_each(|found| tracing::info!("found {found}"));
+        }
+        prepared?;
+        if let Some((seconds, tick)) = report.self_test_seconds.zip(report.timer_tick_ns) {
+            tracing::info!("the self-test passed in {seconds:.2} s; the device's clock has a tick of {tick} ns");
         }
         Ok(Self { model, options })
     }
@@ -40,7 +43,7 @@ impl Cuda {
     /// Measures the device-to-device copy rate now, in bytes read and written a second, summed over
     /// the distinct devices.
     pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
-        self.options.distinct_devices().into_iter().map(|device| bandwidth::measure(&Gpu::open(device)?)).sum()
+        copy_rate(&self.options)
     }
 }
 
@@ -50,6 +53,6 @@ impl BackendFactory for Cuda {
     }
 
     fn group(&self) -> Result<Arc<dyn RankGroup>> {
-        Ok(Arc::new(Group::new(&self.model, &self.options)?))
+        Ok(Arc::new(Group { shared: Arc::new(Shared::open(&self.options)?), model: self.model.clone() }))
     }
 }

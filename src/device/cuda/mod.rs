@@ -5,17 +5,23 @@
 //!
 //! The driver, NVRTC, cuBLAS and, for several GPUs, NCCL are loaded at run time.
 
-// Imports point one way: driver, clock, collectives, options, shared, pass, rank, group, factory.
+// Imports point one way: driver, clock, collectives, options, shared, pass, rank, group,
+// self_test, inspect, factory.
 mod clock;
 mod collectives;
+#[cfg(test)]
+mod disassembly;
 mod driver;
 mod factory;
 mod group;
+mod inspect;
 mod options;
 mod pass;
 mod rank;
+mod self_test;
 mod shared;
 
 pub use clock::DeviceClock;
 pub use factory::Cuda;
+pub(crate) use inspect::inspect;
 pub use options::CudaOptions;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::driver::{Result, compile};
+use super::driver::{Result, default_cache};
 use crate::backend::BackendError;
 
 /// How to run a model on GPUs.
@@ -21,11 +21,13 @@ pub struct CudaOptions {
     /// Where compiled kernels are kept, if anywhere. The default is `stepwatch/kernels` under
     /// `XDG_CACHE_HOME` or `~/.cache`.
     pub kernel_cache: Option<PathBuf>,
+    /// Whether the backend first proves itself on these cards, against the CPU. The default is true.
+    pub self_test: bool,
 }
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { devices: vec![0], memory_fraction: 0.9, graphs: true, kernel_cache: compile::default_cache() }
+        Self { devices: vec![0], memory_fraction: 0.9, graphs: true, kernel_cache: default_cache(), self_test: true }
     }
 }
 

@@ -1,25 +1,27 @@
 //! One rank: building it, and running steps on it.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use cudarc::driver::CudaGraph;
+use cudarc::driver::sys::CUevent_flags;
 use half::bf16;
 
-use super::clock::Stamp;
-use super::driver::{Gpu, Result};
-use super::pass::blas::Blas;
-use super::pass::{
-    DeviceStore, Kernels, Limits, Packer, PoolSizes, Pools, Runner, Shape, Staging, Workspace, padded_sizes,
-    spare_bytes,
-};
+use super::clock::most_readings;
+use super::driver::{Result, library};
+use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, enqueue_step, padded_sizes};
 use super::shared::Shared;
+use crate::Model;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
-use crate::model::Weights;
 use crate::timing::Activity;
 
 /// The step that is running, and the one that is planned meanwhile.
 const MAX_LAUNCHED: usize = 2;
+
+/// The driver does not say what graphs will take, so these are allowances: for them all, and for
+/// each phase in each graph.
+const GRAPH_BYTES: usize = 32 << 20;
+const GRAPH_BYTES_PER_PHASE: usize = 16 << 10;
 
 pub struct Rank {
     /// First, so that a failing rank releases the others before anything waits for the device.
@@ -52,108 +54,117 @@ impl Drop for AbortGuard {
 }
 
 impl Rank {
-    pub fn new(group: &Arc<Shared>, setup: &RankSetup) -> Result<Self> {
-        let model = &group.model;
-        let options = &group.options;
+    pub fn new(group: &Arc<Shared>, model: &Model, setup: &RankSetup) -> Result<Self> {
         let gpu = &group.gpus[setup.rank];
         gpu.context().bind_to_thread()?;
-        let shard = model.config().shard(setup.rank, setup.ranks)?;
-        let config = shard.config.clone();
-        let context = setup.max_context.unwrap_or(usize::MAX).min(config.max_context);
-        let limits = Limits { tokens: setup.step_tokens, rows: setup.max_batch, context, vocab: shard.total_vocab };
-        let runner = Runner {
-            kernels: Kernels::load(gpu, &shard, options.kernel_cache.as_deref())?,
-            blas: Blas::new(gpu)?,
-            weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, &config), setup)?,
-            work: Workspace::new(gpu, &shard, &limits)?,
-            setup: setup.clone(),
-            shard,
-        };
-        let idle = (0..MAX_LAUNCHED).map(|_| Staging::new(gpu, &runner.work, &limits, setup.rank == 0));
-        let idle = idle.collect::<Result<_>>()?;
+        let runner = Runner::new(group, model, setup)?;
+        let idle = (0..MAX_LAUNCHED).map(|_| Staging::new(&runner)).collect::<Result<_>>()?;
 
         let abort_guard = AbortGuard { group: Arc::clone(group), is_armed: true };
-        warm_up(&runner, group, gpu)?;
-        // Ranks on one card must all have allocated before any looks, and all look before any goes on.
-        group.rendezvous.wait()?;
-        let ranks_on_card = setup.ranks / options.distinct_devices().len();
-        let spare = group.rendezvous.least(spare_bytes(gpu, options.memory_fraction)? / ranks_on_card)?;
-        let sizes = PoolSizes::within(spare, &config, setup)?;
-        let pools = Pools::new(gpu, &config, sizes)?;
-
+        runner.warm_up(group)?;
+        let config = &runner.shard.config;
+        let sizes = PoolSizes::new(free_memory(group, &runner)?, config, setup)?;
         let info = BackendInfo {
-            memory: sizes.memory(&config, setup),
+            memory: sizes.memory(config, setup),
             overlaps: true,
             device: gpu.name()?,
             gpu_uuid: Some(gpu.uuid()?),
             traffic: config.traffic(size_of::<bf16>()),
-            ..BackendInfo::new(limits.vocab, config.max_context)
+            ..BackendInfo::new(runner.limits.vocab, config.max_context)
         };
-        let packer = Packer::new(limits, sizes.pages, sizes.slots);
-        let group = Arc::clone(group);
-        let graphs = BTreeMap::new();
-        let launched = VecDeque::new();
-        let mut rank = Self { abort_guard, graphs, launched, idle, packer, pools, runner, info, group };
-        if options.graphs {
-            for size in padded_sizes(setup.max_batch) {
-                let enqueue = || rank.runner.enqueue(&rank.group, &rank.pools, Shape::square(size), Vec::new());
-                rank.graphs.insert(size, gpu.capture(enqueue)?);
-            }
+        let mut rank = Self {
+            pools: Pools::new(gpu, config, sizes)?,
+            packer: Packer::new(runner.limits, runner.splitter, sizes.pages, sizes.slots),
+            graphs: BTreeMap::new(),
+            launched: VecDeque::new(),
+            group: Arc::clone(group),
+            abort_guard,
+            idle,
+            runner,
+            info,
+        };
+        for size in graph_sizes(group, setup) {
+            let shape = rank.runner.decode_shape(size);
+            let graph = gpu.capture(|| enqueue_step(&rank.runner, group, &rank.pools, shape, Vec::new()))?;
+            rank.graphs.insert(size, graph);
         }
-        gpu.stream.synchronize()?;
+        group.wait_for_stream(setup.rank)?;
+        // A collective must not start while a rank on the same card may still wait for the whole of it.
+        group.rendezvous.wait()?;
+        if group.options.self_test {
+            rank.replay_graphs()?;
+            group.rendezvous.wait()?;
+        }
         rank.abort_guard.is_armed = false;
         Ok(rank)
     }
 
-    fn enqueue(&self, step: &Step, staging: &mut Staging) -> Result {
-        let work = &self.runner.work;
-        let shape = Shape::of(step);
+    /// Runs each graph once on the empty batch, so that one which cannot run fails the start and not a request.
+    fn replay_graphs(&self) -> Result {
+        let rank = self.runner.shard.rank;
+        self.graphs.values().try_for_each(|(graph, _)| graph.launch())?;
+        self.group.wait_for_stream(rank)?;
+        // cudarc times events with a function that came with CUDA 12.8.
+        if library::driver_version()? >= (12, 8) {
+            self.log_clock_against_events()?;
+        }
+        self.group.marks[rank].reset();
+        Ok(())
+    }
+
+    /// Times the smallest graph by its own readings and by CUDA events.
+    fn log_clock_against_events(&self) -> Result {
+        let Some((graph, timed)) = self.graphs.values().next() else { return Ok(()) };
+        let rank = self.runner.shard.rank;
+        let event = || self.runner.gpu.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
+        // The first run keeps the device busy while the second is enqueued.
+        graph.launch()?;
+        let start = event()?;
+        graph.launch()?;
+        let end = event()?;
+        self.group.wait_for_stream(rank)?;
+        let events_ns = (f64::from(start.elapsed_ms(&end)?) * 1e6) as u64;
+        let readings = self.runner.readings()?;
+        let phases_ns = readings[timed.len()].saturating_sub(readings[0]);
+        tracing::debug!(rank, phases_ns, events_ns, "timed an empty step by its phases and by CUDA events");
+        Ok(())
+    }
+
+    fn enqueue(&self, step: &Step, shape: Shape, staging: &mut Staging) -> Result {
         // SAFETY: the caller keeps `staging` among those launched, where only `run` finds it.
-        unsafe { staging.upload(work) }?;
-        match self.graphs.get(&shape.tokens).filter(|_| step.tokens().len() == step.rows().len()) {
+        unsafe { staging.upload(&self.runner) }?;
+        match self.graphs.get(&shape.tokens).filter(|_| shape.is_decode) {
             Some((graph, timed)) => {
                 graph.launch()?;
                 staging.timed.clone_from(timed);
             }
             None => {
-                staging.timed =
-                    self.runner.enqueue(&self.group, &self.pools, shape, std::mem::take(&mut staging.timed))?;
+                let room = std::mem::take(&mut staging.timed);
+                staging.timed = enqueue_step(&self.runner, &self.group, &self.pools, shape, room)?;
             }
         }
         // SAFETY: as above.
-        unsafe { staging.download(work, step) }
-    }
-
-    fn check_collectives(&self) -> Result {
-        self.group.collectives.as_ref().map_or(Ok(()), |collectives| collectives.check(self.runner.shard.rank))
+        unsafe { staging.download(&self.runner, step) }
     }
 }
 
-/// Runs each matrix product and collective once at every size. cuBLAS loads kernels and NCCL makes
-/// connections on first use, which would stall a request, take memory that the pools have been
-/// given, or wait for a rank on the same card that waits for this one.
-fn warm_up(runner: &Runner, group: &Shared, gpu: &Gpu) -> Result {
-    let Runner { setup, weights, work, .. } = runner;
-    let mut tokens = padded_sizes(setup.step_tokens);
-    let mut samples = padded_sizes(setup.max_batch);
-    let mut tried = BTreeSet::new();
-    for layer in &weights.layers {
-        let inward = [&layer.mixer_in, &layer.mlp_in].map(|matrix| (matrix, &work.normed, &work.projected));
-        let outward = [&layer.mixer_out, &layer.mlp_out].map(|matrix| (matrix, &work.mixed, &work.branch));
-        for (matrix, input, out) in inward.into_iter().chain(outward) {
-            if tried.insert((matrix.rows, matrix.stride)) {
-                tokens.clone().try_for_each(|size| runner.multiply(matrix, size, input, (out, 0, matrix.rows)))?;
-            }
-        }
-    }
-    let head = weights.head.as_ref().unwrap_or(&weights.embedding);
-    samples.clone().try_for_each(|size| runner.multiply_head(head, size))?;
-    gpu.stream.synchronize()?;
+fn graph_sizes(group: &Shared, setup: &RankSetup) -> impl Iterator<Item = usize> {
+    padded_sizes(setup.max_batch).filter(|_| group.options.graphs)
+}
 
+/// The least that any rank has, so that all size their pools alike.
+fn free_memory(group: &Shared, runner: &Runner) -> Result<FreeMemory> {
+    // Ranks on one card must all have allocated before any looks, and all look before any goes on.
     group.rendezvous.wait()?;
-    tokens.try_for_each(|size| runner.all_reduce(group, Stamp::NONE, size))?;
-    samples.try_for_each(|size| runner.all_gather(group, Stamp::NONE, size))?;
-    Ok(gpu.stream.synchronize()?)
+    let (free, total) = runner.gpu.context().mem_get_info()?;
+    let ranks_on_card = group.gpus.len() / group.options.distinct_devices().len();
+    let kept_free = (total as f64 * (1.0 - group.options.memory_fraction)) as usize;
+    let phases = graph_sizes(group, &runner.setup).count() * most_readings(&runner.shard.config);
+    Ok(FreeMemory {
+        all: group.rendezvous.least(free / ranks_on_card)?,
+        allowed: group.rendezvous.least(free.saturating_sub(kept_free) / ranks_on_card)?,
+        for_graphs: if phases > 0 { GRAPH_BYTES + phases * GRAPH_BYTES_PER_PHASE } else { 0 },
+    })
 }
 
 impl Backend for Rank {
@@ -163,10 +174,11 @@ impl Backend for Rank {
 
     fn launch(&mut self, step: &Step) -> Result {
         self.abort_guard.is_armed = true;
-        self.check_collectives()?;
+        self.group.check_collectives(self.runner.shard.rank)?;
         let crowded = || BackendError::Failed(format!("more than {MAX_LAUNCHED} steps were launched at once"));
         let mut staging = self.idle.pop().ok_or_else(crowded)?;
-        let enqueued = self.packer.pack(step, &mut staging.words).and_then(|()| self.enqueue(step, &mut staging));
+        let enqueued =
+            self.packer.pack(step, &mut staging.packed).and_then(|shape| self.enqueue(step, shape, &mut staging));
         self.launched.push_back((step.number(), staging));
         enqueued
     }
@@ -179,12 +191,7 @@ impl Backend for Rank {
         if *number != step.number() {
             return Err(BackendError::Failed(format!("step {} was run before step {number}", step.number())));
         }
-        // A blocking wait could not see NCCL's errors, and would add a wake-up to every step.
-        while !staging.is_done()? {
-            self.check_collectives()?;
-            std::thread::yield_now();
-        }
-        self.check_collectives()?;
+        self.group.wait_until(self.runner.shard.rank, || staging.is_done())?;
         let results = staging.results(step, probe.timeline());
         self.idle.extend(self.launched.pop_front().map(|(_, staging)| staging));
         self.abort_guard.is_armed = !self.launched.is_empty();

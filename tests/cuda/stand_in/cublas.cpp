@@ -25,8 +25,10 @@ static float widen(uint16_t bits) { return __builtin_bit_cast(float, uint32_t(bi
 
 extern "C" {
 
-Status cublasCreate_v2(Handle** handle) { return *handle = new Handle{}, OK; }
-Status cublasDestroy_v2(Handle* handle) { return delete handle, OK; }
+Status cublasGetProperty(int property, int* value) { return *value = property == 0 ? 13 : 0, OK; }
+const char* cublasGetStatusName(Status) { return "reported by the stand-in cuBLAS"; }
+Status cublasCreate_v2(Handle** handle) { return disturb_captures(), *handle = new Handle{}, OK; }
+Status cublasDestroy_v2(Handle* handle) { return disturb_captures(), delete handle, OK; }
 Status cublasSetStream_v2(Handle* handle, Stream* stream) { return *handle = {stream, false}, OK; }
 
 Status cublasSetWorkspace_v2(Handle* handle, void* start, size_t bytes) {

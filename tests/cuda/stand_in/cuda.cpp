@@ -2,7 +2,11 @@
 //
 // A stream is a thread, so work really is asynchronous. Device memory starts as NaN and ends at a
 // guard page. It refuses what the real driver does: the wrong current device, a copy beyond its
-// allocation, a bad launch, and waiting or allocating during a capture.
+// allocation, a bad launch, and waiting or allocating during a capture. Any call that may wait for
+// the whole device invalidates the captures that other threads have open on it.
+//
+// For a test's child process: STAND_IN_DEVICES is the number of devices, STAND_IN_DRIVER the
+// driver's version, and STAND_IN_BREAK a kernel that does nothing on device 0.
 
 #include <dlfcn.h>
 #include <elf.h>
@@ -37,6 +41,7 @@ enum Status {
     NOT_READY = 600,
     LAUNCH_FAILED = 719,
     CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
 };
 
 using Clock = std::chrono::steady_clock;
@@ -46,7 +51,11 @@ using Lock = std::unique_lock<std::mutex>;
 struct Device {
     std::atomic<size_t> used{0};
     std::atomic<Status> fault{OK};
-    std::atomic<size_t> graph_launches{0};
+    std::atomic<size_t> graph_launches{0}, last_graph_nodes{0};
+    std::atomic<bool> holds_captures{false};
+    // Under `registry`. The kernels are those that were loaded, each with whether it has been launched.
+    std::map<std::string, bool> kernels;
+    std::string broken_kernel;
 };
 
 struct Queue {
@@ -78,7 +87,13 @@ struct Queue {
 struct Stream {
     Device* device;
     std::shared_ptr<Queue> queue = std::make_shared<Queue>();
-    Graph* capture = nullptr;
+    std::atomic<Graph*> capture{nullptr};
+    std::atomic<bool> is_invalidated{false};
+};
+
+struct Function {
+    const Kernel* kernel;
+    std::string name;
 };
 
 // The place in a stream's order at which it was recorded.
@@ -93,14 +108,14 @@ struct Allocation {
     Device* device;  // Null for pinned host memory.
 };
 
-constexpr int DEVICES = 16, OLD_DEVICE = 15;
-constexpr size_t DEVICE_BYTES = size_t(1) << 30, PAGE = 4096;
+constexpr int DEVICES = 48, SHARED_DEVICES = 4, OLD_DEVICE = 15;
+constexpr size_t DEVICE_BYTES = size_t(1) << 30, PAGE = 4096, GRAPH_NODE_BYTES = 4096;
 
-static Device devices[DEVICES];
 static thread_local Device* current;
 static thread_local bool capturing;
 static std::mutex registry;
 // Never destroyed: engines may still be stopping when the process exits.
+static Device* const devices = new Device[DEVICES];
 static auto& allocations = *new std::map<const char*, Allocation>;
 static auto& streams = *new std::set<Stream*>;
 
@@ -116,9 +131,26 @@ bool is_allocated(const void* start, size_t bytes) { return lies_in(start, bytes
 
 int device_of(Stream* stream) { return stream->device - devices; }
 
+int current_device() { return current - devices; }
+
+static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+static size_t open_captures(Device* device, bool invalidates) {
+    Lock lock(registry);
+    size_t count = 0;
+    for (Stream* stream : streams) {
+        if (stream->device != device || !stream->capture) continue;
+        count++;
+        if (invalidates) stream->is_invalidated = true;
+    }
+    return count;
+}
+
+bool disturb_captures() { return open_captures(current, true) > 0; }
+
 bool enqueue(Stream* stream, std::function<void()> work) {
     if (stream->device != current) return false;
-    if (stream->capture) return stream->capture->push_back(std::move(work)), true;
+    if (stream->capture) return stream->capture.load()->push_back(std::move(work)), true;
     Lock lock(stream->queue->mutex);
     stream->queue->waiting.push_back(std::move(work));
     if (stream->queue->enqueued++ == stream->queue->finished) stream->queue->changed.notify_all();
@@ -155,25 +187,49 @@ extern "C" {
 // For the tests.
 void stand_in_poison(int device, Status status) { devices[device].fault = status; }
 size_t stand_in_graph_launches(int device) { return devices[device].graph_launches; }
+size_t stand_in_last_graph_nodes(int device) { return devices[device].last_graph_nodes; }
 size_t stand_in_used_bytes(int device) { return devices[device].used; }
+size_t stand_in_open_captures(int device) { return open_captures(&devices[device], false); }
+void stand_in_take_bytes(int device, int bytes) { devices[device].used += bytes; }
+void stand_in_hold_captures(int device, int holds) { devices[device].holds_captures = holds; }
 
-Status cuInit(unsigned) { return OK; }
-Status cuDriverGetVersion(int* version) { return *version = 13000, OK; }
+void stand_in_break_kernel(int device, const char* name) {
+    Lock lock(registry);
+    devices[device].broken_kernel = name;
+}
+
+// Those that were loaded and never launched, between spaces.
+const char* stand_in_idle_kernels(int device) {
+    static thread_local std::string names;
+    names.clear();
+    Lock lock(registry);
+    for (auto& [name, was_launched] : devices[device].kernels) names += was_launched ? "" : name + " ";
+    return names.c_str();
+}
+
+Status cuInit(unsigned) {
+    if (const char* name = getenv("STAND_IN_BREAK")) stand_in_break_kernel(0, name);
+    return OK;
+}
+
+Status cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_DRIVER", 13000), OK; }
 Status cuGetErrorString(Status, const char** words) { return *words = "reported by the stand-in driver", OK; }
-Status cuDeviceGetCount(int* count) { return *count = DEVICES, OK; }
+Status cuDeviceGetCount(int* count) { return *count = setting("STAND_IN_DEVICES", DEVICES), OK; }
 Status cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < DEVICES ? OK : INVALID_DEVICE; }
 Status cuDeviceGetName(char* name, int size, int) { return strncpy(name, "host stand-in", size), OK; }
+Status cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = DEVICE_BYTES, OK; }
 Status cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 0xa0 + device, 16), OK; }
 Status cuDevicePrimaryCtxRetain(Device** context, int device) { return *context = &devices[device], (*context)->fault; }
 Status cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 Status cuCtxGetCurrent(Device** context) { return *context = current, OK; }
 Status cuCtxSetCurrent(Device* context) { return current = context, OK; }
 
-// An H100's, so that the launch shapes are those of a real card.
+// An H100's, so that the launch shapes are those of a real card. The devices that the tests share
+// have few multiprocessors, which saves the host many blocks.
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MEMORY_POOLS = 115 };
     switch (attribute) {
-        case MULTIPROCESSORS: return *value = 132, OK;
+        case MULTIPROCESSORS: return *value = device < SHARED_DEVICES ? 8 : 132, OK;
         case MAJOR: return *value = device == OLD_DEVICE ? 7 : 9, OK;
         case MINOR: return *value = device == OLD_DEVICE ? 5 : 0, OK;
         case MEMORY_POOLS: return *value = 1, OK;
@@ -182,7 +238,7 @@ Status cuDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 Status cuCtxSynchronize() {
-    if (capturing) return CAPTURE_UNSUPPORTED;
+    if (disturb_captures() || capturing) return CAPTURE_UNSUPPORTED;
     std::vector<std::shared_ptr<Queue>> queues;
     Lock lock(registry);
     for (Stream* stream : streams) {
@@ -282,6 +338,7 @@ Status cuEventElapsedTime_v2(float* ms, Event* start, Event* end) {
 
 // The "cubin" is a shared object, which ends with its section headers.
 Status cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
+    disturb_captures();
     ssize_t bytes = image->e_shoff + image->e_shnum * image->e_shentsize;
     static auto& loaded = *new std::map<std::string, void*>;
     Lock lock(registry);
@@ -293,47 +350,78 @@ Status cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
     return (*module = known) ? OK : INVALID_IMAGE;
 }
 
-Status cuModuleUnload(void*) { return OK; }
+Status cuModuleUnload(void*) { return disturb_captures(), OK; }
 
-Status cuModuleGetFunction(void** kernel, void* module, const char* name) {
-    return (*kernel = dlsym(module, (std::string("kernel_") + name).c_str())) ? OK : NOT_FOUND;
+Status cuModuleGetFunction(const Function** function, void* module, const char* name) {
+    static auto& functions = *new std::map<void*, Function>;
+    void* kernel = dlsym(module, (std::string("kernel_") + name).c_str());
+    if (!kernel) return NOT_FOUND;
+    disturb_captures();
+    Lock lock(registry);
+    current->kernels.emplace(name, false);
+    return *function = &functions.emplace(kernel, Function{(const Kernel*)kernel, name}).first->second, OK;
 }
 
-Status cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                      unsigned threads_z, unsigned, Stream* stream, void** arguments, void**) {
-    bool is_valid = x && y && z && y < 65536 && z < 65536 && threads == kernel->threads && threads_y * threads_z == 1;
-    std::vector<std::array<unsigned long long, 4>> values(kernel->parameters);
+Status cuLaunchKernel(const Function* function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                      unsigned threads_y, unsigned threads_z, unsigned shared_bytes, Stream* stream, void** arguments,
+                      void**) {
+    const Kernel* kernel = function->kernel;
+    bool is_valid = x && y && z && y < 65536 && z < 65536 && threads == kernel->threads && threads_y * threads_z == 1 &&
+                    threads <= 1024 && shared_bytes <= 48 << 10;
+    std::vector<std::array<unsigned long long, 16>> values(kernel->parameters);
     for (unsigned n = 0; is_valid && n < kernel->parameters; n++) {
-        if ((is_valid = arguments[n])) memcpy(&values[n], arguments[n], kernel->sizes[n]);
+        is_valid = arguments[n] && kernel->sizes[n] <= sizeof values[n];
+        if (is_valid) memcpy(&values[n], arguments[n], kernel->sizes[n]);
     }
     if (!is_valid) return INVALID_VALUE;
     return submit(stream, [=, device = stream->device]() mutable {
+        Lock lock(registry);
+        device->kernels[function->name] = true;
+        if (device->fault != OK || device->broken_kernel == function->name) return;
+        lock.unlock();
         void* pointers[16];
         for (unsigned n = 0; n < kernel->parameters; n++) pointers[n] = &values[n];
-        if (device->fault == OK && !kernel->run(kernel, {x, y, z}, pointers)) device->fault = LAUNCH_FAILED;
+        if (!kernel->run(kernel, {x, y, z}, shared_bytes, pointers)) device->fault = LAUNCH_FAILED;
     });
 }
+
+Status cuStreamIsCapturing(Stream* stream, int* status) { return *status = stream->capture != nullptr, OK; }
 
 Status cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Graph, capturing = true, OK; }
 
 Status cuStreamEndCapture(Stream* stream, Graph** graph) {
-    return *graph = stream->capture, stream->capture = nullptr, capturing = false, OK;
+    while (stream->device->holds_captures) usleep(1000);
+    capturing = false;
+    *graph = stream->capture.exchange(nullptr);
+    if (!stream->is_invalidated.exchange(false)) return OK;
+    return delete *graph, *graph = nullptr, CAPTURE_INVALIDATED;
 }
 
-// Shared, because a graph may be destroyed while it runs.
-using Executable = std::shared_ptr<Graph>;
+struct Executable {
+    // Shared, because a graph may be destroyed while it runs.
+    std::shared_ptr<Graph> graph;
+    Device* device;
+};
 
 Status cuGraphInstantiateWithFlags(Executable** executable, Graph* graph, unsigned long long) {
-    return *executable = new Executable(new Graph(*graph)), OK;
+    size_t bytes = graph->size() * GRAPH_NODE_BYTES;
+    if (bytes > DEVICE_BYTES - current->used) return OUT_OF_MEMORY;
+    current->used += bytes;
+    return *executable = new Executable{std::make_shared<Graph>(*graph), current}, OK;
 }
 
 Status cuGraphUpload(Executable*, Stream*) { return OK; }
 Status cuGraphDestroy(Graph* graph) { return delete graph, OK; }
-Status cuGraphExecDestroy(Executable* executable) { return delete executable, OK; }
+
+Status cuGraphExecDestroy(Executable* executable) {
+    executable->device->used -= executable->graph->size() * GRAPH_NODE_BYTES;
+    return delete executable, OK;
+}
 
 Status cuGraphLaunch(Executable* executable, Stream* stream) {
     stream->device->graph_launches++;
-    return submit(stream, [graph = *executable] {
+    stream->device->last_graph_nodes = executable->graph->size();
+    return submit(stream, [graph = executable->graph] {
         for (auto& node : *graph) node();
     });
 }

@@ -12,5 +12,11 @@ bool enqueue(Stream* stream, std::function<void()> work);
 
 int device_of(Stream* stream);
 
+int current_device();
+
+// For a call that may wait for the whole of the current device: invalidates the captures that are
+// open on it, and returns whether there were any.
+bool disturb_captures();
+
 // Whether the bytes lie within one allocation on the current device.
 bool is_allocated(const void* start, size_t bytes);

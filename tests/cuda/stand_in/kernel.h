@@ -11,5 +11,5 @@ struct Kernel {
     unsigned sizes[16];
     void (*call)(void** arguments);
     // False if threads diverged at a shuffle or barrier.
-    bool (*run)(const Kernel* kernel, Dim grid, void** arguments);
+    bool (*run)(const Kernel* kernel, Dim grid, unsigned shared_bytes, void** arguments);
 };

@@ -21,12 +21,14 @@ static std::string take_file(const std::string& path) {
     return text.str();
 }
 
-// The source as it is, but for its one line of PTX, and with an export for each kernel.
+// The source as it is, but for the file that device.h replaces, and with an export for each kernel.
 static std::string for_host(const std::string& source) {
     std::string body, exports;
     std::stringstream lines(source);
-    for (std::string line; std::getline(lines, line); body += line + "\n") {
-        if (line.find("mov.u64 %0, %%globaltimer;") != line.npos) line = "now = globaltimer();";
+    bool is_replaced = false;
+    for (std::string line; std::getline(lines, line);) {
+        if (line.rfind("#line", 0) == 0) is_replaced = line.find("hardware.cuh") != line.npos;
+        if (!is_replaced) body += line + "\n";
         char threads[64], name[64];
         if (sscanf(line.c_str(), "KERNEL(%63[^)]) %63[^(]", threads, name) == 2) {
             exports += std::string("EXPORT_KERNEL(") + threads + ", " + name + ")\n";
@@ -39,6 +41,8 @@ extern "C" {
 
 Status nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, OK; }
 
+const char* nvrtcGetErrorString(Status) { return "NVRTC_ERROR_COMPILATION"; }
+
 Status nvrtcCreateProgram(Program** program, const char* source, const char*, int, const char**, const char**) {
     return *program = new Program{source, "", ""}, OK;
 }
@@ -50,7 +54,7 @@ Status nvrtcCompileProgram(Program* program, int, const char**) {
     std::string base = std::string(folder) + "/kernels";
     std::ofstream(base + ".cpp") << for_host(program->source);
     std::string command =
-        "g++ -std=c++17 -O2 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -fno-plt "
+        "g++ -std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -fno-plt "
         "-fsanitize=alignment,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error "
         "-Itests/cuda/stand_in " + base + ".cpp -o " + base + ".so 2> " + base + ".log";
     bool compiled = system(command.c_str()) == 0;

@@ -1,19 +1,23 @@
 //! The device's clock, for other engines' streams.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstreamCaptureStatus;
 
 use super::stamps::{self, Stamp};
+use super::timer::Timer;
 use crate::backend::BackendError;
-use crate::device::cuda::driver::{Gpu, Kernel, Pinned, Result, compile};
+use crate::device::cuda::driver::{Gpu, Pinned, Result};
 use crate::timing::{Activity, Timeline};
 
 /// Times the work on a cudarc stream by the GPU's own clock, without making the host wait.
 ///
 /// Each boundary enqueues a one-thread kernel that writes the time to host memory. The calls can be
-/// captured in a CUDA graph, which the clock must then outlive. Steps that overlap need a clock each.
+/// captured in a CUDA graph. Since that may outlive the clock, a clock that has been captured never
+/// frees its kernel, its stream or its 32 KiB of readings. Steps that overlap need a clock each.
 ///
 /// ```no_run
 /// use stepwatch::backend::cuda::DeviceClock;
@@ -35,13 +39,21 @@ use crate::timing::{Activity, Timeline};
 /// ```
 #[derive(Debug)]
 pub struct DeviceClock {
-    /// Zero until the device has written them.
-    readings: Pinned<AtomicU64>,
+    /// Dropped unless `is_captured`.
+    device: ManuallyDrop<OnDevice>,
+    is_captured: bool,
     taken: Vec<u64>,
     activities: Vec<Activity>,
     closed: bool,
-    timestamp: Kernel,
     gpu: Gpu,
+}
+
+/// What a captured reading uses each time its graph runs.
+#[derive(Debug)]
+struct OnDevice {
+    /// Zero until the device has written them.
+    readings: Pinned<AtomicU64>,
+    timer: Timer,
 }
 
 impl DeviceClock {
@@ -51,13 +63,13 @@ impl DeviceClock {
     /// A clock for `stream`. It compiles its kernel with NVRTC.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self, BackendError> {
         let gpu = Gpu { stream };
-        let module = compile::load(&gpu, &stamps::clock_source(), None)?;
+        let device = OnDevice { readings: Pinned::new(&gpu, Self::MAX_SPANS + 1)?, timer: Timer::new(&gpu, None)? };
         Ok(Self {
-            readings: Pinned::new(&gpu, Self::MAX_SPANS + 1)?,
+            device: ManuallyDrop::new(device),
+            is_captured: false,
             taken: Vec::with_capacity(Self::MAX_SPANS + 1),
             activities: Vec::with_capacity(Self::MAX_SPANS),
             closed: false,
-            timestamp: Kernel::new(&gpu, &module, "timestamp", 1)?,
             gpu,
         })
     }
@@ -88,7 +100,8 @@ impl DeviceClock {
     /// of the step, or replay of its graph, can be read once.
     pub fn read(&mut self, timeline: &mut Timeline) -> bool {
         self.taken.clear();
-        self.taken.extend(self.readings[..=self.activities.len()].iter().map(|time| time.load(Ordering::Relaxed)));
+        self.taken
+            .extend(self.device.readings[..=self.activities.len()].iter().map(|time| time.load(Ordering::Relaxed)));
         let finished = !self.taken.contains(&0);
         if finished {
             stamps::add_spans(timeline, &self.activities, &self.taken);
@@ -97,14 +110,23 @@ impl DeviceClock {
         finished
     }
 
-    fn enqueue_reading(&self) -> Result {
-        self.gpu.context().bind_to_thread()?;
-        let stamp = Stamp::timing(self.readings.ptr(self.activities.len()).cast());
-        // SAFETY: the kernel writes one reading, and `readings` waits for the stream when it is dropped.
-        unsafe { self.timestamp.launch([1; 3], &[&stamp]) }
+    fn enqueue_reading(&mut self) -> Result {
+        self.is_captured |= self.gpu.stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let stamp = Stamp::timing(self.device.readings.ptr(self.activities.len()).cast());
+        // SAFETY: `readings` waits for the stream when it is dropped, and is not dropped if a graph may write it.
+        unsafe { self.device.timer.record(stamp) }
     }
 
     fn forget_readings(&self) {
-        self.readings[..=self.activities.len()].iter().for_each(|time| time.store(0, Ordering::Relaxed));
+        self.device.readings[..=self.activities.len()].iter().for_each(|time| time.store(0, Ordering::Relaxed));
+    }
+}
+
+impl Drop for DeviceClock {
+    fn drop(&mut self) {
+        if !self.is_captured {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.device) };
+        }
     }
 }

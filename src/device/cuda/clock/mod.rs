@@ -2,6 +2,8 @@
 
 mod device_clock;
 mod stamps;
+mod timer;
 
 pub use device_clock::DeviceClock;
-pub use stamps::{DeviceMark, Stamp, Stamps, add_spans, clock_source, most_readings};
+pub use stamps::{DeviceMark, Stamp, Stamps, add_spans, most_readings};
+pub use timer::Timer;

@@ -3,16 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::Mark;
-use crate::device::cuda::driver::{Argument, Buffer, Gpu, Pinned, Ptr, Result, WARP, files};
+use crate::device::cuda::driver::{Argument, Buffer, Gpu, Pinned, Ptr, Result};
 use crate::model::Config;
 use crate::timing::{Activity, Timeline};
 
-/// The clock alone, which needs no model.
-pub fn clock_source() -> String {
-    format!("constexpr unsigned WARP = {WARP};\n{}", files!("common.cuh", "clock.cu"))
-}
-
-/// What the first kernel after a boundary records. The layout is that of `kernels/clock.cu`.
+/// What the first kernel after a boundary records. The layout is that of `kernels/clock.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Stamp {
@@ -56,6 +51,11 @@ impl DeviceMark {
 
     pub fn read(&self) -> Mark {
         Mark::unpack(self.0[0].load(Ordering::Relaxed))
+    }
+
+    /// Back to before the first step. The device must be idle.
+    pub fn reset(&self) {
+        self.0[0].store(0, Ordering::Relaxed);
     }
 
     pub fn step_number(&self) -> Ptr<u32> {

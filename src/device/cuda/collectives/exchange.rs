@@ -1,16 +1,16 @@
 //! Collectives through device memory, for ranks that share a card. See `kernels/exchange.cu`.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use super::call::{Call, Collectives};
+use super::interface::Collectives;
 use crate::backend::BackendError;
-use crate::device::cuda::clock::Stamp;
-use crate::device::cuda::driver::{BLOCK, Buffer, Gpu, Pinned, Ptr, Result};
+use crate::device::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Module, Pinned, Result, Source, files};
 use crate::timing::nanos;
 
 /// Entries that a rank posts at a time.
-pub const PIECE: usize = 1 << 16;
+const PIECE: usize = 1 << 16;
 /// Frees the card even if nobody aborts. The engine's watchdog usually does so much sooner.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -21,36 +21,63 @@ struct Signals {
     gave_up: AtomicU32,
 }
 
+struct Kernels {
+    post_part: Kernel,
+    barrier: Kernel,
+    sum_parts: Kernel,
+    copy_parts: Kernel,
+}
+
 pub struct Exchange {
-    ranks: usize,
+    /// For each rank. First, since dropping them waits for every rank's stream.
+    kernels: Vec<Kernels>,
     mailbox: Buffer<u32>,
     signals: Pinned<Signals>,
 }
 
 impl Exchange {
-    pub fn new(gpu: &Gpu, ranks: usize) -> Result<Self> {
-        let mailbox = Buffer::zeroed(gpu, ranks * (1 + 2 * PIECE), "free the card")?;
-        gpu.stream.synchronize()?;
-        Ok(Self { ranks, mailbox, signals: Pinned::new(gpu, 1)? })
+    pub fn source(ranks: usize) -> Source {
+        Source::new().with(&[("RANKS", ranks), ("EXCHANGE_PIECE", PIECE)], files!("exchange.cu"))
     }
 
-    /// Takes this rank's entries, which start at `at`, through the mailbox a piece at a time. `read`
-    /// is given each piece's place in the message and its length, once all ranks have posted it.
-    fn exchange(&self, call: &Call, at: usize, read: impl Fn(usize, usize) -> Result) -> Result {
+    pub fn new(gpus: &[Gpu], cache: Option<&Path>) -> Result<Self> {
+        let load = |gpu| {
+            let module = Module::load(gpu, &Self::source(gpus.len()), cache)?;
+            Ok(Kernels {
+                post_part: module.kernel("post_part", BLOCK)?,
+                barrier: module.kernel("barrier", 1)?,
+                sum_parts: module.kernel("sum_parts", BLOCK)?,
+                copy_parts: module.kernel("copy_parts", BLOCK)?,
+            })
+        };
+        let kernels = gpus.iter().map(load).collect::<Result<_>>()?;
+        let mailbox = Buffer::zeroed(&gpus[0], gpus.len() * (1 + 2 * PIECE), "free the card")?;
+        gpus[0].stream.synchronize()?;
+        Ok(Self { kernels, mailbox, signals: Pinned::new(&gpus[0], 1)? })
+    }
+
+    /// Takes `count` entries from `at` through the mailbox, a piece at a time. `read` is given each
+    /// piece's place in the message and its length, once all ranks have posted it.
+    fn exchange(
+        &self,
+        rank: usize,
+        data: &Buffer<f32>,
+        at: usize,
+        count: usize,
+        read: impl Fn(usize, usize) -> Result,
+    ) -> Result {
+        let Kernels { post_part, barrier, .. } = &self.kernels[rank];
         let mailbox = self.mailbox.ptr();
-        let rank = call.rank as u32;
-        let mut stamp = call.stamp;
-        for start in (0..call.count).step_by(PIECE) {
-            let len = PIECE.min(call.count - start);
-            let part: Ptr<f32> = call.data.span(at + start, len);
-            // SAFETY: `span` has checked the part, the mailbox holds a piece for each rank, and the
-            // group outlives its ranks' work.
+        for start in (0..count).step_by(PIECE) {
+            let len = PIECE.min(count - start);
+            let part = data.span(at + start, len);
+            // SAFETY: `span` has checked the part, the mailbox holds a piece for each rank, and it
+            // outlives the ranks' work.
             unsafe {
-                call.kernels.post_part.launch(grid(len), &[&stamp, &mailbox, &rank, &part, &(len as u32)])?;
-                call.kernels.barrier.launch([1; 3], &[&mailbox, &rank, &self.signals.ptr(0), &nanos(TIMEOUT)])?;
+                post_part.launch(grid(len), &[&mailbox, &(rank as u32), &part, &(len as u32)])?;
+                barrier.launch([1; 3], &[&mailbox, &(rank as u32), &self.signals.ptr(0), &nanos(TIMEOUT)])?;
             }
             read(start, len)?;
-            stamp = Stamp::NONE;
         }
         Ok(())
     }
@@ -61,24 +88,26 @@ fn grid(len: usize) -> [usize; 3] {
 }
 
 impl Collectives for Exchange {
-    fn all_reduce(&self, call: Call) -> Result {
-        self.exchange(&call, 0, |start, len| {
-            let mailbox = self.mailbox.ptr();
-            let rank = call.rank as u32;
-            let sums = call.data.span(start, len);
+    fn connect(&self, _rank: usize) -> Result {
+        Ok(())
+    }
+
+    fn all_reduce(&self, rank: usize, data: &Buffer<f32>, count: usize) -> Result {
+        let sum_parts = &self.kernels[rank].sum_parts;
+        self.exchange(rank, data, 0, count, |start, len| {
+            let sums = data.span(start, len);
             // SAFETY: `span` has checked what the kernel writes.
-            unsafe { call.kernels.sum_parts.launch(grid(len), &[&mailbox, &rank, &sums, &(len as u32)]) }
+            unsafe { sum_parts.launch(grid(len), &[&self.mailbox.ptr(), &(rank as u32), &sums, &(len as u32)]) }
         })
     }
 
-    fn all_gather(&self, call: Call) -> Result {
-        self.exchange(&call, call.rank * call.count, |start, len| {
-            let parts = call.data.span(start, (self.ranks - 1) * call.count + len);
-            let mailbox = self.mailbox.ptr();
-            let rank = call.rank as u32;
-            let stride = call.count as u64;
+    fn all_gather(&self, rank: usize, data: &Buffer<f32>, count: usize) -> Result {
+        let copy_parts = &self.kernels[rank].copy_parts;
+        let mailbox = self.mailbox.ptr();
+        self.exchange(rank, data, rank * count, count, |start, len| {
+            let parts = data.span(start, (self.kernels.len() - 1) * count + len);
             // SAFETY: `span` has checked what the kernel writes.
-            unsafe { call.kernels.copy_parts.launch(grid(len), &[&mailbox, &rank, &parts, &(len as u32), &stride]) }
+            unsafe { copy_parts.launch(grid(len), &[&mailbox, &(rank as u32), &parts, &(len as u32), &(count as u64)]) }
         })
     }
 

@@ -1,9 +1,13 @@
 //! How ranks exchange their results, and wait for each other.
 
-mod call;
-pub mod exchange;
-pub mod nccl;
+mod exchange;
+mod interface;
+mod nccl;
+mod nccl_library;
 mod rendezvous;
 
-pub use call::{Call, CollectiveKernels, Collectives};
+pub use exchange::Exchange;
+pub use interface::Collectives;
+pub use nccl::Nccl;
+pub use nccl_library::NcclLibrary;
 pub use rendezvous::Rendezvous;

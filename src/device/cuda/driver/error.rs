@@ -32,7 +32,3 @@ impl From<DriverError> for BackendError {
         if STICKY.contains(&error.0) { Self::Fatal(message) } else { Self::Failed(message) }
     }
 }
-
-pub fn missing_library(file: &str, source: &str) -> BackendError {
-    BackendError::Fatal(format!("cannot load {file}: install {source}, or add its folder to LD_LIBRARY_PATH"))
-}

@@ -1,31 +1,17 @@
-//! The driver: finding it, and opening a device.
+//! Opening a device, and capturing graphs on it.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream, result};
 
-use super::error::{Result, missing_library};
+use super::error::Result;
+use super::exclusion::{Access, Turn};
+use super::library::driver_version;
 use crate::backend::BackendError;
 
-const OLDEST_DRIVER: i32 = 12;
 const OLDEST_CARD: (i32, i32) = (8, 0);
-
-/// The newest major version of CUDA that the driver runs. cudarc panics on a missing library or
-/// symbol, so this comes before any other call.
-pub fn driver_version() -> Result<i32> {
-    // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(missing_library("libcuda.so.1", "the NVIDIA driver"));
-    }
-    let mut version = 0;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    match version / 1000 {
-        major @ OLDEST_DRIVER.. => Ok(major),
-        major => Err(BackendError::Fatal(format!("the NVIDIA driver is for CUDA {major}; {OLDEST_DRIVER} is needed"))),
-    }
-}
 
 pub fn device_count() -> Result<usize> {
     driver_version()?;
@@ -34,6 +20,25 @@ pub fn device_count() -> Result<usize> {
 
 /// Creates no context, which would take memory on the card.
 pub fn check_device(ordinal: usize) -> Result {
+    let (major, minor) = compute_capability(ordinal)?;
+    if (major, minor) < OLDEST_CARD {
+        let cause = format!("CUDA device {ordinal} has compute capability {major}.{minor}; 8.0 or later is needed");
+        return Err(BackendError::Fatal(cause));
+    }
+    Ok(())
+}
+
+/// Likewise creates no context.
+pub fn describe_device(ordinal: usize) -> Result<String> {
+    let (major, minor) = compute_capability(ordinal)?;
+    let device = result::device::get(ordinal as i32)?;
+    let name = result::device::get_name(device)?;
+    // SAFETY: the driver has just returned this device.
+    let memory = gib(unsafe { result::device::total_mem(device) }?);
+    Ok(format!("cuda:{ordinal} ({name}), compute capability {major}.{minor}, {memory}"))
+}
+
+fn compute_capability(ordinal: usize) -> Result<(i32, i32)> {
     let count = device_count()?;
     if ordinal >= count {
         return Err(BackendError::Fatal(format!("there is no CUDA device {ordinal}; the driver sees {count}")));
@@ -43,11 +48,11 @@ pub fn check_device(ordinal: usize) -> Result {
     let attribute = |which| unsafe { result::device::get_attribute(device, which) };
     let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    if (major, minor) < OLDEST_CARD {
-        let cause = format!("CUDA device {ordinal} has compute capability {major}.{minor}; 8.0 or later is needed");
-        return Err(BackendError::Fatal(cause));
-    }
-    Ok(())
+    Ok((major, minor))
+}
+
+pub fn gib(bytes: usize) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
 }
 
 /// A stream on a device. All of a rank's work goes through one, in order.
@@ -59,7 +64,11 @@ pub struct Gpu {
 impl Gpu {
     /// Also makes the device current on this thread.
     pub fn open(ordinal: usize) -> Result<Self> {
-        Ok(Self { stream: CudaContext::new(ordinal)?.new_stream()? })
+        let context = CudaContext::new(ordinal)?;
+        // With tracking, cudarc waits for the whole device when it makes a stream.
+        // SAFETY: only `CudaSlice`s are tracked, and we make none.
+        unsafe { context.disable_event_tracking() };
+        Ok(Self { stream: context.new_stream()? })
     }
 
     pub fn context(&self) -> &Arc<CudaContext> {
@@ -80,13 +89,20 @@ impl Gpu {
         Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
     }
 
-    /// Records what `enqueue` puts on the stream, without running it.
+    /// To be held around a call that may wait for the whole device.
+    pub fn hold_off_captures(&self) -> Turn {
+        Turn::wait(self.context().ordinal(), Access::Synchronise)
+    }
+
+    /// Records what `enqueue` puts on the stream, without running it. It must not free memory.
     pub fn capture<T>(&self, enqueue: impl FnOnce() -> Result<T>) -> Result<(CudaGraph, T)> {
+        let _turn = Turn::wait(self.context().ordinal(), Access::Capture);
         // Thread-local, because other ranks allocate meanwhile.
         self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let enqueued = enqueue();
+        // A capture that is left open would make the device refuse every later wait.
+        let enqueued = panic::catch_unwind(AssertUnwindSafe(enqueue));
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0));
-        let value = enqueued?;
+        let value = enqueued.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         let graph = graph?.ok_or_else(|| BackendError::Failed("CUDA graph capture gave no graph".to_owned()))?;
         graph.upload()?;
         Ok((graph, value))

@@ -40,10 +40,6 @@ impl<T> Ptr<T> {
     }
 }
 
-pub fn gib(bytes: usize) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
 /// Device memory. Dropping it waits for the device.
 #[derive(Debug)]
 pub struct Buffer<T> {
@@ -99,6 +95,18 @@ impl<T: Pod> Buffer<T> {
         Ok(self.gpu.stream.synchronize()?)
     }
 
+    /// Waits for the stream.
+    pub fn read(&self) -> Result<Vec<T>>
+    where
+        T: Default,
+    {
+        let mut values = Pinned::new(&self.gpu, self.len)?;
+        // SAFETY: `values` is left alone until the stream is drained, even if it is dropped.
+        unsafe { self.start_read(0, &mut values) }?;
+        self.gpu.stream.synchronize()?;
+        Ok(values.to_vec())
+    }
+
     /// # Safety
     /// `values` must stay in place and unchanged until the stream has passed the copy.
     pub unsafe fn start_write(&self, at: usize, values: &[T]) -> Result {
@@ -119,6 +127,7 @@ impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         // These fail only on a dead context, whose memory goes with the process.
         let _ = self.gpu.stream.synchronize();
+        let _turn = self.gpu.hold_off_captures();
         // SAFETY: the allocation is ours, and the stream that used it is idle.
         let _ = unsafe { result::free_sync(self.start.0) };
     }
@@ -175,6 +184,7 @@ impl<T> DerefMut for Pinned<T> {
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         let _ = self.gpu.stream.synchronize();
+        let _turn = self.gpu.hold_off_captures();
         // SAFETY: the allocation is ours, and the stream that used it is idle.
         let _ = unsafe { result::free_host(self.start.as_ptr().cast()) };
     }

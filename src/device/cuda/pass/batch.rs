@@ -2,62 +2,20 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::shape::{Limits, Shape, padded};
+use super::splits::{Split, Splitter};
 use crate::backend::{self, BackendError, Logprobs, PAGE_TOKENS, Row, Sampled, Sampling, Step};
-use crate::device::cuda::driver::Result;
+use crate::device::cuda::driver::{Ptr, Result};
 
 const NONE: u32 = u32::MAX;
 
-/// The size of a step's grids and matrix products, padding included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub tokens: usize,
-    pub rows: usize,
-    pub samples: usize,
-}
-
-impl Shape {
-    pub fn of(step: &Step) -> Self {
-        Self { tokens: padded(step.tokens().len()), rows: step.rows().len(), samples: padded(step.samples().count()) }
-    }
-
-    /// Serves any step of up to `tokens` tokens.
-    pub fn square(tokens: usize) -> Self {
-        Self { tokens, rows: tokens, samples: tokens }
-    }
-}
-
-/// Sizes are rounded up to a few, so that each can be tried at start-up and have a graph. From 64
-/// up, that adds at most an eighth.
-pub fn padded(size: usize) -> usize {
-    match size {
-        0 => 0,
-        1..=8 => size.next_power_of_two(),
-        _ => size.next_multiple_of((size.next_power_of_two() / 16).max(8)),
-    }
-}
-
-/// Every size that 1 to `most` are padded to.
-pub fn padded_sizes(most: usize) -> impl Iterator<Item = usize> + Clone {
-    std::iter::successors(Some(1), move |&size| (size < most).then(|| padded(size + 1)))
-}
-
-/// What a rank's buffers have room for.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub tokens: usize,
-    pub rows: usize,
-    pub context: usize,
-    pub vocab: usize,
-}
-
-impl Limits {
-    /// The size of the largest batch.
-    pub fn words(&self) -> usize {
-        let per_token = size_of::<Token>() + size_of::<Segment>();
-        let per_row = size_of::<Table>() + size_of::<Segment>() + size_of::<Sample>();
-        let tables = self.context.div_ceil(PAGE_TOKENS) + 2 * self.vocab + 2 * self.vocab.min(self.context);
-        (size_of::<Header>() + self.tokens * per_token + self.rows * per_row) / 4 + self.rows * tables
-    }
+/// The size of the largest batch, without its adjustments.
+pub fn most_words(limits: &Limits, splitter: &Splitter) -> usize {
+    let per_token = size_of::<Token>() + size_of::<Segment>();
+    let page_table = limits.context.div_ceil(PAGE_TOKENS) * size_of::<u32>();
+    let per_row = size_of::<Table>() + size_of::<Segment>() + size_of::<Sample>() + page_table;
+    let splits = splitter.most_splits(limits.tokens) * size_of::<Split>();
+    (size_of::<Header>() + limits.tokens * per_token + limits.rows * per_row + splits) / size_of::<u32>()
 }
 
 #[repr(C)]
@@ -70,9 +28,11 @@ struct Table {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Header {
-    number: u32,
+    adjustments: u64,
+    number: u64,
     tokens: Table,
     rows: Table,
+    splits: Table,
     samples: Table,
 }
 
@@ -82,6 +42,7 @@ struct Token {
     id: u32,
     carried: u32,
     position: u32,
+    row_start: u32,
     pages: Table,
 }
 
@@ -133,62 +94,101 @@ fn alternatives(asked: usize, vocab: usize) -> usize {
     asked.min(Sampling::MAX_LOGPROBS).min(vocab)
 }
 
+#[derive(Default)]
+pub struct Packed {
+    pub batch: Vec<u32>,
+    /// The samples' biases and seen tokens. Room for the worst case would take hundreds of megabytes.
+    pub adjustments: Vec<u32>,
+}
+
+impl Packed {
+    /// Tells the batch where its adjustments will be.
+    pub fn point_at(&mut self, adjustments: Ptr<u32>) {
+        self.batch[..2].copy_from_slice(bytemuck::cast_slice(&[adjustments.0]));
+    }
+}
+
 /// Lays steps out, and refuses any that would take a kernel outside the rank's memory.
 pub struct Packer {
     limits: Limits,
+    splitter: Splitter,
     pages: usize,
     slots: usize,
     tokens: Vec<Token>,
     rows: Vec<Table>,
+    splits: Vec<Split>,
     samples: Vec<Sample>,
 }
 
 impl Packer {
-    pub fn new(limits: Limits, pages: usize, slots: usize) -> Self {
-        Self { limits, pages, slots, tokens: Vec::new(), rows: Vec::new(), samples: Vec::new() }
+    pub fn new(limits: Limits, splitter: Splitter, pages: usize, slots: usize) -> Self {
+        Self {
+            limits,
+            splitter,
+            pages,
+            slots,
+            tokens: Vec::new(),
+            rows: Vec::new(),
+            splits: Vec::new(),
+            samples: Vec::new(),
+        }
     }
 
-    pub fn pack(&mut self, step: &Step, words: &mut Vec<u32>) -> Result {
+    pub fn pack(&mut self, step: &Step, packed: &mut Packed) -> Result<Shape> {
         require(step.tokens().len() <= self.limits.tokens && step.rows().len() <= self.limits.rows, "size")?;
-        words.clear();
-        push(words, [Header::zeroed()]);
+        packed.batch.clear();
+        packed.adjustments.clear();
+        push(&mut packed.batch, [Header::zeroed()]);
         self.tokens.clear();
         self.rows.clear();
         self.samples.clear();
-        step.rows().iter().try_for_each(|row| self.pack_row(step, row, words))?;
+        step.rows().iter().try_for_each(|row| self.pack_row(step, row, packed))?;
+        self.splitter.plan(step.rows(), &mut self.splits);
+
+        let words = &mut packed.batch;
         let header = Header {
-            number: step.number() as u32,
+            adjustments: 0,
+            number: step.number(),
             tokens: push(words, self.tokens.iter().copied()),
             rows: push(words, self.rows.iter().copied()),
+            splits: push(words, self.splits.iter().copied()),
             samples: push(words, self.samples.iter().copied()),
         };
         words[..size_of::<Header>() / 4].copy_from_slice(bytemuck::cast_slice(&[header]));
-        require(words.len() <= self.limits.words(), "size")
+        require(words.len() <= most_words(&self.limits, &self.splitter), "size")?;
+        Ok(Shape {
+            tokens: padded(self.tokens.len()),
+            rows: self.rows.len(),
+            splits: self.splits.len(),
+            samples: padded(self.samples.len()),
+            is_decode: self.tokens.len() == self.rows.len(),
+        })
     }
 
-    fn pack_row(&mut self, step: &Step, row: &Row, words: &mut Vec<u32>) -> Result {
+    fn pack_row(&mut self, step: &Step, row: &Row, packed: &mut Packed) -> Result {
         let table = step.pages(row).get(..(row.position + row.tokens.len()).div_ceil(PAGE_TOKENS));
         require(table.is_some_and(|table| table.iter().all(|&page| (page as usize) < self.pages)), "page table")?;
         require(row.carried.is_none_or(|index| index < self.limits.rows), "carried token")?;
         let slots = row.state_segments().flat_map(|segment| segment.from.into_iter().chain([segment.to]));
         require(slots.max().is_some_and(|slot| (slot as usize) < self.slots), "state slot")?;
 
-        let pages = push(words, table.unwrap_or_default().iter().copied());
+        let pages = push(&mut packed.batch, table.unwrap_or_default().iter().copied());
         let carried = row.carried.map_or(NONE, |index| index as u32);
+        let row_start = row.tokens.start as u32;
         let inputs = step.tokens()[row.tokens.clone()].iter().zip(row.position as u32..);
-        self.tokens.extend(inputs.map(|(&id, position)| Token { id, carried, position, pages }));
+        self.tokens.extend(inputs.map(|(&id, position)| Token { id, carried, position, row_start, pages }));
         let segments = row.state_segments().map(|segment| Segment {
             start: segment.tokens.start as u32,
             end: segment.tokens.end as u32,
             from: segment.from.unwrap_or(NONE),
             to: segment.to,
         });
-        self.rows.push(push(words, segments));
-        row.sample.as_ref().map_or(Ok(()), |sample| self.pack_sample(sample, words))
+        self.rows.push(push(&mut packed.batch, segments));
+        row.sample.as_ref().map_or(Ok(()), |sample| self.pack_sample(sample, &mut packed.adjustments))
     }
 
     /// For the token that was packed last.
-    fn pack_sample(&mut self, sample: &backend::Sample, words: &mut Vec<u32>) -> Result {
+    fn pack_sample(&mut self, sample: &backend::Sample, adjustments: &mut Vec<u32>) -> Result {
         let options = &*sample.options;
         let vocab = self.limits.vocab;
         let mut ids = options.logit_bias.iter().map(|&(id, _)| id).chain(sample.seen.iter().map(|seen| seen.token));
@@ -204,8 +204,8 @@ impl Packer {
             frequency_penalty: options.frequency_penalty,
             presence_penalty: options.presence_penalty,
             draw: sample.draw,
-            biases: push(words, options.logit_bias.iter().map(|&(id, amount)| [id, amount.to_bits()])),
-            seen: push(words, sample.seen.iter().map(|seen| [seen.token, seen.generated])),
+            biases: push(adjustments, options.logit_bias.iter().map(|&(id, amount)| [id, amount.to_bits()])),
+            seen: push(adjustments, sample.seen.iter().map(|seen| [seen.token, seen.generated])),
         });
         Ok(())
     }
@@ -227,15 +227,17 @@ fn require(holds: bool, what: &str) -> Result {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Model;
+
+    fn splitter() -> Splitter {
+        Splitter::new(&Model::random("benches/shapes/qwen3.5-0.8b").unwrap().config().attention, 132)
+    }
 
     #[test]
-    fn every_size_is_padded_to_one_that_was_tried_at_start_up() {
-        for most in [1, 3, 8, 9, 100, 512, 5000] {
-            let mut used: Vec<usize> = (1..=most).map(padded).collect();
-            used.dedup();
-            assert_eq!(padded_sizes(most).collect::<Vec<_>>(), used);
-        }
-        assert!((64..5000).all(|size| (size..=size + size / 8).contains(&padded(size))));
+    fn the_batch_buffer_holds_little_but_page_tables() {
+        let limits = Limits { tokens: 512, rows: 64, context: 262_144, vocab: 248_320 };
+        let page_tables = 64 * 262_144 / PAGE_TOKENS;
+        assert!(most_words(&limits, &splitter()) < page_tables + (1 << 14));
     }
 
     #[test]
@@ -253,8 +255,8 @@ mod tests {
             };
             let mut step = Step { number: 0, rows: vec![row], tokens: vec![5, 6], pages: vec![3, 0] };
             change(&mut step);
-            let mut packer = Packer::new(Limits { tokens: 2, rows: 1, context: 64, vocab: 8 }, 4, 2);
-            packer.pack(&step, &mut Vec::new()).err().map(|error| error.to_string()).unwrap_or_default()
+            let mut packer = Packer::new(Limits { tokens: 2, rows: 1, context: 64, vocab: 8 }, splitter(), 4, 2);
+            packer.pack(&step, &mut Packed::default()).err().map(|error| error.to_string()).unwrap_or_default()
         };
         assert_eq!(pack(|_| ()), "");
         assert!(pack(|step| step.pages[1] = 4).contains("page table"));

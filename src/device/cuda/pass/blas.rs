@@ -1,50 +1,98 @@
 //! Matrix products for many tokens, through cuBLAS.
 
-use cudarc::cublas::result::{self, CublasError};
-use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-use cudarc::cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_32F};
-use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::CUstream;
 use half::bf16;
 
 use super::weights::Matrix;
 use crate::backend::BackendError;
-use crate::device::cuda::driver::{self, Buffer, Gpu, Ptr, Result};
+use crate::device::cuda::driver::library::{self, functions};
+use crate::device::cuda::driver::{Buffer, Gpu, Ptr, Result};
 
 /// What NVIDIA recommends for Hopper. With a workspace of ours, cuBLAS allocates nothing in a graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// Comes before any other call to cuBLAS, since cudarc panics on a missing library or symbol.
-pub fn check_library() -> Result {
-    // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions. The symbol,
-    // the newest that we use, is only looked up.
-    let usable = unsafe { sys::is_culib_present() && sys::culib().get::<*const ()>("cublasSetWorkspace_v2").is_ok() };
-    usable
-        .then_some(())
-        .ok_or_else(|| driver::missing_library("libcublas.so.13 or .12", "cuBLAS (nvidia-cublas on PyPI)"))
+const AS_IT_IS: c_int = 0;
+const TRANSPOSED: c_int = 1;
+const F32: c_int = 0;
+const BF16: c_int = 14;
+const COMPUTE_F32: c_int = 68;
+const DEFAULT_ALGORITHM: c_int = -1;
+
+type Handle = *mut c_void;
+
+functions!(Functions {
+    cublasGetProperty: fn(c_int, *mut c_int) -> c_int,
+    cublasGetStatusName: fn(c_int) -> *const c_char,
+    cublasCreate_v2: fn(*mut Handle) -> c_int,
+    cublasDestroy_v2: fn(Handle) -> c_int,
+    cublasSetStream_v2: fn(Handle, CUstream) -> c_int,
+    cublasSetWorkspace_v2: fn(Handle, u64, usize) -> c_int,
+    cublasGemmEx: fn(
+        Handle, c_int, c_int, c_int, c_int, c_int, *const f32, u64, c_int, c_int, u64, c_int, c_int, *const f32, u64,
+        c_int, c_int, c_int, c_int
+    ) -> c_int,
+});
+
+pub struct BlasLibrary(Functions);
+
+impl BlasLibrary {
+    pub fn get() -> Result<&'static Self> {
+        static LIBRARY: LazyLock<Result<BlasLibrary>> = LazyLock::new(|| {
+            let library = library::open_for_driver("libcublas", "cuBLAS (nvidia-cublas on PyPI)")?;
+            Functions::of(library, "cuBLAS").map(BlasLibrary)
+        });
+        LIBRARY.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn describe(&self) -> Result<String> {
+        let mut version = [0; 3];
+        for (part, property) in version.iter_mut().zip(0..) {
+            // SAFETY: the pointer is to a live integer.
+            self.check(unsafe { (self.0.cublasGetProperty)(property, part) })?;
+        }
+        let [major, minor, patch] = version;
+        Ok(library::describe("cuBLAS", format!("{major}.{minor}.{patch}"), self.0.cublasGetProperty as _))
+    }
+
+    fn check(&self, status: c_int) -> Result {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: cuBLAS has a static string for every status.
+        let name = unsafe { CStr::from_ptr((self.0.cublasGetStatusName)(status)) };
+        Err(BackendError::Failed(name.to_string_lossy().into_owned()))
+    }
 }
 
-/// cudarc's own handle panics when it is dropped after a device fault.
 pub struct Blas {
-    handle: cublasHandle_t,
+    library: &'static BlasLibrary,
+    handle: Handle,
     workspace: Buffer<u8>,
+    gpu: Gpu,
 }
 
 impl Blas {
     pub fn new(gpu: &Gpu) -> Result<Self> {
+        let library = BlasLibrary::get()?;
         let workspace = Buffer::new(gpu, WORKSPACE_BYTES, "free the card")?;
-        let blas = Self { handle: result::create_handle().map_err(failed)?, workspace };
-        // SAFETY: the workspace holds the stream, and outlives the handle. It is set second, because
-        // setting a stream resets it.
+        let _turn = gpu.hold_off_captures();
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        library.check(unsafe { (library.0.cublasCreate_v2)(&mut handle) })?;
+        let blas = Self { library, handle, workspace, gpu: gpu.clone() };
+        // SAFETY: the stream and the workspace outlive the handle. The workspace is set second,
+        // because setting a stream resets it.
         unsafe {
-            result::set_stream(blas.handle, gpu.stream.cu_stream().cast()).map_err(failed)?;
-            sys::cublasSetWorkspace_v2(blas.handle, blas.workspace.ptr().0 as _, WORKSPACE_BYTES)
-                .result()
-                .map_err(failed)?;
+            library.check((library.0.cublasSetStream_v2)(handle, gpu.stream.cu_stream()))?;
+            library.check((library.0.cublasSetWorkspace_v2)(handle, blas.workspace.ptr().0, WORKSPACE_BYTES))?;
         }
         Ok(blas)
     }
 
-    /// `out[token] = matrix · input[token]`, summed in f32.
+    /// `out[token] = matrix · input[token]`, summed in f32 and without the bias.
     ///
     /// # Safety
     /// `input` must hold `tokens` rows of the matrix's stride, and `out` as many of `out_stride`,
@@ -57,45 +105,39 @@ impl Blas {
         out: Ptr<f32>,
         out_stride: usize,
     ) -> Result {
-        let one = 1f32;
-        let zero = 0f32;
-        let stride = matrix.stride as i32;
+        let stride = matrix.stride as c_int;
         // cuBLAS is column-major: it sees the matrix transposed, and a token as a column.
         // SAFETY: the matrix has this shape, the scalars are read at once, and the caller answers for the rest.
-        unsafe {
-            result::gemm_ex(
+        self.library.check(unsafe {
+            (self.library.0.cublasGemmEx)(
                 self.handle,
-                CUBLAS_OP_T,
-                CUBLAS_OP_N,
-                matrix.rows as i32,
-                tokens as i32,
+                TRANSPOSED,
+                AS_IT_IS,
+                matrix.rows as c_int,
+                tokens as c_int,
                 stride,
-                (&raw const one).cast(),
-                matrix.entries.ptr().0 as _,
-                CUDA_R_16BF,
+                &1.0,
+                matrix.entries.ptr().0,
+                BF16,
                 stride,
-                input.0 as _,
-                CUDA_R_16BF,
+                input.0,
+                BF16,
                 stride,
-                (&raw const zero).cast(),
-                out.0 as _,
-                CUDA_R_32F,
-                out_stride as i32,
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
+                &0.0,
+                out.0,
+                F32,
+                out_stride as c_int,
+                COMPUTE_F32,
+                DEFAULT_ALGORITHM,
             )
-        }
-        .map_err(failed)
+        })
     }
 }
 
 impl Drop for Blas {
     fn drop(&mut self) {
+        let _turn = self.gpu.hold_off_captures();
         // SAFETY: the handle is ours, and is not used again.
-        let _ = unsafe { result::destroy_handle(self.handle) };
+        unsafe { (self.library.0.cublasDestroy_v2)(self.handle) };
     }
-}
-
-fn failed(error: CublasError) -> BackendError {
-    BackendError::Failed(format!("{:?}", error.0))
 }

@@ -2,6 +2,7 @@
 
 use half::bf16;
 
+use super::delta::history_len;
 use crate::backend::{BackendError, Memory, PAGE_TOKENS, RankSetup};
 use crate::device::cuda::driver::{Buffer, Gpu, Ptr, Result, gib};
 use crate::model::{Config, LayerKind};
@@ -12,10 +13,22 @@ const SNAPSHOTS_PER_ROW: usize = 4;
 /// Snapshots take at most one part in this many of what they share with the KV pool.
 const SNAPSHOT_SHARE: usize = 4;
 
-/// What this process may still allocate on the card.
-pub fn spare_bytes(gpu: &Gpu, memory_fraction: f64) -> Result<usize> {
-    let (free, total) = gpu.context().mem_get_info()?;
-    Ok(free.saturating_sub((total as f64 * (1.0 - memory_fraction)) as usize))
+/// One rank's share of what is left on its card, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct FreeMemory {
+    pub all: usize,
+    /// What the memory fraction lets the pools take.
+    pub allowed: usize,
+    /// What the graphs will take afterwards.
+    pub for_graphs: usize,
+}
+
+fn slot_bytes(config: &Config) -> usize {
+    config.layer_count(LayerKind::DeltaNet) * (config.delta.state_len() + history_len(&config.delta)) * size_of::<f32>()
+}
+
+fn page_bytes(config: &Config) -> usize {
+    config.kv_entries_per_token() * PAGE_TOKENS * size_of::<bf16>()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +39,34 @@ pub struct PoolSizes {
 }
 
 impl PoolSizes {
-    pub fn within(spare: usize, config: &Config, setup: &RankSetup) -> Result<Self> {
-        let slot_bytes = config.state_entries_per_slot() * size_of::<f32>();
-        let page_bytes = config.kv_entries_per_token() * PAGE_TOKENS * size_of::<bf16>();
+    pub fn new(free: FreeMemory, config: &Config, setup: &RankSetup) -> Result<Self> {
+        if setup.is_rebuild {
+            // Requests were accepted against the first pool. If another process has grown since,
+            // that promise comes before the fraction.
+            let pages = setup.kv_tokens.unwrap_or(0).div_ceil(PAGE_TOKENS);
+            let promised = Self { pages, slots: setup.max_batch }.bytes(config);
+            return Self::within(promised.max(free.allowed).min(free.all), config, setup);
+        }
+        let sizes = Self::within(free.allowed, config, setup)?;
+        let left = free.all - sizes.bytes(config);
+        if left < free.for_graphs {
+            let cause = format!(
+                "the pools would leave {} of GPU memory, and the graphs need {}",
+                gib(left),
+                gib(free.for_graphs)
+            );
+            return Err(BackendError::Failed(format!("{cause}; lower memory_fraction")));
+        }
+        Ok(sizes)
+    }
+
+    fn bytes(self, config: &Config) -> usize {
+        self.pages * page_bytes(config) + self.slots * slot_bytes(config)
+    }
+
+    fn within(spare: usize, config: &Config, setup: &RankSetup) -> Result<Self> {
+        let slot_bytes = slot_bytes(config);
+        let page_bytes = page_bytes(config);
         let take = |from: usize, bytes: usize, what: String, remedy: &str| {
             from.checked_sub(bytes).ok_or_else(|| {
                 let sizes = format!("{what} needs {} of GPU memory, and {} is left", gib(bytes), gib(from));
@@ -93,7 +131,7 @@ impl Pools {
         Ok(Self {
             kv: PerLayer::new(gpu, attention, sizes.pages * page)?,
             states: PerLayer::new(gpu, delta, sizes.slots * config.delta.state_len())?,
-            histories: PerLayer::new(gpu, delta, sizes.slots * config.delta.history_len())?,
+            histories: PerLayer::new(gpu, delta, sizes.slots * history_len(&config.delta))?,
         })
     }
 }

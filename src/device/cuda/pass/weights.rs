@@ -2,8 +2,8 @@
 
 use half::bf16;
 
-use super::kernels::stride;
-use crate::device::cuda::driver::{Buffer, Gpu, Result, gib};
+use super::shape::stride;
+use crate::device::cuda::driver::{Argument, Buffer, Gpu, Ptr, Result, gib};
 use crate::model::{Config, MatrixSource, Store};
 
 /// Entries that pass through the host at a time.
@@ -15,6 +15,24 @@ pub struct Matrix {
     pub bias: Option<Buffer<f32>>,
     pub rows: usize,
     pub stride: usize,
+}
+
+/// The layout is that of `Matrix` in `kernels/common.cuh`.
+#[repr(C)]
+pub struct MatrixArgument {
+    entries: Ptr<bf16>,
+    bias: Ptr<f32>,
+    rows: u32,
+    stride: u32,
+}
+
+impl Argument for MatrixArgument {}
+
+impl Matrix {
+    pub fn argument(&self) -> MatrixArgument {
+        let bias = self.bias.as_ref().map_or(Ptr::NULL, Buffer::ptr);
+        MatrixArgument { entries: self.entries.ptr(), bias, rows: self.rows as u32, stride: self.stride as u32 }
+    }
 }
 
 pub struct DeviceStore {

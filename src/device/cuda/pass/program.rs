@@ -1,0 +1,21 @@
+//! The source of a model's kernels. It depends on the sizes of the heads and on no other size.
+
+use super::attention;
+use super::delta;
+use super::sampling;
+use crate::backend::{PAGE_TOKENS, Sampling};
+use crate::device::cuda::driver::{Source, files};
+use crate::model::Config;
+
+pub fn model_source(config: &Config) -> Source {
+    let source = Source::new()
+        .with(&[], &format!("constexpr float EPS = {:e}f;\n", config.eps))
+        .with(&[("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)], files!("batch.cuh"))
+        .with(&[], files!("stream.cu", "linear.cu"))
+        .with(&attention::constants(config), files!("tile.cuh", "attention.cu"))
+        .with(&sampling::CONSTANTS, files!("select.cuh", "sampling.cu"));
+    match config.delta.value_heads {
+        0 => source,
+        _ => source.with(&delta::constants(&config.delta), files!("delta.cu")),
+    }
+}

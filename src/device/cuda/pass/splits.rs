@@ -1,0 +1,176 @@
+//! Sharing a step's attention among blocks, by the length of each row's context.
+
+use std::cmp::Reverse;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::backend::{PAGE_TOKENS, Row};
+use crate::model::AttentionShape;
+
+/// The queries that a block attends with at once: the rows of a tensor-core tile.
+pub const TILE: usize = 16;
+/// What the attention kernel's registers allow.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
+/// One for each of a block's warps.
+const MIN_PAGES: usize = 4;
+/// One block merges them all, so more would cost more than they save.
+const MAX_SPLITS: usize = 64;
+
+/// Query heads that attend together and so read a key once.
+pub fn head_tile(shape: &AttentionShape) -> usize {
+    let sharing = shape.query_heads / shape.kv_heads;
+    (1..=TILE).rfind(|&tile| sharing.is_multiple_of(tile)).unwrap_or(1)
+}
+
+/// The layout is that of `kernels/batch.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Split {
+    first_token: u32,
+    tokens: u32,
+    first_page: u32,
+    end_page: u32,
+    index: u32,
+    count: u32,
+    first_partial: u32,
+}
+
+/// Neighbouring tokens whose queries share a tile, and the pages of their context.
+struct Queries {
+    first_token: usize,
+    tokens: usize,
+    pages: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Splitter {
+    /// How many blocks each split takes, for all the heads.
+    pub head_groups: usize,
+    tokens_per_tile: usize,
+    /// How many splits fill the card.
+    filling: usize,
+}
+
+impl Splitter {
+    pub fn new(shape: &AttentionShape, multiprocessors: usize) -> Self {
+        let head_groups = shape.query_heads / head_tile(shape);
+        let filling = (BLOCKS_PER_MULTIPROCESSOR * multiprocessors).div_ceil(head_groups);
+        Self { head_groups, tokens_per_tile: TILE / head_tile(shape), filling }
+    }
+
+    /// The most splits in a step of `tokens`, whatever their contexts.
+    pub fn most_splits(&self, tokens: usize) -> usize {
+        (tokens + self.filling).min(tokens * MAX_SPLITS)
+    }
+
+    /// The most splits that leave a partial result.
+    pub fn most_partials(&self) -> usize {
+        2 * self.filling
+    }
+
+    /// Cuts each context that is longer than an even share of the step's work. The longest splits
+    /// come first, so that none of them starts when the card is running out of others.
+    pub fn plan(&self, rows: &[Row], splits: &mut Vec<Split>) {
+        let all_queries = || rows.iter().flat_map(|row| self.queries(row));
+        let total: usize = all_queries().map(|queries| queries.pages).sum();
+        let share = total.div_ceil(self.filling).max(MIN_PAGES);
+        let mut partials = 0;
+        splits.clear();
+        for Queries { first_token, tokens, pages } in all_queries() {
+            let count = pages.div_ceil(share).min(MAX_SPLITS);
+            splits.extend((0..count).map(|index| Split {
+                first_token: first_token as u32,
+                tokens: tokens as u32,
+                first_page: (pages * index / count) as u32,
+                end_page: (pages * (index + 1) / count) as u32,
+                index: index as u32,
+                count: count as u32,
+                first_partial: partials as u32,
+            }));
+            partials += if count > 1 { count } else { 0 };
+        }
+        splits.sort_unstable_by_key(|split| Reverse(split.end_page - split.first_page));
+    }
+
+    /// A tile stays within one page. A masked value is multiplied by 0, so a token that overflows
+    /// spoils the earlier ones of its tile, and those must not be in a page that others can share.
+    fn queries(&self, row: &Row) -> impl Iterator<Item = Queries> {
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let position = row.position + done;
+            let tokens = (row.tokens.len() - done).min(self.tokens_per_tile).min(PAGE_TOKENS - position % PAGE_TOKENS);
+            let queries = Queries { first_token: row.tokens.start + done, tokens, pages: position / PAGE_TOKENS + 1 };
+            done += tokens;
+            (tokens > 0).then_some(queries)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// For Qwen3.5-0.8B's heads on an H100.
+    const SPLITTER: Splitter = Splitter { head_groups: 2, tokens_per_tile: 4, filling: 132 };
+
+    fn plan(positions_and_lens: &[(usize, usize)]) -> (Vec<Row>, Vec<Split>) {
+        let mut rows: Vec<Row> = Vec::new();
+        for &(position, len) in positions_and_lens {
+            let start = rows.last().map_or(0, |row| row.tokens.end);
+            let tokens = start..start + len;
+            let saves = Vec::new();
+            rows.push(Row {
+                tokens,
+                position,
+                carried: None,
+                slot: 0,
+                resume_from: None,
+                saves,
+                sample: None,
+                pages: 0..0,
+            });
+        }
+        let mut splits = Vec::new();
+        SPLITTER.plan(&rows, &mut splits);
+        (rows, splits)
+    }
+
+    #[test]
+    fn one_long_context_in_a_large_batch_is_spread_and_the_short_ones_are_not() {
+        let (_, splits) = plan(&[vec![(500, 1); 127], vec![(100_000, 1)]].concat());
+        assert_eq!(splits.len(), 127 + MAX_SPLITS);
+        assert!(splits[..MAX_SPLITS].iter().all(|split| split.first_token == 127));
+        assert_eq!(splits[0].end_page - splits[0].first_page, 6251u32.div_ceil(64));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+
+        #[test]
+        fn splits_cover_every_context_once_and_fit_their_buffers(
+            rows in prop::collection::vec((prop_oneof![0..100usize, 0..20_000usize], prop_oneof![Just(1), 1..40usize]), 1..70),
+        ) {
+            let (rows, mut splits) = plan(&rows);
+            let positions: Vec<usize> = rows.iter().flat_map(|row| row.position..row.position + row.tokens.len()).collect();
+            prop_assert!(splits.len() <= SPLITTER.most_splits(positions.len()));
+
+            splits.sort_by_key(|split| (split.first_token, split.index));
+            let mut pages_seen = vec![0; positions.len()];
+            let mut partials = 0;
+            for split in splits {
+                prop_assert!(split.first_page < split.end_page);
+                for seen in &mut pages_seen[split.first_token as usize..][..split.tokens as usize] {
+                    prop_assert_eq!(std::mem::replace(seen, split.end_page), split.first_page);
+                }
+                if split.count > 1 {
+                    prop_assert_eq!(split.first_partial + split.index, partials);
+                    partials += 1;
+                }
+            }
+            prop_assert!(partials as usize <= SPLITTER.most_partials());
+            prop_assert!(positions.iter().zip(pages_seen).all(|(position, seen)| position / PAGE_TOKENS + 1 == seen as usize));
+        }
+    }
+}

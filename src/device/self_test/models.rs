@@ -1,0 +1,120 @@
+//! Tiny models, each of which adds one operation to those before it, so that a mismatch has a name.
+
+use std::fmt::Display;
+
+use crate::Model;
+use crate::model::{AttentionShape, Config, DeltaShape, LayerKind};
+
+/// Over a GPU's piece of the vocabulary, and over the rows that it multiplies in one round.
+const LARGE_VOCAB: usize = 4501;
+/// These two are a little over what a GPU's loop over a row takes in one round.
+const LARGE_HIDDEN: usize = 1040;
+const LARGE_INTERMEDIATE: usize = 2156;
+
+pub struct Stage {
+    pub operation: &'static str,
+    /// An operation not yet tried that also runs, with its result multiplied by zero.
+    silenced: Option<&'static str>,
+    pub model: Model,
+}
+
+impl Stage {
+    /// For a failure that a zero does not silence: a NaN, or an error of the device.
+    pub fn unsilenced(&self, cause: impl Display) -> String {
+        match self.silenced {
+            Some(other) => format!("{cause}; the cause may also be {other}, which runs before it"),
+            None => cause.to_string(),
+        }
+    }
+}
+
+/// Qwen3.5's head sizes, for a check without a model.
+pub fn default_shape() -> Config {
+    Config {
+        hidden: 64,
+        intermediate: 16,
+        vocab: 64,
+        max_context: 128,
+        layers: vec![LayerKind::DeltaNet, LayerKind::Attention],
+        attention: AttentionShape {
+            query_heads: 8,
+            kv_heads: 2,
+            head_dim: 256,
+            gated: true,
+            qk_norm: true,
+            qkv_bias: false,
+            out_bias: false,
+        },
+        delta: DeltaShape { key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128, taps: 4 },
+        rope_frequencies: (0..32).map(|pair| 1e7f32.powf(-pair as f32 / 32.0)).collect(),
+        eps: 1e-6,
+        norm_offset: 1.0,
+        tied: false,
+        mlp_bias: false,
+    }
+}
+
+/// Each rank's heads are as large as in `shard`, and as many of them share a key.
+fn tiny(shard: &Config, ranks: usize, layer: Option<LayerKind>) -> Config {
+    let Config { attention, delta, .. } = *shard;
+    let kv_heads = 2 * ranks;
+    let key_heads = delta.key_heads.min(2) * ranks;
+    let value_heads = key_heads * delta.value_heads.checked_div(delta.key_heads).unwrap_or(0);
+    Config {
+        hidden: 64,
+        intermediate: 8 * ranks,
+        vocab: 128 * ranks,
+        max_context: 128,
+        layers: layer.into_iter().collect(),
+        attention: AttentionShape {
+            query_heads: attention.query_heads / attention.kv_heads * kv_heads,
+            kv_heads,
+            ..attention
+        },
+        delta: DeltaShape { key_heads, value_heads, ..delta },
+        tied: false,
+        ..shard.clone()
+    }
+}
+
+/// For what needs a model and does not run it.
+pub fn smallest_model(ranks: usize) -> Model {
+    Model::synthetic(tiny(&default_shape(), ranks, None), spread)
+}
+
+/// The first stage has no layers, and a vocabulary large enough to try sampling on.
+pub fn stages(shard: &Config, ranks: usize) -> Vec<Stage> {
+    let mixers = [(LayerKind::Attention, "attention"), (LayerKind::DeltaNet, "DeltaNet")];
+    let mixers: Vec<_> = mixers.into_iter().filter(|(kind, _)| shard.layers.contains(kind)).collect();
+    let (first_mixer, its_name) = mixers[0];
+    let head = Config { hidden: LARGE_HIDDEN, vocab: LARGE_VOCAB, ..tiny(shard, ranks, None) };
+    let mlp = Config { intermediate: LARGE_INTERMEDIATE * ranks, ..tiny(shard, ranks, Some(first_mixer)) };
+    let without_mixer = |name: &str, shape: &[usize]| if is_mixer_output(name) { 0.0 } else { spread(name, shape) };
+
+    let mut stages = vec![
+        Stage { operation: "the embedding and the head", silenced: None, model: Model::synthetic(head, spread) },
+        Stage { operation: "the MLP", silenced: Some(its_name), model: Model::synthetic(mlp, without_mixer) },
+    ];
+    stages.extend(mixers.into_iter().map(|(kind, operation)| Stage {
+        operation,
+        silenced: None,
+        model: Model::synthetic(tiny(shard, ranks, Some(kind)), spread),
+    }));
+    stages
+}
+
+fn is_mixer_output(name: &str) -> bool {
+    name.contains(".o_proj.") || name.contains(".out_proj.")
+}
+
+/// A tensor's standard deviation. Activations stay near 1, where every part of an operation shows
+/// in its result, and a mixer outweighs the embedding.
+fn spread(name: &str, shape: &[usize]) -> f32 {
+    let inputs: usize = shape[1..].iter().product();
+    match shape {
+        [_] => 0.3,
+        _ if name.contains("embed_tokens") => 1.0,
+        _ if is_mixer_output(name) => 4.0 / (inputs as f32).sqrt(),
+        _ => 1.0 / (inputs as f32).sqrt(),
+    }
+}

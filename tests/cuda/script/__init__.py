@@ -1,0 +1,1 @@
+"""What `tests/cuda/on_gpu` runs."""
