@@ -57,7 +57,8 @@ pub mod monitor {
     pub use stepwatch_timing::{
         Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Load, Monitor, MonitorConfig, MonitorError, Outcome,
         Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh, RequestInfo,
-        RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord, StepRecorder, Timestamp, TraceContext, readable,
+        RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord, StepRecorder, Timestamp, TraceContext,
+        readable,
     };
 }
 

@@ -106,7 +106,9 @@ pub fn a_long_context_beside_short_ones_matches_the_cpu(target: Target) {
     };
     let expected =
         logits(Engine::start(Cpu::new(model.clone(), CpuOptions::default()).unwrap(), config.clone()).unwrap());
-    for (index, (expected, got)) in expected.iter().zip(logits(target.start(model, &[target.own_device()], config))).enumerate() {
+    for (index, (expected, got)) in
+        expected.iter().zip(logits(target.start(model, &[target.own_device()], config))).enumerate()
+    {
         let error: f32 = expected.iter().zip(got).map(|(expected, got)| (expected - got).powi(2)).sum();
         let distance = (error / expected.iter().map(|expected| expected.powi(2)).sum::<f32>()).sqrt();
         assert!(distance < 0.01, "output {index} is {distance} from the CPU's");
