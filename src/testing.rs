@@ -12,6 +12,7 @@ pub(crate) fn seeded(cases: u32) -> Config {
 /// The smallest setup of a rank that has no others.
 pub(crate) fn lone_rank() -> RankSetup {
     RankSetup {
+        is_rebuild: false,
         rank: 0,
         ranks: 1,
         max_batch: 1,
