@@ -173,6 +173,14 @@ spec:
           annotations:
             summary: '{{ $labels.instance }} does not answer scrapes'
             runbook_url: docs/runbook.md#stepwatchtargetdown
+        - alert: StepwatchEngineDown
+          expr: stepwatch_engine_up == 0
+          for: 2m
+          labels:
+            severity: page
+          annotations:
+            summary: 'the engine that {{ $labels.instance }} watches is hung, dead or not reporting'
+            runbook_url: docs/runbook.md#stepwatchenginedown
         # A job that has lost all its targets, or no job at all.
         - alert: StepwatchTargetAbsent
           expr: >

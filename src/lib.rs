@@ -8,7 +8,8 @@
 //! | time your own engine | [`Monitor`] and [`timing::Timeline`] |
 //! | read the timings | [`Snapshot`], [`DecodeStepTiming`] and [`Monitor::recent_steps`] |
 //!
-//! The features `server`, `text`, `hub` and `cuda` each add the module of that name. The crate
+//! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `server` adds
+//! `watch` too. The crate
 //! installs no logger and no signal handler.
 
 pub mod conformance;
@@ -28,6 +29,8 @@ pub mod server;
 mod testing;
 #[cfg(feature = "text")]
 pub mod text;
+#[cfg(feature = "server")]
+pub mod watch;
 
 pub mod backend {
     //! The seam between the engine and whatever runs the model.
@@ -47,16 +50,16 @@ pub mod backend {
 pub mod timing {
     pub(crate) use stepwatch_timing::nanos;
     pub use stepwatch_timing::{
-        Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, ThreadWatch,
-        Timeline, UnknownPhase, profiling_from_env,
+        Activity, DecodeStepTiming, Phase, RankRecorder, RemoteConfig, RemoteLoop, RemoteRank, Snapshot, Span,
+        StepKind, StepReport, StepShape, ThreadWatch, Timeline, UnknownPhase, profiling_from_env,
     };
 }
 
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
     pub use stepwatch_timing::{
-        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Load, Monitor, MonitorConfig, MonitorError, Outcome,
-        Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh, RequestInfo,
+        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Figure, Load, Monitor, MonitorConfig, MonitorError,
+        Outcome, Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh, RequestInfo,
         RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord, StepRecorder, Timestamp, TraceContext,
         readable,
     };

@@ -10,11 +10,12 @@ mod given_flags;
 mod listen;
 mod log_queue;
 mod logging;
+mod monitoring;
 mod options;
-mod recording;
 mod serve;
 mod signals;
 mod source;
+mod watch;
 mod why;
 
 use std::io;
@@ -37,6 +38,8 @@ struct Cli {
 enum Command {
     /// Serve the OpenAI API, Prometheus metrics and the live page
     Serve(Box<serve::Serve>),
+    /// Take another engine's reports, and serve its metrics, its live page and its record
+    Watch(watch::Watch),
     /// Answer one prompt, then show where the time went
     Generate(generate::Generate),
     /// Measure prefill and decode speed at some batch sizes
@@ -54,12 +57,13 @@ pub fn run() -> i32 {
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (name, matches) = matches.subcommand().expect("a command is required");
     let definition = definition.find_subcommand(name).expect("it was parsed");
-    if !matches!(cli.command, Command::Serve(_)) {
+    if !matches!(cli.command, Command::Serve(_) | Command::Watch(_)) {
         signals::exit_on_signals_as_pid_1();
     }
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
         Command::Serve(serve) => serve.run(&log, given_flags(definition, matches)),
+        Command::Watch(watch) => watch.run(&log, given_flags(definition, matches)),
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
         Command::Why(why) => why.run(matches),

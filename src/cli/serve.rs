@@ -1,14 +1,13 @@
 //! `stepwatch serve`: the process from its first answer to its exit code.
 
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
-use stepwatch::monitor::{Event, EventKind, Slo};
+use stepwatch::monitor::{Event, EventKind};
 use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
 use stepwatch::{Engine, EngineConfig, Health, parse_duration};
@@ -17,8 +16,8 @@ use tokio::time::{Instant, sleep};
 use super::device::Opened;
 use super::listen::{Listen, Listening};
 use super::logging::Log;
+use super::monitoring::Monitoring;
 use super::options::Options;
-use super::recording::Recording;
 use super::signals::Signals;
 
 /// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
@@ -40,20 +39,8 @@ pub struct Serve {
     #[arg(long, env = "STEPWATCH_MAX_QUEUE", value_name = "N", default_value_t = EngineConfig::default().max_queue)]
     max_queue: usize,
 
-    /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long, env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
-    slo: Vec<Slo>,
-
-    /// Write the latency histograms to this HdrHistogram interval log
-    #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]
-    hdr_log: Option<PathBuf>,
-
-    /// Append a JSON line for each request to this file, or with - to standard output
-    #[arg(long, env = "STEPWATCH_ACCESS_LOG", value_name = "FILE")]
-    access_log: Option<PathBuf>,
-
     #[command(flatten)]
-    recording: Recording,
+    monitoring: Monitoring,
 
     /// Also export metrics under vLLM's names, for its dashboards and routers
     #[arg(long, env = "STEPWATCH_VLLM_METRICS", value_parser = BoolishValueParser::new())]
@@ -180,13 +167,8 @@ impl Serve {
         config.max_queue = self.max_queue;
         config.step_timeout = self.step_timeout;
         config.max_restarts = self.max_restarts;
-        config.monitor.process_start = Some(SystemTime::now());
+        config.monitor = self.monitoring.config();
         config.monitor.model = self.model_name();
-        config.monitor.slos.clone_from(&self.slo);
-        config.monitor.hdr_log.clone_from(&self.hdr_log);
-        config.monitor.access_log.clone_from(&self.access_log);
-        config.monitor.traces = true;
-        self.recording.apply(&mut config.monitor);
         config.monitor.vllm_metrics = self.vllm_metrics;
         config
     }

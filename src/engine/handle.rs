@@ -169,7 +169,7 @@ impl Engine {
         let mut generations = Vec::new();
         for (sequence, (info, arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let parts = PartTracker::new(shared.monitor.request_with(info, arrived), arrived);
+            let parts = PartTracker::new(shared.monitor.request_with(info, arrived), arrived, Instant::now());
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
             let stream = Stream { sender, parts, stop_when, counted_prompt, cached_tokens: 0, step_loop };

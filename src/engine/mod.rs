@@ -27,6 +27,8 @@ pub use config::{EngineConfig, EngineInfo};
 pub use error::{EngineError, SubmitError};
 pub use generation::Generation;
 pub use handle::Engine;
+#[cfg(feature = "server")]
+pub(crate) use parts::PartTracker;
 pub use request::{Request, StopWhen};
 pub use status::Health;
 pub use token::Token;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::monitor::{Part, RequestLog};
 
 /// A request's log, and what decides its part besides the steps' rosters.
-pub(super) struct PartTracker {
+pub(crate) struct PartTracker {
     pub log: RequestLog,
     submitted: Instant,
     current: Part,
@@ -16,10 +16,10 @@ pub(super) struct PartTracker {
 }
 
 impl PartTracker {
-    /// For a request that has been taken in since `arrived`, and is submitted now.
-    pub fn new(mut log: RequestLog, arrived: Instant) -> Self {
+    /// For a request that was being taken in from `arrived` until `submitted`.
+    pub fn new(mut log: RequestLog, arrived: Instant, submitted: Instant) -> Self {
         log.enter(Part::Intake, arrived);
-        Self { log, submitted: Instant::now(), current: Part::Intake, interruption: None, placed_in: None }
+        Self { log, submitted, current: Part::Intake, interruption: None, placed_in: None }
     }
 
     pub fn start_waiting(&mut self, part: Part) {

@@ -8,9 +8,22 @@ use axum::http::StatusCode;
 use axum::routing::get;
 
 use super::state::AppState;
+use crate::watch::{EngineState, Watcher};
 
 pub(super) fn routes(state: Arc<AppState>) -> Router {
     Router::new().route("/health", get(ready)).route("/live", get(live)).with_state(state)
+}
+
+/// `/health` is the engine's. `/live` is the watcher's own, since restarting it would cure no engine.
+pub(super) fn watch_routes(watcher: Watcher) -> Router {
+    let ready = async |State(watcher): State<Watcher>| {
+        let state = watcher.engine_state();
+        answer(state == EngineState::Ready, state)
+    };
+    Router::new()
+        .route("/health", get(ready))
+        .route("/live", get(async || answer(true, "watching")))
+        .with_state(watcher)
 }
 
 async fn ready(State(state): State<Arc<AppState>>) -> (StatusCode, String) {

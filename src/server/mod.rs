@@ -35,6 +35,7 @@ use state::AppState;
 
 use crate::Engine;
 use crate::text::Tokenizer;
+use crate::watch::Watcher;
 
 /// `/v1`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
 /// outside `/v1`, so it can be merged or nested. The engine may still be loading.
@@ -53,5 +54,17 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
         .merge(observe::metrics_routes(monitor))
         .merge(health::routes(state))
+        .layer(axum::middleware::from_fn(arrival::identify))
+}
+
+/// `/health`, `/live`, `/metrics`, `/debug` and the live page, for an engine in other processes.
+/// With an `api_key`, `/debug` needs it.
+pub fn watch_routes(watcher: Watcher, api_key: Option<String>) -> Router {
+    let monitor = watcher.monitor().clone();
+    let guard = axum::middleware::from_fn_with_state(api_key.map(Arc::from), access::require_key);
+    Router::new()
+        .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
+        .merge(observe::metrics_routes(monitor))
+        .merge(health::watch_routes(watcher))
         .layer(axum::middleware::from_fn(arrival::identify))
 }

@@ -345,3 +345,18 @@ tests:
               runbook_url: docs/runbook.md#stepwatchcrashloop
       - { eval_time: 40m, alertname: StepwatchCrashLoop, exp_alerts: [] }
       - { eval_time: 40m, alertname: StepwatchProcessRestarted, exp_alerts: [] }
+
+  - name: a watched engine that stays down pages, and one that restarts in time does not
+    interval: 1m
+    input_series:
+      - series: stepwatch_engine_up{job="llm", instance="a"}
+        values: 1 0 1 1 0 0 0 0
+    alert_rule_test:
+      - { eval_time: 3m, alertname: StepwatchEngineDown, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: StepwatchEngineDown
+        exp_alerts:
+          - exp_labels: { job: llm, instance: a, severity: page }
+            exp_annotations:
+              summary: the engine that a watches is hung, dead or not reporting
+              runbook_url: docs/runbook.md#stepwatchenginedown

@@ -20,3 +20,4 @@ mod refusals;
 mod request_ids;
 mod scripted;
 mod shutdown;
+mod watch;

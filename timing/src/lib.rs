@@ -3,6 +3,7 @@
 //!
 //! Each rank writes a [`Timeline`], the step loop a [`StepReport`] and each request a [`RequestLog`].
 //! A [`Monitor`] joins them into [`StepRecord`]s, [`RequestRecord`]s and Prometheus metrics.
+//! An engine in several processes reports to `stepwatch watch` with [`RemoteRank`] and [`RemoteLoop`].
 
 mod config;
 mod event;
@@ -11,6 +12,7 @@ mod export;
 mod measure;
 mod metrics;
 mod monitor;
+mod remote;
 mod requests;
 mod steps;
 mod sync;
@@ -30,9 +32,15 @@ pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, Timeline,
     UnknownPhase, profiling_from_env,
 };
+pub use metrics::figure::Figure;
 pub use monitor::aggregator::{Aggregator, Refresh};
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
+pub use remote::link::RemoteConfig;
+#[doc(hidden)]
+pub use remote::protocol;
+pub use remote::rank::RemoteRank;
+pub use remote::step_loop::RemoteLoop;
 pub use requests::cause::Cause;
 pub use requests::info::RequestInfo;
 pub use requests::life::Outcome;

@@ -85,7 +85,21 @@ struct LastQuery {
 }
 
 async fn steps(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {
-    json(move || serde_json::to_string(&monitor.recent_steps(query.last.unwrap_or(usize::MAX)))).await
+    json(move || steps_json(&monitor, query.last.unwrap_or(usize::MAX))).await
+}
+
+fn steps_json(monitor: &Monitor, last: usize) -> serde_json::Result<String> {
+    let steps = monitor.recent_steps(last);
+    let absent = monitor.absent();
+    if absent.is_empty() {
+        return serde_json::to_string(&steps);
+    }
+    let measured = steps.iter().map(|step| {
+        let mut step = serde_json::to_value(step)?;
+        absent.iter().for_each(|figure| figure.remove_from_step(&mut step));
+        Ok(step.to_string())
+    });
+    Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
 }
 
 async fn requests(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {

@@ -123,7 +123,7 @@ impl Evidence<'_> {
 
     fn compares_ranks(&self) -> bool {
         let is_enough = self.present.len() >= ENOUGH_STEPS || self.present_totals.wall_ns >= nanos(LONG_STEPS) as f64;
-        is_enough && self.present.last().is_some_and(|step| step.ranks.len() > 1 && step.timing.profile.is_some())
+        is_enough && self.present.last().is_some_and(|step| step.ranks.len() > 1 && step.ranks[0].compute_ns > 0)
     }
 
     /// The costliest of the `wanted` culprits and how many times slower steps are, if they matter together.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use crate::explain::core_waits::{CoreWaits, Owner};
 use crate::explain::cost_model::CostModel;
 use crate::explain::stragglers::lags;
-use crate::measure::{Phase, StepKind, StepShape};
+use crate::measure::{Activity, Phase, StepKind, StepShape};
 use crate::steps::critical_path::PathPart;
 use crate::steps::record::StepRecord;
 use crate::units::nanos;
@@ -24,7 +24,7 @@ pub(crate) enum Culprit {
     /// Threads had no core: those of this rank, if they were mostly one rank's.
     Starved(Option<usize>),
     /// This rank lagged, in this phase.
-    Rank(usize, Phase),
+    Rank(usize, Activity),
     /// This part grew on all ranks.
     Part(PathPart),
     /// The forward pass grew outside any phase: it was not profiled, or ranks left collectives late.
@@ -283,13 +283,16 @@ mod tests {
         assert_eq!(losses(&mut settled([0; 3]), &step([10, 40], 0), [1, 28, 0]), starved(Some(1)));
         assert_eq!(losses(&mut settled([0; 3]), &step([10, 10], 30), [0, 28, 9]), starved(Some(1)));
         assert_eq!(losses(&mut settled([0; 3]), &step([40, 40], 0), [25, 30, 0]), starved(None));
-        assert_eq!(losses(&mut settled([0; 3]), &step([10, 40], 0), [1, 9, 0]), [(Culprit::Rank(1, Phase::Mlp), 30)]);
+        assert_eq!(
+            losses(&mut settled([0; 3]), &step([10, 40], 0), [1, 9, 0]),
+            [(Culprit::Rank(1, Phase::Mlp.into()), 30)]
+        );
     }
 
     #[test]
     fn waits_that_calm_steps_have_too_explain_nothing() {
         let mut judge = settled([3, 3, 9]);
-        assert_eq!(losses(&mut judge, &step([10, 20], 0), [6, 6, 19]), [(Culprit::Rank(1, Phase::Mlp), 10)]);
+        assert_eq!(losses(&mut judge, &step([10, 20], 0), [6, 6, 19]), [(Culprit::Rank(1, Phase::Mlp.into()), 10)]);
         assert_eq!(losses(&mut judge, &step([20, 20], 0), [6, 6, 19]), [(Culprit::Part(Phase::Mlp.into()), 10)]);
     }
 
@@ -298,7 +301,7 @@ mod tests {
         let mut judge = settled([0; 3]);
         assert_eq!(losses(&mut judge, &step([10, 10], 0), [0, 30, 0]), []);
         assert_eq!(losses(&mut judge, &step([10, 40], 0), [0; 3]), [(Culprit::Starved(Some(1)), 30)]);
-        assert_eq!(losses(&mut judge, &step([10, 40], 0), [0; 3]), [(Culprit::Rank(1, Phase::Mlp), 30)]);
+        assert_eq!(losses(&mut judge, &step([10, 40], 0), [0; 3]), [(Culprit::Rank(1, Phase::Mlp.into()), 30)]);
     }
 
     #[test]

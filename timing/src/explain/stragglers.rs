@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::measure::Phase;
+use crate::measure::{Activity, Phase};
 use crate::steps::growth::{excess, narrow};
 use crate::steps::record::{RankRecord, StepRecord};
 
@@ -22,21 +22,21 @@ pub(crate) struct Lag<'a> {
 
 impl Lag<'_> {
     pub fn ns(&self) -> u64 {
-        compute_ns(self.slow) - compute_ns(self.fastest)
+        self.slow.compute_ns - self.fastest.compute_ns
     }
 
-    pub fn phase(&self) -> Phase {
-        phase_with_most(|phase| excess(self.slow, self.fastest, phase))
+    pub fn phase(&self) -> Activity {
+        phase_with_most(self.ns(), |phase| excess(self.slow, self.fastest, phase))
     }
 
     fn times_slower(&self) -> f64 {
-        compute_ns(self.slow) as f64 / compute_ns(self.fastest).max(1) as f64
+        self.slow.compute_ns as f64 / self.fastest.compute_ns.max(1) as f64
     }
 }
 
 /// The ranks that lag in `step`. Without profiling none can be told.
 pub(crate) fn lags(step: &StepRecord) -> impl Iterator<Item = Lag<'_>> {
-    let fastest = step.ranks.iter().min_by_key(|rank| compute_ns(rank)).filter(|rank| compute_ns(rank) > 0);
+    let fastest = step.ranks.iter().min_by_key(|rank| rank.compute_ns).filter(|rank| rank.compute_ns > 0);
     let lags = step.ranks.iter().filter_map(move |slow| Some(Lag { slow, fastest: fastest? }));
     lags.filter(|lag| lag.times_slower() * STRAGGLER > 1.0)
 }
@@ -46,7 +46,7 @@ pub(crate) fn lags(step: &StepRecord) -> impl Iterator<Item = Lag<'_>> {
 pub(crate) struct Straggler {
     pub rank: usize,
     pub times_slower: f64,
-    pub phase: Phase,
+    pub phase: Activity,
 }
 
 /// The stragglers of `steps`, the slowest first.
@@ -72,19 +72,18 @@ pub(crate) fn stragglers(steps: &[Arc<StepRecord>]) -> Vec<Straggler> {
 fn usual_lag(mut lags: Vec<Lag>) -> Straggler {
     let middle = lags.len() / 2;
     let median = *lags.select_nth_unstable_by(middle, |a, b| a.times_slower().total_cmp(&b.times_slower())).1;
-    let phase = phase_with_most(|phase| {
+    let phase = phase_with_most(median.ns(), |phase| {
         let mut each: Vec<u64> = lags.iter().map(|lag| excess(lag.slow, lag.fastest, phase)).collect();
         *each.select_nth_unstable(middle).1
     });
     Straggler { rank: median.slow.rank, times_slower: median.times_slower(), phase }
 }
 
-fn phase_with_most(excess: impl Fn(Phase) -> u64) -> Phase {
-    let computing = Phase::TOP_LEVEL.into_iter().filter(|&phase| phase != Phase::Nccl);
-    narrow(computing.max_by_key(|&phase| excess(phase)).expect("some phases compute"), excess)
-}
-
-/// The forward pass without its collectives, or zero without profiling.
-pub(crate) fn compute_ns(rank: &RankRecord) -> u64 {
-    rank.profile.map_or(0, |profile| rank.forward_ns.saturating_sub(profile.nccl_ns))
+/// The phase with the most `excess`, or the forward pass as a whole if phases cannot account for `lag_ns`.
+fn phase_with_most(lag_ns: u64, excess: impl Fn(Phase) -> u64) -> Activity {
+    let computing = || Phase::TOP_LEVEL.into_iter().filter(|&phase| phase != Phase::Nccl);
+    if computing().map(&excess).sum::<u64>() < lag_ns / 2 {
+        return Activity::Forward;
+    }
+    narrow(computing().max_by_key(|&phase| excess(phase)).expect("some phases compute"), excess).into()
 }

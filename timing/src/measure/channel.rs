@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::timeline::SPAN_CAPACITY;
-use super::{Snapshot, Span, Timeline};
+use super::timeline::{SPAN_CAPACITY, sum_phases};
+use super::{Activity, Phase, Snapshot, Span, Timeline};
 
 /// One rank's half of a step.
 #[derive(Clone, Debug)]
@@ -33,15 +33,29 @@ impl RankRecorder {
     /// Never waits: when the channel is full, the report is dropped and counted.
     pub fn record(&self, step: u64, timeline: &mut Timeline) {
         timeline.close();
-        let sent = self.spare.try_recv().is_ok_and(|empty| {
+        self.send(|empty| {
             let snapshot = timeline.snapshot();
-            let spans = std::mem::replace(&mut timeline.spans, empty);
-            self.reports.try_send(RankReport { step, snapshot, spans }).is_ok()
+            RankReport { step, snapshot, spans: std::mem::replace(&mut timeline.spans, empty) }
         });
+        timeline.clear();
+    }
+
+    /// Reports spans that were measured elsewhere. They have a profile if any is of a phase that computes.
+    pub fn record_spans(&self, step: u64, measured: impl IntoIterator<Item = Span>) {
+        self.send(|mut spans| {
+            spans.clear();
+            spans.extend(measured);
+            let computes = |span: &Span| matches!(span.activity, Activity::Phase(phase) if phase != Phase::Nccl);
+            let snapshot = spans.iter().any(computes).then(|| sum_phases(&spans));
+            RankReport { step, snapshot, spans }
+        });
+    }
+
+    fn send(&self, report: impl FnOnce(Vec<Span>) -> RankReport) {
+        let sent = self.spare.try_recv().is_ok_and(|buffer| self.reports.try_send(report(buffer)).is_ok());
         if !sent {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }
-        timeline.clear();
     }
 }
 
@@ -77,7 +91,6 @@ pub(crate) fn rank_channel(capacity: usize, dropped: Arc<AtomicU64>) -> (RankRec
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::measure::Phase;
 
     #[test]
     fn a_full_channel_drops_and_counts_until_it_is_read() {

@@ -1,5 +1,8 @@
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A part of the forward pass. A mixer or MLP includes its input norm and excludes the all-reduce
 /// after it.
@@ -135,5 +138,23 @@ impl From<Phase> for Activity {
 impl fmt::Display for Activity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+impl Serialize for Activity {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Activity {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let Name(name) = Name::deserialize(deserializer)?;
+        let mut all = Phase::all().map(Self::Phase).chain([Self::Forward, Self::Gather, Self::Logits, Self::Sample]);
+        let unknown = || format!("{}, or forward, gather, logits or sample", UnknownPhase(name.to_string()));
+        all.find(|activity| activity.name() == name).ok_or_else(|| de::Error::custom(unknown()))
     }
 }

@@ -15,6 +15,16 @@ pub struct Span {
     pub ns: u64,
 }
 
+pub(super) fn sum_phases(spans: &[Span]) -> Snapshot {
+    let mut snapshot = Snapshot::new();
+    for span in spans {
+        if let Activity::Phase(phase) = span.activity {
+            snapshot.add(phase, span.ns);
+        }
+    }
+    snapshot
+}
+
 /// What one rank did during one step, in order.
 ///
 /// Neighbouring spans share one clock reading, so they add up to the whole. With profiling off,
@@ -76,15 +86,7 @@ impl Timeline {
 
     /// The time in each phase, when profiling.
     pub fn snapshot(&self) -> Option<Snapshot> {
-        self.profiling.then(|| {
-            let mut snapshot = Snapshot::new();
-            for span in &self.spans {
-                if let Activity::Phase(phase) = span.activity {
-                    snapshot.add(phase, span.ns);
-                }
-            }
-            snapshot
-        })
+        self.profiling.then(|| sum_phases(&self.spans))
     }
 
     /// Forgets everything, for the next step.

@@ -21,7 +21,7 @@ pub(crate) const REQUEST_BOUNDS: &[f64] = &[
     100.0, 250.0, 500.0, 1e3, 2.5e3, 1e4, 86_400.0,
 ];
 
-const NO_LABELS: &[&str] = &[];
+pub(crate) const NO_LABELS: &[&str] = &[];
 
 /// A `count` is a counter of events and a `total` one of seconds. Plurals have labels.
 ///

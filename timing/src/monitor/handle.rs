@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 use std::{fmt, io, thread};
 
-use prometheus::IntCounter;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
@@ -22,13 +21,16 @@ use crate::export::sink::{Sink, Sinks};
 use crate::export::telemetry::Telemetry;
 use crate::export::trace::chrome_trace;
 use crate::export::writer::Writer;
-use crate::measure::{RankRecorder, rank_channel};
+use crate::measure::RankRecorder;
 use crate::metrics::catalog::Catalog;
+use crate::metrics::figure::Figure;
 use crate::metrics::series::Reading;
 use crate::monitor::aggregator::{Aggregator, PipelineSlot, Refresh};
+use crate::monitor::counters::Counters;
 use crate::monitor::overview::{Gauges, Overview, Restarts};
 use crate::monitor::pipeline::{Depth, Pipeline, Stages};
 use crate::monitor::published::Published;
+use crate::monitor::rank_channels::RankChannels;
 use crate::requests::budget::Budgets;
 use crate::requests::info::RequestInfo;
 use crate::requests::life::{Life, Outcome};
@@ -73,7 +75,7 @@ use crate::units::nanos;
 pub struct Monitor(Arc<Shared>);
 
 struct Shared {
-    ranks: Vec<RankRecorder>,
+    ranks: RankChannels,
     steps: StepRecorder,
     books: Arc<Books>,
     thread_watch: ThreadWatch,
@@ -87,38 +89,9 @@ struct Shared {
     recorder: Option<Arc<Recorder>>,
     sinks: Sinks,
     events: Mutex<RecentEvents>,
-    model: String,
     origin: Instant,
     started: Timestamp,
     latest_restart: Mutex<Option<Instant>>,
-}
-
-struct Counters {
-    preemptions: IntCounter,
-    rank_restarts: IntCounter,
-    aggregator_restarts: IntCounter,
-    lost_reports: IntCounter,
-    lost_log_lines: IntCounter,
-    lost_intervals: IntCounter,
-    lost_record_lines: IntCounter,
-}
-
-impl Counters {
-    fn new(catalog: &mut Catalog) -> Self {
-        let mut count = |name, help| catalog.count(name, help);
-        Self {
-            preemptions: count("preemptions_total", "Requests put back in the queue to free memory."),
-            rank_restarts: count("rank_restarts_total", "Times that the ranks were rebuilt after a failure."),
-            aggregator_restarts: count("aggregator_restarts_total", "Times that the aggregator was restarted."),
-            lost_reports: count("timing_dropped_total", "Timing reports lost to a full channel or a partial step."),
-            lost_log_lines: count("log_lines_dropped_total", "Log lines dropped because nothing was reading them."),
-            lost_intervals: count("hdr_intervals_dropped_total", "HDR log intervals dropped behind a slow disk."),
-            lost_record_lines: count(
-                "record_lines_dropped_total",
-                "Lines of the record dropped by a full or slow disk.",
-            ),
-        }
-    }
 }
 
 impl Monitor {
@@ -136,7 +109,7 @@ impl Monitor {
 
         let overflowed = Arc::new(AtomicU64::new(0));
         let (steps, host) = StepRecorder::new(capacity, Arc::clone(&overflowed), Arc::clone(&budgets));
-        let (recorders, inboxes) = (0..ranks).map(|_| rank_channel(capacity, Arc::clone(&overflowed))).unzip();
+        let (rank_channels, new_ranks) = RankChannels::new(capacity, Arc::clone(&overflowed));
         let metrics = StepMetrics::new(&mut catalog, ranks, hdr_log.is_some());
         let (books, notices) = Books::new(RequestMetrics::new(&mut catalog, hdr_log.is_some()), budgets);
         let books = Arc::new(books);
@@ -149,7 +122,8 @@ impl Monitor {
             recorder.clone().map(|recorder| recorder as Arc<dyn Sink>).into_iter().chain(telemetry).collect();
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
-            inbox: StepInbox::new(host, inboxes, overflowed, capacity),
+            inbox: StepInbox::new(host, rank_channels.open(ranks), overflowed, capacity),
+            new_ranks,
             metrics,
             books: Arc::clone(&books),
             notices,
@@ -164,7 +138,7 @@ impl Monitor {
         let exporter = Exporter::new(catalog, ranks, &config);
 
         Ok(Self(Arc::new(Shared {
-            ranks: recorders,
+            ranks: rank_channels,
             steps,
             books,
             thread_watch,
@@ -178,7 +152,6 @@ impl Monitor {
             recorder,
             sinks,
             events: Mutex::default(),
-            model: config.model,
             origin: Instant::now(),
             started: Timestamp::now(),
             latest_restart: Mutex::default(),
@@ -190,7 +163,7 @@ impl Monitor {
     /// # Panics
     /// If the monitor has no such rank.
     pub fn rank(&self, rank: usize) -> RankRecorder {
-        self.0.ranks[rank].clone()
+        self.0.ranks.recorder(rank)
     }
 
     /// The recorder for the step loop.
@@ -205,6 +178,35 @@ impl Monitor {
     pub fn describe_rank(&self, rank: usize, device: &str, gpu_uuid: Option<&str>) {
         let device = Device { device: device.into(), gpu_uuid: gpu_uuid.unwrap_or_default().into() };
         lock(&self.0.exporter).describe_rank(rank, device);
+    }
+
+    /// Names the model, where that was not known at the start.
+    pub fn describe_model(&self, model: &str) {
+        lock(&self.0.exporter).describe_model(model);
+    }
+
+    /// Makes ready for another engine, with `ranks` ranks. Their recorders must be asked for afresh.
+    pub fn replace_ranks(&self, ranks: usize) {
+        // Held throughout, so that no scrape lays out series that are about to go.
+        let mut exporter = lock(&self.0.exporter);
+        self.0.ranks.replace(ranks);
+        self.collect_reports();
+        exporter.replace_ranks(ranks);
+    }
+
+    /// Says which figures the engine does not give. The metrics and the page then leave them out.
+    pub fn set_absent(&self, absent: &[Figure]) {
+        lock(&self.0.exporter).set_absent(absent);
+    }
+
+    /// What [`set_absent`](Self::set_absent) was last given.
+    pub fn absent(&self) -> Vec<Figure> {
+        lock(&self.0.exporter).absent().into()
+    }
+
+    /// Exports whether an engine in other processes is whole and makes progress.
+    pub fn set_engine_up(&self, is_up: bool) {
+        lock(&self.0.exporter).set_engine_up(is_up);
     }
 
     /// For the threads that do `rank`'s work, or with `None` for the step loop's.
@@ -265,6 +267,11 @@ impl Monitor {
     /// Counts lines that the program's log had to drop. It takes no lock.
     pub fn count_dropped_log_lines(&self, n: u64) {
         self.0.counters.lost_log_lines.inc_by(n);
+    }
+
+    /// Counts reports that were lost before they came here. It takes no lock.
+    pub fn count_dropped_reports(&self, n: u64) {
+        self.0.ranks.count_dropped(n);
     }
 
     /// Takes in the waiting reports, and ends the HDR log's interval when it is due.
@@ -334,26 +341,29 @@ impl Monitor {
     /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
     pub fn chrome_trace(&self) -> String {
         let steps = self.current().traced();
-        chrome_trace(&steps, self.0.ranks.len(), self.0.origin)
+        chrome_trace(&steps, self.0.ranks.count(), self.0.origin)
     }
 
     /// What the live page shows.
     pub fn overview(&self) -> Overview {
         self.collect_reports();
         let now = Instant::now();
+        let exporter = lock(&self.0.exporter);
         let gauges = Gauges {
-            model: self.0.model.clone(),
+            model: exporter.model().into(),
             started: self.0.started,
             uptime: now - self.0.origin,
             restarts: lock(&self.0.latest_restart)
                 .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
-            devices: lock(&self.0.exporter).devices().to_vec(),
+            devices: exporter.devices().into(),
+            absent: exporter.absent().into(),
             load: self.0.load.get(),
             dropped: self.0.counters.lost_reports.get(),
             slos: self.0.books.budgets.standings(now),
             goodput: self.0.books.budgets.goodput.read(),
             current_step_age: self.0.steps.current_step_age(now),
         };
+        drop(exporter);
         Overview::new(&self.0.published, gauges, now)
     }
 
@@ -392,7 +402,10 @@ impl Collector for Monitor {
 
 impl fmt::Debug for Monitor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks = self.0.ranks.len();
-        f.debug_struct("Monitor").field("model", &self.0.model).field("ranks", &ranks).finish_non_exhaustive()
+        let ranks = self.0.ranks.count();
+        f.debug_struct("Monitor")
+            .field("model", &lock(&self.0.exporter).model())
+            .field("ranks", &ranks)
+            .finish_non_exhaustive()
     }
 }

@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use crate::explain::finding::{Evidence, Finding, Misses, PRESENT};
 use crate::explain::slow_steps::SlowStep;
-use crate::explain::stragglers::{FEWEST_STEPS, compute_ns};
+use crate::explain::stragglers::FEWEST_STEPS;
 use crate::export::prometheus::Device;
 use crate::measure::{Phase, Snapshot, StepKind};
+use crate::metrics::figure::Figure;
 use crate::metrics::series::Reading;
 use crate::metrics::window::WINDOW;
 use crate::monitor::published::Published;
@@ -46,6 +47,8 @@ pub struct Overview {
     load: Load,
     current_step_ns: u64,
     dropped: u64,
+    /// What the engine does not give. Those figures read zero here, and the page leaves them out.
+    absent: Vec<Figure>,
     history: Vec<Second>,
     ranks: Vec<RankView>,
     latencies: Vec<Reading>,
@@ -88,8 +91,19 @@ impl Overview {
         let ended: Vec<Arc<RequestRecord>> = ended.into_iter().map(|(_, record)| record).collect();
         let misses = misses(&ended);
 
-        let Gauges { model, started, uptime, restarts, devices, load, dropped, slos, goodput, current_step_age } =
-            gauges;
+        let Gauges {
+            model,
+            started,
+            uptime,
+            restarts,
+            devices,
+            load,
+            dropped,
+            absent,
+            slos,
+            goodput,
+            current_step_age,
+        } = gauges;
         let steps = sample(latest, now);
         let evidence = Evidence {
             steps: &steps,
@@ -112,6 +126,7 @@ impl Overview {
             load,
             current_step_ns: nanos(current_step_age),
             dropped,
+            absent,
             history,
             ranks: ranks.map(|(rank, device)| RankView::new(rank, device, &present, fastest_ns)).collect(),
             latencies,
@@ -133,6 +148,7 @@ pub(crate) struct Gauges {
     pub devices: Vec<Device>,
     pub load: Load,
     pub dropped: u64,
+    pub absent: Vec<Figure>,
     pub slos: Vec<Standing>,
     pub goodput: Counts,
     pub current_step_age: Duration,
@@ -181,7 +197,7 @@ fn sample(mut latest: Vec<Arc<StepRecord>>, now: Instant) -> Vec<Arc<StepRecord>
 /// `None` without steps or without profiling.
 fn median_compute_ns(rank: usize, steps: &[Arc<StepRecord>]) -> Option<u64> {
     let own = steps.iter().filter_map(|step| step.ranks.get(rank));
-    let mut times: Vec<u64> = own.map(compute_ns).filter(|&ns| ns > 0).collect();
+    let mut times: Vec<u64> = own.map(|own| own.compute_ns).filter(|&ns| ns > 0).collect();
     times.sort_unstable();
     times.get(times.len() / 2).copied()
 }

@@ -14,6 +14,7 @@ use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::chronicle::Chronicle;
 use crate::export::sink::Sinks;
+use crate::measure::RankInbox;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
 use crate::requests::life::Life;
@@ -26,6 +27,8 @@ use crate::sync::lock;
 /// What a pipeline is made of.
 pub(crate) struct Stages {
     pub inbox: StepInbox,
+    /// The channels of ranks that take the place of the inbox's.
+    pub new_ranks: Receiver<Vec<RankInbox>>,
     pub metrics: StepMetrics,
     pub books: Arc<Books>,
     pub notices: Receiver<Notice>,
@@ -80,6 +83,7 @@ impl Pipeline {
         let notices: Vec<Notice> = self.stages.notices.try_iter().take(NOTICES).collect();
         self.add_steps(now);
         self.add_requests(now, notices);
+        self.take_new_ranks();
         self.stages.books.budgets.sample(now);
         self.publish(now);
         self.end_hdr_interval(depth);
@@ -157,6 +161,15 @@ impl Pipeline {
         let record = Arc::new(explained.record);
         sinks.request_ended(&record, &life.info);
         lock(published).requests.add_ended(now, life.arrived, record);
+    }
+
+    /// Another engine's steps say nothing of what is usual for this one.
+    fn take_new_ranks(&mut self) {
+        let Some(ranks) = self.stages.new_ranks.try_iter().last() else { return };
+        self.stages.metrics.replace_ranks(ranks.len());
+        self.stages.inbox.replace_ranks(ranks);
+        self.judge = Judge::default();
+        self.peers = Peers::default();
     }
 
     fn publish(&mut self, now: Instant) {

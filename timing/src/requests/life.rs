@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use crate::requests::info::RequestInfo;
 use crate::requests::part::{Part, Parts};
 use crate::requests::slo::Indicator;
@@ -10,7 +12,8 @@ use crate::timestamp::Timestamp;
 use crate::units::nanos;
 
 /// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
     /// At a stop token or string.

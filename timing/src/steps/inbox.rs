@@ -51,6 +51,12 @@ impl StepInbox {
         whole
     }
 
+    /// Gives up on the ranks that it had, and on their steps.
+    pub fn replace_ranks(&mut self, ranks: Vec<RankInbox>) {
+        self.join.replace_ranks(ranks.len());
+        self.ranks = ranks;
+    }
+
     /// Gives up on the steps that are half joined.
     pub fn reset(&mut self) {
         self.join.clear();

@@ -75,6 +75,12 @@ impl Join {
         self.lost += std::mem::take(&mut self.pending).values().map(Partial::reports).sum::<u64>();
     }
 
+    pub fn replace_ranks(&mut self, ranks: usize) {
+        self.clear();
+        self.ranks = ranks;
+        self.newest_whole = 0;
+    }
+
     /// How many reports were given up on, or replaced by a duplicate.
     pub fn lost(&self) -> u64 {
         self.lost

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use prometheus::{Counter, Gauge, Histogram};
+use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram};
 
 use crate::measure::{Phase, StepKind};
 use crate::metrics::catalog::{Catalog, PHASE_BOUNDS, STEP_BOUNDS};
@@ -83,23 +83,42 @@ struct RankMetrics {
     compute: Window<1>,
 }
 
-impl RankMetrics {
-    fn for_each_rank(catalog: &mut Catalog, ranks: usize) -> Vec<Self> {
-        let phases = catalog.totals("rank_phase_seconds_total", "A rank's own time in a phase.", &["rank", "phase"]);
-        let wait = catalog.totals("rank_wait_seconds_total", "A rank's time waiting in collectives.", &["rank"]);
-        let blame = catalog.totals("rank_blame_seconds_total", "Time that all others waited for a rank.", &["rank"]);
-        let speed = catalog.gauges("rank_speed_ratio", "A rank's recent speed against the fastest.", &["rank"]);
-        let labels = (0..ranks).map(|rank| rank.to_string());
-        let metrics = labels.map(|rank| Self {
-            phases: Phase::TOP_LEVEL.map(|phase| phases.with_label_values(&[rank.as_str(), phase.name()])),
-            wait: wait.with_label_values(&[&rank]),
-            blame: blame.with_label_values(&[&rank]),
-            speed: speed.with_label_values(&[&rank]),
-            compute: Window::new([0.5]),
-        });
-        metrics.collect()
+#[derive(Debug)]
+struct RankFamilies {
+    phases: CounterVec,
+    wait: CounterVec,
+    blame: CounterVec,
+    speed: GaugeVec,
+}
+
+impl RankFamilies {
+    fn new(catalog: &mut Catalog) -> Self {
+        Self {
+            phases: catalog.totals("rank_phase_seconds_total", "A rank's own time in a phase.", &["rank", "phase"]),
+            wait: catalog.totals("rank_wait_seconds_total", "A rank's time waiting in collectives.", &["rank"]),
+            blame: catalog.totals("rank_blame_seconds_total", "Time that all others waited for a rank.", &["rank"]),
+            speed: catalog.gauges("rank_speed_ratio", "A rank's recent speed against the fastest.", &["rank"]),
+        }
     }
 
+    fn series(&self, rank: usize) -> RankMetrics {
+        let rank = rank.to_string();
+        RankMetrics {
+            phases: Phase::TOP_LEVEL.map(|phase| self.phases.with_label_values(&[rank.as_str(), phase.name()])),
+            wait: self.wait.with_label_values(&[&rank]),
+            blame: self.blame.with_label_values(&[&rank]),
+            speed: self.speed.with_label_values(&[&rank]),
+            compute: Window::new([0.5]),
+        }
+    }
+
+    fn reset(&self) {
+        [&self.phases, &self.wait, &self.blame].into_iter().for_each(CounterVec::reset);
+        self.speed.reset();
+    }
+}
+
+impl RankMetrics {
     fn record(&mut self, now: Instant, record: &RankRecord) {
         self.wait.inc_by(seconds(record.wait_ns));
         self.blame.inc_by(seconds(record.blame_ns));
@@ -107,7 +126,9 @@ impl RankMetrics {
             for (counter, phase) in self.phases.iter().zip(Phase::TOP_LEVEL) {
                 counter.inc_by(seconds(profile.get(phase)));
             }
-            self.compute.record(now, record.forward_ns - profile.nccl_ns);
+        }
+        if record.compute_ns > 0 {
+            self.compute.record(now, record.compute_ns);
         }
     }
 }
@@ -115,6 +136,7 @@ impl RankMetrics {
 #[derive(Debug)]
 pub(crate) struct StepMetrics {
     kinds: [KindMetrics; StepKind::ALL.len()],
+    rank_families: RankFamilies,
     ranks: Vec<RankMetrics>,
     excess: Counter,
     /// Of decode steps: the wall time, then [`times`].
@@ -123,12 +145,23 @@ pub(crate) struct StepMetrics {
 
 impl StepMetrics {
     pub fn new(catalog: &mut Catalog, ranks: usize, logged: bool) -> Self {
-        Self {
+        let mut metrics = Self {
             kinds: KindMetrics::for_each_kind(catalog),
             excess: catalog.total("critical_path_excess_seconds_total", "Critical path beyond the wall time."),
-            ranks: RankMetrics::for_each_rank(catalog, ranks),
+            rank_families: RankFamilies::new(catalog),
+            ranks: Vec::new(),
             series: ["step"].into_iter().chain(time_names()).map(|name| Series::new(name, logged)).collect(),
+        };
+        metrics.replace_ranks(ranks);
+        metrics
+    }
+
+    /// The ranks' counters go on if there are as many as before.
+    pub fn replace_ranks(&mut self, ranks: usize) {
+        if ranks != self.ranks.len() {
+            self.rank_families.reset();
         }
+        self.ranks = (0..ranks).map(|rank| self.rank_families.series(rank)).collect();
     }
 
     pub fn record(&mut self, now: Instant, record: &StepRecord) {

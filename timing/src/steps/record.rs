@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::measure::{Activity, DecodeStepTiming, Snapshot, StepKind, StepReport, StepShape};
+use crate::measure::{Activity, DecodeStepTiming, Phase, RankReport, Snapshot, StepKind, StepReport, StepShape};
 use crate::steps::attribution::{Attribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
 use crate::steps::join::Joined;
@@ -58,6 +58,9 @@ pub struct RankRecord {
     pub blame_ns: u64,
     /// Its phases, when profiling.
     pub profile: Option<Snapshot>,
+    /// Its forward pass without its collectives, or zero if they were not told apart.
+    #[serde(skip)]
+    pub(crate) compute_ns: u64,
 }
 
 impl StepRecord {
@@ -72,6 +75,7 @@ impl StepRecord {
             wait_ns: attribution.wait_ns[rank],
             blame_ns: attribution.blame_ns[rank],
             profile: report.snapshot,
+            compute_ns: compute_ns(report),
         });
         let record =
             Self::new(run, &joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());
@@ -115,6 +119,12 @@ impl StepRecord {
     }
 }
 
+fn compute_ns(report: &RankReport) -> u64 {
+    let collective = Activity::Phase(Phase::Nccl);
+    let is_told_apart = report.snapshot.is_some() || report.spans.iter().any(|span| span.activity == collective);
+    if is_told_apart { time_in(&report.spans, |activity| activity.is_forward() && activity != collective) } else { 0 }
+}
+
 fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribution: &Attribution) {
     let longest =
         |wanted: fn(Activity) -> bool| ranks.iter().map(|rank| time_in(&rank.spans, wanted)).max().unwrap_or(0);
@@ -123,7 +133,8 @@ fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribut
 
     timing.prep_ns = host.prep_ns;
     timing.forward_ns = host.round_trip_ns.saturating_sub(logits_ns + sample_ns);
-    timing.slowest_rank_ns = longest(Activity::is_forward);
+    // Where no rank reports, nothing can be called a barrier.
+    timing.slowest_rank_ns = if ranks.is_empty() { timing.forward_ns } else { longest(Activity::is_forward) };
     timing.tp_barrier_ns = timing.forward_ns.saturating_sub(timing.slowest_rank_ns);
     timing.logits_ns = logits_ns + host.host_logits_ns;
     timing.sample_ns = sample_ns + host.host_sample_ns;

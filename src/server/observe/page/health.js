@@ -7,18 +7,38 @@ const OVERDUE_NS = 2e9;
 const OVERDUE_RATIO = 3;
 
 /** @param {Overview} overview */
-function drawHeader({ model, load, dropped, uptime_ns, restarts }) {
+function drawHeader({ model, load, dropped, uptime_ns, restarts, absent }) {
+  const given = (/** @type {string} */ figure, /** @type {string} */ text) => (absent.includes(figure) ? "–" : text);
   /** @type {[string, string][]} */
   const figures = [
-    ["running", count(load.running)],
-    ["waiting", count(load.waiting)],
-    ["KV cache", percent(load.kv_usage)],
+    ["running", given("load", count(load.running))],
+    ["waiting", given("load", count(load.waiting))],
+    ["KV cache", given("kv_usage", percent(load.kv_usage))],
     ["up", age(uptime_ns)],
   ];
   if (restarts) figures.push(["rank restarts", count(restarts.count)]);
   if (dropped > 0) figures.push(["dropped reports", count(dropped)]);
   update("model", model);
   update("load", ...terms(figures));
+}
+
+/** @type {Record<string, string>} */
+const FIGURE_NAMES = {
+  ranks: "each rank's time",
+  phases: "phases",
+  collectives: "waiting and blame",
+  logits: "the logits stage",
+  sample: "sampling",
+  requests: "requests",
+  load: "the queue",
+  kv_usage: "the KV cache",
+};
+
+/** @param {Overview} overview */
+function drawAbsent({ absent, history }) {
+  const names = absent.flatMap((figure) => FIGURE_NAMES[figure] ?? []);
+  byId("absent").hidden = names.length === 0 || history.length === 0;
+  update("absent", `Not measured, since the engine does not report them: ${names.join(", ")}.`);
 }
 
 /** @param {string} clause */

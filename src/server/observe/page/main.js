@@ -37,6 +37,7 @@ function show(overview, unready) {
   document.body.classList.remove("stale");
 
   drawFinding(finding);
+  drawAbsent(overview);
   drawWelcome(routes.hasApi);
   for (const panel of [drawHeader, drawSlos, drawMisses, drawLatencies, drawWorstRequests, drawRanks, drawSlowest]) {
     panel(overview);

@@ -10,7 +10,7 @@ const SLOWEST_SHOWN = 10;
  * @returns {Times}
  */
 function rankTimes({ profile, forward_ns, wait_ns }, transferNs) {
-  if (!profile) return { forward: forward_ns, wait: wait_ns };
+  if (!profile) return { forward: Math.max(0, forward_ns - wait_ns), wait: wait_ns };
   const own = Object.fromEntries(COMPUTE_PHASES.map((phase) => [phase, profile[`${phase}_ns`]]));
   return { ...own, nccl: transferNs, wait: wait_ns };
 }
@@ -24,11 +24,11 @@ function figure(value, caption) {
 }
 
 /** @param {Overview} overview */
-function drawRanks({ ranks, finding }) {
+function drawRanks({ ranks, finding, absent }) {
   const times = ranks.map((rank) => rankTimes(rank, rank.transfer_ns));
   const longest = Math.max(...times.map(total));
   if (longest <= 0) {
-    update("ranks", make("p.dim", "No steps in the last minute."));
+    update("ranks", make("p.dim", absent.includes("ranks") ? "No rank has reported a step." : "No steps in the last minute."));
     return;
   }
   const rows = ranks.map(({ rank, device, speed_ratio, blame_ns }) => {
@@ -39,10 +39,10 @@ function drawRanks({ ranks, finding }) {
       name,
       bar(times[rank], longest),
       speed_ratio === null ? figure("–", "speed") : figure(speed_ratio.toFixed(2), "speed"),
-      figure(duration(blame_ns), "blame"),
+      figure(absent.includes("collectives") ? "–" : duration(blame_ns), "blame"),
     );
   });
-  if (ranks.every(({ profile }) => profile === null)) {
+  if (!absent.includes("phases") && ranks.every(({ profile }) => profile === null)) {
     rows.push(make("p.dim", "Rank speed and phases are not measured, because profiling is off."));
   }
   update("ranks", ...rows);

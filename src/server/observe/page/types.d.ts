@@ -91,6 +91,8 @@ interface Overview {
   current_step_ns: number;
   load: { running: number; waiting: number; kv_usage: number };
   dropped: number;
+  /** The figures that the engine does not give. */
+  absent: string[];
   history: Second[];
   ranks: RankView[];
   /** The quantiles are 0.5, 0.9, 0.99, 0.999 and 1. */

@@ -14,7 +14,8 @@ use serde::Serialize;
 
 use self::text::Text;
 use crate::config::MonitorConfig;
-use crate::metrics::catalog::Catalog;
+use crate::metrics::catalog::{Catalog, NO_LABELS};
+use crate::metrics::figure::Figure;
 use crate::metrics::series::{QUANTILES, Reading};
 use crate::metrics::source::Source;
 
@@ -30,11 +31,15 @@ pub(crate) struct Device {
 /// Gathers the catalog's families, and adds those that are only known at a scrape.
 pub(crate) struct Exporter {
     catalog: Catalog,
+    model: String,
     devices: Vec<Device>,
+    absent: Vec<Figure>,
+    build_info: GaugeVec,
+    /// It has a series only for an engine that is watched from outside.
+    engine_up: GaugeVec,
     rank_info: GaugeVec,
     step_age: Gauge,
-    /// The model's name, if vLLM's metric names are wanted.
-    vllm_model: Option<String>,
+    has_vllm_names: bool,
     /// Laid out by the first scrape after any label changes.
     text: Option<Text>,
 }
@@ -42,7 +47,6 @@ pub(crate) struct Exporter {
 impl Exporter {
     pub fn new(mut catalog: Catalog, ranks: usize, config: &MonitorConfig) -> Self {
         let build_info = catalog.gauges("build_info", "The version and the model; always 1.", &["version", "model"]);
-        build_info.with_label_values(&[env!("CARGO_PKG_VERSION"), &config.model]).set(1.0);
         if let Some(start) = config.process_start {
             let gauge = catalog.gauge("start_time_seconds", "When the process started, in Unix time.");
             gauge.set(start.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64());
@@ -50,13 +54,52 @@ impl Exporter {
         let mut exporter = Self {
             rank_info: catalog.gauges("rank_info", "Each rank's device; always 1.", &["rank", "device", "gpu_uuid"]),
             step_age: catalog.gauge("current_step_age_seconds", "How long the step in progress has run; 0 when idle."),
+            engine_up: catalog.gauges(
+                "engine_up",
+                "Whether the watched engine is whole and makes progress.",
+                NO_LABELS,
+            ),
             catalog,
+            model: String::new(),
+            absent: Vec::new(),
+            build_info,
             devices: vec![Device::default(); ranks],
-            vllm_model: config.vllm_metrics.then(|| config.model.clone()),
+            has_vllm_names: config.vllm_metrics,
             text: None,
         };
+        exporter.describe_model(&config.model);
         exporter.label_ranks();
         exporter
+    }
+
+    pub fn describe_model(&mut self, model: &str) {
+        self.text = None;
+        self.model = model.into();
+        self.build_info.reset();
+        self.build_info.with_label_values(&[env!("CARGO_PKG_VERSION"), model]).set(1.0);
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    pub fn replace_ranks(&mut self, ranks: usize) {
+        self.devices = vec![Device::default(); ranks];
+        self.label_ranks();
+    }
+
+    pub fn set_absent(&mut self, absent: &[Figure]) {
+        self.text = None;
+        self.absent = absent.into();
+    }
+
+    pub fn absent(&self) -> &[Figure] {
+        &self.absent
+    }
+
+    pub fn set_engine_up(&mut self, is_up: bool) {
+        self.text = None;
+        self.engine_up.with_label_values(NO_LABELS).set(is_up.into());
     }
 
     pub fn describe_rank(&mut self, rank: usize, device: Device) {
@@ -71,7 +114,7 @@ impl Exporter {
     pub fn descs(&self) -> Vec<Desc> {
         let mut descs = self.catalog.descs();
         descs.push(desc(RECENT.0, RECENT.1, "series"));
-        if self.vllm_model.is_some() {
+        if self.has_vllm_names {
             descs.extend(vllm::descs(&descs));
         }
         descs
@@ -89,8 +132,9 @@ impl Exporter {
         recent.set_field_type(MetricType::SUMMARY);
         recent.set_metric(readings.iter().map(summary).collect());
         families.push(recent);
-        if let Some(model) = &self.vllm_model {
-            families.extend(vllm::families(&families, model));
+        families.retain_mut(|family| self.absent.iter().all(|&figure| keeps_series_without(family, figure)));
+        if self.has_vllm_names {
+            families.extend(vllm::families(&families, &self.model));
         }
         families
     }
@@ -127,6 +171,14 @@ impl Exporter {
             self.rank_info.with_label_values(&[&rank.to_string(), device, gpu_uuid]).set(1.0);
         }
     }
+}
+
+/// Takes `figure` out of `family`, and says whether anything is left.
+fn keeps_series_without(family: &mut MetricFamily, figure: Figure) -> bool {
+    let is_of_figure =
+        |label: &LabelPair| ["phase", "stage", "series"].contains(&label.name()) && figure.covers_part(label.value());
+    family.mut_metric().retain(|series| !series.get_label().iter().any(is_of_figure));
+    !family.get_metric().is_empty() && !figure.families().contains(&family.name().trim_start_matches("stepwatch_"))
 }
 
 fn summary(reading: &Reading) -> Metric {

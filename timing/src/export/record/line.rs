@@ -45,7 +45,8 @@ pub(crate) struct Header {
     started_at: Timestamp,
     version: &'static str,
     model: String,
-    ranks: usize,
+    /// `None` for a watcher, whose engines come and go.
+    ranks: Option<usize>,
     objectives: Vec<String>,
 }
 
@@ -57,7 +58,7 @@ impl Header {
             started_at: Timestamp::now(),
             version: env!("CARGO_PKG_VERSION"),
             model: config.model.clone(),
-            ranks,
+            ranks: (ranks > 0).then_some(ranks),
             objectives: config.slos.iter().map(ToString::to_string).collect(),
         }
     }

@@ -1,0 +1,155 @@
+//! One reporter's connection, from its hello to its close.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use stepwatch_timing::protocol::{Answer, Hello, Report, encode};
+use subtle::ConstantTimeEq;
+
+use super::clock::RemoteClock;
+use super::parse::{self, LONGEST_HELLO, LONGEST_LINE, Refusal, ensure};
+use super::seats::{Presence, Ticket};
+use super::timetable::HOLD;
+use super::watched::Watched;
+use crate::Monitor;
+
+pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// A machine that vanishes closes nothing.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(600);
+/// A burst of this many reports is collected by its own thread, so that it waits rather than overflows.
+const BURST: u64 = 256;
+/// What a refused reporter has already sent is read for this long. Unread, it would reset the
+/// connection, and the refusal could be lost.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// What all connections share.
+pub(super) struct Desk {
+    pub monitor: Monitor,
+    pub api_key: Option<String>,
+    pub watched: Mutex<Watched>,
+}
+
+impl Desk {
+    pub fn watched(&self) -> MutexGuard<'_, Watched> {
+        self.watched.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+enum Ending {
+    Refused(Refusal),
+    Broken,
+}
+
+impl From<Refusal> for Ending {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<io::Error> for Ending {
+    fn from(_: io::Error) -> Self {
+        Self::Broken
+    }
+}
+
+pub(super) struct Connection<'a> {
+    desk: &'a Desk,
+    reader: BufReader<&'a TcpStream>,
+    line: Vec<u8>,
+}
+
+impl<'a> Connection<'a> {
+    /// Calls `seated` once the hello is accepted. Gives the refusal, if it ends with one.
+    pub fn serve(desk: &'a Desk, stream: &'a TcpStream, seated: impl FnOnce()) -> Option<Refusal> {
+        let mut connection = Self { desk, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
+        let ending = connection.greet().and_then(|(hello, ticket, clock)| {
+            seated();
+            let ending = connection.take_reports(&hello, &ticket, clock);
+            let presence = if ending.is_ok() { Presence::Left } else { Presence::Died };
+            desk.watched().release(&ticket, presence, Instant::now());
+            ending
+        });
+        match ending {
+            Ok(()) => connection.see_off(),
+            Err(Ending::Broken) => {}
+            Err(Ending::Refused(refusal)) => {
+                // It may have gone already.
+                let _ = connection.refuse(&refusal);
+                return Some(refusal);
+            }
+        }
+        None
+    }
+
+    fn greet(&mut self) -> Result<(Hello, Ticket, RemoteClock), Ending> {
+        self.stream().set_write_timeout(Some(HELLO_TIMEOUT))?;
+        self.stream().set_read_timeout(Some(SILENCE_TIMEOUT))?;
+        parse::read_line(&mut self.reader, LONGEST_HELLO, &mut self.line)??;
+        let now = Instant::now();
+        let hello = parse::hello(&self.line)?;
+        self.check_key(&hello)?;
+        let ticket = self.desk.watched().admit(&hello, now)?;
+        let clock = RemoteClock::new(hello.now, now);
+        Ok((hello, ticket, clock))
+    }
+
+    fn check_key(&self, hello: &Hello) -> Result<(), Ending> {
+        let is_local = self.stream().peer_addr()?.ip().to_canonical().is_loopback();
+        let Some(key) = &self.desk.api_key else {
+            return Ok(ensure(is_local, || "reports from other machines need a watcher with --api-key".into())?);
+        };
+        let matches = |given: &String| bool::from(given.trim().as_bytes().ct_eq(key.as_bytes()));
+        let is_allowed = is_local || hello.key.as_ref().is_some_and(matches);
+        Ok(ensure(is_allowed, || "the key is missing or wrong; set STEPWATCH_API_KEY to the watcher's".into())?)
+    }
+
+    /// Returns `Ok` at `bye`.
+    fn take_reports(&mut self, hello: &Hello, ticket: &Ticket, mut clock: RemoteClock) -> Result<(), Ending> {
+        self.answer(&Answer::Welcome {})?;
+        let mut burst = 0;
+        loop {
+            parse::read_line(&mut self.reader, LONGEST_LINE, &mut self.line)??;
+            let report = parse::report(&self.line, hello.role)?;
+            let now = Instant::now();
+            match report {
+                Report::Bye {} => return Ok(()),
+                Report::Alive { now: reading, .. } => clock.follow(reading, now),
+                _ => burst += 1,
+            }
+            self.desk.watched().take(ticket, &clock, report, self.line.len(), now)?;
+            if burst == BURST {
+                self.desk.monitor.collect_reports();
+                burst = 0;
+            }
+        }
+    }
+
+    /// A reporter waits for the close, so that all that it sent can be read as soon as it has gone.
+    fn see_off(&self) {
+        if !self.desk.watched().is_caught_up() {
+            std::thread::sleep(HOLD);
+            self.desk.watched().catch_up(Instant::now());
+        }
+    }
+
+    fn refuse(&mut self, Refusal(reason): &Refusal) -> io::Result<()> {
+        self.answer(&Answer::Refused { reason: reason.clone() })?;
+        self.stream().shutdown(Shutdown::Write)?;
+        self.stream().set_read_timeout(Some(LINGER))?;
+        let deadline = Instant::now() + LINGER;
+        while self.reader.read(&mut [0; 16 << 10])? > 0 && Instant::now() < deadline {}
+        Ok(())
+    }
+
+    fn answer(&self, answer: &Answer) -> io::Result<()> {
+        let mut line = Vec::new();
+        encode(answer, &mut line);
+        self.stream().write_all(&line)
+    }
+
+    fn stream(&self) -> &'a TcpStream {
+        self.reader.get_ref()
+    }
+}

@@ -1,0 +1,190 @@
+//! Accepts reporters, and keeps time for the engine that they make up.
+
+use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use super::connection::{Connection, Desk, HELLO_TIMEOUT};
+use super::health::EngineState;
+use super::parse::Refusal;
+use super::watched::Watched;
+use crate::Monitor;
+use crate::monitor::Aggregator;
+
+/// More than a whole engine connecting at once. The oldest makes room for a newcomer.
+const MOST_UNSEATED: usize = 512;
+/// With those that are seated, and those that have lost their seats and not yet noticed.
+const MOST_CONNECTIONS: usize = 2 * MOST_UNSEATED;
+/// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
+const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
+const REFUSALS_LOGGED: usize = 16;
+
+/// A [`Watcher`]'s settings. Start from the default and set fields.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct WatchConfig {
+    /// What reporters on other machines must give. Without it, only this machine's are taken.
+    pub api_key: Option<String>,
+    /// An engine that makes no progress in a step for this long is hung. Default 10 s.
+    pub step_timeout: Duration,
+}
+
+impl Default for WatchConfig {
+    fn default() -> Self {
+        Self { api_key: None, step_timeout: Duration::from_secs(10) }
+    }
+}
+
+/// Feeds a [`Monitor`] with one engine's reports, and collects them. Clones share everything, and it
+/// stops with the last.
+#[derive(Clone)]
+pub struct Watcher(Arc<Shared>);
+
+struct Shared {
+    desk: Arc<Desk>,
+    address: SocketAddr,
+    door: Arc<Mutex<Door>>,
+}
+
+#[derive(Default)]
+struct Door {
+    open: Vec<Weak<TcpStream>>,
+    /// Those that have yet to say hello, oldest first.
+    unseated: VecDeque<(Instant, Weak<TcpStream>)>,
+    logged: HashSet<String>,
+    logged_since: Option<Instant>,
+}
+
+impl Watcher {
+    /// Listens on `address`. The monitor's ranks are replaced by those of whichever engine reports.
+    pub fn start(address: impl ToSocketAddrs, monitor: Monitor, config: WatchConfig) -> io::Result<Self> {
+        let listener = TcpListener::bind(address)?;
+        let watched = Mutex::new(Watched::new(monitor.clone(), config.step_timeout));
+        let desk = Arc::new(Desk { monitor, api_key: config.api_key, watched });
+        let shared = Arc::new(Shared { desk, address: listener.local_addr()?, door: Arc::default() });
+
+        let for_listener = Arc::downgrade(&shared);
+        thread::Builder::new().name("watch-accept".into()).spawn(move || accept(&listener, &for_listener))?;
+        let for_timer = Arc::downgrade(&shared);
+        thread::Builder::new().name("aggregator".into()).spawn(move || {
+            while for_timer.upgrade().map(|shared| shared.tick()).is_some() {
+                thread::sleep(Aggregator::PERIOD);
+            }
+        })?;
+        Ok(Self(shared))
+    }
+
+    /// The address that was bound.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    /// What it feeds.
+    pub fn monitor(&self) -> &Monitor {
+        &self.0.desk.monitor
+    }
+
+    /// How the engine is doing.
+    pub fn engine_state(&self) -> EngineState {
+        self.0.desk.watched().state(Instant::now())
+    }
+}
+
+impl fmt::Debug for Watcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Watcher").field("address", &self.0.address).finish_non_exhaustive()
+    }
+}
+
+fn accept(listener: &TcpListener, shared: &Weak<Shared>) {
+    for stream in listener.incoming() {
+        let Some(shared) = shared.upgrade() else { return };
+        // As when too many files are open: others will close.
+        if stream.and_then(|stream| shared.serve(stream)).is_err() {
+            thread::sleep(Aggregator::PERIOD);
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, stream: TcpStream) -> io::Result<()> {
+        let stream = Arc::new(stream);
+        if !lock(&self.door).let_in(&stream) {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        let desk = Arc::clone(&self.desk);
+        let door = Arc::clone(&self.door);
+        let serve = move || {
+            let peer = stream.peer_addr();
+            let seated = || lock(&door).unseated.retain(|(_, other)| other.as_ptr() != Arc::as_ptr(&stream));
+            let refusal = Connection::serve(&desk, &stream, seated);
+            if let (Some(Refusal(reason)), Ok(peer)) = (refusal.filter(|refusal| lock(&door).is_news(refusal)), peer) {
+                tracing::warn!("refused {peer}: {reason}");
+            }
+        };
+        thread::Builder::new().name("watch-read".into()).spawn(serve).map(drop)
+    }
+
+    fn tick(&self) {
+        let now = Instant::now();
+        lock(&self.door).close_unseated_while(|since, _| now - since >= HELLO_TIMEOUT);
+        let change = self.desk.watched().tick(now);
+        match change {
+            Some(state @ (EngineState::Hung(_) | EngineState::Failed(_))) => tracing::error!("{state}"),
+            Some(state) => tracing::info!("{state}"),
+            None => {}
+        }
+        self.desk.monitor.collect_reports();
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        lock(&self.door).open.iter().for_each(close);
+        // Wakes the thread that accepts, which then finds nobody.
+        let _ = TcpStream::connect_timeout(&self.address, HELLO_TIMEOUT);
+    }
+}
+
+impl Door {
+    fn let_in(&mut self, stream: &Arc<TcpStream>) -> bool {
+        self.open.retain(|open| open.strong_count() > 0);
+        self.unseated.retain(|(_, open)| open.strong_count() > 0);
+        self.close_unseated_while(|_, waiting| waiting >= MOST_UNSEATED);
+        if self.open.len() >= MOST_CONNECTIONS {
+            return false;
+        }
+        self.open.push(Arc::downgrade(stream));
+        self.unseated.push_back((Instant::now(), Arc::downgrade(stream)));
+        true
+    }
+
+    /// `should_close` is given when the oldest came, and how many there are.
+    fn close_unseated_while(&mut self, should_close: impl Fn(Instant, usize) -> bool) {
+        while self.unseated.front().is_some_and(|&(since, _)| should_close(since, self.unseated.len())) {
+            self.unseated.pop_front().iter().for_each(|(_, stream)| close(stream));
+        }
+    }
+
+    fn is_news(&mut self, Refusal(reason): &Refusal) -> bool {
+        if self.logged_since.is_none_or(|since| since.elapsed() >= REFUSALS_INTERVAL) {
+            self.logged.clear();
+            self.logged_since = Some(Instant::now());
+        }
+        self.logged.len() < REFUSALS_LOGGED && self.logged.insert(reason.clone())
+    }
+}
+
+fn close(stream: &Weak<TcpStream>) {
+    if let Some(stream) = stream.upgrade() {
+        // It may have closed by itself.
+        let _ = stream.shutdown(Shutdown::Both);
+    }
+}
+
+fn lock(door: &Mutex<Door>) -> MutexGuard<'_, Door> {
+    door.lock().unwrap_or_else(PoisonError::into_inner)
+}

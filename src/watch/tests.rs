@@ -1,0 +1,103 @@
+//! Fuzzes the reader and all that it feeds.
+
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::clock::RemoteClock;
+use super::parse;
+use super::seats::Presence;
+use super::watched::Watched;
+use crate::{Monitor, MonitorConfig};
+
+/// One of each message, with every field.
+fn samples() -> Vec<Value> {
+    let position = json!({"step": 1, "done": false, "activity": "mlp", "collectives": 2, "started": 5});
+    let step = json!({
+        "step": 1, "kind": "mixed", "rows": 2, "tokens": 9, "started": 5, "wall_ns": 900, "prep_ns": 10,
+        "prep_hidden": false, "round_trip_ns": 800, "logits_ns": 5, "sample_ns": 5, "decode_rows": 1,
+        "decode_context": 7, "prompt_context": 8, "prefill": ["a"], "decode": ["b"], "waiting": "queued_memory",
+    });
+    let hello = json!({"version": 1, "role": "rank", "rank": 1, "ranks": 2, "instance": "i", "now": 9, "engine": null});
+    vec![
+        json!({"hello": hello}),
+        json!({"alive": {"now": 2_000, "dropped": 1, "position": position}}),
+        json!({"spans": {"step": 1, "spans": [["mlp", 300], ["nccl", 40], ["gather", 9], ["sample", 1]]}}),
+        json!({"step": step}),
+        json!({"load": {"running": 1, "waiting": 2, "kv_usage": 0.5}}),
+        json!({"arrived": {"request": "a", "at": 1, "id": "b", "response_id": "c", "submitted": 2, "prompt_tokens": 3}}),
+        json!({"admitted": {"request": "a", "at": 4, "prompt_tokens": 8, "cached_tokens": 2}}),
+        json!({"tokens": {"at": 905, "requests": ["a", "b"]}}),
+        json!({"preempted": {"request": "a", "at": 700}}),
+        json!({"ended": {"request": "a", "at": 999, "outcome": "stop"}}),
+    ]
+}
+
+fn leaves(value: &mut Value) -> Vec<&mut Value> {
+    match value {
+        Value::Object(fields) => fields.values_mut().flat_map(leaves).collect(),
+        Value::Array(items) => items.iter_mut().flat_map(leaves).collect(),
+        leaf => vec![leaf],
+    }
+}
+
+/// A sample with some values replaced, and now and then a byte.
+fn line() -> impl Strategy<Value = Vec<u8>> {
+    let numbers = [0, 1, 2, 3_600_000_000_000, u32::MAX.into(), 1 << 62, u64::MAX].map(Value::from);
+    let others = [json!(null), json!(-1), json!("a"), json!("b"), json!("nccl"), json!("loop"), json!("error")];
+    let edit = (any::<prop::sample::Index>(), prop::sample::select([numbers, others].concat()));
+    let damage = prop::option::weighted(0.05, any::<(prop::sample::Index, u8)>());
+    (prop::sample::select(samples()), prop::collection::vec(edit, 0..3), damage).prop_map(
+        |(mut sample, edits, damage)| {
+            for (which, value) in edits {
+                **which.get_mut(&mut leaves(&mut sample)) = value;
+            }
+            let mut bytes = sample.to_string().into_bytes();
+            damage.into_iter().for_each(|(which, byte)| *which.get_mut(&mut bytes) = byte);
+            bytes
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(64))]
+
+    #[test]
+    fn any_lines_are_taken_or_refused_and_every_request_s_parts_add_up(
+        lines in prop::collection::vec((0..3usize, line()), 400),
+    ) {
+        let mut config = MonitorConfig::default();
+        config.channel_capacity = 16;
+        config.slos = vec!["itl<1us@50%".parse().unwrap(), "e2e<1us@50%".parse().unwrap()];
+        let monitor = Monitor::new(0, config).unwrap();
+        let mut watched = Watched::new(monitor.clone(), Duration::from_secs(10));
+        let mut now = Instant::now();
+        let mut seated = [json!(0), json!(1), Value::Null].map(|rank| {
+            let role = if rank.is_null() { "loop" } else { "rank" };
+            let hello = json!({"hello": {"version": 1, "role": role, "rank": rank, "ranks": 2, "instance": "s", "now": 0}});
+            let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
+            (hello.role, watched.admit(&hello, now).unwrap(), RemoteClock::new(0, now))
+        });
+        for (index, (sender, line)) in lines.iter().enumerate() {
+            now += Duration::from_millis(20);
+            let (role, ticket, clock) = &mut seated[*sender];
+            match (parse::report(line, *role), parse::hello(line)) {
+                (Ok(report), _) => drop(watched.take(ticket, clock, report, line.len(), now)),
+                // Late, since a stranger may clear the seats.
+                (_, Ok(hello)) if index > 300 => drop(watched.admit(&hello, now)),
+                (Err(parse::Refusal(reason)), _) => prop_assert!(!reason.is_empty() && !reason.contains(char::is_control)),
+            }
+            watched.tick(now);
+            if index % 8 == 0 {
+                monitor.collect_reports();
+            }
+        }
+        watched.release(&seated[2].1, Presence::Died, now);
+        watched.tick(now + Duration::from_secs(10));
+        prop_assert!(monitor.metrics_text().contains("stepwatch_engine_up 0"));
+        prop_assert!(!monitor.overview().finding().is_empty() && !monitor.chrome_trace().is_empty());
+        let requests = monitor.recent_requests(usize::MAX);
+        prop_assert!(!requests.is_empty() && requests.iter().all(|request| request.parts.total_ns() == request.e2e_ns));
+    }
+}
