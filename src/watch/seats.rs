@@ -119,7 +119,8 @@ impl Seats {
         self.check_contest(hello, &seat, now)?;
         self.forget_the_gone(now);
 
-        let same_ranks = hello.ranks.zip(self.ranks).is_none_or(|(theirs, ours)| theirs == ours);
+        let ranks = hello.ranks.filter(|_| hello.role != Role::Frontend);
+        let same_ranks = ranks.zip(self.ranks).is_none_or(|(theirs, ours)| theirs == ours);
         let fits = hello.engine == self.engine && same_ranks;
         let other = self.holders.get(&seat).filter(|holder| holder.instance != hello.instance);
         let is_taken = other.is_some_and(|holder| self.is_present(holder, now));

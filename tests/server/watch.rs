@@ -123,7 +123,8 @@ fn a_rust_engine_s_slow_rank_is_named_with_its_phase_and_a_restart_with_other_ra
 
         server.wait_for_metric(r#"step_seconds_count{batch="1",kind="decode"}"#, steps_so_far);
         server.wait_for_metric("generated_tokens_total", steps_so_far);
-        assert_eq!(server.metric(&format!("rank_speed_ratio{{rank=\"{}\"}}", ranks - 1)), 0.25);
+        let speed = server.metric(&format!("rank_speed_ratio{{rank=\"{}\"}}", ranks - 1));
+        assert!((speed / 0.25 - 1.0).abs() < 0.008, "{speed} is not within the quantiles' precision");
         let request = server.get("/debug/requests/hello").json();
         assert_eq!([&request["rank"], &request["phase"]], [&json!(ranks - 1), &json!("mlp")], "{request}");
         assert_eq!(server.wait_for_health(503), "the engine has stopped\n");
