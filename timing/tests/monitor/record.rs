@@ -244,3 +244,21 @@ fn a_path_with_no_record_is_refused_by_name() {
     let message = RecordReader::open(folder.path().join("absent")).unwrap_err().to_string();
     assert!(message.starts_with("cannot read the record") && message.contains("absent"), "{message}");
 }
+
+/// The sample is what a server wrote, and must never change.
+#[test]
+fn format_1_reads_whole() {
+    let record = RecordReader::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/records/format-1")).unwrap();
+    let digest = serde_json::to_value(record.digest(Period::default()).unwrap()).unwrap();
+    assert_eq!([&digest["requests"], &digest["unreadable_lines"], &digest["unfinished"]], [5, 0, 0]);
+    assert_eq!(digest["misses_by_cause"], json!({"slow_rank": 2, "restart": 1}));
+    let kinds: Vec<&Value> = digest["events"].as_array().unwrap().iter().map(|event| &event["kind"]).collect();
+    assert_eq!(kinds, ["start", "ready", "restart", "ready", "drain", "stop"]);
+
+    let queued = record.find("queued", Period::default()).unwrap().unwrap();
+    assert_eq!((queued.ttft_ns, queued.rank, queued.phase.as_deref()), (Some(2_137_297_218), Some(1), Some("mlp")));
+    assert_eq!(queued.parts.total_ns(), queued.e2e_ns);
+    let mut steps = Vec::new();
+    record.visit(drop, |sums| steps.push((sums.steps, sums.wall_ns))).unwrap();
+    assert_eq!(steps, [(90, 2_479_808_376), (5, 13_532_962)]);
+}
