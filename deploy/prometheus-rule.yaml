@@ -9,58 +9,58 @@ spec:
     - name: stepwatch-objectives
       rules:
         - record: slo:stepwatch_budget:ratio
-          expr: 1 - max by (job, slo) (stepwatch_slo_objective_ratio)
+          expr: 1 - max by (job, slo, tier) (stepwatch_slo_objective_ratio)
         - record: slo:stepwatch_burn:rate5m
           expr: >
-            sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[5m]))
-            / sum by (job, slo) (rate(stepwatch_slo_events_total[5m]))
+            sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[5m]))
+            / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[5m]))
             / slo:stepwatch_budget:ratio
         - record: slo:stepwatch_burn:rate30m
           expr: >
-            sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[30m]))
-            / sum by (job, slo) (rate(stepwatch_slo_events_total[30m]))
+            sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[30m]))
+            / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[30m]))
             / slo:stepwatch_budget:ratio
         - record: slo:stepwatch_burn:rate1h
           expr: >
-            sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[1h]))
-            / sum by (job, slo) (rate(stepwatch_slo_events_total[1h]))
+            sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[1h]))
+            / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[1h]))
             / slo:stepwatch_budget:ratio
         - record: slo:stepwatch_burn:rate6h
           expr: >
-            sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[6h]))
-            / sum by (job, slo) (rate(stepwatch_slo_events_total[6h]))
+            sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[6h]))
+            / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[6h]))
             / slo:stepwatch_budget:ratio
         - record: slo:stepwatch_burn:rate3d
           expr: >
-            sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
-            / sum by (job, slo) (rate(stepwatch_slo_events_total[3d]))
+            sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
+            / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[3d]))
             / slo:stepwatch_budget:ratio
         # How many requests missed an objective; one request can make any number of bad itl events. The step
         # objective counts no misses, so there it is the lesser of the requests and the bad steps.
         - record: slo:stepwatch_misses:increase1h
           expr: >
-            sum by (job, slo) (increase(stepwatch_slo_misses_total[1h]))
+            sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[1h]))
             or (
               sum by (job) (increase(stepwatch_requests_total[1h]))
-              < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+              < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
             )
-            or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+            or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
         - record: slo:stepwatch_misses:increase6h
           expr: >
-            sum by (job, slo) (increase(stepwatch_slo_misses_total[6h]))
+            sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[6h]))
             or (
               sum by (job) (increase(stepwatch_requests_total[6h]))
-              < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+              < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
             )
-            or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+            or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
         - record: slo:stepwatch_misses:increase3d
           expr: >
-            sum by (job, slo) (increase(stepwatch_slo_misses_total[3d]))
+            sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[3d]))
             or (
               sum by (job) (increase(stepwatch_requests_total[3d]))
-              < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
+              < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
             )
-            or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
+            or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
 
     - name: stepwatch-steps
       rules:
@@ -101,9 +101,9 @@ spec:
             severity: page
           annotations:
             summary: >-
-              {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour
-              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[5m])) > 0)"
-              $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+              {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour
+              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[5m])) > 0)"
+              $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
             runbook_url: docs/runbook.md#stepwatchfastburn
         - alert: StepwatchSteadyBurn
           expr: >
@@ -113,9 +113,9 @@ spec:
             severity: page
           annotations:
             summary: >-
-              {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours
-              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[30m])) > 0)"
-              $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+              {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours
+              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[30m])) > 0)"
+              $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
             runbook_url: docs/runbook.md#stepwatchsteadyburn
         - alert: StepwatchSlowBurn
           expr: >
@@ -125,9 +125,9 @@ spec:
             severity: ticket
           annotations:
             summary: >-
-              {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days
-              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[6h])) > 0)"
-              $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+              {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days
+              {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[6h])) > 0)"
+              $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
             runbook_url: docs/runbook.md#stepwatchslowburn
 
     - name: stepwatch-engine

@@ -58,10 +58,10 @@ pub mod timing {
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
     pub use stepwatch_timing::{
-        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Figure, Load, Monitor, MonitorConfig, MonitorError,
-        Outcome, Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh, RequestInfo,
-        RequestLog, RequestRecord, Slo, SloError, StepClock, StepRecord, StepRecorder, Timestamp, TraceContext,
-        readable,
+        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Figure, Indicator, Load, Monitor, MonitorConfig,
+        MonitorError, Outcome, Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh,
+        RequestInfo, RequestLog, RequestRecord, Slo, SloError, Standing, StepClock, StepPredictor, StepRecord,
+        StepRecorder, StepSummary, Tier, TierError, Timestamp, TraceContext, readable,
     };
 }
 

@@ -17,7 +17,7 @@ LAYERS = {
 
 def imports(file: Path, crate: Path) -> Iterator[Path]:
     """The files that `file` names in its paths, outside its tests and comments."""
-    code = re.sub(r"//.*", "", file.read_text().partition("#[cfg(test)]\nmod tests {")[0])
+    code = re.sub(r"//.*", "", re.split(r"#\[cfg\(test\)]\n.*mod tests \{", file.read_text())[0])
     own = file.parent if file.name == "mod.rs" else file.with_suffix("")
     for start, path in re.findall(r"\b(crate::|(?:super::)+)([a-z_0-9:]+)", code):
         place = crate if start == "crate::" else own.parents[start.count("super") - 1]

@@ -12,9 +12,9 @@ groups:
           severity: page
         annotations:
           summary: >-
-            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour
-            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[5m])) > 0)"
-            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+            {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for an hour
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[5m])) > 0)"
+            $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
           runbook_url: docs/runbook.md#stepwatchfastburn
       - alert: StepwatchSteadyBurn
         expr: >
@@ -24,9 +24,9 @@ groups:
           severity: page
         annotations:
           summary: >-
-            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours
-            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[30m])) > 0)"
-            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+            {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for six hours
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[30m])) > 0)"
+            $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
           runbook_url: docs/runbook.md#stepwatchsteadyburn
       - alert: StepwatchSlowBurn
         expr: >
@@ -36,9 +36,9 @@ groups:
           severity: ticket
         annotations:
           summary: >-
-            {{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days
-            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q}[6h])) > 0)"
-            $labels.job $labels.slo | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
+            {{ with $labels.tier }}{{ . }}:{{ end }}{{ $labels.slo }} has burnt its error budget {{ printf "%.1f" $value }}× too fast for three days
+            {{- range printf "topk(1, sum by (cause) (increase(stepwatch_slo_misses_total{job=%q, slo=%q, tier=%q}[6h])) > 0)"
+            $labels.job $labels.slo $labels.tier | query }}; the commonest cause is {{ .Labels.cause }}{{ end }}
           runbook_url: docs/runbook.md#stepwatchslowburn
 
   - name: stepwatch-engine

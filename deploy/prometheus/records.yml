@@ -3,58 +3,58 @@ groups:
   - name: stepwatch-objectives
     rules:
       - record: slo:stepwatch_budget:ratio
-        expr: 1 - max by (job, slo) (stepwatch_slo_objective_ratio)
+        expr: 1 - max by (job, slo, tier) (stepwatch_slo_objective_ratio)
       - record: slo:stepwatch_burn:rate5m
         expr: >
-          sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[5m]))
-          / sum by (job, slo) (rate(stepwatch_slo_events_total[5m]))
+          sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[5m]))
+          / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[5m]))
           / slo:stepwatch_budget:ratio
       - record: slo:stepwatch_burn:rate30m
         expr: >
-          sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[30m]))
-          / sum by (job, slo) (rate(stepwatch_slo_events_total[30m]))
+          sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[30m]))
+          / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[30m]))
           / slo:stepwatch_budget:ratio
       - record: slo:stepwatch_burn:rate1h
         expr: >
-          sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[1h]))
-          / sum by (job, slo) (rate(stepwatch_slo_events_total[1h]))
+          sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[1h]))
+          / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[1h]))
           / slo:stepwatch_budget:ratio
       - record: slo:stepwatch_burn:rate6h
         expr: >
-          sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[6h]))
-          / sum by (job, slo) (rate(stepwatch_slo_events_total[6h]))
+          sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[6h]))
+          / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[6h]))
           / slo:stepwatch_budget:ratio
       - record: slo:stepwatch_burn:rate3d
         expr: >
-          sum by (job, slo) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
-          / sum by (job, slo) (rate(stepwatch_slo_events_total[3d]))
+          sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
+          / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[3d]))
           / slo:stepwatch_budget:ratio
       # How many requests missed an objective; one request can make any number of bad itl events. The step
       # objective counts no misses, so there it is the lesser of the requests and the bad steps.
       - record: slo:stepwatch_misses:increase1h
         expr: >
-          sum by (job, slo) (increase(stepwatch_slo_misses_total[1h]))
+          sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[1h]))
           or (
             sum by (job) (increase(stepwatch_requests_total[1h]))
-            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+            < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
           )
-          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
+          or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[1h]))
       - record: slo:stepwatch_misses:increase6h
         expr: >
-          sum by (job, slo) (increase(stepwatch_slo_misses_total[6h]))
+          sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[6h]))
           or (
             sum by (job) (increase(stepwatch_requests_total[6h]))
-            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+            < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
           )
-          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
+          or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[6h]))
       - record: slo:stepwatch_misses:increase3d
         expr: >
-          sum by (job, slo) (increase(stepwatch_slo_misses_total[3d]))
+          sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[3d]))
           or (
             sum by (job) (increase(stepwatch_requests_total[3d]))
-            < on (job) group_right () sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
+            < on (job) group_right () sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
           )
-          or sum by (job, slo) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
+          or sum by (job, slo, tier) (increase(stepwatch_slo_events_total{result="bad"}[3d]))
 
   - name: stepwatch-steps
     rules:

@@ -36,7 +36,7 @@ pub struct Listen {
 }
 
 /// A secret made with `echo` ends in a newline, and one that is missing must not open the server.
-fn api_key(text: &str) -> Result<String, &'static str> {
+pub fn api_key(text: &str) -> Result<String, &'static str> {
     Some(text.trim()).filter(|key| !key.is_empty()).map(str::to_owned).ok_or("the key is empty")
 }
 

@@ -3,10 +3,12 @@
 mod bench;
 mod breakdown;
 mod check;
+mod compare;
 mod device;
 mod flag_names;
 mod generate;
 mod given_flags;
+mod holding;
 mod listen;
 mod log_queue;
 mod logging;
@@ -15,6 +17,8 @@ mod options;
 mod serve;
 mod signals;
 mod source;
+mod spread;
+mod terminal;
 mod watch;
 mod why;
 
@@ -42,8 +46,10 @@ enum Command {
     Watch(watch::Watch),
     /// Answer one prompt, then show where the time went
     Generate(generate::Generate),
-    /// Measure prefill and decode speed at some batch sizes
-    Bench(bench::Bench),
+    /// Measure prefill and decode speed at some batch sizes, or replay a trace
+    Bench(Box<bench::Bench>),
+    /// Say what changed between two benchmarks or records, and whether that is beyond the noise
+    Compare(compare::Compare),
     /// Say why a request was slow, or what went wrong lately
     Why(why::Why),
     /// Test the device, and print what a bug report needs
@@ -66,6 +72,7 @@ pub fn run() -> i32 {
         Command::Watch(watch) => watch.run(&log, given_flags(definition, matches)),
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Compare(compare) => compare.run(),
         Command::Why(why) => why.run(matches),
         Command::Check(check) => check.run(),
     };

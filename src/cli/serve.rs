@@ -3,18 +3,19 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
-use stepwatch::monitor::{Event, EventKind};
+use stepwatch::monitor::{Event, EventKind, Tier};
 use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
 use stepwatch::{Engine, EngineConfig, Health, parse_duration};
 use tokio::time::{Instant, sleep};
 
 use super::device::Opened;
-use super::listen::{Listen, Listening};
+use super::holding::Holding;
+use super::listen::{Listen, Listening, api_key};
 use super::logging::Log;
 use super::monitoring::Monitoring;
 use super::options::Options;
@@ -41,6 +42,13 @@ pub struct Serve {
 
     #[command(flatten)]
     monitoring: Monitoring,
+
+    #[command(flatten)]
+    holding: Holding,
+
+    /// A key whose requests are of this tier, whatever they ask for. Repeat the flag, or put commas between them
+    #[arg(long, env = "STEPWATCH_TIER_KEY", hide_env_values = true, value_name = "TIER:KEY", value_delimiter = ',')]
+    tier_key: Vec<String>,
 
     /// Also export metrics under vLLM's names, for its dashboards and routers
     #[arg(long, env = "STEPWATCH_VLLM_METRICS", value_parser = BoolishValueParser::new())]
@@ -79,7 +87,7 @@ impl Serve {
     async fn serve(&self, log: &Log, flags: Vec<String>) -> Result<()> {
         let signals = Signals::new()?;
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
-        let engine = Engine::spawn(factory.clone(), self.engine_config())?;
+        let engine = Engine::spawn(factory.clone(), self.engine_config()?)?;
         log.count_drops_in(engine.monitor());
         engine.monitor().note_event(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
         let result = self.serve_until_stopped(&engine, factory, signals).await;
@@ -90,7 +98,7 @@ impl Serve {
     async fn serve_until_stopped(&self, engine: &Engine, factory: DeferredFactory, mut signals: Signals) -> Result<()> {
         // The routes come up first, so that probes are answered during a download.
         let tokenizer = Arc::new(OnceLock::new());
-        let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config());
+        let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config()?);
         let mut http = self.listen.start(routes, engine.monitor().clone()).await?;
 
         tokio::select! {
@@ -162,22 +170,41 @@ impl Serve {
         self.served_model_name.as_ref().unwrap_or(&self.options.source.model).clone()
     }
 
-    fn engine_config(&self) -> EngineConfig {
+    fn engine_config(&self) -> Result<EngineConfig> {
         let mut config = self.options.engine.over(EngineConfig::default());
         config.max_queue = self.max_queue;
         config.step_timeout = self.step_timeout;
         config.max_restarts = self.max_restarts;
         config.monitor = self.monitoring.config();
         config.monitor.model = self.model_name();
+        config.monitor.tiers = self.tier_keys()?.into_iter().map(|(tier, _)| tier).collect();
         config.monitor.vllm_metrics = self.vllm_metrics;
-        config
+        self.holding.apply(&mut config);
+        Ok(config)
     }
 
-    fn server_config(&self) -> ServerConfig {
+    fn server_config(&self) -> Result<ServerConfig> {
         let mut config = ServerConfig::new(self.model_name());
         config.model_root.clone_from(&self.options.source.model);
         config.api_key.clone_from(&self.listen.api_key);
-        config
+        config.tier_keys = self.tier_keys()?;
+        Ok(config)
+    }
+
+    /// Not left to clap, whose errors would quote the key.
+    fn tier_keys(&self) -> Result<Vec<(Tier, String)>> {
+        let mut bound: Vec<(Tier, String)> = Vec::new();
+        for given in &self.tier_key {
+            let parsed = given.split_once(':').and_then(|(tier, key)| Some((tier.parse().ok()?, api_key(key).ok()?)));
+            let (tier, key) =
+                parsed.context("write --tier-key as TIER:KEY, with letters, digits, - and _ in the tier")?;
+            ensure!(
+                bound.iter().all(|(other, known)| *known != key || *other == tier),
+                "--tier-key binds one key to two tiers"
+            );
+            bound.push((tier, key));
+        }
+        Ok(bound)
     }
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::error::EngineError;
 use crate::MonitorConfig;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
-use crate::scheduler::Limits;
+use crate::monitor::{Indicator, Tier};
+use crate::scheduler::{Hold, Limits, Objectives};
 use crate::timing::profiling_from_env;
 
 /// An engine's settings. Start from the default and set fields.
@@ -36,6 +37,11 @@ pub struct EngineConfig {
     /// How long the ranks and the step loop poll for each other, yielding, before they sleep.
     /// Waking a thread costs tens of microseconds. Default 2 ms.
     pub poll_window: Duration,
+    /// Whether steps are planned so that the objectives in `monitor.slos` hold. Otherwise they are only counted.
+    pub hold_slos: bool,
+    /// With `hold_slos`: whether a request that cannot meet its `ttft` is refused, rather than served late.
+    /// Submitting then waits for the step loop's word, which takes up to 25 ms.
+    pub shed: bool,
     /// Faults to rehearse.
     pub faults: Vec<Fault>,
     /// Metrics, objectives and logs.
@@ -55,6 +61,8 @@ impl Default for EngineConfig {
             step_timeout: Duration::from_secs(30),
             max_restarts: 5,
             poll_window: Duration::from_millis(2),
+            hold_slos: false,
+            shed: false,
             faults: Vec::new(),
             monitor: MonitorConfig::default(),
         }
@@ -84,6 +92,16 @@ impl EngineConfig {
             let last = ranks - 1;
             return Err(EngineError::Config(format!("a fault names rank {rank}, but ranks run from 0 to {last}")));
         }
+        if self.hold_slos && self.monitor.slos.iter().all(|slo| slo.indicator() == Indicator::Step) {
+            return Err(EngineError::Config(
+                "hold_slos needs an objective on ttft, itl, tpot or e2e in slos".to_owned(),
+            ));
+        }
+        if self.shed && !(self.hold_slos && self.tightest_ttft().is_finite()) {
+            return Err(EngineError::Config(
+                "shed needs hold_slos, and an objective on ttft or e2e in slos".to_owned(),
+            ));
+        }
         self.max_batch = self.max_batch.min(self.step_tokens);
         Ok(self)
     }
@@ -102,6 +120,23 @@ impl EngineConfig {
             faults: self.faults.clone(),
             progress: Arc::default(),
         }
+    }
+
+    /// What the scheduler is to hold for a request of `tier`.
+    pub(super) fn objectives(&self, tier: Tier) -> Objectives {
+        if !self.hold_slos {
+            return Objectives::default();
+        }
+        let is_known = self.monitor.all_tiers().contains(&tier);
+        Objectives::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos)
+    }
+
+    pub(super) fn hold(&self) -> Option<Hold> {
+        self.hold_slos.then(|| Hold::new(self.tightest_ttft(), self.shed))
+    }
+
+    fn tightest_ttft(&self) -> f64 {
+        self.monitor.all_tiers().into_iter().map(|tier| self.objectives(tier).ttft).fold(f64::INFINITY, f64::min)
     }
 
     pub(super) fn limits(&self, info: &EngineInfo) -> Limits {

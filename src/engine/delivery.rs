@@ -178,6 +178,12 @@ impl DeliveryLoop {
             }
             Event::NotFinite => self.close(id, Some(Err(EngineError::NotFinite)), Instant::now()),
             Event::Cancelled => self.close(id, None, Instant::now()),
+            Event::Shed => {
+                self.streams
+                    .remove(&id)
+                    .into_iter()
+                    .for_each(|stream| stream.parts.log.finish(Outcome::Rejected, sent));
+            }
         }
     }
 

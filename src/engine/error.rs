@@ -1,6 +1,7 @@
 //! Why an engine or a request fails.
 
 use std::any::Any;
+use std::time::Duration;
 
 use crate::timing::Activity;
 
@@ -53,6 +54,13 @@ pub enum SubmitError {
     /// The queue is full.
     #[error("the queue is full; try again shortly")]
     Overloaded,
+    /// Its first token could not be in time, and [`EngineConfig::shed`](super::EngineConfig::shed) is set.
+    #[error("the first token could not be in time at this load; try again in {:.0} s", retry_after.as_secs_f64().ceil().max(1.0))]
+    #[non_exhaustive]
+    Shed {
+        /// Until the work ahead of it is expected to be done.
+        retry_after: Duration,
+    },
     /// The engine is loading, draining or dead.
     #[error("{0}")]
     Unavailable(String),

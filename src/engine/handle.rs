@@ -19,7 +19,7 @@ use super::supervisor::supervise;
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::{Outcome, Part, RequestInfo};
-use crate::scheduler::group_equal_prompts;
+use crate::scheduler::{Promise, group_equal_prompts};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -51,7 +51,8 @@ impl Engine {
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
         let status = Status::new(monitor.clone());
         let deliveries = delivery::spawn(status.clone()).map_err(no_thread)?;
-        let shared = Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new() });
+        let shared =
+            Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new(), origin: Instant::now() });
         let actors = supervise(Arc::new(factory), Arc::clone(&shared));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
         let thread = std::thread::Builder::new().name("stepwatch".to_owned());
@@ -90,13 +91,17 @@ impl Engine {
     }
 
     /// Queues all of `requests`, so that one step can take them together, or none. A refusal is
-    /// counted once. Those with equal prompts share the reading of it, where the backend's memory allows.
+    /// counted once, unless they are shed. Those with equal prompts share the reading of it, where the backend's memory allows.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         let info = requests.first().and_then(|first| first.info.clone());
         let arrived = requests.first().map_or_else(Instant::now, |first| first.arrived);
         self.enqueue(requests).inspect_err(|error| {
-            let outcome =
-                if matches!(error, SubmitError::Invalid { .. }) { Outcome::Invalid } else { Outcome::Rejected };
+            let outcome = match error {
+                // They had been opened, and are counted as they are closed.
+                SubmitError::Shed { .. } => return,
+                SubmitError::Invalid { .. } => Outcome::Invalid,
+                _ => Outcome::Rejected,
+            };
             let mut log = self.monitor().request_with(info.unwrap_or_default(), arrived);
             log.enter(Part::Intake, arrived);
             log.finish(outcome, Instant::now());
@@ -160,8 +165,11 @@ impl Engine {
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
+            let promise = Promise::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
             details.push((info, request.arrived, request.stop_when.take(), counted_prompt));
-            sequences.push(request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?);
+            let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
+            sequence.promise = promise;
+            sequences.push(sequence);
         }
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
         group_equal_prompts(&mut sequences);
@@ -177,8 +185,10 @@ impl Engine {
             generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }
         // If the step loop is gone, the engine is ending, and that closes these streams too.
-        let _ = loaded.step_loop.cast(Command::Submit(sequences));
-        Ok(generations)
+        let (shed, verdict) = crossbeam_channel::bounded(1);
+        let _ = loaded.step_loop.cast(Command::Submit { sequences, shed });
+        let retry_after = shared.config.shed.then(|| verdict.recv().ok()).flatten();
+        retry_after.map_or(Ok(generations), |retry_after| Err(SubmitError::Shed { retry_after }))
     }
 }
 

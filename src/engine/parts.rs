@@ -50,7 +50,10 @@ impl PartTracker {
     /// at that same end, and so leaves nothing to `delivery`.
     pub fn token(&mut self, ended: Instant, handed_on: Instant) {
         self.interruption = None;
-        self.enter(Part::Delivery, ended);
+        // Another engine may hand a token on when a later step has begun already.
+        if ended <= handed_on {
+            self.enter(Part::Delivery, ended);
+        }
         self.log.token(handed_on);
     }
 

@@ -1,6 +1,7 @@
 //! What the handles and the actors have in common.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use ractor::ActorRef;
@@ -17,6 +18,8 @@ pub(super) struct Shared {
     pub status: Status,
     pub deliveries: Sender<Delivery>,
     pub loaded: OnceLock<Loaded>,
+    /// Where the scheduler's clock starts.
+    pub origin: Instant,
 }
 
 /// What exists once the ranks have been built.
@@ -26,6 +29,11 @@ pub(super) struct Loaded {
 }
 
 impl Shared {
+    /// `at` on the scheduler's clock.
+    pub fn reading(&self, at: Instant) -> f64 {
+        (at - self.origin).as_nanos() as f64
+    }
+
     pub fn deliver(&self, delivery: Delivery) {
         // Cannot fail: the delivery thread outlives its senders.
         let _ = self.deliveries.send(delivery);

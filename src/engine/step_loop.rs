@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::RecvTimeoutError;
+use crossbeam_channel::{RecvTimeoutError, Sender};
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 
@@ -16,9 +16,9 @@ use super::rank::RankCommand;
 use super::shared::Shared;
 use super::thread_name::name_this_thread;
 use super::watchdog::{CHECK_EVERY, Watchdog};
-use crate::backend::{Row, Sampled, Step};
+use crate::backend::{Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
-use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler};
+use crate::scheduler::{Event, Hold, Limits, RequestId, Roster, Scheduler, Sequence, shape_of};
 use crate::timing::{StepReport, nanos};
 
 /// A step that the ranks have been sent and have not all replied to.
@@ -39,6 +39,8 @@ pub(super) struct StepLoop {
     shared: Arc<Shared>,
     recorder: StepRecorder,
     scheduler: Scheduler,
+    /// Plans the steps, if objectives are held.
+    hold: Option<Hold>,
     /// `None` while the supervisor rebuilds the ranks.
     executor: Option<Executor>,
     overlaps: bool,
@@ -71,6 +73,7 @@ impl ThreadLocalActor for StepLoopActor {
         shared.monitor.thread_watch(None).watch_this_thread();
         Ok(StepLoop {
             recorder: shared.monitor.steps(),
+            hold: shared.config.hold(),
             shared,
             scheduler: Scheduler::new(limits),
             executor: None,
@@ -91,8 +94,11 @@ impl ThreadLocalActor for StepLoopActor {
     ) -> Result<(), ActorProcessingErr> {
         let mut busy = true;
         match command {
-            Command::Submit(sequences) => sequences.into_iter().for_each(|sequence| state.scheduler.add(sequence)),
-            Command::Cancel(id) => state.scheduler.cancel(id),
+            Command::Submit { sequences, shed } => state.submit(sequences, &shed),
+            Command::Cancel(id) => {
+                state.hold.iter_mut().for_each(|hold| hold.forget(id));
+                state.scheduler.cancel(id);
+            }
             Command::Attach { executor, limits, overlaps } => {
                 state.detach();
                 state.scheduler.reset(limits);
@@ -113,6 +119,16 @@ impl ThreadLocalActor for StepLoopActor {
 }
 
 impl StepLoop {
+    fn submit(&mut self, sequences: Vec<Sequence>, shed: &Sender<Duration>) {
+        let Some(hold) = &mut self.hold else { return sequences.into_iter().for_each(|each| self.scheduler.add(each)) };
+        let refusals = sequences.iter().map(|sequence| (sequence.id, Event::Shed)).collect();
+        if let Err(wait_ns) = hold.submit(&mut self.scheduler, sequences, self.shared.reading(Instant::now())) {
+            self.deliver(refusals, None);
+            // The submitter is waiting for this.
+            let _ = shed.send(Duration::from_nanos(wait_ns as u64));
+        }
+    }
+
     /// Does the next piece of work, and says whether there is more.
     fn advance(&mut self) -> Result<bool, EngineError> {
         if self.watchdog.is_none() && self.executor.is_some() {
@@ -133,7 +149,10 @@ impl StepLoop {
     /// still be planned under it.
     fn dispatch(&mut self) {
         let started = Instant::now();
-        let planned = self.scheduler.plan();
+        let planned = match &mut self.hold {
+            Some(hold) => hold.plan(&mut self.scheduler, self.shared.reading(started)),
+            None => self.scheduler.plan(),
+        };
         let dispatched = Instant::now();
         let launch = planned.map(|(step, kind)| {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
@@ -194,6 +213,7 @@ impl StepLoop {
         report.round_trip_ns = nanos(round_trip);
         report.wall_ns = nanos(applied - report.started);
         self.recorder.record(report);
+        self.hold.iter_mut().for_each(|hold| hold.observe(&report.shape(), report.wall_ns));
         self.polls = round_trip < self.shared.config.poll_window;
     }
 
@@ -242,11 +262,10 @@ impl StepLoop {
 
 /// Adds what the step's time depends on besides its rows and tokens.
 fn describe(report: &mut StepReport, step: &Step, decode_rows: usize) {
-    let (decodes, prefills) = step.rows().split_at(decode_rows);
-    let attended = |row: &Row| (2 * row.position + row.tokens.len() - 1) as u64 * row.tokens.len() as u64 / 2;
+    let shape = shape_of(step, decode_rows);
     report.decode_rows = Some(decode_rows);
-    report.decode_context = decodes.iter().map(attended).sum();
-    report.prompt_context = prefills.iter().map(attended).sum();
+    report.decode_context = shape.decode_context;
+    report.prompt_context = shape.prompt_context;
 }
 
 impl Drop for StepLoop {

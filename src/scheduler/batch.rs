@@ -3,8 +3,11 @@
 use std::ops::Range;
 
 use super::pool::{Allocation, Pool};
-use super::sequence::{RequestId, Sequence};
+use super::sequence::{Order, Sequence};
 use crate::backend::{Row, StateSave, Step};
+use crate::timing::StepShape;
+
+const SHORT_ANSWER: usize = 32;
 
 /// A sequence in the batch, with its memory.
 #[derive(Debug)]
@@ -27,6 +30,28 @@ impl Running {
         self.sequence.decodes_at(self.planned)
     }
 
+    /// Whether its next row reads a prompt, or what it had generated before a preemption.
+    pub fn is_reading(&self) -> bool {
+        self.unplanned_tokens() > 0 && !self.is_decoding()
+    }
+
+    /// A stream's tokens so far, those still being chosen included, and how many more it may have.
+    pub fn progress(&self) -> (usize, usize) {
+        let len = (self.planned + 1).max(self.sequence.tokens().len());
+        (len - self.sequence.prompt_len, self.sequence.max_len.saturating_sub(len))
+    }
+
+    /// An answer that can stop early is taken to be half done.
+    pub fn likely_remaining(&self) -> usize {
+        let (generated, remaining) = self.progress();
+        if self.sequence.stop_tokens.is_empty() { remaining } else { remaining.min(generated.max(SHORT_ANSWER)) }
+    }
+
+    /// Whether it gives up its place to a request whose first token is due within `ttft`.
+    pub fn yields_to(&self, ttft: f64, now: f64) -> bool {
+        !self.sequence.promise.is_overdue && self.sequence.promise.laxity(now) > ttft
+    }
+
     /// Whether it is reading a prompt that `other` could take from the cache afterwards.
     pub fn is_prefilling_for(&self, other: &Sequence) -> bool {
         self.sequence.group == other.group && self.allocation.has_yet_to_cache(other.group_pages())
@@ -41,7 +66,7 @@ impl Running {
 /// What is needed to apply one row's result. Its sequence may be gone by then.
 #[derive(Debug)]
 pub(super) struct PendingRow {
-    pub order: (i64, RequestId),
+    pub order: Order,
     /// The number of the [`Allocation`] that it was planned with.
     pub allocation: u64,
     pub positions: Range<usize>,
@@ -111,6 +136,23 @@ impl Batch {
             resumed_snapshot,
         });
     }
+}
+
+/// What the time of `step` depends on. Its first `decode_rows` rows decode.
+pub(crate) fn shape_of(step: &Step, decode_rows: usize) -> StepShape {
+    let (decodes, prefills) = step.rows().split_at(decode_rows);
+    let attended = |row: &Row| attended_tokens(row.position, row.tokens.len());
+    let mut shape = StepShape::default();
+    shape.decode_rows = decode_rows;
+    shape.prompt_tokens = step.tokens().len() - decode_rows;
+    shape.decode_context = decodes.iter().map(attended).sum();
+    shape.prompt_context = prefills.iter().map(attended).sum();
+    shape
+}
+
+/// The tokens before each of `count` from `position`, summed.
+pub(super) fn attended_tokens(position: usize, count: usize) -> u64 {
+    (2 * position + count).saturating_sub(1) as u64 * count as u64 / 2
 }
 
 fn append(all: &mut Vec<u32>, more: &[u32]) -> Range<usize> {

@@ -16,4 +16,6 @@ pub(crate) enum Event {
     /// The backend could not choose a token for it.
     NotFinite,
     Cancelled,
+    /// It was refused on arrival, and has no other event.
+    Shed,
 }

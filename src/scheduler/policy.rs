@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::batch::{Batch, PendingRow, Running};
 use super::event::Event;
 use super::limits::Limits;
-use super::pool::Pool;
+use super::pool::{Allocation, Pool};
 use super::queue::Queue;
 use super::roster::Roster;
 use super::sequence::{RequestId, Sequence};
@@ -14,14 +14,14 @@ use crate::monitor::Part;
 use crate::timing::StepKind;
 
 /// A prompt's chunk is not halved below this many tokens.
-const SMALLEST_CHUNK: usize = 16;
+pub(super) const SMALLEST_CHUNK: usize = 16;
 
 /// Plans steps and applies their results, in order. One step may be planned while the one before
 /// is still running. Every sequence given to it must fit in the empty pool.
 #[derive(Debug)]
 pub(crate) struct Scheduler {
-    limits: Limits,
-    waiting: Queue,
+    pub(super) limits: Limits,
+    pub(super) waiting: Queue,
     /// Sequences that wait while another of their group reads the prompt. Each keeps a place in the
     /// batch, so that later arrivals do not take it meanwhile, but holds no memory.
     followers: Vec<Sequence>,
@@ -30,13 +30,15 @@ pub(crate) struct Scheduler {
     pub(super) pool: Pool,
     /// The rows of each step that is planned and not yet applied, oldest first.
     unapplied: VecDeque<Vec<PendingRow>>,
-    steps: u64,
+    pub(super) steps: u64,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
     /// How many rows of the latest step decode. They come first.
     decodes: usize,
     /// Whether the pool kept the next in line out of the latest step.
     lacks_memory: bool,
+    /// Whether the streams' objectives did, which is as good as a full batch.
+    pub(super) lacks_time: bool,
 }
 
 impl Scheduler {
@@ -53,6 +55,7 @@ impl Scheduler {
             preemptions: 0,
             decodes: 0,
             lacks_memory: false,
+            lacks_time: false,
         }
     }
 
@@ -83,12 +86,29 @@ impl Scheduler {
 
     /// The next step: a token for each running stream, and prompts in the rest of the budget.
     pub fn plan(&mut self) -> Option<(Step, StepKind)> {
+        self.open_step();
         let mut batch = Batch::new(self.steps, &self.running);
-        self.lacks_memory = false;
-        self.plan_decodes(&mut batch);
+        for running in self.running.iter_mut().filter(|running| running.is_decoding()) {
+            batch.add(running, 1, &mut self.pool);
+        }
         let decodes = batch.pending.len();
-        self.requeue_followers();
         self.plan_prefills(&mut batch, self.limits.step_tokens - decodes);
+        self.close_step(batch, decodes)
+    }
+
+    /// Gives each stream room for its next token.
+    pub(super) fn open_step(&mut self) {
+        self.lacks_memory = false;
+        self.lacks_time = false;
+        self.grow_streams();
+        self.requeue_followers();
+    }
+
+    /// The first `decodes` rows of the `batch` decode.
+    pub(super) fn close_step(&mut self, batch: Batch, decodes: usize) -> Option<(Step, StepKind)> {
+        if !self.running.is_sorted_by_key(|running| running.sequence.order()) {
+            self.running.sort_by_key(|running| running.sequence.order());
+        }
         let prefills = batch.pending.len() - decodes;
         let kind = match (decodes, prefills) {
             (0, 0) => return None,
@@ -112,15 +132,15 @@ impl Scheduler {
         let rows = self.unapplied.back().map_or(&[][..], Vec::as_slice);
         let (decodes, prefills) = rows.split_at(self.decodes.min(rows.len()));
         let decoding = if prefills.is_empty() { Part::Decode } else { Part::BesidePrefill };
-        let mut placed: Vec<_> = decodes.iter().map(|row| (row.order.1, decoding)).collect();
-        placed.extend(prefills.iter().map(|row| (row.order.1, Part::Prefill)));
+        let mut placed: Vec<_> = decodes.iter().map(|row| (row.order.id, decoding)).collect();
+        placed.extend(prefills.iter().map(|row| (row.order.id, Part::Prefill)));
         // Their leader reads the prompt for them.
         placed.extend(self.followers.iter().map(|follower| (follower.id, Part::Prefill)));
         let unread = self.running.iter().filter(|running| running.unplanned_tokens() > 0);
-        let passed_over = unread.filter(|running| prefills.iter().all(|row| row.order.1 != running.sequence.id));
+        let passed_over = unread.filter(|running| prefills.iter().all(|row| row.order.id != running.sequence.id));
         placed.extend(passed_over.map(|running| (running.sequence.id, Part::QueuedPrompts)));
 
-        let others = if self.is_batch_full() {
+        let others = if self.is_batch_full() || self.lacks_time {
             Part::QueuedBatch
         } else if self.lacks_memory {
             Part::QueuedMemory
@@ -171,24 +191,25 @@ impl Scheduler {
         self.running.len() as f64 / self.limits.max_batch as f64
     }
 
-    /// Victims come from the end of the line, so none of them has a row yet, and the first in line
-    /// always gets its page.
-    fn plan_decodes(&mut self, batch: &mut Batch) {
+    pub(super) fn has_step_running(&self) -> bool {
+        !self.unapplied.is_empty()
+    }
+
+    /// Victims come from the end of the line, so the first in line always gets its page.
+    fn grow_streams(&mut self) {
         let mut index = 0;
         while let Some(running) = self.running.get_mut(index) {
-            if !running.is_decoding() {
-                index += 1;
-            } else if self.pool.grow(&mut running.allocation, running.planned + 1) {
-                batch.add(running, 1, &mut self.pool);
+            if !running.is_decoding() || self.pool.grow(&mut running.allocation, running.planned + 1) {
                 index += 1;
             } else {
-                self.preempt_last();
+                self.preempt(self.running.len() - 1);
             }
         }
     }
 
-    fn preempt_last(&mut self) {
-        let victim = self.remove_running(self.running.len() - 1);
+    /// It must have no row in the step being planned.
+    pub(super) fn preempt(&mut self, index: usize) {
+        let victim = self.remove_running(index);
         self.events.push((victim.id, Event::Preempted));
         self.waiting.push(victim);
         self.preemptions += 1;
@@ -208,7 +229,7 @@ impl Scheduler {
         let mut unfinished: VecDeque<usize> =
             (0..self.running.len()).filter(|&index| self.running[index].unplanned_tokens() > 0).collect();
         while budget > 0 {
-            let Some(index) = unfinished.pop_front().or_else(|| self.admit()) else { break };
+            let Some(index) = unfinished.pop_front().or_else(|| self.admit_next()) else { break };
             let chunk = self.running[index].unplanned_tokens().min((budget / 2).max(SMALLEST_CHUNK)).min(budget);
             chunks.push((index, chunk));
             budget -= chunk;
@@ -218,28 +239,46 @@ impl Scheduler {
             budget -= count - chunk;
             batch.add(&mut self.running[index], count, &mut self.pool);
         }
-        if !chunks.is_empty() {
-            self.running.sort_by_key(|running| running.sequence.order());
-        }
     }
 
-    /// Appends the next waiting sequence to `running`, if it fits and leaves a page for each of the
-    /// others to grow into.
-    fn admit(&mut self) -> Option<usize> {
+    fn admit_next(&mut self) -> Option<usize> {
         self.set_followers_aside();
-        let next = self.waiting.peek()?;
-        if self.is_batch_full() {
+        let allocation = self.allocate(self.waiting.peek()?.id)?;
+        let sequence = self.waiting.pop()?;
+        Some(self.start_running(sequence, allocation))
+    }
+
+    /// Admits the waiting sequence `id` out of turn, and gives its place among the running.
+    pub(super) fn admit_or_set_aside(&mut self, id: RequestId) -> Option<usize> {
+        if !self.is_batch_full() && has_leader(self.waiting.get(id)?, &self.running) {
+            self.followers.extend(self.waiting.remove(id));
             return None;
         }
-        let allocation = self.pool.allocate(next, self.running.len());
+        let allocation = self.allocate(id)?;
+        let sequence = self.waiting.remove(id)?;
+        Some(self.start_running(sequence, allocation))
+    }
+
+    pub(super) fn has_room_for(&self, id: RequestId) -> bool {
+        let fits =
+            |sequence| has_leader(sequence, &self.running) || self.pool.has_room_for(sequence, self.running.len());
+        !self.is_batch_full() && self.waiting.get(id).is_some_and(fits)
+    }
+
+    /// Memory for the waiting sequence `id`, if it fits and leaves a page for each of the others to grow into.
+    fn allocate(&mut self, id: RequestId) -> Option<Allocation> {
+        let sequence = self.waiting.get(id).filter(|_| !self.is_batch_full())?;
+        let allocation = self.pool.allocate(sequence, self.running.len());
         self.lacks_memory = allocation.is_none();
-        let allocation = allocation?;
-        let mut sequence = self.waiting.pop()?;
+        allocation
+    }
+
+    fn start_running(&mut self, mut sequence: Sequence, allocation: Allocation) -> usize {
         if !std::mem::replace(&mut sequence.was_admitted, true) {
             self.events.push((sequence.id, Event::Admitted { cached_tokens: allocation.cached_tokens }));
         }
         self.running.push(Running::new(sequence, allocation));
-        Some(self.running.len() - 1)
+        self.running.len() - 1
     }
 
     /// Takes followers off the front of the queue, where they would hold up other prompts.

@@ -79,14 +79,8 @@ impl Pool {
         let slot = *self.free_slots.last()?;
         let tokens = sequence.tokens();
         let cache_root = self.cache_root(sequence);
-        // The last token is always computed: its logits are not cached.
-        let mut pages = cache_root.map_or(Vec::new(), |root| self.pages.matching(root, &tokens[..tokens.len() - 1]));
-        let matched_tokens = pages.len() * PAGE_TOKENS;
-        while self.hybrid && pages.last().is_some_and(|&page| self.state_cache.after(page).is_none()) {
-            pages.pop();
-        }
-        let shared_pages = pages.iter().filter(|&&page| self.pages.ref_count(page) > 0).count();
-        if self.paged && tokens.len().div_ceil(PAGE_TOKENS) - shared_pages + spare_pages > self.pages.available() {
+        let (pages, matched_tokens) = self.cached_prefix(sequence);
+        if !self.has_pages_for(sequence, &pages, spare_pages) {
             return None;
         }
 
@@ -107,6 +101,35 @@ impl Pool {
         };
         assert!(self.grow(&mut allocation, tokens.len()), "the pages were counted above");
         Some(allocation)
+    }
+
+    /// Whether [`allocate`](Self::allocate) would find the pages.
+    pub fn has_room_for(&self, sequence: &Sequence, spare_pages: usize) -> bool {
+        self.has_pages_for(sequence, &self.cached_prefix(sequence).0, spare_pages)
+    }
+
+    /// How many of its tokens are cached now, or will be by the first of its group.
+    pub fn reusable_tokens(&self, sequence: &Sequence) -> usize {
+        let follows = self.can_share && sequence.group.is_some_and(|first| first != sequence.id);
+        PAGE_TOKENS * if follows { sequence.group_pages() } else { self.cached_prefix(sequence).0.len() }
+    }
+
+    /// The cached pages that it can start from, and how many of its tokens matched.
+    fn cached_prefix(&self, sequence: &Sequence) -> (Vec<u32>, usize) {
+        // The last token is always computed: its logits are not cached.
+        let (_, tokens) = sequence.tokens().split_last().expect("a prompt has a token");
+        let mut pages = self.cache_root(sequence).map_or(Vec::new(), |root| self.pages.matching(root, tokens));
+        let matched_tokens = pages.len() * PAGE_TOKENS;
+        while self.hybrid && pages.last().is_some_and(|&page| self.state_cache.after(page).is_none()) {
+            pages.pop();
+        }
+        (pages, matched_tokens)
+    }
+
+    fn has_pages_for(&self, sequence: &Sequence, cached: &[u32], spare_pages: usize) -> bool {
+        let shared_pages = cached.iter().filter(|&&page| self.pages.ref_count(page) > 0).count();
+        !self.paged
+            || sequence.tokens().len().div_ceil(PAGE_TOKENS) - shared_pages + spare_pages <= self.pages.available()
     }
 
     /// Adds pages until they hold `len` tokens. False if the pool runs out first.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::sequence::{RequestId, Sequence};
+use super::sequence::{Order, RequestId, Sequence};
 
 /// How often the oldest request may be passed over. Counting admissions, not time, means the same
 /// on a fast device as on a slow one, and leaves favoured requests most of an overloaded engine.
@@ -11,7 +11,7 @@ pub(super) const MAX_PASSES: usize = 16;
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     by_age: BTreeMap<RequestId, Sequence>,
-    by_priority: BTreeSet<(i64, RequestId)>,
+    by_priority: BTreeSet<Order>,
     passes: usize,
 }
 
@@ -31,9 +31,17 @@ impl Queue {
         Some(sequence)
     }
 
+    pub fn get(&self, id: RequestId) -> Option<&Sequence> {
+        self.by_age.get(&id)
+    }
+
+    pub fn oldest(&self) -> Option<&Sequence> {
+        self.by_age.values().next()
+    }
+
     /// The one to admit next.
     pub fn peek(&self) -> Option<&Sequence> {
-        self.by_age.get(&self.by_priority.first()?.1)
+        self.by_age.get(&self.by_priority.first()?.id)
     }
 
     pub fn pop(&mut self) -> Option<Sequence> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::promise::Promise;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;
 
@@ -18,11 +19,22 @@ pub enum Finish {
     Length,
 }
 
+/// A place in line: the lowest is served first and preempted last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Order {
+    /// The same for all, unless objectives are held.
+    ttft_ns: u64,
+    priority: i64,
+    pub id: RequestId,
+}
+
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub id: RequestId,
     /// Lower goes first.
     pub priority: i64,
+    /// Empty unless objectives are held.
+    pub promise: Promise,
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
     /// Set if others were submitted with it that have the same prompt: the id of the first of them.
@@ -30,8 +42,8 @@ pub(crate) struct Sequence {
     pub(super) was_admitted: bool,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
-    prompt_len: usize,
-    max_len: usize,
+    pub(super) prompt_len: usize,
+    pub(super) max_len: usize,
     sampling: Arc<Sampling>,
     /// Kept only if there are penalties.
     history: Option<PenaltyHistory>,
@@ -44,6 +56,7 @@ impl Sequence {
         Self {
             id,
             priority: 0,
+            promise: Promise::default(),
             seed: 0,
             stop_tokens: Vec::new(),
             group: None,
@@ -56,9 +69,8 @@ impl Sequence {
         }
     }
 
-    /// Its place in line: the lowest is served first and preempted last.
-    pub(super) fn order(&self) -> (i64, RequestId) {
-        (self.priority, self.id)
+    pub(super) fn order(&self) -> Order {
+        Order { ttft_ns: self.promise.objectives.ttft as u64, priority: self.priority, id: self.id }
     }
 
     pub(super) fn tokens(&self) -> &[u32] {

@@ -1,4 +1,4 @@
-//! The API key.
+//! The API keys.
 
 use std::sync::Arc;
 
@@ -9,10 +9,36 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
+use crate::monitor::Tier;
 
-pub(super) async fn require_key(State(key): State<Option<Arc<str>>>, request: Request, next: Next) -> Response {
-    let matches = |key: &str| bearer(&request).is_some_and(|given| given.ct_eq(key.as_bytes()).into());
-    if key.as_deref().is_none_or(matches) { next.run(request).await } else { ApiError::bad_key().into_response() }
+/// The tier that a request's key is bound to. It is kept in the request's extensions.
+#[derive(Clone, Copy)]
+pub(super) struct BoundTier(pub Tier);
+
+/// Without an `api_key`, a request needs no key.
+#[derive(Default)]
+pub(super) struct Keys {
+    pub api_key: Option<String>,
+    pub tier_keys: Vec<(Tier, String)>,
+}
+
+impl Keys {
+    pub fn only(api_key: Option<String>) -> Arc<Self> {
+        Arc::new(Self { api_key, ..Self::default() })
+    }
+}
+
+pub(super) async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, next: Next) -> Response {
+    let given = bearer(&request);
+    let matches = |key: &str| given.is_some_and(|given| given.ct_eq(key.as_bytes()).into());
+    let bound = keys.tier_keys.iter().find(|(_, key)| matches(key)).map(|&(tier, _)| BoundTier(tier));
+    if bound.is_none() && !keys.api_key.as_deref().is_none_or(matches) {
+        return ApiError::bad_key().into_response();
+    }
+    if let Some(bound) = bound {
+        request.extensions_mut().insert(bound);
+    }
+    next.run(request).await
 }
 
 fn bearer(request: &Request) -> Option<&[u8]> {

@@ -1,5 +1,7 @@
 //! The routes' settings.
 
+use crate::monitor::Tier;
+
 /// How the routes present the model, and who may use them.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -10,12 +12,14 @@ pub struct ServerConfig {
     pub model_root: String,
     /// If set, `/v1` and `/debug` need `Authorization: Bearer` with this key.
     pub api_key: Option<String>,
+    /// Further keys for `/v1`. A request with one is of its tier, whatever its `service_tier` and `priority` say.
+    pub tier_keys: Vec<(Tier, String)>,
 }
 
 impl ServerConfig {
     /// Serves under this name, with no key.
     pub fn new(model_name: impl Into<String>) -> Self {
         let model_name = model_name.into();
-        Self { model_root: model_name.clone(), model_name, api_key: None }
+        Self { model_root: model_name.clone(), model_name, api_key: None, tier_keys: Vec::new() }
     }
 }

@@ -1,6 +1,7 @@
 //! Errors in OpenAI's shape. A message may quote the request, so it goes to the client and never to the log.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -19,6 +20,8 @@ pub(super) struct ApiError {
     /// The field at fault, as a path such as `messages[0].content`.
     pub param: Option<String>,
     code: Option<&'static str>,
+    /// For a 429 or a 503.
+    retry_after_seconds: u32,
 }
 
 #[derive(Serialize)]
@@ -37,7 +40,7 @@ struct ErrorObject<'a> {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None }
+        Self { status, message: message.to_string(), param: None, code: None, retry_after_seconds: 1 }
     }
 
     /// The message names the field too, since many clients show nothing else.
@@ -52,6 +55,11 @@ impl ApiError {
     pub fn no_such_model(asked: &str, served: &str) -> Self {
         let error = Self::invalid("model", format!("{asked:?} does not exist; this server has {served:?}"));
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..error }
+    }
+
+    pub fn shed(message: impl Display, retry_after: Duration) -> Self {
+        let retry_after_seconds = (retry_after.as_secs_f64().ceil() as u32).max(1);
+        Self { retry_after_seconds, ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
     }
 
     pub fn bad_key() -> Self {
@@ -93,8 +101,10 @@ impl From<EngineError> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let advice = match self.status {
-            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer".to_owned())]),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some([(header::RETRY_AFTER, self.retry_after_seconds.to_string())])
+            }
             _ => None,
         };
         (self.status, advice, Json(self.body())).into_response()

@@ -3,24 +3,38 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::access::BoundTier;
 use super::arrival::Arrival;
 use super::error::ApiError;
-use crate::monitor::{Outcome, Part, RequestInfo, RequestLog};
+use crate::monitor::{Outcome, Part, RequestInfo, RequestLog, Tier};
 use crate::{Engine, Generation, Monitor, Request, SubmitError};
 
 pub(super) struct Intake {
     /// What the engine will be told. It grows as the request is read.
     pub info: RequestInfo,
     arrived: Instant,
+    monitor: Monitor,
+    /// Whether its key has fixed its tier.
+    is_bound: bool,
     /// `None` once the request has ended, or is the engine's to record.
     log: Option<RequestLog>,
 }
 
 impl Intake {
-    pub fn begin(monitor: &Monitor, arrival: Arrival) -> Self {
-        let mut log = monitor.request_with(Arc::new(arrival.info.clone()), arrival.at);
-        log.enter(Part::Intake, arrival.at);
-        Self { info: arrival.info, arrived: arrival.at, log: Some(log) }
+    pub fn begin(monitor: &Monitor, arrival: Arrival, bound: Option<BoundTier>) -> Self {
+        let Arrival { mut info, at: arrived } = arrival;
+        info.tier = bound.map(|BoundTier(tier)| tier).unwrap_or_default();
+        let mut intake = Self { info, arrived, monitor: monitor.clone(), is_bound: bound.is_some(), log: None };
+        intake.start_log();
+        intake
+    }
+
+    /// The request asks for `tier`, which counts unless its key is bound to one.
+    pub fn ask_for(&mut self, tier: Tier) {
+        if !self.is_bound && tier != self.info.tier {
+            self.info.tier = tier;
+            self.start_log();
+        }
     }
 
     /// Gives the engine the request's choices. It records them, or its own refusal.
@@ -30,6 +44,9 @@ impl Intake {
         for choice in &mut choices {
             choice.info = Some(Arc::clone(&info));
             choice.arrived = self.arrived;
+            if self.is_bound {
+                choice.priority = 0;
+            }
         }
         let generations = engine.submit_all(choices);
         self.log = None;
@@ -39,6 +56,12 @@ impl Intake {
     /// Records the error, unless it was the engine's.
     pub fn refuse(&mut self, error: &ApiError) {
         self.finish(error.outcome());
+    }
+
+    fn start_log(&mut self) {
+        self.log
+            .insert(self.monitor.request_with(Arc::new(self.info.clone()), self.arrived))
+            .enter(Part::Intake, self.arrived);
     }
 
     fn finish(&mut self, outcome: Outcome) {

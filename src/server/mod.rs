@@ -27,6 +27,7 @@ mod state;
 
 use std::sync::{Arc, OnceLock};
 
+use access::Keys;
 use axum::Router;
 pub use config::ServerConfig;
 pub use http::{HttpConfig, HttpServer};
@@ -46,12 +47,13 @@ pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Rou
 /// As [`routes`], for a tokenizer that is set later. Until then `/health` and completions answer 503.
 pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Router {
     let monitor = engine.monitor().clone();
-    let key = config.api_key.clone();
+    let api_keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
+    let debug_keys = Keys::only(config.api_key.clone());
     let state = Arc::new(AppState { engine, tokenizer, config });
-    let guard = axum::middleware::from_fn_with_state(key.map(Arc::from), access::require_key);
+    let guard = |keys| axum::middleware::from_fn_with_state(keys, access::require_key);
     Router::new()
-        .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard.clone()))
-        .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
+        .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard(api_keys)))
+        .merge(observe::debug_routes(monitor.clone()).route_layer(guard(debug_keys)))
         .merge(observe::metrics_routes(monitor))
         .merge(health::routes(state))
         .layer(axum::middleware::from_fn(arrival::identify))
@@ -61,7 +63,7 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
 /// With an `api_key`, `/debug` needs it.
 pub fn watch_routes(watcher: Watcher, api_key: Option<String>) -> Router {
     let monitor = watcher.monitor().clone();
-    let guard = axum::middleware::from_fn_with_state(api_key.map(Arc::from), access::require_key);
+    let guard = axum::middleware::from_fn_with_state(Keys::only(api_key), access::require_key);
     Router::new()
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
         .merge(observe::metrics_routes(monitor))

@@ -56,7 +56,7 @@ impl Open {
     fn token(&mut self, roster: u64, at: Instant) {
         self.admit(self.stepped.map_or(at, |(first, _)| first), self.prompt_tokens, 0);
         self.stage = Stage::Answering;
-        self.parts.token(self.stepped.map_or(at, |(_, latest)| latest.min(at)), at);
+        self.parts.token(self.stepped.map_or(at, |(_, latest)| latest), at);
         if self.stepped.is_none() {
             self.parts.place(roster, Part::Decode, at);
         }

@@ -360,3 +360,25 @@ tests:
             exp_annotations:
               summary: the engine that a watches is hung, dead or not reporting
               runbook_url: docs/runbook.md#stepwatchenginedown
+
+  - name: a tier burns its own budget, whatever the others do
+    interval: 1m
+    input_series:
+      - series: stepwatch_slo_objective_ratio{job="llm", instance="a", slo="ttft"}
+        values: 0.5+0x70
+      - series: stepwatch_slo_events_total{job="llm", instance="a", slo="ttft", result="good"}
+        values: 0+10000x70
+      - series: stepwatch_slo_objective_ratio{job="llm", instance="a", slo="ttft", tier="chat"}
+        values: 0.99+0x70
+      - series: stepwatch_slo_events_total{job="llm", instance="a", slo="ttft", tier="chat", result="bad"}
+        values: 0+10x70
+      - series: stepwatch_slo_misses_total{job="llm", instance="a", slo="ttft", tier="chat", cause="kv_full"}
+        values: 0+10x70
+    alert_rule_test:
+      - eval_time: 65m
+        alertname: StepwatchFastBurn
+        exp_alerts:
+          - exp_labels: { job: llm, slo: ttft, tier: chat, severity: page }
+            exp_annotations:
+              summary: chat:ttft has burnt its error budget 100.0× too fast for an hour; the commonest cause is kv_full
+              runbook_url: docs/runbook.md#stepwatchfastburn

@@ -145,10 +145,11 @@ fn a_request_s_parts_come_from_two_processes_whose_clocks_and_lines_are_apart() 
     );
     wait_for("the arrival", || (server.get("/debug/requests/order-7").status == 200).then_some(()));
 
-    for ms in [4_000, 4_050, 7_000] {
+    // Each is handed on a little after the next step has begun.
+    for ms in [4_020, 4_070, 7_020] {
         frontend.send("tokens", json!({"at": at_frontend(ms), "requests": ["k", "unknown"]}));
     }
-    frontend.send("ended", json!({"request": "k", "at": at_frontend(7_000), "outcome": "length"}));
+    frontend.send("ended", json!({"request": "k", "at": at_frontend(7_020), "outcome": "length"}));
     step_loop.step(0, 500, 2_500, json!({"decode": ["other"], "waiting": "queued_batch"}));
     step_loop.send("admitted", json!({"request": "k", "at": at(3_000), "prompt_tokens": 9, "cached_tokens": 4}));
     step_loop.step(1, 3_000, 1_000, json!({"kind": "prefill", "tokens": 5, "prefill": ["k"]}));
@@ -166,7 +167,7 @@ fn a_request_s_parts_come_from_two_processes_whose_clocks_and_lines_are_apart() 
     let seconds = |part: &str| (request["parts"][part].as_f64().unwrap() / 1e9).round();
     assert_eq!(["intake", "queued_batch", "prefill", "beside_prefill"].map(seconds), [1.0, 2.0, 1.0, 3.0], "{request}");
     let figures = ["cause", "cached_tokens", "output_tokens", "e2e_ns"].map(|key| request[key].clone());
-    assert_eq!(figures, [json!("other_prompts"), json!(4), json!(3), json!(7_000 * MS)]);
+    assert_eq!(figures, [json!("other_prompts"), json!(4), json!(3), json!(7_020 * MS)]);
 }
 
 #[test]

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use crate::requests::slo::Slo;
+use crate::requests::tier::Tier;
 
 /// Room for a few files of a few lines.
 pub(crate) const SMALLEST_RECORD: u64 = 16 << 10;
@@ -15,6 +16,8 @@ pub struct MonitorConfig {
     pub model: String,
     /// The objectives. The first on a latency is labelled with its name, and any other with its whole text.
     pub slos: Vec<Slo>,
+    /// Tiers besides those that the objectives name.
+    pub tiers: Vec<Tier>,
     /// A file to append an HdrHistogram interval log to.
     pub hdr_log: Option<PathBuf>,
     /// A folder to keep a record in: every request, the slow steps, sums of steps, and events. A
@@ -40,6 +43,7 @@ impl Default for MonitorConfig {
         Self {
             model: String::new(),
             slos: Vec::new(),
+            tiers: Vec::new(),
             hdr_log: None,
             record: None,
             record_limit: 1 << 30,
@@ -49,6 +53,19 @@ impl Default for MonitorConfig {
             process_start: None,
             channel_capacity: 1024,
         }
+    }
+}
+
+impl MonitorConfig {
+    /// Every tier, once, and the default one first.
+    pub fn all_tiers(&self) -> Vec<Tier> {
+        let mut all = vec![Tier::default()];
+        for tier in self.slos.iter().map(Slo::tier).chain(self.tiers.iter().copied()) {
+            if !all.contains(&tier) {
+                all.push(tier);
+            }
+        }
+        all
     }
 }
 

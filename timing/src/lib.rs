@@ -24,10 +24,11 @@ mod units;
 pub use config::{MonitorConfig, MonitorError};
 pub use event::{Event, EventKind};
 pub use explain::core_waits::ThreadWatch;
+pub use explain::predictor::StepPredictor;
 pub use export::record::brief::Period;
 pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
-pub use export::record::reader::RecordReader;
+pub use export::record::reader::{RecordReader, StepSummary};
 pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, Timeline,
     UnknownPhase, profiling_from_env,
@@ -41,6 +42,7 @@ pub use remote::link::RemoteConfig;
 pub use remote::protocol;
 pub use remote::rank::RemoteRank;
 pub use remote::step_loop::RemoteLoop;
+pub use requests::budget::Standing;
 pub use requests::cause::Cause;
 pub use requests::info::RequestInfo;
 pub use requests::life::Outcome;
@@ -48,7 +50,8 @@ pub use requests::load::Load;
 pub use requests::log::RequestLog;
 pub use requests::part::{Part, Parts};
 pub use requests::record::RequestRecord;
-pub use requests::slo::{Slo, SloError};
+pub use requests::slo::{Indicator, Slo, SloError};
+pub use requests::tier::{Tier, TierError};
 pub use requests::trace_context::TraceContext;
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};

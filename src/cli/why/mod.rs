@@ -4,12 +4,12 @@ mod moment;
 mod remedy;
 mod remote;
 mod report;
-mod terminal;
 
 use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
+use super::terminal;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgGroup, ArgMatches, Args};

@@ -7,7 +7,7 @@ use stepwatch::monitor::{Cause, Digest, Event, Outcome, Period, RequestRecord, r
 
 use super::moment::{describe, local};
 use super::remedy::remedies;
-use super::terminal::text;
+use crate::cli::terminal::text;
 
 const BAR_WIDTH: f64 = 30.0;
 /// The rest of a digest's events are in its JSON.

@@ -3,5 +3,7 @@
 mod batching;
 mod caching;
 mod choices;
+mod holding;
 mod simulation;
 mod traffic;
+mod virtual_time;

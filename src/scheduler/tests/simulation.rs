@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step};
 use crate::random;
-use crate::scheduler::{Event, Limits, RequestId, Scheduler, Sequence, group_equal_prompts};
+use crate::scheduler::{
+    Event, Hold, Limits, Objectives, Promise, RequestId, Scheduler, Sequence, group_equal_prompts, shape_of,
+};
 use crate::timing::StepKind;
 
 pub const VOCAB: u32 = 50;
@@ -41,6 +43,9 @@ pub struct Simulation {
     /// How many steps are planned before the first is applied.
     pub depth: usize,
     pub scheduler: Scheduler,
+    /// If set, it plans the steps, on a slow virtual clock.
+    pub hold: Option<(Hold, Objectives)>,
+    now: f64,
     /// The inputs of all steps so far.
     pub tokens_read: usize,
     steps_planned: u64,
@@ -57,6 +62,8 @@ impl Simulation {
         Self {
             limits,
             depth: 1,
+            hold: None,
+            now: 0.0,
             tokens_read: 0,
             steps_planned: 0,
             scheduler: Scheduler::new(limits),
@@ -94,7 +101,15 @@ impl Simulation {
             self.outcomes.insert(id, Outcome::default());
         }
         group_equal_prompts(&mut sequences);
-        sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence));
+        match &mut self.hold {
+            Some((hold, objectives)) => {
+                // Every other submission is of a tier with no objectives.
+                let objectives = if ids[0].is_multiple_of(2) { *objectives } else { Objectives::default() };
+                sequences.iter_mut().for_each(|sequence| sequence.promise = Promise::new(objectives, self.now));
+                hold.submit(&mut self.scheduler, sequences, self.now).unwrap();
+            }
+            None => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
+        }
         ids
     }
 
@@ -115,7 +130,7 @@ impl Simulation {
     }
 
     pub fn step(&mut self) -> Option<(Step, StepKind)> {
-        let planned = self.scheduler.plan();
+        let planned = self.plan();
         if let Some((step, _)) = &planned {
             self.check_step(step);
             self.steps_planned += 1;
@@ -152,6 +167,16 @@ impl Simulation {
         let id = self.submit(prompt, 3, |_| ());
         self.finish();
         self.outcomes[&id].cached_tokens.unwrap()
+    }
+
+    fn plan(&mut self) -> Option<(Step, StepKind)> {
+        let Some((hold, _)) = &mut self.hold else { return self.scheduler.plan() };
+        let (step, kind) = hold.plan(&mut self.scheduler, self.now)?;
+        let shape = shape_of(&step, self.scheduler.decode_rows());
+        let wall_ns = 100_000_000 + 20_000_000 * step.tokens().len() as u64;
+        hold.observe(&shape, wall_ns);
+        self.now += wall_ns as f64;
+        Some((step, kind))
     }
 
     fn run_row(&mut self, step: &Step, row: &Row) -> Option<Sampled> {
@@ -226,7 +251,7 @@ impl Simulation {
                     outcome.cancelled = true;
                 }
                 Event::Preempted => assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted"),
-                Event::NotFinite => panic!("every token is in the vocabulary"),
+                Event::NotFinite | Event::Shed => panic!("{event:?}"),
             }
         }
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::simulation::{Simulation, answer, prompt};
 use crate::backend::Memory;
-use crate::scheduler::RequestId;
+use crate::scheduler::{Hold, Objectives, RequestId};
 
 const STOP: u32 = 7;
 
@@ -42,7 +42,7 @@ fn up_to_stop(tokens: &[u32]) -> Vec<u32> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(200))]
+    #![proptest_config(crate::testing::seeded(400))]
 
     #[test]
     fn any_traffic_gives_every_request_its_own_answer_once(
@@ -51,10 +51,12 @@ proptest! {
         extra_tokens in 0..70usize,
         depth in 1..=2usize,
         prefix_cache in prop::bool::weighted(0.75),
+        held in prop::option::of([0.2e9..4e9, 0.1e9..1e9, 0.1e9..1e9]),
         actions in prop::collection::vec(action(), 1..50),
     ) {
         let mut simulation = Simulation::new(memory, max_batch, max_batch + extra_tokens).with_prefix_cache(prefix_cache);
         simulation.depth = depth;
+        simulation.hold = held.map(|[ttft, itl, tpot]| (Hold::new(ttft, false), Objectives { ttft, itl, tpot, e2e: 60e9 }));
         let mut expected = Vec::new();
         for action in actions {
             match action {

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::backend::Sampling;
+use crate::monitor::Tier;
 
 #[derive(Debug, PartialEq)]
 pub struct CompletionRequest {
@@ -15,6 +16,7 @@ pub struct CompletionRequest {
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub priority: i64,
+    pub tier: Tier,
     pub stop: StopConditions,
     pub include_stop_string: bool,
     pub skip_special_tokens: bool,

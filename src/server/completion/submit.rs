@@ -106,6 +106,7 @@ fn refusal(request: &CompletionRequest, error: SubmitError) -> ApiError {
             };
             ApiError::invalid(param, message)
         }
+        SubmitError::Shed { retry_after } => ApiError::shed(error, retry_after),
         SubmitError::Overloaded => ApiError::new(StatusCode::TOO_MANY_REQUESTS, error),
         _ => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error),
     }

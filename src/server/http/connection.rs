@@ -105,7 +105,7 @@ impl Handler {
 
     async fn refuse(&self, mut request: Request<Body>) -> Response {
         let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many requests are open; try again shortly");
-        Intake::begin(&self.monitor, Arrival::of(&mut request)).refuse(&error);
+        Intake::begin(&self.monitor, Arrival::of(&mut request), None).refuse(&error);
         body::discard(request.into_body()).await;
         ([(header::CONNECTION, "close")], error).into_response()
     }

@@ -55,7 +55,7 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
 async fn complete(endpoint: Endpoint, state: Arc<AppState>, mut request: Request) -> Result<Response, ApiError> {
     let mut arrival = Arrival::of(&mut request);
     arrival.info.operation = Some(endpoint.operation());
-    let mut intake = Intake::begin(state.engine.monitor(), arrival);
+    let mut intake = Intake::begin(state.engine.monitor(), arrival, request.extensions().get().copied());
     let body = body::read(request.into_body()).await;
     let start = move || start(&state, endpoint, body, &mut intake).inspect_err(|error| intake.refuse(error));
     run_blocking(start).await??.send().await
@@ -69,6 +69,7 @@ fn start(
 ) -> Result<Reply, ApiError> {
     let (tokenizer, _) = state.loaded()?;
     let (request, options) = body.and_then(|body| request::parse(endpoint, &body, tokenizer.default_sampling()))?;
+    intake.ask_for(request.tier);
     let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
     intake.info.response_id = Some(builder.id().to_owned());
     intake.info.is_streamed = options.stream;

@@ -43,6 +43,7 @@ pub(super) fn parse(
         sampling: sampling(fields, endpoint, defaults)?,
         seed: seed(fields)?,
         priority: fields.integer("priority")?.unwrap_or(0),
+        tier: fields.string("service_tier")?.and_then(|name| name.parse().ok()).unwrap_or_default(),
         stop: stop_conditions(fields)?,
         include_stop_string: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
         skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),

@@ -13,10 +13,6 @@ const MOST_CELLS: usize = 4096;
 
 /// A cell's first steps may be warming caches up, so it takes the quickest of this many.
 const SETTLING_STEPS: u32 = 4;
-/// After that, it follows about this many of the latest.
-const MEMORY_STEPS: f64 = 32.0;
-/// Steps that stay slow become the usual over about this long.
-const HABITUATION_NS: f64 = 600e9;
 
 /// A step is slow beyond this many times its settled cell's time, or this many times a rougher estimate.
 const SETTLED_TOLERANCE: f64 = 1.3;
@@ -63,8 +59,25 @@ struct Cell {
     steps: u32,
 }
 
+/// How quickly a settled cell follows its steps.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Memory {
+    /// It follows about this many of the latest.
+    pub steps: f64,
+    /// Steps that stay slow become the usual over about this long.
+    pub habituation_ns: f64,
+}
+
+/// Long, so that an incident stays unusual while it lasts.
+impl Default for Memory {
+    fn default() -> Self {
+        Self { steps: 32.0, habituation_ns: 600e9 }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct CostModel {
+    memory: Memory,
     cells: BTreeMap<CellKey, Cell>,
     coefficients: Features,
     largest: Features,
@@ -72,6 +85,36 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
+    pub fn new(memory: Memory) -> Self {
+        Self { memory, ..Self::default() }
+    }
+
+    /// The best guess for any shape, and whether steps like it have settled on that time.
+    pub fn estimate(&self, shape: &StepShape) -> (f64, bool) {
+        let features = features(shape);
+        match self.cells.get(&cell_key(shape)) {
+            // One slow step must not rule its shape out for good.
+            Some(cell) if cell.steps == 1 => {
+                (self.fit(&features) * (cell.ns / self.fit(&cell.features)).min(1.0), false)
+            }
+            Some(cell) => (cell.ns * self.scale(cell, &features), cell.steps >= SETTLING_STEPS),
+            None => (self.fit(&features), false),
+        }
+    }
+
+    /// What one more prompt token costs, and what each token that it attends to adds.
+    pub fn prompt_rates(&self) -> (f64, f64) {
+        let [_, _, token_ns, _, context_ns] = self.coefficients;
+        (token_ns, context_ns)
+    }
+
+    /// The time of the lightest decode step that has run often enough to be sure of.
+    pub fn lightest_settled_decode_ns(&self) -> Option<f64> {
+        let is_settled_decode =
+            |([_, prompt_tokens, ..], cell): &(&CellKey, &Cell)| *prompt_tokens == 0 && cell.steps >= SETTLING_STEPS;
+        self.cells.iter().find(is_settled_decode).map(|(_, cell)| cell.ns)
+    }
+
     /// `None` for a shape too unlike any that has run.
     pub fn usual(&self, shape: &StepShape) -> Option<Usual> {
         let features = features(shape);
@@ -100,7 +143,7 @@ impl CostModel {
         let slow = usual.filter(|usual| ns > usual.limit_ns);
 
         if let Some(cell) = self.cells.get_mut(&key) {
-            cell.follow(ratio, slow.is_some(), ns);
+            cell.follow(self.memory, ratio, slow.is_some(), ns);
         } else if self.cells.len() < MOST_CELLS {
             self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |usual| usual.ns), steps: 1 });
             self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
@@ -136,14 +179,14 @@ impl CostModel {
 
 impl Cell {
     /// `ratio` is the step's time over the usual.
-    fn follow(&mut self, ratio: f64, is_slow: bool, step_ns: f64) {
+    fn follow(&mut self, memory: Memory, ratio: f64, is_slow: bool, step_ns: f64) {
         let rate = match self.steps {
-            _ if is_slow => (step_ns / HABITUATION_NS).min(1.0 / MEMORY_STEPS),
+            _ if is_slow => (step_ns / memory.habituation_ns).min(1.0 / memory.steps),
             ..SETTLING_STEPS if ratio < 1.0 => 1.0,
             ..SETTLING_STEPS => 0.0,
             // No step is ever much too quick by accident.
             _ if ratio < 1.0 / SETTLED_TOLERANCE => 1.0 / f64::from(SETTLING_STEPS),
-            steps => 1.0 / f64::from(steps).min(MEMORY_STEPS),
+            steps => 1.0 / f64::from(steps).min(memory.steps),
         };
         self.ns *= ratio.min(2.0).powf(rate);
         self.steps = self.steps.saturating_add(u32::from(!is_slow));
@@ -151,23 +194,23 @@ impl Cell {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    const MS: f64 = 1e6;
+    pub const MS: f64 = 1e6;
 
-    fn shape(decode_rows: usize, prompt_tokens: usize, context: u64) -> StepShape {
+    pub fn shape(decode_rows: usize, prompt_tokens: usize, context: u64) -> StepShape {
         let decode_context = decode_rows as u64 * context;
         StepShape { decode_rows, prompt_tokens, decode_context, prompt_context: prompt_tokens as u64 * context }
     }
 
     /// Bound by memory up to a few tokens and by arithmetic beyond, as a processor is.
-    fn true_ns(shape: &StepShape) -> f64 {
+    pub fn true_ns(shape: &StepShape) -> f64 {
         let tokens = (shape.decode_rows + shape.prompt_tokens) as f64;
         (10.0 * MS).max(1.5 * MS * tokens) + 900.0 * shape.decode_context as f64 + 200.0 * shape.prompt_context as f64
     }
 
-    fn traffic(steps: u64) -> impl Iterator<Item = StepShape> {
+    pub fn traffic(steps: u64) -> impl Iterator<Item = StepShape> {
         (0..steps).map(|step| {
             let scatter = |range: u64, salt: u64| {
                 (step * 0x9e37_79b9 + salt).wrapping_mul(0x2545_f491_4f6c_dd1d) % 1_000_003 % range

@@ -100,7 +100,7 @@ impl Evidence<'_> {
         let troubles = [self.stall(), starvation, accuse(&stragglers), urgent_misses, self.waiting(), burn];
         let is_trouble = troubles.iter().any(Option::is_some);
         let all_clear = (!is_trouble && self.compares_ranks()).then(|| Clause::plain("no rank is a straggler"));
-        let remarks = [tolerated_misses, self.slowdown(), all_clear, self.breakdown()];
+        let remarks = [tolerated_misses, self.unmeetable(), self.slowdown(), all_clear, self.breakdown()];
 
         let mut clauses = troubles.into_iter().chain(remarks).flatten();
         let first = clauses.next();
@@ -192,6 +192,11 @@ impl Evidence<'_> {
         let burns = self.standings.iter().filter_map(|standing| Some((&standing.slo, standing.burn_5m?)));
         let (slo, burn) = burns.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, burn)| burn > 1.0)?;
         Some(Clause::plain(format!("the objective {slo} is burning its budget {burn:.1}× too fast")))
+    }
+
+    fn unmeetable(&self) -> Option<Clause> {
+        let Standing { slo, .. } = self.standings.iter().find(|standing| standing.is_unmeetable)?;
+        Some(Clause::plain(format!("the objective {slo} cannot be met, since even the lightest step takes longer")))
     }
 
     fn breakdown(&self) -> Option<Clause> {

@@ -59,6 +59,7 @@ pub(crate) fn explain<'a>(
     let diagnose = |indicator, stretch: &Stretch, allowed_ns| {
         Case { life, indicator, stretch, steps: &steps(stretch.start, stretch.end), allowed_ns }.diagnose()
     };
+    let budgets = budgets.of(life.info.tier);
     let whole = life.whole(now);
     let mut misses: Vec<Miss> = budgets.missed_by(life, now).map(|(budget, late)| Miss { budget, late }).collect();
     misses.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
@@ -77,7 +78,7 @@ pub(crate) fn explain<'a>(
         id: life.info.id.clone(),
         response_id: life.info.response_id.clone(),
         outcome: life.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
-        tier: RequestRecord::DEFAULT_TIER.to_owned(),
+        tier: budgets.tier.name().to_owned(),
         arrived: life.arrived_by_clock,
         prompt_tokens: life.prompt_tokens as u64,
         cached_tokens: life.cached_tokens as u64,

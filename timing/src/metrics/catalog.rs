@@ -1,7 +1,5 @@
 //! Makes metric families, and remembers them for scrapes.
 
-use std::collections::HashMap;
-
 use prometheus::core::{Collector, Desc, MetricVec, MetricVecBuilder};
 use prometheus::proto::{LabelPair, MetricFamily};
 use prometheus::{
@@ -20,6 +18,9 @@ pub(crate) const REQUEST_BOUNDS: &[f64] = &[
     5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0,
     100.0, 250.0, 500.0, 1e3, 2.5e3, 1e4, 86_400.0,
 ];
+
+/// Series of the default tier have this label empty, and are exported without it.
+pub(crate) const TIER: &str = "tier";
 
 pub(crate) const NO_LABELS: &[&str] = &[];
 
@@ -80,6 +81,11 @@ impl Catalog {
         let mut families: Vec<MetricFamily> = self.0.iter().flat_map(|family| family.collector.collect()).collect();
         families.retain(|family| !family.get_metric().is_empty());
         for family in &mut families {
+            for series in family.mut_metric() {
+                let mut labels = series.take_label();
+                labels.retain(|pair| pair.name() != TIER || !pair.value().is_empty());
+                series.set_label(labels);
+            }
             family.mut_metric().sort_by(|a, b| {
                 a.get_label().iter().map(LabelPair::value).cmp(b.get_label().iter().map(LabelPair::value))
             });
@@ -101,7 +107,8 @@ impl Catalog {
         let family = family.expect("the names and bounds are valid");
         let series = family.clone();
         let find = move |labels: &[LabelPair]| {
-            source(series.with(&labels.iter().map(|pair| (pair.name(), pair.value())).collect::<HashMap<_, _>>()))
+            let value_of = |name: &String| labels.iter().find(|pair| pair.name() == name).map_or("", LabelPair::value);
+            source(series.with_label_values(&series.desc()[0].variable_labels.iter().map(value_of).collect::<Vec<_>>()))
         };
         self.0.push(Family { collector: Box::new(family.clone()), find: Box::new(find) });
         family

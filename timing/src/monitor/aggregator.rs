@@ -53,9 +53,9 @@ impl PipelineSlot {
             let mailbox = match &mut *owner {
                 Owner::Aggregator(mailbox) => Arc::clone(mailbox),
                 Owner::Readers(pipeline) => {
-                    let line = pipeline.collect(depth);
+                    let lines = pipeline.collect(depth);
                     drop(owner);
-                    return line.into_iter().for_each(|line| line.write());
+                    return lines.write();
                 }
             };
             drop(owner);
@@ -118,11 +118,9 @@ impl Aggregator {
         if self.ran.elapsed() >= PAUSE {
             pipeline.note_pause(self.ran..Instant::now());
         }
-        let line = pipeline.collect(depth);
+        let lines = pipeline.collect(depth);
         published();
-        if let Some(line) = line {
-            line.write();
-        }
+        lines.write();
         self.ran = Instant::now();
     }
 }

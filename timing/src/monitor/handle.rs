@@ -11,6 +11,7 @@ use prometheus::proto::MetricFamily;
 use crate::config::{MonitorConfig, MonitorError};
 use crate::event::{Event, RecentEvents};
 use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
+use crate::explain::forecasts::Forecasts;
 use crate::explain::request::explain;
 use crate::export::hdr_log::{HdrLog, Interval};
 use crate::export::prometheus::{Device, Exporter};
@@ -31,7 +32,7 @@ use crate::monitor::overview::{Gauges, Overview, Restarts};
 use crate::monitor::pipeline::{Depth, Pipeline, Stages};
 use crate::monitor::published::Published;
 use crate::monitor::rank_channels::RankChannels;
-use crate::requests::budget::Budgets;
+use crate::requests::budget::{Budgets, Standing};
 use crate::requests::info::RequestInfo;
 use crate::requests::life::{Life, Outcome};
 use crate::requests::load::{Load, LoadGauges};
@@ -102,7 +103,7 @@ impl Monitor {
             return Err(MonitorError::NoCapacity);
         }
         let mut catalog = Catalog::default();
-        let budgets = Arc::new(Budgets::new(&config.slos, &mut catalog)?);
+        let budgets = Arc::new(Budgets::new(&config, &mut catalog)?);
         let open = |path| HdrLog::open(path).map_err(|cause| MonitorError::HdrLog { path: path.into(), cause });
         let hdr_log = config.hdr_log.as_deref().map(open).transpose()?;
         let hdr_writer = hdr_log.as_ref().map(|log| log.writer.clone());
@@ -120,11 +121,13 @@ impl Monitor {
         let telemetry = Telemetry::open(&config, &mut catalog)?.map(|sink| Arc::new(sink) as Arc<dyn Sink>);
         let sinks: Sinks =
             recorder.clone().map(|recorder| recorder as Arc<dyn Sink>).into_iter().chain(telemetry).collect();
+        let forecasts = Forecasts::new(&mut catalog);
         let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(Stages {
             inbox: StepInbox::new(host, rank_channels.open(ranks), overflowed, capacity),
             new_ranks,
             metrics,
+            forecasts,
             books: Arc::clone(&books),
             notices,
             threads,
@@ -338,6 +341,11 @@ impl Monitor {
         records.chain(ended.map(Arc::unwrap_or_clone)).max_by_key(|record| (record.arrived, record.e2e_ns))
     }
 
+    /// How each objective stands.
+    pub fn standings(&self) -> Vec<Standing> {
+        self.0.books.budgets.standings(Instant::now())
+    }
+
     /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
     pub fn chrome_trace(&self) -> String {
         let steps = self.current().traced();
@@ -360,7 +368,7 @@ impl Monitor {
             load: self.0.load.get(),
             dropped: self.0.counters.lost_reports.get(),
             slos: self.0.books.budgets.standings(now),
-            goodput: self.0.books.budgets.goodput.read(),
+            goodput: self.0.books.budgets.goodput(),
             current_step_age: self.0.steps.current_step_age(now),
         };
         drop(exporter);

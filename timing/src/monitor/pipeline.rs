@@ -8,6 +8,7 @@ use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
 use crate::explain::core_waits::WatchedThreads;
+use crate::explain::forecasts::Forecasts;
 use crate::explain::judge::{Judge, Verdict};
 use crate::explain::request::explain;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
@@ -30,6 +31,7 @@ pub(crate) struct Stages {
     /// The channels of ranks that take the place of the inbox's.
     pub new_ranks: Receiver<Vec<RankInbox>>,
     pub metrics: StepMetrics,
+    pub forecasts: Forecasts,
     pub books: Arc<Books>,
     pub notices: Receiver<Notice>,
     pub threads: WatchedThreads,
@@ -46,6 +48,20 @@ pub(crate) struct Stages {
 pub(crate) enum Depth {
     Collect,
     Flush,
+}
+
+/// A log can block, so these are written once no lock is held.
+#[must_use]
+pub(crate) struct LogLines {
+    outlier: Option<OutlierLine>,
+    warnings: Vec<String>,
+}
+
+impl LogLines {
+    pub fn write(self) {
+        self.outlier.into_iter().for_each(OutlierLine::write);
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
 }
 
 pub(crate) struct Pipeline {
@@ -71,8 +87,8 @@ impl Pipeline {
     }
 
     /// Takes in what has been sent and publishes the result. It never waits: files are written
-    /// elsewhere, and a line for the log is returned.
-    pub fn collect(&mut self, depth: Depth) -> Option<OutlierLine> {
+    /// elsewhere, and the lines for the log are returned.
+    pub fn collect(&mut self, depth: Depth) -> LogLines {
         if std::mem::replace(&mut self.collecting, true) {
             self.stages.inbox.reset();
             self.judge = Judge::default();
@@ -85,11 +101,12 @@ impl Pipeline {
         self.add_requests(now, notices);
         self.take_new_ranks();
         self.stages.books.budgets.sample(now);
+        let warnings = self.stages.forecasts.publish(now, &self.stages.books.budgets);
         self.publish(now);
         self.end_hdr_interval(depth);
         self.write_chronicle(now, depth);
         self.collecting = false;
-        self.outliers.take_due(now, depth == Depth::Flush)
+        LogLines { outlier: self.outliers.take_due(now, depth == Depth::Flush), warnings }
     }
 
     pub fn latest_step(&self) -> Option<u64> {
@@ -115,6 +132,7 @@ impl Pipeline {
 
     fn add_step(&mut self, now: Instant, (record, reports): WholeStep, verdict: Verdict) {
         self.stages.metrics.record(now, &record);
+        self.stages.forecasts.add_step(now, &record);
         let step = TracedStep { record: Arc::new(record), reports: reports.into() };
         let slow = self.peers.compare(now, &step, verdict.culprit());
         let outlier = slow.as_ref().filter(|slow| slow.is_outlier());
@@ -168,6 +186,7 @@ impl Pipeline {
         let Some(ranks) = self.stages.new_ranks.try_iter().last() else { return };
         self.stages.metrics.replace_ranks(ranks.len());
         self.stages.inbox.replace_ranks(ranks);
+        self.stages.forecasts.forget();
         self.judge = Judge::default();
         self.peers = Peers::default();
     }

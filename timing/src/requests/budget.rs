@@ -4,18 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use prometheus::{IntCounter, IntCounterVec};
+use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec};
 use serde::Serialize;
 
-use crate::config::MonitorError;
-use crate::metrics::catalog::Catalog;
+use crate::config::{MonitorConfig, MonitorError};
+use crate::metrics::catalog::{Catalog, TIER};
 use crate::requests::cause::Cause;
 use crate::requests::life::{Life, Outcome, Stretch};
-use crate::requests::slo::Indicator;
-use crate::requests::slo::Slo;
+use crate::requests::slo::{Indicator, Slo};
+use crate::requests::tier::Tier;
 use crate::sync::lock;
-use crate::units::nanos;
-use crate::units::seconds;
+use crate::units::{nanos, seconds};
 
 const SHORT_WINDOW: Duration = Duration::from_secs(5 * 60);
 const LONG_WINDOW: Duration = Duration::from_secs(60 * 60);
@@ -29,8 +28,9 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    fn new(events: &IntCounterVec, slo: &str) -> Self {
-        Self { good: events.with_label_values(&[slo, "good"]), bad: events.with_label_values(&[slo, "bad"]) }
+    fn new(events: &IntCounterVec, slo: &str, tier: Tier) -> Self {
+        let series = |result| events.with_label_values(&[slo, result, tier.label()]);
+        Self { good: series("good"), bad: series("bad") }
     }
 
     pub fn count(&self, good: bool) {
@@ -50,12 +50,22 @@ pub(crate) struct Counts {
 
 /// How an objective stands. A burn of 1 spends the error budget exactly; `None` means no events.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Standing {
+#[non_exhaustive]
+pub struct Standing {
+    /// The objective, as a flag writes it.
     pub slo: String,
-    #[serde(flatten)]
-    counts: Counts,
+    /// The share of events that must be good.
+    pub objective: f64,
+    /// Events that met it, since the start.
+    pub good: u64,
+    /// Events that missed it.
+    pub bad: u64,
+    /// The burn over five minutes.
     pub burn_5m: Option<f64>,
-    burn_1h: Option<f64>,
+    /// The burn over an hour.
+    pub burn_1h: Option<f64>,
+    /// Whether even a decode step of one row takes longer than its threshold.
+    pub is_unmeetable: bool,
 }
 
 /// One objective, and how it has fared.
@@ -67,6 +77,7 @@ pub(crate) struct Budget {
     tally: Tally,
     /// By [`Cause`]. `step` has none, since it judges no request.
     misses: Vec<IntCounter>,
+    unmeetable: Gauge,
     /// The counts as they were over the long window, oldest first.
     samples: Mutex<VecDeque<(Instant, Counts)>>,
 }
@@ -93,31 +104,133 @@ impl Budget {
 /// The error budget of every objective.
 #[derive(Debug)]
 pub(crate) struct Budgets {
+    /// The default tier first.
+    tiers: Vec<TierBudgets>,
+}
+
+/// One tier's.
+#[derive(Debug)]
+pub(crate) struct TierBudgets {
+    pub tier: Tier,
     all: Vec<Budget>,
     pub goodput: Tally,
 }
 
+struct Families {
+    events: IntCounterVec,
+    misses: IntCounterVec,
+    ratios: GaugeVec,
+    thresholds: GaugeVec,
+    unmeetable: GaugeVec,
+}
+
+impl Families {
+    fn new(catalog: &mut Catalog) -> Self {
+        let labels = &["slo", TIER];
+        Self {
+            events: catalog.counts(
+                "slo_events_total",
+                "Events that met or missed an objective.",
+                &["slo", "result", TIER],
+            ),
+            misses: catalog.counts("slo_misses_total", "Requests that missed an objective.", &["slo", "cause", TIER]),
+            ratios: catalog.gauges("slo_objective_ratio", "The share of events that must be good.", labels),
+            thresholds: catalog.gauges("slo_threshold_seconds", "An event is good below this time.", labels),
+            unmeetable: catalog.gauges("slo_unmeetable", "Whether even the lightest step misses an objective.", labels),
+        }
+    }
+
+    fn budget(&self, slo: Slo, label: String) -> Budget {
+        let tier = slo.tier.label();
+        self.ratios.with_label_values(&[&label, tier]).set(slo.objective());
+        self.thresholds.with_label_values(&[&label, tier]).set(seconds(nanos(slo.threshold)));
+        let causes = Cause::ALL.into_iter().filter(|_| slo.indicator != Indicator::Step);
+        Budget {
+            slo,
+            tally: Tally::new(&self.events, &label, slo.tier),
+            misses: causes.map(|cause| self.misses.with_label_values(&[&label, cause.name(), tier])).collect(),
+            unmeetable: self.unmeetable.with_label_values(&[&label, tier]),
+            label,
+            samples: Mutex::default(),
+        }
+    }
+}
+
 impl Budgets {
-    pub fn new(slos: &[Slo], catalog: &mut Catalog) -> Result<Self, MonitorError> {
-        let events = catalog.counts("slo_events_total", "Events that met or missed an objective.", &["slo", "result"]);
-        let misses = catalog.counts("slo_misses_total", "Requests that missed an objective.", &["slo", "cause"]);
-        let ratios = catalog.gauges("slo_objective_ratio", "The share of events that must be good.", &["slo"]);
-        let thresholds = catalog.gauges("slo_threshold_seconds", "An event is good below this time.", &["slo"]);
+    pub fn new(config: &MonitorConfig, catalog: &mut Catalog) -> Result<Self, MonitorError> {
+        let families = Families::new(catalog);
+        let tiers = config.all_tiers().into_iter().map(|tier| TierBudgets::new(tier, &config.slos, &families));
+        Ok(Self { tiers: tiers.collect::<Result<_, _>>()? })
+    }
+
+    /// An unknown tier's are the default one's.
+    pub fn of(&self, tier: Tier) -> &TierBudgets {
+        self.tiers.iter().find(|budgets| budgets.tier == tier).unwrap_or(&self.tiers[0])
+    }
+
+    /// Over all tiers.
+    pub fn goodput(&self) -> Counts {
+        let each = self.tiers.iter().map(|tier| tier.goodput.read());
+        each.fold(Counts::default(), |sum, own| Counts { good: sum.good + own.good, bad: sum.bad + own.bad })
+    }
+
+    /// Marks the objectives that even a step of `lightest_ns` misses, and gives those that were not marked before.
+    pub fn mark_unmeetable(&self, lightest_ns: f64) -> Vec<Slo> {
+        let is_news = |budget: &&Budget| {
+            let was_marked = budget.unmeetable.get() > 0.0;
+            // So that a threshold at the very edge is not announced again and again.
+            let is_marked = !budget.allows((lightest_ns * if was_marked { 1.25 } else { 1.0 }) as u64);
+            budget.unmeetable.set(is_marked.into());
+            is_marked && !was_marked
+        };
+        self.all().filter(is_news).map(|budget| budget.slo).collect()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Budget> {
+        self.tiers.iter().flat_map(|tier| &tier.all)
+    }
+
+    /// Remembers the counts now and then, for the burn rates.
+    pub fn sample(&self, now: Instant) {
+        for budget in self.all() {
+            let mut samples = lock(&budget.samples);
+            if samples.back().is_none_or(|(at, _)| now - *at >= SAMPLE_EVERY) {
+                samples.push_back((now, budget.tally.read()));
+            }
+            while samples.get(1).is_some_and(|(at, _)| now - *at >= LONG_WINDOW) {
+                samples.pop_front();
+            }
+        }
+    }
+
+    pub fn standings(&self, now: Instant) -> Vec<Standing> {
+        let standing = |budget: &Budget| Standing {
+            slo: budget.slo.to_string(),
+            objective: budget.slo.objective(),
+            good: budget.tally.good.get(),
+            bad: budget.tally.bad.get(),
+            is_unmeetable: budget.unmeetable.get() > 0.0,
+            burn_5m: budget.burn(now, SHORT_WINDOW),
+            burn_1h: budget.burn(now, LONG_WINDOW),
+        };
+        self.all().map(standing).collect()
+    }
+}
+
+impl TierBudgets {
+    fn new(tier: Tier, slos: &[Slo], families: &Families) -> Result<Self, MonitorError> {
         let mut all: Vec<Budget> = Vec::new();
-        for &slo in slos {
+        for &slo in slos.iter().filter(|slo| slo.tier == tier) {
             if all.iter().any(|earlier| earlier.slo == slo) {
                 return Err(MonitorError::DuplicateSlo(slo.indicator.name()));
             }
             let is_first = all.iter().all(|earlier| earlier.slo.indicator != slo.indicator);
-            let label = if is_first { slo.indicator.name().to_owned() } else { slo.to_string() };
-            ratios.with_label_values(&[&label]).set(slo.objective());
-            thresholds.with_label_values(&[&label]).set(seconds(nanos(slo.threshold)));
-            let causes = Cause::ALL.into_iter().filter(|_| slo.indicator != Indicator::Step);
-            let misses = causes.map(|cause| misses.with_label_values(&[label.as_str(), cause.name()])).collect();
-            all.push(Budget { slo, tally: Tally::new(&events, &label), label, misses, samples: Mutex::default() });
+            let text = slo.to_string();
+            let label = if is_first { slo.indicator.name() } else { text.rsplit(':').next().unwrap_or(&text) };
+            all.push(families.budget(slo, label.to_owned()));
         }
         all.sort_by_key(|budget| budget.slo.indicator as usize);
-        Ok(Self { all, goodput: Tally::new(&events, "goodput") })
+        Ok(Self { tier, all, goodput: Tally::new(&families.events, "goodput", tier) })
     }
 
     /// Counts an event that took `ns`, for each objective on its latency.
@@ -147,29 +260,6 @@ impl Budgets {
     fn on(&self, indicator: Indicator) -> impl Iterator<Item = &Budget> {
         self.all.iter().filter(move |budget| budget.slo.indicator == indicator)
     }
-
-    /// Remembers the counts now and then, for the burn rates.
-    pub fn sample(&self, now: Instant) {
-        for budget in &self.all {
-            let mut samples = lock(&budget.samples);
-            if samples.back().is_none_or(|(at, _)| now - *at >= SAMPLE_EVERY) {
-                samples.push_back((now, budget.tally.read()));
-            }
-            while samples.get(1).is_some_and(|(at, _)| now - *at >= LONG_WINDOW) {
-                samples.pop_front();
-            }
-        }
-    }
-
-    pub fn standings(&self, now: Instant) -> Vec<Standing> {
-        let standing = |budget: &Budget| Standing {
-            slo: budget.slo.to_string(),
-            counts: budget.tally.read(),
-            burn_5m: budget.burn(now, SHORT_WINDOW),
-            burn_1h: budget.burn(now, LONG_WINDOW),
-        };
-        self.all.iter().map(standing).collect()
-    }
 }
 
 #[cfg(test)]
@@ -178,17 +268,18 @@ mod tests {
 
     #[test]
     fn each_window_forgets_an_incident_in_its_own_time() {
-        let budgets = Budgets::new(&["itl<1ms@75%".parse().unwrap()], &mut Catalog::default()).unwrap();
+        let config = MonitorConfig { slos: vec!["itl<1ms@75%".parse().unwrap()], ..MonitorConfig::default() };
+        let budgets = Budgets::new(&config, &mut Catalog::default()).unwrap();
         let start = Instant::now();
         let mut burns = Vec::new();
         for minute in 0..120 {
             let now = start + Duration::from_secs(minute * 60);
-            budgets.judge(Indicator::Itl, if minute < 10 { 1_000_000 } else { 999_999 });
+            budgets.tiers[0].judge(Indicator::Itl, if minute < 10 { 1_000_000 } else { 999_999 });
             budgets.sample(now);
             let standing = budgets.standings(now).remove(0);
             burns.push((standing.burn_5m.unwrap(), standing.burn_1h.unwrap()));
         }
         assert_eq!([burns[9], burns[19], burns[70]], [(4.0, 4.0), (0.0, 2.0), (0.0, 0.0)]);
-        assert_eq!(lock(&budgets.all[0].samples).len(), 61);
+        assert_eq!(lock(&budgets.tiers[0].all[0].samples).len(), 61);
     }
 }

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::requests::tier::Tier;
 use crate::requests::trace_context::TraceContext;
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -15,6 +16,8 @@ pub struct RequestInfo {
     pub id: String,
     /// The id in the reply's body, which finds the request too.
     pub response_id: Option<String>,
+    /// Whose objectives judge it. One that the monitor was not told of counts as the default tier.
+    pub tier: Tier,
     /// The prompt's length, where that is known before admission.
     pub prompt_tokens: Option<usize>,
     /// How many choices share this, and so make one span and one line of the access log. 1 by default.
@@ -54,6 +57,7 @@ impl Default for RequestInfo {
         Self {
             id,
             response_id: None,
+            tier: Tier::default(),
             prompt_tokens: None,
             choices: 1,
             operation: None,

@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use crate::requests::budget::Budgets;
+use crate::requests::budget::{Budgets, TierBudgets};
 use crate::requests::cause::Cause;
 use crate::requests::info::RequestInfo;
 use crate::requests::life::{Life, Outcome};
 use crate::requests::metrics::RequestMetrics;
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
+use crate::requests::tier::Tier;
 use crate::sync::lock;
 use crate::units::nanos;
 
@@ -50,15 +51,17 @@ pub struct RequestLog {
     books: Arc<Books>,
     /// A reader takes this lock only to copy a running request.
     life: Arc<Mutex<Life>>,
+    tier: Tier,
     engine_names_parts: bool,
 }
 
 impl RequestLog {
     pub(crate) fn new(books: Arc<Books>, info: Arc<RequestInfo>, arrived: Instant) -> Self {
+        let tier = info.tier;
         let life = Arc::new(Mutex::new(Life::new(info, arrived)));
         // A full channel hides the request only until it ends.
         let _ = books.notices.try_send(Notice::Arrived(Arc::downgrade(&life)));
-        Self { books, life, engine_names_parts: false }
+        Self { books, life, tier, engine_names_parts: false }
     }
 
     /// The request is in `part` from `at` on. That may be in the past, even before its latest token,
@@ -84,7 +87,7 @@ impl RequestLog {
 
     /// The request got a token.
     pub fn token(&mut self, at: Instant) {
-        let Books { metrics, budgets, .. } = &*self.books;
+        let metrics = &self.books.metrics;
         let mut life = lock(&self.life);
         if !self.engine_names_parts && life.output_tokens == 0 {
             life.enter(Part::Decode, at);
@@ -96,12 +99,12 @@ impl RequestLog {
         drop(life);
         metrics.generated_tokens.inc();
         latency.record(at, ns);
-        budgets.judge(indicator, ns);
+        self.budgets().judge(indicator, ns);
     }
 
     /// The request ended.
     pub fn finish(self, outcome: Outcome, at: Instant) {
-        let Books { metrics, budgets, notices } = &*self.books;
+        let Books { metrics, notices, .. } = &*self.books;
         let life = {
             let mut life = lock(&self.life);
             life.ended = Some((outcome, at));
@@ -115,14 +118,19 @@ impl RequestLog {
         }
         if notices.try_send(Notice::Ended(Arc::clone(&self.life))).is_err() {
             // A miss is counted even when nobody is there to find its cause.
-            budgets.missed_by(&life, at).for_each(|(budget, _)| budget.count_miss(Cause::Unknown));
+            self.budgets().missed_by(&life, at).for_each(|(budget, _)| budget.count_miss(Cause::Unknown));
             metrics.unexplained.inc();
         }
         metrics.count_end(outcome, &life.whole(at).parts);
     }
 
+    fn budgets(&self) -> &TierBudgets {
+        self.books.budgets.of(self.tier)
+    }
+
     fn complete(&self, life: &Life, at: Instant) {
-        let Books { metrics, budgets, .. } = &*self.books;
+        let metrics = &self.books.metrics;
+        let budgets = self.budgets();
         for (indicator, latency) in [(Indicator::Tpot, &metrics.tpot), (Indicator::E2e, &metrics.e2e)] {
             if let Some(stretch) = life.stretch(indicator, at) {
                 latency.record(at, stretch.latency_ns());
@@ -133,7 +141,7 @@ impl RequestLog {
     }
 
     fn fail(&self, life: &Life) {
-        let budgets = &self.books.budgets;
+        let budgets = self.budgets();
         let first = (life.output_tokens == 0).then_some(Indicator::Ttft);
         for owed in first.into_iter().chain([Indicator::Itl, Indicator::Tpot, Indicator::E2e]) {
             budgets.judge(owed, u64::MAX);
@@ -143,7 +151,7 @@ impl RequestLog {
 
     /// A client that gives up on a slow request has felt the miss. One that leaves in time says nothing.
     fn abandon(&self, life: &Life, at: Instant) {
-        let budgets = &self.books.budgets;
+        let budgets = self.budgets();
         let waits = [
             (Indicator::Ttft, life.stretch(Indicator::Ttft, at).filter(|_| life.output_tokens == 0)),
             (Indicator::Itl, life.wait_for_token(at)),
@@ -160,6 +168,6 @@ impl RequestLog {
 
     /// One long gap is a bad `itl` event, but does not make the request bad.
     fn misses_goodput(&self, life: &Life, at: Instant) -> bool {
-        self.books.budgets.missed_by(life, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
+        self.budgets().missed_by(life, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
     }
 }

@@ -12,4 +12,5 @@ pub(crate) mod part;
 pub(crate) mod recent;
 pub(crate) mod record;
 pub(crate) mod slo;
+pub(crate) mod tier;
 pub(crate) mod trace_context;

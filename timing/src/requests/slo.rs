@@ -4,21 +4,29 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::requests::tier::{Tier, TierError};
 use crate::units::parse_duration;
 
 /// A latency that an objective can be set on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Indicator {
+#[non_exhaustive]
+pub enum Indicator {
+    /// A request's time to its first token.
     Ttft,
+    /// A gap between two tokens.
     Itl,
+    /// A request's mean gap.
     Tpot,
+    /// A request's whole time.
     E2e,
+    /// A decode step's wall time.
     Step,
 }
 
 impl Indicator {
-    pub const ALL: [Indicator; 5] = [Self::Ttft, Self::Itl, Self::Tpot, Self::E2e, Self::Step];
+    pub(crate) const ALL: [Indicator; 5] = [Self::Ttft, Self::Itl, Self::Tpot, Self::E2e, Self::Step];
 
+    /// As an objective writes it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Ttft => "ttft",
@@ -32,23 +40,33 @@ impl Indicator {
 
 /// The share of events that must be faster than a threshold, such as `ttft<500ms@99%`.
 ///
-/// | name | one event is |
-/// |---|---|
-/// | `ttft` | a request's time to its first token |
-/// | `itl` | a gap between two tokens |
-/// | `tpot` | a request's mean gap |
-/// | `e2e` | a request's whole time |
-/// | `step` | a decode step's wall time |
+/// With a prefix, as in `chat:ttft<500ms@99%`, it judges the requests of that [`Tier`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slo {
+    pub(crate) tier: Tier,
     pub(crate) indicator: Indicator,
     pub(crate) threshold: Duration,
     percent: f64,
 }
 
 impl Slo {
+    /// The tier whose requests it judges.
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    /// The latency that it is on.
+    pub fn indicator(&self) -> Indicator {
+        self.indicator
+    }
+
+    /// An event is good below this.
+    pub fn threshold(&self) -> Duration {
+        self.threshold
+    }
+
     /// The share of events that must be good.
-    pub(crate) fn objective(&self) -> f64 {
+    pub fn objective(&self) -> f64 {
         // Rounded, or 99.9% would be exported as 0.9990000000000001.
         (self.percent * 1e10).round() / 1e12
     }
@@ -67,18 +85,23 @@ impl FromStr for Slo {
         let (name, rest) = text.split_once('<').ok_or_else(|| missing("<threshold (a shell needs quotes around <)"))?;
         let (threshold, share) = rest.split_once('@').ok_or_else(|| missing("@share"))?;
 
+        let (tier, name) = name.split_once(':').unwrap_or(("default", name));
+        let tier: Tier = tier.parse().map_err(|cause: TierError| SloError(cause.to_string()))?;
         let name = name.trim();
         let share = share.trim();
         let indicator = Indicator::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name));
         let indicator = indicator.ok_or_else(|| {
             SloError(format!("{name:?} is not one of {}", Indicator::ALL.map(Indicator::name).join(", ")))
         })?;
+        if indicator == Indicator::Step && !tier.is_default() {
+            return Err(SloError("all tiers share each step, so a step objective takes no tier".into()));
+        }
         let threshold = parse_duration(threshold).map_err(|cause| SloError(cause.to_string()))?;
         if threshold.is_zero() {
             return Err(SloError("nothing is faster than a threshold of zero".into()));
         }
         let percent = share.strip_suffix('%').and_then(|number| number.trim().parse().ok());
-        let slo = percent.map(|percent| Self { indicator, threshold, percent });
+        let slo = percent.map(|percent| Self { tier, indicator, threshold, percent });
         // 100% leaves no error budget, and so no burn rate.
         slo.filter(|slo| 0.0 < slo.objective() && slo.objective() < 1.0)
             .ok_or_else(|| SloError(format!("{share:?} is not a percentage above 0% and below 100%")))
@@ -90,6 +113,9 @@ impl fmt::Display for Slo {
         let ns = self.threshold.as_nanos() as f64;
         let (per_unit, unit) =
             [(1e9, "s"), (1e6, "ms")].into_iter().find(|&(size, _)| ns >= size).unwrap_or((1e3, "us"));
+        if !self.tier.is_default() {
+            write!(f, "{}:", self.tier)?;
+        }
         write!(f, "{}<{}{unit}@{}%", self.indicator.name(), ns / per_unit, self.percent)
     }
 }
@@ -105,6 +131,8 @@ mod tests {
         let slo: Slo = " TTFT < 0.5 s @ 99.9 % ".parse().unwrap();
         assert_eq!(slo.to_string(), "ttft<500ms@99.9%");
         assert_eq!(slo.objective(), 0.999);
+        assert_eq!("default:ttft<0.5s@99.9%".parse::<Slo>().unwrap(), slo);
+        assert_eq!(" Chat : itl<1s@50%".parse::<Slo>().unwrap().to_string(), "chat:itl<1s@50%");
     }
 
     #[test]
@@ -117,6 +145,8 @@ mod tests {
             ("itl<5@99%", "\"5\" is not a duration"),
             ("itl<0ms@99%", "threshold of zero"),
             ("itl<5ms@0.99", "\"0.99\" is not a percentage"),
+            ("a\"b:itl<5ms@99%", "cannot name a tier"),
+            ("chat:step<5ms@99%", "takes no tier"),
             ("itl<5ms@100%", "below 100%"),
             ("itl<5ms@NaN%", "not a percentage"),
         ] {

@@ -9,6 +9,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use crate::measure::{DecodeStepTiming, StepKind, StepReport};
 use crate::requests::budget::Budgets;
 use crate::requests::slo::Indicator;
+use crate::requests::tier::Tier;
 use crate::units::nanos;
 
 const IDLE: u64 = u64::MAX;
@@ -70,7 +71,7 @@ impl StepRecorder {
 
     fn send(&self, report: StepReport, timing: Option<DecodeStepTiming>) {
         if report.kind == StepKind::Decode {
-            self.budgets.judge(Indicator::Step, report.wall_ns);
+            self.budgets.of(Tier::default()).judge(Indicator::Step, report.wall_ns);
         }
         if self.reports.try_send((report, timing)).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);

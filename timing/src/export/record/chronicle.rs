@@ -120,7 +120,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let config = MonitorConfig { record: Some(folder.path().into()), ..MonitorConfig::default() };
         let recorder = Recorder::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
-        let budgets = Budgets::new(&[], &mut Catalog::default()).unwrap();
+        let budgets = Budgets::new(&config, &mut Catalog::default()).unwrap();
         let mut chronicle = Chronicle::new(recorder);
         let start = Instant::now();
         for ms in (0..=20_000).step_by(250) {

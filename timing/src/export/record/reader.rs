@@ -1,14 +1,17 @@
 //! Searching a record.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use memchr::memchr;
 use memchr::memmem::Finder;
+use serde::Deserialize;
 
 use crate::export::record::brief::{Brief, Period, Standing};
 use crate::export::record::digest::{Digest, Tally};
 use crate::export::record::file::{Lines, RecordError, read_header, type_of};
+use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
 
 /// Reads what [`MonitorConfig::record`](crate::MonitorConfig::record) wrote, while it is being
@@ -17,6 +20,22 @@ use crate::requests::record::RequestRecord;
 pub struct RecordReader {
     /// Each run's together and in order, so that the lines of one request are close.
     files: Vec<PathBuf>,
+}
+
+/// The sums over a few seconds' steps of one kind.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct StepSummary {
+    /// What their rows were doing.
+    pub kind: StepKind,
+    /// How many there were.
+    pub steps: u64,
+    /// The tokens that they read.
+    pub tokens: u64,
+    /// Their wall time.
+    pub wall_ns: u64,
+    /// Their nanoseconds in each part of the critical path.
+    pub critical_path: BTreeMap<String, u64>,
 }
 
 /// Where a line starts.
@@ -92,6 +111,19 @@ impl RecordReader {
             }
         })?;
         Ok(tally.finish(Place::load))
+    }
+
+    /// Visits every request that ended, each choice by itself, and every sum of steps, in the order written.
+    pub fn visit(
+        &self,
+        mut request: impl FnMut(RequestRecord),
+        mut steps: impl FnMut(StepSummary),
+    ) -> Result<(), RecordError> {
+        self.scan(|r#type, line, _| match r#type {
+            Some("request") => serde_json::from_slice(line).into_iter().for_each(&mut request),
+            Some("steps") => serde_json::from_slice(line).into_iter().for_each(&mut steps),
+            _ => {}
+        })
     }
 
     /// Visits every line, with its type if it has one.

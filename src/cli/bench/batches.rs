@@ -1,25 +1,27 @@
-//! `stepwatch bench`: the real engine's speed, read from its own step records.
+//! The engine's speed at fixed batch sizes, read from its own step records.
 
+use std::collections::BTreeMap;
 use std::io::{Write, stdout};
 use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use serde::Serialize;
 use stepwatch::backend::PAGE_TOKENS;
 use stepwatch::monitor::StepRecord;
 use stepwatch::timing::StepKind;
-use stepwatch::{Engine, EngineConfig, EngineInfo, Request, Snapshot};
+use stepwatch::{Engine, EngineConfig, EngineInfo, Phase, Request, Snapshot};
 
-use super::breakdown::{Breakdown, StepLog};
-use super::options::Options;
+use super::subject::Subject;
+use crate::cli::breakdown::{Breakdown, StepLog};
+use crate::cli::options::Options;
+use crate::cli::spread::interquartile_range;
 
 const WARM_UP_PROMPT: usize = 16;
 const WARM_UP_STEPS: usize = 4;
 
 #[derive(Args)]
-pub struct Bench {
+pub struct Batches {
     /// The batch sizes to measure
     #[arg(long, env = "STEPWATCH_BATCH", value_name = "N,…", value_delimiter = ',', default_value = "1,8")]
     batch: Vec<NonZeroU32>,
@@ -31,13 +33,6 @@ pub struct Bench {
     /// Decode steps to time, with every sequence running
     #[arg(long, env = "STEPWATCH_STEPS", value_name = "N", default_value = "128")]
     steps: NonZeroU32,
-
-    /// Print a JSON array with an object for each batch size
-    #[arg(long, env = "STEPWATCH_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
-
-    #[command(flatten)]
-    options: Options,
 }
 
 /// One batch of equal sequences.
@@ -63,11 +58,14 @@ struct Figures {
     device: String,
     /// That of the median step.
     profile: Option<Snapshot>,
+    #[serde(flatten)]
+    subject: Subject,
+    spread: BTreeMap<String, Option<f64>>,
 }
 
-impl Bench {
-    pub fn run(self) -> Result<()> {
-        let Options { source, hardware, engine: flags } = &self.options;
+impl Batches {
+    pub fn run(&self, options: &Options, json: bool) -> Result<()> {
+        let Options { source, hardware, engine: flags } = options;
         let step_tokens = flags.over(EngineConfig::default()).step_tokens;
         let prompt_len = self.prompt_len.get() as usize;
         let steps = self.steps.get() as usize;
@@ -99,13 +97,13 @@ impl Bench {
                 Workload { prompt_len: prompt_len.min(WARM_UP_PROMPT), steps: steps.min(WARM_UP_STEPS), ..workload };
             warm_up.run(&engine, info, &mut log)?;
             let (prefill, decode) = workload.run(&engine, info, &mut log)?;
-            let figures = workload.figures(&prefill, &decode, info, bandwidth);
-            if !self.json {
+            let figures = workload.figures(&prefill, &decode, info, bandwidth, Subject::of(options));
+            if !json {
                 writeln!(out, "{figures}\n{}", Breakdown(&decode))?;
             }
             results.push(figures);
         }
-        if self.json {
+        if json {
             writeln!(out, "{:#}", serde_json::to_value(results)?)?;
         }
         Ok(())
@@ -150,7 +148,14 @@ impl Workload {
         Ok((prefill, decode))
     }
 
-    fn figures(&self, prefill: &[StepRecord], decode: &[StepRecord], info: &EngineInfo, bandwidth: f64) -> Figures {
+    fn figures(
+        &self,
+        prefill: &[StepRecord],
+        decode: &[StepRecord],
+        info: &EngineInfo,
+        bandwidth: f64,
+        subject: Subject,
+    ) -> Figures {
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.wall_ns).sum::<u64>() as f64 / 1e9;
         let median = percentile(decode, 50, |step| step.wall_ns);
         let rows = self.batch as u64;
@@ -168,8 +173,28 @@ impl Workload {
             bandwidth_share: bytes_per_step as f64 / (median.wall_ns as f64 / 1e9) / bandwidth,
             device: info.ranks[0].device.clone(),
             profile: median.timing.profile,
+            subject,
+            spread: spreads(prefill, decode),
         }
     }
+}
+
+/// Each figure's interquartile range over the steps, under that figure's key.
+fn spreads(prefill: &[StepRecord], decode: &[StepRecord]) -> BTreeMap<String, Option<f64>> {
+    let over =
+        |steps: &[StepRecord], figure: &dyn Fn(&StepRecord) -> f64| interquartile_range(steps.iter().map(figure));
+    let rate = |step: &StepRecord| step.tokens as f64 * 1e9 / step.wall_ns as f64;
+    let mut spreads = BTreeMap::from([
+        ("prefill_tokens_per_second".into(), over(prefill, &rate)),
+        ("decode_tokens_per_second".into(), over(decode, &rate)),
+        ("step_p50_ns".into(), over(decode, &|step| step.wall_ns as f64)),
+        ("tp_barrier_p50_ns".into(), over(decode, &|step| step.timing.tp_barrier_ns as f64)),
+    ]);
+    for phase in Phase::all().filter(|_| decode[0].timing.profile.is_some()) {
+        let time = |step: &StepRecord| step.timing.profile.unwrap_or_default().get(phase) as f64;
+        spreads.insert(format!("{phase}_ns"), over(decode, &time));
+    }
+    spreads
 }
 
 /// The step of nearest rank.

@@ -1,0 +1,17 @@
+//! What a benchmark's figures are of.
+
+use serde::Serialize;
+
+use crate::cli::options::Options;
+
+#[derive(Clone, Serialize)]
+pub struct Subject {
+    model: String,
+    version: &'static str,
+}
+
+impl Subject {
+    pub fn of(options: &Options) -> Self {
+        Self { model: options.source.model.clone(), version: env!("CARGO_PKG_VERSION") }
+    }
+}

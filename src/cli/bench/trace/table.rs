@@ -1,0 +1,48 @@
+//! A trace as a table, such as Azure's.
+
+use anyhow::{Context, Result};
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+use super::arrival::Arrival;
+use super::{columns, times};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// Titles and notes may come before the header.
+const HEADER_WITHIN_ROWS: usize = 50;
+
+pub fn parse(text: &str) -> Result<Vec<Arrival>> {
+    let (separator, header, places) = SEPARATORS
+        .into_iter()
+        .find_map(|separator| {
+            let mut first = rows(text, separator).take(HEADER_WITHIN_ROWS).enumerate();
+            first.find_map(|(index, row)| Some((separator, index, columns::find(row.ok()?.iter())?)))
+        })
+        .context(
+            "it has no header with TIMESTAMP, ContextTokens and GeneratedTokens, and is not JSON lines or a record",
+        )?;
+
+    let mut moments = Vec::new();
+    let mut arrivals = Vec::new();
+    for row in rows(text, separator).skip(header + 1) {
+        let row = row?;
+        let line = row.position().map_or(0, csv::Position::line);
+        let [time, prompt, output] = places.map(|place| row.get(place).unwrap_or_default());
+        // Files that were joined repeat their header.
+        if row.iter().all(str::is_empty) || row[0].starts_with('#') || columns::find(row.iter()) == Some(places) {
+            continue;
+        }
+        let count = |cell: &str| {
+            columns::count(cell).with_context(|| format!("line {line}: {cell:?} is not a number of tokens"))
+        };
+        arrivals.push(Arrival::new(0.0, count(prompt)?, count(output)?));
+        moments.push((line, time.to_owned()));
+    }
+    arrivals.iter_mut().zip(times::seconds(&moments, 1.0)?).for_each(|(arrival, seconds)| arrival.seconds = seconds);
+    Ok(arrivals)
+}
+
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
+    builder.from_reader(text.as_bytes()).into_records()
+}

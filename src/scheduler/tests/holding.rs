@@ -1,0 +1,134 @@
+//! Holding objectives, in virtual time.
+
+use super::virtual_time::{LONE_STEP, MS, Policy, TOKEN, Visit, serve, traffic};
+use crate::scheduler::Objectives;
+use crate::scheduler::hold::PATIENCE_NS;
+
+const HOLD: Policy = Policy::Hold { sheds: false };
+const NONE: f64 = f64::INFINITY;
+const CHAT: Objectives = Objectives { ttft: 4.0 * 140.0 * TOKEN, tpot: 8.0 * LONE_STEP, itl: NONE, e2e: NONE };
+
+fn fixed() -> impl Iterator<Item = Policy> {
+    [16, 32, 64, 512].map(|step_tokens| Policy::Fixed { step_tokens }).into_iter()
+}
+
+fn share(items: impl Iterator<Item = bool>) -> f64 {
+    let items: Vec<bool> = items.collect();
+    items.iter().filter(|&&item| item).count() as f64 / items.len() as f64
+}
+
+fn goodput(visits: &[Visit]) -> f64 {
+    share(visits.iter().map(Visit::is_good))
+}
+
+fn good_gaps(visits: &[Visit]) -> f64 {
+    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.objectives.itl)))
+}
+
+fn end(visits: &[Visit]) -> f64 {
+    visits.iter().filter_map(|visit| visit.tokens.last().copied()).fold(0.0, f64::max)
+}
+
+#[test]
+fn it_keeps_more_requests_good_than_any_fixed_budget_and_most_in_overload() {
+    for (load, least) in [(0.3, 0.9), (0.7, 0.85), (1.2, 0.7)] {
+        let mean =
+            |policy| (0..3).map(|seed| goodput(&serve(policy, traffic(seed, 300, load, CHAT)))).sum::<f64>() / 3.0;
+        let best_fixed = fixed().map(mean).fold(0.0, f64::max);
+        let held = mean(HOLD);
+        println!("load {load}: {held:.3} against {best_fixed:.3}");
+        assert!(held >= least && held >= best_fixed - 0.01, "load {load}: {held} against {best_fixed}");
+    }
+}
+
+#[test]
+fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
+    let smooth = Objectives { itl: 10.0 * LONE_STEP, ..Objectives::default() };
+    assert!(good_gaps(&serve(HOLD, traffic(1, 300, 0.6, smooth))) >= 0.99);
+
+    let flood = || traffic(1, 200, 50.0, smooth);
+    let held = serve(HOLD, flood());
+    let quickest = fixed()
+        .map(|policy| serve(policy, flood()))
+        .filter(|served| good_gaps(served) >= 0.99)
+        .map(|served| end(&served));
+    let quickest = quickest.fold(NONE, f64::min);
+    assert!(
+        good_gaps(&held) >= 0.99 && quickest.is_finite() && end(&held) < 1.1 * quickest,
+        "{} against {quickest}",
+        end(&held)
+    );
+}
+
+#[test]
+fn a_lone_prompt_is_read_in_the_largest_chunks() {
+    let lone = || vec![Visit::new(0.0, 2_000, 2, Objectives { itl: 4.0 * LONE_STEP, ..Objectives::default() })];
+    assert_eq!(serve(HOLD, lone())[0].ttft(), serve(Policy::Fixed { step_tokens: 512 }, lone())[0].ttft());
+}
+
+#[test]
+fn objectives_beyond_the_device_do_not_collapse_throughput() {
+    let hopeless = Objectives { ttft: MS, itl: MS, tpot: MS, e2e: MS };
+    let visits = || traffic(2, 200, 5.0, hopeless);
+    let unheld = end(&serve(Policy::Fixed { step_tokens: 512 }, visits()));
+    assert!(end(&serve(HOLD, visits())) < 1.1 * unheld);
+
+    let shed = serve(Policy::Hold { sheds: true }, visits());
+    let tokens: usize =
+        shed.iter().filter(|visit| visit.retry_after.is_none()).map(|visit| visit.prompt + visit.output).sum();
+    assert!(tokens as f64 * TOKEN > 0.6 * end(&shed), "the device was mostly idle");
+}
+
+#[test]
+fn shedding_refuses_few_and_the_rest_are_in_time() {
+    let shed = Policy::Hold { sheds: true };
+    let served = serve(shed, traffic(3, 600, 1.2, CHAT));
+    let (refused, taken): (Vec<Visit>, Vec<Visit>) = served.into_iter().partition(|visit| visit.retry_after.is_some());
+    println!("{} refused, {}", refused.len(), goodput(&taken));
+    assert!(
+        refused.iter().all(|visit| visit.tokens.is_empty()) && (1..240).contains(&refused.len()),
+        "{}",
+        refused.len()
+    );
+    assert!(goodput(&taken) > 0.9, "{}", goodput(&taken));
+    assert!(share(serve(shed, traffic(3, 300, 0.2, CHAT)).iter().map(|visit| visit.retry_after.is_some())) < 0.03);
+}
+
+#[test]
+fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
+    let patient = Objectives { ttft: 1_000.0 * MS, ..Objectives::default() };
+    let mut visits = vec![Visit::new(0.0, 8, 1_000, patient); 32];
+    visits.push(Visit::new(2_000.0 * MS, 8, 1, patient));
+    let served = serve(Policy::Hold { sheds: true }, visits);
+    let wait = end(&served) - 2_000.0 * MS;
+    assert!(
+        (0.6..1.2).contains(&(served[32].retry_after.unwrap() / wait)),
+        "{:?} against {wait}",
+        served[32].retry_after
+    );
+}
+
+#[test]
+fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
+    let chat = Objectives { itl: 8.0 * LONE_STEP, ..CHAT };
+    let flood = vec![Visit::new(0.0, 300, 200, Objectives::default()); 300];
+    let mixed = || [flood.clone(), traffic(4, 200, 0.2, chat)].concat();
+    let served = serve(HOLD, mixed());
+    let alone = goodput(&serve(HOLD, traffic(4, 200, 0.2, chat)));
+    println!("{} against {alone}", goodput(&served[300..]));
+    assert!(goodput(&served[300..]) > alone - 0.05 && good_gaps(&served[300..]) >= 0.99, "{}", goodput(&served[300..]));
+
+    let unheld = serve(Policy::Fixed { step_tokens: 512 }, mixed());
+    assert!(goodput(&unheld[300..]) < 0.1 && end(&served) < 1.1 * end(&unheld));
+}
+
+#[test]
+fn a_request_that_yields_is_served_in_bounded_time_however_long_the_overload_lasts() {
+    let mut visits: Vec<Visit> =
+        (0..4_000).map(|index| Visit::new(f64::from(index) * 15.0 * MS, 60, 1, CHAT)).collect();
+    visits.insert(1, Visit::new(0.0, 3_000, 1, CHAT));
+    let served = serve(HOLD, visits);
+    let own_ns = serve(HOLD, vec![Visit::new(0.0, 3_000, 1, CHAT)])[0].ttft();
+    assert!(served[1].ttft() < PATIENCE_NS + 8.0 * own_ns, "{}", served[1].ttft());
+    assert!(goodput(&served) > 0.7, "{}", goodput(&served));
+}

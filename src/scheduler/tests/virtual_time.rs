@@ -1,0 +1,113 @@
+//! The policy on a virtual clock, against a made-up device.
+
+use crate::backend::{Memory, Sampled, Sampling};
+use crate::random;
+use crate::scheduler::{Event, Hold, Limits, Objectives, Promise, Scheduler, Sequence, shape_of};
+use crate::timing::StepShape;
+
+pub const MS: f64 = 1e6;
+/// The device's step is bound by memory up to a few tokens, and by arithmetic beyond.
+pub const LONE_STEP: f64 = 2.0 * MS;
+pub const TOKEN: f64 = 0.25 * MS;
+
+#[derive(Clone, Debug)]
+pub struct Visit {
+    pub arrives: f64,
+    pub prompt: usize,
+    pub output: usize,
+    pub objectives: Objectives,
+    /// When each token came.
+    pub tokens: Vec<f64>,
+    pub retry_after: Option<f64>,
+}
+
+impl Visit {
+    pub fn new(arrives: f64, prompt: usize, output: usize, objectives: Objectives) -> Self {
+        Self { arrives, prompt, output, objectives, tokens: Vec::new(), retry_after: None }
+    }
+
+    pub fn ttft(&self) -> f64 {
+        self.tokens.first().map_or(f64::INFINITY, |first| first - self.arrives)
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = f64> {
+        self.tokens.windows(2).map(|pair| pair[1] - pair[0])
+    }
+
+    pub fn is_good(&self) -> bool {
+        self.ttft() < self.objectives.ttft
+            && self.gaps().sum::<f64>() < self.objectives.tpot * (self.output as f64 - 0.999)
+    }
+}
+
+/// `count` requests with scattered gaps and long-tailed lengths, which offer `load` times the device's prefill rate.
+pub fn traffic(seed: u64, count: u64, load: f64, objectives: Objectives) -> Vec<Visit> {
+    let exponential = |index: u64, stream: u64| -f64::from(1.0 - random::uniform(3 * seed + stream, index)).ln();
+    let mut arrives = 0.0;
+    let visit = |index| {
+        arrives += exponential(index, 0) * 170.0 * TOKEN / load;
+        Visit::new(
+            arrives,
+            20 + (120.0 * exponential(index, 1)) as usize,
+            2 + (28.0 * exponential(index, 2)) as usize,
+            objectives,
+        )
+    };
+    (0..count).map(visit).collect()
+}
+
+#[derive(Clone, Copy)]
+pub enum Policy {
+    Fixed { step_tokens: usize },
+    Hold { sheds: bool },
+}
+
+/// Serves `visits`, which are in order of arrival, and gives them back with their tokens' times.
+pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
+    let tightest_ttft = visits.iter().map(|visit| visit.objectives.ttft).fold(f64::INFINITY, f64::min);
+    let (step_tokens, mut hold) = match policy {
+        Policy::Fixed { step_tokens } => (step_tokens, None),
+        Policy::Hold { sheds } => (512, Some(Hold::new(tightest_ttft, sheds))),
+    };
+    let memory = Memory::Paged { pages: 4_096 };
+    let max_batch = step_tokens.min(32);
+    let mut scheduler = Scheduler::new(Limits { max_batch, step_tokens, vocab_size: 1, memory, prefix_cache: false });
+    let mut now = 0.0;
+    let mut arrived = 0;
+    loop {
+        while let Some(visit) = visits.get_mut(arrived).filter(|visit| visit.arrives <= now) {
+            let mut sequence =
+                Sequence::new(arrived as u64, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
+            match &mut hold {
+                Some(hold) => {
+                    sequence.promise = Promise::new(visit.objectives, visit.arrives);
+                    visit.retry_after = hold.submit(&mut scheduler, vec![sequence], now).err();
+                }
+                None => scheduler.add(sequence),
+            }
+            arrived += 1;
+        }
+        let planned = if let Some(hold) = &mut hold { hold.plan(&mut scheduler, now) } else { scheduler.plan() };
+        let Some((step, _)) = planned else {
+            assert_eq!(scheduler.running() + scheduler.waiting(), 0);
+            let Some(next) = visits.get(arrived) else { return visits };
+            now = next.arrives;
+            continue;
+        };
+        let shape = shape_of(&step, scheduler.decode_rows());
+        let wall_ns = device_ns(&shape) * (0.95 + 0.1 * f64::from(random::uniform(99, step.number())));
+        now += wall_ns;
+        hold.iter_mut().for_each(|hold| hold.observe(&shape, wall_ns as u64));
+        scheduler.apply(step.samples().map(|_| Sampled::new(0)).collect());
+        for (id, _) in scheduler.take_events().into_iter().filter(|(_, event)| matches!(event, Event::Token(..))) {
+            visits[id as usize].tokens.push(now);
+        }
+    }
+}
+
+fn device_ns(shape: &StepShape) -> f64 {
+    let tokens = (shape.decode_rows + shape.prompt_tokens) as f64;
+    LONE_STEP.max(0.3 * LONE_STEP + TOKEN * tokens)
+        + 400.0 * shape.decode_context as f64
+        + 100.0 * shape.prompt_context as f64
+}
