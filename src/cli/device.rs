@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::Model;
-use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision};
+use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
 #[cfg(feature = "cuda")]
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
@@ -32,6 +32,10 @@ pub struct Hardware {
     /// bf16, or on the CPU f32, for activations and caches
     #[arg(long, env = "STEPWATCH_PRECISION", default_value = "bf16")]
     precision: Precision,
+
+    /// int8 or int4: round the weights as they load, for speed on the CPU [default: keep every bit]
+    #[arg(long, env = "STEPWATCH_QUANTIZE", value_name = "WIDTH")]
+    pub quantize: Option<Quantize>,
 
     /// The CPU's kernels: avx512-bf16, avx512, avx2 or portable [default: the fastest that it can run]
     #[arg(long, env = "STEPWATCH_KERNELS", value_name = "NAME")]
@@ -91,6 +95,7 @@ impl Hardware {
         let tp = self.tp.map(NonZeroUsize::get);
         let Device::Cuda(gpus) = &self.device else { return Ok(tp.unwrap_or(1)) };
         ensure!(matches!(self.precision, Precision::Bf16), "--precision {} needs --device cpu", self.precision);
+        ensure!(self.quantize.is_none(), "--quantize needs --device cpu; on a GPU, leave it out to run in bf16");
         let listed = gpus.as_ref().map(Vec::len);
         if let Some((tp, listed)) = tp.zip(listed) {
             ensure!(tp == listed, "--tp is {tp} but --device lists {listed} GPUs; list one for each rank");
@@ -103,6 +108,7 @@ impl Hardware {
         let cpu_flags = [
             (self.threads.is_some(), "--threads"),
             (self.precision == Precision::F32, "--precision f32"),
+            (self.quantize.is_some(), "--quantize"),
             (self.kernels.is_some(), "--kernels"),
         ];
         let cpu_flag = cpu_flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
@@ -132,6 +138,7 @@ impl Hardware {
         options.ranks = self.ranks()?;
         options.threads = self.threads.map(NonZeroUsize::get);
         options.precision = self.precision;
+        options.quantize = self.quantize;
         options.kernels = self.kernels;
         Ok(options)
     }

@@ -12,6 +12,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("max_restarts", "--max-restarts"),
     ("max_tokens", "--max-tokens"),
     ("memory_fraction", "--gpu-memory-fraction"),
+    ("quantize", "--quantize"),
     ("record_limit", "--record-limit"),
     ("shed", "--shed"),
     ("slos", "--slo"),

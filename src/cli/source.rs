@@ -36,6 +36,12 @@ impl Source {
             Model::check_config(path, ranks)?;
             return Ok(path.to_owned());
         }
+        if self.model.to_ascii_lowercase().trim_end_matches('/').ends_with("gguf") {
+            bail!(
+                "{}: GGUF is not read; give the model's safetensors release, with --quantize int8 or int4",
+                self.model
+            );
+        }
         if path.exists() {
             bail!("{}: this is a file; give the folder that holds config.json and the safetensors files", self.model);
         }

@@ -33,7 +33,7 @@ impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let listing = [INDEX, SINGLE_FILE].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
         let listing = listing.ok_or_else(|| {
-            let cause = format!("not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files");
+            let cause = format!("not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files, and quantize can round them");
             ModelError::file(&folder.join(SINGLE_FILE), cause)
         })?;
         let mut files = Vec::new();

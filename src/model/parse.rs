@@ -108,7 +108,9 @@ fn refuse_unsupported(keys: Keys) -> Result<(), String> {
     let quantisation = &keys.0["quantization_config"];
     if !quantisation.is_null() {
         let method = quantisation["quant_method"].as_str().unwrap_or("quantization_config");
-        return Err(format!("the model is quantised ({method:?}); use its bf16, f16 or f32 release"));
+        return Err(format!(
+            "the model is quantised ({method:?}); give its bf16, f16 or f32 release, which quantize can round"
+        ));
     }
     if keys.flag("use_sliding_window")? {
         return Err("use_sliding_window is not supported; only full attention is".to_owned());

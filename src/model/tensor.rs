@@ -35,8 +35,9 @@ impl Tensor {
     pub fn stored(file: Arc<FileReader>, name: &str, shape: &[usize], info: &TensorInfo) -> Result<Self, ModelError> {
         let dtype = info.dtype;
         if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
-            let cause =
-                format!("tensor {name} is {dtype:?}; quantised weights are not supported, only bf16, f16 and f32");
+            let cause = format!(
+                "tensor {name} is {dtype:?}; give the model's bf16, f16 or f32 release, which quantize can round"
+            );
             return Err(file.error(cause));
         }
         if info.shape != shape {
@@ -132,17 +133,28 @@ pub(crate) struct MatrixSource {
     pieces: Vec<(Arc<Tensor>, Range<usize>)>,
     columns: Range<usize>,
     bias: Vec<f32>,
+    /// The rows whose errors matter more than most, for a device that rounds.
+    sensitive: Vec<Range<usize>>,
 }
 
 impl MatrixSource {
     pub(super) fn new(columns: Range<usize>) -> Self {
-        Self { pieces: Vec::new(), columns, bias: Vec::new() }
+        Self { pieces: Vec::new(), columns, bias: Vec::new(), sensitive: Vec::new() }
     }
 
     /// Either every piece has a bias or none has.
     pub(super) fn push(&mut self, tensor: Arc<Tensor>, rows: Range<usize>, bias: Option<&[f32]>) {
         self.bias.extend(bias.map_or(&[][..], |bias| &bias[rows.clone()]));
         self.pieces.push((tensor, rows));
+    }
+
+    pub(super) fn with_sensitive_rows(mut self, rows: Range<usize>) -> Self {
+        self.sensitive.push(rows);
+        self
+    }
+
+    pub fn has_sensitive_row(&self, rows: Range<usize>) -> bool {
+        self.sensitive.iter().any(|sensitive| sensitive.start < rows.end && rows.start < sensitive.end)
     }
 
     pub fn rows(&self) -> usize {

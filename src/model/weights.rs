@@ -71,8 +71,8 @@ impl<S: Store> Weights<S> {
         let config = model.config();
         let prefix = model.checkpoint().prefix();
         let mut loader = Loader { model, reader: model.checkpoint().reader(), shard, store };
-        let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"))?;
-        let head = (!config.tied).then(|| loader.vocabulary("lm_head")).transpose()?;
+        let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"), config.tied)?;
+        let head = (!config.tied).then(|| loader.vocabulary("lm_head", true)).transpose()?;
         let mut layers = Vec::new();
         for layer in 0..config.layers.len() {
             setup.report_progress();
@@ -94,6 +94,10 @@ struct Loader<'a, S> {
 /// A projection's name, its row count, and the rows that this rank takes.
 type RowSlice = (String, usize, Range<usize>);
 
+fn all_rows_if(condition: bool) -> Range<usize> {
+    0..if condition { usize::MAX } else { 0 }
+}
+
 impl<S: Store> Loader<'_, S> {
     fn layer(&mut self, prefix: &str, layer: usize) -> Result<Layer<S>, BackendError> {
         let config = self.model.config();
@@ -106,18 +110,20 @@ impl<S: Store> Loader<'_, S> {
         };
         let [gate, up] = ["gate_proj", "up_proj"]
             .map(|name| self.row_split([self.even(format!("{at}.mlp.{name}"), config.intermediate)], config.mlp_bias));
+        let down = self.column_split(&format!("{at}.mlp.down_proj"), config.intermediate, config.mlp_bias);
+        let is_near_an_end = 6 * layer.min(config.layers.len() - 1 - layer) < config.layers.len();
         Ok(Layer {
             mixer_norm: self.norm(&format!("{at}.input_layernorm"), config.hidden, config.norm_offset)?,
             mixer_in: self.store.matrix(&mixer_in)?,
             mixer,
-            mixer_out,
+            mixer_out: self.store.matrix(&mixer_out)?,
             mlp_norm: self.norm(&format!("{at}.post_attention_layernorm"), config.hidden, config.norm_offset)?,
             mlp_in: self.store.gated_matrix(&gate?, &up?)?,
-            mlp_out: self.column_split(&format!("{at}.mlp.down_proj"), config.intermediate, config.mlp_bias)?,
+            mlp_out: self.store.matrix(&down?.with_sensitive_rows(all_rows_if(is_near_an_end)))?,
         })
     }
 
-    fn attention(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, S::Matrix), BackendError> {
+    fn attention(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, MatrixSource), BackendError> {
         let config = self.model.config();
         let shape = config.attention;
         let dim = config.attention.head_dim;
@@ -126,13 +132,15 @@ impl<S: Store> Loader<'_, S> {
         let kv = |name| (format!("{at}.{name}"), shape.kv_heads * dim, kv_rows.clone());
         let queries = self.even(format!("{at}.q_proj"), shape.keys_at());
         let input = self.row_split([queries, kv("k_proj"), kv("v_proj")], shape.qkv_bias)?;
+        let own = self.shard.config.attention;
+        let input = input.with_sensitive_rows(own.values_at()..own.projected_width());
         let mut norm =
             |name| shape.qk_norm.then(|| self.norm(&format!("{at}.{name}"), dim, config.norm_offset)).transpose();
         let mixer = Mixer::Attention(Attention { index, query_norm: norm("q_norm")?, key_norm: norm("k_norm")? });
         Ok((input, mixer, self.column_split(&format!("{at}.o_proj"), shape.mixed_width(), shape.out_bias)?))
     }
 
-    fn delta_net(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, S::Matrix), BackendError> {
+    fn delta_net(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, MatrixSource), BackendError> {
         let shape = self.model.config().delta;
         // Queries, keys and values are each split by themselves.
         let runs = [(0, shape.keys_at()), (shape.keys_at(), shape.keys_at()), (shape.values_at(), shape.mixed_width())]
@@ -141,6 +149,10 @@ impl<S: Store> Loader<'_, S> {
         let others = [("z", shape.mixed_width()), ("b", shape.value_heads), ("a", shape.value_heads)]
             .map(|(name, rows)| self.even(format!("{at}.in_proj_{name}"), rows));
         let input = self.row_split(convolved.into_iter().chain(others), false)?;
+        let own = self.shard.config.delta;
+        let input = input
+            .with_sensitive_rows(own.values_at()..own.channels())
+            .with_sensitive_rows(own.b_at()..own.projected_width());
 
         let stored = self.tensor(&format!("{at}.conv1d.weight"), &[shape.channels(), 1, shape.taps])?.to_f32()?;
         let channels = runs.into_iter().flatten();
@@ -159,9 +171,9 @@ impl<S: Store> Loader<'_, S> {
         Ok((input, mixer, self.column_split(&format!("{at}.out_proj"), shape.mixed_width(), false)?))
     }
 
-    fn vocabulary(&mut self, name: &str) -> Result<S::Matrix, BackendError> {
+    fn vocabulary(&mut self, name: &str, is_head: bool) -> Result<S::Matrix, BackendError> {
         let slice = (name.to_owned(), self.shard.total_vocab, self.shard.vocab_of(self.shard.rank));
-        self.store.matrix(&self.row_split([slice], false)?)
+        self.store.matrix(&self.row_split([slice], false)?.with_sensitive_rows(all_rows_if(is_head)))
     }
 
     fn even(&self, name: String, rows: usize) -> RowSlice {
@@ -180,12 +192,12 @@ impl<S: Store> Loader<'_, S> {
     }
 
     /// A projection back to the hidden state. The ranks' results are summed, so one holds the bias.
-    fn column_split(&mut self, name: &str, columns: usize, biased: bool) -> Result<S::Matrix, BackendError> {
+    fn column_split(&self, name: &str, columns: usize, biased: bool) -> Result<MatrixSource, ModelError> {
         let hidden = self.model.config().hidden;
         let mut source = MatrixSource::new(self.shard.part_of(columns));
         let weight = self.tensor(&format!("{name}.weight"), &[hidden, columns])?;
         source.push(Arc::new(weight), 0..hidden, self.bias(name, hidden, biased && self.shard.rank == 0)?.as_deref());
-        self.store.matrix(&source)
+        Ok(source)
     }
 
     fn bias(&self, name: &str, len: usize, present: bool) -> Result<Option<Vec<f32>>, ModelError> {

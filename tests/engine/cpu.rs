@@ -1,6 +1,6 @@
 //! The CPU backend against the references, and against itself under any traffic.
 
-use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision};
+use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
 use stepwatch::{Engine, EngineConfig, Model, Phase, Request, SubmitError, Token, conformance};
 
 use crate::edited::with_edited_matrices;
@@ -52,6 +52,31 @@ fn conforms_bit_for_bit(name: &str) {
     };
     conformance::check(exact(2), 0.0).unwrap();
     conformance::check_sharding(exact(1), exact(4), 1e-4).unwrap();
+}
+
+#[test]
+fn quantized_weights_conform_bit_for_bit_and_stay_near_the_unrounded_on_any_ranks() {
+    let first_logits = |cpu: Cpu| {
+        let engine = Engine::start(cpu, uncached()).unwrap();
+        engine.submit(seeded(0..24, 1)).unwrap().wait().unwrap().remove(0).logits.unwrap()
+    };
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
+    for name in ["qwen2", "qwen3_5"] {
+        let exact = first_logits(cpu(name, |_| ()));
+        for (quantize, allowed) in [(Quantize::Int8, 0.05), (Quantize::Int4, 0.5)] {
+            conformance::check(cpu(name, |options| options.quantize = Some(quantize)), 0.0).unwrap();
+            for (kernels, ranks) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, 1), (kernels, 4)]) {
+                let rounded = first_logits(cpu(name, |options| {
+                    options.quantize = Some(quantize);
+                    options.kernels = Some(kernels);
+                    options.ranks = ranks;
+                }));
+                let error =
+                    norm(&mut exact.iter().zip(&rounded).map(|(a, b)| a - b)) / norm(&mut exact.iter().copied());
+                assert!(error > 0.0 && error < allowed, "{name}, {quantize}, {kernels}, {ranks} ranks: {error}");
+            }
+        }
+    }
 }
 
 macro_rules! for_each_fixture {

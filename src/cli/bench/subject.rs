@@ -8,10 +8,12 @@ use crate::cli::options::Options;
 pub struct Subject {
     model: String,
     version: &'static str,
+    quantize: Option<String>,
 }
 
 impl Subject {
     pub fn of(options: &Options) -> Self {
-        Self { model: options.source.model.clone(), version: env!("CARGO_PKG_VERSION") }
+        let quantize = options.hardware.quantize.map(|quantize| quantize.to_string());
+        Self { model: options.source.model.clone(), version: env!("CARGO_PKG_VERSION"), quantize }
     }
 }

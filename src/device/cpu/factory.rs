@@ -3,7 +3,8 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
-use super::options::{CpuOptions, Kernels, Precision};
+use super::matmul::{Float, Integer};
+use super::options::{CpuOptions, Kernels, Precision, Quantize};
 use super::rank::{CpuRank, RankParts};
 use super::runtime::{Communicator, RankHandle, ThreadPool};
 use super::{bandwidth, simd};
@@ -39,13 +40,14 @@ pub struct Cpu {
     ranks: usize,
     threads: usize,
     precision: Precision,
+    quantize: Option<Quantize>,
     kernels: Kernels,
 }
 
 impl Cpu {
     /// Checks that `model` can run with `options`. The ranks read the weights later.
     pub fn new(model: Model, options: CpuOptions) -> Result<Self, BackendError> {
-        let CpuOptions { ranks, threads, precision, kernels } = options;
+        let CpuOptions { ranks, threads, precision, quantize, kernels } = options;
         model.config().check_ranks(ranks)?;
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = threads.unwrap_or((cores / ranks).clamp(1, MAX_THREADS));
@@ -60,10 +62,10 @@ impl Cpu {
                     names.join(", ")
                 )));
             }
-            Kernels::Avx512Bf16 if precision == Precision::F32 => Kernels::Avx512,
+            Kernels::Avx512Bf16 if precision == Precision::F32 || quantize.is_some() => Kernels::Avx512,
             kernels => kernels,
         };
-        Ok(Self { model, ranks, threads, precision, kernels })
+        Ok(Self { model, ranks, threads, precision, quantize, kernels })
     }
 
     /// Measures how many bytes a second all the ranks' threads together can read. It takes about a
@@ -91,10 +93,11 @@ struct CpuGroup {
 
 impl RankGroup for CpuGroup {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
-        let Cpu { ref model, ranks, threads, precision, kernels } = self.cpu;
+        let Cpu { ref model, ranks, threads, precision, quantize, kernels } = self.cpu;
         if setup.ranks != ranks {
             return Err(BackendError::Failed(format!("a group of {ranks} ranks was set up as one of {}", setup.ranks)));
         }
+        let weights = quantize.map(|quantize| format!("{quantize} weights, ")).unwrap_or_default();
         let parts = RankParts {
             model,
             setup,
@@ -102,16 +105,32 @@ impl RankGroup for CpuGroup {
             threads: start_threads(threads)?,
             collectives: RankHandle::new(Arc::clone(&self.communicator), setup.rank),
             device: format!(
-                "cpu ({kernels}, {precision}, {threads} {})",
+                "cpu ({kernels}, {weights}{precision}, {threads} {})",
                 if threads == 1 { "thread" } else { "threads" }
             ),
         };
-        with_simd!(kernels, |simd| CpuRank::build(simd, parts))
+        match quantize {
+            None => with_simd!(kernels, |simd| CpuRank::build(Float(simd), parts)),
+            Some(quantize) => build_quantized(kernels, quantize, parts),
+        }
     }
 
     fn abort(&self) {
         self.communicator.abort();
     }
+}
+
+/// AVX-512 has no integer kernels of its own, and takes those of AVX2.
+fn build_quantized(kernels: Kernels, quantize: Quantize, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(dot) = simd::Avx2::detect().filter(|_| kernels != Kernels::Portable) {
+        return match simd::Avx512::detect().filter(|_| kernels == Kernels::Avx512) {
+            Some(simd) => CpuRank::build(Integer { simd, dot, quantize }, parts),
+            None => CpuRank::build(Integer { simd: dot, dot, quantize }, parts),
+        };
+    }
+    debug_assert_eq!(kernels, Kernels::Portable);
+    CpuRank::build(Integer { simd: simd::Portable, dot: simd::Portable, quantize }, parts)
 }
 
 fn start_threads(count: usize) -> Result<ThreadPool, BackendError> {

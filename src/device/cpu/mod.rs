@@ -1,10 +1,10 @@
-//! The CPU backend: bf16 weights, kernels chosen at run time, and ranks that share memory.
+//! The CPU backend: bf16 or integer weights, kernels chosen at run time, and ranks that share memory.
 //!
 //! For one kernel family, precision and rank count, a request's logits are the same bits in any
 //! batch, however its prompt was cut, and on any number of threads.
 
 // Each of these imports only from those before it: `simd` (vectors and kernel families), `runtime`
-// (threads, memory and collectives), `matmul`, `ops` (the other operations), `pass`, `rank`, `factory`.
+// (threads, memory and collectives), `options`, `matmul`, `ops` (the other operations), `pass`, `rank`, `factory`.
 
 #![expect(clippy::needless_range_loop, reason = "loops over a register tile index several arrays by a constant")]
 
@@ -19,4 +19,4 @@ mod runtime;
 mod simd;
 
 pub use factory::Cpu;
-pub use options::{CpuOptions, Kernels, Precision, UnknownName};
+pub use options::{CpuOptions, Kernels, Precision, Quantize, UnknownName};

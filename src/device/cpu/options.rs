@@ -14,15 +14,17 @@ pub struct CpuOptions {
     pub ranks: usize,
     /// Threads for each rank. By default the ranks divide the available cores.
     pub threads: Option<usize>,
-    /// What activations and caches are kept as. Weights are always bf16.
+    /// What activations and caches are kept as.
     pub precision: Precision,
+    /// What the matrices are rounded to as they load. By default they keep every bit of their bf16.
+    pub quantize: Option<Quantize>,
     /// The kernel family. By default [`Kernels::best`].
     pub kernels: Option<Kernels>,
 }
 
 impl Default for CpuOptions {
     fn default() -> Self {
-        Self { ranks: 1, threads: None, precision: Precision::Bf16, kernels: None }
+        Self { ranks: 1, threads: None, precision: Precision::Bf16, quantize: None, kernels: None }
     }
 }
 
@@ -35,6 +37,16 @@ pub enum Precision {
     Bf16,
     /// Nothing is rounded to bf16: the mode that is held to exact references.
     F32,
+}
+
+/// Narrower weights, which are quicker to read. A product's inputs are then rounded to 8 bits too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantize {
+    /// 8.5 bits a weight.
+    Int8,
+    /// 4.5 bits a weight, and 6.5 for those that matter most.
+    Int4,
 }
 
 /// A family of kernels. Within one, an answer does not depend on the batch or the threads.
@@ -117,4 +129,5 @@ macro_rules! named {
 }
 
 named!(Precision { Bf16 = "bf16", F32 = "f32" });
+named!(Quantize { Int8 = "int8", Int4 = "int4" });
 named!(Kernels { Avx512Bf16 = "avx512-bf16", Avx512 = "avx512", Avx2 = "avx2", Portable = "portable" });

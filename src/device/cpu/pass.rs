@@ -1,10 +1,10 @@
 //! The model's operations on the CPU, and the buffers between them.
 
-use super::matmul::{Matrix, PackedInputs, PackedWeights, STRIP_ROWS};
+use super::matmul::{Format, Matrix, PackedInputs, PackedWeights, STRIP_ROWS};
 use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvCache, with_pool};
 use super::runtime::{Buffer, DisjointRows, RankHandle, nth};
-use super::simd::Simd;
 use super::simd::math::{add, inverse_rms, vectors};
+use super::simd::{Lanes, Simd};
 use crate::backend::{BackendError, Probe, RankSetup, Step};
 use crate::model::{Attention, DeltaNet, Device, Shard};
 use crate::timing::Phase;
@@ -31,9 +31,10 @@ impl Activations {
 }
 
 /// Everything that a rank writes.
-pub(super) struct Workspace<S: Simd> {
-    simd: S,
-    inputs: PackedInputs<S>,
+pub(super) struct Workspace<F: Format> {
+    format: F,
+    simd: F::Simd,
+    inputs: PackedInputs<F>,
     residual: Activations,
     branch: Activations,
     projected: Activations,
@@ -46,9 +47,9 @@ pub(super) struct Workspace<S: Simd> {
     pub collectives: RankHandle,
 }
 
-impl<S: Simd> Workspace<S> {
+impl<F: Format> Workspace<F> {
     pub fn new(
-        simd: S,
+        format: F,
         shard: &Shard,
         setup: &RankSetup,
         kv: KvCache,
@@ -59,8 +60,9 @@ impl<S: Simd> Workspace<S> {
         let tokens = setup.step_tokens;
         let mixed = config.intermediate.max(config.attention.mixed_width()).max(config.delta.mixed_width());
         Ok(Self {
-            simd,
-            inputs: PackedInputs::new(simd, tokens, mixed.max(config.hidden), ACTIVATIONS)?,
+            format,
+            simd: format.simd(),
+            inputs: PackedInputs::new(format, tokens, mixed.max(config.hidden), ACTIVATIONS)?,
             residual: Activations::new(tokens, config.hidden)?,
             branch: Activations::new(tokens, config.hidden)?,
             projected: Activations::new(
@@ -78,15 +80,15 @@ impl<S: Simd> Workspace<S> {
 }
 
 /// One step on one rank.
-pub(super) struct Pass<'a, S: Simd> {
+pub(super) struct Pass<'a, F: Format> {
     pub shard: &'a Shard,
     pub store: &'a PackedWeights,
     pub step: &'a Step,
     pub probe: &'a mut Probe,
-    pub workspace: &'a mut Workspace<S>,
+    pub workspace: &'a mut Workspace<F>,
 }
 
-impl<S: Simd> Pass<'_, S> {
+impl<F: Format> Pass<'_, F> {
     /// Adds the branch to the residual and makes its norm the inputs for `matrix`: row `i` from `token(i)`,
     /// which must differ for each.
     fn add_and_norm(&mut self, norm: &[f32], matrix: &Matrix, rows: usize, token: impl Fn(usize) -> usize + Sync) {
@@ -132,21 +134,22 @@ impl<S: Simd> Pass<'_, S> {
     }
 }
 
-impl<S: Simd> Device<PackedWeights> for Pass<'_, S> {
+impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
     fn enter(&mut self, phase: Phase) -> Done {
         self.probe.enter(phase);
         Ok(())
     }
 
     fn embed(&mut self, table: &Matrix) -> Done {
-        let Workspace { simd, residual, branch, kv, attention, .. } = self.workspace;
+        let Workspace { format, residual, branch, kv, attention, .. } = self.workspace;
         with_pool!(kv, |pool| pool.begin(self.step));
-        attention.begin::<S>(self.step, &self.shard.config.attention);
+        attention.begin::<F::Simd>(self.step, &self.shard.config.attention);
 
         let tokens = self.step.tokens();
         let held = self.shard.vocab_of(self.shard.rank);
-        let slabs = self.store.slabs(table);
-        let simd = *simd;
+        let strips = self.store.strips(table);
+        let format = *format;
+        let hidden = self.shard.config.hidden;
         let residual = residual.disjoint_rows();
         let branch = branch.disjoint_rows();
         self.store.threads.run(tokens.len(), |index| {
@@ -154,7 +157,11 @@ impl<S: Simd> Device<PackedWeights> for Pass<'_, S> {
             let (residual, branch) = unsafe { (residual.row(index), branch.row(index)) };
             residual.fill(0.0);
             match tokens[index] as usize {
-                token if held.contains(&token) => table.read_row(simd, slabs, token - held.start, branch),
+                token if held.contains(&token) => {
+                    let row = token - held.start;
+                    format.read_row(strips(row / STRIP_ROWS), row % STRIP_ROWS, &mut branch[..hidden]);
+                    branch[hidden..].fill(0.0);
+                }
                 _ => branch.fill(0.0),
             }
         });

@@ -2,12 +2,11 @@
 
 use std::sync::Mutex;
 
-use super::matmul::PackedWeights;
+use super::matmul::{Format, PackedWeights};
 use super::ops::{KvCache, Sampler};
 use super::options::Precision;
 use super::pass::{Pass, Workspace};
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
-use super::simd::Simd;
 use crate::backend::{
     Backend, BackendError, BackendInfo, Memory, PAGE_TOKENS, Probe, RankSetup, Sampled, Step, Traffic,
 };
@@ -19,12 +18,12 @@ const KV_BYTES: usize = 4 << 30;
 const SNAPSHOT_BYTES: usize = 2 << 30;
 const MAX_SNAPSHOTS: usize = 64;
 
-pub(super) struct CpuRank<S: Simd> {
+pub(super) struct CpuRank<F: Format> {
     info: BackendInfo,
     shard: Shard,
     store: PackedWeights,
     weights: Weights<PackedWeights>,
-    workspace: Workspace<S>,
+    workspace: Workspace<F>,
     /// Whole rows of logits, on the first of several ranks.
     gathered: Vec<f32>,
     /// Those that no task is using: at most one for each thread.
@@ -41,8 +40,8 @@ pub(super) struct RankParts<'a> {
     pub device: String,
 }
 
-impl<S: Simd> CpuRank<S> {
-    pub fn build(simd: S, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
+impl<F: Format> CpuRank<F> {
+    pub fn build(format: F, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
         let RankParts { model, setup, precision, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
@@ -61,10 +60,11 @@ impl<S: Simd> CpuRank<S> {
         };
 
         let kv = KvCache::new(config, pages, precision)?;
-        let workspace = Workspace::new(simd, &shard, setup, kv, slots, collectives)?;
-        let mut store = PackedWeights::new::<S>(config, threads)?;
+        let workspace = Workspace::new(format, &shard, setup, kv, slots, collectives)?;
+        let mut store = PackedWeights::new(Box::new(format), config, threads)?;
         let weights = Weights::load(model, &shard, &mut store, setup)?;
-        let weight_bytes = store.stored_bytes(config.step_weight_bytes()) as u64;
+        let unread_bytes = if weights.head.is_some() { weights.embedding.bytes() } else { 0 };
+        let weight_bytes = (store.stored_bytes() - unread_bytes) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(KvCache::element_bytes(precision)) };
         let info = BackendInfo { memory, device, traffic, ..BackendInfo::new(shard.total_vocab, config.max_context) };
         Ok(Box::new(Self { info, shard, store, weights, workspace, gathered: Vec::new(), samplers: Mutex::default() }))
@@ -102,7 +102,7 @@ impl<S: Simd> CpuRank<S> {
     }
 }
 
-impl<S: Simd> Backend for CpuRank<S> {
+impl<F: Format> Backend for CpuRank<F> {
     fn info(&self) -> BackendInfo {
         self.info.clone()
     }

@@ -70,6 +70,7 @@ fn run(
 
 fn run_on_cpu(model: &Model) -> Result<Results, BackendError> {
     let options = CpuOptions {
+        quantize: None,
         threads: Some(1),
         precision: Precision::F32,
         kernels: Some(Kernels::Portable),

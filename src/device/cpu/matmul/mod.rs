@@ -1,9 +1,15 @@
 //! Matrix products, where nearly all of a step goes.
 
+mod float;
+mod format;
+mod integer;
 mod multiply;
 mod packed;
 #[cfg(test)]
 mod tests;
 
-pub use multiply::{PREFETCH_BYTES, PackedInputs};
-pub use packed::{Matrix, PackedWeights, STRIP_ROWS};
+pub use float::Float;
+pub use format::{Format, PREFETCH_BYTES, STRIP_ROWS};
+pub use integer::Integer;
+pub use multiply::PackedInputs;
+pub use packed::{Matrix, PackedWeights};

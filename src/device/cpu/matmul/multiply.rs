@@ -4,11 +4,12 @@
 //! multiplies one strip of weights by a *block* of tiles. Every output is one chain of
 //! multiply-adds in column order, however the work is cut.
 
-use super::packed::{Matrix, PackedWeights, STRIP_ROWS, Slabs};
+use super::format::{Format, STRIP_ROWS, Sums, Turn, VectorOf};
+use super::packed::{Matrix, PackedWeights};
 use crate::backend::BackendError;
 use crate::device::cpu::runtime::{Buffer, DisjointRows, nth};
 use crate::device::cpu::simd::math::{silu, vectors_mut};
-use crate::device::cpu::simd::{LANES, MAX_TILE_ROWS, Operand, PAIRS, Simd, Stored, Vector, prefetch, with_tile};
+use crate::device::cpu::simd::{LANES, Lanes, MAX_TILE_ROWS, Simd, Vector};
 
 /// A block's inputs stay in the second-level cache beside two strips.
 const BLOCK_BYTES: usize = 384 << 10;
@@ -16,29 +17,20 @@ const BLOCK_BYTES: usize = 384 << 10;
 /// With fewer tiles than this in a block, reading the weights again costs more than the cache saves.
 const MIN_BLOCK_TILES: usize = 4;
 
-/// How far ahead a lone pass asks for its weights.
-pub const PREFETCH_BYTES: usize = 8 << 10;
-
-/// A product's inputs, packed tile by tile as `[vector][row]`.
-pub struct PackedInputs<S: Simd> {
-    simd: S,
-    packed: Buffer<S::Operand>,
+/// A product's inputs, packed tile by tile as `[operand][row]`.
+pub struct PackedInputs<F: Format> {
+    format: F,
+    packed: Buffer<F::Operand>,
     rows: usize,
-    vectors: usize,
+    /// In a row.
+    operands: usize,
     tile_rows: usize,
 }
 
-/// The weights that a pass over a strip asks for while it works, for itself or for those after it.
-struct Prefetcher {
-    from: *const u8,
-    /// How far it moves, in bytes, for each column pair multiplied.
-    stride: usize,
-}
-
-impl<S: Simd> PackedInputs<S> {
-    pub fn new(simd: S, rows: usize, columns: usize, purpose: &str) -> Result<Self, BackendError> {
-        let packed = Buffer::new((rows + S::TILE_ROWS) * columns.div_ceil(LANES), purpose)?;
-        Ok(Self { simd, packed, rows: 0, vectors: 0, tile_rows: 1 })
+impl<F: Format> PackedInputs<F> {
+    pub fn new(format: F, rows: usize, columns: usize, purpose: &str) -> Result<Self, BackendError> {
+        let packed = Buffer::new((rows + F::TILE_ROWS) * columns.div_ceil(LANES * F::VECTORS), purpose)?;
+        Ok(Self { format, packed, rows: 0, operands: 0, tile_rows: 1 })
     }
 
     /// Takes `rows` rows for `matrix`. `fill` is called once for each, in parallel, and gives its
@@ -48,24 +40,25 @@ impl<S: Simd> PackedInputs<S> {
         store: &PackedWeights,
         matrix: &Matrix,
         rows: usize,
-        fill: impl Fn(usize, PackedRow<S>) + Sync,
+        fill: impl Fn(usize, PackedRow<F>) + Sync,
     ) {
-        let tiles = rows.div_ceil(S::TILE_ROWS);
-        let simd = self.simd;
-        let tile_rows = rows.div_ceil(tiles);
+        let format = self.format;
+        let vectors = matrix.vectors;
+        let operands = vectors.div_ceil(F::VECTORS);
+        let tile_rows = rows.div_ceil(rows.div_ceil(F::TILE_ROWS));
         self.rows = rows;
-        self.vectors = matrix.vectors;
+        self.operands = operands;
         self.tile_rows = tile_rows;
-        let packed = DisjointRows::new(&mut self.packed, tile_rows * matrix.vectors);
+        let packed = DisjointRows::new(&mut self.packed, tile_rows * operands);
         store.threads.run(rows.div_ceil(tile_rows), |tile| {
             let count = tile_rows.min(rows - tile * tile_rows);
             // SAFETY: each task has its own tile.
-            let operands = unsafe { packed.part(tile, 0..count * matrix.vectors) };
-            simd.enable(
+            let operands = unsafe { packed.part(tile, 0..count * operands) };
+            format.simd().enable(
                 #[inline(always)]
                 || {
                     for row in 0..count {
-                        fill(tile * tile_rows + row, PackedRow { simd, tile: operands, row, rows: count });
+                        fill(tile * tile_rows + row, PackedRow { format, tile: operands, row, rows: count, vectors });
                     }
                 },
             );
@@ -74,32 +67,26 @@ impl<S: Simd> PackedInputs<S> {
 
     /// `out[row] = matrix · row`, where rows of `out` have room for whole strips.
     pub fn multiply(&self, store: &PackedWeights, matrix: &Matrix, out: DisjointRows<f32>) {
-        assert_eq!(matrix.vectors, self.vectors, "the inputs were filled for another matrix");
-        let simd = self.simd;
-        let vectors = self.vectors;
+        assert_eq!(matrix.vectors.div_ceil(F::VECTORS), self.operands, "the inputs were filled for another matrix");
+        let format = self.format;
+        let simd = format.simd();
+        let operands = self.operands;
         let tile_rows = self.tile_rows;
-        let inputs = &self.packed[..self.rows * vectors];
-        let slabs = store.slabs::<S>(matrix);
+        let inputs = &self.packed[..self.rows * operands];
+        let strips = store.strips(matrix);
         let tiles = self.rows.div_ceil(tile_rows);
         let blocks =
-            tiles.div_ceil((BLOCK_BYTES / (tile_rows * vectors * size_of::<S::Operand>())).max(MIN_BLOCK_TILES));
+            tiles.div_ceil((BLOCK_BYTES / (tile_rows * operands * size_of::<F::Operand>())).max(MIN_BLOCK_TILES));
 
-        store.threads.run(blocks * matrix.strips, |task| {
-            let block = task / matrix.strips;
-            let strip = task % matrix.strips;
+        store.threads.run(blocks * matrix.strips(), |task| {
+            let block = task / matrix.strips();
+            let strip = task % matrix.strips();
             let block = tiles * block / blocks..tiles * (block + 1) / blocks;
-            let weights = slabs.strip(strip, vectors);
             let mut sums = [[[0.0; LANES]; 2]; MAX_TILE_ROWS];
-            for (turn, tile) in block.clone().enumerate() {
-                let inputs = inputs.chunks(tile_rows * vectors).nth(tile).expect("the tile exists");
-                let sums = &mut sums[..inputs.len() / vectors];
-                with_tile!(S, sums.len(), |ROWS, PANELS| multiply_tile::<S, ROWS, PANELS>(
-                    simd,
-                    weights,
-                    inputs,
-                    (turn, block.len()),
-                    sums
-                ));
+            for (index, tile) in block.clone().enumerate() {
+                let inputs = inputs.chunks(tile_rows * operands).nth(tile).expect("the tile exists");
+                let sums = &mut sums[..inputs.len() / operands];
+                format.multiply_tile(strips(strip), inputs, Turn { index, count: block.len() }, sums);
                 simd.enable(
                     #[inline(always)]
                     || {
@@ -117,78 +104,34 @@ impl<S: Simd> PackedInputs<S> {
 }
 
 /// One row's place in a tile.
-pub struct PackedRow<'a, S: Simd> {
-    simd: S,
-    tile: &'a mut [S::Operand],
+pub struct PackedRow<'a, F: Format> {
+    format: F,
+    tile: &'a mut [F::Operand],
     row: usize,
     rows: usize,
+    vectors: usize,
 }
 
-impl<S: Simd> PackedRow<'_, S> {
+impl<F: Format> PackedRow<'_, F> {
     /// Takes each of the row's vectors from `vector`, which must be `#[inline(always)]`.
     #[inline(always)]
-    pub fn set(self, vector: impl Fn(usize) -> S::Vector) {
-        for (index, rows) in self.tile.chunks_exact_mut(self.rows).enumerate() {
-            rows[self.row] = S::Operand::new(self.simd, vector(index));
+    pub fn set(self, vector: impl Fn(usize) -> VectorOf<F>) {
+        let Self { format, tile, row, rows, vectors } = self;
+        for (index, rows) in tile.chunks_exact_mut(rows).enumerate() {
+            rows[row] = format.operand(
+                #[inline(always)]
+                |offset| match index * F::VECTORS + offset {
+                    at if at < vectors => vector(at),
+                    _ => format.simd().splat(0.0),
+                },
+            );
         }
     }
 }
 
-impl Prefetcher {
-    /// A strip that is read in one pass is bound by memory, and runs a little ahead of itself.
-    /// Otherwise each pass fetches its share of the next strip, so that memory is never idle.
-    fn new<T>(strip: &[T], pass: usize, passes: usize) -> Self {
-        let bytes = size_of_val(strip);
-        let offset = if passes == 1 { PREFETCH_BYTES } else { bytes + bytes * pass / passes };
-        Self { from: strip.as_ptr().cast::<u8>().wrapping_add(offset), stride: size_of::<T>().div_ceil(PAIRS * passes) }
-    }
-}
-
-/// Multiplies `strip` by one tile, the `turn`th of `tiles`, in a pass for every `PANELS` panels.
-#[inline(never)]
-fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
-    simd: S,
-    Slabs { stored: strip, spilled }: Slabs<S>,
-    inputs: &[S::Operand],
-    (turn, tiles): (usize, usize),
-    out: &mut [[[f32; LANES]; 2]],
-) {
-    simd.enable(
-        #[inline(always)]
-        || {
-            let inputs = inputs.as_chunks::<ROWS>().0;
-            let passes = 2 / PANELS;
-            for pass in 0..passes {
-                let Prefetcher { mut from, stride } = Prefetcher::new(strip, turn * passes + pass, tiles * passes);
-                let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-                for (slab, inputs) in strip.iter().zip(inputs) {
-                    slab.read(
-                        simd,
-                        spilled,
-                        pass,
-                        #[inline(always)]
-                        |pair, weights| {
-                            for panel in 0..PANELS {
-                                prefetch(from.wrapping_add(panel * stride / 2));
-                            }
-                            from = from.wrapping_add(stride);
-                            S::Operand::accumulate(simd, &mut sums, weights, inputs, pair);
-                        },
-                    );
-                }
-                for row in 0..ROWS {
-                    for panel in 0..PANELS {
-                        out[row][pass + panel] = sums[row][panel].to_array();
-                    }
-                }
-            }
-        },
-    );
-}
-
 /// Adds the bias to one row of a strip's sums, and joins a gate with its up.
 #[inline(always)]
-fn epilogue<S: Simd>(simd: S, matrix: &Matrix, strip: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
+fn epilogue<S: Lanes>(simd: S, matrix: &Matrix, strip: usize, sums: &Sums, out: &mut [[f32; LANES]]) {
     let mut first = simd.load(&sums[0]);
     let mut second = simd.load(&sums[1]);
     if let Some(bias) = matrix.bias.get(nth(strip, 2)) {

@@ -3,76 +3,81 @@
 //! A *panel* is sixteen rows, stored two columns to a cache line. A *strip* is two panels: 32
 //! rows of a plain matrix, or the same sixteen of a gate and an up matrix. Their lines alternate,
 //! so that a thread reads one unbroken stream, which memory delivers faster than two short ones.
-//! Each [`Slab`] of a strip is kept in the form that its kernel family chooses.
+//! That is how a strip is staged, in [`Slab`]s; a [`Packer`] then gives it its form at rest.
 
-use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 
-use bytemuck::{Zeroable, cast};
+use bytemuck::Zeroable;
 use half::bf16;
 
+use super::format::{Packer, STRIP_ROWS, Strip};
 use crate::backend::BackendError;
-use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth};
-use crate::device::cpu::simd::{LANES, PAIRS, Simd, Slab, Stored, Vector};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool};
+use crate::device::cpu::simd::{LANES, Slab};
 use crate::model::{Config, MatrixSource, Store};
-
-pub const STRIP_ROWS: usize = 2 * LANES;
 
 /// A place in a [`PackedWeights`]. Rows and columns beyond the source's are zero.
 pub struct Matrix {
-    bytes: Range<usize>,
+    /// Where each strip starts, and where the last ends.
+    offsets: Vec<usize>,
+    sensitive: Vec<bool>,
     /// Vectors in a row.
     pub vectors: usize,
-    pub strips: usize,
     pub gated: bool,
     /// One for each panel, or none at all.
     pub bias: Vec<[f32; LANES]>,
 }
 
+impl Matrix {
+    pub fn strips(&self) -> usize {
+        self.sensitive.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.offsets[self.strips()] - self.offsets[0]
+    }
+}
+
 /// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
 pub struct PackedWeights {
-    /// Slabs of the family that it was made for. It is no type parameter, so that code which only
-    /// passes the store along is compiled once.
     bytes: Buffer<u8>,
-    slab_bytes: usize,
-    store_strip: fn(&[Slab], &mut [u8], &Mutex<Vec<Slab>>),
+    /// The format is no type parameter, so that code which only passes the store along is compiled once.
+    packer: Box<dyn Packer>,
     used: usize,
-    /// The few slabs that do not fit the family's form.
+    /// The few slabs that do not fit the format.
     spilled: Vec<Slab>,
     pub threads: ThreadPool,
 }
 
-/// A run of slabs, and what it takes to [read](Stored::read) them.
-#[derive(Clone, Copy)]
-pub struct Slabs<'a, S: Simd> {
-    pub stored: &'a [S::Slab],
-    pub spilled: &'a [Slab],
-}
-
-impl<S: Simd> Slabs<'_, S> {
-    pub fn strip(self, index: usize, vectors: usize) -> Self {
-        Self { stored: &self.stored[nth(index, vectors)], spilled: self.spilled }
-    }
-}
-
 impl PackedWeights {
-    pub fn new<S: Simd>(config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
+    pub fn new(packer: Box<dyn Packer>, config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
         // A matrix gains under a strip of rows and a vector of columns; what is not used is never touched.
         let widest = config.hidden + config.intermediate + config.attention.mixed_width() + config.delta.mixed_width();
         let padding = (4 * config.layers.len() + 2) * (STRIP_ROWS + 1) * (widest + LANES) * size_of::<bf16>();
         let slabs = (config.weight_bytes() + padding) / size_of::<Slab>();
-        let slab_bytes = size_of::<S::Slab>();
-        let bytes = Buffer::new(slabs * slab_bytes, "the weights")?.streamed();
-        Ok(Self { bytes, slab_bytes, store_strip: store_strip::<S>, used: 0, spilled: Vec::new(), threads })
+        // The narrower a row, the more its padding and its scales add.
+        let widths = [config.hidden, config.intermediate, config.attention.mixed_width(), config.delta.mixed_width()];
+        let slab_bytes = |vectors: usize| packer.strip_bytes(vectors, true).div_ceil(vectors);
+        let slab_bytes =
+            widths.into_iter().filter(|&columns| columns > 0).map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
+        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), "the weights")?.streamed();
+        Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
     }
 
-    /// What `bytes` of bf16 weights take here, if all that spilled is among them.
-    pub fn stored_bytes(&self, bytes: usize) -> usize {
-        bytes * self.slab_bytes / size_of::<Slab>() + size_of_val(&*self.spilled)
+    /// What all the matrices take.
+    pub fn stored_bytes(&self) -> usize {
+        self.used + size_of_val(&*self.spilled)
     }
 
-    pub fn slabs<S: Simd>(&self, matrix: &Matrix) -> Slabs<'_, S> {
-        Slabs { stored: bytemuck::cast_slice(&self.bytes[matrix.bytes.clone()]), spilled: &self.spilled }
+    /// Gives each of the matrix's strips by its number, on any thread.
+    pub fn strips<'a>(&'a self, matrix: &'a Matrix) -> impl Fn(usize) -> Strip<'a> + Sync {
+        let bytes = &self.bytes[..];
+        let spilled = &self.spilled[..];
+        move |index| Strip {
+            bytes: &bytes[matrix.offsets[index]..matrix.offsets[index + 1]],
+            is_sensitive: matrix.sensitive[index],
+            spilled,
+        }
     }
 
     /// `panel` gives each panel's source and first row.
@@ -83,12 +88,19 @@ impl PackedWeights {
         panel: impl Fn(usize) -> (&'a MatrixSource, usize) + Sync,
     ) -> Result<Matrix, BackendError> {
         let vectors = panel(0).0.columns().div_ceil(LANES);
-        let bytes = self.used..self.used + strips * vectors * self.slab_bytes;
-        self.used = bytes.end;
+        let is_sensitive = |(source, first): (&MatrixSource, usize)| source.has_sensitive_row(first..first + LANES);
+        let sensitive: Vec<bool> =
+            (0..strips).map(|strip| [0, 1].iter().any(|side| is_sensitive(panel(2 * strip + side)))).collect();
+        let mut offsets = vec![self.used];
+        for &is_sensitive in &sensitive {
+            self.used += self.packer.strip_bytes(vectors, is_sensitive);
+            offsets.push(self.used);
+        }
 
         let failure = OnceLock::new();
         let spilled = Mutex::new(std::mem::take(&mut self.spilled));
-        let parts = DisjointRows::new(&mut self.bytes[bytes.clone()], vectors * self.slab_bytes);
+        let packer = &*self.packer;
+        let all = DisjointRows::new(&mut self.bytes[..self.used], self.used);
         self.threads.run(strips, |strip| {
             let mut slabs = vec![Slab::zeroed(); vectors];
             let lines = slabs.as_flattened_mut();
@@ -103,7 +115,8 @@ impl PackedWeights {
                 }
             }
             // SAFETY: each task has its own strip.
-            (self.store_strip)(&slabs, unsafe { parts.row(strip) }, &spilled);
+            let out = unsafe { all.part(0, offsets[strip]..offsets[strip + 1]) };
+            packer.pack(&slabs, sensitive[strip], out, &spilled);
         });
         self.spilled = spilled.into_inner().expect("nothing panics while it is held");
         if let Some(error) = failure.into_inner() {
@@ -114,17 +127,7 @@ impl PackedWeights {
             let bias = source.bias()?;
             Some(std::array::from_fn(|lane| bias.get(first + lane).copied().unwrap_or(0.0)))
         });
-        Ok(Matrix { bytes, vectors, strips, gated, bias: bias.collect() })
-    }
-}
-
-fn store_strip<S: Simd>(slabs: &[Slab], out: &mut [u8], spilled: &Mutex<Vec<Slab>>) {
-    for (slab, out) in slabs.iter().zip(bytemuck::cast_slice_mut(out)) {
-        *out = S::Slab::new(slab, || {
-            let mut spilled = spilled.lock().expect("nothing panics while it is held");
-            spilled.push(*slab);
-            spilled.len() - 1
-        });
+        Ok(Matrix { offsets, sensitive, vectors, gated, bias: bias.collect() })
     }
 }
 
@@ -142,30 +145,5 @@ impl Store for PackedWeights {
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>, BackendError> {
         Ok(values)
-    }
-}
-
-impl Matrix {
-    /// Unpacks one row of a plain matrix, so that a tied embedding is stored once.
-    pub fn read_row<S: Simd>(&self, simd: S, slabs: Slabs<S>, row: usize, out: &mut [f32]) {
-        let Slabs { stored, spilled } = slabs.strip(row / STRIP_ROWS, self.vectors);
-        simd.enable(
-            #[inline(always)]
-            || {
-                for (out, slab) in out.as_chunks_mut().0.chunks_mut(PAIRS).zip(stored) {
-                    let mut pairs = [[0.0; 2]; PAIRS];
-                    slab.read(
-                        simd,
-                        spilled,
-                        row / LANES % 2,
-                        #[inline(always)]
-                        |pair, [weights]| {
-                            pairs[pair] = cast::<_, [bf16; 2]>(weights.to_array()[row % LANES]).map(bf16::to_f32)
-                        },
-                    );
-                    out.copy_from_slice(&pairs[..out.len()]);
-                }
-            },
-        );
     }
 }

@@ -6,8 +6,7 @@ use std::fs;
 use bytemuck::{Zeroable, bytes_of, cast};
 use safetensors::SafeTensors;
 
-use super::multiply::PackedInputs;
-use super::packed::{PackedWeights, STRIP_ROWS};
+use super::{Float, Format, PackedInputs, PackedWeights, STRIP_ROWS};
 use crate::device::cpu::runtime::{DisjointRows, ThreadPool};
 use crate::device::cpu::simd::{EmulatedPalette, LANES, PAIRS, Portable, Simd, Slab, Stored, Vector};
 use crate::model::{Model, Weights};
@@ -84,22 +83,22 @@ fn embedding<S: Simd>(simd: S, model: &Model) -> Embedding {
     // Two tiles, one of which takes a panel at a time.
     const INPUTS: usize = 3;
     let config = model.config();
-    let mut store = PackedWeights::new::<S>(config, ThreadPool::new(2).unwrap()).unwrap();
+    let mut store = PackedWeights::new(Box::new(Float(simd)), config, ThreadPool::new(2).unwrap()).unwrap();
     let matrix = Weights::load(model, &config.shard(0, 1).unwrap(), &mut store, &lone_rank()).unwrap().embedding;
 
     let mut rows = vec![0.0; config.vocab * config.hidden];
     for (row, out) in rows.chunks_exact_mut(config.hidden).enumerate() {
-        matrix.read_row(simd, store.slabs(&matrix), row, out);
+        Float(simd).read_row(store.strips(&matrix)(row / STRIP_ROWS), row % STRIP_ROWS, out);
     }
 
-    let mut inputs = PackedInputs::new(simd, INPUTS, config.hidden, "inputs").unwrap();
+    let mut inputs = PackedInputs::new(Float(simd), INPUTS, config.hidden, "inputs").unwrap();
     inputs.fill(&store, &matrix, INPUTS, |row, packed_row| {
         packed_row.set(|at| simd.load(&from_fn(|lane| random::uniform(row as u64, (at * LANES + lane) as u64))));
     });
     let width = config.vocab.next_multiple_of(STRIP_ROWS);
     let mut products = vec![0.0; INPUTS * width];
     inputs.multiply(&store, &matrix, DisjointRows::new(&mut products, width));
-    Embedding { rows, products, spilled_bytes: store.stored_bytes(0) }
+    Embedding { rows, products, spilled_bytes: size_of_val(store.strips(&matrix)(0).spilled) }
 }
 
 #[test]

@@ -5,8 +5,10 @@ use std::arch::x86_64::{
     _mm256_mul_ps as mul, _mm256_set1_ps as splat, _mm256_sub_ps as sub, *,
 };
 
+use bytemuck::{cast, pod_read_unaligned};
 use half::bf16;
 
+use super::dot::{Dot, panel_bytes};
 use super::family::Simd;
 use super::slab::Slab;
 use super::vector::{LANES, lanes};
@@ -39,10 +41,91 @@ impl Simd for Avx2 {
     }
 }
 
+/// `maddubs` multiplies unsigned bytes by signed ones and adds neighbours, in 16 bits. A whole group
+/// of 4-bit codes fits in those; wider codes are summed in 32.
+// SAFETY, for every block below: `self` comes from `detect`.
+#[expect(clippy::undocumented_unsafe_blocks)]
+impl Dot for Avx2 {
+    type Codes = [__m256i; 2];
+    type Sums = [__m256i; 2];
+
+    #[inline(always)]
+    fn zero(self) -> Self::Sums {
+        bytemuck::Zeroable::zeroed()
+    }
+
+    #[inline(always)]
+    fn codes<const BITS: usize>(self, panel: &[u8], step: usize) -> Self::Codes {
+        if BITS == 8 {
+            return pod_read_unaligned(&panel[64 * step..][..64]);
+        }
+        let low: __m256i = pod_read_unaligned(&panel[32 * step..][..32]);
+        unsafe {
+            let nibble = _mm256_set1_epi8(0x0f);
+            let low = [_mm256_and_si256(low, nibble), _mm256_and_si256(_mm256_srli_epi16::<4>(low), nibble)];
+            if BITS == 4 {
+                return low;
+            }
+            let high: __m256i = pod_read_unaligned(&panel[panel_bytes(4) + 32 * (step / 2)..][..32]);
+            let high = match step % 2 {
+                0 => [_mm256_slli_epi16::<4>(high), _mm256_slli_epi16::<2>(high)],
+                _ => [high, _mm256_srli_epi16::<2>(high)],
+            };
+            let crumb = _mm256_set1_epi8(0x30);
+            [
+                _mm256_or_si256(low[0], _mm256_and_si256(high[0], crumb)),
+                _mm256_or_si256(low[1], _mm256_and_si256(high[1], crumb)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate<const BITS: usize>(self, mut sums: Self::Sums, codes: Self::Codes, inputs: [i8; 4]) -> Self::Sums {
+        unsafe {
+            let inputs = _mm256_set1_epi32(cast(inputs));
+            for half in 0..2 {
+                let pairs = match BITS {
+                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), _mm256_sign_epi8(inputs, codes[half])),
+                    _ => _mm256_maddubs_epi16(codes[half], inputs),
+                };
+                sums[half] = match BITS {
+                    4 => _mm256_add_epi16(sums[half], pairs),
+                    _ => _mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+                };
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn total<const BITS: usize>(self, mut sums: Self::Sums) -> Ymm {
+        unsafe {
+            if BITS == 4 {
+                sums = [
+                    _mm256_madd_epi16(sums[0], _mm256_set1_epi16(1)),
+                    _mm256_madd_epi16(sums[1], _mm256_set1_epi16(1)),
+                ];
+            }
+            Ymm([_mm256_cvtepi32_ps(sums[0]), _mm256_cvtepi32_ps(sums[1])])
+        }
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, values: &[u8; LANES]) -> Ymm {
+        let [first, second]: [i64; 2] = cast(*values);
+        unsafe {
+            self.total::<8>([
+                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(first)),
+                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(second)),
+            ])
+        }
+    }
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn widen(values: &[bf16; 8]) -> __m256 {
-    low_bf16(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytemuck::cast(*values))))
+    low_bf16(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(cast(*values))))
 }
 
 #[inline]

@@ -16,20 +16,34 @@ pub fn vectors_mut<T>(values: &mut [T]) -> &mut [[T; LANES]] {
 /// and NaN stays NaN.
 #[inline(always)]
 pub fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
-    // Adding this rounds to a whole number, and leaves that plus the exponent bias in the low bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // This leaves the power plus the exponent bias in the low bits.
+    const BIASED: f32 = ROUNDER + 127.0;
     // ln 2 in two parts; the first is short enough for its multiples to be exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
 
     let x = simd.splat(88.0).min(simd.splat(-88.0).max(x));
-    let rounded = x.mul_add(simd.splat(std::f32::consts::LOG2_E), simd.splat(ROUNDER));
-    let power = rounded - simd.splat(ROUNDER);
+    let rounded = x.mul_add(simd.splat(std::f32::consts::LOG2_E), simd.splat(BIASED));
+    let power = rounded - simd.splat(BIASED);
     let rest = power.mul_add(simd.splat(-LN_2[1]), power.mul_add(simd.splat(-LN_2[0]), x));
     let mut series = simd.splat(1.0 / 720.0);
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
         series = series.mul_add(rest, simd.splat(coefficient));
     }
     series * rounded.low_bits_as_exponent()
+}
+
+/// Adding this rounds a small number to a whole one, which is left in the low bits in two's complement.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// To the nearest whole number from `least` to `most`. NaN gives `least`.
+#[inline(always)]
+pub fn round_within<S: Lanes>(simd: S, x: S::Vector, least: f32, most: f32) -> S::Vector {
+    x.max(simd.splat(least)).min(simd.splat(most)) + simd.splat(ROUNDER) - simd.splat(ROUNDER)
+}
+
+#[inline(always)]
+pub fn abs<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
+    x.max(simd.splat(0.0) - x)
 }
 
 /// `value · σ(gate)`.

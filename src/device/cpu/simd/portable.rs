@@ -1,9 +1,11 @@
 //! Plain arrays, which the compiler vectorises for the target's baseline: NEON on aarch64.
 
+use std::array::from_fn;
 use std::convert::identity as splat;
 
 use half::bf16;
 
+use super::dot::{Dot, read_code};
 use super::family::Simd;
 use super::slab::Slab;
 use super::vector::{LANES, lanes};
@@ -22,6 +24,38 @@ impl Simd for Portable {
     #[inline(never)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
+    }
+}
+
+impl Dot for Portable {
+    type Codes = [[i16; 4]; LANES];
+    type Sums = [i32; LANES];
+
+    #[inline(always)]
+    fn zero(self) -> Self::Sums {
+        [0; LANES]
+    }
+
+    #[inline(always)]
+    fn codes<const BITS: usize>(self, panel: &[u8], step: usize) -> Self::Codes {
+        from_fn(|row| from_fn(|column| read_code(panel, BITS, row, 4 * step + column)))
+    }
+
+    #[inline(always)]
+    fn accumulate<const BITS: usize>(self, sums: Self::Sums, codes: Self::Codes, inputs: [i8; 4]) -> Self::Sums {
+        from_fn(|row| {
+            (0..4).fold(sums[row], |sum, column| sum + i32::from(codes[row][column] * i16::from(inputs[column])))
+        })
+    }
+
+    #[inline(always)]
+    fn total<const BITS: usize>(self, sums: Self::Sums) -> Array {
+        Array(sums.map(|sum| sum as f32))
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, values: &[u8; LANES]) -> Array {
+        Array(values.map(f32::from))
     }
 }
 

@@ -1,0 +1,84 @@
+//! Integer weights as a [`Format`].
+
+use std::sync::Mutex;
+
+use super::kernel::{multiply_tile, round_inputs};
+use super::layout::{InputGroup, group_bytes, header_bytes, weight};
+use super::rounding::round_strip;
+use crate::device::cpu::matmul::format::{Format, Packer, Strip, Sums, Turn};
+use crate::device::cpu::options::Quantize;
+use crate::device::cpu::simd::dot::Dot;
+use crate::device::cpu::simd::{Simd, Slab};
+
+/// The products are those of the family `D`, and all else is done by `S`.
+#[derive(Clone, Copy)]
+pub struct Integer<S, D> {
+    pub simd: S,
+    pub dot: D,
+    pub quantize: Quantize,
+}
+
+impl<S, D> Integer<S, D> {
+    pub(super) fn bits(&self, is_sensitive: bool) -> usize {
+        match self.quantize {
+            Quantize::Int8 => 8,
+            Quantize::Int4 if is_sensitive => 6,
+            Quantize::Int4 => 4,
+        }
+    }
+}
+
+impl<S: Simd, D: Dot> Packer for Integer<S, D> {
+    fn strip_bytes(&self, vectors: usize, is_sensitive: bool) -> usize {
+        let bits = self.bits(is_sensitive);
+        header_bytes(bits) + vectors.div_ceil(2) * group_bytes(bits)
+    }
+
+    fn pack(&self, slabs: &[Slab], is_sensitive: bool, out: &mut [u8], _: &Mutex<Vec<Slab>>) {
+        pack(self.dot, self.bits(is_sensitive), slabs, out);
+    }
+}
+
+impl<S: Simd, D: Dot> Format for Integer<S, D> {
+    type Simd = S;
+    type Operand = InputGroup;
+    const VECTORS: usize = 2;
+    const TILE_ROWS: usize = 4;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.simd
+    }
+
+    #[inline(always)]
+    fn operand(self, vector: impl Fn(usize) -> S::Vector) -> InputGroup {
+        round_inputs(self.simd, [vector(0), vector(1)])
+    }
+
+    fn multiply_tile(self, strip: Strip, inputs: &[InputGroup], turn: Turn, sums: &mut [Sums]) {
+        let kernels = match self.bits(strip.is_sensitive) {
+            4 => by_rows::<D, 4>(),
+            6 => by_rows::<D, 6>(),
+            _ => by_rows::<D, 8>(),
+        };
+        kernels[sums.len() - 1](self.dot, strip.bytes, inputs, turn, sums);
+    }
+
+    fn read_row(self, strip: Strip, row: usize, out: &mut [f32]) {
+        let bits = self.bits(strip.is_sensitive);
+        out.iter_mut().enumerate().for_each(|(column, out)| *out = weight(strip.bytes, bits, row, column));
+    }
+}
+
+type Kernel<D> = fn(D, &[u8], &[InputGroup], Turn, &mut [Sums]);
+
+fn by_rows<D: Dot, const BITS: usize>() -> [Kernel<D>; 4] {
+    [multiply_tile::<D, BITS, 1>, multiply_tile::<D, BITS, 2>, multiply_tile::<D, BITS, 3>, multiply_tile::<D, BITS, 4>]
+}
+
+fn pack<D: Dot>(simd: D, bits: usize, slabs: &[Slab], out: &mut [u8]) {
+    simd.enable(
+        #[inline(always)]
+        || round_strip(simd, bits, slabs, out),
+    );
+}
