@@ -48,6 +48,7 @@ struct Sample {
     float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty, draw;
     Table<Bias> biases;  // Among the adjustments, as `seen` is. Each has an id at most once.
     Table<Seen> seen;
+    Table<u32> allowed;  // Likewise: a bit for each token that may be chosen. If it is empty, all may.
 };
 
 struct Batch {

@@ -1,7 +1,7 @@
 // Choosing tokens, as src/backend/sampling.rs defines it.
 //
 // Blocks are (sample, piece of the vocabulary), and in each kernel the last of a sample's blocks
-// draws the conclusion. `score_logits` applies bias and penalties, and finishes a greedy choice.
+// draws the conclusion. `score_logits` applies bias, penalties and the mask, and finishes a greedy choice.
 // For top-k and top-p, `bin_scores` finds the histogram's bin that holds the cut-off, and `find_cutoff`
 // searches the few scores that are left. `draw_tokens` then draws.
 //
@@ -122,6 +122,17 @@ __device__ inline void adjust(const Batch* batch, const Sample& sample, u32 carr
     __syncthreads();
 }
 
+__device__ inline void apply_mask(const Batch* batch, Table<u32> allowed, u32 first_id, u32 length, float* scores) {
+    if (allowed.count == 0) return;
+    for (u32 i = threadIdx.x; i < length; i += WIDE_BLOCK) {
+        u32 id = first_id + i;
+        bool is_allowed = id / 32 < allowed.count && (batch->get_adjustment(allowed, id / 32) >> id % 32 & 1);
+        // An allowed token must beat the others even with the largest bias against it.
+        scores[i] = is_allowed ? fmaxf(scores[i], 0.5f * LOWEST) : LOWEST;
+    }
+    __syncthreads();
+}
+
 __device__ inline void summarise_logits(const float* logits, u32 first_id, u32 length, u32 alternatives,
                                         PieceSummary& summary) {
     u64 key = ~0ull;
@@ -197,6 +208,7 @@ KERNEL(WIDE_BLOCK) score_logits(Stamp stamp, Sampler sampler, const u32* inputs)
 
     bool is_carried = batch->get(batch->tokens, sample.token).carried != NONE;
     adjust(batch, sample, is_carried ? inputs[sample.token] : NONE, first_id, length, scores);
+    apply_mask(batch, sample.allowed, first_id, length, scores);
     float* kept = sampler.piece_of(sampler.scores, blockIdx.y);
     for (u32 i = threadIdx.x; i < length; i += WIDE_BLOCK) kept[i] = scores[i];
     u64 best = reduce_list(length, u64(0), Max{}, [&](u32 i) { return sort_key(scores[i], first_id + i); });

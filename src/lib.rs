@@ -71,7 +71,7 @@ pub use engine::{
 };
 pub use model::{Model, ModelError};
 pub use monitor::{Monitor, MonitorConfig};
-pub use scheduler::Finish;
+pub use scheduler::{Constraint, Finish, Forced};
 #[doc(hidden)]
 pub use stepwatch_timing::parse_duration;
 pub use timing::{DecodeStepTiming, Phase, Snapshot};

@@ -69,6 +69,9 @@ pub struct BackendInfo {
     /// Whether [`Backend::launch`](super::Backend::launch) starts the work, so that planning the
     /// next step during this one pays. Such a backend must honour [`Row::carried`](super::Row::carried).
     pub overlaps: bool,
+    /// Whether it honours [`Sample::allowed`](super::Sample::allowed), as [`Sampler`](crate::backend::Sampler) does.
+    /// If not, it is given a bias against every other token, which is slower.
+    pub masks: bool,
     /// The device, in words, for logs and the `device` label.
     pub device: String,
     /// The GPU's UUID, to join with other exporters' metrics.
@@ -85,6 +88,7 @@ impl BackendInfo {
             max_context,
             memory: Memory::Unpaged,
             overlaps: false,
+            masks: false,
             device: "custom".to_owned(),
             gpu_uuid: None,
             traffic: Traffic::default(),

@@ -2,6 +2,7 @@
 
 mod fault;
 mod info;
+mod mask;
 mod probe;
 mod progress;
 mod sampling;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use fault::{Fault, FaultError};
 pub use info::{BackendInfo, Memory, RankSetup, Traffic};
+pub use mask::TokenMask;
 pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::mask::TokenMask;
+
 /// A request's sampling options. The default is greedy.
 ///
 /// They apply in this order, as in vLLM: bias, the repetition penalty, the frequency and presence
@@ -57,6 +59,15 @@ impl Sampling {
     /// The most alternatives that `logprobs` may ask for.
     pub const MAX_LOGPROBS: usize = 20;
 
+    /// These options, with `tokens` biased out of reach.
+    pub(crate) fn banning(&self, tokens: impl Iterator<Item = u32>) -> Self {
+        let mut logit_bias: Vec<(u32, f32)> =
+            tokens.map(|token| (token, f32::MIN)).chain(self.logit_bias.iter().copied()).collect();
+        logit_bias.sort_by_key(|&(token, _)| token);
+        logit_bias.dedup_by_key(|&mut (token, _)| token);
+        Self { logit_bias, ..self.clone() }
+    }
+
     /// Whether the choice involves no chance.
     pub fn is_greedy(&self) -> bool {
         self.temperature < Self::GREEDY_BELOW
@@ -81,6 +92,8 @@ pub struct Sample {
     /// [carried](super::Row::carried) input is not in here yet, and counts as generated once more.
     /// [`Sampler`](crate::backend::Sampler) sees to that, unless the backend has added it.
     pub seen: Vec<SeenToken>,
+    /// The only tokens that may be chosen. It is set only for a backend that [takes masks](super::BackendInfo::masks).
+    pub allowed: Option<TokenMask>,
     /// Where this choice is left for the sequence's next sample, if there are penalties.
     choice: Option<Choice>,
     carried: Option<Carried>,
@@ -114,7 +127,7 @@ struct Carried {
 
 impl Sample {
     pub(crate) fn new(options: Arc<Sampling>, draw: f32) -> Self {
-        Self { options, draw, seen: Vec::new(), choice: None, carried: None }
+        Self { options, draw, seen: Vec::new(), allowed: None, choice: None, carried: None }
     }
 
     /// The seen tokens, with a carried input counted once.

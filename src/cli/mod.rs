@@ -22,7 +22,7 @@ mod terminal;
 mod watch;
 mod why;
 
-use std::io;
+use std::io::{self, Write};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -54,6 +54,11 @@ enum Command {
     Why(why::Why),
     /// Test the device, and print what a bug report needs
     Check(check::Check),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command and gives the exit code.
@@ -75,6 +80,7 @@ pub fn run() -> i32 {
         Command::Compare(compare) => compare.run(),
         Command::Why(why) => why.run(matches),
         Command::Check(check) => check.run(),
+        Command::Completions { shell } => print_completions(shell),
     };
     let code = match result {
         Err(error) if !is_broken_pipe(&error) => {
@@ -85,6 +91,12 @@ pub fn run() -> i32 {
     };
     log.flush();
     code
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "stepwatch", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// A reader such as `head` has seen enough.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use clap::builder::BoolishValueParser;
+use clap::builder::{ArgPredicate, BoolishValueParser, NonEmptyStringValueParser};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
 use stepwatch::monitor::{Event, EventKind, Tier};
 use stepwatch::server::{ServerConfig, routes_while_loading};
@@ -28,13 +28,24 @@ const BLOCKING_THREADS: usize = 16;
 const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
+#[command(mut_arg("model", |model| {
+    model.required(false).required_unless_present("named_model").default_value_if("named_model", ArgPredicate::IsPresent, "MODEL")
+}))]
 pub struct Serve {
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
+    named_model: Option<String>,
+
     #[command(flatten)]
     listen: Listen,
 
     /// The model's name in the API and the metrics [default: the value of --model]
     #[arg(long, env = "STEPWATCH_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
+
+    /// Let pages of this origin, such as http://localhost:3000 or *, call the server. Repeat the flag, or use commas
+    #[arg(long, env = "STEPWATCH_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    allow_origin: Vec<String>,
 
     /// Requests that may wait beyond the running ones; the rest get 429
     #[arg(long, env = "STEPWATCH_MAX_QUEUE", value_name = "N", default_value_t = EngineConfig::default().max_queue)]
@@ -76,7 +87,11 @@ pub struct Serve {
 
 impl Serve {
     /// `flags` are for the record.
-    pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
+    pub fn run(mut self, log: &Log, mut flags: Vec<String>) -> Result<()> {
+        if let Some(model) = self.named_model.take() {
+            flags.push(format!("--model={model}"));
+            self.options.source.model = model;
+        }
         let runtime =
             tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(BLOCKING_THREADS).build()?;
         let result = runtime.block_on(self.serve(log, flags));
@@ -187,6 +202,7 @@ impl Serve {
         let mut config = ServerConfig::new(self.model_name());
         config.model_root.clone_from(&self.options.source.model);
         config.api_key.clone_from(&self.listen.api_key);
+        config.allowed_origins.clone_from(&self.allow_origin);
         config.tier_keys = self.tier_keys()?;
         Ok(config)
     }
@@ -205,6 +221,17 @@ impl Serve {
             bound.push((tier, key));
         }
         Ok(bound)
+    }
+}
+
+/// An address bar adds a slash that a browser's `Origin` never has.
+fn origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/');
+    let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains('/'));
+    if is_origin || origin == "*" {
+        Ok(origin.into())
+    } else {
+        Err("write a scheme and a host, as in http://localhost:3000, or *")
     }
 }
 

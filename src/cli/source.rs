@@ -20,6 +20,10 @@ pub struct Source {
     #[arg(long, env = "STEPWATCH_REVISION", value_name = "REV", value_parser = NonEmptyStringValueParser::new())]
     revision: Option<String>,
 
+    /// A Jinja file to use in place of the model's chat template
+    #[arg(long, env = "STEPWATCH_CHAT_TEMPLATE", value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
     /// Make the weights up, to measure a shape; only config.json is needed
     #[arg(long, env = "STEPWATCH_RANDOM_WEIGHTS", value_parser = BoolishValueParser::new())]
     random_weights: bool,
@@ -55,10 +59,13 @@ impl Source {
     }
 
     pub fn tokenizer(&self, folder: &Path) -> Result<Tokenizer, ModelError> {
-        if self.random_weights && !folder.join("tokenizer.json").exists() {
+        if self.random_weights && self.chat_template.is_none() && !folder.join("tokenizer.json").exists() {
             return Ok(Tokenizer::placeholder());
         }
-        let tokenizer = Tokenizer::open(folder);
+        let tokenizer = match &self.chat_template {
+            Some(template) => Tokenizer::open_with_template(folder, template),
+            None => Tokenizer::open(folder),
+        };
         // Parsing it frees many megabytes in small pieces, which glibc would keep.
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         // SAFETY: it has no preconditions.

@@ -177,6 +177,7 @@ impl DeliveryLoop {
                 }
             }
             Event::NotFinite => self.close(id, Some(Err(EngineError::NotFinite)), Instant::now()),
+            Event::Unconstrainable(cause) => self.close(id, Some(Err(EngineError::Constraint(cause))), Instant::now()),
             Event::Cancelled => self.close(id, None, Instant::now()),
             Event::Shed => {
                 self.streams

@@ -30,6 +30,9 @@ pub enum EngineError {
     /// The model's logits for this request were NaN or infinite. Other requests go on.
     #[error("the model produced NaN or infinite logits for this request")]
     NotFinite,
+    /// This request's [`Constraint`](crate::Constraint) could not go on. Other requests do.
+    #[error("the output could not be constrained: {0}")]
+    Constraint(String),
     /// The engine was shut down.
     #[error("the engine stopped before the request finished")]
     Stopped,

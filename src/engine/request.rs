@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use super::config::EngineInfo;
 use super::error::SubmitError;
 use crate::backend::Sampling;
 use crate::monitor::RequestInfo;
-use crate::scheduler::{RequestId, Sequence};
+use crate::scheduler::{Constrained, Constraint, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
 pub type StopWhen = Box<dyn FnMut(u32) -> bool + Send>;
@@ -29,6 +29,12 @@ pub struct Request {
     pub seed: Option<u64>,
     /// Tokens that end the request. The one met is delivered too.
     pub stop_tokens: Vec<u32>,
+    /// No stop token is chosen among this many first tokens.
+    pub min_tokens: usize,
+    /// Limits which tokens may be chosen.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Only requests with the same salt, or with none, find each other's prompts in the prefix cache.
+    pub cache_salt: Option<String>,
     /// Lower is admitted first and preempted last.
     pub priority: i64,
     /// The request's latencies count from here.
@@ -52,6 +58,9 @@ impl Request {
             sampling: Sampling::default(),
             seed: None,
             stop_tokens: Vec::new(),
+            min_tokens: 0,
+            constraint: None,
+            cache_salt: None,
             priority: 0,
             arrived: Instant::now(),
             info: None,
@@ -77,6 +86,13 @@ impl Request {
         sequence.priority = self.priority;
         sequence.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(id));
         sequence.stop_tokens = self.stop_tokens;
+        // One beyond the vocabulary is never chosen, and cannot be given a bias.
+        sequence.stop_tokens.retain(|&token| (token as usize) < info.vocab_size);
+        sequence.set_min_tokens(self.min_tokens);
+        sequence.cache_salt = self.cache_salt.as_deref().map(salt_hash);
+        sequence.takes_masks = info.ranks.iter().all(|rank| rank.masks);
+        let constrained = self.constraint.map(|constraint| Constrained::new(constraint, info.vocab_size)).transpose();
+        sequence.constrained = constrained.or_else(|message| invalid("constraint", message))?;
         Ok(sequence)
     }
 
@@ -111,6 +127,12 @@ impl fmt::Debug for Request {
             .field("sampling", &self.sampling)
             .finish_non_exhaustive()
     }
+}
+
+/// Its key is secret, so that nobody can find a salt that collides with another's.
+fn salt_hash(salt: &str) -> u128 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    u128::from(KEY.hash_one((0, salt))) << 64 | u128::from(KEY.hash_one((1, salt)))
 }
 
 fn invalid<T>(field: &'static str, message: String) -> Result<T, SubmitError> {

@@ -150,6 +150,7 @@ impl StepLoop {
     fn dispatch(&mut self) {
         let started = Instant::now();
         let planned = match &mut self.hold {
+            _ if self.scheduler.awaits_tokens() => None,
             Some(hold) => hold.plan(&mut self.scheduler, self.shared.reading(started)),
             None => self.scheduler.plan(),
         };
@@ -205,7 +206,11 @@ impl StepLoop {
             self.launched.pop_front().expect("replies are to a launched step");
         self.watchdog = None;
         self.scheduler.apply(results);
-        let applied = Instant::now();
+        let mut applied = Instant::now();
+        if self.scheduler.advance_constraints() {
+            let masked = Instant::now();
+            report.host_sample_ns = nanos(masked - std::mem::replace(&mut applied, masked));
+        }
 
         let last = self.last_end.replace(StepEnd { replied, applied });
         let round_trip = replied - last.map_or(dispatched, |last| last.replied.max(dispatched));

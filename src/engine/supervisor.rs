@@ -16,7 +16,7 @@ use super::rank_actors::RankActors;
 use super::shared::{Loaded, Shared};
 use super::status::Health;
 use super::step_loop::StepLoopActor;
-use crate::backend::{BackendError, BackendFactory};
+use crate::backend::{BackendError, BackendFactory, PAGE_TOKENS};
 use crate::monitor::{Event, EventKind};
 
 /// The span over which restarts count against their bound.
@@ -214,6 +214,7 @@ impl SupervisorActor {
             monitor.describe_rank(rank, &info.device, info.gpu_uuid.as_deref());
         }
 
+        self.shared.monitor.describe_cache(PAGE_TOKENS, info.kv_tokens / PAGE_TOKENS);
         let limits = config.limits(&info);
         let overlaps = info.ranks[0].overlaps;
         let step_loop = match loaded.get() {

@@ -71,6 +71,8 @@ pub(super) struct PendingRow {
     pub allocation: u64,
     pub positions: Range<usize>,
     pub samples: bool,
+    /// Whether its token must be known before its sequence can go on.
+    pub is_awaited: bool,
     pub saves: Vec<StateSave>,
     resumed_snapshot: Option<u32>,
 }
@@ -132,6 +134,7 @@ impl Batch {
             allocation: allocation.number,
             positions,
             samples,
+            is_awaited: samples && sequence.constrained.is_some(),
             saves,
             resumed_snapshot,
         });

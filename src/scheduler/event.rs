@@ -3,7 +3,7 @@
 use super::sequence::Finish;
 use crate::backend::Sampled;
 
-/// What happened to a request. Its last event is a token that finishes it, `NotFinite` or `Cancelled`.
+/// What happened to a request. Its last event is a token that finishes it, or one of those after it.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Event {
     /// It left the queue for the first time.
@@ -15,6 +15,8 @@ pub(crate) enum Event {
     Token(Sampled, Option<Finish>),
     /// The backend could not choose a token for it.
     NotFinite,
+    /// Its constraint gave this error.
+    Unconstrainable(String),
     Cancelled,
     /// It was refused on arrival, and has no other event.
     Shed,

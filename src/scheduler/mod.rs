@@ -5,6 +5,7 @@
 //! instead, by the requests' objectives.
 
 mod batch;
+mod constraint;
 mod event;
 mod hold;
 mod limits;
@@ -20,6 +21,8 @@ mod state_cache;
 mod tests;
 
 pub(crate) use batch::shape_of;
+pub(crate) use constraint::Constrained;
+pub use constraint::{Constraint, Forced};
 pub(crate) use event::Event;
 pub(crate) use hold::Hold;
 pub(crate) use limits::Limits;

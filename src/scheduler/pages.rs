@@ -14,6 +14,8 @@ use crate::backend::PAGE_TOKENS;
 pub(super) enum Parent {
     /// The root of the tree that all sequences share.
     Root,
+    /// The root of a tree that only sequences with this salt see.
+    Salted(u128),
     /// The root of a tree that only this group sees.
     Group(RequestId),
     Page(u32),

@@ -165,6 +165,26 @@ impl Scheduler {
         }
     }
 
+    /// Tells the constraints of the tokens just applied, and says whether there were any.
+    pub fn advance_constraints(&mut self) -> bool {
+        let mut has_advanced = false;
+        for index in (0..self.running.len()).rev() {
+            let constrained = self.running[index].sequence.constrained.as_mut();
+            let Some(constrained) = constrained.filter(|constrained| constrained.unheard.is_some()) else { continue };
+            has_advanced = true;
+            if let Err(cause) = constrained.advance() {
+                let id = self.remove_running(index).id;
+                self.events.push((id, Event::Unconstrainable(cause)));
+            }
+        }
+        has_advanced
+    }
+
+    /// Whether no step can be planned until the running one has ended, since a mask depends on it.
+    pub fn awaits_tokens(&self) -> bool {
+        self.unapplied.iter().flatten().any(|row| row.is_awaited)
+    }
+
     /// What has happened to requests since the last call, in order.
     pub fn take_events(&mut self) -> Vec<(RequestId, Event)> {
         std::mem::take(&mut self.events)

@@ -173,7 +173,11 @@ impl Pool {
 
     /// With the prefix cache off, the sequences of a group still share with each other.
     fn cache_root(&self, sequence: &Sequence) -> Option<Parent> {
-        let root = if self.prefix_cache { Some(Parent::Root) } else { sequence.group.map(Parent::Group) };
+        let root = if self.prefix_cache {
+            Some(sequence.cache_salt.map_or(Parent::Root, Parent::Salted))
+        } else {
+            sequence.group.map(Parent::Group)
+        };
         root.filter(|_| self.can_share)
     }
 }

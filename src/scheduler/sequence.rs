@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::constraint::Constrained;
 use super::promise::Promise;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;
@@ -37,6 +38,11 @@ pub(crate) struct Sequence {
     pub promise: Promise,
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
+    pub constrained: Option<Constrained>,
+    /// Whether the backend takes a mask as it is, rather than as biases.
+    pub takes_masks: bool,
+    /// Only sequences with the same one share cached pages.
+    pub cache_salt: Option<u128>,
     /// Set if others were submitted with it that have the same prompt: the id of the first of them.
     pub(super) group: Option<RequestId>,
     pub(super) was_admitted: bool,
@@ -45,6 +51,8 @@ pub(crate) struct Sequence {
     pub(super) prompt_len: usize,
     pub(super) max_len: usize,
     sampling: Arc<Sampling>,
+    /// For its first outputs, and how many those are.
+    unstoppable: Option<(Arc<Sampling>, usize)>,
     /// Kept only if there are penalties.
     history: Option<PenaltyHistory>,
 }
@@ -59,6 +67,10 @@ impl Sequence {
             promise: Promise::default(),
             seed: 0,
             stop_tokens: Vec::new(),
+            constrained: None,
+            takes_masks: false,
+            cache_salt: None,
+            unstoppable: None,
             group: None,
             was_admitted: false,
             prompt_len: prompt.len(),
@@ -67,6 +79,12 @@ impl Sequence {
             sampling: Arc::new(sampling),
             history,
         }
+    }
+
+    /// Keeps its stop tokens out of its first `count` outputs.
+    pub fn set_min_tokens(&mut self, count: usize) {
+        self.unstoppable =
+            (count > 0).then(|| (Arc::new(self.sampling.banning(self.stop_tokens.iter().copied())), count));
     }
 
     pub(super) fn order(&self) -> Order {
@@ -92,7 +110,13 @@ impl Sequence {
     /// How to choose the token at `position`.
     pub(super) fn sample(&self, position: usize) -> Sample {
         let draw = random::uniform(self.seed, position as u64);
-        let mut sample = Sample::new(Arc::clone(&self.sampling), draw);
+        let early = self.unstoppable.as_ref().filter(|(_, count)| position - self.prompt_len < *count);
+        let mut sample = Sample::new(Arc::clone(early.map_or(&self.sampling, |(sampling, _)| sampling)), draw);
+        match &self.constrained {
+            Some(constrained) if self.takes_masks => sample.allowed.clone_from(&constrained.allowed),
+            Some(constrained) => sample.options = Arc::new(sample.options.banning(constrained.banned())),
+            None => {}
+        }
         if let Some(history) = &self.history {
             history.add_to(&mut sample, position > self.tokens.len());
         }
@@ -102,6 +126,9 @@ impl Sequence {
     /// Appends an output token, and says whether it is the last.
     pub(super) fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
+        if let Some(constrained) = &mut self.constrained {
+            constrained.unheard = Some(token);
+        }
         if let Some(history) = &mut self.history {
             history.push(token);
         }
@@ -116,8 +143,11 @@ impl Sequence {
 /// Makes a group of each set of new `sequences` with equal prompts, so that the prompt is read once.
 pub(crate) fn group_equal_prompts(sequences: &mut [Sequence]) {
     let mut by_prompt: Vec<&mut Sequence> = sequences.iter_mut().collect();
-    by_prompt.sort_by(|a, b| a.tokens.cmp(&b.tokens));
-    for equals in by_prompt.chunk_by_mut(|a, b| a.tokens == b.tokens).filter(|equals| equals.len() > 1) {
+    by_prompt.sort_by(|a, b| (&a.tokens, a.cache_salt).cmp(&(&b.tokens, b.cache_salt)));
+    for equals in by_prompt
+        .chunk_by_mut(|a, b| a.tokens == b.tokens && a.cache_salt == b.cache_salt)
+        .filter(|equals| equals.len() > 1)
+    {
         let first = equals[0].id;
         equals.iter_mut().for_each(|sequence| sequence.group = Some(first));
     }

@@ -1,13 +1,16 @@
-//! The API keys.
+//! Who may call: the API keys, and browsers' origins.
 
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
+use axum::http::{HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use super::arrival::REQUEST_ID;
 use super::error::ApiError;
 use crate::monitor::Tier;
 
@@ -39,6 +42,17 @@ pub(super) async fn require_key(State(keys): State<Arc<Keys>>, mut request: Requ
         request.extensions_mut().insert(bound);
     }
     next.run(request).await
+}
+
+/// It answers preflights itself, which carry no key.
+pub(super) fn cors(origins: &[String]) -> Option<CorsLayer> {
+    let origins = Some(origins.to_vec()).filter(|origins| !origins.is_empty())?;
+    let is_allowed = move |origin: &HeaderValue, _: &_| {
+        origins.iter().any(|allowed| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+    };
+    let layer =
+        CorsLayer::new().allow_origin(AllowOrigin::predicate(is_allowed)).allow_methods([Method::GET, Method::POST]);
+    Some(layer.allow_headers(AllowHeaders::mirror_request()).expose_headers([RETRY_AFTER, REQUEST_ID]))
 }
 
 fn bearer(request: &Request) -> Option<&[u8]> {

@@ -9,7 +9,7 @@ use axum::response::Response;
 
 use crate::monitor::{RequestInfo, TraceContext};
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Kept in a request's extensions.
 #[derive(Clone)]

@@ -14,12 +14,20 @@ pub struct ServerConfig {
     pub api_key: Option<String>,
     /// Further keys for `/v1`. A request with one is of its tier, whatever its `service_tier` and `priority` say.
     pub tier_keys: Vec<(Tier, String)>,
+    /// The origins, such as `http://localhost:3000`, whose pages may call these routes; `*` is any.
+    pub allowed_origins: Vec<String>,
 }
 
 impl ServerConfig {
     /// Serves under this name, with no key.
     pub fn new(model_name: impl Into<String>) -> Self {
         let model_name = model_name.into();
-        Self { model_root: model_name.clone(), model_name, api_key: None, tier_keys: Vec::new() }
+        Self {
+            model_root: model_name.clone(),
+            model_name,
+            api_key: None,
+            tier_keys: Vec::new(),
+            allowed_origins: Vec::new(),
+        }
     }
 }

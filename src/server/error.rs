@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
@@ -19,7 +21,7 @@ pub(super) struct ApiError {
     pub message: String,
     /// The field at fault, as a path such as `messages[0].content`.
     pub param: Option<String>,
-    code: Option<&'static str>,
+    pub code: Option<&'static str>,
     /// For a 429 or a 503.
     retry_after_seconds: u32,
 }
@@ -50,6 +52,12 @@ impl ApiError {
 
     pub fn unsupported(param: &str, what: &str) -> Self {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, format!("{what} is not supported")) }
+    }
+
+    /// With the code and the words by which clients know to try a model with a longer context.
+    pub fn for_context(self, context: usize) -> Self {
+        let message = format!("{}. This model's maximum context length is {context} tokens.", self.message);
+        Self { message, code: Some("context_length_exceeded"), ..self }
     }
 
     pub fn no_such_model(asked: &str, served: &str) -> Self {
@@ -109,4 +117,20 @@ impl IntoResponse for ApiError {
         };
         (self.status, advice, Json(self.body())).into_response()
     }
+}
+
+/// The middleware that gives the router's own refusals, which are bare or plain text, the same shape.
+pub(super) async fn as_json(request: Request, next: Next) -> Response {
+    let asked = format!("{} {}", request.method(), request.uri().path());
+    let response = next.run(request).await;
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    // The probes' 503s are a line for people.
+    if is_json || response.status().as_u16() < 400 || response.status() == StatusCode::SERVICE_UNAVAILABLE {
+        return response;
+    }
+    let (head, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, 4096).await.unwrap_or_default();
+    let cause = if text.is_empty() { head.status.to_string() } else { String::from_utf8_lossy(&text).into() };
+    let allowed = head.headers.get(header::ALLOW).cloned().map(|methods| [(header::ALLOW, methods)]);
+    (allowed, ApiError::new(head.status, format!("{asked}: {cause}"))).into_response()
 }

@@ -39,6 +39,9 @@ impl Intake {
 
     /// Gives the engine the request's choices. It records them, or its own refusal.
     pub fn submit(&mut self, engine: &Engine, mut choices: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
+        if choices.is_empty() {
+            self.finish(Outcome::Length);
+        }
         self.info.choices = choices.len();
         let info = Arc::new(self.info.clone());
         for choice in &mut choices {

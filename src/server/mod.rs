@@ -38,7 +38,7 @@ use crate::Engine;
 use crate::text::Tokenizer;
 use crate::watch::Watcher;
 
-/// `/v1`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
+/// `/v1`, `/tokenize`, `/detokenize`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
 /// outside `/v1`, so it can be merged or nested. The engine may still be loading.
 pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Router {
     routes_while_loading(engine, Arc::new(OnceLock::from(tokenizer)), config)
@@ -49,14 +49,17 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
     let monitor = engine.monitor().clone();
     let api_keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
     let debug_keys = Keys::only(config.api_key.clone());
-    let state = Arc::new(AppState { engine, tokenizer, config });
+    let state = Arc::new(AppState { engine, tokenizer, config, grammars: OnceLock::new() });
     let guard = |keys| axum::middleware::from_fn_with_state(keys, access::require_key);
-    Router::new()
-        .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard(api_keys)))
+    let cors = access::cors(&state.config.allowed_origins);
+    let routes = Router::new()
+        .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard(Arc::clone(&api_keys))))
+        .merge(openai::token_routes(Arc::clone(&state)).route_layer(guard(api_keys)))
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard(debug_keys)))
         .merge(observe::metrics_routes(monitor))
         .merge(health::routes(state))
-        .layer(axum::middleware::from_fn(arrival::identify))
+        .layer(axum::middleware::from_fn(error::as_json));
+    cors.into_iter().fold(routes, Router::layer).layer(axum::middleware::from_fn(arrival::identify))
 }
 
 /// `/health`, `/live`, `/metrics`, `/debug` and the live page, for an engine in other processes.
@@ -68,5 +71,6 @@ pub fn watch_routes(watcher: Watcher, api_key: Option<String>) -> Router {
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
         .merge(observe::metrics_routes(monitor))
         .merge(health::watch_routes(watcher))
+        .layer(axum::middleware::from_fn(error::as_json))
         .layer(axum::middleware::from_fn(arrival::identify))
 }

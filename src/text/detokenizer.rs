@@ -7,6 +7,7 @@ use super::tokenizer::Tokenizer;
 pub struct Detokenizer {
     tokenizer: Tokenizer,
     skips_special: bool,
+    keeps_tags: bool,
     /// The start of a character that the next token may complete.
     held: Vec<u8>,
 }
@@ -14,7 +15,7 @@ pub struct Detokenizer {
 impl Detokenizer {
     /// A detokeniser that leaves special tokens out.
     pub fn new(tokenizer: &Tokenizer) -> Self {
-        Self { tokenizer: tokenizer.clone(), skips_special: true, held: Vec::new() }
+        Self { tokenizer: tokenizer.clone(), skips_special: true, keeps_tags: false, held: Vec::new() }
     }
 
     /// Says whether special tokens are left out.
@@ -22,9 +23,15 @@ impl Detokenizer {
         Self { skips_special, ..self }
     }
 
+    /// Keeps the tags of reasoning and of tool calls even where they are special tokens.
+    #[cfg(feature = "server")]
+    pub(crate) fn keep_tags(self, keeps_tags: bool) -> Self {
+        Self { keeps_tags, ..self }
+    }
+
     /// The whole characters that this token adds. Bytes that can never be one become U+FFFD.
     pub fn push(&mut self, id: u32) -> String {
-        if self.skips_special && self.tokenizer.is_special(id) {
+        if self.skips_special && self.tokenizer.is_special(id) && !(self.keeps_tags && self.tokenizer.is_tag(id)) {
             return String::new();
         }
         self.held.extend(self.tokenizer.token_bytes(id));
@@ -41,6 +48,10 @@ impl Detokenizer {
 }
 
 impl Tokenizer {
+    pub(super) fn is_tag(&self, id: u32) -> bool {
+        ["<think>", "</think>", "<tool_call>", "</tool_call>"].map(str::as_bytes).contains(&&self.token_bytes(id)[..])
+    }
+
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
         let mut detokenizer = Detokenizer::new(self);

@@ -10,7 +10,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg(feature = "server")]
+mod chat;
 mod detokenizer;
+#[cfg(feature = "server")]
+mod grammar;
 #[cfg(feature = "server")]
 mod reasoning;
 mod settings;
@@ -22,10 +26,18 @@ mod template;
 mod tests;
 mod token_encoding;
 mod tokenizer;
+#[cfg(feature = "server")]
+mod tools;
 
+#[cfg(feature = "server")]
+pub(crate) use chat::Chat;
 pub use detokenizer::Detokenizer;
+#[cfg(feature = "server")]
+pub(crate) use grammar::{Grammar, GrammarCompiler, OutputFormat};
 #[cfg(feature = "server")]
 pub(crate) use reasoning::{ChatText, ReasoningSplit};
 #[cfg(feature = "server")]
 pub(crate) use stop::StopMatcher;
 pub use tokenizer::{TextError, Tokenizer};
+#[cfg(feature = "server")]
+pub(crate) use tools::{CallFormat, CallParser, Tool, ToolCall, ToolChoice, ToolUse};

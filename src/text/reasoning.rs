@@ -3,15 +3,17 @@
 use super::detokenizer::Detokenizer;
 use super::stop::StopMatcher;
 use super::tokenizer::Tokenizer;
+use super::tools::ToolCall;
 
-const OPEN: &str = "<think>";
+pub(super) const OPEN: &str = "<think>";
 const CLOSE: &str = "</think>";
 
-/// Some of a model's output, without the think tags.
-#[derive(Debug, Default)]
+/// Some of a model's output, without its tags.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ChatText {
     pub reasoning: String,
     pub answer: String,
+    pub calls: Vec<ToolCall>,
 }
 
 /// Where in its output a model is.
@@ -28,9 +30,11 @@ pub(crate) enum ReasoningSplit {
 impl ReasoningSplit {
     /// Some templates open the reasoning themselves. With the others, only the output's start can.
     pub fn after_prompt(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
-        let mut detokenizer = Detokenizer::new(tokenizer);
-        let ending: String = prompt[prompt.len().saturating_sub(4)..].iter().map(|&id| detokenizer.push(id)).collect();
-        if tokenizer.token_id(CLOSE).is_none() || ending.trim_end().ends_with(CLOSE) {
+        let mut detokenizer = Detokenizer::new(tokenizer).keep_tags(true);
+        // A tag may be spelt a character at a time.
+        let ending: String = prompt[prompt.len().saturating_sub(16)..].iter().map(|&id| detokenizer.push(id)).collect();
+        let knows_tags = tokenizer.token_id(CLOSE).is_some() || tokenizer.template_source().contains("think>");
+        if !knows_tags || ending.trim_end().ends_with(CLOSE) {
             Self::Answering
         } else if ending.trim_end().ends_with(OPEN) {
             Self::opened()

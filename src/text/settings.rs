@@ -70,7 +70,11 @@ struct NamedTemplate {
 
 impl Settings {
     /// Published models name the end of a turn in any one of three files, so all three count.
-    pub fn read(folder: &Path, token_id: impl Fn(&str) -> Option<u32>) -> Result<Self, ModelError> {
+    pub fn read(
+        folder: &Path,
+        template: Option<&Path>,
+        token_id: impl Fn(&str) -> Option<u32>,
+    ) -> Result<Self, ModelError> {
         let model: ModelConfig = read_if_present(&folder.join("config.json"))?;
         let generation: GenerationConfig = read_if_present(&folder.join("generation_config.json"))?;
         let tokenizer: TokenizerConfig = read_if_present(&folder.join("tokenizer_config.json"))?;
@@ -85,8 +89,8 @@ impl Settings {
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
 
-        let own_file = folder.join("chat_template.jinja");
-        let (path, source) = if own_file.exists() {
+        let own_file = template.map_or_else(|| folder.join("chat_template.jinja"), Path::to_owned);
+        let (path, source) = if template.is_some() || own_file.exists() {
             let source = std::fs::read_to_string(&own_file).map_err(|cause| ModelError::file(&own_file, cause))?;
             (own_file, Some(source))
         } else {

@@ -12,7 +12,11 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 /// It has no file extension, which leaves HTML escaping off.
 const NAME: &str = "chat_template";
 
-pub(super) struct ChatTemplate(Environment<'static>);
+pub(super) struct ChatTemplate {
+    environment: Environment<'static>,
+    #[cfg(feature = "server")]
+    pub source: String,
+}
 
 impl ChatTemplate {
     pub fn new(source: &str, bos_token: Option<String>, eos_token: Option<String>) -> Result<Self, Error> {
@@ -36,12 +40,16 @@ impl ChatTemplate {
         }
         // Jinja reads every line ending as a newline, so a file saved on Windows gives the same prompt.
         environment.add_template_owned(NAME, source.trim_start_matches('\u{feff}').replace("\r\n", "\n"))?;
-        Ok(Self(environment))
+        Ok(Self {
+            environment,
+            #[cfg(feature = "server")]
+            source: source.into(),
+        })
     }
 
     /// `variables` is an object with at least `messages`.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(Serde(variables))
+        self.environment.get_template(NAME)?.render(Serde(variables))
     }
 }
 

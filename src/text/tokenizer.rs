@@ -10,7 +10,7 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::settings::Settings;
-use super::special::SpecialTokenGuard;
+use super::special::{Rendered, SpecialTokenGuard};
 use super::token_encoding::{TokenEncoding, byte_of};
 use crate::backend::Sampling;
 use crate::model::{ModelError, read_json};
@@ -54,14 +54,23 @@ impl Tokenizer {
     /// Reads `tokenizer.json` and, where the folder has them, `tokenizer_config.json`,
     /// `chat_template.jinja`, `generation_config.json` and `config.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        let path = folder.as_ref().join("tokenizer.json");
+        Self::read(folder.as_ref(), None)
+    }
+
+    /// As [`open`](Self::open), with the chat template in the file `template` in place of the model's.
+    pub fn open_with_template(folder: impl AsRef<Path>, template: impl AsRef<Path>) -> Result<Self, ModelError> {
+        Self::read(folder.as_ref(), Some(template.as_ref()))
+    }
+
+    fn read(folder: &Path, template: Option<&Path>) -> Result<Self, ModelError> {
+        let path = folder.join("tokenizer.json");
         let mut vocabulary: tokenizers::Tokenizer = read_json(&path)?;
         // Files saved after training often keep that run's settings, which would cut prompts short.
         vocabulary.with_padding(None).with_truncation(None).map_err(|cause| ModelError::file(&path, cause))?;
         let encoding = vocabulary.get_decoder().and_then(TokenEncoding::of).ok_or_else(|| {
             ModelError::file(&path, "its decoder is not supported; ByteLevel, ByteFallback and Metaspace are")
         })?;
-        let settings = Settings::read(folder.as_ref(), |token| vocabulary.token_to_id(token))?;
+        let settings = Settings::read(folder, template, |token| vocabulary.token_to_id(token))?;
         Ok(Self::new(vocabulary, encoding, settings))
     }
 
@@ -102,14 +111,7 @@ impl Tokenizer {
         variables: &Map<String, Value>,
         context: usize,
     ) -> Result<Vec<u32>, TextError> {
-        let template = self.0.settings.template.as_ref().ok_or(TextError::NoTemplate)?;
-        let mut variables = Value::Object(variables.clone());
-        variables["messages"] = messages.into();
-        let text = template.render(&self.0.guard.mark(variables)).map_err(|error| {
-            let message = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            TextError::Template(self.0.guard.unmark(&message).text)
-        })?;
-        let rendered = self.0.guard.unmark(&text);
+        let rendered = self.render(messages, variables)?;
         self.refuse_if_too_long(&rendered.text, context)?;
         // The template has written the start token itself.
         let pieces: Result<Vec<_>, _> = rendered.pieces().map(|piece| self.ids(piece, false)).collect();
@@ -141,11 +143,35 @@ impl Tokenizer {
         self.0.settings.max_tokens
     }
 
+    #[cfg(feature = "server")]
+    pub(super) fn template_source(&self) -> &str {
+        self.0.settings.template.as_ref().map_or("", |template| &template.source)
+    }
+
+    /// Whether a text's first token carries a space that is not part of the text.
+    #[cfg(feature = "server")]
+    pub(crate) fn prepends_space(&self) -> bool {
+        let decoded = |id| self.0.vocabulary.decode(&[id], false).unwrap_or_default();
+        self.token_id("▁")
+            .is_some_and(|id| matches!(self.0.encoding, TokenEncoding::SentencePiece) && decoded(id).is_empty())
+    }
+
+    pub(super) fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<Rendered, TextError> {
+        let template = self.0.settings.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let mut variables = Value::Object(variables.clone());
+        variables["messages"] = messages.into();
+        let text = template.render(&self.0.guard.mark(variables)).map_err(|error| {
+            let message = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            TextError::Template(self.0.guard.unmark(&message).text)
+        })?;
+        Ok(self.0.guard.unmark(&text))
+    }
+
     pub(super) fn is_special(&self, id: u32) -> bool {
         self.0.special.contains(&id)
     }
 
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
+    pub(crate) fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TextError> {
         let encoding = self.0.vocabulary.encode_fast(text, add_special_tokens);
         Ok(encoding.map_err(|cause| TextError::Encode(cause.to_string()))?.get_ids().to_vec())
     }

@@ -66,7 +66,13 @@ impl<F: Format> CpuRank<F> {
         let unread_bytes = if weights.head.is_some() { weights.embedding.bytes() } else { 0 };
         let weight_bytes = (store.stored_bytes() - unread_bytes) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(KvCache::element_bytes(precision)) };
-        let info = BackendInfo { memory, device, traffic, ..BackendInfo::new(shard.total_vocab, config.max_context) };
+        let info = BackendInfo {
+            memory,
+            masks: true,
+            device,
+            traffic,
+            ..BackendInfo::new(shard.total_vocab, config.max_context)
+        };
         Ok(Box::new(Self { info, shard, store, weights, workspace, gathered: Vec::new(), samplers: Mutex::default() }))
     }
 

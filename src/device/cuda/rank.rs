@@ -67,6 +67,7 @@ impl Rank {
         let info = BackendInfo {
             memory: sizes.memory(config, setup),
             overlaps: true,
+            masks: true,
             device: gpu.name()?,
             gpu_uuid: Some(gpu.uuid()?),
             traffic: config.traffic(size_of::<bf16>()),

@@ -251,7 +251,7 @@ impl Simulation {
                     outcome.cancelled = true;
                 }
                 Event::Preempted => assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted"),
-                Event::NotFinite | Event::Shed => panic!("{event:?}"),
+                Event::NotFinite | Event::Shed | Event::Unconstrainable(_) => panic!("{event:?}"),
             }
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::request::CompletionRequest;
 use crate::backend::Logprobs;
-use crate::text::{ChatText, Detokenizer, ReasoningSplit, StopMatcher, Tokenizer};
+use crate::text::{CallParser, ChatText, Detokenizer, ReasoningSplit, StopMatcher, Tokenizer};
 use crate::{Finish, StopWhen, Token};
 
 /// Decodes a run of tokens up to a stop. Clones share the request's stops.
@@ -14,15 +14,23 @@ pub(super) struct OutputDecoder {
     stop_tokens: Arc<[u32]>,
     stop_strings: StopMatcher,
     include_stop_string: bool,
+    /// Tokens to come before a stop string counts.
+    unstoppable: usize,
+    /// Whether the first text is yet to come, and starts with a space that is not part of it.
+    drops_space: bool,
 }
 
 impl OutputDecoder {
     pub fn new(tokenizer: &Tokenizer, request: &CompletionRequest, stop_tokens: &[u32]) -> Self {
         Self {
-            detokenizer: Detokenizer::new(tokenizer).skip_special_tokens(request.skip_special_tokens),
+            detokenizer: Detokenizer::new(tokenizer)
+                .skip_special_tokens(request.skip_special_tokens)
+                .keep_tags(request.is_chat()),
             stop_tokens: stop_tokens.into(),
             stop_strings: StopMatcher::new(request.stop.strings.clone()),
             include_stop_string: request.include_stop_string,
+            unstoppable: request.min_tokens,
+            drops_space: request.is_chat() && request.format.is_none() && tokenizer.prepends_space(),
         }
     }
 
@@ -37,6 +45,13 @@ impl OutputDecoder {
         let mut text = if self.stop_tokens.contains(&id) { String::new() } else { self.detokenizer.push(id) };
         if is_last {
             text += &self.detokenizer.finish();
+        }
+        if !text.is_empty() && std::mem::take(&mut self.drops_space) && text.starts_with(' ') {
+            text.remove(0);
+        }
+        if self.unstoppable > 0 {
+            self.unstoppable -= 1;
+            return (text, false);
         }
         let scanned = self.stop_strings.push(&text);
         match scanned.stop {
@@ -53,12 +68,14 @@ pub(super) struct Choice {
     counts_prompt: bool,
     decoder: OutputDecoder,
     split: ReasoningSplit,
+    calls: Option<CallParser>,
+    has_called: bool,
     started: bool,
     characters: usize,
 }
 
 /// Some consecutive tokens of one choice: one in a stream's chunk, and all in a whole answer.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Delta {
     pub index: usize,
     pub is_first: bool,
@@ -67,8 +84,11 @@ pub struct Delta {
     pub text: ChatText,
     pub tokens: Vec<OutputToken>,
     pub finish: Option<Finish>,
+    /// Whether the choice has called a tool, here or earlier.
+    pub has_called: bool,
 }
 
+#[derive(Clone)]
 pub struct OutputToken {
     pub id: u32,
     pub logprobs: Option<Logprobs>,
@@ -77,8 +97,19 @@ pub struct OutputToken {
 }
 
 impl Choice {
-    pub fn new(index: usize, counts_prompt: bool, decoder: OutputDecoder, split: ReasoningSplit) -> Self {
-        Self { index, counts_prompt, decoder, split, started: false, characters: 0 }
+    pub fn new(
+        index: usize,
+        counts_prompt: bool,
+        decoder: OutputDecoder,
+        split: ReasoningSplit,
+        calls: Option<CallParser>,
+    ) -> Self {
+        Self { index, counts_prompt, decoder, split, calls, has_called: false, started: false, characters: 0 }
+    }
+
+    /// It goes on from an echo of this many characters.
+    pub fn follow_echo(&mut self, characters: usize) {
+        self.characters = characters;
     }
 
     pub fn push(&mut self, token: Token) -> Delta {
@@ -89,10 +120,22 @@ impl Choice {
         if token.finish.is_some() {
             self.split.finish(&mut text);
         }
+        if let Some(parser) = &mut self.calls {
+            (text.answer, text.calls) = parser.push(&text.answer, token.finish.is_some());
+            self.has_called |= !text.calls.is_empty();
+        }
         let output = OutputToken { id: token.id, logprobs: token.logprobs, text_offset: self.characters };
         self.characters += decoded.chars().count();
         let cached_tokens = if is_first && self.counts_prompt { token.cached_tokens } else { 0 };
-        Delta { index: self.index, is_first, cached_tokens, text, tokens: vec![output], finish: token.finish }
+        Delta {
+            index: self.index,
+            is_first,
+            cached_tokens,
+            text,
+            tokens: vec![output],
+            finish: token.finish,
+            has_called: self.has_called,
+        }
     }
 }
 
@@ -101,6 +144,8 @@ impl Delta {
         self.text.reasoning += &next.text.reasoning;
         self.text.answer += &next.text.answer;
         self.tokens.extend(next.tokens);
+        self.text.calls.extend(next.text.calls);
         self.finish = next.finish;
+        self.has_called = next.has_called;
     }
 }

@@ -2,6 +2,7 @@
 //! [`submit()`], and one stream of [`Delta`]s comes out of a [`Completion`].
 
 mod choice;
+mod echo;
 mod request;
 mod stream;
 mod submit;
@@ -9,4 +10,4 @@ mod submit;
 pub(super) use choice::{Delta, OutputToken};
 pub(super) use request::{CompletionRequest, Prompt, StopConditions};
 pub(super) use stream::{Completion, TokenCounts};
-pub(super) use submit::submit;
+pub(super) use submit::{encode, submit};

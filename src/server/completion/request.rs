@@ -1,9 +1,8 @@
 //! What to generate, whichever dialect asked for it.
 
-use serde_json::{Map, Value};
-
 use crate::backend::Sampling;
 use crate::monitor::Tier;
+use crate::text::{Chat, OutputFormat, ToolUse};
 
 #[derive(Debug, PartialEq)]
 pub struct CompletionRequest {
@@ -13,6 +12,7 @@ pub struct CompletionRequest {
     /// Choices for each prompt.
     pub n: usize,
     pub max_tokens: Option<usize>,
+    pub min_tokens: usize,
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub priority: i64,
@@ -20,13 +20,20 @@ pub struct CompletionRequest {
     pub stop: StopConditions,
     pub include_stop_string: bool,
     pub skip_special_tokens: bool,
+    /// With the name of the field that asked for it.
+    pub format: Option<(&'static str, OutputFormat)>,
+    /// Whether each choice starts with its prompt.
+    pub echo: bool,
+    pub cache_salt: Option<String>,
+    /// Whether a `reasoning_effort` asked the model to think.
+    pub must_think: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Prompt {
     Text(String),
     Ids(Vec<u32>),
-    Chat { messages: Vec<Value>, variables: Map<String, Value> },
+    Chat(Chat),
 }
 
 /// What ends a choice before its length does.
@@ -43,6 +50,12 @@ impl CompletionRequest {
     }
 
     pub fn is_chat(&self) -> bool {
-        matches!(self.prompts[..], [Prompt::Chat { .. }])
+        matches!(self.prompts[..], [Prompt::Chat(_)])
+    }
+
+    /// `None` unless some tool may be called.
+    pub fn tools(&self) -> Option<&ToolUse> {
+        let [Prompt::Chat(Chat { tools, .. })] = &self.prompts[..] else { return None };
+        tools.callable().next().map(|_| tools)
     }
 }

@@ -4,7 +4,8 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 
 use super::choice::{Choice, Delta};
-use crate::{EngineError, Generation};
+use super::echo::Echo;
+use crate::{EngineError, Finish, Generation};
 
 /// Dropping it cancels the choices that have not ended.
 pub struct Completion {
@@ -12,6 +13,8 @@ pub struct Completion {
     prompts: Vec<Vec<u32>>,
     n: usize,
     counts: TokenCounts,
+    /// The echoes, which all come before any generated token.
+    echoes: BoxStream<'static, Result<Delta, EngineError>>,
     running: SelectAll<BoxStream<'static, Result<Delta, EngineError>>>,
 }
 
@@ -24,13 +27,26 @@ pub struct TokenCounts {
 }
 
 impl Completion {
-    pub(super) fn new(prompts: Vec<Vec<u32>>, n: usize, choices: impl Iterator<Item = (Choice, Generation)>) -> Self {
+    pub(super) fn new(
+        prompts: Vec<Vec<u32>>,
+        n: usize,
+        echoes: Vec<Echo>,
+        choices: impl Iterator<Item = (Choice, Generation)>,
+    ) -> Self {
         let running = stream::select_all(choices.map(|(mut choice, mut generation)| {
             let tokens = stream::poll_fn(move |context| generation.poll_next(context));
             tokens.map(move |token| Ok(choice.push(token?))).boxed()
         }));
         let counts = TokenCounts { prompt: prompts.iter().map(Vec::len).sum(), cached: 0, output: 0 };
-        Self { prompts, n, counts, running }
+        let finish = running.is_empty().then_some(Finish::Length);
+        let for_each_choice = move |(prompt, echo): (usize, Result<Delta, EngineError>)| {
+            stream::iter(
+                (prompt * n..(prompt + 1) * n)
+                    .map(move |index| echo.clone().map(|echo| Delta { index, finish, ..echo })),
+            )
+        };
+        let echoes = stream::iter(echoes).then(Echo::scored).enumerate().flat_map(for_each_choice).fuse().boxed();
+        Self { prompts, n, counts, echoes, running }
     }
 
     pub fn prompt_of(&self, choice: usize) -> &[u32] {
@@ -44,6 +60,9 @@ impl Completion {
 
     /// The next token of any choice, or `None` when all have ended.
     pub async fn next(&mut self) -> Result<Option<Delta>, EngineError> {
+        if let Some(echo) = self.echoes.next().await {
+            return echo.map(Some);
+        }
         let Some(delta) = self.running.next().await.transpose()? else { return Ok(None) };
         self.counts.cached += delta.cached_tokens;
         self.counts.output += delta.tokens.len();

@@ -3,12 +3,13 @@
 use axum::http::StatusCode;
 
 use super::choice::{Choice, OutputDecoder};
+use super::echo::Echo;
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
 use crate::server::error::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
-use crate::text::{ReasoningSplit, Tokenizer};
+use crate::text::{CallFormat, CallParser, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer, ToolUse};
 use crate::{Request, SubmitError};
 
 /// OpenAI's default. A chat may fill the context.
@@ -21,10 +22,14 @@ const MAX_PROMPT_TOKENS: usize = 1 << 24;
 pub fn submit(state: &AppState, mut request: CompletionRequest, intake: &mut Intake) -> Result<Completion, ApiError> {
     let request = &mut request;
     let (tokenizer, originals) = validate(state, request)?;
+    let call_format = call_format(tokenizer, request)?;
+    let grammar = compile(state, request, call_format)?;
+    let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
     let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
+    let mut echoes = echoes(tokenizer, request, &originals);
     let mut requests = Vec::new();
     let mut choices = Vec::new();
-    for original in &originals {
+    for (index, original) in originals.iter().enumerate().filter(|_| request.max_tokens != Some(0)) {
         let split = if request.is_chat() {
             ReasoningSplit::after_prompt(tokenizer, &original.prompt)
         } else {
@@ -35,15 +40,62 @@ pub fn submit(state: &AppState, mut request: CompletionRequest, intake: &mut Int
             copy.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
             copy.counts_prompt = sibling == 0;
             copy.stop_when = decoder.stop_when();
-            choices.push(Choice::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone()));
+            copy.constraint = grammar.as_ref().map(|grammar| grammar.guide(split.clone()));
+            let mut choice =
+                Choice::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
+            choice.follow_echo(echoes.get(index).map_or(0, Echo::characters));
+            choices.push(choice);
             requests.push(copy);
         }
     }
+    let scoring = |original: &Request| {
+        Echo::scoring_request(&original.prompt, request.sampling.logprobs.filter(|_| request.echo)?)
+    };
+    let (scored, scorings): (Vec<usize>, Vec<Request>) =
+        (0..originals.len()).filter_map(|index| Some((index, scoring(&originals[index])?))).unzip();
+    requests.extend(scorings.into_iter().map(|scoring| Request { cache_salt: request.cache_salt.clone(), ..scoring }));
+
     intake.info.prompt_tokens = Some(originals.iter().map(|original| original.prompt.len()).sum());
     intake.info.max_tokens = request.max_tokens;
-    let generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
+    let mut generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
+    scored
+        .into_iter()
+        .zip(generations.drain(choices.len()..))
+        .for_each(|(index, scoring)| echoes[index].scoring = Some(scoring));
     let prompts = originals.into_iter().map(|original| original.prompt).collect();
-    Ok(Completion::new(prompts, request.n, choices.into_iter().zip(generations)))
+    Ok(Completion::new(prompts, request.n, echoes, choices.into_iter().zip(generations)))
+}
+
+fn echoes(tokenizer: &Tokenizer, request: &CompletionRequest, originals: &[Request]) -> Vec<Echo> {
+    let echo = |(sent, original): (&Prompt, &Request)| {
+        Echo::new(tokenizer, &original.prompt, if let Prompt::Text(text) = sent { Some(text) } else { None })
+    };
+    request.prompts.iter().zip(originals).filter(|_| request.echo).map(echo).collect()
+}
+
+fn call_format(tokenizer: &Tokenizer, request: &CompletionRequest) -> Result<Option<CallFormat>, ApiError> {
+    let unknown = || ApiError::unsupported("tools", "the way that this model's template writes tool calls");
+    request.tools().map(|_| CallFormat::of(tokenizer).ok_or_else(unknown)).transpose()
+}
+
+fn compile(
+    state: &AppState,
+    request: &CompletionRequest,
+    calls: Option<CallFormat>,
+) -> Result<Option<Grammar>, ApiError> {
+    let mut grammar = None;
+    if let Some((field, format)) = &request.format {
+        let compiled = state.grammars().and_then(|compiler| compiler.answer(format));
+        grammar = Some(compiled.map_err(|cause| ApiError::invalid(field, cause))?);
+    }
+    let answer = request.format.as_ref().map(|(_, format)| format);
+    if let Some((format, tools)) =
+        calls.zip(request.tools()).filter(|(_, tools)| GrammarCompiler::is_needed(answer, tools))
+    {
+        let compiled = state.grammars().and_then(|compiler| compiler.calls(format, tools, answer));
+        grammar = Some(compiled.map_err(|cause| ApiError::invalid("tools", cause))?);
+    }
+    Ok(grammar)
 }
 
 /// One checked request for each prompt. Whatever can be refused is refused here, before anything is
@@ -54,12 +106,19 @@ fn validate<'a>(
 ) -> Result<(&'a Tokenizer, Vec<Request>), ApiError> {
     let (tokenizer, info) = state.loaded()?;
     state.check_model(request.model.as_deref().unwrap_or_default())?;
+    if request.must_think && !tokenizer.can_think() {
+        return Err(ApiError::unsupported("reasoning_effort", "reasoning with this model's template"));
+    }
     let mut originals = Vec::new();
     let mut prompt_tokens = 0;
     for index in 0..request.prompts.len() {
         let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
         let original = engine_request(tokenizer, request, prompt);
-        original.check(info).map_err(|error| refusal(request, error))?;
+        let is_too_long = original.prompt.len() >= info.max_context.min(info.kv_tokens);
+        original.check(info).map_err(|error| {
+            let error = refusal(request, error);
+            if is_too_long { error.for_context(info.max_context.min(info.kv_tokens)) } else { error }
+        })?;
         prompt_tokens += original.prompt.len() * request.n;
         if prompt_tokens > MAX_PROMPT_TOKENS {
             return Err(ApiError::invalid("n", format!("prompt tokens times n must be at most {MAX_PROMPT_TOKENS}")));
@@ -73,25 +132,35 @@ fn validate<'a>(
 fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Vec<u32>) -> Request {
     let default_length = if request.is_chat() { usize::MAX } else { DEFAULT_COMPLETION_TOKENS };
     let max_tokens = request.max_tokens.or(tokenizer.default_max_tokens()).unwrap_or(default_length);
-    let mut built = Request::new(prompt, max_tokens);
+    let mut built = Request::new(prompt, max_tokens.max(1));
+    built.min_tokens = request.min_tokens;
+    built.cache_salt.clone_from(&request.cache_salt);
     built.sampling = request.sampling.clone();
     built.priority = request.priority;
     built.stop_tokens = request.stop.tokens.clone();
-    if !request.stop.ignore_eos {
+    // A grammar ends with one of those tokens, and allows nothing after it.
+    let no_tools = ToolUse::default();
+    let has_grammar = GrammarCompiler::is_needed(
+        request.format.as_ref().map(|(_, format)| format),
+        request.tools().unwrap_or(&no_tools),
+    );
+    if !request.stop.ignore_eos || has_grammar {
         built.stop_tokens.extend(tokenizer.stop_tokens());
     }
     built
 }
 
 /// Token ids are moved out of `prompt`, since they have yet to be checked and may be millions.
-fn encode(tokenizer: &Tokenizer, prompt: &mut Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
-    match prompt {
-        Prompt::Ids(ids) => Ok(std::mem::take(ids)),
-        Prompt::Text(text) => tokenizer.encode(text, context).map_err(|cause| ApiError::invalid("prompt", cause)),
-        Prompt::Chat { messages, variables } => {
-            tokenizer.encode_chat(messages, variables, context).map_err(|cause| ApiError::invalid("messages", cause))
-        }
-    }
+pub fn encode(tokenizer: &Tokenizer, prompt: &mut Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
+    let (param, encoded) = match prompt {
+        Prompt::Ids(ids) => return Ok(std::mem::take(ids)),
+        Prompt::Text(text) => ("prompt", tokenizer.encode(text, context)),
+        Prompt::Chat(chat) => ("messages", chat.encode(tokenizer, context)),
+    };
+    encoded.map_err(|cause| match cause {
+        TextError::TooLong { .. } => ApiError::invalid(param, cause).for_context(context),
+        _ => ApiError::invalid(param, cause),
+    })
 }
 
 /// The engine's error, under the name that the API has for the field.

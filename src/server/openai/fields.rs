@@ -41,6 +41,10 @@ impl Fields {
         self.map.get(name) == Some(&Value::Bool(false)) && self.take(name).is_some()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.map.is_empty()
+    }
+
     /// The fields not taken.
     pub fn into_rest(self) -> Map<String, Value> {
         self.map

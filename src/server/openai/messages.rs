@@ -1,10 +1,12 @@
-//! A chat's messages, reduced to what templates expect: a role and a string.
+//! A chat's messages, reduced to what templates expect: a role, a string, and any calls.
 
 use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::unsupported::is_empty;
 use crate::server::error::ApiError;
+
+const MAX_CALLS: usize = 1024;
 
 pub(super) fn read(body: &mut Fields) -> Result<Vec<Value>, ApiError> {
     let messages = match body.take("messages") {
@@ -18,12 +20,12 @@ pub(super) fn read(body: &mut Fields) -> Result<Vec<Value>, ApiError> {
 fn message(mut fields: Fields) -> Result<Value, ApiError> {
     let role = match fields.string("role")?.as_deref() {
         None => return Err(fields.invalid("role", "is missing")),
-        Some("tool" | "function") => return Err(ApiError::unsupported(&fields.path("role"), "tool calling")),
+        Some("function") => return Err(ApiError::unsupported(&fields.path("role"), "the older form of tool messages")),
         // OpenAI's newer name for the system role, which open models' templates do not know.
         Some("developer") => "system".to_owned(),
         Some(role) => role.to_owned(),
     };
-    for (name, what) in [("tool_calls", "tool calling"), ("function_call", "tool calling"), ("audio", "audio")] {
+    for (name, what) in [("function_call", "the older form of tool_calls"), ("audio", "audio")] {
         if fields.take(name).is_some_and(|value| !is_empty(&value)) {
             return Err(ApiError::unsupported(&fields.path(name), what));
         }
@@ -39,13 +41,31 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
         _ => return Err(fields.invalid("content", "must be a string or a list of text parts")),
     };
     let mut message = json!({"role": role, "content": content});
-    if let Some(name) = fields.string("name")? {
-        message["name"] = name.into();
+    for key in ["name", "tool_call_id"] {
+        fields.string(key)?.into_iter().for_each(|text| message[key] = text.into());
+    }
+    let calls = fields.list("tool_calls", MAX_CALLS, "calls", Some)?;
+    if !calls.is_empty() {
+        let read = |(index, call)| tool_call(Fields::nested(format!("{}[{index}]", fields.path("tool_calls")), call)?);
+        message["tool_calls"] = calls.into_iter().enumerate().map(read).collect::<Result<_, _>>()?;
     }
     if let Some(reasoning) = fields.string("reasoning_content")?.or(fields.string("reasoning")?) {
         message["reasoning_content"] = reasoning.into();
     }
     Ok(message)
+}
+
+/// Templates take the arguments as an object, where the API has its JSON.
+fn tool_call(mut call: Fields) -> Result<Value, ApiError> {
+    let mut function = call.object("function")?;
+    let name = function.string("name")?.ok_or_else(|| function.invalid("name", "is missing"))?;
+    let arguments = match function.take("arguments").filter(|arguments| !is_empty(arguments)) {
+        Some(Value::String(json)) => {
+            serde_json::from_str(&json).map_err(|cause| function.invalid("arguments", cause))?
+        }
+        arguments => arguments.unwrap_or(json!({})),
+    };
+    Ok(json!({"id": call.string("id")?, "type": "function", "function": {"name": name, "arguments": arguments}}))
 }
 
 fn text_of(path: String, part: Value) -> Result<String, ApiError> {

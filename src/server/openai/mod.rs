@@ -4,14 +4,18 @@
 mod document;
 mod endpoint;
 mod fields;
+mod formats;
 mod messages;
 mod prompts;
 mod reply;
 mod request;
 mod response;
+mod responses;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tokens;
+mod tools;
 mod unsupported;
 
 use std::sync::Arc;
@@ -22,12 +26,14 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 
+use self::document::Document;
 use self::endpoint::Endpoint;
 use self::reply::Reply;
 use self::response::ResponseBuilder;
-use self::schema::{ModelCard, ModelList, unix_time};
+use self::schema::{ModelCard, ModelList, random_id, unix_time};
 use super::arrival::Arrival;
 use super::blocking::run_blocking;
+use super::completion::{Completion, CompletionRequest};
 use super::error::ApiError;
 use super::intake::Intake;
 use super::state::AppState;
@@ -44,6 +50,7 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
     Router::new()
         .route("/completions", post(|State(state), request| complete(Endpoint::Completions, state, request)))
         .route("/chat/completions", post(|State(state), request| complete(Endpoint::Chat, state, request)))
+        .route("/responses", post(|State(state), request| respond(state, request)))
         .route("/models", get(models))
         .route("/models/{*name}", get(model))
         .method_not_allowed_fallback(|method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
@@ -51,34 +58,75 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
         .with_state(state)
 }
 
+pub(super) fn token_routes(state: Arc<AppState>) -> Router {
+    let route = |answer: fn(&AppState, Document) -> Result<Response, ApiError>| {
+        post(move |State(state): State<Arc<AppState>>, request: Request| async move {
+            let body = body::read(request.into_body()).await?;
+            run_blocking(move || answer(&state, Document::parse(&body)?)).await?
+        })
+    };
+    Router::new()
+        .route("/tokenize", route(tokens::tokenize))
+        .route("/detokenize", route(tokens::detokenize))
+        .with_state(state)
+}
+
 /// A client that goes away drops this future or the stream that it returns, which cancels its generations.
-async fn complete(endpoint: Endpoint, state: Arc<AppState>, mut request: Request) -> Result<Response, ApiError> {
+async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
+    let start = move |state: &AppState, body: &[u8], intake: &mut Intake| {
+        let (tokenizer, _) = state.loaded()?;
+        let (request, options) = request::parse(endpoint, body, tokenizer.default_sampling())?;
+        let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
+        let completion = submit(state, request, builder.id(), options.stream, intake)?;
+        Ok(Reply { options, builder, completion })
+    };
+    take_in(endpoint, state, request, start).await?.send().await
+}
+
+async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
+    let start = |state: &AppState, body: &[u8], intake: &mut Intake| {
+        let (tokenizer, _) = state.loaded()?;
+        let (request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
+        let id = random_id("resp_");
+        let completion = submit(state, request, &id, options.stream, intake)?;
+        Ok((responses::Reply::new(id, &state.config.model_name, settings, completion), options.stream))
+    };
+    let (reply, is_streamed) = take_in(Endpoint::Chat, state, request, start).await.map_err(responses::in_own_words)?;
+    reply.send(is_streamed).await
+}
+
+/// Reads the body and gives it to `start`, off the threads that write streams. A refusal is recorded.
+async fn take_in<R: Send + 'static>(
+    endpoint: Endpoint,
+    state: Arc<AppState>,
+    mut request: Request,
+    start: impl FnOnce(&AppState, &[u8], &mut Intake) -> Result<R, ApiError> + Send + 'static,
+) -> Result<R, ApiError> {
     let mut arrival = Arrival::of(&mut request);
     arrival.info.operation = Some(endpoint.operation());
     let mut intake = Intake::begin(state.engine.monitor(), arrival, request.extensions().get().copied());
     let body = body::read(request.into_body()).await;
-    let start = move || start(&state, endpoint, body, &mut intake).inspect_err(|error| intake.refuse(error));
-    run_blocking(start).await??.send().await
+    run_blocking(move || {
+        body.and_then(|body| start(&state, &body, &mut intake)).inspect_err(|error| intake.refuse(error))
+    })
+    .await?
 }
 
-fn start(
+fn submit(
     state: &AppState,
-    endpoint: Endpoint,
-    body: Result<Vec<u8>, ApiError>,
+    request: CompletionRequest,
+    id: &str,
+    is_streamed: bool,
     intake: &mut Intake,
-) -> Result<Reply, ApiError> {
-    let (tokenizer, _) = state.loaded()?;
-    let (request, options) = body.and_then(|body| request::parse(endpoint, &body, tokenizer.default_sampling()))?;
+) -> Result<Completion, ApiError> {
     intake.ask_for(request.tier);
-    let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
-    intake.info.response_id = Some(builder.id().to_owned());
-    intake.info.is_streamed = options.stream;
-    let completion = completion::submit(state, request, intake)?;
-    Ok(Reply { options, builder, completion })
+    intake.info.response_id = Some(id.to_owned());
+    intake.info.is_streamed = is_streamed;
+    completion::submit(state, request, intake)
 }
 
 async fn no_route(status: StatusCode, method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
-    let routes = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models";
+    let routes = "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models";
     ApiError::new(status, format!("{method} {} is not supported; {routes} are", uri.path()))
 }
 

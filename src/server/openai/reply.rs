@@ -1,7 +1,7 @@
 //! Sending the choices as they are generated, or all at once.
 
 use axum::Json;
-use axum::response::sse::Event;
+use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt, stream};
 
@@ -10,6 +10,12 @@ use super::response::ResponseBuilder;
 use crate::server::blocking::run_blocking;
 use crate::server::completion::{Completion, Delta};
 use crate::server::error::ApiError;
+
+/// It has a comment after 15 s of silence, which keeps a proxy from cutting off a request that is queued.
+pub(super) fn event_stream(events: impl Stream<Item = Result<Event, axum::Error>> + Send + 'static) -> Response {
+    // nginx would otherwise hold the chunks back.
+    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
+}
 
 pub(super) struct Reply {
     pub options: ReplyOptions,
@@ -20,8 +26,7 @@ pub(super) struct Reply {
 impl Reply {
     pub async fn send(mut self) -> Result<Response, ApiError> {
         if self.options.stream {
-            // nginx would otherwise hold the chunks back.
-            return Ok(([("x-accel-buffering", "no")], Sse::new(self.events())).into_response());
+            return Ok(event_stream(self.events()));
         }
         let choices = self.completion.collect().await?;
         run_blocking(move || Json(self.builder.build(&self.completion, &choices, true)).into_response()).await

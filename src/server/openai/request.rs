@@ -6,15 +6,17 @@ use serde_json::Value;
 use super::document::Document;
 use super::endpoint::Endpoint;
 use super::fields::{Fields, whole};
-use super::{messages, prompts, unsupported};
+use super::{formats, messages, prompts, tools, unsupported};
 use crate::backend::Sampling;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
 use crate::server::error::ApiError;
+use crate::text::Chat;
 
 const MAX_N: usize = 128;
 pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASED_TOKENS: usize = 1024;
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// How the reply is to be written.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +25,7 @@ pub(super) struct ReplyOptions {
     pub include_usage: bool,
     pub continuous_usage: bool,
     pub return_token_ids: bool,
+    pub logprobs: bool,
 }
 
 pub(super) fn parse(
@@ -30,16 +33,32 @@ pub(super) fn parse(
     body: &[u8],
     defaults: &Sampling,
 ) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
-    let document = Document::parse(body)?;
+    read(endpoint, Document::parse(body)?, defaults)
+}
+
+pub(super) fn read(
+    endpoint: Endpoint,
+    document: Document,
+    defaults: &Sampling,
+) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
     let fields = &mut Fields::top_level(document.fields);
     unsupported::refuse(fields)?;
-    let max_tokens = fields.count("max_tokens", 1..=usize::MAX)?;
+    let is_chat = endpoint != Endpoint::Completions;
+    let echo = fields.flag("echo")?.unwrap_or(false);
+    if echo && is_chat {
+        return Err(ApiError::unsupported("echo", "echoing a chat"));
+    }
+    let lengths = usize::from(!echo)..=usize::MAX;
+    let max_tokens = fields.count("max_tokens", lengths.clone())?;
+    let max_tokens = fields.count("max_completion_tokens", lengths)?.or(max_tokens);
     let n = fields.count("n", 1..=MAX_N)?.unwrap_or(1);
+    let effort = reasoning_effort(fields)?.filter(|_| is_chat);
     let request = CompletionRequest {
         model: fields.string("model")?,
-        prompts: if endpoint == Endpoint::Chat { vec![chat(fields)?] } else { prompts::read(document.prompt, n)? },
+        prompts: if is_chat { vec![chat(fields, effort.as_deref())?] } else { prompts::read(document.prompt, n)? },
         n,
-        max_tokens: fields.count("max_completion_tokens", 1..=usize::MAX)?.or(max_tokens),
+        max_tokens,
+        min_tokens: fields.count("min_tokens", 0..=max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
         sampling: sampling(fields, endpoint, defaults)?,
         seed: seed(fields)?,
         priority: fields.integer("priority")?.unwrap_or(0),
@@ -47,38 +66,47 @@ pub(super) fn parse(
         stop: stop_conditions(fields)?,
         include_stop_string: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
         skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+        format: formats::read(fields)?,
+        echo,
+        cache_salt: fields.string("cache_salt")?,
+        must_think: effort.is_some_and(|effort| !["none", "minimal"].contains(&effort.as_str())),
     };
-    let options = reply_options(fields)?;
-    refuse_unless_redundant(&request, endpoint, fields)?;
+    let options = ReplyOptions { logprobs: request.sampling.logprobs.is_some(), ..reply_options(fields)? };
+    refuse_unless_redundant(&request, fields)?;
     Ok((request, options))
 }
 
 /// These options are not implemented, but clients send values that the rest of the request already meets.
-fn refuse_unless_redundant(
-    request: &CompletionRequest,
-    endpoint: Endpoint,
-    fields: &mut Fields,
-) -> Result<(), ApiError> {
+fn refuse_unless_redundant(request: &CompletionRequest, fields: &mut Fields) -> Result<(), ApiError> {
     if fields.count("best_of", 1..=usize::MAX)?.is_some_and(|best_of| best_of > request.n) {
         return Err(ApiError::unsupported("best_of", "generating more than n choices"));
     }
-    let runs_to_length = request.stop.ignore_eos && request.stop.strings.is_empty() && request.stop.tokens.is_empty();
-    if fields.count("min_tokens", 0..=request.max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0) > 0 && !runs_to_length {
-        return Err(ApiError::unsupported("min_tokens", "a least length (see ignore_eos)"));
-    }
-    if fields.flag("add_special_tokens")? == Some(endpoint == Endpoint::Chat) {
+    if fields.flag("add_special_tokens")? == Some(request.is_chat()) {
         return Err(ApiError::unsupported("add_special_tokens", "choosing the start token (send token ids)"));
     }
     Ok(())
 }
 
-fn chat(fields: &mut Fields) -> Result<Prompt, ApiError> {
+fn reasoning_effort(fields: &mut Fields) -> Result<Option<String>, ApiError> {
+    match fields.string("reasoning_effort")?.filter(|effort| !effort.is_empty()) {
+        Some(effort) if !EFFORTS.contains(&effort.as_str()) => {
+            Err(fields.invalid("reasoning_effort", format!("must be one of {}", EFFORTS.join(", "))))
+        }
+        effort => Ok(effort),
+    }
+}
+
+pub(super) fn chat(fields: &mut Fields, effort: Option<&str>) -> Result<Prompt, ApiError> {
     let mut variables = fields.object("chat_template_kwargs")?.into_rest();
     variables.retain(|_, value| !value.is_null());
     if let Some(add) = fields.flag("add_generation_prompt")? {
         variables.insert("add_generation_prompt".to_owned(), add.into());
     }
-    Ok(Prompt::Chat { messages: messages::read(fields)?, variables })
+    if let Some(effort) = effort {
+        variables.entry("enable_thinking").or_insert((!["none", "minimal"].contains(&effort)).into());
+        variables.entry("reasoning_effort").or_insert(effort.into());
+    }
+    Ok(Prompt::Chat(Chat { messages: messages::read(fields)?, variables, tools: tools::read(fields)? }))
 }
 
 fn sampling(fields: &mut Fields, endpoint: Endpoint, defaults: &Sampling) -> Result<Sampling, ApiError> {
@@ -147,5 +175,6 @@ fn reply_options(fields: &mut Fields) -> Result<ReplyOptions, ApiError> {
         include_usage: stream_options.flag("include_usage")?.unwrap_or(false),
         continuous_usage: stream_options.flag("continuous_usage_stats")?.unwrap_or(false),
         return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
+        logprobs: false,
     })
 }

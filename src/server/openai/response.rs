@@ -1,15 +1,12 @@
 //! From a completion's deltas to answers and chunks.
 
-use std::hash::{BuildHasher, RandomState};
-
 use super::endpoint::Endpoint;
 use super::request::ReplyOptions;
 use super::schema::{
-    ChatLogprobs, Choice, CompletionResponse, FinishReason, Message, Output, PromptTokensDetails, SampledLogprob,
-    TextLogprobs, TokenLogprob, Usage, unix_time,
+    Call, ChatLogprobs, Choice, CompletionResponse, FinishReason, Function, Message, Output, PromptTokensDetails,
+    SampledLogprob, TextLogprobs, TokenLogprob, Usage, random_id, unix_time,
 };
 use crate::Finish;
-use crate::backend::Logprobs;
 use crate::server::completion::{Completion, Delta, OutputToken, TokenCounts};
 use crate::text::Tokenizer;
 
@@ -25,12 +22,10 @@ pub(super) struct ResponseBuilder {
 
 impl ResponseBuilder {
     pub fn new(endpoint: Endpoint, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
-        let random = RandomState::new();
-        let kind = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         Self {
             endpoint,
             options,
-            id: format!("{kind}-{:016x}{:016x}", random.hash_one(0), random.hash_one(1)),
+            id: random_id(if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }),
             created: unix_time(),
             model: model.to_owned(),
             tokenizer: tokenizer.clone(),
@@ -66,50 +61,51 @@ impl ResponseBuilder {
     }
 
     fn choice<'a>(&self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> Choice<'a> {
-        let scored: Option<Vec<_>> = delta.tokens.iter().map(|token| Some((token, token.logprobs.as_ref()?))).collect();
-        let text_logprobs = || scored.as_ref().map(|tokens| self.text_logprobs(tokens));
-        let chat_logprobs = || scored.as_ref().map(|tokens| self.chat_logprobs(tokens));
+        let text_logprobs = || self.options.logprobs.then(|| self.text_logprobs(&delta.tokens));
+        let chat_logprobs = || self.options.logprobs.then(|| self.chat_logprobs(&delta.tokens));
         let output = match self.endpoint {
             Endpoint::Completions => {
                 Output::Text { text: &delta.text.answer, logprobs: text_logprobs(), prompt_token_ids }
             }
             Endpoint::Chat if self.options.stream => {
-                Output::ChatChunk { delta: message(delta), logprobs: chat_logprobs() }
+                Output::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs() }
             }
-            Endpoint::Chat => Output::Chat { message: message(delta), logprobs: chat_logprobs() },
+            Endpoint::Chat => Output::Chat { message: message(delta, false), logprobs: chat_logprobs() },
         };
         Choice {
             index: delta.index,
             output,
-            finish_reason: delta.finish.map(finish_reason),
+            finish_reason: finish_reason(delta),
             token_ids: self.options.return_token_ids.then(|| delta.tokens.iter().map(|token| token.id).collect()),
         }
     }
 
-    fn text_logprobs(&self, tokens: &[(&OutputToken, &Logprobs)]) -> TextLogprobs {
-        let alternatives = |&(token, logprobs): &(&OutputToken, &Logprobs)| {
+    fn text_logprobs(&self, tokens: &[OutputToken]) -> TextLogprobs {
+        let alternatives = |token: &OutputToken| {
+            let logprobs = token.logprobs.as_ref()?;
             let entries = logprobs.top.iter().copied().chain([(token.id, logprobs.chosen)]);
-            entries.map(|(id, logprob)| (self.label(id), finite(logprob).into())).collect()
+            Some(entries.map(|(id, logprob)| (self.label(id), finite(logprob).into())).collect())
         };
         TextLogprobs {
-            tokens: tokens.iter().map(|(token, _)| self.label(token.id)).collect(),
-            token_logprobs: tokens.iter().map(|(_, logprobs)| finite(logprobs.chosen)).collect(),
+            tokens: tokens.iter().map(|token| self.label(token.id)).collect(),
+            token_logprobs: tokens.iter().map(|token| Some(finite(token.logprobs.as_ref()?.chosen))).collect(),
             top_logprobs: tokens.iter().map(alternatives).collect(),
-            text_offset: tokens.iter().map(|(token, _)| token.text_offset).collect(),
+            text_offset: tokens.iter().map(|token| token.text_offset).collect(),
         }
     }
 
-    fn chat_logprobs(&self, tokens: &[(&OutputToken, &Logprobs)]) -> ChatLogprobs {
+    fn chat_logprobs(&self, tokens: &[OutputToken]) -> ChatLogprobs {
         let entry = |id, logprob| TokenLogprob {
             token: self.label(id),
             logprob: finite(logprob),
             bytes: self.tokenizer.token_bytes(id),
         };
-        let content = tokens.iter().map(|(token, logprobs)| SampledLogprob {
+        let scored = tokens.iter().filter_map(|token| Some((token, token.logprobs.as_ref()?)));
+        let content = scored.map(|(token, logprobs)| SampledLogprob {
             sampled: entry(token.id, logprobs.chosen),
             top_logprobs: logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect(),
         });
-        ChatLogprobs { content: content.collect() }
+        ChatLogprobs { content: content.collect(), refusal: () }
     }
 
     /// Labels are the keys of a map, so tokens with no text of their own must still differ.
@@ -127,20 +123,29 @@ fn finite(logprob: f32) -> f64 {
     logprob.max(-9999.0).into()
 }
 
-fn message(delta: &Delta) -> Message<'_> {
+fn message(delta: &Delta, is_chunk: bool) -> Message<'_> {
+    let calls = delta.text.calls.iter().map(|call| Call {
+        index: is_chunk.then_some(call.index),
+        id: random_id("call_"),
+        r#type: "function",
+        function: Function { name: &call.name, arguments: &call.arguments },
+    });
     Message {
         role: delta.is_first.then_some("assistant"),
-        content: &delta.text.answer,
+        content: Some(delta.text.answer.as_str()).filter(|answer| is_chunk || !answer.is_empty() || !delta.has_called),
+        refusal: (),
+        tool_calls: calls.collect(),
         reasoning: &delta.text.reasoning,
         reasoning_content: &delta.text.reasoning,
     }
 }
 
-fn finish_reason(finish: Finish) -> FinishReason {
-    match finish {
+fn finish_reason(delta: &Delta) -> Option<FinishReason> {
+    Some(match delta.finish? {
+        Finish::Stop if delta.has_called => FinishReason::ToolCalls,
         Finish::Stop => FinishReason::Stop,
         Finish::Length => FinishReason::Length,
-    }
+    })
 }
 
 fn usage(counts: TokenCounts) -> Usage {

@@ -1,9 +1,16 @@
 //! The JSON of replies. Keys are written in the order of the fields.
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
+
+/// `prefix` and 32 random hex digits.
+pub(super) fn random_id(prefix: &str) -> String {
+    let random = RandomState::new();
+    format!("{prefix}{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
+}
 
 /// The value of `created`.
 pub(super) fn unix_time() -> u64 {
@@ -73,7 +80,12 @@ pub(super) enum Output<'a> {
 pub(super) struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<&'static str>,
-    pub content: &'a str,
+    /// Null in a whole answer that only calls tools.
+    pub content: Option<&'a str>,
+    /// Always null: a model's refusal is its content.
+    pub refusal: (),
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<Call<'a>>,
     #[serde(skip_serializing_if = "str::is_empty")]
     pub reasoning: &'a str,
     /// The same again: clients know it by one name or the other.
@@ -82,25 +94,43 @@ pub(super) struct Message<'a> {
 }
 
 #[derive(Serialize)]
+pub(super) struct Call<'a> {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
+    pub id: String,
+    pub r#type: &'static str,
+    pub function: Function<'a>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Function<'a> {
+    pub name: &'a str,
+    pub arguments: &'a str,
+}
+
+#[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum FinishReason {
     Stop,
     Length,
+    ToolCalls,
 }
 
-/// Each list has an entry for each token.
+/// Each list has an entry for each token. An echoed prompt's first has no logprobs.
 #[derive(Serialize)]
 pub(super) struct TextLogprobs {
     pub tokens: Vec<String>,
-    pub token_logprobs: Vec<f64>,
+    pub token_logprobs: Vec<Option<f64>>,
     /// From a token's label to its logprob, likeliest first.
-    pub top_logprobs: Vec<Map<String, Value>>,
+    pub top_logprobs: Vec<Option<Map<String, Value>>>,
     pub text_offset: Vec<usize>,
 }
 
 #[derive(Serialize)]
 pub(super) struct ChatLogprobs {
     pub content: Vec<SampledLogprob>,
+    pub refusal: (),
 }
 
 #[derive(Serialize)]

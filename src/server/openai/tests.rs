@@ -23,6 +23,7 @@ fn neutral_options() -> Vec<(String, Value)> {
         "min_tokens": 0, "stream": false, "stream_options": {"include_usage": false}, "return_token_ids": false,
         "skip_special_tokens": true, "include_stop_str_in_output": false, "chat_template_kwargs": {},
         "echo": false, "suffix": "", "tools": [], "tool_choice": "none", "response_format": {"type": "text"},
+        "structured_outputs": {}, "parallel_tool_calls": false, "grammar": "", "lora_path": "",
         "modalities": ["text"], "use_beam_search": false, "user": "a", "max_tokens": null, "model": null,
     });
     options.as_object().unwrap().clone().into_iter().collect()

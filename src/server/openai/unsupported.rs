@@ -1,48 +1,59 @@
-//! Options of OpenAI's and vLLM's that would change an answer and are not implemented.
+//! Options that other servers act on, that would change an answer, and that are not implemented.
 //!
-//! Each is refused unless its value asks for nothing. Fields that neither API has are ignored, as
-//! vLLM ignores them.
+//! Each is refused unless its value asks for nothing. Fields that no server is known to have are
+//! ignored, as vLLM ignores them.
 
 use serde_json::Value;
 
 use super::fields::Fields;
 use crate::server::error::ApiError;
 
-const TOOLS: &str = "tool calling";
-const CONSTRAINED: &str = "constrained output, such as JSON mode,";
+const SAMPLER: &str = "this way of sampling";
+const LORA: &str = "a LoRA adapter";
+const ZERO: &[&str] = &["0", "0.0"];
+const ONE: &[&str] = &["1", "1.0"];
 
 /// A field, what it asks for, and the values that ask for nothing besides null and empty ones.
 const OPTIONS: &[(&str, &str, &[&str])] = &[
-    ("tools", TOOLS, &[]),
-    ("functions", TOOLS, &[]),
-    ("tool_choice", TOOLS, &[r#""none""#, r#""auto""#]),
-    ("function_call", TOOLS, &[r#""none""#, r#""auto""#]),
+    ("functions", "the older form of tools", &[]),
+    ("function_call", "the older form of tool_choice", &[r#""none""#, r#""auto""#]),
     ("web_search_options", "web search", &[]),
     ("documents", "passing documents to the template", &[]),
-    ("response_format", CONSTRAINED, &[r#"{"type":"text"}"#]),
-    ("structured_outputs", CONSTRAINED, &[]),
-    ("guided_json", CONSTRAINED, &[]),
-    ("guided_regex", CONSTRAINED, &[]),
-    ("guided_choice", CONSTRAINED, &[]),
-    ("guided_grammar", CONSTRAINED, &[]),
-    ("allowed_token_ids", CONSTRAINED, &[]),
-    ("bad_words", CONSTRAINED, &[]),
+    ("structural_tag", "a structural tag", &[]),
+    ("allowed_token_ids", "a list of allowed tokens (see structured_outputs)", &[]),
+    ("bad_words", "banning words (see logit_bias)", &[]),
     ("audio", "audio output", &[]),
     ("modalities", "output other than text", &[r#"["text"]"#]),
     ("suffix", "filling in the middle", &[]),
-    ("echo", "echoing the prompt", &["false"]),
-    ("prompt_logprobs", "scoring the prompt", &[]),
+    ("prompt_logprobs", "this form of the prompt's logprobs (see echo)", &[]),
     ("prompt_embeds", "a prompt of embeddings", &[]),
     ("truncate_prompt_tokens", "truncating the prompt", &[]),
     ("use_beam_search", "beam search", &["false"]),
-    ("length_penalty", "beam search", &["1", "1.0"]),
+    ("length_penalty", "beam search", ONE),
     ("logits_processors", "a custom logits processor", &[]),
     ("return_tokens_as_token_ids", "writing logprobs with ids (see return_token_ids)", &["false"]),
     ("chat_template", "a template in the request", &[]),
     ("continue_final_message", "continuing the last message", &["false"]),
     ("include_reasoning", "hiding the reasoning", &["true"]),
-    ("reasoning_effort", "a reasoning effort (see chat_template_kwargs)", &[]),
-    ("cache_salt", "dividing the prefix cache", &[]),
+    ("thinking_token_budget", "a limit on reasoning", &["-1"]),
+    ("lora_path", LORA, &[]),
+    ("lora", LORA, &[]),
+    ("lora_request", LORA, &[]),
+    ("custom_logit_processor", "a custom logits processor", &[]),
+    ("stop_regex", "stopping at a pattern", &[]),
+    ("no_stop_trim", "this name for include_stop_str_in_output", &["false"]),
+    ("n_predict", "this name for max_tokens", &["-1"]),
+    ("max_new_tokens", "this name for max_tokens", &[]),
+    ("min_new_tokens", "this name for min_tokens", ZERO),
+    ("repeat_penalty", "this name for repetition_penalty", ONE),
+    ("typical_p", SAMPLER, ONE),
+    ("top_a", SAMPLER, ZERO),
+    ("top_n_sigma", SAMPLER, &["-1", "-1.0", "0", "0.0"]),
+    ("mirostat", SAMPLER, ZERO),
+    ("dynatemp_range", SAMPLER, ZERO),
+    ("dry_multiplier", SAMPLER, ZERO),
+    ("xtc_probability", SAMPLER, ZERO),
+    ("no_repeat_ngram_size", SAMPLER, ZERO),
 ];
 
 pub(super) fn refuse(fields: &mut Fields) -> Result<(), ApiError> {

@@ -188,6 +188,11 @@ impl Monitor {
         lock(&self.0.exporter).describe_model(model);
     }
 
+    /// Says how many pages the KV pool has, and of how many tokens, for routers that size their caches by it.
+    pub fn describe_cache(&self, page_tokens: usize, pages: usize) {
+        lock(&self.0.exporter).describe_cache(page_tokens, pages);
+    }
+
     /// Makes ready for another engine, with `ranks` ranks. Their recorders must be asked for afresh.
     pub fn replace_ranks(&self, ranks: usize) {
         // Held throughout, so that no scrape lays out series that are about to go.

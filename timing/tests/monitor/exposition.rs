@@ -31,6 +31,7 @@ fn the_docs_list_exactly_the_exported_families_with_their_types_and_labels() {
 
     let monitor = Monitor::new(2, everything_on()).unwrap();
     monitor.set_engine_up(true);
+    monitor.describe_cache(16, 64);
     let mut exported = BTreeMap::new();
     for family in monitor.collect() {
         let kind = format!("{:?}", family.get_field_type()).to_lowercase();

@@ -27,11 +27,13 @@ impl Sampler {
     pub fn sample(&mut self, logits: &[f32], sample: &Sample) -> Sampled {
         let options = &*sample.options;
         let Some(largest) = finite_maximum(logits) else { return Sampled::new(Sampled::NO_TOKEN) };
-        let token = if options.is_greedy() && options.logit_bias.is_empty() && !options.has_penalties() {
-            first_equal(logits, largest)
+        let is_plain = options.logit_bias.is_empty() && !options.has_penalties() && sample.allowed.is_none();
+        let token = if options.is_greedy() && is_plain {
+            Some(first_equal(logits, largest))
         } else {
             self.choose(logits, sample)
         };
+        let Some(token) = token else { return Sampled::new(Sampled::NO_TOKEN) };
         sample.record_choice(token as u32);
         Sampled {
             token: token as u32,
@@ -40,13 +42,14 @@ impl Sampler {
         }
     }
 
-    fn choose(&mut self, logits: &[f32], sample: &Sample) -> usize {
+    fn choose(&mut self, logits: &[f32], sample: &Sample) -> Option<usize> {
         let options = &*sample.options;
         logits.clone_into(&mut self.scores);
         apply_bias_and_penalties(&mut self.scores, sample);
-        let largest = finite_maximum(&self.scores).expect("adjusted logits stay finite");
+        sample.allowed.iter().for_each(|mask| mask.apply(&mut self.scores));
+        let largest = finite_maximum(&self.scores)?;
         if options.is_greedy() {
-            return first_equal(&self.scores, largest);
+            return Some(first_equal(&self.scores, largest));
         }
 
         if (1..self.scores.len()).contains(&options.top_k) {
@@ -57,7 +60,7 @@ impl Sampler {
         if options.top_p < 1.0 {
             floor = self.top_p_threshold(floor, f64::from(options.top_p) * total(&self.scores, floor));
         }
-        inverse_cdf(&self.scores, floor, sample.draw)
+        Some(inverse_cdf(&self.scores, floor, sample.draw))
     }
 
     /// Goes by the scores, since at a high temperature their weights round to the same number.

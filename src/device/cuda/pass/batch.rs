@@ -70,6 +70,7 @@ struct Sample {
     draw: f32,
     biases: Table,
     seen: Table,
+    allowed: Table,
 }
 
 #[repr(C)]
@@ -97,7 +98,7 @@ fn alternatives(asked: usize, vocab: usize) -> usize {
 #[derive(Default)]
 pub struct Packed {
     pub batch: Vec<u32>,
-    /// The samples' biases and seen tokens. Room for the worst case would take hundreds of megabytes.
+    /// The samples' biases, seen tokens and masks. Room for the worst case would take hundreds of megabytes.
     pub adjustments: Vec<u32>,
 }
 
@@ -206,6 +207,7 @@ impl Packer {
             draw: sample.draw,
             biases: push(adjustments, options.logit_bias.iter().map(|&(id, amount)| [id, amount.to_bits()])),
             seen: push(adjustments, sample.seen.iter().map(|seen| [seen.token, seen.generated])),
+            allowed: push(adjustments, sample.allowed.iter().flat_map(|mask| mask.words()).copied()),
         });
         Ok(())
     }

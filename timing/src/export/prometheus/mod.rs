@@ -37,6 +37,7 @@ pub(crate) struct Exporter {
     build_info: GaugeVec,
     /// It has a series only for an engine that is watched from outside.
     engine_up: GaugeVec,
+    cache_info: GaugeVec,
     rank_info: GaugeVec,
     step_age: Gauge,
     has_vllm_names: bool,
@@ -53,6 +54,11 @@ impl Exporter {
         }
         let mut exporter = Self {
             rank_info: catalog.gauges("rank_info", "Each rank's device; always 1.", &["rank", "device", "gpu_uuid"]),
+            cache_info: catalog.gauges(
+                "kv_cache_info",
+                "The KV pool's pages; always 1.",
+                &["block_size", "num_gpu_blocks"],
+            ),
             step_age: catalog.gauge("current_step_age_seconds", "How long the step in progress has run; 0 when idle."),
             engine_up: catalog.gauges(
                 "engine_up",
@@ -77,6 +83,12 @@ impl Exporter {
         self.model = model.into();
         self.build_info.reset();
         self.build_info.with_label_values(&[env!("CARGO_PKG_VERSION"), model]).set(1.0);
+    }
+
+    pub fn describe_cache(&mut self, page_tokens: usize, pages: usize) {
+        self.text = None;
+        self.cache_info.reset();
+        self.cache_info.with_label_values(&[page_tokens.to_string(), pages.to_string()]).set(1.0);
     }
 
     pub fn model(&self) -> &str {
@@ -157,8 +169,8 @@ impl Exporter {
         if name == RECENT.0 {
             let index = readings.iter().position(|reading| reading.name == labels[0].value());
             Source::Recent(index.expect("the series was made from a reading"))
-        } else if let Some(ours) = vllm::original(name) {
-            self.catalog.source(ours, &[])
+        } else if let Some((ours, labels)) = vllm::original(name, labels) {
+            self.catalog.source(ours, &labels)
         } else {
             self.catalog.source(name, labels)
         }

@@ -1,0 +1,189 @@
+//! Sending a response as it is generated, or all at once.
+
+use axum::Json;
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::items::{Item, Items, Status};
+use crate::server::completion::Completion;
+use crate::server::error::ApiError;
+use crate::server::openai::reply::event_stream;
+use crate::server::openai::schema::unix_time;
+use crate::{EngineError, Finish};
+
+#[derive(Serialize)]
+struct Body<'a> {
+    id: &'a str,
+    object: &'static str,
+    created_at: u64,
+    status: Status,
+    error: Option<Failure<'a>>,
+    incomplete_details: Option<Incomplete>,
+    model: &'a str,
+    output: &'a [Item],
+    store: bool,
+    #[serde(flatten)]
+    settings: &'a Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+}
+
+#[derive(Serialize)]
+struct Failure<'a> {
+    code: &'static str,
+    message: &'a str,
+}
+
+#[derive(Serialize)]
+struct Incomplete {
+    reason: &'static str,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    input_tokens: usize,
+    input_tokens_details: InputDetails,
+    output_tokens: usize,
+    output_tokens_details: OutputDetails,
+    total_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct InputDetails {
+    cached_tokens: usize,
+    cache_write_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct OutputDetails {
+    reasoning_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct Numbered<'a, T> {
+    r#type: &'a str,
+    sequence_number: u64,
+    #[serde(flatten)]
+    fields: T,
+}
+
+#[derive(Serialize)]
+struct Whole<'a> {
+    response: Body<'a>,
+}
+
+type Events = Vec<Result<Event, axum::Error>>;
+
+pub struct Reply {
+    id: String,
+    model: String,
+    created_at: u64,
+    settings: Map<String, Value>,
+    completion: Completion,
+    items: Items,
+    reasoning_tokens: usize,
+    status: Status,
+    failure: Option<String>,
+    events_sent: u64,
+}
+
+impl Reply {
+    pub fn new(id: String, model: &str, settings: Map<String, Value>, completion: Completion) -> Self {
+        Self {
+            id,
+            model: model.into(),
+            created_at: unix_time(),
+            settings,
+            completion,
+            items: Items::default(),
+            reasoning_tokens: 0,
+            status: Status::InProgress,
+            failure: None,
+            events_sent: 0,
+        }
+    }
+
+    pub async fn send(mut self, is_streamed: bool) -> Result<Response, ApiError> {
+        if is_streamed {
+            let opening = ["response.created", "response.in_progress"].map(|kind| self.event_of_whole(kind));
+            let rest = stream::unfold(self, async |mut reply| Some((stream::iter(reply.next_events().await?), reply)));
+            return Ok(event_stream(stream::iter(opening).chain(rest.flatten())));
+        }
+        while self.status == Status::InProgress {
+            self.take_token().await?;
+            self.items.events.clear();
+        }
+        Ok(Json(self.body()).into_response())
+    }
+
+    async fn take_token(&mut self) -> Result<(), EngineError> {
+        let delta = self.completion.next().await?.ok_or(EngineError::Stopped)?;
+        self.reasoning_tokens += usize::from(!delta.text.reasoning.is_empty());
+        self.items.add(delta.text);
+        if let Some(finish) = delta.finish {
+            self.status = if finish == Finish::Length { Status::Incomplete } else { Status::Completed };
+            self.items.finish(self.status);
+        }
+        Ok(())
+    }
+
+    async fn next_events(&mut self) -> Option<Events> {
+        if self.status != Status::InProgress {
+            return None;
+        }
+        if let Err(error) = self.take_token().await {
+            self.status = Status::Failed;
+            self.failure = Some(error.to_string());
+        }
+        let of_items = std::mem::take(&mut self.items.events).into_iter();
+        let mut events: Events = of_items.map(|(kind, fields)| numbered(kind, self.next_number(), fields)).collect();
+        let ending = match self.status {
+            Status::InProgress => None,
+            Status::Completed => Some("response.completed"),
+            Status::Incomplete => Some("response.incomplete"),
+            Status::Failed => Some("response.failed"),
+        };
+        events.extend(ending.map(|kind| self.event_of_whole(kind)));
+        Some(events)
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.events_sent += 1;
+        self.events_sent - 1
+    }
+
+    fn event_of_whole(&mut self, kind: &str) -> Result<Event, axum::Error> {
+        numbered(kind, self.next_number(), Whole { response: self.body() })
+    }
+
+    fn body(&self) -> Body<'_> {
+        let counts = self.completion.counts();
+        Body {
+            id: &self.id,
+            object: "response",
+            created_at: self.created_at,
+            status: self.status,
+            error: self.failure.as_deref().map(|message| Failure { code: "server_error", message }),
+            incomplete_details: (self.status == Status::Incomplete)
+                .then_some(Incomplete { reason: "max_output_tokens" }),
+            model: &self.model,
+            output: &self.items.done,
+            store: false,
+            settings: &self.settings,
+            usage: (self.status != Status::InProgress).then_some(Usage {
+                input_tokens: counts.prompt,
+                input_tokens_details: InputDetails { cached_tokens: counts.cached, cache_write_tokens: 0 },
+                output_tokens: counts.output,
+                output_tokens_details: OutputDetails { reasoning_tokens: self.reasoning_tokens },
+                total_tokens: counts.prompt + counts.output,
+            }),
+        }
+    }
+}
+
+fn numbered(kind: &str, sequence_number: u64, fields: impl Serialize) -> Result<Event, axum::Error> {
+    Event::default().event(kind).json_data(Numbered { r#type: kind, sequence_number, fields })
+}

@@ -1,0 +1,145 @@
+//! A request to `/v1/responses`, respelt as one to `/v1/chat/completions`.
+
+use serde_json::{Map, Value, json};
+
+use crate::backend::Sampling;
+use crate::server::completion::CompletionRequest;
+use crate::server::error::ApiError;
+use crate::server::openai::document::Document;
+use crate::server::openai::endpoint::Endpoint;
+use crate::server::openai::request::{self, ReplyOptions};
+use crate::server::openai::unsupported::is_empty;
+
+const STATE: &str = "keeping state on the server (send the earlier items in input)";
+const UNSUPPORTED: [(&str, &str); 5] = [
+    ("previous_response_id", STATE),
+    ("conversation", STATE),
+    ("background", STATE),
+    ("max_tool_calls", "a limit on calls"),
+    ("top_logprobs", "logprobs in this API"),
+];
+
+/// A chat's fields, and what they are called here.
+const RENAMED: [(&str, &str); 4] = [
+    ("messages", "input"),
+    ("max_tokens", "max_output_tokens"),
+    ("response_format", "text.format"),
+    ("reasoning_effort", "reasoning.effort"),
+];
+
+/// The last value is the request's settings, which the reply repeats.
+pub fn parse(
+    body: &[u8],
+    defaults: &Sampling,
+) -> Result<(CompletionRequest, ReplyOptions, Map<String, Value>), ApiError> {
+    let Document { prompt, fields } = Document::parse(body)?;
+    let mut chat = Value::Object(fields);
+    refuse_unsupported(&chat, prompt.is_some_and(|json| json.get() != "null"))?;
+    let settings = settings(&chat);
+    let input = chat["input"].take();
+    chat["messages"] = messages(&chat["instructions"], input)?.into();
+    chat["max_tokens"] = chat["max_output_tokens"].take();
+    chat["reasoning_effort"] = chat["reasoning"]["effort"].clone();
+    chat["response_format"] = nested(&chat["text"]["format"], "json_schema");
+    chat["tools"] =
+        chat["tools"].as_array().map_or(chat["tools"].clone(), |tools| tools.iter().map(function).collect());
+    chat["tool_choice"] = tool_choice(&chat["tool_choice"]);
+    chat["n"] = 1.into();
+    let Value::Object(fields) = chat else { unreachable!("it was made as one") };
+    let (request, options) = request::read(Endpoint::Chat, Document { prompt: None, fields }, defaults)?;
+    Ok((request, options, settings))
+}
+
+/// With the field at fault under this API's name.
+pub fn in_own_words(mut error: ApiError) -> ApiError {
+    let Some(param) = error.param.clone() else { return error };
+    if let Some((_, own)) = RENAMED.iter().find(|(chat, _)| param.starts_with(chat)) {
+        error.message = error.message.replacen(&param, own, 1);
+        error.param = Some((*own).into());
+    }
+    error
+}
+
+fn refuse_unsupported(body: &Value, has_stored_prompt: bool) -> Result<(), ApiError> {
+    let asks = |value: &Value| !value.is_null() && !is_empty(value) && *value != false && *value != 0;
+    let asked = UNSUPPORTED.into_iter().find(|(name, _)| asks(&body[name]));
+    let asked = asked.or(has_stored_prompt.then_some(("prompt", STATE)));
+    let asked = asked.or((body["truncation"] == "auto").then_some(("truncation", "cutting the input")));
+    asked.map_or(Ok(()), |(name, what)| Err(ApiError::unsupported(name, what)))
+}
+
+fn settings(body: &Value) -> Map<String, Value> {
+    let defaults = json!({
+        "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true, "reasoning": null,
+        "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": null,
+    });
+    let given = |(key, default): (&String, &Value)| {
+        (key.clone(), body.get(key).filter(|value| !value.is_null()).unwrap_or(default).clone())
+    };
+    defaults.as_object().into_iter().flatten().map(given).collect()
+}
+
+/// A chat keeps under the key `kind` what this API puts beside an object's type.
+fn nested(flat: &Value, kind: &str) -> Value {
+    let Some(mut fields) = flat.as_object().filter(|_| flat["type"] == kind).cloned() else { return flat.clone() };
+    fields.retain(|key, value| key != "type" && !value.is_null());
+    json!({"type": kind, kind: fields})
+}
+
+fn function(flat: &Value) -> Value {
+    nested(flat, "function")
+}
+
+fn tool_choice(choice: &Value) -> Value {
+    let Some(tools) = choice["tools"].as_array() else { return function(choice) };
+    json!({"type": "allowed_tools", "allowed_tools": {"mode": choice["mode"], "tools": tools.iter().map(function).collect::<Value>()}})
+}
+
+fn messages(instructions: &Value, input: Value) -> Result<Vec<Value>, ApiError> {
+    let mut messages =
+        Vec::from_iter((!instructions.is_null()).then(|| json!({"role": "system", "content": instructions})));
+    let items = match input {
+        Value::String(text) => vec![json!({"role": "user", "content": text})],
+        Value::Array(items) => items,
+        _ => return Err(ApiError::invalid("input", "must be a string or a list of items")),
+    };
+    for (index, item) in items.iter().enumerate() {
+        match item["type"].as_str().unwrap_or("message") {
+            "message" if item["role"] == "assistant" => {
+                assistant(&mut messages, "content")["content"] = item["content"].clone()
+            }
+            "message" => messages.push(json!({"role": item["role"], "content": item["content"]})),
+            "reasoning" => {
+                let parts = item["content"].as_array().into_iter().flatten();
+                let text: String = parts.filter_map(|part| part["text"].as_str()).collect();
+                assistant(&mut messages, "reasoning")["reasoning"] = text.into();
+            }
+            "function_call" => {
+                let call =
+                    json!({"id": item["call_id"], "function": {"name": item["name"], "arguments": item["arguments"]}});
+                match &mut assistant(&mut messages, "")["tool_calls"] {
+                    Value::Array(calls) => calls.push(call),
+                    none => *none = json!([call]),
+                }
+            }
+            "function_call_output" => {
+                messages.push(json!({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}))
+            }
+            kind => {
+                return Err(ApiError::unsupported(
+                    &format!("input[{index}].type"),
+                    &format!("an item of type {kind:?}"),
+                ));
+            }
+        }
+    }
+    Ok(messages)
+}
+
+/// The assistant's turn that is under way, or a new one if that has its `key` already.
+fn assistant<'a>(messages: &'a mut Vec<Value>, key: &str) -> &'a mut Value {
+    if !messages.last().is_some_and(|last| last["role"] == "assistant" && last[key].is_null()) {
+        messages.push(json!({"role": "assistant"}));
+    }
+    messages.last_mut().expect("one was there or was added")
+}

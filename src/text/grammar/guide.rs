@@ -1,0 +1,77 @@
+//! One choice's way through a grammar, which starts after its reasoning.
+
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use llguidance::toktrie::{SimpleVob, TokEnv};
+
+use crate::Constraint;
+use crate::backend::TokenMask;
+use crate::text::detokenizer::Detokenizer;
+use crate::text::reasoning::{ChatText, ReasoningSplit};
+use crate::text::tokenizer::Tokenizer;
+
+pub(super) struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    pub environment: TokEnv,
+    /// The token with which the model may open its reasoning.
+    pub opener: Option<u32>,
+    pub blank_lines: Vec<u32>,
+}
+
+pub(super) struct Guide {
+    matcher: Matcher,
+    vocabulary: Arc<Vocabulary>,
+    detokenizer: Detokenizer,
+    split: ReasoningSplit,
+}
+
+impl Guide {
+    pub fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, split: ReasoningSplit) -> Self {
+        Self { matcher, detokenizer: Detokenizer::new(&vocabulary.tokenizer).keep_tags(true), vocabulary, split }
+    }
+
+    /// The tokens that may come before the answer, beside those that start it.
+    fn preamble(&self) -> &[u32] {
+        match self.split {
+            ReasoningSplit::Undecided(_) => self.vocabulary.opener.as_slice(),
+            ReasoningSplit::Closed => &self.vocabulary.blank_lines,
+            ReasoningSplit::Reasoning(_) | ReasoningSplit::Answering => &[],
+        }
+    }
+}
+
+impl Constraint for Guide {
+    fn allowed(&mut self) -> Result<Option<TokenMask>, String> {
+        let trie = self.vocabulary.environment.tok_trie();
+        let mut allowed = if matches!(self.split, ReasoningSplit::Reasoning(_)) {
+            // The answer is still owed.
+            let mut all = SimpleVob::alloc_ones(trie.vocab_size());
+            trie.eos_tokens().iter().for_each(|&end| all.disallow_token(end));
+            all
+        } else {
+            self.matcher.compute_mask_or_eos().map_err(|cause| cause.to_string())?
+        };
+        self.preamble().iter().for_each(|&token| allowed.allow_token(token));
+        Ok(Some(TokenMask::new(allowed.as_slice())))
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        let is_preamble = self.preamble().contains(&token);
+        let tokens = match self.split {
+            ReasoningSplit::Closed if is_preamble => Vec::new(),
+            _ if is_preamble || matches!(self.split, ReasoningSplit::Reasoning(_)) => {
+                let mut text = ChatText::default();
+                self.split.push(&self.detokenizer.push(token), &mut text);
+                if text.answer.is_empty() {
+                    return Ok(());
+                }
+                // The token that closed the reasoning began the answer too.
+                self.vocabulary.environment.tokenize(&text.answer)
+            }
+            _ => vec![token],
+        };
+        self.split = ReasoningSplit::Answering;
+        self.matcher.consume_tokens(&tokens).map_err(|cause| cause.to_string())
+    }
+}

@@ -1,0 +1,143 @@
+//! Takes the calls out of an answer as it comes.
+//!
+//! A call is given out only when it is whole, since one that turns out malformed goes back as text.
+
+use serde_json::Value;
+
+use super::format::{CLOSE, CallFormat, OPEN};
+use super::request::{ToolCall, ToolUse};
+use super::xml;
+
+#[derive(Clone, Debug)]
+pub(crate) struct CallParser {
+    format: CallFormat,
+    tools: ToolUse,
+    /// What may yet be part of a call, or the blank space around one.
+    held: String,
+    /// How much of `held` has been searched for a closing tag.
+    searched: usize,
+    calls: usize,
+    /// Whether the last thing given out was a call.
+    follows_call: bool,
+    has_text: bool,
+}
+
+enum Body {
+    Calls(Vec<(String, Value)>),
+    /// A closing tag came inside a string.
+    Unfinished,
+    Malformed,
+}
+
+impl CallParser {
+    pub fn new(format: CallFormat, tools: ToolUse) -> Self {
+        Self { format, tools, held: String::new(), searched: 0, calls: 0, follows_call: false, has_text: false }
+    }
+
+    /// Takes more of the answer, and gives the text and the calls that are now certain.
+    pub fn push(&mut self, piece: &str, is_last: bool) -> (String, Vec<ToolCall>) {
+        self.held += piece;
+        let mut text = String::new();
+        let mut calls = Vec::new();
+        loop {
+            let start = self.call_start(is_last);
+            self.release(start, &mut text);
+            let Some((end, body)) = self.call_end(is_last) else { break };
+            match body {
+                Body::Calls(found) => {
+                    self.held.drain(..end);
+                    self.follows_call = true;
+                    calls.extend(found.into_iter().filter_map(|(name, arguments)| self.number(name, &arguments)));
+                }
+                Body::Unfinished | Body::Malformed => self.release(end, &mut text),
+            }
+            self.searched = 0;
+        }
+        if is_last && !self.follows_call {
+            self.release(self.held.len(), &mut text);
+        }
+        (text, calls)
+    }
+
+    fn opening(&self) -> &'static str {
+        if self.format == CallFormat::Llama { "{" } else { OPEN }
+    }
+
+    /// Where the blank space starts that comes before a call, or before what could become one.
+    fn call_start(&self, is_last: bool) -> usize {
+        let held = &self.held;
+        if self.format == CallFormat::Llama {
+            let may_be_call = !self.has_text && (held.trim_start().starts_with('{') || held.trim().is_empty());
+            return if may_be_call { 0 } else { held.len() };
+        }
+        let partial = (1..OPEN.len()).rev().find(|&len| !is_last && held.ends_with(&OPEN[..len])).unwrap_or(0);
+        held[..held.find(OPEN).unwrap_or(held.len() - partial)].trim_end().len()
+    }
+
+    /// The end of the call that `held` starts with, once that is known.
+    fn call_end(&mut self, is_last: bool) -> Option<(usize, Body)> {
+        let start = self.held.len() - self.held.trim_start().strip_prefix(self.opening())?.len();
+        if self.format == CallFormat::Llama {
+            return is_last.then(|| (self.held.len(), self.parse(&self.held)));
+        }
+        self.searched = self.searched.max(start);
+        while let Some(close) = self.held[self.searched..].find(CLOSE).map(|at| self.searched + at) {
+            self.searched = close + CLOSE.len();
+            match self.parse(&self.held[start..close]) {
+                Body::Unfinished => {}
+                body => return Some((self.searched, body)),
+            }
+        }
+        // Some models end their turn in place of the last tag.
+        is_last.then(|| (self.held.len(), self.parse(&self.held[start..])))
+    }
+
+    fn parse(&self, body: &str) -> Body {
+        if self.format == CallFormat::Xml {
+            return xml::parse(body, &self.tools).map_or(Body::Malformed, |call| Body::Calls(vec![call]));
+        }
+        let mut calls = Vec::new();
+        let mut rest = body;
+        while !rest.trim().is_empty() {
+            let mut values = serde_json::Deserializer::from_str(rest).into_iter();
+            match values.next() {
+                Some(Ok(Value::Array(list))) => calls.extend(list),
+                Some(Ok(call)) => calls.push(call),
+                Some(Err(error))
+                    if error.is_eof() && rest.replace("\\\\", "").replace("\\\"", "").matches('"').count() % 2 == 1 =>
+                {
+                    return Body::Unfinished;
+                }
+                _ => return Body::Malformed,
+            }
+            rest = rest[values.byte_offset()..].trim_start().trim_start_matches(';');
+        }
+        let calls: Option<Vec<_>> = calls.iter().map(|call| self.named(call)).collect();
+        calls.filter(|calls| !calls.is_empty()).map_or(Body::Malformed, Body::Calls)
+    }
+
+    fn named(&self, call: &Value) -> Option<(String, Value)> {
+        let tool = self.tools.callable().find(|tool| call["name"] == tool.name)?;
+        let arguments = match call.get("arguments").or(call.get("parameters")) {
+            Some(Value::String(json)) => serde_json::from_str(json).ok()?,
+            Some(arguments) => arguments.clone(),
+            None => serde_json::json!({}),
+        };
+        arguments.is_object().then(|| (tool.name.clone(), arguments))
+    }
+
+    /// `None` for a second call where only one was asked for.
+    fn number(&mut self, name: String, arguments: &Value) -> Option<ToolCall> {
+        let index = Some(self.calls).filter(|&index| index == 0 || self.tools.is_parallel)?;
+        self.calls += 1;
+        Some(ToolCall { index, name, arguments: arguments.to_string() })
+    }
+
+    fn release(&mut self, len: usize, text: &mut String) {
+        if len > 0 {
+            text.extend(self.held.drain(..len));
+            self.follows_call = false;
+            self.has_text = true;
+        }
+    }
+}
