@@ -1,0 +1,76 @@
+"""A rank's marks, on the host's clock."""
+
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic_ns
+
+from ._reporter import Reporter
+from ._spans import BEGIN, LEAVE, MOST_MARKS, PAUSE, Mark, Namer
+from ._wire import Fields
+
+
+class Rank(Reporter):
+    """One of an engine's `ranks`, for work that is done when its call returns. For a GPU, see `stepwatch.cuda`.
+
+    One thread makes the marks. Those outside a step are ignored.
+    """
+
+    _CLOCK = "host"
+
+    def __init__(
+        self, rank: int = 0, ranks: int = 1, *, engine: str | None = None, device: str | None = None
+    ) -> None:
+        hello = {"role": "rank", "rank": rank, "ranks": ranks, "device": device, "clock": self._CLOCK}
+        super().__init__(hello, engine)
+        self._namer = Namer()
+        self._marks: list[Mark] | None = None
+        # One value, so that the sender's thread never sees a step with another's marks.
+        self._latest: tuple[int, list[Mark] | None] | None = None
+
+    def set_layout(self, phases: Sequence[str]) -> None:
+        """Names the stretches around a step's `nccl` collectives, for a compiled model with no marks between them.
+
+        A step with another number of stretches stays `forward`.
+        """
+        self._namer.layout = tuple(phases)
+
+    def begin(self, step: int) -> None:
+        """Starts a step, in `forward`. One that has not ended is dropped."""
+        if self._sender is None:
+            return
+        self._sender.start()
+        if self._marks is not None:
+            self._sender.count_dropped(1)
+        self._marks = [(BEGIN, monotonic_ns())]
+        self._latest = (step, self._marks)
+
+    def enter(self, activity: str) -> None:
+        """Ends the activity in progress and starts this one, with one reading of the clock."""
+        marks = self._marks
+        if marks is not None and len(marks) < MOST_MARKS:
+            marks.append((activity, monotonic_ns()))
+
+    def leave(self) -> None:
+        """Ends a collective, and goes back to the activity before it."""
+        self.enter(LEAVE)
+
+    def pause(self) -> None:
+        """Leaves out the time until the next `enter`, in which the rank only waits for the loop."""
+        self.enter(PAUSE)
+
+    def end(self) -> None:
+        marks = self._marks
+        if marks is None:
+            return
+        marks.append((PAUSE, monotonic_ns()))
+        self._marks = None
+        if self._sender is not None and self._latest is not None:
+            step = self._latest[0]
+            self._latest = (step, None)
+            self._sender.put(partial(self._namer.report, step, marks), len(marks))
+
+    def _poll(self) -> Fields | None:
+        if self._latest is None:
+            return None
+        step, marks = self._latest
+        return {"step": step, "done": True} if marks is None else self._namer.position(step, marks.copy())

@@ -1,0 +1,159 @@
+"""A bounded queue of reports, and the thread that takes them to the watcher."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from . import _process
+from ._backlog import Backlog
+from ._connection import Connection, Refused
+from ._log import warn_once
+from ._settings import Address
+from ._wire import Fields, Message, encode
+
+BATCH_SECONDS = 0.05
+RETRY_SECONDS = 1.0
+CLOSE_SECONDS = 0.9
+# The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
+MOST_VALUES = 1 << 18
+VALUES_PER_REPORT = 8
+
+# A function leaves the work of building its message to the sender's thread.
+Report = Message | Callable[[], Message]
+
+
+class Sender:
+    """`poll` runs on the thread before each batch. It may `put` reports, and returns the reporter's position."""
+
+    def __init__(self, address: Address, hello: Fields, poll: Callable[[], Fields | None]) -> None:
+        self._address = address
+        self._hello = hello
+        self._poll = poll
+        self._closed = False
+        self._reset()
+        _process.track(self)
+
+    def _reset(self) -> None:
+        self._instance = os.urandom(8).hex()
+        self._queue: deque[Report] = deque()
+        self._values = 0
+        self._backlog = Backlog()
+        self._connection = Connection()
+        self._retry_at = 0.0
+        self._thread: threading.Thread | None = None
+        self._unstarted = threading.Lock()
+        self._stopping = threading.Event()
+        self._says_bye = True
+        # Reporters count in one and the thread in the other, so that neither needs a lock.
+        self._unqueued = 0
+        self._unsent = 0
+        self._dropped_told = 0
+
+    @property
+    def dropped(self) -> int:
+        return self._unqueued + self._unsent
+
+    def start(self) -> None:
+        if self._thread is not None or self._closed or not self._unstarted.acquire(blocking=False):
+            return
+        thread = threading.Thread(target=self._run, name="stepwatch", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            warn_once(f"nothing is reported, since no thread would start: {error}")
+            return
+        self._thread = thread
+        _process.close_at_exit()
+
+    def put(self, report: Report, values: int = 0) -> None:
+        self.start()
+        if self._values >= MOST_VALUES:
+            self._unqueued += 1
+            return
+        self._values += VALUES_PER_REPORT + values
+        self._queue.append(report)
+
+    def count_dropped(self, reports: int) -> None:
+        self._unqueued += reports
+
+    def stop(self, *, bye: bool = True) -> None:
+        if not self._closed:
+            self._closed = True
+            self._says_bye = bye
+            self._stopping.set()
+
+    def join(self, seconds: float = CLOSE_SECONDS) -> None:
+        if self._thread is not None:
+            self._thread.join(seconds)
+
+    def after_fork(self) -> None:
+        """The child starts afresh, and connects only if it reports."""
+        self._connection.close()
+        self._reset()
+
+    def _run(self) -> None:
+        while not self._closed:
+            self._attempt(self._send_batch)
+            self._stopping.wait(BATCH_SECONDS)
+        self._retry_at = 0.0
+        self._attempt(self._send_last)
+        self._connection.close()
+
+    def _attempt(self, send: Callable[[], None]) -> None:
+        try:
+            send()
+            return
+        except Refused as reason:
+            warn_once(f"the watcher at {self._address} refused this {self._hello['role']}: {reason}")
+        except Exception as error:  # noqa: BLE001 - the thread must outlive any failure
+            message = f"cannot report to {self._address}, and will keep trying: {error}"
+            warn_once(message, topic=f"{self._address} {type(error)}")
+        self._unsent += self._connection.unsent.count(b"\n")
+        self._connection.close()
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+
+    def _send_batch(self) -> None:
+        self._connect()
+        position = self._collect()
+        if not self._connection.is_open:
+            return
+        if self._connection.unsent:
+            self._connection.write()
+        else:
+            self._connection.write(self._backlog.take() + self._alive(position))
+
+    def _send_last(self) -> None:
+        position = self._collect()
+        self._connect()
+        bye = encode(("bye", {})) if self._says_bye else b""
+        self._connection.finish(self._backlog.take() + self._alive(position) + bye, CLOSE_SECONDS)
+
+    def _connect(self) -> None:
+        if not self._connection.is_open and time.monotonic() >= self._retry_at:
+            self._connection.open(self._address, self._hello | {"instance": self._instance})
+
+    def _collect(self) -> Fields | None:
+        """Moves the queue to the backlog, and returns the position."""
+        position = self._poll()
+        self._values = 0
+        for _ in range(len(self._queue)):
+            report = self._queue.popleft()
+            try:
+                self._backlog.add(encode(report() if callable(report) else report))
+            except Exception as error:  # noqa: BLE001 - the values are the caller's, and may be anything
+                warn_once(f"a report was dropped: {error}", topic=f"report {type(error)}")
+                self._unsent += 1
+        self._unsent += self._backlog.trim()
+        return position
+
+    def _alive(self, position: Fields | None) -> bytes:
+        dropped = self.dropped
+        fields = {"now": time.monotonic_ns(), "dropped": dropped - self._dropped_told or None}
+        self._dropped_told = dropped
+        try:
+            return encode(("alive", fields | {"position": position}))
+        except (TypeError, ValueError, OverflowError):
+            # The step's own report has the same bad number, and is warned about.
+            return encode(("alive", fields))

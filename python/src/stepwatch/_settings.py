@@ -1,0 +1,33 @@
+"""What the environment says."""
+
+import os
+import re
+from typing import NamedTuple
+
+from ._log import warn_once
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\[\]\s]+)\]|(?P<host>[^\[\]\s:/]+)):(?P<port>[0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def variable(name: str) -> str | None:
+    """None if it is unset or blank."""
+    return os.environ.get(name, "").strip() or None
+
+
+def address() -> Address | None:
+    text = variable("STEPWATCH_ADDR")
+    if text is None:
+        return None
+    match = _ADDRESS.fullmatch(text)
+    if match is None or not 0 < int(match["port"]) < 65536:
+        warn_once(f"STEPWATCH_ADDR is {text!r}, not HOST:PORT or [IPV6]:PORT, so nothing is reported")
+        return None
+    return Address(match["ipv6"] or match["host"], int(match["port"]))

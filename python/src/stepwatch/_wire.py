@@ -1,0 +1,97 @@
+"""Lines of the report protocol. One bad line ends a connection, so values are held to its limits here."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ._log import warn_once
+
+VERSION = 1
+MOST_LINE_BYTES = 1 << 20
+MOST_NAME_BYTES = 256
+MOST_SPANS = 2048
+HOUR_NS = 3600 * 10**9
+
+Fields = dict[str, Any]
+Message = tuple[str, Fields]
+
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def encode(message: Message) -> bytes:
+    """Leaves out fields that are None. Raises if a value cannot be made to fit."""
+    kind, fields = message
+    checked = {key: _CHECKS[key](value) for key, value in fields.items() if value is not None}
+    line = _to_json({kind: checked}).encode() + b"\n"
+    if len(line) > MOST_LINE_BYTES:
+        raise ValueError(f"a line of {len(line)} bytes is too long")
+    return line
+
+
+def _name(value: object) -> str:
+    text = str(value)
+    if text.isascii() and len(text) <= MOST_NAME_BYTES:
+        return text
+    encoded = text.encode(errors="backslashreplace")
+    # A digest keeps long keys distinct, where cutting them short would not.
+    return encoded.decode() if len(encoded) <= MOST_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
+
+
+def _names(values: Iterable[object]) -> list[str]:
+    return [_name(value) for value in values]
+
+
+def _up_to(most: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        number = int(value)
+        if not 0 <= number <= most:
+            raise ValueError(f"{number} is not from 0 to {most}")
+        return number
+
+    return check
+
+
+def _one_of(*names: str, otherwise: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if value in names:
+            return str(value)
+        warn_once(f"{value!r} is not one of {', '.join(names)}; it is reported as {otherwise}", topic=names[0])
+        return otherwise
+
+    return check
+
+
+def _ratio(value: Any) -> float:
+    return min(max(float(value), 0.0), 1.0)
+
+
+def _position(fields: Fields) -> Fields:
+    return {key: _CHECKS[key](value) for key, value in fields.items() if value is not None}
+
+
+_COUNTS = ["version", "rank", "ranks", "rows", "tokens", "decode_rows", "running", "collectives"]
+_TOKEN_COUNTS = ["prompt_tokens", "cached_tokens"]
+_LARGE = ["step", "now", "at", "submitted", "started", "dropped", "decode_context", "prompt_context"]
+_DURATIONS = ["wall_ns", "prep_ns", "round_trip_ns", "sample_ns"]
+_NAMES = ["role", "instance", "engine", "model", "device", "clock", "activity", "request", "id", "response_id"]
+
+_count = _up_to(2**32 - 1)
+_reason = _one_of("queued_batch", "queued_memory", "queued_prompts", "queued", otherwise="queued")
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(_COUNTS + _TOKEN_COUNTS, _count),
+    **dict.fromkeys(_LARGE, _up_to(2**63 - 1)),
+    **dict.fromkeys(_DURATIONS, _up_to(HOUR_NS)),
+    **dict.fromkeys(_NAMES, _name),
+    **dict.fromkeys(["prefill", "decode", "requests"], _names),
+    **dict.fromkeys(["done", "prep_hidden"], bool),
+    "key": str,
+    "spans": list,
+    "position": _position,
+    "kv_usage": _ratio,
+    # A step gives the reason, and the load the number.
+    "waiting": lambda value: _reason(value) if isinstance(value, str) else _count(value),
+    "kind": _one_of("decode", "prefill", "mixed", otherwise="mixed"),
+    "outcome": _one_of("stop", "length", "cancelled", "rejected", "invalid", "error", otherwise="error"),
+}

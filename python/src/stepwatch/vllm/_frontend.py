@@ -1,0 +1,121 @@
+"""Requests' arrivals, tokens and ends, from the process that faces vLLM's clients."""
+
+import os
+import re
+import time
+from typing import Any
+
+from .._log import warn_once
+from .._requests import Frontend, Outcome
+from ._engine import engine_id
+from ._hooks import Figure
+
+ENGINES = ("vllm.v1.engine.async_llm:AsyncLLM", "vllm.v1.engine.llm_engine:LLMEngine")
+# vLLM's other reasons, and a stop string, are all a stop.
+OUTCOMES: dict[str, Outcome] = {"length": "length", "abort": "cancelled", "error": "error"}
+
+# vLLM puts a prefix before the client's X-Request-Id, and for a completion the prompt's index after it.
+_WRAPPED_ID = re.compile(r"(?P<body>chatcmpl-(?P<chat>.+))|(?P<completion_body>cmpl-(?P<completion>.+))-\d+")
+_DRAWN_ID = re.compile(r"[0-9a-f]{16}")
+
+
+def install() -> None:
+    def attach(_: None, engine: Any, *args: Any, **kwargs: Any) -> None:
+        if engine.vllm_config.parallel_config.data_parallel_size > 1:
+            warn_once("with data parallelism, only the first replica's steps are reported, and no requests")
+            return
+        FrontendWatch(engine.output_processor, Frontend(engine=engine_id(engine.vllm_config))).attach(engine)
+
+    for path in ENGINES:
+        requests = Figure(f"the requests of {path.partition(':')[2]}")
+        requests.watch(requests.find(path), "__init__", after=attach)
+
+
+def client_ids(external_id: str) -> tuple[str, str | None]:
+    """The id that the client knows best, and another that also finds the request."""
+    match = _WRAPPED_ID.fullmatch(external_id)
+    if match is None:
+        return external_id, None
+    body = match["body"] or match["completion_body"]
+    header = match["chat"] or match["completion"]
+    return (body, header) if _DRAWN_ID.fullmatch(header) else (header, body)
+
+
+class FrontendWatch:
+    def __init__(self, processor: Any, frontend: Frontend) -> None:
+        self._processor = processor
+        self._frontend = frontend
+        self._open: set[str] = set()
+        self._handed_on: list[str] = []
+        self._wall_clock_offset = 0
+
+    def attach(self, engine: Any) -> None:
+        # These stand or fall together: a request whose tokens or end go unreported would count as a miss.
+        requests = Figure("requests", on_failure=self._frontend.close)
+        requests.watch(self._processor, "add_request", after=self._added)
+        requests.watch(self._processor, "process_outputs", before=self._processing, after=self._processed)
+        requests.watch(self._processor, "abort_requests", after=self._aborted)
+        Figure("failed requests").watch(self._processor, "propagate_error", before=self._engine_failed)
+        # Only the asynchronous engine refuses requests.
+        if hasattr(engine, "check_admission"):
+            Figure("rejected requests").watch(engine, "check_admission", failed=self._rejected)
+
+    def _added(self, _result: None, request: Any, *_: Any, **__: Any) -> None:
+        key = request.request_id
+        # Streamed input adds one request many times.
+        if key in self._open or key not in self._processor.request_states:
+            return
+        self._open.add(key)
+        submitted = time.monotonic_ns()
+        request_id, response_id = client_ids(request.external_req_id or key)
+        self._frontend.arrived(
+            key,
+            id=request_id,
+            response_id=response_id,
+            prompt_tokens=self._processor.request_states[key].prompt_len,
+            at=min(self._monotonic(request.arrival_time), submitted),
+            submitted=submitted,
+        )
+
+    def _monotonic(self, wall_seconds: float) -> int:
+        offset = time.time_ns() - time.monotonic_ns()
+        # The choices of a request must share their time, so the offset moves only when the wall clock is set.
+        if abs(offset - self._wall_clock_offset) > 20_000_000:
+            self._wall_clock_offset = offset
+        return max(round(wall_seconds * 1e9) - self._wall_clock_offset, 0)
+
+    def _processing(self, engine_core_outputs: Any, *_: Any, **__: Any) -> None:
+        # Counted now, as vLLM does: it goes on to cut off those after a stop string.
+        self._handed_on = [
+            output.request_id
+            for output in engine_core_outputs
+            if output.request_id in self._open
+            for _token in output.new_token_ids
+        ]
+
+    def _processed(self, _result: Any, engine_core_outputs: Any, *_: Any, **__: Any) -> None:
+        now = time.monotonic_ns()
+        self._frontend.tokens(self._handed_on, at=now)
+        states = self._processor.request_states
+        for output in engine_core_outputs:
+            if output.request_id not in states:
+                failed = getattr(output, "error", None) is not None
+                self._end(output.request_id, "error" if failed else OUTCOMES.get(str(output.finish_reason), "stop"), now)
+
+    def _aborted(self, *_: Any, **__: Any) -> None:
+        for key in self._open - self._processor.request_states.keys():
+            self._end(key, "cancelled")
+
+    def _engine_failed(self, *_: Any, **__: Any) -> None:
+        for key in list(self._open):
+            self._end(key, "error")
+
+    def _rejected(self, _error: Exception, n: int = 1, request_id: str | None = None, *_: Any, **__: Any) -> None:
+        key = request_id or f"rejected-{os.urandom(8).hex()}"
+        self._frontend.arrived(key)
+        self._frontend.ended(key, "rejected")
+
+    def _end(self, key: str, outcome: Outcome, at: int | None = None) -> None:
+        if key in self._open:
+            self._open.remove(key)
+            self._frontend.ended(key, outcome, at=at)

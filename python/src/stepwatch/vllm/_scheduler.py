@@ -1,0 +1,148 @@
+"""Steps, admissions, preemptions and load, from vLLM's scheduler."""
+
+from time import monotonic_ns
+from typing import Any
+
+from .._log import warn_once
+from .._loop import Loop, Waiting
+from .._settings import variable
+from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
+from ._hooks import Figure
+
+
+def install(workers_report: bool) -> None:
+    def attach(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        config = scheduler.vllm_config
+        if variable("VLLM_USE_RUST_FRONTEND") == "1":
+            warn_once("requests are left out, since vLLM's Rust frontend runs no plugins")
+        if is_first_replica(config):
+            ranks = reporting_ranks(config) if workers_report else 0
+            loop = Loop(ranks, engine=engine_id(config), model=config.model_config.served_model_name)
+            SchedulerWatch(scheduler, loop).attach()
+
+    steps = Figure("steps")
+    steps.watch(steps.find("vllm.v1.core.sched.scheduler:Scheduler"), "__init__", after=attach)
+
+
+class SchedulerWatch:
+    def __init__(self, scheduler: Any, loop: Loop) -> None:
+        self._scheduler = scheduler
+        self._loop = loop
+        self._steps = Figure("steps", on_failure=loop.abandon)
+        self._requests_in_steps = Figure("the requests in each step")
+        self._reasons = Figure("the reasons for queueing")
+        self._admissions = Figure("admissions")
+        self._preemptions = Figure("preemptions")
+        self._load = Figure("the load")
+        self._kv_usage = Figure("the KV cache's usage")
+        self._next_step = 0
+        self._prep_began = 0
+        self._busy = False
+        self._out_of_blocks = False
+
+    def attach(self) -> None:
+        # On the object, so that a subclass's methods are timed whole.
+        self._steps.watch(self._scheduler, "schedule", before=self._scheduling, after=self._scheduled)
+        self._steps.watch(self._scheduler, "update_from_output", before=self._replied, after=self._applied)
+        Figure("a clean shutdown").watch(self._scheduler, "shutdown", after=self._shut_down)
+        self._reasons.run(self._watch_allocations)
+        self._loop.connect()
+        self._load.run(self._report_load)
+
+    def _watch_allocations(self) -> None:
+        # From 0.36 the scheduler notes this itself, which spares a hook for each row.
+        if not hasattr(self._scheduler, "prefill_kv_stopped"):
+            self._reasons.watch(self._scheduler.kv_cache_manager, "allocate_slots", after=self._allocated)
+
+    def _allocated(self, blocks: Any, *_: Any, **__: Any) -> None:
+        self._out_of_blocks |= blocks is None
+
+    def _scheduling(self, *_: Any, **__: Any) -> None:
+        self._prep_began = monotonic_ns()
+        self._out_of_blocks = False
+
+    def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
+        self._preemptions.run(self._report_preemptions, output)
+        self._admissions.run(self._report_admissions, output)
+        self._load.run(self._report_load)
+        if not output.total_num_scheduled_tokens:
+            self._busy = False
+            return
+        step = self._next_step
+        self._next_step += 1
+        setattr(output, STEP_ATTRIBUTE, step)
+        rows = len(output.num_scheduled_tokens)
+        tokens = output.total_num_scheduled_tokens
+        shape = self._requests_in_steps.run(self._shape, output) or {"kind": "decode" if tokens == rows else "mixed"}
+        waiting = self._reasons.run(self._why_others_wait, output, shape["kind"])
+        self._loop.begin(step, rows=rows, tokens=tokens, waiting=waiting, at=self._prep_began, busy=self._busy, **shape)
+        self._loop.dispatched()
+
+    def _replied(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
+        if step is not None:
+            self._loop.replied(step)
+
+    def _applied(self, _result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
+        if step is not None:
+            self._loop.end(step)
+        self._busy = bool(self._load.run(self._report_load)) and step is not None
+
+    def _shut_down(self, *_: Any, **__: Any) -> None:
+        self._loop.close()
+
+    def _shape(self, output: Any) -> dict[str, Any]:
+        prefill = []
+        decode = []
+        prompt_context = 0
+        decode_context = 0
+        requests = self._scheduler.requests
+        for key, tokens in output.num_scheduled_tokens.items():
+            request = requests[key]
+            # The count already includes this step.
+            context = request.num_computed_tokens - tokens
+            # After a preemption, generated tokens are read again like a prompt.
+            if context < request.num_prompt_tokens or context < request.num_tokens - 1:
+                prefill.append(key)
+                prompt_context += tokens * context + tokens * (tokens - 1) // 2
+            else:
+                decode.append(key)
+                decode_context += context
+        return {
+            "kind": "mixed" if prefill and decode else "prefill" if prefill else "decode",
+            "prefill": prefill,
+            "decode": decode,
+            "decode_rows": len(decode),
+            "prompt_context": prompt_context,
+            "decode_context": decode_context,
+        }
+
+    def _why_others_wait(self, output: Any, kind: str) -> Waiting:
+        scheduler = self._scheduler
+        running, waiting = scheduler.get_request_counts()
+        if waiting and getattr(scheduler, "prefill_kv_stopped", self._out_of_blocks):
+            return "queued_memory"
+        if running >= scheduler.max_num_active_reqs:
+            return "queued_batch"
+        # With none waiting, the reason is for those that arrive during the step.
+        if not waiting or output.total_num_scheduled_tokens >= scheduler.max_num_scheduled_tokens:
+            return "queued" if kind == "decode" else "queued_prompts"
+        return "queued"
+
+    def _report_preemptions(self, output: Any) -> None:
+        for key in output.preempted_req_ids or ():
+            self._loop.preempted(key, at=self._prep_began)
+
+    def _report_admissions(self, output: Any) -> None:
+        for new in output.scheduled_new_reqs:
+            prompt_tokens = self._scheduler.requests[new.req_id].num_prompt_tokens
+            cached_tokens = min(new.num_computed_tokens, prompt_tokens)
+            self._loop.admitted(new.req_id, prompt_tokens, cached_tokens=cached_tokens, at=self._prep_began)
+
+    def _report_load(self) -> bool:
+        """Says whether any request is left."""
+        running, waiting = self._scheduler.get_request_counts()
+        kv_usage = self._kv_usage.run(lambda: self._scheduler.kv_cache_manager.usage)
+        self._loop.load(running, waiting, kv_usage)
+        return bool(running or waiting)
