@@ -17,9 +17,7 @@ class Rank(Reporter):
 
     _CLOCK = "host"
 
-    def __init__(
-        self, rank: int = 0, ranks: int = 1, *, engine: str | None = None, device: str | None = None
-    ) -> None:
+    def __init__(self, rank: int = 0, ranks: int = 1, *, engine: str | None = None, device: str | None = None) -> None:
         hello = {"role": "rank", "rank": rank, "ranks": ranks, "device": device, "clock": self._CLOCK}
         super().__init__(hello, engine)
         self._namer = Namer()

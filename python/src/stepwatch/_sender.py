@@ -115,8 +115,8 @@ class Sender:
         self._retry_at = time.monotonic() + RETRY_SECONDS
 
     def _send_batch(self) -> None:
-        self._connect()
         position = self._collect()
+        self._connect()
         if not self._connection.is_open:
             return
         if self._connection.unsent:

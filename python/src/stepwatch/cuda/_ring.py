@@ -29,7 +29,6 @@ class RingReader:
         self._last_time = 0
         # The step that the device is in.
         self.current: MarkedStep | None = None
-        self.overruns = 0
 
     def read(self) -> list[MarkedStep]:
         """The steps that have ended since the last call."""
@@ -42,8 +41,8 @@ class RingReader:
             laps_ahead = (word >> LAP_SHIFT) - (lap + 1) & LAP_MASK
             if laps_ahead == LAP_MASK:
                 break
+            # Stamps were overwritten. The watcher counts the steps that never become whole.
             if laps_ahead:
-                self.overruns += 1
                 self.current = None
             self._index += laps_ahead * slots + 1
             self._take(NAMES[word >> CODE_SHIFT & CODE_MASK], word & VALUE_MASK, ended)

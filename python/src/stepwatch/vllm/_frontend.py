@@ -100,7 +100,9 @@ class FrontendWatch:
         for output in engine_core_outputs:
             if output.request_id not in states:
                 failed = getattr(output, "error", None) is not None
-                self._end(output.request_id, "error" if failed else OUTCOMES.get(str(output.finish_reason), "stop"), now)
+                self._end(
+                    output.request_id, "error" if failed else OUTCOMES.get(str(output.finish_reason), "stop"), now
+                )
 
     def _aborted(self, *_: Any, **__: Any) -> None:
         for key in self._open - self._processor.request_states.keys():

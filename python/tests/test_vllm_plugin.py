@@ -1,0 +1,105 @@
+"""How the plugin fails. What it reports is proved on the real vLLM, in the repository's tests/vllm."""
+
+import sys
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import stepwatch.vllm
+from fake_watcher import FakeWatcher
+from stepwatch import Frontend, Loop
+from stepwatch.vllm._engine import INHERITED_ID, engine_id
+from stepwatch.vllm._frontend import FrontendWatch, client_ids
+from stepwatch.vllm._hooks import Figure
+from stepwatch.vllm._scheduler import SchedulerWatch
+
+
+@pytest.fixture(autouse=True)
+def no_vllm(monkeypatch: pytest.MonkeyPatch, fresh_process: None) -> None:
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setattr(stepwatch.vllm, "_registered", False)
+    monkeypatch.setenv(INHERITED_ID, "inherited")
+
+
+def test_without_an_address_it_never_looks_for_vllm(caplog: pytest.LogCaptureFixture) -> None:
+    stepwatch.vllm.register()
+    assert not caplog.messages
+
+
+@pytest.mark.usefixtures("watcher")
+def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture) -> None:
+    stepwatch.vllm.register()
+    stepwatch.vllm.register()
+    left_out = [message.split(", ")[1].split(" will be left out")[0] for message in caplog.messages]
+    assert left_out == ["ranks", "steps", "the requests of AsyncLLM", "the requests of LLMEngine"]
+
+
+def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture) -> None:
+    owner = SimpleNamespace(invert=lambda number: 1 / number)
+    Figure("inverses").watch(owner, "invert", before=lambda number: number.missing)
+    assert [owner.invert(2), owner.invert(number=4)] == [0.5, 0.25]
+    with pytest.raises(ZeroDivisionError):
+        owner.invert(0)
+    assert len(caplog.messages) == 1
+
+
+def test_a_scheduler_that_lacks_the_rest_still_reports_steps(
+    watcher: FakeWatcher, caplog: pytest.LogCaptureFixture
+) -> None:
+    scheduler = SimpleNamespace(
+        schedule=lambda: SimpleNamespace(total_num_scheduled_tokens=2, num_scheduled_tokens={"a": 1, "b": 1}),
+        update_from_output=lambda scheduled, tokens: tokens,
+        get_request_counts=lambda: (2, 0),
+    )
+    SchedulerWatch(scheduler, Loop()).attach()
+    for _ in range(3):
+        assert scheduler.update_from_output(scheduler.schedule(), "tokens") == "tokens"
+    steps = watcher.wait_for("step", 3)
+    assert [(step["step"], step["kind"], step["rows"]) for step in steps] == [(n, "decode", 2) for n in range(3)]
+    assert not {"waiting", "decode", "decode_context"} & steps[0].keys()
+    assert watcher.received("load")[0] == {"running": 2, "waiting": 0}
+    assert sum("admissions will be left out" in message for message in caplog.messages) == 1
+
+
+def test_choices_share_their_arrival_and_failures_and_refusals_end_requests(watcher: FakeWatcher) -> None:
+    def refuse(n: int) -> None:
+        raise OverflowError
+
+    def nothing(*_: Any) -> None:
+        """The states are already in place."""
+
+    states = dict.fromkeys(["0_a", "1_a"], SimpleNamespace(prompt_len=3))
+    methods = dict.fromkeys(["add_request", "process_outputs", "abort_requests", "propagate_error"], nothing)
+    processor = SimpleNamespace(request_states=states, **methods)
+    engine = SimpleNamespace(check_admission=refuse)
+    FrontendWatch(processor, Frontend()).attach(engine)
+    arrival = time.time()
+    for key in states:
+        processor.add_request(SimpleNamespace(request_id=key, external_req_id="chatcmpl-a", arrival_time=arrival))
+    processor.propagate_error(RuntimeError())
+    with pytest.raises(OverflowError):
+        engine.check_admission(1)
+
+    assert [end["outcome"] for end in watcher.wait_for("ended", 3)] == ["error", "error", "rejected"]
+    first, second, _ = watcher.received("arrived")
+    assert (first["id"], first["at"]) == (second["id"], second["at"])
+
+
+@pytest.mark.parametrize(
+    ("external", "ids"),
+    [
+        ("cmpl-order-12-0", ("order-12", "cmpl-order-12")),
+        ("chatcmpl-order-12", ("order-12", "chatcmpl-order-12")),
+        ("cmpl-0123456789abcdef-3", ("cmpl-0123456789abcdef", "0123456789abcdef")),
+        ("17", ("17", None)),
+    ],
+)
+def test_ids_are_those_that_the_client_saw(external: str, ids: tuple[str, str | None]) -> None:
+    assert client_ids(external) == ids
+
+
+@pytest.mark.parametrize(("backend", "nodes", "expected"), [("mp", 1, "inherited"), ("mp", 2, None), ("ray", 1, None)])
+def test_only_processes_with_one_parent_share_a_drawn_id(backend: str, nodes: int, expected: str | None) -> None:
+    parallel = SimpleNamespace(distributed_executor_backend=backend, nnodes=nodes)
+    assert engine_id(SimpleNamespace(parallel_config=parallel)) == expected
