@@ -43,6 +43,18 @@ def test_an_overlapping_step_starts_at_the_previous_end(watcher: FakeWatcher, cl
     assert [step.get("prep_hidden") for step in watcher.received("step")] == [None, True]
 
 
+def test_prep_that_is_never_dispatched_leaves_the_step_in_flight_alone(watcher: FakeWatcher) -> None:
+    loop = Loop()
+    loop.begin(0)
+    loop.dispatched()
+    loop.begin(1)
+    loop.begin(2)
+    loop.dispatched()
+    loop.end()
+    loop.end()
+    assert [step["step"] for step in watcher.wait_for("step", 2)] == [0, 2]
+
+
 def test_steps_that_never_end_are_dropped_and_counted(watcher: FakeWatcher) -> None:
     loop = Loop()
     for step in range(1000):

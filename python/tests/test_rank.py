@@ -1,3 +1,4 @@
+from enum import Enum
 from typing import Any
 
 import pytest
@@ -44,7 +45,8 @@ def test_work_before_the_first_mark_is_forward(watcher: FakeWatcher, clock: Cloc
 def test_an_unknown_phase_is_forward_and_said_once(
     watcher: FakeWatcher, clock: Clock, caplog: pytest.LogCaptureFixture
 ) -> None:
-    run_step(Rank(), clock, "attention", None, ["mlp"], "mlp")
+    phases = Enum("phases", {"MLP": "mlp"}, type=str)
+    run_step(Rank(), clock, "attention", None, ["mlp"], phases.MLP)
     assert spans_in_ms(watcher) == [("forward", 1), ("forward", 2), ("forward", 3), ("mlp", 4)]
     (warning,) = caplog.messages
     assert "'attention' is reported as forward" in warning

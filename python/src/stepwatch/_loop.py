@@ -77,9 +77,10 @@ class Loop(RequestReporter):
             "decode_context": decode_context,
             "prompt_context": prompt_context,
         }
+        # Prep that came to nothing is no step.
         if self._in_flight and self._in_flight[-1].dispatched is None:
-            self._drop(len(self._in_flight))
-        elif len(self._in_flight) >= MOST_IN_FLIGHT:
+            self._in_flight.pop()
+        if len(self._in_flight) >= MOST_IN_FLIGHT:
             self._drop(1)
         self._in_flight.append(_Step(step, shape, len(prefill) + len(decode), began, busy))
 

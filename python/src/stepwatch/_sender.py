@@ -99,6 +99,7 @@ class Sender:
             self._stopping.wait(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
+        self._unsent += self._backlog.take().count(b"\n")
         self._connection.close()
 
     def _attempt(self, send: Callable[[], None]) -> None:

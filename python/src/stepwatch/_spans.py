@@ -29,7 +29,8 @@ _PLAIN = frozenset(ACTIVITIES) - {*COLLECTIVES, "forward"} | {PAUSE}
 
 def known(activity: object) -> str:
     if activity in ACTIVITIES:
-        return str(activity)
+        # Our own string, since the caller's may be an enum's member.
+        return ACTIVITIES[ACTIVITIES.index(activity)]
     warn_once(f"{activity!r} is reported as forward, since it is not one of {', '.join(ACTIVITIES)}", topic="activity")
     return "forward"
 

@@ -55,7 +55,7 @@ def _up_to(most: int) -> Callable[[Any], int]:
 def _one_of(*names: str, otherwise: str) -> Callable[[Any], str]:
     def check(value: Any) -> str:
         if value in names:
-            return str(value)
+            return names[names.index(value)]
         warn_once(f"{value!r} is not one of {', '.join(names)}; it is reported as {otherwise}", topic=names[0])
         return otherwise
 
