@@ -172,6 +172,17 @@ def transformers(run: Run) -> None:
             raise RuntimeError("our logprobs are over half as far again from f32 as those of transformers in bf16")
 
 
+def torch_clock(run: Run) -> None:
+    with run.step("the Python client's stamps against CUDA events") as results:
+        if run.machine.stand_ins:
+            raise Skipped("PyTorch does not run on the stand-ins")
+        script: Command = ["env", "PYTHONPATH=python/src", sys.executable, "-B", "-m", "tests.cuda.script.torch_clock"]
+        results |= json.loads(run.succeed(script).stdout.splitlines()[-1])
+        note_target(results, "difference", under=0.02)
+        # 1% of a step of 15 ms, with 65 collectives.
+        note_target(results, "ns_per_stamp", under=1_100)
+
+
 def trained(run: Run) -> None:
     with run.step("SmolLM2's answer") as results:
         if not run.machine.trained:
@@ -191,6 +202,7 @@ PARTS = {
     "speed_0.8b": Part(speed_small, 200),
     "transformers": Part(transformers, 400),
     "clock": Part(clock, 150),
+    "torch_clock": Part(torch_clock, 150),
     "http": Part(http, 150),
     "speed_4b": Part(lambda run: decode_and_prefill(run, "4b", {1: 0.8, 32: 0.7}, 20_000), 200),
     "sanitizer": Part(sanitizer, 400),
