@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from sink import sink
-from vllm.distributed import parallel_state
-
 from stepwatch import Frontend, Loop, Rank
 from stepwatch.vllm._frontend import FrontendWatch
 from stepwatch.vllm._scheduler import SchedulerWatch
 from stepwatch.vllm._worker import WorkerWatch
+from vllm.distributed import parallel_state
 
 LAYERS = 30
 STEPS = 1000

@@ -110,7 +110,7 @@ class Sender:
             warn_once(f"the watcher at {self._address} refused this {self._hello['role']}: {reason}")
         except Exception as error:  # noqa: BLE001 - the thread must outlive any failure
             message = f"cannot report to {self._address}, and will keep trying: {error}"
-            warn_once(message, topic=f"{self._address} {type(error)}")
+            warn_once(message, topic=str(self._address))
         self._unsent += self._connection.unsent.count(b"\n")
         self._connection.close()
         self._retry_at = time.monotonic() + RETRY_SECONDS

@@ -62,7 +62,6 @@ class SchedulerWatch:
         self._out_of_blocks = False
 
     def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
-        self._preemptions.run(self._report_preemptions, output)
         self._admissions.run(self._report_admissions, output)
         self._load.run(self._report_load)
         if not output.total_num_scheduled_tokens:
@@ -82,6 +81,8 @@ class SchedulerWatch:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
         if step is not None:
             self._loop.replied(step)
+        # Not when it is decided: the previous step's token is then still on its way, and would seem to end it.
+        self._preemptions.run(self._report_preemptions, scheduler_output)
 
     def _applied(self, _result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
@@ -132,7 +133,7 @@ class SchedulerWatch:
 
     def _report_preemptions(self, output: Any) -> None:
         for key in output.preempted_req_ids or ():
-            self._loop.preempted(key, at=self._prep_began)
+            self._loop.preempted(key)
 
     def _report_admissions(self, output: Any) -> None:
         for new in output.scheduled_new_reqs:
