@@ -1,0 +1,30 @@
+"""vLLM's CPU platform, without its compiled kernels."""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        # On an architecture that it does not know, vLLM needs no Triton and sends collectives through gloo.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for the CPU."""
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        # As on a GPU, so that torch.compile leaves them opaque.
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, config: Any) -> None:
+        overlap = config.scheduler_config.async_scheduling
+        super().check_and_update_config(config)
+        # The CPU platform turns this off, but it is how vLLM runs on a GPU.
+        config.scheduler_config.async_scheduling = overlap
+        config.parallel_config.worker_cls = "cpu_platform.worker.TorchCpuWorker"

@@ -1,0 +1,42 @@
+"""vLLM's CPU worker on PyTorch's own operations, with a fault to inject."""
+
+import time
+from typing import Any
+
+import torch
+from vllm import _cpu_ops
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from . import attention, batch
+
+
+class TorchCpuWorker(CPUWorker):
+    delay_seconds = 0.0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        for name, operation in (attention.OPERATIONS | batch.OPERATIONS).items():
+            setattr(_cpu_ops, name, operation)
+        super().__init__(*args, **kwargs)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+
+        # A custom operation, so that torch.compile keeps the delay where it is.
+        @torch.library.custom_op("cpu_platform::delay", mutates_args=["hidden"])
+        def delay(hidden: torch.Tensor) -> None:
+            if self.delay_seconds:
+                time.sleep(self.delay_seconds)
+
+        mlp = self.get_model().model.layers[1].mlp
+        forward = mlp.forward
+
+        def delayed(hidden: torch.Tensor) -> Any:
+            delay(hidden)
+            return forward(hidden)
+
+        mlp.forward = delayed
+
+    def delay_mlp(self, rank: str, seconds: str) -> None:
+        """Slows one MLP of one rank. Tests call this through `/collective_rpc`."""
+        self.delay_seconds = float(seconds) if self.rank == int(rank) else 0.0
