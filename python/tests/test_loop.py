@@ -99,6 +99,7 @@ def test_values_that_the_watcher_would_refuse_never_reach_it(watcher: FakeWatche
     loop.ended("k" * 300 + "a", wrong)
     loop.ended("k" * 300 + "b")
     loop.ended("\ud800")
+    loop.tokens(["k", "k" * 300 + "a"])
     loop.close()
     watcher.wait_for("bye")
     assert [(step["step"], step["kind"], step["waiting"]) for step in watcher.received("step")] == [
@@ -108,4 +109,5 @@ def test_values_that_the_watcher_would_refuse_never_reach_it(watcher: FakeWatche
     ends = watcher.received("ended")
     assert ends[0]["outcome"] == "error"
     assert len({end["request"] for end in ends if len(end["request"].encode()) <= 256}) == 3
+    assert watcher.received("tokens")[0]["requests"] == ["k", ends[0]["request"]]
     assert loop.dropped == 3

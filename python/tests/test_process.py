@@ -25,7 +25,9 @@ def run(script: str, watcher: FakeWatcher, connections: int) -> list[tuple[list[
     )
 
 
-@pytest.mark.parametrize(("ending", "bye"), [("", True), ("sys.exit()", True), ("raise MemoryError", False)])
+@pytest.mark.parametrize(
+    ("ending", "bye"), [("", True), ("sys.exit()", True), ("1 / 0", False), ("with rank: 1 / 0", False)]
+)
 def test_an_exit_sends_what_is_left_and_only_a_clean_one_says_bye(watcher: FakeWatcher, ending: str, bye: bool) -> None:
     assert run(f"step(0)\n{ending}", watcher, 1) == [([0], bye)]
 
@@ -58,7 +60,10 @@ step(1)
     assert run(script, watcher, 1) == [([0, 1], True)]
 
 
-@pytest.mark.parametrize(("ending", "bye"), [("None", True), ("1 / 0", False)])
+HIDES_EXCEPTIONS = pytest.mark.skipif(sys.version_info >= (3, 12), reason="exit functions no longer see the error")
+
+
+@pytest.mark.parametrize(("ending", "bye"), [("None", True), pytest.param("1 / 0", False, marks=HIDES_EXCEPTIONS)])
 def test_a_rank_made_for_a_child_leaves_it_the_seat(watcher: FakeWatcher, ending: str, bye: bool) -> None:
     script = f"""
 child = multiprocessing.get_context("fork").Process(target=lambda: (step(5), {ending}))

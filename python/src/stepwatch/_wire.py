@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ._log import warn_once
@@ -38,7 +39,11 @@ def _name(value: object) -> str:
     return encoded.decode() if len(encoded) <= MOST_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
 
 
-def _names(values: Iterable[object]) -> list[str]:
+def _names(values: Sequence[Any]) -> Sequence[str]:
+    # A batch's keys are nearly always fit as they are, which is far quicker to check all at once.
+    with suppress(TypeError):
+        if "".join(values).isascii() and max(map(len, values), default=0) <= MOST_NAME_BYTES:
+            return values
     return [_name(value) for value in values]
 
 

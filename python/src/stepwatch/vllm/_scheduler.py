@@ -9,6 +9,8 @@ from .._settings import variable
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
 from ._hooks import Figure
 
+LOAD_STEPS = 16
+
 
 def install(workers_report: bool) -> None:
     def attach(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,6 +41,7 @@ class SchedulerWatch:
         self._prep_began = 0
         self._busy = False
         self._out_of_blocks = False
+        self._last_load: tuple[int, int, float | None] | None = None
 
     def attach(self) -> None:
         # On the object, so that a subclass's methods are timed whole.
@@ -145,5 +148,9 @@ class SchedulerWatch:
         """Says whether any request is left."""
         running, waiting = self._scheduler.get_request_counts()
         kv_usage = self._kv_usage.run(lambda: self._scheduler.kv_cache_manager.usage)
-        self._loop.load(running, waiting, kv_usage)
+        load = (running, waiting, kv_usage)
+        # Most steps change nothing, but a watcher that has restarted needs to hear it again.
+        if load != self._last_load or self._next_step % LOAD_STEPS == 0:
+            self._loop.load(*load)
+            self._last_load = load
         return bool(running or waiting)
