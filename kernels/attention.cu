@@ -48,8 +48,8 @@ __device__ void norm_and_rotate(const float* raw, const float* norm, const float
     for (u32 i = lane_index(); i < ROPE_PAIRS; i += WARP) {
         float sine, cosine;
         sincosf(position * frequencies[i], &sine, &cosine);
-        float first = normed(i);
-        float second = normed(i + ROPE_PAIRS);
+        float first = ROPE_SCALE * normed(i);
+        float second = ROPE_SCALE * normed(i + ROPE_PAIRS);
         store(i, first * cosine - second * sine);
         store(i + ROPE_PAIRS, second * cosine + first * sine);
     }
@@ -107,7 +107,7 @@ struct OnlineSoftmax {
         float raised[2] = {highest[0], highest[1]};
 #pragma unroll
         for (u32 n = 0; n < 8; n++) {
-            scores[n] = tile_column(n) < visible[half_of(n)] ? scores[n] * rsqrtf(float(HEAD_DIM)) : LOWEST;
+            scores[n] = tile_column(n) < visible[half_of(n)] ? scores[n] * SCORE_SCALE : LOWEST;
             raised[half_of(n)] = fmaxf(raised[half_of(n)], scores[n]);
         }
         raise(0, reduce_lanes<ROW_LANES>(raised[0], Max{}));

@@ -44,6 +44,18 @@ struct Matrix {
 
 __device__ inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
+// Adds the products of eight pairs of bf16.
+__device__ inline float add_products(float sum, uint4 a, uint4 b) {
+    u32 a_pairs[4] = {a.x, a.y, a.z, a.w};
+    u32 b_pairs[4] = {b.x, b.y, b.z, b.w};
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+        sum += __uint_as_float(a_pairs[i] << 16) * __uint_as_float(b_pairs[i] << 16);
+        sum += __uint_as_float(a_pairs[i] & 0xffff0000) * __uint_as_float(b_pairs[i] & 0xffff0000);
+    }
+    return sum;
+}
+
 // `a x + b y`
 __device__ inline float4 blend(float a, float4 x, float b, float4 y) {
     return {a * x.x + b * y.x, a * x.y + b * y.y, a * x.z + b * y.z, a * x.w + b * y.w};

@@ -5,18 +5,6 @@
 // 16-byte loads of weights that a thread issues before it uses the first.
 constexpr u32 LOADS_IN_FLIGHT = 8;
 
-// Adds the products of eight pairs of bf16.
-__device__ inline float add_products(float sum, uint4 a, uint4 b) {
-    u32 a_pairs[4] = {a.x, a.y, a.z, a.w};
-    u32 b_pairs[4] = {b.x, b.y, b.z, b.w};
-#pragma unroll
-    for (u32 i = 0; i < 4; i++) {
-        sum += __uint_as_float(a_pairs[i] << 16) * __uint_as_float(b_pairs[i] << 16);
-        sum += __uint_as_float(a_pairs[i] & 0xffff0000) * __uint_as_float(b_pairs[i] & 0xffff0000);
-    }
-    return sum;
-}
-
 // `sums[r][token] = matrix[rows[r]] · inputs[token] + bias`, by one warp and in all its lanes.
 template <u32 ROWS, u32 TOKENS>
 __device__ void multiply_rows(const Matrix& matrix, const u32 (&rows)[ROWS], const uint4* inputs,

@@ -3,7 +3,7 @@
 
 // A block for each token. Opens the step, and leaves each token's id in `inputs`.
 KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, u32* step_number, const Choice* previous, Matrix table,
-                         u32 first_id, u32* inputs, float* stream, float* branch) {
+                         float scale, u32 first_id, u32* inputs, float* stream, float* branch) {
     record(stamp);
     u64 token = blockIdx.x;
     u32 id = NONE;
@@ -18,7 +18,7 @@ KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, u32* step_number, cons
     bool is_held = id >= first_id && id - first_id < table.rows;
     for (u32 i = threadIdx.x; i < hidden; i += WIDE_BLOCK) {
         stream[token * hidden + i] = 0.0f;
-        branch[token * hidden + i] = is_held ? widen(table.entries[u64(id - first_id) * hidden + i]) : 0.0f;
+        branch[token * hidden + i] = is_held ? scale * widen(table.entries[u64(id - first_id) * hidden + i]) : 0.0f;
     }
 }
 

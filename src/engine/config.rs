@@ -176,13 +176,19 @@ impl EngineInfo {
         let Some(memory) = memory.filter(|_| ranks.iter().all(|rank| terms(rank) == terms(first))) else {
             return Err(EngineError::Load("the ranks differ in vocabulary, context, overlap or paging".to_owned()));
         };
-        let max_context = config.max_context.unwrap_or(first.max_context);
+        let mut max_context = config.max_context.unwrap_or(first.max_context);
         if max_context > first.max_context {
             let cause = format!("max_context is {max_context}, but the model takes {} tokens", first.max_context);
             return Err(EngineError::Config(cause));
         }
         let kv_tokens =
             memory.pages().map_or(max_context.saturating_mul(config.max_batch), |pages| pages * PAGE_TOKENS);
+        // Where the user set neither, the context that is promised is one that the pool can hold.
+        let is_left_to_us = config.max_context.is_none() && config.kv_tokens.is_none();
+        if is_left_to_us && kv_tokens < max_context {
+            tracing::warn!("the KV pool has memory for {kv_tokens} tokens, so the context is cut from {max_context}");
+            max_context = kv_tokens;
+        }
         let max_requests = config.max_batch.saturating_add(config.max_queue);
         Ok(Self { vocab_size: first.vocab_size, max_context, kv_tokens, max_requests, ranks, memory })
     }

@@ -21,13 +21,14 @@ const INDEX: &str = "model.safetensors.index.json";
 const UNSHARDED: &str = "model.safetensors";
 
 /// What transformers reads beside the config. A model may lack any of them.
-const SIDE_FILES: [&str; 7] = [
+const SIDE_FILES: [&str; 8] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "tokenizer.json",
 ];
 

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
+use super::config::Config;
 use super::error::ModelError;
 use super::json::read_json;
+use super::names::{Names, wrapped_name};
 use super::shard::Shard;
 use super::tensor::Tensor;
 use super::weight_file::{FileReader, WeightFile};
@@ -31,11 +33,13 @@ pub(super) enum Checkpoint {
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
-        let listing = [INDEX, SINGLE_FILE].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
-        let listing = listing.ok_or_else(|| {
-            let cause = format!("not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files, and quantize can round them");
-            ModelError::file(&folder.join(SINGLE_FILE), cause)
-        })?;
+        let listing = listing(folder)?;
+        if listing.ends_with(SINGLE_FILE) && !listing.exists() {
+            let cause = format!(
+                "not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files, and quantize can round them"
+            );
+            return Err(ModelError::file(&listing, cause));
+        }
         let mut files = Vec::new();
         let mut tensors = HashMap::new();
         for name in weight_files(folder)? {
@@ -46,13 +50,31 @@ impl Checkpoint {
         Ok(Self::Stored { listing, files, tensors })
     }
 
-    /// What the decoder's tensor names start with. Qwen3.5 wraps it beside a vision tower.
-    pub fn prefix(&self) -> &'static str {
-        const WRAPPED: &str = "model.language_model.";
-        match self {
-            Self::Stored { tensors, .. } if tensors.keys().any(|name| name.starts_with(WRAPPED)) => WRAPPED,
-            _ => "model.",
+    pub fn has(&self, name: &str) -> bool {
+        matches!(self, Self::Stored { tensors, .. } if tensors.contains_key(name))
+    }
+
+    /// Finds the decoder, and settles whether `config` is tied. As in transformers, a tied pair may be
+    /// stored under either name, and two that differ are not tied whatever the config says.
+    pub fn locate(&self, config: &mut Config) -> Result<Names, ModelError> {
+        let Self::Stored { tensors, listing, .. } = self else { return Ok(Names::default()) };
+        let mut names = Names::of(tensors.keys().map(String::as_str));
+        let [embedding, head] = [&names.embedding, &names.head].map(|name| format!("{name}.weight"));
+        if !config.tied || !self.has(&head) {
+            return Ok(names);
         }
+        if !self.has(&embedding) {
+            names.embedding = names.head.clone();
+            return Ok(names);
+        }
+        let reader = self.reader();
+        let shape = [config.vocab, config.hidden];
+        config.tied = reader.tensor(&embedding, &shape)?.equals(&reader.tensor(&head, &shape)?)?;
+        if !config.tied {
+            let file = listing.display();
+            tracing::warn!(%file, "config.json ties the head to the embedding, but the stored head differs, and is used");
+        }
+        Ok(names)
     }
 
     pub fn reader(&self) -> CheckpointReader<'_> {
@@ -76,8 +98,12 @@ impl CheckpointReader<'_> {
             Checkpoint::Stored { listing, tensors, .. } => (listing, tensors),
             Checkpoint::Random { spread } => return Ok(Tensor::random(name, shape, spread.map(|of| of(name, shape)))),
         };
-        let (file, info) =
-            tensors.get(name).ok_or_else(|| ModelError::file(listing, format!("tensor {name} is missing")))?;
+        let (file, info) = tensors.get(name).ok_or_else(|| {
+            let nearest = wrapped_name(name, tensors.keys().map(String::as_str));
+            let hint =
+                nearest.map(|stored| format!("; the nearest is {stored}, so unwrap the model or merge its adapter"));
+            ModelError::file(listing, format!("tensor {name} is missing{}", hint.unwrap_or_default()))
+        })?;
         Tensor::stored(Arc::clone(&self.files[*file]), name, shape, info)
     }
 
@@ -86,23 +112,40 @@ impl CheckpointReader<'_> {
     }
 }
 
+/// The file that is the weights, or lists them. As in transformers, `config.json` may name it, and
+/// otherwise one file wins over an index, which may be left from an earlier save.
+fn listing(folder: &Path) -> Result<PathBuf, ModelError> {
+    let config = folder.join("config.json");
+    if config.exists()
+        && let Some(name) = read_json::<serde_json::Value>(&config)?["transformers_weights"].as_str()
+    {
+        refuse_outside(&config, name)?;
+        return Ok(folder.join(name));
+    }
+    let is_sharded = !folder.join(SINGLE_FILE).exists() && folder.join(INDEX).exists();
+    Ok(folder.join(if is_sharded { INDEX } else { SINGLE_FILE }))
+}
+
 pub(super) fn weight_files(folder: &Path) -> Result<Vec<String>, ModelError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: HashMap<String, String>,
     }
 
-    let path = folder.join(INDEX);
-    if !path.exists() {
-        return Ok(vec![SINGLE_FILE.to_owned()]);
+    let path = listing(folder)?;
+    if path.extension().is_none_or(|extension| extension != "json") {
+        let name = path.strip_prefix(folder).expect("it was joined to the folder");
+        return Ok(vec![name.to_string_lossy().into_owned()]);
     }
     let names: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-    // Judged by name: the Hub's cache makes every file a link to a place outside the folder.
-    let is_inside = |name: &&String| {
-        Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    };
-    match names.iter().find(|name| !is_inside(name)) {
-        Some(name) => Err(ModelError::file(&path, format!("{name:?} points outside the model's folder"))),
-        None => Ok(names.into_iter().collect()),
+    names.iter().try_for_each(|name| refuse_outside(&path, name))?;
+    Ok(names.into_iter().collect())
+}
+
+/// Judged by name: the Hub's cache makes every file a link to a place outside the folder.
+fn refuse_outside(named_in: &Path, name: &str) -> Result<(), ModelError> {
+    if Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Ok(());
     }
+    Err(ModelError::file(named_in, format!("{name:?} points outside the model's folder")))
 }

@@ -7,7 +7,9 @@ use crate::backend::Traffic;
 pub(crate) struct Config {
     /// A multiple of 16.
     pub hidden: usize,
+    /// The width of a plain MLP, or 0 if every layer has experts.
     pub intermediate: usize,
+    pub experts: Option<ExpertShape>,
     pub vocab: usize,
     pub max_context: usize,
     pub layers: Vec<LayerKind>,
@@ -16,6 +18,10 @@ pub(crate) struct Config {
     pub delta: DeltaShape,
     /// One for each rotated pair: entry `i` of a head turns with entry `i + len`.
     pub rope_frequencies: Vec<f32>,
+    /// Multiplies the rotated entries.
+    pub rope_scale: f32,
+    pub embedding_scale: f32,
+    pub logit_scale: f32,
     pub eps: f32,
     /// Added to the stored weights of every norm but DeltaNet's: 1 for Qwen3.5, else 0.
     pub norm_offset: f32,
@@ -29,6 +35,46 @@ pub(crate) enum LayerKind {
     DeltaNet,
 }
 
+/// An MLP that is a mixture: a router gives each token to a few of many small MLPs.
+#[derive(Clone, Debug)]
+pub(crate) struct ExpertShape {
+    /// At most [`Self::MAX_COUNT`].
+    pub count: usize,
+    /// How many a token is given to.
+    pub active: usize,
+    pub width: usize,
+    /// Of one more expert that takes every token, or 0 if there is none. It comes after the others,
+    /// and its weight is the sigmoid of its row of the router.
+    pub shared_width: usize,
+    /// Whether the weights are a softmax over the chosen experts alone, or over all.
+    pub renormalizes: bool,
+    /// The layers that have a plain MLP instead.
+    pub dense_layers: Vec<usize>,
+}
+
+impl ExpertShape {
+    pub const MAX_COUNT: usize = 1024;
+
+    /// Experts, with the shared one.
+    pub fn total(&self) -> usize {
+        self.count + usize::from(self.shared_width > 0)
+    }
+
+    /// The experts that one token passes through, with the shared one.
+    pub fn per_token(&self) -> usize {
+        self.active + usize::from(self.shared_width > 0)
+    }
+
+    pub fn widest(&self) -> usize {
+        self.width.max(self.shared_width)
+    }
+
+    /// The rows of the hidden size in a layer's router, its shared expert and `routed` others.
+    fn rows(&self, routed: usize) -> usize {
+        self.total() + 3 * (routed * self.width + self.shared_width)
+    }
+}
+
 /// A token's projection holds the query heads (each followed by its gate, if `gated`), then the
 /// key heads, then the value heads.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +83,8 @@ pub(crate) struct AttentionShape {
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_dim: usize,
+    /// Multiplies a query's product with a key.
+    pub score_scale: f32,
     pub gated: bool,
     pub qk_norm: bool,
     pub qkv_bias: bool,
@@ -126,9 +174,14 @@ impl DeltaShape {
 
 impl Config {
     pub const MAX_HEAD_DIM: usize = 256;
+    pub const MAX_CONTEXT: usize = 1 << 24;
 
     pub fn layer_count(&self, kind: LayerKind) -> usize {
         self.layers.iter().filter(|&&layer| layer == kind).count()
+    }
+
+    pub fn experts_of(&self, layer: usize) -> Option<&ExpertShape> {
+        self.experts.as_ref().filter(|experts| !experts.dense_layers.contains(&layer))
     }
 
     /// Key and value entries that one token adds over all layers.
@@ -150,18 +203,24 @@ impl Config {
         }
     }
 
-    /// Bytes of the bf16 matrices that every step reads whole: all but an untied embedding.
-    pub fn step_weight_bytes(&self) -> usize {
-        let mixer = |kind: &LayerKind| match kind {
-            LayerKind::Attention => self.attention.projected_width() + self.attention.mixed_width(),
-            LayerKind::DeltaNet => self.delta.projected_width() + self.delta.mixed_width(),
-        };
-        let rows: usize = self.layers.iter().map(|kind| mixer(kind) + 3 * self.intermediate).sum();
-        (rows + self.vocab) * self.hidden * 2
+    /// Bytes of the bf16 matrices that a step of one token reads whole.
+    fn step_weight_bytes(&self) -> usize {
+        self.matrix_bytes(|experts| experts.active)
     }
 
     /// Bytes of all the bf16 matrices.
     pub fn weight_bytes(&self) -> usize {
-        self.step_weight_bytes() + if self.tied { 0 } else { self.vocab * self.hidden * 2 }
+        self.matrix_bytes(|experts| experts.count) + if self.tied { 0 } else { self.vocab * self.hidden * 2 }
+    }
+
+    /// Of the head and the layers, counting `routed` experts in each.
+    fn matrix_bytes(&self, routed: fn(&ExpertShape) -> usize) -> usize {
+        let mixer = |kind: &LayerKind| match kind {
+            LayerKind::Attention => self.attention.projected_width() + self.attention.mixed_width(),
+            LayerKind::DeltaNet => self.delta.projected_width() + self.delta.mixed_width(),
+        };
+        let mlp = |layer| self.experts_of(layer).map_or(3 * self.intermediate, |experts| experts.rows(routed(experts)));
+        let rows: usize = self.layers.iter().enumerate().map(|(layer, kind)| mixer(kind) + mlp(layer)).sum();
+        (rows + self.vocab) * self.hidden * 2
     }
 }

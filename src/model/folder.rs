@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::checkpoint::{self, Checkpoint};
 use super::config::Config;
 use super::error::ModelError;
+use super::names::Names;
 use super::parse::read_config;
 
 /// A model folder whose config and tensor headers have been checked. Ranks read the weights later,
@@ -15,26 +16,29 @@ use super::parse::read_config;
 pub struct Model {
     config: Arc<Config>,
     checkpoint: Arc<Checkpoint>,
+    pub(super) names: Names,
 }
 
 impl Model {
     /// Opens a folder with `config.json` and safetensors files.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        let config = Arc::new(read_config(folder.as_ref())?);
-        Ok(Self { config, checkpoint: Arc::new(Checkpoint::open(folder.as_ref())?) })
+        let config = read_config(folder.as_ref())?;
+        Self::new(config, Checkpoint::open(folder.as_ref())?)
     }
 
     /// Takes the shape from the folder's `config.json` and makes the weights up, for benchmarks.
     pub fn random(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        Ok(Self {
-            config: Arc::new(read_config(folder.as_ref())?),
-            checkpoint: Arc::new(Checkpoint::Random { spread: None }),
-        })
+        Self::new(read_config(folder.as_ref())?, Checkpoint::Random { spread: None })
     }
 
     /// Random weights, with the standard deviation that `spread` gives for each tensor's name and shape.
     pub(crate) fn synthetic(config: Config, spread: fn(&str, &[usize]) -> f32) -> Self {
-        Self { config: Arc::new(config), checkpoint: Arc::new(Checkpoint::Random { spread: Some(spread) }) }
+        Self::new(config, Checkpoint::Random { spread: Some(spread) }).expect("nothing is read")
+    }
+
+    fn new(mut config: Config, checkpoint: Checkpoint) -> Result<Self, ModelError> {
+        let names = checkpoint.locate(&mut config)?;
+        Ok(Self { config: Arc::new(config), checkpoint: Arc::new(checkpoint), names })
     }
 
     /// Checks the folder's `config.json` alone, which saves downloading weights that cannot run.
@@ -43,7 +47,7 @@ impl Model {
     }
 
     /// The names of the weight files that the folder's index lists, or `model.safetensors` if it
-    /// has no index. They need not be there yet.
+    /// has that or no index. They need not be there yet.
     pub fn weight_files(folder: impl AsRef<Path>) -> Result<Vec<String>, ModelError> {
         checkpoint::weight_files(folder.as_ref())
     }

@@ -1,6 +1,6 @@
 //! The walk over the layers, with its phase marks.
 
-use super::weights::{Attention, DeltaNet, Mixer, Store, Weights};
+use super::weights::{Attention, DeltaNet, Mixer, Mlp, Store, Weights};
 use crate::backend::BackendError;
 use crate::timing::Phase;
 
@@ -18,7 +18,7 @@ pub(crate) trait Device<S: Store> {
     /// Marks the start of `phase`.
     fn enter(&mut self, phase: Phase) -> Done;
 
-    /// `branch = table[token]`, or zero for a token that another rank holds.
+    /// `branch = embedding_scale · table[token]`, or zero for a token that another rank holds.
     fn embed(&mut self, table: &S::Matrix) -> Done;
 
     /// Sums `branch` over the ranks.
@@ -32,6 +32,10 @@ pub(crate) trait Device<S: Store> {
 
     /// `branch = matrix · mixed`.
     fn project_back(&mut self, matrix: &S::Matrix) -> Done;
+
+    /// `branch` is the weighted sum of the MLPs that the router chooses for `rms_norm(stream)`. Of
+    /// equal scores it takes the first.
+    fn mix_experts(&mut self, norm: &S::Vector, mixture: &S::Mixture) -> Done;
 
     /// Norms and rotates queries and keys, caches keys and values, and attends causally into
     /// `mixed`, times `σ(gate)` if the model has gates.
@@ -92,8 +96,13 @@ pub(crate) fn forward<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<
         join(device)?;
 
         device.enter(Phase::Mlp)?;
-        device.project_gated(&layer.mlp_norm, &layer.mlp_in)?;
-        device.project_back(&layer.mlp_out)?;
+        match &layer.mlp {
+            Mlp::Dense { gate_and_up, down } => {
+                device.project_gated(&layer.mlp_norm, gate_and_up)?;
+                device.project_back(down)?;
+            }
+            Mlp::Mixture(mixture) => device.mix_experts(&layer.mlp_norm, mixture)?,
+        }
         join(device)?;
     }
 

@@ -16,6 +16,11 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelErro
     })
 }
 
+#[cfg(feature = "text")]
+pub(crate) fn read_json_if_present<T: DeserializeOwned + Default>(path: &Path) -> Result<T, ModelError> {
+    if path.exists() { read_json(path) } else { Ok(T::default()) }
+}
+
 pub(super) fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<(), ModelError> {
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(ModelError::file(path, "this is a Git LFS pointer, not the file; run `git lfs pull`"));

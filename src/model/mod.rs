@@ -1,4 +1,4 @@
-//! Qwen3.5, Llama, Qwen2 and Qwen3 decoders, written once for every device.
+//! Qwen3.5, Llama, Qwen2, Qwen3 and Granite decoders, dense or with experts, written once for every device.
 //!
 //! This module reads the config and the checkpoint, cuts out a rank's slice, and walks the layers.
 //! The arithmetic belongs to a `Device`.
@@ -6,10 +6,14 @@
 mod checkpoint;
 mod config;
 mod error;
+mod experts;
 mod folder;
 mod forward;
 mod json;
+mod keys;
+mod names;
 mod parse;
+mod rope;
 mod shard;
 mod tensor;
 mod weight_file;
@@ -17,12 +21,13 @@ mod weights;
 
 #[cfg(feature = "cuda")]
 pub(crate) use config::LayerKind;
-pub(crate) use config::{AttentionShape, Config, DeltaShape};
+pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape};
 pub use error::ModelError;
+pub(crate) use experts::MixtureSource;
 pub use folder::Model;
 pub(crate) use forward::{Device, forward};
 #[cfg(feature = "text")]
-pub(crate) use json::read_json;
+pub(crate) use json::{read_json, read_json_if_present};
 pub(crate) use shard::Shard;
 pub(crate) use tensor::MatrixSource;
-pub(crate) use weights::{Attention, DeltaNet, Store, Weights};
+pub(crate) use weights::{Attention, DeltaNet, Mlp, Store, Weights};

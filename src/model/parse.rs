@@ -1,18 +1,18 @@
 //! Reading `config.json`, and refusing what would run wrongly.
 
-use std::f64::consts::TAU;
-use std::ops::RangeInclusive;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::config::{AttentionShape, Config, DeltaShape, LayerKind};
+use super::config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
 use super::error::ModelError;
 use super::json::read_json;
+use super::keys::Keys;
+use super::rope::Rope;
 
 const MAX_WIDTH: usize = 1 << 18;
 const MAX_HEADS: usize = 1024;
+const MAX_LAYERS: usize = 512;
 
 pub(super) fn read_config(folder: &Path) -> Result<Config, ModelError> {
     let path = folder.join("config.json");
@@ -25,61 +25,22 @@ enum Family {
     Qwen2,
     Qwen3,
     Qwen35,
-}
-
-/// A JSON object in which null counts as absent, and every error names its key.
-#[derive(Clone, Copy)]
-struct Keys<'a>(&'a Value);
-
-impl Keys<'_> {
-    fn optional<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>, String> {
-        serde_json::from_value(self.0[key].clone()).map_err(|cause| format!("{key}: {cause}"))
-    }
-
-    fn required<T: DeserializeOwned>(self, key: &str) -> Result<T, String> {
-        self.optional(key)?.ok_or_else(|| format!("{key} is missing"))
-    }
-
-    fn flag(self, key: &str) -> Result<bool, String> {
-        Ok(self.optional(key)?.unwrap_or(false))
-    }
-
-    fn size(self, key: &str, default: Option<usize>, range: RangeInclusive<usize>) -> Result<usize, String> {
-        let size = self.optional(key)?.or(default).ok_or_else(|| format!("{key} is missing"))?;
-        if !range.contains(&size) {
-            return Err(format!("{key} is {size}; it must be from {} to {}", range.start(), range.end()));
-        }
-        Ok(size)
-    }
-
-    fn head_dim(self, key: &str, default: Option<usize>) -> Result<usize, String> {
-        self.whole_vectors(key, default, Config::MAX_HEAD_DIM)
-    }
-
-    fn whole_vectors(self, key: &str, default: Option<usize>, most: usize) -> Result<usize, String> {
-        match self.size(key, default, 16..=most)? {
-            size if size.is_multiple_of(16) => Ok(size),
-            size => Err(format!("{key} is {size}; it must be a multiple of 16")),
-        }
-    }
-
-    fn positive(self, key: &str, default: Option<f64>) -> Result<f64, String> {
-        match self.optional(key)?.or(default) {
-            Some(number) if (number as f32).is_normal() && number > 0.0 => Ok(number),
-            Some(number) => Err(format!("{key} is {number}; it must be positive and fit in 32 bits")),
-            None => Err(format!("{key} is missing")),
-        }
-    }
+    Granite,
 }
 
 fn parse(json: &Value) -> Result<Config, String> {
     let top = Keys(json);
-    let family = match top.required::<String>("model_type")?.as_str() {
+    let model_type: String = top.required("model_type")?;
+    let family = match model_type.as_str() {
         "llama" => Family::Llama,
         "qwen2" => Family::Qwen2,
-        "qwen3" => Family::Qwen3,
-        "qwen3_5" | "qwen3_5_text" => Family::Qwen35,
-        other => return Err(format!("model_type {other:?} is not supported; these are: qwen3_5, llama, qwen2, qwen3")),
+        "qwen3" | "qwen3_moe" => Family::Qwen3,
+        "qwen3_5" | "qwen3_5_text" | "qwen3_5_moe" | "qwen3_5_moe_text" => Family::Qwen35,
+        "granitemoe" => Family::Granite,
+        other => {
+            let known = "qwen3_5, llama, qwen2, qwen3, qwen3_5_moe, qwen3_moe, granitemoe";
+            return Err(format!("model_type {other:?} is not supported; these are: {known}"));
+        }
     };
     let text = if json["text_config"].is_object() { Keys(&json["text_config"]) } else { top };
     refuse_unsupported(top)?;
@@ -88,20 +49,29 @@ fn parse(json: &Value) -> Result<Config, String> {
     let hidden = text.whole_vectors("hidden_size", None, MAX_WIDTH)?;
     let attention = attention(text, family, hidden)?;
     let layers = layers(text, family)?;
-    Ok(Config {
+    let experts = model_type.contains("moe").then(|| experts(text, family, layers.len())).transpose()?;
+    let has_dense_layers = experts.as_ref().is_none_or(|experts| !experts.dense_layers.is_empty());
+    let positions = text.size("max_position_embeddings", Some(2048), 2..=Config::MAX_CONTEXT)?;
+    let rope = Rope::read(text, attention.head_dim, positions, family == Family::Qwen35)?;
+    let config = Config {
         hidden,
-        intermediate: text.size("intermediate_size", None, 1..=MAX_WIDTH)?,
+        intermediate: if has_dense_layers { text.size("intermediate_size", None, 1..=MAX_WIDTH)? } else { 0 },
+        experts,
         vocab: text.size("vocab_size", None, 2..=1 << 22)?,
-        max_context: text.size("max_position_embeddings", Some(2048), 2..=1 << 24)?,
+        max_context: rope.context,
         delta: if layers.contains(&LayerKind::DeltaNet) { delta(text)? } else { DeltaShape::default() },
         layers,
-        rope_frequencies: rope_frequencies(text, family, attention.head_dim)?,
+        rope_frequencies: rope.frequencies,
+        rope_scale: rope.scale,
+        embedding_scale: 1.0,
+        logit_scale: 1.0,
         attention,
         eps: text.positive("rms_norm_eps", Some(1e-6))? as f32,
         norm_offset: if family == Family::Qwen35 { 1.0 } else { 0.0 },
         tied: top.flag("tie_word_embeddings")?,
         mlp_bias: family == Family::Llama && text.flag("mlp_bias")?,
-    })
+    };
+    if family == Family::Granite { with_multipliers(config, text) } else { Ok(config) }
 }
 
 fn refuse_unsupported(keys: Keys) -> Result<(), String> {
@@ -122,10 +92,10 @@ fn refuse_unsupported(keys: Keys) -> Result<(), String> {
 }
 
 fn layers(text: Keys, family: Family) -> Result<Vec<LayerKind>, String> {
-    let count = text.size("num_hidden_layers", None, 1..=512)?;
+    let count = text.size("num_hidden_layers", None, 1..=MAX_LAYERS)?;
     let Some(names) = text.optional::<Vec<String>>("layer_types")? else {
         let interval =
-            if family == Family::Qwen35 { text.size("full_attention_interval", Some(4), 1..=512)? } else { 1 };
+            if family == Family::Qwen35 { text.size("full_attention_interval", Some(4), 1..=MAX_LAYERS)? } else { 1 };
         let kind = |n: usize| if n.is_multiple_of(interval) { LayerKind::Attention } else { LayerKind::DeltaNet };
         return Ok((1..=count).map(kind).collect());
     };
@@ -149,15 +119,17 @@ fn attention(text: Keys, family: Family, hidden: usize) -> Result<AttentionShape
         return Err(format!("num_key_value_heads ({kv_heads}) must divide num_attention_heads ({query_heads})"));
     }
     let default_head_dim = match family {
-        Family::Llama | Family::Qwen2 => hidden / query_heads,
-        Family::Qwen3 => 128,
+        Family::Qwen3 if text.0["model_type"] == "qwen3" => 128,
         Family::Qwen35 => 256,
+        _ => hidden / query_heads,
     };
+    let head_dim = text.head_dim("head_dim", Some(default_head_dim))?;
     let bias = text.flag("attention_bias")?;
     Ok(AttentionShape {
         query_heads,
         kv_heads,
-        head_dim: text.head_dim("head_dim", Some(default_head_dim))?,
+        head_dim,
+        score_scale: (head_dim as f32).sqrt().recip(),
         gated: family == Family::Qwen35,
         qk_norm: matches!(family, Family::Qwen3 | Family::Qwen35),
         qkv_bias: bias || family == Family::Qwen2,
@@ -180,39 +152,37 @@ fn delta(text: Keys) -> Result<DeltaShape, String> {
     })
 }
 
-fn rope_frequencies(text: Keys, family: Family, head_dim: usize) -> Result<Vec<f32>, String> {
-    // Older files keep theta at the top level and the rest under `rope_scaling`, which transformers
-    // prefers when a file has both.
-    let parameters = Keys(&text.0["rope_parameters"]);
-    let rope = if text.0["rope_scaling"].is_object() { Keys(&text.0["rope_scaling"]) } else { parameters };
-    let number = |key, default| {
-        let outer = text.positive(key, Some(default))?;
-        rope.positive(key, Some(parameters.positive(key, Some(outer))?))
+fn experts(text: Keys, family: Family, layers: usize) -> Result<ExpertShape, String> {
+    let count = text.size("num_experts", text.optional("num_local_experts")?, 1..=ExpertShape::MAX_COUNT)?;
+    let width = if family == Family::Granite { "intermediate_size" } else { "moe_intermediate_size" };
+    let mut shape = ExpertShape {
+        count,
+        active: text.size("num_experts_per_tok", None, 1..=count)?,
+        width: text.size(width, None, 1..=MAX_WIDTH)?,
+        shared_width: 0,
+        renormalizes: true,
+        dense_layers: Vec::new(),
     };
-    let theta = number("rope_theta", 10_000.0)?;
-    let share = if family == Family::Qwen35 { number("partial_rotary_factor", 0.25)? } else { 1.0 };
-    let rotated = (head_dim as f64 * share) as usize;
-    if rotated > head_dim || !rotated.is_multiple_of(2) {
-        return Err(format!("partial_rotary_factor {share} must select an even part of head_dim {head_dim}"));
+    if family == Family::Qwen35 {
+        shape.shared_width = text.size("shared_expert_intermediate_size", None, 0..=MAX_WIDTH)?;
     }
-    let plain = (0..rotated / 2).map(|pair| theta.powf(-2.0 * pair as f64 / rotated as f64));
+    if family == Family::Qwen3 {
+        let listed: Vec<usize> = text.optional("mlp_only_layers")?.unwrap_or_default();
+        let step = text.size("decoder_sparse_step", Some(1), 1..=MAX_LAYERS)?;
+        shape.dense_layers = (0..layers).filter(|layer| listed.contains(layer) || (layer + 1) % step != 0).collect();
+        shape.renormalizes = text.flag("norm_topk_prob")?;
+    }
+    Ok(shape)
+}
 
-    match rope.optional::<String>("rope_type")?.or(rope.optional("type")?).as_deref() {
-        None | Some("default") => Ok(plain.map(|frequency| frequency as f32).collect()),
-        Some("llama3") => {
-            let factor = rope.positive("factor", None)?;
-            let trained = rope.positive("original_max_position_embeddings", None)?;
-            let low = rope.positive("low_freq_factor", None)?;
-            let high = rope.positive("high_freq_factor", None)?;
-            if high <= low {
-                return Err(format!("high_freq_factor ({high}) must be above low_freq_factor ({low})"));
-            }
-            let scale = |frequency: f64| {
-                let kept = ((trained * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                (frequency * (kept + (1.0 - kept) / factor)) as f32
-            };
-            Ok(plain.map(scale).collect())
-        }
-        Some(other) => Err(format!("rope type {other:?} is not supported; default and llama3 are")),
-    }
+/// Granite scales every layer's addition to the stream. Only norms read the stream, so dividing all
+/// of it by that scale gives the same model, in which only the embedding is scaled.
+fn with_multipliers(mut config: Config, text: Keys) -> Result<Config, String> {
+    let multiplier = |key| text.positive(key, Some(1.0)).map(|number| number as f32);
+    let residual = multiplier("residual_multiplier")?;
+    config.embedding_scale = multiplier("embedding_multiplier")? / residual;
+    config.eps /= residual * residual;
+    config.logit_scale = multiplier("logits_scaling")?.recip();
+    config.attention.score_scale = multiplier("attention_multiplier")?;
+    Ok(config)
 }

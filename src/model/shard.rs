@@ -10,7 +10,7 @@ use super::error::ModelError;
 pub(crate) struct Shard {
     pub rank: usize,
     pub ranks: usize,
-    /// The slice's own shape: heads, `intermediate` and `vocab` are this rank's.
+    /// The slice's own shape: heads, the MLPs' widths and `vocab` are this rank's.
     pub config: Config,
     /// The size of the whole vocabulary.
     pub total_vocab: usize,
@@ -40,11 +40,14 @@ impl Config {
 
     fn indivisible_size(&self, ranks: usize) -> Option<String> {
         let kv_heads = self.attention.kv_heads;
+        let experts = self.experts.as_ref();
         let sizes = [
             (self.attention.query_heads, "attention heads", false),
             (kv_heads, "KV heads", ranks.is_multiple_of(kv_heads)),
             (self.delta.key_heads, "DeltaNet key heads", false),
             (self.intermediate, "MLP channels", false),
+            (experts.map_or(0, |experts| experts.width), "channels in an expert", false),
+            (experts.map_or(0, |experts| experts.shared_width), "channels in its shared expert", false),
             (self.vocab, "tokens", ranks <= self.vocab),
         ];
         let (size, what, _) = sizes.into_iter().find(|&(size, _, exempt)| !exempt && !size.is_multiple_of(ranks))?;
@@ -57,6 +60,10 @@ impl Config {
         let mut shard = Shard { rank, ranks, config: self.clone(), total_vocab: self.vocab, first_kv_head };
         shard.config.vocab = shard.vocab_of(rank).len();
         shard.config.intermediate /= ranks;
+        if let Some(experts) = &mut shard.config.experts {
+            experts.width /= ranks;
+            experts.shared_width /= ranks;
+        }
         shard.config.attention.query_heads /= ranks;
         shard.config.attention.kv_heads = self.attention.kv_heads.div_ceil(ranks);
         shard.config.delta.key_heads /= ranks;

@@ -12,7 +12,7 @@ use super::error::ModelError;
 use super::weight_file::FileReader;
 use crate::random;
 
-/// A checkpoint's tensor, seen as rows: the first dimension counts them, unless it is the only one.
+/// A checkpoint's tensor, seen as rows: the last dimension is their length.
 pub(super) struct Tensor {
     name: String,
     len: usize,
@@ -58,8 +58,7 @@ impl Tensor {
     }
 
     fn new(name: &str, shape: &[usize], data: Data) -> Self {
-        let len = shape.iter().product();
-        Self { name: name.to_owned(), len, width: if shape.len() > 1 { len / shape[0] } else { len }, data }
+        Self { name: name.to_owned(), len: shape.iter().product(), width: shape[shape.len() - 1], data }
     }
 
     pub fn is_random(&self) -> bool {
@@ -76,6 +75,20 @@ impl Tensor {
         };
         self.check_finite(values.iter().all(|value| value.is_finite()))?;
         Ok(values)
+    }
+
+    /// Whether another of the same shape gives the same weights.
+    pub fn equals(&self, other: &Self) -> Result<bool, ModelError> {
+        let mut own_row = vec![bf16::ZERO; self.width];
+        let mut other_row = own_row.clone();
+        for row in 0..self.len / self.width {
+            self.read(row, 0..self.width, &mut own_row)?;
+            other.read(row, 0..self.width, &mut other_row)?;
+            if bytemuck::cast_slice::<_, u16>(&own_row) != bytemuck::cast_slice::<_, u16>(&other_row) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Part of a row, rounded to bf16 if it was stored wider.
@@ -148,9 +161,8 @@ impl MatrixSource {
         self.pieces.push((tensor, rows));
     }
 
-    pub(super) fn with_sensitive_rows(mut self, rows: Range<usize>) -> Self {
+    pub(super) fn mark_sensitive(&mut self, rows: Range<usize>) {
         self.sensitive.push(rows);
-        self
     }
 
     pub fn has_sensitive_row(&self, rows: Range<usize>) -> bool {

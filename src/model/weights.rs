@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::checkpoint::CheckpointReader;
 use super::config::LayerKind;
 use super::error::ModelError;
+use super::experts::{MixtureReader, MixtureSource};
 use super::folder::Model;
+use super::names::Names;
 use super::shard::Shard;
 use super::tensor::{MatrixSource, Tensor};
 use crate::backend::{BackendError, RankSetup};
@@ -15,6 +17,7 @@ use crate::backend::{BackendError, RankSetup};
 pub(crate) trait Store {
     type Matrix;
     type Vector;
+    type Mixture;
 
     fn matrix(&mut self, source: &MatrixSource) -> Result<Self::Matrix, BackendError>;
 
@@ -22,6 +25,8 @@ pub(crate) trait Store {
     fn gated_matrix(&mut self, gate: &MatrixSource, up: &MatrixSource) -> Result<Self::Matrix, BackendError>;
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, BackendError>;
+
+    fn mixture(&mut self, source: &MixtureSource) -> Result<Self::Mixture, BackendError>;
 }
 
 /// One rank's weights. Every norm's weight is ready to multiply by: `1 + w` is already formed.
@@ -39,8 +44,12 @@ pub(crate) struct Layer<S: Store> {
     pub mixer: Mixer<S>,
     pub mixer_out: S::Matrix,
     pub mlp_norm: S::Vector,
-    pub mlp_in: S::Matrix,
-    pub mlp_out: S::Matrix,
+    pub mlp: Mlp<S>,
+}
+
+pub(crate) enum Mlp<S: Store> {
+    Dense { gate_and_up: S::Matrix, down: S::Matrix },
+    Mixture(S::Mixture),
 }
 
 pub(crate) enum Mixer<S: Store> {
@@ -69,16 +78,17 @@ pub(crate) struct DeltaNet<S: Store> {
 impl<S: Store> Weights<S> {
     pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
-        let prefix = model.checkpoint().prefix();
+        let Names { prefix, embedding, head } = &model.names;
         let mut loader = Loader { model, reader: model.checkpoint().reader(), shard, store };
-        let embedding = loader.vocabulary(&format!("{prefix}embed_tokens"), config.tied)?;
-        let head = (!config.tied).then(|| loader.vocabulary("lm_head", true)).transpose()?;
+        let embedding = loader.vocabulary(embedding, config.tied)?;
+        let head = (!config.tied).then(|| loader.vocabulary(head, true)).transpose()?;
         let mut layers = Vec::new();
         for layer in 0..config.layers.len() {
             setup.report_progress();
             layers.push(loader.layer(prefix, layer)?);
         }
-        let final_norm = loader.norm(&format!("{prefix}norm"), config.hidden, config.norm_offset)?;
+        let final_norm = loader.norm_weights(&format!("{prefix}norm"), config.hidden, config.norm_offset)?;
+        let final_norm = loader.store.vector(final_norm.iter().map(|weight| weight * config.logit_scale).collect())?;
         loader.reader.verify(shard)?;
         Ok(Self { embedding, layers, final_norm, head })
     }
@@ -108,19 +118,30 @@ impl<S: Store> Loader<'_, S> {
             LayerKind::Attention => self.attention(&format!("{at}.self_attn"), index)?,
             LayerKind::DeltaNet => self.delta_net(&format!("{at}.linear_attn"), index)?,
         };
-        let [gate, up] = ["gate_proj", "up_proj"]
-            .map(|name| self.row_split([self.even(format!("{at}.mlp.{name}"), config.intermediate)], config.mlp_bias));
-        let down = self.column_split(&format!("{at}.mlp.down_proj"), config.intermediate, config.mlp_bias);
-        let is_near_an_end = 6 * layer.min(config.layers.len() - 1 - layer) < config.layers.len();
         Ok(Layer {
             mixer_norm: self.norm(&format!("{at}.input_layernorm"), config.hidden, config.norm_offset)?,
             mixer_in: self.store.matrix(&mixer_in)?,
             mixer,
             mixer_out: self.store.matrix(&mixer_out)?,
             mlp_norm: self.norm(&format!("{at}.post_attention_layernorm"), config.hidden, config.norm_offset)?,
-            mlp_in: self.store.gated_matrix(&gate?, &up?)?,
-            mlp_out: self.store.matrix(&down?.with_sensitive_rows(all_rows_if(is_near_an_end)))?,
+            mlp: self.mlp(&at, layer)?,
         })
+    }
+
+    fn mlp(&mut self, at: &str, layer: usize) -> Result<Mlp<S>, BackendError> {
+        let config = self.model.config();
+        let is_near_an_end = 6 * layer.min(config.layers.len() - 1 - layer) < config.layers.len();
+        if let Some(shape) = config.experts_of(layer) {
+            let reader = MixtureReader { model: self.model, reader: &self.reader, shard: self.shard, layer: at };
+            let mut source = reader.read(shape)?;
+            source.experts.iter_mut().for_each(|expert| expert.down.mark_sensitive(all_rows_if(is_near_an_end)));
+            return Ok(Mlp::Mixture(self.store.mixture(&source)?));
+        }
+        let [gate, up] = ["gate_proj", "up_proj"]
+            .map(|name| self.row_split([self.even(format!("{at}.mlp.{name}"), config.intermediate)], config.mlp_bias));
+        let mut down = self.column_split(&format!("{at}.mlp.down_proj"), config.intermediate, config.mlp_bias)?;
+        down.mark_sensitive(all_rows_if(is_near_an_end));
+        Ok(Mlp::Dense { gate_and_up: self.store.gated_matrix(&gate?, &up?)?, down: self.store.matrix(&down)? })
     }
 
     fn attention(&mut self, at: &str, index: usize) -> Result<(MatrixSource, Mixer<S>, MatrixSource), BackendError> {
@@ -131,9 +152,9 @@ impl<S: Store> Loader<'_, S> {
             self.shard.first_kv_head * dim..(self.shard.first_kv_head + self.shard.config.attention.kv_heads) * dim;
         let kv = |name| (format!("{at}.{name}"), shape.kv_heads * dim, kv_rows.clone());
         let queries = self.even(format!("{at}.q_proj"), shape.keys_at());
-        let input = self.row_split([queries, kv("k_proj"), kv("v_proj")], shape.qkv_bias)?;
+        let mut input = self.row_split([queries, kv("k_proj"), kv("v_proj")], shape.qkv_bias)?;
         let own = self.shard.config.attention;
-        let input = input.with_sensitive_rows(own.values_at()..own.projected_width());
+        input.mark_sensitive(own.values_at()..own.projected_width());
         let mut norm =
             |name| shape.qk_norm.then(|| self.norm(&format!("{at}.{name}"), dim, config.norm_offset)).transpose();
         let mixer = Mixer::Attention(Attention { index, query_norm: norm("q_norm")?, key_norm: norm("k_norm")? });
@@ -148,11 +169,10 @@ impl<S: Store> Loader<'_, S> {
         let convolved = runs.clone().map(|run| (format!("{at}.in_proj_qkv"), shape.channels(), run));
         let others = [("z", shape.mixed_width()), ("b", shape.value_heads), ("a", shape.value_heads)]
             .map(|(name, rows)| self.even(format!("{at}.in_proj_{name}"), rows));
-        let input = self.row_split(convolved.into_iter().chain(others), false)?;
+        let mut input = self.row_split(convolved.into_iter().chain(others), false)?;
         let own = self.shard.config.delta;
-        let input = input
-            .with_sensitive_rows(own.values_at()..own.channels())
-            .with_sensitive_rows(own.b_at()..own.projected_width());
+        input.mark_sensitive(own.values_at()..own.channels());
+        input.mark_sensitive(own.b_at()..own.projected_width());
 
         let stored = self.tensor(&format!("{at}.conv1d.weight"), &[shape.channels(), 1, shape.taps])?.to_f32()?;
         let channels = runs.into_iter().flatten();
@@ -173,7 +193,9 @@ impl<S: Store> Loader<'_, S> {
 
     fn vocabulary(&mut self, name: &str, is_head: bool) -> Result<S::Matrix, BackendError> {
         let slice = (name.to_owned(), self.shard.total_vocab, self.shard.vocab_of(self.shard.rank));
-        self.store.matrix(&self.row_split([slice], false)?.with_sensitive_rows(all_rows_if(is_head)))
+        let mut source = self.row_split([slice], false)?;
+        source.mark_sensitive(all_rows_if(is_head));
+        self.store.matrix(&source)
     }
 
     fn even(&self, name: String, rows: usize) -> RowSlice {
@@ -205,10 +227,14 @@ impl<S: Store> Loader<'_, S> {
     }
 
     fn norm(&mut self, name: &str, len: usize, offset: f32) -> Result<S::Vector, BackendError> {
+        self.store.vector(self.norm_weights(name, len, offset)?)
+    }
+
+    fn norm_weights(&self, name: &str, len: usize, offset: f32) -> Result<Vec<f32>, ModelError> {
         let tensor = self.tensor(&format!("{name}.weight"), &[len])?;
         // Random weights centre on 0, and a norm of 0 would silence the layer.
         let offset = if tensor.is_random() { 1.0 } else { offset };
-        self.store.vector(tensor.to_f32()?.into_iter().map(|weight| weight + offset).collect())
+        Ok(tensor.to_f32()?.into_iter().map(|weight| weight + offset).collect())
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
@@ -234,6 +260,7 @@ mod tests {
     impl<F: FnOnce()> Store for Saboteur<F> {
         type Matrix = ();
         type Vector = ();
+        type Mixture = ();
 
         fn matrix(&mut self, source: &MatrixSource) -> Result<(), BackendError> {
             self.0.take().into_iter().for_each(|damage| damage());
@@ -243,6 +270,10 @@ mod tests {
 
         fn gated_matrix(&mut self, gate: &MatrixSource, up: &MatrixSource) -> Result<(), BackendError> {
             self.matrix(gate).and(self.matrix(up))
+        }
+
+        fn mixture(&mut self, source: &MixtureSource) -> Result<(), BackendError> {
+            self.matrix(&source.router)
         }
 
         fn vector(&mut self, _: Vec<f32>) -> Result<(), BackendError> {

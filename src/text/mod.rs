@@ -22,12 +22,14 @@ mod special;
 #[cfg(feature = "server")]
 mod stop;
 mod template;
+mod template_files;
 #[cfg(test)]
 mod tests;
 mod token_encoding;
 mod tokenizer;
 #[cfg(feature = "server")]
 mod tools;
+mod vocabulary;
 
 #[cfg(feature = "server")]
 pub(crate) use chat::Chat;

@@ -8,6 +8,9 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 
+/// A noncharacter, which starts each mark and is in no vocabulary.
+pub(super) const MARK: char = '\u{fdd0}';
+
 pub(super) struct SpecialTokenGuard {
     /// Sorted, and none starts with another, so a text can start only with the last that is not above it.
     tokens: Vec<String>,
@@ -27,7 +30,7 @@ impl SpecialTokenGuard {
         let mut tokens: Vec<String> = tokens.into_iter().filter(|token| !token.is_empty()).collect();
         tokens.sort_unstable();
         tokens.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
-        Self { tokens, mark: format!("\u{fdd0}{:020}", RandomState::new().hash_one(0)) }
+        Self { tokens, mark: format!("{MARK}{:020}", RandomState::new().hash_one(0)) }
     }
 
     /// Marks every string of `value`, keys included.

@@ -10,10 +10,12 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::settings::Settings;
-use super::special::{Rendered, SpecialTokenGuard};
+use super::special::{MARK, Rendered, SpecialTokenGuard};
+use super::template_files::Templates;
 use super::token_encoding::{TokenEncoding, byte_of};
+use super::vocabulary::Vocabulary;
 use crate::backend::Sampling;
-use crate::model::{ModelError, read_json};
+use crate::model::ModelError;
 
 /// Why text could not be turned into tokens.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -47,12 +49,13 @@ struct Shared {
     encoding: TokenEncoding,
     special: BTreeSet<u32>,
     settings: Settings,
+    templates: Templates,
     guard: SpecialTokenGuard,
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json` and, where the folder has them, `tokenizer_config.json`,
-    /// `chat_template.jinja`, `generation_config.json` and `config.json`.
+    /// Reads `tokenizer.json` and, where the folder has them, the files beside it that transformers reads,
+    /// `generation_config.json` and `config.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
         Self::read(folder.as_ref(), None)
     }
@@ -63,15 +66,13 @@ impl Tokenizer {
     }
 
     fn read(folder: &Path, template: Option<&Path>) -> Result<Self, ModelError> {
-        let path = folder.join("tokenizer.json");
-        let mut vocabulary: tokenizers::Tokenizer = read_json(&path)?;
-        // Files saved after training often keep that run's settings, which would cut prompts short.
-        vocabulary.with_padding(None).with_truncation(None).map_err(|cause| ModelError::file(&path, cause))?;
-        let encoding = vocabulary.get_decoder().and_then(TokenEncoding::of).ok_or_else(|| {
-            ModelError::file(&path, "its decoder is not supported; ByteLevel, ByteFallback and Metaspace are")
-        })?;
-        let settings = Settings::read(folder, template, |token| vocabulary.token_to_id(token))?;
-        Ok(Self::new(vocabulary, encoding, settings))
+        let Vocabulary { tokenizer, encoding, named } = Vocabulary::read(folder)?;
+        let settings = Settings::read(folder, named.get("eos_token").and_then(|token| tokenizer.token_to_id(token)))?;
+        let templates = match template {
+            Some(path) => Templates::only(path, &named)?,
+            None => Templates::read(folder, &named)?,
+        };
+        Ok(Self::new(tokenizer, encoding, settings, templates))
     }
 
     /// Goes with [`Model::random`](crate::Model::random): text is one token a byte, and each token
@@ -82,14 +83,26 @@ impl Tokenizer {
         let model = BPE::builder().vocab_and_merges(entries, Vec::new()).build().expect("there are no merges to fail");
         let mut vocabulary = tokenizers::Tokenizer::new(model);
         vocabulary.with_pre_tokenizer(Some(ByteLevel::new(false, false, false)));
-        Self::new(vocabulary, TokenEncoding::Ids, Settings::plain())
+        Self::new(vocabulary, TokenEncoding::Ids, Settings::plain(), Templates::plain())
     }
 
-    fn new(vocabulary: tokenizers::Tokenizer, encoding: TokenEncoding, settings: Settings) -> Self {
+    fn new(
+        vocabulary: tokenizers::Tokenizer,
+        encoding: TokenEncoding,
+        settings: Settings,
+        templates: Templates,
+    ) -> Self {
         let added = vocabulary.get_added_tokens_decoder().into_iter();
         let (special, texts): (_, Vec<_>) =
             added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).unzip();
-        Self(Arc::new(Shared { vocabulary, encoding, special, settings, guard: SpecialTokenGuard::new(texts) }))
+        Self(Arc::new(Shared {
+            vocabulary,
+            encoding,
+            special,
+            settings,
+            templates,
+            guard: SpecialTokenGuard::new(texts),
+        }))
     }
 
     /// The tokens of a plain prompt, with the start token if the model has one.
@@ -114,8 +127,22 @@ impl Tokenizer {
         let rendered = self.render(messages, variables)?;
         self.refuse_if_too_long(&rendered.text, context)?;
         // The template has written the start token itself.
-        let pieces: Result<Vec<_>, _> = rendered.pieces().map(|piece| self.ids(piece, false)).collect();
-        Ok(pieces?.concat())
+        let mut pieces = rendered.pieces();
+        let mut ids = self.ids(pieces.next().unwrap_or_default(), false)?;
+        for piece in pieces {
+            ids.extend(self.continuing_ids(piece)?);
+        }
+        Ok(ids)
+    }
+
+    /// SentencePiece puts a space before a text's start, so a piece from the middle is given a start
+    /// that merges with nothing.
+    fn continuing_ids(&self, piece: &str) -> Result<Vec<u32>, TextError> {
+        if !matches!(self.0.encoding, TokenEncoding::SentencePiece) {
+            return self.ids(piece, false);
+        }
+        let start = self.ids(&MARK.to_string(), false)?.len();
+        Ok(self.ids(&format!("{MARK}{piece}"), false)?.into_iter().skip(start).collect())
     }
 
     /// The bytes of one token, which need not be whole characters. An id with no entry has none.
@@ -145,7 +172,7 @@ impl Tokenizer {
 
     #[cfg(feature = "server")]
     pub(super) fn template_source(&self) -> &str {
-        self.0.settings.template.as_ref().map_or("", |template| &template.source)
+        self.0.templates.choose(true).map_or("", |template| &template.source)
     }
 
     /// Whether a text's first token carries a space that is not part of the text.
@@ -157,7 +184,8 @@ impl Tokenizer {
     }
 
     pub(super) fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<Rendered, TextError> {
-        let template = self.0.settings.template.as_ref().ok_or(TextError::NoTemplate)?;
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let template = self.0.templates.choose(has_tools).ok_or(TextError::NoTemplate)?;
         let mut variables = Value::Object(variables.clone());
         variables["messages"] = messages.into();
         let text = template.render(&self.0.guard.mark(variables)).map_err(|error| {

@@ -48,6 +48,24 @@ pub fn references_over_nccl(target: Target) {
     check_references(target, [(most, true, 8), (&[1, 0], false, 8)]);
 }
 
+/// Long prompts give an expert more than one tile of tokens, and three cases at once leave a padding row.
+fn check_experts(target: Target, names: [&str; 2], devices: &[usize]) {
+    let mut config = small_config();
+    config.step_tokens = 96;
+    for name in names {
+        let engine = target.start(fixture(name), devices, config.clone());
+        Reference::read(name).check(&engine, 3, Tolerance::BF16, name);
+    }
+}
+
+pub fn experts_match_their_references(target: Target) {
+    check_experts(target, ["granitemoe", "qwen3_5_moe"], &[0]);
+}
+
+pub fn experts_match_their_references_on_several_ranks(target: Target) {
+    check_experts(target, ["qwen3_moe", "qwen3_5_moe_text"], &[0, 0]);
+}
+
 /// Nothing here is a multiple of what the kernels like, and every optional bias is present.
 pub fn odd_llama() -> Value {
     json!({"model_type": "llama", "vocab_size": 203, "hidden_size": 304, "intermediate_size": 22,

@@ -6,9 +6,9 @@ use serde_json::json;
 use stepwatch::backend::cuda::Cuda;
 use stepwatch::backend::{
     Backend, BackendError, BackendFactory, BackendInfo, Probe, RankGroup, RankSetup, Sample, Sampled, Sampler,
-    Sampling, SeenToken, Step,
+    Sampling, SeenToken, Step, TokenMask,
 };
-use stepwatch::{Engine, Request};
+use stepwatch::{Constraint, Engine, Request};
 
 use crate::reference::Tolerance;
 use crate::target::{Target, made_up, prompt, small_config};
@@ -105,6 +105,19 @@ fn every_option(vocab: u32) -> Vec<Sampling> {
     ]
 }
 
+/// It allows one id in three, up to 8,000.
+struct Sparse;
+
+impl Constraint for Sparse {
+    fn allowed(&mut self) -> Result<Option<TokenMask>, String> {
+        Ok(Some(TokenMask::new([0x4924_9248; 250])))
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), String> {
+        if self.allowed()?.is_some_and(|mask| mask.allows(token)) { Ok(()) } else { Err(format!("{token} is masked")) }
+    }
+}
+
 fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Vec<(bool, Sample, Sampled)> {
     let model = made_up(&json!({"model_type": "llama", "vocab_size": vocab, "hidden_size": 32,
         "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}));
@@ -118,8 +131,17 @@ fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Ve
         request.sampling = sampling;
         request
     });
-    for generation in engine.submit_all(requests.collect()).unwrap() {
+    for generation in engine.submit_all(requests.clone().collect()).unwrap() {
         assert_eq!(generation.wait().unwrap().len(), tokens);
+    }
+    // A mask for every option would double the time that the host takes over the largest vocabulary.
+    let masked = requests.step_by(if vocab > 10_000 { 5 } else { 1 }).map(|mut request| {
+        request.max_tokens = 2;
+        request.constraint = Some(Box::new(Sparse));
+        request
+    });
+    for generation in engine.submit_all(masked.collect()).unwrap() {
+        assert_eq!(generation.wait().unwrap().len(), 2);
     }
     std::mem::take(&mut log.lock().unwrap())
 }

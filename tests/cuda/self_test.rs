@@ -26,6 +26,16 @@ pub fn the_self_test_passes_on_one_rank(target: Target) {
     proved(target, fixture("qwen3_5_real_heads"), &[target.own_device()]).unwrap();
 }
 
+pub fn the_self_test_covers_experts(target: Target) {
+    let device = target.own_device();
+    proved(target, fixture("qwen3_5_moe"), &[device]).unwrap();
+    if target == Target::Host {
+        STAND_IN.break_kernel(device, "contract_experts");
+        let message = proved(target, fixture("qwen3_5_moe"), &[device]).unwrap_err();
+        assert!(message.starts_with("the self-test failed in the experts: "), "{message}");
+    }
+}
+
 pub fn the_self_test_passes_over_nccl(target: Target) {
     proved(target, made_up(&odd_llama()), &[0, 1]).unwrap();
 }

@@ -96,6 +96,21 @@ macro_rules! for_each_fixture {
 }
 
 for_each_fixture!(llama qwen2 qwen3 qwen3_5 qwen3_5_real_heads qwen3_5_text);
+for_each_fixture!(granitemoe qwen3_moe qwen3_5_moe qwen3_5_moe_text);
+
+/// The fixture's prompts are routed by margins that int8 does not overturn.
+#[test]
+fn quantized_experts_conform_bit_for_bit_and_int8_keeps_the_reference_s_answers() {
+    let quantized = |quantize| {
+        cpu("qwen3_5_moe_text", |options| {
+            options.quantize = Some(quantize);
+            options.ranks = 2;
+        })
+    };
+    conformance::check(quantized(Quantize::Int4), 0.0).unwrap();
+    let engine = Engine::start(quantized(Quantize::Int8), uncached()).unwrap();
+    Reference::read("qwen3_5_moe_text").check(&engine, usize::MAX, Tolerance::BF16, "int8");
+}
 
 #[test]
 #[ignore = "needs SmolLM2-135M-Instruct in the folder STEPWATCH_SMOLLM2"]

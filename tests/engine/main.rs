@@ -1,13 +1,19 @@
 //! The engine through its public handle: on the CPU backend, and on a toy one that tests can steer.
 
+mod checkpoints;
 mod conformance;
+mod constraints;
 mod cpu;
+#[cfg(feature = "text")]
+#[path = "../common/divergence.rs"]
+mod divergence;
 #[path = "../common/edited.rs"]
 mod edited;
 mod faults;
 mod monitor;
 mod parts;
 mod penalties;
+mod quality;
 mod rebuilding;
 #[path = "../common/reference.rs"]
 mod reference;

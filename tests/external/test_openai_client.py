@@ -77,7 +77,7 @@ def test_errors_become_the_clients_exceptions(connect):
     with pytest.raises(openai.NotFoundError):
         client.chat.completions.create(**request | {"model": "other"})
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.chat.completions.create(**request, response_format={"type": "json_object"})
-    assert refusal.value.param == "response_format"
+        client.chat.completions.create(**request, modalities=["audio"])
+    assert refusal.value.param == "modalities"
     with pytest.raises(openai.APIError, match="rank 0 failed"):
         list(client.chat.completions.create(**request, stream=True, extra_body={"ignore_eos": True}))

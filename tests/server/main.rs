@@ -4,6 +4,7 @@
 mod access;
 mod answers;
 mod client;
+mod clients;
 mod commands;
 mod compare;
 mod connections;
@@ -22,4 +23,5 @@ mod refusals;
 mod request_ids;
 mod scripted;
 mod shutdown;
+mod structured;
 mod watch;

@@ -28,14 +28,19 @@ fn a_bad_field_is_named_counted_once_and_never_scheduled() {
         (COMPLETIONS, json!({"stop": vec!["a"; 65]}), "stop", "64"),
         (COMPLETIONS, json!({"stop": "a".repeat(1025)}), "stop", "1024"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs", "20"),
-        (COMPLETIONS, json!({"echo": true}), "echo", "not supported"),
-        (COMPLETIONS, json!({"min_tokens": 2}), "min_tokens", "not supported"),
+        (COMPLETIONS, json!({"min_tokens": 3, "max_tokens": 2}), "min_tokens", "2"),
+        (COMPLETIONS, json!({"lora_path": "a"}), "lora_path", "not supported"),
+        (COMPLETIONS, json!({"regex": "("}), "regex", "unclosed"),
+        (COMPLETIONS, json!({"regex": "a", "grammar": "start: \"a\""}), "grammar", "only one"),
+        (CHAT, json!({"echo": true}), "echo", "not supported"),
         (CHAT, json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "20"),
         (CHAT, json!({"messages": []}), "messages", "at least one"),
         (CHAT, json!({"messages": [{"role": "robot", "content": "a"}]}), "messages", "Unknown role: robot"),
         (CHAT, json!({"messages": message(image)}), "messages[0].content[1].type", "not supported"),
-        (CHAT, json!({"tools": [{"type": "function"}]}), "tools", "not supported"),
-        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format", "not supported"),
+        (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0].function.name", "1 to 128"),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice", "no tool"),
+        (CHAT, json!({"json_schema": {"type": "array", "uniqueItems": true}}), "json_schema", "uniqueItems"),
+        (CHAT, json!({"guided_choice": vec!["a".repeat(1000); 300]}), "guided_choice", "too large"),
     ];
     for (path, change, param, words) in &cases {
         let error = server.post(path, with(&plain, change.clone())).error(400);
@@ -67,7 +72,12 @@ fn a_prompt_must_leave_room_for_one_token() {
         json!([1, "length"])
     );
     for len in [64, 65] {
-        let message = ask(len).error(400)["message"].to_string();
+        let error = ask(len).error(400);
+        let message = error["message"].to_string();
+        assert!(
+            error["code"] == "context_length_exceeded" && message.contains("maximum context length is 64"),
+            "{error}"
+        );
         assert!(message.contains(&format!("has {len} tokens")) && message.contains("holds 64"), "{message}");
     }
 }

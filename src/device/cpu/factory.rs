@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::matmul::{Float, Integer};
 use super::options::{CpuOptions, Kernels, Precision, Quantize};
+use super::pools::available_memory;
 use super::rank::{CpuRank, RankParts};
 use super::runtime::{Communicator, RankHandle, ThreadPool};
 use super::{bandwidth, simd};
@@ -42,6 +43,8 @@ pub struct Cpu {
     precision: Precision,
     quantize: Option<Quantize>,
     kernels: Kernels,
+    /// Taken once, so that rebuilt ranks size their pools as the first did.
+    available_memory: usize,
 }
 
 impl Cpu {
@@ -65,7 +68,7 @@ impl Cpu {
             Kernels::Avx512Bf16 if precision == Precision::F32 || quantize.is_some() => Kernels::Avx512,
             kernels => kernels,
         };
-        Ok(Self { model, ranks, threads, precision, quantize, kernels })
+        Ok(Self { model, ranks, threads, precision, quantize, kernels, available_memory: available_memory() })
     }
 
     /// Measures how many bytes a second all the ranks' threads together can read. It takes about a
@@ -93,7 +96,7 @@ struct CpuGroup {
 
 impl RankGroup for CpuGroup {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
-        let Cpu { ref model, ranks, threads, precision, quantize, kernels } = self.cpu;
+        let Cpu { ref model, ranks, threads, precision, quantize, kernels, available_memory } = self.cpu;
         if setup.ranks != ranks {
             return Err(BackendError::Failed(format!("a group of {ranks} ranks was set up as one of {}", setup.ranks)));
         }
@@ -102,6 +105,7 @@ impl RankGroup for CpuGroup {
             model,
             setup,
             precision,
+            available_memory,
             threads: start_threads(threads)?,
             collectives: RankHandle::new(Arc::clone(&self.communicator), setup.rank),
             device: format!(

@@ -8,12 +8,15 @@
 
 #![expect(clippy::needless_range_loop, reason = "loops over a register tile index several arrays by a constant")]
 
+mod activations;
 mod bandwidth;
+mod experts;
 mod factory;
 mod matmul;
 pub(crate) mod ops;
 mod options;
 mod pass;
+mod pools;
 mod rank;
 mod runtime;
 mod simd;

@@ -1,34 +1,17 @@
-//! The model's operations on the CPU, and the buffers between them.
+//! The model's operations on the CPU.
 
-use super::matmul::{Format, Matrix, PackedInputs, PackedWeights, STRIP_ROWS};
+use super::activations::{ACTIVATIONS, Activations};
+use super::experts::Experts;
+use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, STRIP_ROWS};
 use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvCache, with_pool};
-use super::runtime::{Buffer, DisjointRows, RankHandle, nth};
-use super::simd::math::{add, inverse_rms, vectors};
+use super::runtime::{DisjointRows, RankHandle};
+use super::simd::math::{add, inverse_rms, rms_norm, scale, vectors};
 use super::simd::{Lanes, Simd};
 use crate::backend::{BackendError, Probe, RankSetup, Step};
-use crate::model::{Attention, DeltaNet, Device, Shard};
+use crate::model::{Attention, Config, DeltaNet, Device, Shard};
 use crate::timing::Phase;
 
 type Done = Result<(), BackendError>;
-
-const ACTIVATIONS: &str = "activations; lower step_tokens";
-
-/// A row of numbers for each token, with room for whole strips.
-pub(super) struct Activations {
-    pub values: Buffer<f32>,
-    pub width: usize,
-}
-
-impl Activations {
-    fn new(rows: usize, columns: usize) -> Result<Self, BackendError> {
-        let width = columns.next_multiple_of(STRIP_ROWS);
-        Ok(Self { values: Buffer::new(rows * width, ACTIVATIONS)?, width })
-    }
-
-    fn disjoint_rows(&mut self) -> DisjointRows<'_, f32> {
-        DisjointRows::new(&mut self.values, self.width)
-    }
-}
 
 /// Everything that a rank writes.
 pub(super) struct Workspace<F: Format> {
@@ -44,6 +27,7 @@ pub(super) struct Workspace<F: Format> {
     kv: KvCache,
     attention: AttentionPlan,
     delta: DeltaState,
+    experts: Option<Experts<F>>,
     pub collectives: RankHandle,
 }
 
@@ -59,6 +43,7 @@ impl<F: Format> Workspace<F> {
         let config = &shard.config;
         let tokens = setup.step_tokens;
         let mixed = config.intermediate.max(config.attention.mixed_width()).max(config.delta.mixed_width());
+        let experts = config.experts.as_ref().map(|shape| Experts::new(format, shape, config.hidden, tokens));
         Ok(Self {
             format,
             simd: format.simd(),
@@ -74,6 +59,7 @@ impl<F: Format> Workspace<F> {
             kv,
             attention: AttentionPlan::default(),
             delta: DeltaState::new(config, slots, tokens)?,
+            experts: experts.transpose()?,
             collectives,
         })
     }
@@ -99,13 +85,12 @@ impl<F: Format> Pass<'_, F> {
         let branch = &*branch;
         inputs.fill(
             self.store,
-            matrix,
-            rows,
+            &[(matrix, rows)],
             #[inline(always)]
             |row, packed_row| {
                 // SAFETY: each row has its own token.
                 let residual = unsafe { residual.part(token(row), 0..norm.len()) };
-                add(residual, &branch.values[nth(token(row), branch.width)]);
+                add(residual, branch.row(token(row)));
                 let factor = simd.splat(inverse_rms(simd, residual, eps));
                 let residual = vectors(residual);
                 let norm = vectors(norm);
@@ -147,9 +132,9 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
 
         let tokens = self.step.tokens();
         let held = self.shard.vocab_of(self.shard.rank);
-        let strips = self.store.strips(table);
+        let strips = self.store.strips();
         let format = *format;
-        let hidden = self.shard.config.hidden;
+        let Config { hidden, embedding_scale, .. } = self.shard.config;
         let residual = residual.disjoint_rows();
         let branch = branch.disjoint_rows();
         self.store.threads.run(tokens.len(), |index| {
@@ -159,7 +144,8 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
             match tokens[index] as usize {
                 token if held.contains(&token) => {
                     let row = token - held.start;
-                    format.read_row(strips(row / STRIP_ROWS), row % STRIP_ROWS, &mut branch[..hidden]);
+                    format.read_row(strips(table, row / STRIP_ROWS), row % STRIP_ROWS, &mut branch[..hidden]);
+                    scale(&mut branch[..hidden], embedding_scale);
                     branch[hidden..].fill(0.0);
                 }
                 _ => branch.fill(0.0),
@@ -174,37 +160,50 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
     }
 
     fn project(&mut self, norm: &Vec<f32>, matrix: &Matrix) -> Done {
-        self.add_and_norm(norm, matrix, self.step.tokens().len(), |row| row);
+        let tokens = self.step.tokens().len();
+        self.add_and_norm(norm, matrix, tokens, |row| row);
         let Workspace { inputs, projected, .. } = self.workspace;
-        inputs.multiply(self.store, matrix, projected.disjoint_rows());
+        inputs.multiply(self.store, &[(matrix, tokens)], projected.disjoint_rows());
         Ok(())
     }
 
     fn project_gated(&mut self, norm: &Vec<f32>, gate_and_up: &Matrix) -> Done {
-        self.add_and_norm(norm, gate_and_up, self.step.tokens().len(), |row| row);
+        let tokens = self.step.tokens().len();
+        self.add_and_norm(norm, gate_and_up, tokens, |row| row);
         let Workspace { inputs, mixed, .. } = self.workspace;
-        inputs.multiply(self.store, gate_and_up, mixed.disjoint_rows());
+        inputs.multiply(self.store, &[(gate_and_up, tokens)], mixed.disjoint_rows());
         Ok(())
     }
 
     fn project_back(&mut self, matrix: &Matrix) -> Done {
-        let Workspace { simd, inputs, mixed, branch, .. } = self.workspace;
-        let simd = *simd;
-        let mixed = &*mixed;
-        inputs.fill(
-            self.store,
-            matrix,
-            self.step.tokens().len(),
-            #[inline(always)]
-            |token, packed_row| {
-                let row = vectors(&mixed.values[nth(token, mixed.width)]);
-                packed_row.set(
-                    #[inline(always)]
-                    |at| simd.load(&row[at]),
-                );
-            },
-        );
-        inputs.multiply(self.store, matrix, branch.disjoint_rows());
+        let Workspace { inputs, mixed, branch, .. } = self.workspace;
+        let shares = [(matrix, self.step.tokens().len())];
+        mixed.pack(inputs, self.store, &shares, &|token| token);
+        inputs.multiply(self.store, &shares, branch.disjoint_rows());
+        Ok(())
+    }
+
+    fn mix_experts(&mut self, norm: &Vec<f32>, mixture: &Mixture) -> Done {
+        let Workspace { simd, residual, branch, experts, .. } = self.workspace;
+        let experts = experts.as_mut().expect("the model has experts");
+        let tokens = self.step.tokens().len();
+        let eps = self.shard.config.eps;
+        let residual = residual.disjoint_rows();
+        let normed = experts.normed.disjoint_rows();
+        self.store.threads.run(tokens, |token| {
+            // SAFETY: each task has its own token.
+            let (residual, normed) =
+                unsafe { (residual.part(token, 0..norm.len()), normed.part(token, 0..norm.len())) };
+            simd.enable(
+                #[inline(always)]
+                || {
+                    add(residual, branch.row(token));
+                    normed.copy_from_slice(residual);
+                    rms_norm(*simd, normed, norm, eps);
+                },
+            );
+        });
+        experts.mix(self.store, mixture, tokens, branch);
         Ok(())
     }
 
@@ -254,7 +253,7 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
         if !last_tokens.is_empty() {
             self.add_and_norm(norm, head, last_tokens.len(), |row| last_tokens[row]);
             let Workspace { inputs, logits, .. } = self.workspace;
-            inputs.multiply(self.store, head, logits.disjoint_rows());
+            inputs.multiply(self.store, &[(head, last_tokens.len())], logits.disjoint_rows());
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! One CPU rank: sizing its pools, running the model, and choosing tokens.
+//! One CPU rank: running the model, and choosing tokens.
 
 use std::sync::Mutex;
 
@@ -6,17 +6,11 @@ use super::matmul::{Format, PackedWeights};
 use super::ops::{KvCache, Sampler};
 use super::options::Precision;
 use super::pass::{Pass, Workspace};
+use super::pools::pool_sizes;
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
-use crate::backend::{
-    Backend, BackendError, BackendInfo, Memory, PAGE_TOKENS, Probe, RankSetup, Sampled, Step, Traffic,
-};
-use crate::model::{Model, Shard, Weights, forward};
+use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step, Traffic};
+use crate::model::{Config, Mlp, Model, Shard, Weights, forward};
 use crate::timing::Activity;
-
-/// The most that the pools take by default, over all ranks. Only what is used becomes resident.
-const KV_BYTES: usize = 4 << 30;
-const SNAPSHOT_BYTES: usize = 2 << 30;
-const MAX_SNAPSHOTS: usize = 64;
 
 pub(super) struct CpuRank<F: Format> {
     info: BackendInfo,
@@ -35,6 +29,8 @@ pub(super) struct RankParts<'a> {
     pub model: &'a Model,
     pub setup: &'a RankSetup,
     pub precision: Precision,
+    /// For all ranks, before any had loaded.
+    pub available_memory: usize,
     pub threads: ThreadPool,
     pub collectives: RankHandle,
     pub device: String,
@@ -42,29 +38,19 @@ pub(super) struct RankParts<'a> {
 
 impl<F: Format> CpuRank<F> {
     pub fn build(format: F, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
-        let RankParts { model, setup, precision, threads, collectives, device } = parts;
+        let RankParts { model, setup, precision, available_memory, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
-        let kv_bytes = config.kv_entries_per_token() * KvCache::element_bytes(precision);
-        let state_bytes = config.state_entries_per_slot() * size_of::<f32>();
-
-        let longest = setup.max_context.unwrap_or(config.max_context).next_multiple_of(PAGE_TOKENS);
-        let default_tokens = (KV_BYTES / setup.ranks / kv_bytes.max(1)).min(setup.max_batch * longest);
-        let pages = setup.kv_tokens.unwrap_or(default_tokens).div_ceil(PAGE_TOKENS);
-        let (memory, slots) = match (SNAPSHOT_BYTES / setup.ranks).checked_div(state_bytes) {
-            None => (Memory::Paged { pages }, 0),
-            Some(affordable) => {
-                let snapshots = if setup.prefix_cache { affordable.min(MAX_SNAPSHOTS) } else { 0 };
-                (Memory::Hybrid { pages, snapshots }, setup.max_batch + snapshots)
-            }
-        };
-
-        let kv = KvCache::new(config, pages, precision)?;
-        let workspace = Workspace::new(format, &shard, setup, kv, slots, collectives)?;
         let mut store = PackedWeights::new(Box::new(format), config, threads)?;
         let weights = Weights::load(model, &shard, &mut store, setup)?;
-        let unread_bytes = if weights.head.is_some() { weights.embedding.bytes() } else { 0 };
-        let weight_bytes = (store.stored_bytes() - unread_bytes) as u64;
+
+        let spare = (available_memory / setup.ranks).saturating_sub(store.stored_bytes());
+        let memory = pool_sizes(config, setup, precision, spare);
+        let slots = memory.snapshots().map_or(0, |snapshots| setup.max_batch + snapshots);
+        let kv = KvCache::new(config, memory.pages().unwrap_or(0), precision)?;
+        let workspace = Workspace::new(format, &shard, setup, kv, slots, collectives)?;
+
+        let weight_bytes = (store.stored_bytes() - unread_bytes(&weights, config)) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(KvCache::element_bytes(precision)) };
         let info = BackendInfo {
             memory,
@@ -106,6 +92,16 @@ impl<F: Format> CpuRank<F> {
         });
         results
     }
+}
+
+/// What a step of one token leaves unread: an untied embedding, and the experts that it does not choose.
+fn unread_bytes(weights: &Weights<PackedWeights>, config: &Config) -> usize {
+    let idle_experts = config.experts.as_ref().map_or(0, |experts| experts.count - experts.active);
+    let expert_bytes = weights.layers.iter().map(|layer| match &layer.mlp {
+        Mlp::Mixture(mixture) => mixture.gates_and_ups[0].bytes() + mixture.downs[0].bytes(),
+        Mlp::Dense { .. } => 0,
+    });
+    idle_experts * expert_bytes.sum::<usize>() + if config.tied { 0 } else { weights.embedding.bytes() }
 }
 
 impl<F: Format> Backend for CpuRank<F> {

@@ -6,7 +6,7 @@ use std::process::Command;
 use super::clock::Timer;
 use super::collectives::Exchange;
 use super::driver::{Nvrtc, Source};
-use super::pass::model_source;
+use super::pass::{experts_source, model_source};
 use crate::Model;
 
 /// Where PyPI's packages from NVIDIA are installed.
@@ -86,7 +86,7 @@ fn external_nvrtc_keeps_wide_loads_in_flight_and_uses_the_tensor_cores() {
 #[ignore = "needs NVIDIA's tools from PyPI, found by STEPWATCH_NVRTC"]
 fn external_nvrtc_of_the_oldest_version_compiles_every_kernel_for_the_oldest_card() {
     let nvrtc = nvrtc("cuda_nvrtc/lib", (12, 0));
-    for source in [source_for("benches/shapes/qwen3.5-27b"), Timer::source(), Exchange::source(2)] {
+    for source in [source_for("benches/shapes/qwen3.5-27b"), experts_source(), Timer::source(), Exchange::source(2)] {
         assert!(compile(&nvrtc, &source, 80).starts_with(b"\x7fELF"));
     }
 }

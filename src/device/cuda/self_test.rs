@@ -7,7 +7,7 @@ use super::clock::{Stamp, Timer};
 use super::driver::{Buffer, Module, Result};
 use super::group::Group;
 use super::options::CudaOptions;
-use super::pass::model_source;
+use super::pass::{experts_source, model_source};
 use super::shared::Shared;
 use crate::backend::{BackendError, RankGroup};
 use crate::device::self_test::{Report, compare_with_cpu, on_ranks};
@@ -24,6 +24,9 @@ pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> 
     // The model needs these very kernels, so compiling them is no cost of the test.
     for gpu in &shared.gpus {
         Module::load(gpu, &model_source(shard), options.kernel_cache.as_deref())?;
+        if shard.experts.is_some() {
+            Module::load(gpu, &experts_source(), options.kernel_cache.as_deref())?;
+        }
     }
     let started = Instant::now();
     let mut run = || {

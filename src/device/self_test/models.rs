@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::Model;
-use crate::model::{AttentionShape, Config, DeltaShape, LayerKind};
+use crate::model::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
 
 /// Over a GPU's piece of the vocabulary, and over the rows that it multiplies in one round.
 const LARGE_VOCAB: usize = 4501;
@@ -33,6 +33,7 @@ pub fn default_shape() -> Config {
     Config {
         hidden: 64,
         intermediate: 16,
+        experts: None,
         vocab: 64,
         max_context: 128,
         layers: vec![LayerKind::DeltaNet, LayerKind::Attention],
@@ -40,6 +41,7 @@ pub fn default_shape() -> Config {
             query_heads: 8,
             kv_heads: 2,
             head_dim: 256,
+            score_scale: 1.0 / 16.0,
             gated: true,
             qk_norm: true,
             qkv_bias: false,
@@ -47,6 +49,9 @@ pub fn default_shape() -> Config {
         },
         delta: DeltaShape { key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128, taps: 4 },
         rope_frequencies: (0..32).map(|pair| 1e7f32.powf(-pair as f32 / 32.0)).collect(),
+        rope_scale: 1.0,
+        embedding_scale: 1.0,
+        logit_scale: 1.0,
         eps: 1e-6,
         norm_offset: 1.0,
         tied: false,
@@ -63,6 +68,8 @@ fn tiny(shard: &Config, ranks: usize, layer: Option<LayerKind>) -> Config {
     Config {
         hidden: 64,
         intermediate: 8 * ranks,
+        experts: None,
+        embedding_scale: 1.0,
         vocab: 128 * ranks,
         max_context: 128,
         layers: layer.into_iter().collect(),
@@ -95,6 +102,20 @@ pub fn stages(shard: &Config, ranks: usize) -> Vec<Stage> {
         Stage { operation: "the embedding and the head", silenced: None, model: Model::synthetic(head, spread) },
         Stage { operation: "the MLP", silenced: Some(its_name), model: Model::synthetic(mlp, without_mixer) },
     ];
+    if let Some(experts) = &shard.experts {
+        // Every expert is chosen, since rounding may decide a near tie differently on each device.
+        let experts = ExpertShape {
+            count: 5,
+            active: 5,
+            width: 140 * ranks,
+            shared_width: experts.shared_width.min(20) * ranks,
+            dense_layers: Vec::new(),
+            ..experts.clone()
+        };
+        let config = Config { experts: Some(experts), ..tiny(shard, ranks, Some(first_mixer)) };
+        let model = Model::synthetic(config, without_mixer);
+        stages.push(Stage { operation: "the experts", silenced: Some(its_name), model });
+    }
     stages.extend(mixers.into_iter().map(|(kind, operation)| Stage {
         operation,
         silenced: None,
@@ -110,7 +131,7 @@ fn is_mixer_output(name: &str) -> bool {
 /// A tensor's standard deviation. Activations stay near 1, where every part of an operation shows
 /// in its result, and a mixer outweighs the embedding.
 fn spread(name: &str, shape: &[usize]) -> f32 {
-    let inputs: usize = shape[1..].iter().product();
+    let inputs = shape[shape.len() - 1];
     match shape {
         [_] => 0.3,
         _ if name.contains("embed_tokens") => 1.0,

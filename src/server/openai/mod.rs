@@ -137,6 +137,6 @@ fn model_card(state: &AppState, created: u64) -> ModelCard<'_> {
         created,
         owned_by: "stepwatch",
         root: &state.config.model_root,
-        max_model_len: state.engine.info().map(|info| info.max_context),
+        max_model_len: state.engine.info().map(|info| info.max_context.min(info.kv_tokens)),
     }
 }

@@ -46,7 +46,8 @@ pub(super) fn tokenize(state: &AppState, document: Document) -> Result<Response,
     };
     let spell = |&id: &u32| String::from_utf8_lossy(&tokenizer.token_bytes(id)).into_owned();
     let token_strs = fields.flag("return_token_strs")?.unwrap_or(false).then(|| tokens.iter().map(spell).collect());
-    Ok(Json(Tokenized { count: tokens.len(), max_model_len: info.max_context, tokens, token_strs }).into_response())
+    Ok(Json(Tokenized { count: tokens.len(), max_model_len: info.max_context.min(info.kv_tokens), tokens, token_strs })
+        .into_response())
 }
 
 pub(super) fn detokenize(state: &AppState, document: Document) -> Result<Response, ApiError> {

@@ -27,8 +27,11 @@ const PROMPT_CONTEXT_GRAIN: u64 = 4096;
 type Features = [f64; FEATURES];
 type CellKey = [u32; FEATURES - 1];
 
+/// Context within its grain counts as none, or a fit that has seen only short ones would put all the time down to it.
 fn features(shape: &StepShape) -> Features {
-    let StepShape { decode_rows, prompt_tokens, decode_context, prompt_context } = *shape;
+    let StepShape { decode_rows, prompt_tokens, .. } = *shape;
+    let decode_context = shape.decode_context.saturating_sub(DECODE_CONTEXT_GRAIN);
+    let prompt_context = shape.prompt_context.saturating_sub(PROMPT_CONTEXT_GRAIN);
     [1.0, decode_rows as f64, prompt_tokens as f64, decode_context as f64, prompt_context as f64]
 }
 
@@ -173,7 +176,8 @@ impl CostModel {
 
     /// A fit that has seen only prompts says nothing of decoding, and the reverse.
     fn reaches(&self, features: &Features) -> bool {
-        features.iter().zip(self.largest).all(|(&feature, largest)| feature <= REACH * largest)
+        let grains = [0, 0, 0, DECODE_CONTEXT_GRAIN, PROMPT_CONTEXT_GRAIN];
+        (0..FEATURES).all(|index| features[index] <= REACH * self.largest[index] + grains[index] as f64)
     }
 }
 
@@ -235,6 +239,15 @@ pub(super) mod tests {
         }
         errors.sort_by(f64::total_cmp);
         assert!(errors.len() > 2_600 && errors[errors.len() * 9 / 10] < 0.1, "{errors:?}");
+    }
+
+    #[test]
+    fn short_contexts_give_no_slope() {
+        let mut model = CostModel::default();
+        model.learn(&shape(0, 8, 4), 6.0 * MS);
+        (9..32).for_each(|context| model.learn(&shape(1, 0, context), 4.0 * MS));
+        assert_eq!(model.usual(&shape(1, 0, 200)).map(|usual| usual.ns), Some(4.0 * MS));
+        assert_eq!(model.lightest_decode_ns(), Some(4.0 * MS));
     }
 
     #[test]

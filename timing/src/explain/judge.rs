@@ -223,15 +223,17 @@ impl Judge {
 
     fn divide_usual(&self, shape: &StepShape, usual_ns: f64) -> Verdict {
         let lightest_ns = self.model.lightest_decode_ns();
+        let decoding = self.model.usual(&StepShape { prompt_tokens: 0, prompt_context: 0, ..*shape });
+        let decoding_ns = decoding.map(|usual| usual.ns);
         let decode_ns = match shape {
             StepShape { prompt_tokens: 0, .. } => usual_ns,
             StepShape { decode_rows: 0, .. } => 0.0,
-            _ => {
-                let decoding = self.model.usual(&StepShape { prompt_tokens: 0, prompt_context: 0, ..*shape });
-                decoding.map(|usual| usual.ns).or(lightest_ns).unwrap_or(0.0).min(usual_ns)
-            }
+            _ => decoding_ns.or(lightest_ns).unwrap_or(0.0).min(usual_ns),
         };
-        let heavy_ns = lightest_ns.map_or(0.0, |lightest_ns| (decode_ns - lightest_ns).max(0.0));
+        // The share is the shape's, so that a light step's jitter is not taken for weight.
+        let light_share =
+            lightest_ns.map_or(1.0, |lightest_ns| lightest_ns / decoding_ns.unwrap_or(decode_ns).max(1.0));
+        let heavy_ns = decode_ns * (1.0 - light_share).max(0.0);
         Verdict { losses: Vec::new(), prompt_ns: usual_ns - decode_ns, heavy_ns }
     }
 }

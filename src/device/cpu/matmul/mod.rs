@@ -11,5 +11,5 @@ mod tests;
 pub use float::Float;
 pub use format::{Format, PREFETCH_BYTES, STRIP_ROWS};
 pub use integer::Integer;
-pub use multiply::PackedInputs;
-pub use packed::{Matrix, PackedWeights};
+pub use multiply::{PackedInputs, Share};
+pub use packed::{Matrix, Mixture, PackedWeights};

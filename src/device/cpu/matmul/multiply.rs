@@ -4,10 +4,12 @@
 //! multiplies one strip of weights by a *block* of tiles. Every output is one chain of
 //! multiply-adds in column order, however the work is cut.
 
+use std::ops::Range;
+
 use super::format::{Format, STRIP_ROWS, Sums, Turn, VectorOf};
 use super::packed::{Matrix, PackedWeights};
 use crate::backend::BackendError;
-use crate::device::cpu::runtime::{Buffer, DisjointRows, nth};
+use crate::device::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
 use crate::device::cpu::simd::math::{silu, vectors_mut};
 use crate::device::cpu::simd::{LANES, Lanes, MAX_TILE_ROWS, Simd, Vector};
 
@@ -17,80 +19,114 @@ const BLOCK_BYTES: usize = 384 << 10;
 /// With fewer tiles than this in a block, reading the weights again costs more than the cache saves.
 const MIN_BLOCK_TILES: usize = 4;
 
-/// A product's inputs, packed tile by tile as `[operand][row]`.
+/// A matrix, and how many of the input rows are for it. Each takes the rows after the last one's.
+pub type Share<'a> = (&'a Matrix, usize);
+
+/// The inputs of some products, packed tile by tile as `[operand][row]`.
 pub struct PackedInputs<F: Format> {
     format: F,
     packed: Buffer<F::Operand>,
-    rows: usize,
+    tiles: Vec<Tile>,
+    blocks: Vec<Block>,
+    /// The shape that each share's matrix must have.
+    vectors: Vec<usize>,
+}
+
+struct Tile {
+    rows: Range<usize>,
+    operands: Range<usize>,
     /// In a row.
-    operands: usize,
-    tile_rows: usize,
+    vectors: usize,
+}
+
+/// Its tasks are one for each strip of its share's matrix.
+struct Block {
+    share: usize,
+    tiles: Range<usize>,
+    tasks: Range<usize>,
 }
 
 impl<F: Format> PackedInputs<F> {
     pub fn new(format: F, rows: usize, columns: usize, purpose: &str) -> Result<Self, BackendError> {
-        let packed = Buffer::new((rows + F::TILE_ROWS) * columns.div_ceil(LANES * F::VECTORS), purpose)?;
-        Ok(Self { format, packed, rows: 0, operands: 0, tile_rows: 1 })
+        let packed = Buffer::new(rows * columns.div_ceil(LANES * F::VECTORS), purpose)?;
+        Ok(Self { format, packed, tiles: Vec::new(), blocks: Vec::new(), vectors: Vec::new() })
     }
 
-    /// Takes `rows` rows for `matrix`. `fill` is called once for each, in parallel, and gives its
+    pub fn simd(&self) -> F::Simd {
+        self.format.simd()
+    }
+
+    /// Takes the rows of `shares`. `fill` is called once for each, in parallel, and gives its
     /// entries to the [`PackedRow`].
-    pub fn fill(
-        &mut self,
-        store: &PackedWeights,
-        matrix: &Matrix,
-        rows: usize,
-        fill: impl Fn(usize, PackedRow<F>) + Sync,
-    ) {
+    pub fn fill(&mut self, store: &PackedWeights, shares: &[Share], fill: impl Fn(usize, PackedRow<F>) + Sync) {
+        self.cut(shares);
         let format = self.format;
-        let vectors = matrix.vectors;
-        let operands = vectors.div_ceil(F::VECTORS);
-        let tile_rows = rows.div_ceil(rows.div_ceil(F::TILE_ROWS));
-        self.rows = rows;
-        self.operands = operands;
-        self.tile_rows = tile_rows;
-        let packed = DisjointRows::new(&mut self.packed, tile_rows * operands);
-        store.threads.run(rows.div_ceil(tile_rows), |tile| {
-            let count = tile_rows.min(rows - tile * tile_rows);
+        let tiles = &self.tiles;
+        let room = self.packed.len();
+        let packed = DisjointRows::new(&mut self.packed, room);
+        store.threads.run(tiles.len(), |tile| {
+            let Tile { rows, operands, vectors } = &tiles[tile];
             // SAFETY: each task has its own tile.
-            let operands = unsafe { packed.part(tile, 0..count * operands) };
+            let tile = unsafe { packed.part(0, operands.clone()) };
             format.simd().enable(
                 #[inline(always)]
                 || {
-                    for row in 0..count {
-                        fill(tile * tile_rows + row, PackedRow { format, tile: operands, row, rows: count, vectors });
+                    for row in 0..rows.len() {
+                        fill(rows.start + row, PackedRow { format, tile, row, rows: rows.len(), vectors: *vectors });
                     }
                 },
             );
         });
     }
 
-    /// `out[row] = matrix · row`, where rows of `out` have room for whole strips.
-    pub fn multiply(&self, store: &PackedWeights, matrix: &Matrix, out: DisjointRows<f32>) {
-        assert_eq!(matrix.vectors.div_ceil(F::VECTORS), self.operands, "the inputs were filled for another matrix");
-        let format = self.format;
-        let simd = format.simd();
-        let operands = self.operands;
-        let tile_rows = self.tile_rows;
-        let inputs = &self.packed[..self.rows * operands];
-        let strips = store.strips(matrix);
-        let tiles = self.rows.div_ceil(tile_rows);
-        let blocks =
-            tiles.div_ceil((BLOCK_BYTES / (tile_rows * operands * size_of::<F::Operand>())).max(MIN_BLOCK_TILES));
+    fn cut(&mut self, shares: &[Share]) {
+        self.tiles.clear();
+        self.blocks.clear();
+        self.vectors.clear();
+        let even_parts = |len: usize, most: usize| {
+            let count = len.div_ceil(most);
+            (0..count).map(move |part| len * part / count..len * (part + 1) / count)
+        };
+        for (share, &(matrix, rows)) in shares.iter().enumerate() {
+            let vectors = matrix.vectors;
+            let operands = vectors.div_ceil(F::VECTORS);
+            let first_tile = self.tiles.len();
+            for part in even_parts(rows, F::TILE_ROWS) {
+                let (row, operand) = self.tiles.last().map_or((0, 0), |last| (last.rows.end, last.operands.end));
+                let rows = range_at(row, part.len());
+                self.tiles.push(Tile { rows, operands: range_at(operand, part.len() * operands), vectors });
+            }
+            let fitting = BLOCK_BYTES / (F::TILE_ROWS * operands * size_of::<F::Operand>());
+            for part in even_parts(self.tiles.len() - first_tile, fitting.max(MIN_BLOCK_TILES)) {
+                let tasks = range_at(self.blocks.last().map_or(0, |last| last.tasks.end), matrix.strips());
+                self.blocks.push(Block { share, tiles: range_at(first_tile + part.start, part.len()), tasks });
+            }
+            self.vectors.push(vectors);
+        }
+    }
 
-        store.threads.run(blocks * matrix.strips(), |task| {
-            let block = task / matrix.strips();
-            let strip = task % matrix.strips();
-            let block = tiles * block / blocks..tiles * (block + 1) / blocks;
+    /// `out[row] = matrix · row`, for the `shares` that were filled. Rows of `out` have room for whole strips.
+    pub fn multiply(&self, store: &PackedWeights, shares: &[Share], out: DisjointRows<f32>) {
+        let is_as_filled = shares.iter().map(|(matrix, _)| &matrix.vectors).eq(&self.vectors);
+        assert!(is_as_filled, "the inputs were filled for other matrices");
+        let Self { format, tiles, blocks, .. } = self;
+        let simd = format.simd();
+        let packed = &self.packed[..];
+        let strips = store.strips();
+
+        store.threads.run(blocks.last().map_or(0, |last| last.tasks.end), |task| {
+            let block = &blocks[blocks.partition_point(|block| block.tasks.end <= task)];
+            let (matrix, _) = shares[block.share];
+            let strip = task - block.tasks.start;
             let mut sums = [[[0.0; LANES]; 2]; MAX_TILE_ROWS];
-            for (index, tile) in block.clone().enumerate() {
-                let inputs = inputs.chunks(tile_rows * operands).nth(tile).expect("the tile exists");
-                let sums = &mut sums[..inputs.len() / operands];
-                format.multiply_tile(strips(strip), inputs, Turn { index, count: block.len() }, sums);
+            for (index, tile) in tiles[block.tiles.clone()].iter().enumerate() {
+                let sums = &mut sums[..tile.rows.len()];
+                let turn = Turn { index, count: block.tiles.len() };
+                format.multiply_tile(strips(matrix, strip), &packed[tile.operands.clone()], turn, sums);
                 simd.enable(
                     #[inline(always)]
                     || {
-                        for (sums, row) in sums.iter().zip(tile * tile_rows..) {
+                        for (sums, row) in sums.iter().zip(tile.rows.clone()) {
                             // SAFETY: a row is in one block, and each strip has its own columns.
                             let out =
                                 unsafe { out.part(row, nth(strip, if matrix.gated { LANES } else { STRIP_ROWS })) };

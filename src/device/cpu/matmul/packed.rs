@@ -14,7 +14,7 @@ use super::format::{Packer, STRIP_ROWS, Strip};
 use crate::backend::BackendError;
 use crate::device::cpu::runtime::{Buffer, DisjointRows, ThreadPool};
 use crate::device::cpu::simd::{LANES, Slab};
-use crate::model::{Config, MatrixSource, Store};
+use crate::model::{Config, ExpertShape, MatrixSource, MixtureSource, Store};
 
 /// A place in a [`PackedWeights`]. Rows and columns beyond the source's are zero.
 pub struct Matrix {
@@ -38,6 +38,14 @@ impl Matrix {
     }
 }
 
+/// A layer's experts. Each kind of matrix lies in the experts' order, as a step reads them.
+pub struct Mixture {
+    /// Row by row, and never rounded: a small error in it chooses another expert.
+    pub router: Vec<bf16>,
+    pub gates_and_ups: Vec<Matrix>,
+    pub downs: Vec<Matrix>,
+}
+
 /// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
 pub struct PackedWeights {
     bytes: Buffer<u8>,
@@ -51,15 +59,17 @@ pub struct PackedWeights {
 
 impl PackedWeights {
     pub fn new(packer: Box<dyn Packer>, config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
+        let experts = config.experts.as_ref();
+        let expert_widths = experts.map_or([0, 0], |experts| [experts.width, experts.shared_width]);
+        let widths = [config.hidden, config.intermediate, config.attention.mixed_width(), config.delta.mixed_width()];
+        let widths = widths.into_iter().chain(expert_widths).filter(|&columns| columns > 0);
         // A matrix gains under a strip of rows and a vector of columns; what is not used is never touched.
-        let widest = config.hidden + config.intermediate + config.attention.mixed_width() + config.delta.mixed_width();
-        let padding = (4 * config.layers.len() + 2) * (STRIP_ROWS + 1) * (widest + LANES) * size_of::<bf16>();
+        let matrices = (4 + 2 * experts.map_or(0, ExpertShape::total)) * config.layers.len() + 2;
+        let padding = matrices * (STRIP_ROWS + 1) * (widths.clone().sum::<usize>() + LANES) * size_of::<bf16>();
         let slabs = (config.weight_bytes() + padding) / size_of::<Slab>();
         // The narrower a row, the more its padding and its scales add.
-        let widths = [config.hidden, config.intermediate, config.attention.mixed_width(), config.delta.mixed_width()];
         let slab_bytes = |vectors: usize| packer.strip_bytes(vectors, true).div_ceil(vectors);
-        let slab_bytes =
-            widths.into_iter().filter(|&columns| columns > 0).map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
+        let slab_bytes = widths.map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
         let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), "the weights")?.streamed();
         Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
     }
@@ -69,11 +79,11 @@ impl PackedWeights {
         self.used + size_of_val(&*self.spilled)
     }
 
-    /// Gives each of the matrix's strips by its number, on any thread.
-    pub fn strips<'a>(&'a self, matrix: &'a Matrix) -> impl Fn(usize) -> Strip<'a> + Sync {
+    /// Gives each of a matrix's strips by its number, on any thread.
+    pub fn strips<'a>(&'a self) -> impl Fn(&Matrix, usize) -> Strip<'a> + Sync {
         let bytes = &self.bytes[..];
         let spilled = &self.spilled[..];
-        move |index| Strip {
+        move |matrix, index| Strip {
             bytes: &bytes[matrix.offsets[index]..matrix.offsets[index + 1]],
             is_sensitive: matrix.sensitive[index],
             spilled,
@@ -134,6 +144,7 @@ impl PackedWeights {
 impl Store for PackedWeights {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
+    type Mixture = Mixture;
 
     fn matrix(&mut self, source: &MatrixSource) -> Result<Matrix, BackendError> {
         self.pack(source.rows().div_ceil(STRIP_ROWS), false, |panel| (source, panel * LANES))
@@ -145,5 +156,14 @@ impl Store for PackedWeights {
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>, BackendError> {
         Ok(values)
+    }
+
+    fn mixture(&mut self, MixtureSource { router, experts }: &MixtureSource) -> Result<Mixture, BackendError> {
+        let mut rows = vec![bf16::ZERO; router.rows() * router.columns()];
+        rows.chunks_mut(router.columns()).enumerate().try_for_each(|(row, out)| router.read_row(row, out))?;
+        let gates_and_ups = experts.iter().map(|expert| self.gated_matrix(&expert.gate, &expert.up));
+        let gates_and_ups = gates_and_ups.collect::<Result<_, _>>()?;
+        let downs = experts.iter().map(|expert| self.matrix(&expert.down)).collect::<Result<_, _>>()?;
+        Ok(Mixture { router: rows, gates_and_ups, downs })
     }
 }

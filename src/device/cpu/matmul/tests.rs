@@ -88,17 +88,17 @@ fn embedding<S: Simd>(simd: S, model: &Model) -> Embedding {
 
     let mut rows = vec![0.0; config.vocab * config.hidden];
     for (row, out) in rows.chunks_exact_mut(config.hidden).enumerate() {
-        Float(simd).read_row(store.strips(&matrix)(row / STRIP_ROWS), row % STRIP_ROWS, out);
+        Float(simd).read_row(store.strips()(&matrix, row / STRIP_ROWS), row % STRIP_ROWS, out);
     }
 
     let mut inputs = PackedInputs::new(Float(simd), INPUTS, config.hidden, "inputs").unwrap();
-    inputs.fill(&store, &matrix, INPUTS, |row, packed_row| {
+    inputs.fill(&store, &[(&matrix, INPUTS)], |row, packed_row| {
         packed_row.set(|at| simd.load(&from_fn(|lane| random::uniform(row as u64, (at * LANES + lane) as u64))));
     });
     let width = config.vocab.next_multiple_of(STRIP_ROWS);
     let mut products = vec![0.0; INPUTS * width];
-    inputs.multiply(&store, &matrix, DisjointRows::new(&mut products, width));
-    Embedding { rows, products, spilled_bytes: size_of_val(store.strips(&matrix)(0).spilled) }
+    inputs.multiply(&store, &[(&matrix, INPUTS)], DisjointRows::new(&mut products, width));
+    Embedding { rows, products, spilled_bytes: size_of_val(store.strips()(&matrix, 0).spilled) }
 }
 
 #[test]

@@ -92,6 +92,7 @@ pub struct KvPool<E> {
     pub shape: AttentionShape,
     eps: f32,
     frequencies: Vec<f32>,
+    rope_scale: f32,
     /// For each of the step's tokens, the cosine of each rotation and then the sine of each.
     rotations: Vec<f32>,
     writes: Vec<PageWrite>,
@@ -147,6 +148,7 @@ impl<E: KvElement> KvPool<E> {
             shape: config.attention,
             eps: config.eps,
             frequencies: config.rope_frequencies.clone(),
+            rope_scale: config.rope_scale,
             rotations: Vec::new(),
             writes: Vec::new(),
         })
@@ -159,7 +161,8 @@ impl<E: KvElement> KvPool<E> {
         for row in step.rows() {
             for (token, position) in row.tokens.clone().zip(row.position..) {
                 let angles = self.frequencies.iter().map(|&frequency| position as f64 * f64::from(frequency));
-                self.rotations.extend(angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32));
+                let rotation = angles.clone().map(f64::cos).chain(angles.map(f64::sin));
+                self.rotations.extend(rotation.map(|entry| entry as f32 * self.rope_scale));
                 let page = step.pages(row)[position / PAGE_TOKENS] as usize;
                 let first_offset = position % PAGE_TOKENS;
                 match self.writes.last_mut() {
@@ -200,7 +203,7 @@ impl<E: KvElement> KvPool<E> {
                         for head in 0..shape.query_heads {
                             let query = &mut projected[range_at(head * shape.query_stride(), dim)];
                             norm_and_rope(simd, query, &layer.query_norm, eps, rotation);
-                            scale(query, (dim as f32).sqrt().recip());
+                            scale(query, shape.score_scale);
                         }
                         for head in 0..shape.kv_heads {
                             let key = &mut projected[shape.keys_at()..][nth(head, dim)];

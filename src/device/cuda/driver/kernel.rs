@@ -21,6 +21,7 @@ const MAX_PARAMETERS: usize = 10;
 /// A value with the layout of a kernel's parameter.
 pub trait Argument {}
 
+impl Argument for f32 {}
 impl Argument for u32 {}
 impl Argument for u64 {}
 impl<T> Argument for Ptr<T> {}

@@ -31,6 +31,13 @@ impl Source {
         Self(self.0 + text)
     }
 
+    pub fn with_floats(mut self, constants: &[(&str, f32)]) -> Self {
+        for (name, value) in constants {
+            writeln!(self.0, "constexpr float {name} = {value:e}f;").expect("strings take any text");
+        }
+        self
+    }
+
     pub fn text(&self) -> &str {
         &self.0
     }

@@ -106,9 +106,14 @@ impl Linear {
             // SAFETY: see the head of this file.
             return unsafe { fused.project.launch_with_shared(grid, normed_bytes(tokens, matrix), &arguments) };
         }
-        // SAFETY: see the head of this file.
-        unsafe { self.rms_norm.launch([tokens, 1, 1], &[&stamp, &norm, &work.normed.ptr()]) }?;
+        self.norm(work, tokens, stamp, norm)?;
         self.multiply(matrix, tokens, &work.normed, out)
+    }
+
+    /// `normed = norm`.
+    pub fn norm(&self, work: &Workspace, tokens: usize, stamp: Stamp, norm: Norm) -> Result {
+        // SAFETY: see the head of this file.
+        unsafe { self.rms_norm.launch([tokens, 1, 1], &[&stamp, &norm, &work.normed.ptr()]) }
     }
 
     /// `mixed = silu(gate · norm) ⊙ (up · norm)`.

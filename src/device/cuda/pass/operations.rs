@@ -5,7 +5,7 @@ use super::linear::{Norm, Output};
 use super::pools::Pools;
 use super::runner::Runner;
 use super::shape::{Shape, part_stride};
-use super::weights::{DeviceStore, Matrix};
+use super::weights::{DeviceStore, Matrix, Mixture};
 use crate::device::cuda::clock::{Stamp, Stamps};
 use crate::device::cuda::collectives::Collectives;
 use crate::device::cuda::driver::{Argument, Buffer, Ptr, Result};
@@ -150,6 +150,7 @@ impl Device<DeviceStore> for Pass<'_> {
             &self.group.marks[shard.rank].step_number(),
             &sampler.choices.ptr(),
             &table.argument(),
+            &shard.config.embedding_scale,
             &(shard.vocab_of(shard.rank).start as u32),
             &work.inputs.ptr(),
             &work.streams[self.stream].ptr(),
@@ -183,6 +184,12 @@ impl Device<DeviceStore> for Pass<'_> {
 
     fn project_back(&mut self, matrix: &Matrix) -> Result {
         self.runner.linear.project_back(&self.runner.work, self.shape.tokens, matrix)
+    }
+
+    fn mix_experts(&mut self, norm: &Buffer<f32>, mixture: &Mixture) -> Result {
+        let Runner { linear, work, experts, .. } = self.runner;
+        linear.norm(work, self.shape.tokens, self.stamp(), self.norm(norm))?;
+        experts.as_ref().expect("the model has experts").enqueue(work, self.shape.tokens, mixture)
     }
 
     fn attend(&mut self, layer: &Attention<DeviceStore>) -> Result {

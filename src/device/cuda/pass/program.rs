@@ -7,10 +7,21 @@ use crate::backend::{PAGE_TOKENS, Sampling};
 use crate::device::cuda::driver::{Source, files};
 use crate::model::Config;
 
+const BATCH_CONSTANTS: [(&str, usize); 2] = [("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)];
+
+/// It is the same for every model that has experts.
+pub fn experts_source() -> Source {
+    Source::new().with(&BATCH_CONSTANTS, files!("batch.cuh", "tile.cuh", "experts.cu"))
+}
+
 pub fn model_source(config: &Config) -> Source {
     let source = Source::new()
-        .with(&[], &format!("constexpr float EPS = {:e}f;\n", config.eps))
-        .with(&[("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)], files!("batch.cuh"))
+        .with_floats(&[
+            ("EPS", config.eps),
+            ("SCORE_SCALE", config.attention.score_scale),
+            ("ROPE_SCALE", config.rope_scale),
+        ])
+        .with(&BATCH_CONSTANTS, files!("batch.cuh"))
         .with(&[], files!("stream.cu", "linear.cu"))
         .with(&attention::constants(config), files!("tile.cuh", "attention.cu"))
         .with(&sampling::CONSTANTS, files!("select.cuh", "sampling.cu"));

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::attention::Attention;
 use super::delta::Delta;
+use super::experts::Experts;
 use super::linear::{Linear, Output};
-use super::program::model_source;
+use super::program::{experts_source, model_source};
 use super::sampling::Sampler;
 use super::shape::{Limits, Shape, padded_sizes, part_stride};
 use super::splits::Splitter;
@@ -16,7 +17,7 @@ use crate::backend::RankSetup;
 use crate::device::cuda::clock::Timer;
 use crate::device::cuda::driver::{Gpu, Kernel, Module, Result, WIDE_BLOCK};
 use crate::device::cuda::shared::Shared;
-use crate::model::{LayerKind, Shard, Weights};
+use crate::model::{LayerKind, Mlp, Shard, Weights};
 
 pub struct Runner {
     pub setup: RankSetup,
@@ -32,6 +33,7 @@ pub struct Runner {
     pub(super) attention: Attention,
     /// `None` in a model without DeltaNet.
     pub(super) delta: Option<Delta>,
+    pub(super) experts: Option<Experts>,
     pub(super) sampler: Sampler,
 }
 
@@ -46,6 +48,8 @@ impl Runner {
         let splitter = Splitter::new(&config.attention, gpu.multiprocessors()?);
         let module = Module::load(gpu, &model_source(config), cache)?;
         let has_delta = config.layers.contains(&LayerKind::DeltaNet);
+        let experts =
+            |shape| Experts::new(&Module::load(gpu, &experts_source(), cache)?, shape, config.hidden, &limits);
         Ok(Self {
             timer: Timer::new(gpu, cache)?,
             embed: module.kernel("embed", WIDE_BLOCK)?,
@@ -54,6 +58,7 @@ impl Runner {
             weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, config), setup)?,
             work: Workspace::new(gpu, &shard, &limits, &splitter)?,
             delta: has_delta.then(|| Delta::new(&module, config.delta, &limits)).transpose()?,
+            experts: config.experts.as_ref().map(experts).transpose()?,
             sampler: Sampler::new(&module, &limits)?,
             setup: setup.clone(),
             gpu: gpu.clone(),
@@ -103,9 +108,13 @@ impl Runner {
         let _turn = self.gpu.hold_off_captures();
         let mut tried = BTreeSet::new();
         for layer in &weights.layers {
-            let inward = [&layer.mixer_in, &layer.mlp_in].map(|matrix| (matrix, &work.normed, &work.projected));
-            let outward = [&layer.mixer_out, &layer.mlp_out].map(|matrix| (matrix, &work.mixed, &work.branch));
-            for (matrix, input, out) in inward.into_iter().chain(outward) {
+            let inward = |matrix| (matrix, &work.normed, &work.projected);
+            let outward = |matrix| (matrix, &work.mixed, &work.branch);
+            let mut products = vec![inward(&layer.mixer_in), outward(&layer.mixer_out)];
+            if let Mlp::Dense { gate_and_up, down } = &layer.mlp {
+                products.extend([inward(gate_and_up), outward(down)]);
+            }
+            for (matrix, input, out) in products {
                 if tried.insert((matrix.rows, matrix.stride)) {
                     sizes(self.limits.tokens)
                         .try_for_each(|size| linear.multiply(matrix, size, input, Output::of(matrix, out)))?;

@@ -1,10 +1,11 @@
 //! Weights on the device.
 
+use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
 use super::shape::stride;
 use crate::device::cuda::driver::{Argument, Buffer, Gpu, Ptr, Result, gib};
-use crate::model::{Config, MatrixSource, Store};
+use crate::model::{Config, MatrixSource, MixtureSource, Store};
 
 /// Entries that pass through the host at a time.
 const UPLOAD_ENTRIES: usize = 8 << 20;
@@ -19,6 +20,7 @@ pub struct Matrix {
 
 /// The layout is that of `Matrix` in `kernels/common.cuh`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct MatrixArgument {
     entries: Ptr<bf16>,
     bias: Ptr<f32>,
@@ -28,11 +30,32 @@ pub struct MatrixArgument {
 
 impl Argument for MatrixArgument {}
 
+// SAFETY: it is two addresses and two words, with no padding, and the host never follows the addresses.
+unsafe impl Zeroable for MatrixArgument {}
+// SAFETY: as above.
+unsafe impl Pod for MatrixArgument {}
+
 impl Matrix {
     pub fn argument(&self) -> MatrixArgument {
         let bias = self.bias.as_ref().map_or(Ptr::NULL, Buffer::ptr);
         MatrixArgument { entries: self.entries.ptr(), bias, rows: self.rows as u32, stride: self.stride as u32 }
     }
+
+    /// One of `count` unbiased matrices that are stacked in this one.
+    fn part(&self, index: usize, count: usize) -> MatrixArgument {
+        let rows = self.rows / count;
+        let entries = self.entries.span(index * rows * self.stride, rows * self.stride);
+        MatrixArgument { entries, bias: Ptr::NULL, rows: rows as u32, stride: self.stride as u32 }
+    }
+}
+
+/// A layer's experts.
+pub struct Mixture {
+    pub router: Matrix,
+    /// For each expert, a [`MatrixArgument`] for its gate and up, and one for its down.
+    pub table: Buffer<MatrixArgument>,
+    /// What the table points into: few allocations, since the driver rounds each one up.
+    _stacks: Vec<Matrix>,
 }
 
 pub struct DeviceStore {
@@ -72,6 +95,7 @@ impl DeviceStore {
 impl Store for DeviceStore {
     type Matrix = Matrix;
     type Vector = Buffer<f32>;
+    type Mixture = Mixture;
 
     fn matrix(&mut self, source: &MatrixSource) -> Result<Matrix> {
         self.stack(&[source])
@@ -83,5 +107,20 @@ impl Store for DeviceStore {
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Buffer<f32>> {
         Buffer::holding(&self.gpu, &values, &self.advice)
+    }
+
+    fn mixture(&mut self, MixtureSource { router, experts }: &MixtureSource) -> Result<Mixture> {
+        let mut table = Vec::new();
+        let mut stacks = Vec::new();
+        for alike in experts.chunk_by(|a, b| a.gate.rows() == b.gate.rows()) {
+            let inward = self.stack(&alike.iter().flat_map(|expert| [&expert.gate, &expert.up]).collect::<Vec<_>>())?;
+            let outward = self.stack(&alike.iter().map(|expert| &expert.down).collect::<Vec<_>>())?;
+            table.extend(
+                (0..alike.len()).flat_map(|index| [&inward, &outward].map(|stack| stack.part(index, alike.len()))),
+            );
+            stacks.extend([inward, outward]);
+        }
+        let table = Buffer::holding(&self.gpu, &table, &self.advice)?;
+        Ok(Mixture { router: self.matrix(router)?, table, _stacks: stacks })
     }
 }

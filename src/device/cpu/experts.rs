@@ -1,0 +1,126 @@
+//! A mixture of experts. Tokens are grouped by expert, so a step reads each chosen expert once.
+
+use half::bf16;
+
+use super::activations::{ACTIVATIONS, Activations};
+use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, Share};
+use super::ops::Routing;
+use super::runtime::{ThreadPool, nth};
+use super::simd::math::{vectors, vectors_mut};
+use super::simd::{Simd, Vector};
+use crate::backend::BackendError;
+use crate::model::ExpertShape;
+
+/// The router's rows in one task.
+const ROUTER_ROWS: usize = 16;
+
+pub struct Experts<F: Format> {
+    shape: ExpertShape,
+    hidden: usize,
+    /// The mixture's input.
+    pub normed: Activations,
+    scores: Activations,
+    routing: Routing,
+    /// These three have a row for each choice of an expert.
+    inputs: PackedInputs<F>,
+    mixed: Activations,
+    outputs: Activations,
+}
+
+impl<F: Format> Experts<F> {
+    pub fn new(format: F, shape: &ExpertShape, hidden: usize, tokens: usize) -> Result<Self, BackendError> {
+        let rows = tokens * shape.per_token();
+        Ok(Self {
+            shape: shape.clone(),
+            hidden,
+            normed: Activations::new(tokens, hidden)?,
+            scores: Activations::new(tokens, shape.total())?,
+            routing: Routing::default(),
+            inputs: PackedInputs::new(format, rows, hidden.max(shape.widest()), ACTIVATIONS)?,
+            mixed: Activations::new(rows, shape.widest())?,
+            outputs: Activations::new(rows, hidden)?,
+        })
+    }
+
+    /// From `normed` to `branch`.
+    pub fn mix(&mut self, store: &PackedWeights, mixture: &Mixture, tokens: usize, branch: &mut Activations) {
+        let Self { shape, hidden, normed, scores, routing, inputs, mixed, outputs } = self;
+        let simd = inputs.simd().plain();
+        score(simd, &store.threads, &mixture.router, *hidden, tokens, normed, scores);
+        routing.route(shape, (0..tokens).map(|token| scores.row(token)));
+
+        let inward = shares(&mixture.gates_and_ups, routing);
+        normed.pack(inputs, store, &inward, &|row| routing.tokens[row]);
+        inputs.multiply(store, &inward, mixed.disjoint_rows());
+        let outward = shares(&mixture.downs, routing);
+        mixed.pack(inputs, store, &outward, &|row| row);
+        inputs.multiply(store, &outward, outputs.disjoint_rows());
+
+        sum_outputs(simd, &store.threads, routing, tokens, outputs, branch);
+    }
+}
+
+fn shares<'a>(matrices: &'a [Matrix], routing: &Routing) -> Vec<Share<'a>> {
+    matrices.iter().zip(routing.counts.iter().copied()).filter(|&(_, rows)| rows > 0).collect()
+}
+
+/// `scores[token] = router · normed[token]`.
+fn score<S: Simd>(
+    simd: S,
+    threads: &ThreadPool,
+    router: &[bf16],
+    hidden: usize,
+    tokens: usize,
+    normed: &Activations,
+    scores: &mut Activations,
+) {
+    let parts = router.len().div_ceil(ROUTER_ROWS * hidden);
+    let scores = scores.disjoint_rows();
+    threads.run(parts * tokens, |task| {
+        let part = task / tokens;
+        let token = task % tokens;
+        let input = vectors(normed.row(token));
+        // SAFETY: each task has its own part of a token's row.
+        let scores = unsafe { scores.part(token, nth(part, ROUTER_ROWS)) };
+        simd.enable(
+            #[inline(always)]
+            || {
+                for (score, row) in scores.iter_mut().zip(router[part * ROUTER_ROWS * hidden..].chunks_exact(hidden)) {
+                    let mut sum = simd.splat(0.0);
+                    for (weights, input) in vectors(row).iter().zip(input) {
+                        sum = simd.load_bf16(weights).mul_add(simd.load(input), sum);
+                    }
+                    *score = sum.sum();
+                }
+            },
+        );
+    });
+}
+
+/// A token's outputs are added in the experts' order, whatever else the step holds.
+fn sum_outputs<S: Simd>(
+    simd: S,
+    threads: &ThreadPool,
+    routing: &Routing,
+    tokens: usize,
+    outputs: &Activations,
+    branch: &mut Activations,
+) {
+    let branch = branch.disjoint_rows();
+    threads.run(tokens, |token| {
+        // SAFETY: each task has its own token.
+        let sums = unsafe { branch.row(token) };
+        sums.fill(0.0);
+        simd.enable(
+            #[inline(always)]
+            || {
+                for choice in &routing.choices[nth(token, routing.choices.len() / tokens)] {
+                    let weight = simd.splat(choice.weight);
+                    for (sum, output) in vectors_mut(sums).iter_mut().zip(vectors(outputs.row(choice.row))) {
+                        *sum = simd.load(output).mul_add(weight, simd.load(sum)).to_array();
+                    }
+                }
+            },
+        );
+    });
+}

@@ -1,0 +1,88 @@
+//! Finding a model's chat templates.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::template::ChatTemplate;
+use crate::model::{ModelError, read_json_if_present};
+
+#[derive(Default)]
+pub(super) struct Templates {
+    default: Option<ChatTemplate>,
+    /// Some models have another for chats with tools.
+    tool_use: Option<ChatTemplate>,
+}
+
+#[derive(Default, Deserialize)]
+struct Config {
+    chat_template: Option<Sources>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "chat_template must be a string, or a list of objects with a name and a template")]
+enum Sources {
+    One(String),
+    Named(Vec<NamedSource>),
+}
+
+#[derive(Deserialize)]
+struct NamedSource {
+    name: String,
+    template: String,
+}
+
+type Tokens = BTreeMap<String, String>;
+
+impl Templates {
+    /// As in transformers, files of their own outrank the tokenizer's config, and that a processor's.
+    pub fn read(folder: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
+        let [default, tool_use] = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"].map(|name| {
+            let path = folder.join(name);
+            path.exists().then(|| from_file(&path, tokens)).transpose()
+        });
+        let mut templates = Self { default: default?, tool_use: tool_use? };
+        for name in ["tokenizer_config.json", "chat_template.json"] {
+            if templates.choose(true).is_none() {
+                templates = Self::from_config(&folder.join(name), tokens)?;
+            }
+        }
+        Ok(templates)
+    }
+
+    pub fn only(path: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
+        Ok(Self { default: Some(from_file(path, tokens)?), tool_use: None })
+    }
+
+    /// A chat is its messages, one a line.
+    pub fn plain() -> Self {
+        let source = "{% for message in messages %}{{ message.content }}\n{% endfor %}";
+        Self { default: Some(ChatTemplate::new(source, &Tokens::new()).expect("it is valid")), tool_use: None }
+    }
+
+    pub fn choose(&self, has_tools: bool) -> Option<&ChatTemplate> {
+        self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref())
+    }
+
+    fn from_config(path: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
+        let sources = match read_json_if_present::<Config>(path)?.chat_template {
+            None => Vec::new(),
+            Some(Sources::One(template)) => vec![NamedSource { name: "default".to_owned(), template }],
+            Some(Sources::Named(sources)) => sources,
+        };
+        let named = |name: &str| {
+            let source = sources.iter().find(|source| source.name == name);
+            source.map(|source| compile(path, &source.template, tokens)).transpose()
+        };
+        Ok(Self { default: named("default")?, tool_use: named("tool_use")? })
+    }
+}
+
+fn from_file(path: &Path, tokens: &Tokens) -> Result<ChatTemplate, ModelError> {
+    compile(path, &std::fs::read_to_string(path).map_err(|cause| ModelError::file(path, cause))?, tokens)
+}
+
+fn compile(path: &Path, source: &str, tokens: &Tokens) -> Result<ChatTemplate, ModelError> {
+    ChatTemplate::new(source, tokens).map_err(|cause| ModelError::file(path, cause))
+}
