@@ -29,7 +29,9 @@ def connect(address: str, ranks: int, rank: int | None) -> socket.socket:
     host, port = address.rsplit(":", 1)
     connection = socket.create_connection((host, int(port)))
     role = "loop" if rank is None else "rank"
-    connection.sendall(line("hello", version=1, role=role, rank=rank, ranks=ranks, instance=f"{rank}", now=time.monotonic_ns()))
+    connection.sendall(
+        line("hello", version=1, role=role, rank=rank, ranks=ranks, instance=f"{rank}", now=time.monotonic_ns())
+    )
     assert b"welcome" in connection.recv(4096)
     return connection
 

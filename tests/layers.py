@@ -11,7 +11,19 @@ ROOT = Path(__file__).parent.parent
 # Each crate's modules, lowest first. Files beside lib.rs are helpers that any of them may use.
 LAYERS = {
     "timing/src": ["measure", "metrics", "requests", "steps", "remote", "explain", "export", "monitor"],
-    "src": ["backend", "model", "device", "scheduler", "engine", "conformance", "hub", "text", "watch", "server", "cli"],
+    "src": [
+        "backend",
+        "model",
+        "device",
+        "scheduler",
+        "engine",
+        "conformance",
+        "hub",
+        "text",
+        "watch",
+        "server",
+        "cli",
+    ],
 }
 
 

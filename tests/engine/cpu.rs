@@ -7,6 +7,10 @@ use crate::edited::with_edited_matrices;
 use crate::reference::{Reference, Tolerance, fixture};
 use crate::{config, ids, metric};
 
+/// A product of 8-bit weights and inputs errs by about 0.8%, four times a bf16 operation. The limits for bf16
+/// are twice its noise, so these are four times.
+const INT8: Tolerance = Tolerance { mean_distance: 0.06, worst_distance: 0.12, logprob: 0.5, margin: 0.8 };
+
 fn open(model: Model, adjust: impl FnOnce(&mut CpuOptions)) -> Cpu {
     let mut options = CpuOptions::default();
     adjust(&mut options);
@@ -63,7 +67,7 @@ fn quantized_weights_conform_bit_for_bit_and_stay_near_the_unrounded_on_any_rank
     let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
     for name in ["qwen2", "qwen3_5"] {
         let exact = first_logits(cpu(name, |_| ()));
-        for (quantize, allowed) in [(Quantize::Int8, 0.05), (Quantize::Int4, 0.5)] {
+        for (quantize, allowed) in [(Quantize::Int8, INT8.worst_distance as f32), (Quantize::Int4, 0.5)] {
             conformance::check(cpu(name, |options| options.quantize = Some(quantize)), 0.0).unwrap();
             for (kernels, ranks) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, 1), (kernels, 4)]) {
                 let rounded = first_logits(cpu(name, |options| {
@@ -109,7 +113,7 @@ fn quantized_experts_conform_bit_for_bit_and_int8_keeps_the_reference_s_answers(
     };
     conformance::check(quantized(Quantize::Int4), 0.0).unwrap();
     let engine = Engine::start(quantized(Quantize::Int8), uncached()).unwrap();
-    Reference::read("qwen3_5_moe_text").check(&engine, usize::MAX, Tolerance::BF16, "int8");
+    Reference::read("qwen3_5_moe_text").check(&engine, usize::MAX, INT8, "int8");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::matmul::{Format, PackedWeights};
+use super::matmul::{Format, PackedWeights, most_stored_bytes};
 use super::ops::{KvCache, Sampler};
 use super::options::Precision;
 use super::pass::{Pass, Workspace};
@@ -41,14 +41,13 @@ impl<F: Format> CpuRank<F> {
         let RankParts { model, setup, precision, available_memory, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
-        let mut store = PackedWeights::new(Box::new(format), config, threads)?;
-        let weights = Weights::load(model, &shard, &mut store, setup)?;
-
-        let spare = (available_memory / setup.ranks).saturating_sub(store.stored_bytes());
+        let spare = (available_memory / setup.ranks).saturating_sub(most_stored_bytes(&format, config));
         let memory = pool_sizes(config, setup, precision, spare);
         let slots = memory.snapshots().map_or(0, |snapshots| setup.max_batch + snapshots);
         let kv = KvCache::new(config, memory.pages().unwrap_or(0), precision)?;
         let workspace = Workspace::new(format, &shard, setup, kv, slots, collectives)?;
+        let mut store = PackedWeights::new(Box::new(format), config, threads)?;
+        let weights = Weights::load(model, &shard, &mut store, setup)?;
 
         let weight_bytes = (store.stored_bytes() - unread_bytes(&weights, config)) as u64;
         let traffic = Traffic { weight_bytes, ..config.traffic(KvCache::element_bytes(precision)) };

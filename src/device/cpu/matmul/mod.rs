@@ -12,4 +12,4 @@ pub use float::Float;
 pub use format::{Format, PREFETCH_BYTES, STRIP_ROWS};
 pub use integer::Integer;
 pub use multiply::{PackedInputs, Share};
-pub use packed::{Matrix, Mixture, PackedWeights};
+pub use packed::{Matrix, Mixture, PackedWeights, most_stored_bytes};

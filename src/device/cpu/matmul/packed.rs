@@ -57,6 +57,12 @@ pub struct PackedWeights {
     pub threads: ThreadPool,
 }
 
+/// About what `config`'s matrices take in this format, if every row is sensitive.
+pub fn most_stored_bytes(packer: &dyn Packer, config: &Config) -> usize {
+    let vectors = config.hidden / LANES;
+    config.weight_bytes() / (vectors * size_of::<Slab>()) * packer.strip_bytes(vectors, true)
+}
+
 impl PackedWeights {
     pub fn new(packer: Box<dyn Packer>, config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
         let experts = config.experts.as_ref();
