@@ -19,9 +19,7 @@ mod tensor;
 mod weight_file;
 mod weights;
 
-#[cfg(feature = "cuda")]
-pub(crate) use config::LayerKind;
-pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape};
+pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
 pub use error::ModelError;
 pub(crate) use experts::MixtureSource;
 pub use folder::Model;
