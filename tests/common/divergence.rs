@@ -1,6 +1,6 @@
 //! How far rounding moves a model's predictions for a text.
 
-use stepwatch::backend::cpu::{Cpu, CpuOptions, Quantize};
+use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
 use stepwatch::{Engine, EngineConfig, Forced, Model, Request};
 
 pub struct Predictions {
@@ -12,6 +12,9 @@ pub struct Predictions {
 pub fn predict(model: &Model, quantize: Option<Quantize>, windows: &[&[u32]]) -> Predictions {
     let mut options = CpuOptions::default();
     options.quantize = quantize;
+    options.precision = if quantize.is_some() { Precision::Bf16 } else { Precision::F32 };
+    // One family, so that the figures are the same on any x86 processor.
+    options.kernels = Kernels::available().into_iter().find(|&kernels| kernels == Kernels::Avx2);
     let engine = Engine::start(Cpu::new(model.clone(), options).unwrap(), EngineConfig::default()).unwrap();
     let request = |window: &&[u32]| {
         let mut request = Request::new(window[..1].to_vec(), window.len());

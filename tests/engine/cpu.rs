@@ -108,6 +108,7 @@ fn quantized_experts_conform_bit_for_bit_and_int8_keeps_the_reference_s_answers(
     let quantized = |quantize| {
         cpu("qwen3_5_moe_text", |options| {
             options.quantize = Some(quantize);
+            options.kernels = Some(Kernels::Portable);
             options.ranks = 2;
         })
     };

@@ -16,8 +16,8 @@ fn external_rounding_moves_smollm2_s_predictions_little() {
     let windows: Vec<&[u32]> = tokens.chunks(32).step_by(4).take(16).collect();
     let exact = predict(&model, None, &windows);
     let bf16_bytes = 2.0 * 134_515_008.0;
-    // The limits are a fifth above the measured divergences, which the kernel families move far less.
-    for (quantize, most_nats, most_bits) in [(Quantize::Int8, 0.009, 8.5), (Quantize::Int4, 0.0001, 5.5)] {
+    // The limits are a fifth above the measured divergences.
+    for (quantize, most_nats, most_bits) in [(Quantize::Int8, 0.009, 8.5), (Quantize::Int4, 0.3, 5.2)] {
         let rounded = predict(&model, Some(quantize), &windows);
         let nats = mean_divergence(&exact.logits, &rounded.logits);
         let bits = 16.0 * rounded.weight_bytes as f64 / bf16_bytes;

@@ -88,10 +88,10 @@ impl Dot for Avx2 {
                     8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), _mm256_sign_epi8(inputs, codes[half])),
                     _ => _mm256_maddubs_epi16(codes[half], inputs),
                 };
-                sums[half] = match BITS {
+                sums[half] = opaque(match BITS {
                     4 => _mm256_add_epi16(sums[half], pairs),
                     _ => _mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-                };
+                });
             }
         }
         sums
@@ -120,6 +120,15 @@ impl Dot for Avx2 {
             ])
         }
     }
+}
+
+/// Keeps the compiler from regrouping a sum of integers, which holds all its terms at once and spills them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 #[inline]

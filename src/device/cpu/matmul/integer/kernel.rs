@@ -38,14 +38,16 @@ pub fn multiply_tile<S: Dot, const BITS: usize, const ROWS: usize>(
         #[inline(always)]
         || {
             let mut from = turn.prefetch_from(strip);
-            let stride = group_bytes(BITS).div_ceil(2 * turn.count);
+            // A fixed number of prefetches costs less than a loop over only those that are needed.
+            let lines = group_bytes(BITS).div_ceil(2 * LINE_BYTES);
+            let stride = group_bytes(BITS).div_ceil(2 * lines * turn.count);
             let mut sums = [[simd.splat(0.0); ROWS]; 2];
             for (group, inputs) in groups.chunks_exact(group_bytes(BITS)).zip(inputs.as_chunks::<ROWS>().0) {
                 for (panel, sums) in group.chunks_exact(group_bytes(BITS) / 2).zip(&mut sums) {
-                    for line in 0..stride.div_ceil(LINE_BYTES) {
-                        prefetch(from.wrapping_add(line * LINE_BYTES));
+                    for _ in 0..lines {
+                        prefetch(from);
+                        from = from.wrapping_add(stride);
                     }
-                    from = from.wrapping_add(stride);
                     add_group::<S, BITS, ROWS>(simd, panel, inputs, sums);
                 }
             }
