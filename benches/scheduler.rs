@@ -1,27 +1,16 @@
 //! The host's cost of a step: the whole engine, with a backend that does nothing.
 
+mod nothing;
+
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use stepwatch::backend::{Backend, BackendError, BackendInfo, Memory, Probe, RankSetup, Sampled, Step};
+use nothing::Nothing;
+use stepwatch::backend::RankSetup;
 use stepwatch::{Engine, EngineConfig, Request};
 
 const PROMPT: usize = 128;
 const STEPS: usize = 1000;
-
-struct Nothing;
-
-impl Backend for Nothing {
-    fn info(&self) -> BackendInfo {
-        let mut info = BackendInfo::new(1000, 4096);
-        info.memory = Memory::Paged { pages: 1 << 14 };
-        info
-    }
-
-    fn run(&mut self, step: &Step, _: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
-        Ok(step.samples().map(|(row, _)| Sampled::new(row.slot)).collect())
-    }
-}
 
 /// The mean time of a step, from submitting the prompts until every token has been received.
 fn with_readers(engine: &Engine, batch: usize) -> Duration {

@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
     let mut arrivals = Vec::new();
     for row in rows(text, separator).skip(header + 1) {
         let row = row?;
-        let line = row.position().map_or(0, csv::Position::line);
+        let line = row.position().map_or(0, |position| line_of(text, position));
         let [time, prompt, output] = places.map(|place| row.get(place).unwrap_or_default());
         // Files that were joined repeat their header.
         if row.iter().all(str::is_empty) || row[0].starts_with('#') || columns::find(row.iter()) == Some(places) {
@@ -39,6 +39,12 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
     }
     arrivals.iter_mut().zip(times::seconds(&moments, 1.0)?).for_each(|(arrival, seconds)| arrival.seconds = seconds);
     Ok(arrivals)
+}
+
+/// The reader places a row before the line ends that precede it.
+fn line_of(text: &str, position: &csv::Position) -> u64 {
+    let ends = text.bytes().skip(position.byte() as usize).take_while(|byte| b"\r\n".contains(byte));
+    position.line() + ends.filter(|&byte| byte == b'\n').count() as u64
 }
 
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {

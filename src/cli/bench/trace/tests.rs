@@ -32,6 +32,7 @@ fn what_cannot_be_read_for_certain_is_refused_with_its_line() {
         ("0,1,1\nsoon,1,1", "line 3: \"soon\" is not a time"),
         ("0,1,1\n1,3.5,1", "line 3: \"3.5\" is not a number of tokens"),
         ("0,1,1\n1,-3,1", "line 3"),
+        ("0,1,1\r\n\r\n1,-3,1", "line 4"),
         ("0,1", "line 2: \"\" is not a number"),
         ("", "no request"),
     ] {
