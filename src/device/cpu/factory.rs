@@ -124,17 +124,23 @@ impl RankGroup for CpuGroup {
     }
 }
 
-/// AVX-512 has no integer kernels of its own, and takes those of AVX2.
 fn build_quantized(kernels: Kernels, quantize: Quantize, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
     #[cfg(target_arch = "x86_64")]
+    if kernels == Kernels::Avx512 {
+        if let Some(dot) = simd::Avx512Dot::<true>::detect() {
+            return CpuRank::build(Integer { dot, quantize }, parts);
+        }
+        if let Some(dot) = simd::Avx512Dot::<false>::detect() {
+            return CpuRank::build(Integer { dot, quantize }, parts);
+        }
+    }
+    // AVX-512 comes here too if it lacks its byte instructions.
+    #[cfg(target_arch = "x86_64")]
     if let Some(dot) = simd::Avx2::detect().filter(|_| kernels != Kernels::Portable) {
-        return match simd::Avx512::detect().filter(|_| kernels == Kernels::Avx512) {
-            Some(simd) => CpuRank::build(Integer { simd, dot, quantize }, parts),
-            None => CpuRank::build(Integer { simd: dot, dot, quantize }, parts),
-        };
+        return CpuRank::build(Integer { dot, quantize }, parts);
     }
     debug_assert_eq!(kernels, Kernels::Portable);
-    CpuRank::build(Integer { simd: simd::Portable, dot: simd::Portable, quantize }, parts)
+    CpuRank::build(Integer { dot: simd::Portable, quantize }, parts)
 }
 
 fn start_threads(count: usize) -> Result<ThreadPool, BackendError> {

@@ -46,8 +46,14 @@ impl Simd for Avx2 {
 // SAFETY, for every block below: `self` comes from `detect`.
 #[expect(clippy::undocumented_unsafe_blocks)]
 impl Dot for Avx2 {
+    type Simd = Self;
     type Codes = [__m256i; 2];
     type Sums = [__m256i; 2];
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn zero(self) -> Self::Sums {

@@ -5,7 +5,7 @@
 //! row `r` and of row `r + 8`, and 6-bit codes keep their two high bits after all those, two steps to a byte.
 
 use super::family::Simd;
-use super::vector::LANES;
+use super::vector::{LANES, Lanes};
 
 pub const GROUP: usize = 32;
 pub const STEPS: usize = GROUP / 4;
@@ -38,11 +38,27 @@ pub fn read_code(panel: &[u8], bits: usize, row: usize, column: usize) -> i16 {
     }
 }
 
+pub type VectorOf<D> = <<D as Dot>::Simd as Lanes>::Vector;
+
 /// A family's integer products. All of them are exact, so every family gives the same sums.
-pub trait Dot: Simd {
+pub trait Dot: Copy + Send + Sync + 'static {
+    /// The family for everything else.
+    type Simd: Simd;
     /// One step's codes.
     type Codes: Copy;
     type Sums: Copy;
+    /// Whether the registers hold a tile's sums for both panels at once.
+    const HOLDS_BOTH_PANELS: bool = false;
+    /// What [`codes`](Self::codes) adds to an 8-bit code.
+    const ZERO_POINT: f32 = 0.0;
+
+    fn simd(self) -> Self::Simd;
+
+    /// As [`Simd::enable`], with the instructions that the products need.
+    #[inline(always)]
+    fn enable_dot<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.simd().enable(kernel)
+    }
 
     fn zero(self) -> Self::Sums;
 
@@ -51,7 +67,7 @@ pub trait Dot: Simd {
     /// It is called no more than [`STEPS`] times for one sum. Neither a code nor an input is −128.
     fn accumulate<const BITS: usize>(self, sums: Self::Sums, codes: Self::Codes, inputs: [i8; 4]) -> Self::Sums;
 
-    fn total<const BITS: usize>(self, sums: Self::Sums) -> Self::Vector;
+    fn total<const BITS: usize>(self, sums: Self::Sums) -> VectorOf<Self>;
 
-    fn load_bytes(self, values: &[u8; LANES]) -> Self::Vector;
+    fn load_bytes(self, values: &[u8; LANES]) -> VectorOf<Self>;
 }

@@ -8,6 +8,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod avx512_dot;
 pub mod dot;
 #[cfg(test)]
 mod emulated;
@@ -23,6 +25,8 @@ mod vector;
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::{Avx512, Avx512Bf16};
+#[cfg(target_arch = "x86_64")]
+pub use avx512_dot::Avx512Dot;
 #[cfg(test)]
 pub use emulated::EmulatedPalette;
 pub(super) use family::with_tile;

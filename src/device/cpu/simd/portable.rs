@@ -28,8 +28,14 @@ impl Simd for Portable {
 }
 
 impl Dot for Portable {
+    type Simd = Self;
     type Codes = [[i16; 4]; LANES];
     type Sums = [i32; LANES];
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn zero(self) -> Self::Sums {

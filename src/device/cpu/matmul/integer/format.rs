@@ -7,18 +7,16 @@ use super::layout::{InputGroup, group_bytes, header_bytes, weight};
 use super::rounding::round_strip;
 use crate::device::cpu::matmul::format::{Format, Packer, Strip, Sums, Turn};
 use crate::device::cpu::options::Quantize;
-use crate::device::cpu::simd::dot::Dot;
+use crate::device::cpu::simd::dot::{Dot, VectorOf};
 use crate::device::cpu::simd::{Simd, Slab};
 
-/// The products are those of the family `D`, and all else is done by `S`.
 #[derive(Clone, Copy)]
-pub struct Integer<S, D> {
-    pub simd: S,
+pub struct Integer<D> {
     pub dot: D,
     pub quantize: Quantize,
 }
 
-impl<S, D> Integer<S, D> {
+impl<D> Integer<D> {
     pub(super) fn bits(&self, is_sensitive: bool) -> usize {
         match self.quantize {
             Quantize::Int8 => 8,
@@ -28,31 +26,31 @@ impl<S, D> Integer<S, D> {
     }
 }
 
-impl<S: Simd, D: Dot> Packer for Integer<S, D> {
+impl<D: Dot> Packer for Integer<D> {
     fn strip_bytes(&self, vectors: usize, is_sensitive: bool) -> usize {
         let bits = self.bits(is_sensitive);
         header_bytes(bits) + vectors.div_ceil(2) * group_bytes(bits)
     }
 
     fn pack(&self, slabs: &[Slab], is_sensitive: bool, out: &mut [u8], _: &Mutex<Vec<Slab>>) {
-        pack(self.dot, self.bits(is_sensitive), slabs, out);
+        pack(self.dot.simd(), self.bits(is_sensitive), slabs, out);
     }
 }
 
-impl<S: Simd, D: Dot> Format for Integer<S, D> {
-    type Simd = S;
+impl<D: Dot> Format for Integer<D> {
+    type Simd = D::Simd;
     type Operand = InputGroup;
     const VECTORS: usize = 2;
     const TILE_ROWS: usize = 4;
 
     #[inline(always)]
-    fn simd(self) -> S {
-        self.simd
+    fn simd(self) -> D::Simd {
+        self.dot.simd()
     }
 
     #[inline(always)]
-    fn operand(self, vector: impl Fn(usize) -> S::Vector) -> InputGroup {
-        round_inputs(self.simd, [vector(0), vector(1)])
+    fn operand(self, vector: impl Fn(usize) -> VectorOf<D>) -> InputGroup {
+        round_inputs(self.simd(), [vector(0), vector(1)])
     }
 
     fn multiply_tile(self, strip: Strip, inputs: &[InputGroup], turn: Turn, sums: &mut [Sums]) {
@@ -76,7 +74,7 @@ fn by_rows<D: Dot, const BITS: usize>() -> [Kernel<D>; 4] {
     [multiply_tile::<D, BITS, 1>, multiply_tile::<D, BITS, 2>, multiply_tile::<D, BITS, 3>, multiply_tile::<D, BITS, 4>]
 }
 
-fn pack<D: Dot>(simd: D, bits: usize, slabs: &[Slab], out: &mut [u8]) {
+fn pack<S: Simd>(simd: S, bits: usize, slabs: &[Slab], out: &mut [u8]) {
     simd.enable(
         #[inline(always)]
         || round_strip(simd, bits, slabs, out),

@@ -9,7 +9,7 @@ use super::layout::InputGroup;
 use crate::device::cpu::matmul::format::{Format, Packer, STRIP_ROWS, Strip, Turn};
 use crate::device::cpu::options::Quantize;
 use crate::device::cpu::simd::dot::{Dot, GROUP};
-use crate::device::cpu::simd::{LANES, Portable, Slab};
+use crate::device::cpu::simd::{LANES, Lanes, Portable, Slab};
 use crate::random;
 
 /// An odd number, so that the last group is half empty.
@@ -43,8 +43,9 @@ fn input(row: usize, column: usize) -> f32 {
     }
 }
 
-fn check<D: Dot>(simd: D, quantize: Quantize, is_sensitive: bool, usual_error: f32) {
-    let format = Integer { simd, dot: simd, quantize };
+fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, usual_error: f32) {
+    let format = Integer { dot, quantize };
+    let simd = dot.simd();
     let weight = |vector, pair, panel, lane, half| {
         bf16::from_f32(original(panel * LANES + lane, vector * LANES + 2 * pair + half))
     };
@@ -96,15 +97,21 @@ fn check<D: Dot>(simd: D, quantize: Quantize, is_sensitive: bool, usual_error: f
     );
 }
 
-fn check_every_width<D: Dot>(simd: D) {
-    check(simd, Quantize::Int8, false, 0.007);
-    check(simd, Quantize::Int4, true, 0.022);
-    check(simd, Quantize::Int4, false, 0.09);
+fn check_every_width<D: Dot>(dot: D) {
+    check(dot, Quantize::Int8, false, 0.007);
+    check(dot, Quantize::Int4, true, 0.022);
+    check(dot, Quantize::Int4, false, 0.09);
 }
 
 #[test]
 fn weights_are_rounded_closely_and_products_are_those_of_the_rounded_weights_in_any_tile() {
     check_every_width(Portable);
     #[cfg(target_arch = "x86_64")]
-    crate::device::cpu::simd::Avx2::detect().into_iter().for_each(check_every_width);
+    {
+        use crate::device::cpu::simd::{Avx2, Avx512Dot};
+
+        Avx2::detect().into_iter().for_each(check_every_width);
+        Avx512Dot::<false>::detect().into_iter().for_each(check_every_width);
+        Avx512Dot::<true>::detect().into_iter().for_each(check_every_width);
+    }
 }
