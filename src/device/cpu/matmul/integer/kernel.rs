@@ -41,7 +41,8 @@ pub fn multiply_tile<D: Dot, const BITS: usize, const ROWS: usize>(
             let mut ahead = Prefetcher::new(strip, group_bytes(BITS) / 2, turn);
             let mut sums = [[simd.splat(0.0); ROWS]; 2];
             for (group, inputs) in groups.chunks_exact(group_bytes(BITS)).zip(inputs.as_chunks::<ROWS>().0) {
-                if D::HOLDS_BOTH_PANELS {
+                // A tile of few rows waits on memory, which is quickest when it is read in order.
+                if D::HOLDS_BOTH_PANELS && ROWS > 2 {
                     add_group::<D, BITS, ROWS, 2>(dot, group, inputs, &mut ahead, &mut sums);
                     continue;
                 }
