@@ -5,7 +5,7 @@
 
 The trace is Azure's conversation trace, with its lengths divided by 8, on one thread of a small model. A request is
 good if its first token comes within 4 mean prompts' time, and its time per token is under 8 lone decode steps. Load is
-the offered tokens over the prefill rate.
+the offered tokens over the prefill rate. Each round measures those speeds again, and the result is the rounds' median.
 """
 
 import argparse
@@ -25,7 +25,8 @@ COLOURS = ("#c2410c", "#94a3b8", "#64748b", "#475569", "#1d4ed8")
 
 
 def bench(binary: str, *flags: str) -> Any:
-    command = [binary, "bench", "--json", f"--model={MODEL}", "--random-weights", "--device=cpu", "--threads=1", *flags]
+    subject = [f"--model={MODEL}", "--random-weights", "--device=cpu", "--threads=1"]
+    command = [binary, "bench", "--json", "--log-level=error", *subject, *flags]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)[0]
 
 
@@ -51,31 +52,44 @@ def plot(goodputs: dict[str, list[float]]) -> str:
     return "\n".join([head, *parts, "</svg>\n"])
 
 
+def replay_all(binary: str, trace: Path, requests: int) -> dict[tuple[str, float], float]:
+    """One round's goodput, by policy and load."""
+    with trace.open(newline="") as file:
+        rows = list(itertools.islice(csv.DictReader(file), requests))
+    prompt = statistics.mean(int(row["ContextTokens"]) for row in rows) / SHRINK
+    answer = statistics.mean(int(row["GeneratedTokens"]) for row in rows) / SHRINK
+    alone = bench(binary, "--batch=1", f"--prompt-len={round(prompt)}")
+    prefill_rate = alone["prefill_tokens_per_second"]
+    objectives = f"ttft<{4e3 * prompt / prefill_rate:.1f}ms@90%,tpot<{8e-6 * alone['step_p50_ns']:.1f}ms@90%"
+    replay = [f"--trace={trace}", f"--requests={len(rows)}", f"--shrink={SHRINK}", f"--slo={objectives}"]
+
+    print(objectives)
+    goodputs = {}
+    for load, policy in itertools.product(LOADS, POLICIES):
+        result = bench(binary, *replay, f"--rate={load * prefill_rate / (prompt + answer)}", policy)
+        goodputs[policy, load] = result["goodput"]
+        print(f"load {load}, {policy}: {result['goodput']:.0%} good, {result['tokens_per_second']:.0f} tokens a second")
+    return goodputs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary")
     parser.add_argument("trace", type=Path)
     parser.add_argument("--requests", type=int, default=120)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
 
-    with arguments.trace.open(newline="") as file:
-        rows = list(itertools.islice(csv.DictReader(file), arguments.requests))
-    prompt = statistics.mean(int(row["ContextTokens"]) for row in rows) / SHRINK
-    answer = statistics.mean(int(row["GeneratedTokens"]) for row in rows) / SHRINK
-    alone = bench(arguments.binary, "--batch=1", f"--prompt-len={round(prompt)}")
-    prefill_rate = alone["prefill_tokens_per_second"]
-    objectives = f"ttft<{4e3 * prompt / prefill_rate:.1f}ms@90%,tpot<{8e-6 * alone['step_p50_ns']:.1f}ms@90%"
-    replay = [f"--trace={arguments.trace}", f"--requests={len(rows)}", f"--shrink={SHRINK}", f"--slo={objectives}"]
-
-    print(objectives)
-    goodputs: dict[str, list[float]] = {policy: [] for policy in POLICIES}
-    for load, policy in itertools.product(LOADS, POLICIES):
-        result = bench(arguments.binary, *replay, f"--rate={load * prefill_rate / (prompt + answer)}", policy)
-        goodputs[policy].append(result["goodput"])
-        print(f"load {load}, {policy}: {result['goodput']:.0%} good, {result['tokens_per_second']:.0f} tokens a second")
+    rounds = [replay_all(arguments.binary, arguments.trace, arguments.requests) for _ in range(arguments.rounds)]
+    medians = {
+        policy: [statistics.median(goodputs[policy, load] for goodputs in rounds) for load in LOADS]
+        for policy in POLICIES
+    }
+    for policy, shares in medians.items():
+        print(f"median, {policy}:", *(f"{share:.0%}" for share in shares))
     if arguments.plot:
-        arguments.plot.write_text(plot(goodputs))
+        arguments.plot.write_text(plot(medians))
 
 
 if __name__ == "__main__":
