@@ -13,7 +13,7 @@ pub fn remedies(cause: Cause) -> &'static [&'static str] {
             "Raise --threads or --tp for faster steps.",
         ],
         Cause::OtherPrompts => &[
-            "If streams stall, lower --step-tokens. If first tokens are late, raise it.",
+            "Add --hold-slos, or set --step-tokens: lower if streams stall, higher if first tokens are late.",
             "Lower --max-context to refuse the longest prompts, or send them to a replica of their own.",
         ],
         Cause::BatchFull => &[
