@@ -55,7 +55,7 @@ mod tests {
         let documented: Vec<&str> = include_str!("../../../docs/cli.md").split(['`', ' ']).collect();
         for cause in Cause::ALL {
             assert_eq!(remedies(cause) == remedies(Cause::Unknown), cause == Cause::Unknown, "{cause}");
-            let words = remedies(cause).iter().flat_map(|remedy| remedy.split([' ', ',', '.']));
+            let words = remedies(cause).iter().flat_map(|remedy| remedy.split([' ', ',', '.', ':']));
             for flag in words.filter(|word| word.starts_with("--")) {
                 assert!(documented.contains(&flag), "{flag}");
             }
