@@ -52,12 +52,12 @@ mod tests {
 
     #[test]
     fn each_cause_has_remedies_of_its_own_and_their_flags_exist() {
-        let documented: Vec<&str> = include_str!("../../../docs/cli.md").split(['`', ' ']).collect();
+        let manual = include_str!("../../../docs/cli.md");
         for cause in Cause::ALL {
             assert_eq!(remedies(cause) == remedies(Cause::Unknown), cause == Cause::Unknown, "{cause}");
             let words = remedies(cause).iter().flat_map(|remedy| remedy.split([' ', ',', '.', ':']));
             for flag in words.filter(|word| word.starts_with("--")) {
-                assert!(documented.contains(&flag), "{flag}");
+                assert!(manual.contains(&format!("`{flag} ")) || manual.contains(&format!("`{flag}`")), "{flag}");
             }
         }
     }
