@@ -3,9 +3,10 @@
 // A boundary that none of our other kernels starts at.
 KERNEL(1) timestamp(Stamp stamp) { record(stamp); }
 
-// An injected delay.
+// An injected delay. The fence lets the host see the progress mark for as long as the delay lasts.
 KERNEL(1) spin(Stamp stamp, u64 ns) {
     record(stamp);
+    __threadfence_system();
     for (u64 started = clock_ns(); clock_ns() - started < ns;) __nanosleep(100);
 }
 

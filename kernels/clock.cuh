@@ -2,8 +2,11 @@
 // timing adds no launch. Kernels of a stream run in order: one phase ends where the next one starts.
 
 struct Stamp {
-    u64* time;      // Where the reading goes, or null.
-    u32* progress;  // Where the host looks for `mark` in mid-step, or null.
+    // Where the reading goes, or null.
+    u64* time;
+    // Where the host looks for `mark` in mid-step, or null. A plain store need not reach the host
+    // before its kernel ends, so this one is volatile.
+    volatile u32* progress;
     u32 mark;
 };
 

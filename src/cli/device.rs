@@ -45,6 +45,10 @@ pub struct Hardware {
     #[arg(long, env = "STEPWATCH_GPU_MEMORY_FRACTION", value_name = "F", default_value = "0.9", value_parser = share)]
     gpu_memory_fraction: f64,
 
+    /// Leave out the GPU's progress marks, to measure their cost; a hang's phase is then not named
+    #[arg(long, env = "STEPWATCH_NO_PROGRESS_MARKS", value_parser = BoolishValueParser::new())]
+    no_progress_marks: bool,
+
     /// Launch GPU kernels one by one, without CUDA graphs
     #[arg(long, env = "STEPWATCH_NO_GRAPHS", value_parser = BoolishValueParser::new())]
     no_graphs: bool,
@@ -151,6 +155,7 @@ impl Hardware {
         options.devices = gpus;
         options.memory_fraction = self.gpu_memory_fraction;
         options.graphs = !self.no_graphs;
+        options.progress_marks = !self.no_progress_marks;
         options
     }
 

@@ -1,7 +1,9 @@
 //! What stands between the engine and the backend under test.
 //!
 //! It times each step on a clock of its own, and offers the engine no more pages than were asked
-//! for, so that a backend with a pool of a fixed size is preempted like any other.
+//! for, so that a backend with a pool of a fixed size is preempted like any other. It also
+//! spreads the engine's pages and snapshots over both halves of the backend's pools, where an offset
+//! that overflows would make two of them share their memory.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -36,6 +38,7 @@ impl RankGroup for Harness<Arc<dyn RankGroup>> {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
         let backend = self.inner.build(setup)?;
         Ok(Box::new(HarnessedRank {
+            memory: backend.info().memory,
             backend,
             setup: setup.clone(),
             launches: VecDeque::new(),
@@ -54,10 +57,34 @@ impl RankGroup for Harness<Arc<dyn RankGroup>> {
 
 struct HarnessedRank {
     backend: Box<dyn Backend>,
+    /// What the backend really holds.
+    memory: Memory,
     setup: RankSetup,
     /// When each step that has not been run yet was launched.
     launches: VecDeque<Instant>,
     log: StepLog,
+}
+
+impl HarnessedRank {
+    fn spread(&self, step: &Step) -> Step {
+        let mut step = step.clone();
+        for page in &mut step.pages {
+            *page = alternate_halves(*page, self.memory.pages().unwrap_or(0));
+        }
+        let first_snapshot = self.setup.max_batch as u32;
+        for row in &mut step.rows {
+            let saved = row.saves.iter_mut().map(|save| &mut save.slot);
+            for slot in saved.chain(&mut row.resume_from).filter(|slot| **slot >= first_snapshot) {
+                *slot = first_snapshot + alternate_halves(*slot - first_snapshot, self.memory.snapshots().unwrap_or(0));
+            }
+        }
+        step
+    }
+}
+
+/// A permutation of `0..count` that puts even numbers in the first half, and each odd one half the count after its neighbour.
+fn alternate_halves(index: u32, count: usize) -> u32 {
+    index / 2 + index % 2 * count.div_ceil(2) as u32
 }
 
 impl Backend for HarnessedRank {
@@ -73,13 +100,14 @@ impl Backend for HarnessedRank {
 
     fn launch(&mut self, step: &Step) -> Result<(), BackendError> {
         self.launches.push_back(Instant::now());
-        self.backend.launch(step)
+        self.backend.launch(&self.spread(step))
     }
 
     fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
         let launched = self.launches.pop_front().expect("a step is launched before it is run");
+        let step = self.spread(step);
         let started = Instant::now();
-        let results = self.backend.run(step, probe)?;
+        let results = self.backend.run(&step, probe)?;
         probe.timeline().close();
         let ended = Instant::now();
         let times = StepTimes {

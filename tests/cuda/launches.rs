@@ -1,6 +1,7 @@
 //! What a decode step launches.
 
 use serde_json::Value;
+use stepwatch::backend::BackendFactory;
 use stepwatch::backend::cuda::Cuda;
 use stepwatch::{Engine, Model, Request};
 
@@ -50,4 +51,14 @@ pub fn a_decode_step_through_cublas_takes_eight_launches_a_layer() {
         generation.wait().unwrap();
     }
     assert_eq!(STAND_IN.last_graph_nodes(device), 8 * 4 + 9);
+}
+
+pub fn progress_marks_can_be_left_out() {
+    for progress_marks in [true, false] {
+        let mut options = Target::Host.options(&[private_device()]);
+        options.progress_marks = progress_marks;
+        let cuda = Cuda::new(fixture("qwen3_5_text"), options).unwrap();
+        assert_eq!(cuda.group().unwrap().mark(0).is_some(), progress_marks);
+        assert_eq!(greedy(&Engine::start(cuda, small_config()).unwrap(), 4, 3).unwrap().len(), 3);
+    }
 }

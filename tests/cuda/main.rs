@@ -2,7 +2,7 @@
 //!
 //! One test body serves two targets. `external_host::*` runs it on this machine's CPU, against the
 //! stand-in libraries in `stand_in/`: that proves the logic, and is not a GPU run. `gpu::*`,
-//! `shared_gpu::*` (several ranks on one card) and `two_gpus::*` run it on real cards.
+//! `shared_gpu::*` (several ranks on one card), `large_gpu::*` and `two_gpus::*` run it on real cards.
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
 #[cfg(feature = "cli")]
@@ -10,6 +10,7 @@ mod commands;
 #[path = "../common/edited.rs"]
 mod edited;
 mod failures;
+mod large_pools;
 mod launches;
 mod memory;
 mod model;
@@ -38,12 +39,13 @@ macro_rules! targets {
         one_rank: [$($one:tt)*],
         shared_card: [$($shared:tt)*],
         two_gpus: [$($two:tt)*],
+        large_card: [$($large:tt)*],
         host_only: [$($host:tt)*],
         commands: [$($commands:tt)*]
     ) => {
         #[cfg(target_arch = "x86_64")]
         mod external_host {
-            tests!("needs g++", (crate::target::Target::Host), $($one)*, $($shared)*, $($two)*);
+            tests!("needs g++", (crate::target::Target::Host), $($one)*, $($shared)*, $($two)*, $($large)*);
             tests!("needs g++", (), $($host)*);
             #[cfg(feature = "cli")]
             tests!("needs g++", (), $($commands)*);
@@ -53,6 +55,9 @@ macro_rules! targets {
         }
         mod shared_gpu {
             tests!("needs a GPU", (crate::target::Target::Gpu), $($shared)*);
+        }
+        mod large_gpu {
+            tests!("needs a GPU with 32 GiB", (crate::target::Target::Gpu), $($large)*);
         }
         mod two_gpus {
             tests!("needs two GPUs and NCCL", (crate::target::Target::Gpu), $($two)*);
@@ -93,6 +98,9 @@ targets! {
         self_test::the_self_test_passes_over_nccl,
         failures::nccl_ranks_survive_a_panic_and_name_a_hang
     ],
+    large_card: [
+        large_pools::pages_and_states_beyond_4_gib_hold_their_own_numbers
+    ],
     host_only: [
         failures::an_nccl_error_rebuilds_the_ranks_and_leaks_nothing,
         failures::a_poisoned_context_is_fatal_without_a_restart,
@@ -103,6 +111,7 @@ targets! {
         memory::a_fraction_that_leaves_nothing_for_graphs_is_refused_by_name,
         memory::a_restart_succeeds_after_another_process_has_grown,
         memory::running_out_of_memory_says_what_to_lower,
+        launches::progress_marks_can_be_left_out,
         launches::decode_steps_replay_graphs_unless_told_not_to,
         launches::a_decode_step_takes_five_launches_a_layer,
         launches::a_decode_step_through_cublas_takes_eight_launches_a_layer,

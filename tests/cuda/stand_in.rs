@@ -15,6 +15,9 @@ const SOURCES: &str = "tests/cuda/stand_in";
 /// The stand-in's devices: 0 to 3 are for any test, and this one is too old.
 pub const OLD_DEVICE: usize = 15;
 
+/// It has 80 GiB, where the others have one.
+pub const LARGE_DEVICE: usize = 14;
+
 /// A device that no other test uses, for a test that counts, breaks or holds up something on it.
 pub fn private_device() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(OLD_DEVICE + 1);
@@ -133,4 +136,13 @@ fn set(library: &Library, function: &str, device: usize, value: c_int) {
 fn count(library: &Library, function: &str, device: usize) -> usize {
     // SAFETY: this is the type of every function that it is called with.
     unsafe { library.get::<extern "C" fn(c_int) -> usize>(function) }.unwrap()(device as c_int)
+}
+
+/// `on_gpu rehearse` reads the folder from this test's output.
+#[cfg(target_arch = "x86_64")]
+#[test]
+#[ignore = "needs g++"]
+fn external_stand_ins_build() {
+    assert!(STAND_IN.folder.join("libcuda.so").exists());
+    println!("stand-ins: {}", STAND_IN.folder.display());
 }

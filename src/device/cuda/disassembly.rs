@@ -90,3 +90,16 @@ fn external_nvrtc_of_the_oldest_version_compiles_every_kernel_for_the_oldest_car
         assert!(compile(&nvrtc, &source, 80).starts_with(b"\x7fELF"));
     }
 }
+
+#[test]
+#[ignore = "needs NVIDIA's tools from PyPI, found by STEPWATCH_NVRTC"]
+fn external_nvrtc_makes_the_progress_mark_visible_to_the_host_before_a_spin() {
+    let cubin = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&cubin, compile(&nvrtc("cu13/lib", (13, 0)), &Timer::source(), 90)).unwrap();
+    let spin = instructions(cubin.path(), "spin");
+    let first = |start: &str| spin.iter().position(|name| name.starts_with(start) && name.ends_with(".SYS"));
+    let store = first("ST").expect("the mark is stored with system scope");
+    let fence = first("MEMBAR").expect("there is a fence with system scope");
+    let sleep = spin.iter().position(|name| name == "NANOSLEEP").unwrap();
+    assert!(store < fence && fence < sleep, "{spin:?}");
+}

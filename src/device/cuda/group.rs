@@ -24,6 +24,6 @@ impl RankGroup for Group {
     }
 
     fn mark(&self, rank: usize) -> Option<Mark> {
-        self.shared.marks.get(rank).map(DeviceMark::read)
+        self.shared.progress_mark(rank).map(DeviceMark::read)
     }
 }

@@ -18,6 +18,9 @@ pub struct CudaOptions {
     pub memory_fraction: f64,
     /// Whether decode steps are replayed from CUDA graphs. The default is true.
     pub graphs: bool,
+    /// Whether kernels tell the host of each phase that they start, so that a hang's rank and phase can be named. The
+    /// default is true. Turn it off only to measure what those writes cost.
+    pub progress_marks: bool,
     /// Where compiled kernels are kept, if anywhere. The default is `stepwatch/kernels` under
     /// `XDG_CACHE_HOME` or `~/.cache`.
     pub kernel_cache: Option<PathBuf>,
@@ -27,7 +30,14 @@ pub struct CudaOptions {
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { devices: vec![0], memory_fraction: 0.9, graphs: true, kernel_cache: default_cache(), self_test: true }
+        Self {
+            devices: vec![0],
+            memory_fraction: 0.9,
+            graphs: true,
+            progress_marks: true,
+            kernel_cache: default_cache(),
+            self_test: true,
+        }
     }
 }
 

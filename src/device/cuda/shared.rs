@@ -26,6 +26,11 @@ impl Shared {
         Ok(Self { options: options.clone(), collectives, rendezvous: Rendezvous::new(gpus.len()), marks, gpus })
     }
 
+    /// Where the kernels of `rank` mark their progress, unless that is turned off.
+    pub fn progress_mark(&self, rank: usize) -> Option<&DeviceMark> {
+        self.marks.get(rank).filter(|_| self.options.progress_marks)
+    }
+
     pub fn abort(&self) {
         self.rendezvous.abort();
         self.collectives.iter().for_each(|collectives| collectives.abort());

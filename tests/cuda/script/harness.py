@@ -14,7 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-PACK = Path("target/on_gpu")
+from .pack import BINARIES
+
+STEPWATCH = BINARIES / "stepwatch"
+TESTS = BINARIES / "cuda"
 
 Command = Sequence[str | Path | int]
 
@@ -25,6 +28,8 @@ class Machine:
     trained: Path | None
 
     def set_environment(self) -> None:
+        # Ranks on one card wait for each other's kernels, and would hang if their streams shared a hardware queue.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
         if self.stand_ins:
             os.environ["LD_LIBRARY_PATH"] = os.environ["XDG_CACHE_HOME"] = str(self.stand_ins)
             os.environ["PATH"] += os.pathsep + str(Path("tests/cuda/stand_in").resolve())
@@ -41,6 +46,9 @@ class Machine:
         os.environ["PATH"] += os.pathsep + "/usr/local/cuda/bin"
 
     def shape(self, size: str) -> Path:
+        """The folder of a dense Qwen3.5 of this size, or of a mixture for `experts`."""
+        if size == "experts":
+            return Path("tests/fixtures/qwen3_moe" if self.stand_ins else "benches/shapes/qwen3-30b-a3b-12-layers")
         return Path("tests/fixtures/qwen3_5_text" if self.stand_ins else f"benches/shapes/qwen3.5-{size}")
 
     def scaled(self, count: int) -> int:

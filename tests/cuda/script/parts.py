@@ -9,10 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from .client import Client, free_port
-from .harness import PACK, Command, Part, Run, Skipped, note_target
+from .harness import STEPWATCH, TESTS, Command, Part, Run, Skipped, note_target
 
-STEPWATCH = PACK / "stepwatch"
-TESTS = PACK / "cuda"
 # One test that hangs must leave the others their time.
 TEST_LIMIT = 200
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
@@ -62,6 +60,20 @@ def nccl(run: Run) -> None:
         raise Skipped("there is one GPU, so no NCCL collective has run")
 
 
+def nccl_launches(run: Run) -> None:
+    """Non-blocking NCCL may start a thread for each collective that is not in a graph, as none of a prefill's are."""
+    with run.step("collectives in a graph and outside one") as results:
+        if not has_two_gpus(run):
+            raise Skipped("there is one GPU, so no NCCL collective has run")
+        for name, flags in (("in_graph", []), ("launched", ["--no-graphs"])):
+            figures = bench(run, "0.8b", 1, *flags, device="cuda:0,1")
+            results[name] = {"nccl_ns": figures["profile"]["nccl_ns"], "step_ns": figures["step_p50_ns"]}
+        results["launch_cost_ns"] = results["launched"]["nccl_ns"] - results["in_graph"]["nccl_ns"]
+        for device in ("cuda", "cuda:0,1"):
+            figures = bench(run, "0.8b", 1, "--step-tokens", run.machine.scaled(2048), prompt_len=2048, device=device)
+            results[f"prefill_tokens_per_second on {device}"] = figures["prefill_tokens_per_second"]
+
+
 def sanitizer(run: Run) -> None:
     """Single ranks only: the sanitizer does not promise to run two streams' kernels at once."""
     # cuBLAS's kernels are not ours to check. Attention loads whole pages, and masks what has not been written.
@@ -73,14 +85,17 @@ def sanitizer(run: Run) -> None:
             expect_one_pass(run, ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *filters, *test])
 
 
-def random_model(run: Run, size: str) -> Command:
-    return ["--device", "cuda", "--random-weights", "--model", run.machine.shape(size)]
+def random_model(run: Run, size: str, device: str = "cuda") -> Command:
+    return ["--device", device, "--random-weights", "--model", run.machine.shape(size)]
 
 
-def bench(run: Run, size: str, batch: int, *flags: str | int, prompt_len: int = 128, steps: int = 128) -> Any:
+def bench(
+    run: Run, size: str, batch: int, *flags: str | int, prompt_len: int = 128, steps: int = 128, device: str = "cuda"
+) -> Any:
     scaled = run.machine.scaled
     sizes: Command = ["--batch", scaled(batch), "--prompt-len", scaled(prompt_len), "--steps", scaled(steps)]
-    return json.loads(run.succeed([STEPWATCH, "bench", "--json", *random_model(run, size), *sizes, *flags]).stdout)[0]
+    model = random_model(run, size, device)
+    return json.loads(run.succeed([STEPWATCH, "bench", "--json", *model, *sizes, *flags]).stdout)[0]
 
 
 def decode_and_prefill(run: Run, size: str, shares: dict[int, float | None], prefill: float | None) -> None:
@@ -103,6 +118,12 @@ def speed_small(run: Run) -> None:
         results |= bench(run, "0.8b", 1, prompt_len=8192)
 
 
+def speed_experts(run: Run) -> None:
+    decode_and_prefill(run, "experts", {1: None, 8: None, 32: None}, None)
+    with run.step("prefill of 2,048 tokens") as results:
+        results |= bench(run, "experts", 1, "--step-tokens", run.machine.scaled(2048), prompt_len=2048)
+
+
 def clock(run: Run) -> None:
     with run.step("the phases against CUDA events") as results:
         flags: Command = ["--batch", 1, "--prompt-len", 1, "--steps", 1, "--log-level", "debug", "--log-format", "json"]
@@ -113,12 +134,11 @@ def clock(run: Run) -> None:
         results["difference"] = abs(1 - last["phases_ns"] / last["events_ns"])
         note_target(results, "difference", under=0.02)
     with run.step("the cost of profiling") as results:
-        pairs = [
-            [bench(run, "0.8b", 1, *flag, steps=500)["step_p50_ns"] for flag in ([], ["--no-profile"])]
-            for _ in range(3)
-        ]
-        results["steps_ns_with_and_without"] = pairs
-        results["cost"] = statistics.median(profiled / plain - 1 for profiled, plain in pairs)
+        variants: list[list[str]] = [[], ["--no-profile"], ["--no-profile", "--no-progress-marks"]]
+        rounds = [[bench(run, "0.8b", 1, *flags, steps=500)["step_p50_ns"] for flags in variants] for _ in range(3)]
+        results["steps_ns_profiled_unprofiled_and_unmarked"] = rounds
+        results["cost_of_readings"] = statistics.median(profiled / marked - 1 for profiled, marked, _ in rounds)
+        results["cost"] = statistics.median(profiled / bare - 1 for profiled, _, bare in rounds)
         note_target(results, "cost", under=0.01)
 
 
@@ -201,13 +221,16 @@ PARTS = {
     "one_rank": Part(lambda run: run_tests(run, "gpu"), 400),
     "speed_0.8b": Part(speed_small, 200),
     "transformers": Part(transformers, 400),
-    "clock": Part(clock, 150),
+    "clock": Part(clock, 200),
     "torch_clock": Part(torch_clock, 150),
     "http": Part(http, 150),
     "speed_4b": Part(lambda run: decode_and_prefill(run, "4b", {1: 0.8, 32: 0.7}, 20_000), 200),
+    "large_pools": Part(lambda run: run_tests(run, "large_gpu"), 200),
+    "speed_experts": Part(speed_experts, 300),
     "sanitizer": Part(sanitizer, 400),
     "shared_card": Part(lambda run: run_tests(run, "shared_gpu"), 480),
     "nccl": Part(nccl, 400),
+    "nccl_launches": Part(nccl_launches, 200),
     "trained": Part(trained, 200),
     "speed_27b": Part(lambda run: decode_and_prefill(run, "27b", {1: 0.88, 32: None}, None), 400),
 }

@@ -108,8 +108,8 @@ struct Allocation {
     Device* device;  // Null for pinned host memory.
 };
 
-constexpr int DEVICES = 48, SHARED_DEVICES = 4, OLD_DEVICE = 15;
-constexpr size_t DEVICE_BYTES = size_t(1) << 30, PAGE = 4096, GRAPH_NODE_BYTES = 4096;
+constexpr int DEVICES = 48, SHARED_DEVICES = 4, LARGE_DEVICE = 14, OLD_DEVICE = 15;
+constexpr size_t PAGE = 4096, GRAPH_NODE_BYTES = 4096;
 
 static thread_local Device* current;
 static thread_local bool capturing;
@@ -118,6 +118,9 @@ static std::mutex registry;
 static Device* const devices = new Device[DEVICES];
 static auto& allocations = *new std::map<const char*, Allocation>;
 static auto& streams = *new std::set<Stream*>;
+
+// Only the pages that are touched cost the host memory.
+static size_t capacity(const Device* device) { return size_t(device == &devices[LARGE_DEVICE] ? 80 : 1) << 30; }
 
 static bool lies_in(const void* start, size_t bytes, Device* device) {
     Lock lock(registry);
@@ -170,8 +173,9 @@ static Status allocate(char** start, size_t bytes, Device* device) {
     size_t mapped = round_up(bytes, PAGE);
     {
         Lock lock(registry);
-        if (device && bytes > DEVICE_BYTES - device->used) return OUT_OF_MEMORY;
-        char* base = (char*)mmap(nullptr, mapped + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (device && bytes > capacity(device) - device->used) return OUT_OF_MEMORY;
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        char* base = (char*)mmap(nullptr, mapped + PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
         mprotect(base + mapped, PAGE, PROT_NONE);
         *start = base + mapped - round_up(bytes, 16);
         allocations[*start] = {bytes, device};
@@ -217,7 +221,7 @@ Status cuGetErrorString(Status, const char** words) { return *words = "reported 
 Status cuDeviceGetCount(int* count) { return *count = setting("STAND_IN_DEVICES", DEVICES), OK; }
 Status cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < DEVICES ? OK : INVALID_DEVICE; }
 Status cuDeviceGetName(char* name, int size, int) { return strncpy(name, "host stand-in", size), OK; }
-Status cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = DEVICE_BYTES, OK; }
+Status cuDeviceTotalMem_v2(size_t* bytes, int device) { return *bytes = capacity(&devices[device]), OK; }
 Status cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 0xa0 + device, 16), OK; }
 Status cuDevicePrimaryCtxRetain(Device** context, int device) { return *context = &devices[device], (*context)->fault; }
 Status cuDevicePrimaryCtxRelease_v2(int) { return OK; }
@@ -266,7 +270,7 @@ Status cuMemFree_v2(char* start) {
 Status cuMemFreeHost(char* start) { return cuMemFree_v2(start); }
 
 Status cuMemGetInfo_v2(size_t* free, size_t* total) {
-    return *free = DEVICE_BYTES - current->used, *total = DEVICE_BYTES, OK;
+    return *free = capacity(current) - current->used, *total = capacity(current), OK;
 }
 
 Status cuMemsetD8Async(char* to, unsigned char byte, size_t bytes, Stream* stream) {
@@ -405,7 +409,7 @@ struct Executable {
 
 Status cuGraphInstantiateWithFlags(Executable** executable, Graph* graph, unsigned long long) {
     size_t bytes = graph->size() * GRAPH_NODE_BYTES;
-    if (bytes > DEVICE_BYTES - current->used) return OUT_OF_MEMORY;
+    if (bytes > capacity(current) - current->used) return OUT_OF_MEMORY;
     current->used += bytes;
     return *executable = new Executable{std::make_shared<Graph>(*graph), current}, OK;
 }

@@ -70,7 +70,8 @@ impl DeviceMark {
 /// Hands out one step's stamps, in order.
 pub struct Stamps<'a> {
     times: &'a Buffer<u64>,
-    mark: &'a DeviceMark,
+    /// Null if the host is not told of progress.
+    progress: Ptr<u32>,
     profiling: bool,
     passed: u64,
     /// What starts at each reading but the last.
@@ -79,9 +80,15 @@ pub struct Stamps<'a> {
 
 impl<'a> Stamps<'a> {
     /// Lists the activities in `timed`, whose room is reused.
-    pub fn new(times: &'a Buffer<u64>, mark: &'a DeviceMark, profiling: bool, mut timed: Vec<Activity>) -> Self {
+    pub fn new(
+        times: &'a Buffer<u64>,
+        mark: Option<&'a DeviceMark>,
+        profiling: bool,
+        mut timed: Vec<Activity>,
+    ) -> Self {
         timed.clear();
-        Self { times, mark, profiling, passed: 0, timed }
+        let progress = mark.map_or(Ptr::NULL, DeviceMark::boundary);
+        Self { times, progress, profiling, passed: 0, timed }
     }
 
     /// The stamp for the start of `activity`, or for the step's end.
@@ -92,6 +99,6 @@ impl<'a> Stamps<'a> {
             self.timed.extend(activity);
         }
         self.passed += 1;
-        Stamp { time, progress: self.mark.boundary(), mark: Mark { count: self.passed, activity }.pack() as u32 }
+        Stamp { time, progress: self.progress, mark: Mark { count: self.passed, activity }.pack() as u32 }
     }
 }

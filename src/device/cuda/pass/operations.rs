@@ -30,7 +30,7 @@ pub fn enqueue_step(
         group,
         pools,
         shape,
-        stamps: Stamps::new(&runner.work.times, &group.marks[runner.shard.rank], runner.setup.profile, timed),
+        stamps: Stamps::new(&runner.work.times, group.progress_mark(runner.shard.rank), runner.setup.profile, timed),
         pending: None,
         fused_stamps: fuses_delta.then_some([Stamp::NONE; 3]),
         stream: 0,

@@ -42,42 +42,47 @@ struct Queries {
     pages: usize,
 }
 
+impl Queries {
+    fn split_count(&self, split_pages: usize) -> usize {
+        self.pages.div_ceil(split_pages).min(MAX_SPLITS)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Splitter {
     /// How many blocks each split takes, for all the heads.
     pub head_groups: usize,
     tokens_per_tile: usize,
-    /// How many splits fill the card.
-    filling: usize,
+    /// How many splits the card runs at once.
+    wave: usize,
 }
 
 impl Splitter {
     pub fn new(shape: &AttentionShape, multiprocessors: usize) -> Self {
         let head_groups = shape.query_heads / head_tile(shape);
-        let filling = (BLOCKS_PER_MULTIPROCESSOR * multiprocessors).div_ceil(head_groups);
-        Self { head_groups, tokens_per_tile: TILE / head_tile(shape), filling }
+        let wave = (BLOCKS_PER_MULTIPROCESSOR * multiprocessors / head_groups).max(1);
+        Self { head_groups, tokens_per_tile: TILE / head_tile(shape), wave }
     }
 
     /// The most splits in a step of `tokens`, whatever their contexts.
     pub fn most_splits(&self, tokens: usize) -> usize {
-        (tokens + self.filling).min(tokens * MAX_SPLITS)
+        (tokens + self.wave).min(tokens * MAX_SPLITS)
     }
 
     /// The most splits that leave a partial result.
     pub fn most_partials(&self) -> usize {
-        2 * self.filling
+        2 * self.wave
     }
 
-    /// Cuts each context that is longer than an even share of the step's work. The longest splits
-    /// come first, so that none of them starts when the card is running out of others.
+    /// Cuts each context that is longer than a split may be. The longest splits come first, so that
+    /// none of them starts when the card is running out of others.
     pub fn plan(&self, rows: &[Row], splits: &mut Vec<Split>) {
-        let all_queries = || rows.iter().flat_map(|row| self.queries(row));
-        let total: usize = all_queries().map(|queries| queries.pages).sum();
-        let share = total.div_ceil(self.filling).max(MIN_PAGES);
+        let split_pages = self.split_pages(rows);
         let mut partials = 0;
         splits.clear();
-        for Queries { first_token, tokens, pages } in all_queries() {
-            let count = pages.div_ceil(share).min(MAX_SPLITS);
+        for queries in self.all_queries(rows) {
+            let count = queries.split_count(split_pages);
+            let Queries { first_token, tokens, pages } = queries;
             splits.extend((0..count).map(|index| Split {
                 first_token: first_token as u32,
                 tokens: tokens as u32,
@@ -90,6 +95,34 @@ impl Splitter {
             partials += if count > 1 { count } else { 0 };
         }
         splits.sort_unstable_by_key(|split| Reverse(split.end_page - split.first_page));
+    }
+
+    /// The most pages in a split: the least that lets all splits run in one wave. Splits of an even share of the work
+    /// take at most two waves, so if one wave needs more than twice that share, the even share is quicker.
+    fn split_pages(&self, rows: &[Row]) -> usize {
+        let total: usize = self.all_queries(rows).map(|queries| queries.pages).sum();
+        let even_share = total.div_ceil(self.wave).max(MIN_PAGES);
+        let fits_one_wave = |split_pages| {
+            self.all_queries(rows).map(|queries| queries.split_count(split_pages)).sum::<usize>() <= self.wave
+        };
+        let mut enough = 2 * even_share;
+        if !fits_one_wave(enough) {
+            return even_share;
+        }
+        let mut too_few = even_share - 1;
+        while enough - too_few > 1 {
+            let middle = too_few.midpoint(enough);
+            if fits_one_wave(middle) {
+                enough = middle;
+            } else {
+                too_few = middle;
+            }
+        }
+        enough
+    }
+
+    fn all_queries(&self, rows: &[Row]) -> impl Iterator<Item = Queries> {
+        rows.iter().flat_map(|row| self.queries(row))
     }
 
     /// A tile stays within one page. A masked value is multiplied by 0, so a token that overflows
@@ -113,7 +146,7 @@ mod tests {
     use super::*;
 
     /// For Qwen3.5-0.8B's heads on an H100.
-    const SPLITTER: Splitter = Splitter { head_groups: 2, tokens_per_tile: 4, filling: 132 };
+    const SPLITTER: Splitter = Splitter { head_groups: 2, tokens_per_tile: 4, wave: 132 };
 
     fn plan(positions_and_lens: &[(usize, usize)]) -> (Vec<Row>, Vec<Split>) {
         let mut rows: Vec<Row> = Vec::new();
@@ -143,6 +176,16 @@ mod tests {
         assert_eq!(splits.len(), 127 + MAX_SPLITS);
         assert!(splits[..MAX_SPLITS].iter().all(|split| split.first_token == 127));
         assert_eq!(splits[0].end_page - splits[0].first_page, 6251u32.div_ceil(64));
+    }
+
+    #[test]
+    fn equal_contexts_fill_one_wave_and_no_more() {
+        for (batch, context, expected) in
+            [(4, 8192, 132), (8, 2048, 128), (16, 2048, 128), (32, 1024, 128), (128, 1024, 128)]
+        {
+            let (_, splits) = plan(&vec![(context - 1, 1); batch]);
+            assert!((expected - 4..=expected).contains(&splits.len()), "{} splits at batch {batch}", splits.len());
+        }
     }
 
     proptest! {
