@@ -9,6 +9,8 @@ use stepwatch::server::monitor_routes;
 use stepwatch::timing::{StepKind, StepReport, Timeline};
 use stepwatch::{Monitor, MonitorConfig};
 
+use crate::client::{Client, wait_for};
+
 #[test]
 fn nested_routes_answer_with_the_right_types_and_refuse_a_bad_count() {
     let monitor = Monitor::new(1, MonitorConfig::default()).unwrap();
@@ -46,4 +48,36 @@ fn nested_routes_answer_with_the_right_types_and_refuse_a_bad_count() {
         let steps: Vec<Value> = get(&format!("/debug/steps{query}")).body_mut().read_json().unwrap();
         assert!(steps.iter().map(|step| step["step"].as_u64().unwrap()).eq(expected), "{query}");
     }
+}
+
+#[test]
+fn reads_that_wait_for_the_aggregator_hold_up_no_other_work() {
+    let monitor = Monitor::new(1, MonitorConfig::default()).unwrap();
+    // Each read waits in this mailbox until `release` is dropped.
+    let (entered, reads) = crossbeam_channel::unbounded();
+    let (release, released) = crossbeam_channel::bounded::<()>(0);
+    let mailbox = move |_| {
+        let _ = entered.send(());
+        let _ = released.recv();
+    };
+    let mut aggregator = monitor.take_aggregator(mailbox).unwrap();
+
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(1).max_blocking_threads(5).enable_all().build().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let client = Client::new(listener.local_addr().unwrap(), "");
+    let tokenize = axum::routing::get(async || tokio::task::spawn_blocking(|| "done").await.unwrap());
+    runtime.spawn(axum::serve(listener, monitor_routes(monitor).route("/work", tokenize)).into_future());
+
+    let mut waiting = Vec::new();
+    wait_for("four reads to wait", || {
+        // A reader asks only an aggregator that has published lately.
+        aggregator.collect();
+        for path in ["/metrics", "/debug/overview", "/debug/requests/a", "/metrics"] {
+            waiting.push(client.send_raw(&format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")));
+        }
+        assert_eq!(client.get("/work").text, "done");
+        (reads.len() >= 4 && waiting.len() >= 16).then_some(())
+    });
+    drop(release);
 }

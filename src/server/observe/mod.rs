@@ -10,6 +10,7 @@ use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
 use super::arrival::identify;
 use super::blocking::run_blocking;
@@ -40,6 +41,41 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 
 const JSON: [(HeaderName, &str); 2] = [(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")];
 
+/// Reads at once, for `/metrics` and again for `/debug`. The others wait without a thread.
+const MAX_READS: usize = 2;
+
+/// Reads a monitor on threads that may block. A read waits for the aggregator and can run to megabytes, so it
+/// must neither run where streams are written nor take all the threads that read new requests.
+#[derive(Clone)]
+struct Reader {
+    monitor: Monitor,
+    permits: Arc<Semaphore>,
+}
+
+impl Reader {
+    fn new(monitor: Monitor) -> Self {
+        Self { monitor, permits: Arc::new(Semaphore::new(MAX_READS)) }
+    }
+
+    async fn read<T: Send + 'static>(self, read: impl FnOnce(&Monitor) -> T + Send + 'static) -> Result<T, ApiError> {
+        let permit = self.permits.acquire_owned().await.expect("the semaphore is never closed");
+        // The read goes on if its client leaves, so it holds the permit itself.
+        run_blocking(move || {
+            let answer = read(&self.monitor);
+            drop(permit);
+            answer
+        })
+        .await
+    }
+
+    async fn json(self, write: impl FnOnce(&Monitor) -> serde_json::Result<String> + Send + 'static) -> Response {
+        match self.read(write).await {
+            Ok(Ok(body)) => (JSON, body).into_response(),
+            _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        }
+    }
+}
+
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
 pub fn monitor_routes(monitor: Monitor) -> Router {
@@ -48,7 +84,7 @@ pub fn monitor_routes(monitor: Monitor) -> Router {
 
 /// `/metrics` and the page, which holds no data of its own.
 pub(crate) fn metrics_routes(monitor: Monitor) -> Router {
-    Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(monitor)
+    Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(Reader::new(monitor))
 }
 
 pub(crate) fn debug_routes(monitor: Monitor) -> Router {
@@ -59,16 +95,16 @@ pub(crate) fn debug_routes(monitor: Monitor) -> Router {
         .route("/debug/events", get(events))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
-        .with_state(monitor)
+        .with_state(Reader::new(monitor))
 }
 
 async fn page() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(PAGE))
 }
 
-async fn metrics(State(monitor): State<Monitor>) -> impl IntoResponse {
-    let body = Bytes::from_owner(SharedText(monitor.shared_metrics_text()));
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body)
+async fn metrics(State(reader): State<Reader>) -> Result<impl IntoResponse, ApiError> {
+    let body = Bytes::from_owner(SharedText(reader.read(Monitor::shared_metrics_text).await?));
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
 }
 
 struct SharedText(Arc<String>);
@@ -84,8 +120,8 @@ struct LastQuery {
     last: Option<usize>,
 }
 
-async fn steps(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {
-    json(move || steps_json(&monitor, query.last.unwrap_or(usize::MAX))).await
+async fn steps(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {
+    reader.json(move |monitor| steps_json(monitor, query.last.unwrap_or(usize::MAX))).await
 }
 
 fn steps_json(monitor: &Monitor, last: usize) -> serde_json::Result<String> {
@@ -102,8 +138,8 @@ fn steps_json(monitor: &Monitor, last: usize) -> serde_json::Result<String> {
     Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
 }
 
-async fn requests(State(monitor): State<Monitor>, Query(query): Query<LastQuery>) -> Response {
-    json(move || serde_json::to_string(&monitor.recent_requests(query.last.unwrap_or(usize::MAX)))).await
+async fn requests(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {
+    reader.json(move |monitor| serde_json::to_string(&monitor.recent_requests(query.last.unwrap_or(usize::MAX)))).await
 }
 
 #[derive(Deserialize)]
@@ -112,31 +148,23 @@ struct IdPath {
 }
 
 async fn request(
-    State(monitor): State<Monitor>,
+    State(reader): State<Reader>,
     path: Result<Path<IdPath>, PathRejection>,
 ) -> Result<Response, ApiError> {
     let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no running or recent request has this id");
     let Path(IdPath { id }) = path.map_err(|_| unknown())?;
-    let record = run_blocking(move || monitor.find_request(&id)).await?.ok_or_else(unknown)?;
+    let record = reader.read(move |monitor| monitor.find_request(&id)).await?.ok_or_else(unknown)?;
     Ok((JSON, axum::Json(record)).into_response())
 }
 
-async fn events(State(monitor): State<Monitor>) -> Response {
-    json(move || serde_json::to_string(&monitor.recent_events())).await
+async fn events(State(reader): State<Reader>) -> Response {
+    reader.json(move |monitor| serde_json::to_string(&monitor.recent_events())).await
 }
 
-async fn trace(State(monitor): State<Monitor>) -> Response {
-    json(move || Ok(monitor.chrome_trace())).await
+async fn trace(State(reader): State<Reader>) -> Response {
+    reader.json(move |monitor| Ok(monitor.chrome_trace())).await
 }
 
-async fn overview(State(monitor): State<Monitor>) -> Response {
-    json(move || serde_json::to_string(&monitor.overview())).await
-}
-
-/// These answers can run to megabytes, so they are written off the threads that stream tokens.
-async fn json(write: impl FnOnce() -> serde_json::Result<String> + Send + 'static) -> Response {
-    match tokio::task::spawn_blocking(write).await {
-        Ok(Ok(body)) => (JSON, body).into_response(),
-        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-    }
+async fn overview(State(reader): State<Reader>) -> Response {
+    reader.json(move |monitor| serde_json::to_string(&monitor.overview())).await
 }
