@@ -47,7 +47,8 @@ def test_the_environment_gives_the_address_the_key_and_the_engine(
     with Frontend(), Frontend(engine="green"):
         hellos = watcher.wait_for("hello", 2)
     watcher.stop()
-    assert sorted((hello["engine"], hello["key"]) for hello in hellos) == [("blue", "secret"), ("green", "secret")]
+    key = "35488709ec061779949df83dae9a509e625f87bf94b0954c628350463c0872ea"
+    assert sorted((hello["engine"], hello["key"]) for hello in hellos) == [("blue", key), ("green", key)]
 
 
 def test_it_reconnects_as_the_same_instance(watcher: FakeWatcher) -> None:

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::http::Uri;
 use clap::Args;
 use stepwatch::server::{HttpConfig, HttpServer};
 use stepwatch::{Monitor, parse_duration};
@@ -26,6 +27,14 @@ pub struct Listen {
     #[arg(long, env = "STEPWATCH_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = api_key)]
     pub api_key: Option<String>,
 
+    /// Let pages of this origin, such as http://localhost:3000 or *, call the server. Repeat the flag, or use commas
+    #[arg(long, env = "STEPWATCH_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    allow_origin: Vec<String>,
+
+    /// With no key on loopback, also answer to this name, such as a proxy's, or to * for any. Repeat the flag, or use commas
+    #[arg(long, env = "STEPWATCH_ALLOW_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
+    allow_host: Vec<String>,
+
     /// The most connections, and no more than three quarters of the limit on open files
     #[arg(long, env = "STEPWATCH_MAX_CONNECTIONS", value_name = "N", default_value_t = HttpConfig::default().max_connections)]
     max_connections: usize,
@@ -40,12 +49,37 @@ pub fn api_key(text: &str) -> Result<String, &'static str> {
     Some(text.trim()).filter(|key| !key.is_empty()).map(str::to_owned).ok_or("the key is empty")
 }
 
+/// An address bar adds a slash that a browser's `Origin` never has.
+fn origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/');
+    let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains('/'));
+    if is_origin || origin == "*" {
+        Ok(origin.into())
+    } else {
+        Err("write a scheme and a host, as in http://localhost:3000, or *")
+    }
+}
+
+/// A refusal quotes the name with its port, and people paste whole URLs, so both are taken.
+fn host_name(text: &str) -> Result<String, &'static str> {
+    if text.trim() == "*" {
+        return Ok("*".to_owned());
+    }
+    let uri = text.trim().parse::<Uri>().ok();
+    let name = uri.as_ref().and_then(Uri::host).ok_or("write a name, as in llm.example.com, or *")?;
+    Ok(name.trim_matches(['[', ']']).trim_end_matches('.').to_owned())
+}
+
 impl Listen {
     /// Serves `routes` in the background.
     pub async fn start(&self, routes: Router, monitor: Monitor) -> Result<Listening> {
         let open_files = raise_open_file_limit().context("cannot read the limit on open files")?;
         let mut config = HttpConfig::default();
         config.client_timeout = self.client_timeout;
+        config.has_key = self.api_key.is_some();
+        config.allowed_origins.clone_from(&self.allow_origin);
+        config.allowed_hosts.clone_from(&self.allow_host);
+        config.allowed_hosts.push(self.host.clone());
         // The rest is for weights, logs, and the GPU's driver and collectives.
         config.max_connections = self.max_connections.min(open_files / 4 * 3);
         if config.max_connections < self.max_connections {

@@ -12,7 +12,7 @@ use stepwatch::monitor::Slo;
 pub struct Monitoring {
     /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
     #[arg(long, env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
-    slo: Vec<Slo>,
+    pub slo: Vec<Slo>,
 
     /// Write the latency histograms to this HdrHistogram interval log
     #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]

@@ -43,10 +43,6 @@ pub struct Serve {
     #[arg(long, env = "STEPWATCH_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
 
-    /// Let pages of this origin, such as http://localhost:3000 or *, call the server. Repeat the flag, or use commas
-    #[arg(long, env = "STEPWATCH_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
-    allow_origin: Vec<String>,
-
     /// Requests that may wait beyond the running ones; the rest get 429
     #[arg(long, env = "STEPWATCH_MAX_QUEUE", value_name = "N", default_value_t = EngineConfig::default().max_queue)]
     max_queue: usize,
@@ -100,20 +96,27 @@ impl Serve {
     }
 
     async fn serve(&self, log: &Log, flags: Vec<String>) -> Result<()> {
+        let server_config = self.server_config()?;
         let signals = Signals::new()?;
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
         let engine = Engine::spawn(factory.clone(), self.engine_config()?)?;
         log.count_drops_in(engine.monitor());
         engine.monitor().note_event(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
-        let result = self.serve_until_stopped(&engine, factory, signals).await;
+        let result = self.serve_until_stopped(&engine, factory, server_config, signals).await;
         close_record(&engine, &result);
         result
     }
 
-    async fn serve_until_stopped(&self, engine: &Engine, factory: DeferredFactory, mut signals: Signals) -> Result<()> {
+    async fn serve_until_stopped(
+        &self,
+        engine: &Engine,
+        factory: DeferredFactory,
+        config: ServerConfig,
+        mut signals: Signals,
+    ) -> Result<()> {
         // The routes come up first, so that probes are answered during a download.
         let tokenizer = Arc::new(OnceLock::new());
-        let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), self.server_config()?);
+        let routes = routes_while_loading(engine.clone(), Arc::clone(&tokenizer), config);
         let mut http = self.listen.start(routes, engine.monitor().clone()).await?;
 
         tokio::select! {
@@ -192,7 +195,6 @@ impl Serve {
         config.max_restarts = self.max_restarts;
         config.monitor = self.monitoring.config();
         config.monitor.model = self.model_name();
-        config.monitor.tiers = self.tier_keys()?.into_iter().map(|(tier, _)| tier).collect();
         config.monitor.vllm_metrics = self.vllm_metrics;
         self.holding.apply(&mut config);
         Ok(config)
@@ -202,7 +204,6 @@ impl Serve {
         let mut config = ServerConfig::new(self.model_name());
         config.model_root.clone_from(&self.options.source.model);
         config.api_key.clone_from(&self.listen.api_key);
-        config.allowed_origins.clone_from(&self.allow_origin);
         config.tier_keys = self.tier_keys()?;
         Ok(config)
     }
@@ -218,20 +219,19 @@ impl Serve {
                 bound.iter().all(|(other, known)| *known != key || *other == tier),
                 "--tier-key binds one key to two tiers"
             );
+            ensure!(
+                self.listen.api_key.as_ref() != Some(&key),
+                "the --tier-key of {tier} is the --api-key, which opens every tier and /debug; give it a key of its own"
+            );
             bound.push((tier, key));
         }
+        for (tier, _) in &bound {
+            ensure!(
+                self.monitoring.slo.iter().any(|slo| slo.tier() == *tier),
+                "--tier-key names the tier {tier}, which has no objective; add one, as in --slo '{tier}:ttft<1s@99%'"
+            );
+        }
         Ok(bound)
-    }
-}
-
-/// An address bar adds a slash that a browser's `Origin` never has.
-fn origin(text: &str) -> Result<String, &'static str> {
-    let origin = text.trim().trim_end_matches('/');
-    let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains('/'));
-    if is_origin || origin == "*" {
-        Ok(origin.into())
-    } else {
-        Err("write a scheme and a host, as in http://localhost:3000, or *")
     }
 }
 

@@ -1,24 +1,22 @@
-//! Who may call: the API keys, and browsers' origins.
+//! Who is calling: the API keys, and what a caller's credential entitles it to.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
-use axum::http::{HeaderValue, Method};
+use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
-use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::arrival::REQUEST_ID;
 use super::error::ApiError;
 use crate::monitor::Tier;
 
-/// The tier that a request's key is bound to. It is kept in the request's extensions.
-#[derive(Clone, Copy)]
-pub(super) struct BoundTier(pub Tier);
+/// Where clients and gateways put a key. A proxy in front of us may be the one that checks it.
+const CREDENTIAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
 
-/// Without an `api_key`, a request needs no key.
+/// Without an `api_key`, a request needs no key, unless its tier has one.
 #[derive(Default)]
 pub(super) struct Keys {
     pub api_key: Option<String>,
@@ -29,33 +27,99 @@ impl Keys {
     pub fn only(api_key: Option<String>) -> Arc<Self> {
         Arc::new(Self { api_key, ..Self::default() })
     }
+
+    fn has_key_for(&self, tier: Tier) -> bool {
+        self.tier_keys.iter().any(|&(keyed, _)| keyed == tier)
+    }
+
+    /// `None` if the caller may not come in.
+    fn role_of(self: &Arc<Self>, bearer: Option<&[u8]>) -> Option<Role> {
+        let matches = |key: &str| bearer.is_some_and(|bearer| bearer.ct_eq(key.as_bytes()).into());
+        if let Some(&(tier, _)) = self.tier_keys.iter().find(|(_, key)| matches(key)) {
+            return Some(Role::Bound(tier));
+        }
+        match &self.api_key {
+            Some(key) => matches(key).then_some(Role::Unrestricted),
+            None if self.tier_keys.is_empty() => Some(Role::Unrestricted),
+            // Any unknown name leads to the default tier, so a key for that one closes the server.
+            None if self.has_key_for(Tier::default()) => None,
+            None => Some(Role::Anonymous(Arc::clone(self))),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+enum Role {
+    /// It has the main key, or the server has no keys.
+    #[default]
+    Unrestricted,
+    /// It has this tier's key.
+    Bound(Tier),
+    /// It has no key, on a server where only some tiers have one.
+    Anonymous(Arc<Keys>),
+}
+
+/// The sender of a request that was let in. It is kept in the request's extensions.
+#[derive(Clone, Default)]
+pub(super) struct Caller {
+    role: Role,
+    /// A digest of the credentials that it sent, whether or not they were checked.
+    credential: Option<u128>,
+}
+
+impl Caller {
+    /// The tier of a request that asks for `asked`.
+    pub fn tier(&self, asked: Tier) -> Result<Tier, ApiError> {
+        match &self.role {
+            Role::Bound(tier) => Ok(*tier),
+            Role::Anonymous(keys) if keys.has_key_for(asked) => {
+                let problem = format!("the tier {asked} needs its key; send it as `Authorization: Bearer KEY`");
+                let mut refusal = ApiError::invalid("service_tier", problem);
+                refusal.status = StatusCode::FORBIDDEN;
+                Err(refusal)
+            }
+            Role::Anonymous(_) | Role::Unrestricted => Ok(asked),
+        }
+    }
+
+    /// Only the main key may put a request ahead of those of a tier that has a key.
+    pub fn priority(&self, asked: i64) -> i64 {
+        match self.role {
+            Role::Unrestricted => asked,
+            Role::Bound(_) => 0,
+            Role::Anonymous(_) => asked.max(0),
+        }
+    }
+
+    /// The salt that keeps the prefix cache between requests with the same credential and the same `cache_salt`.
+    pub fn cache_salt(&self, asked: Option<&str>) -> Option<String> {
+        let is_salted = self.credential.is_some() || asked.is_some();
+        is_salted.then(|| format!("{:x}", digest(&(self.credential, asked))))
+    }
 }
 
 pub(super) async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, next: Next) -> Response {
-    let given = bearer(&request);
-    let matches = |key: &str| given.is_some_and(|given| given.ct_eq(key.as_bytes()).into());
-    let bound = keys.tier_keys.iter().find(|(_, key)| matches(key)).map(|&(tier, _)| BoundTier(tier));
-    if bound.is_none() && !keys.api_key.as_deref().is_none_or(matches) {
+    let Some(role) = keys.role_of(request.headers().get(AUTHORIZATION).and_then(bearer)) else {
         return ApiError::bad_key().into_response();
-    }
-    if let Some(bound) = bound {
-        request.extensions_mut().insert(bound);
-    }
+    };
+    let credential = credential(request.headers());
+    request.extensions_mut().insert(Caller { role, credential });
     next.run(request).await
 }
 
-/// It answers preflights itself, which carry no key.
-pub(super) fn cors(origins: &[String]) -> Option<CorsLayer> {
-    let origins = Some(origins.to_vec()).filter(|origins| !origins.is_empty())?;
-    let is_allowed = move |origin: &HeaderValue, _: &_| {
-        origins.iter().any(|allowed| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
-    };
-    let layer =
-        CorsLayer::new().allow_origin(AllowOrigin::predicate(is_allowed)).allow_methods([Method::GET, Method::POST]);
-    Some(layer.allow_headers(AllowHeaders::mirror_request()).expose_headers([RETRY_AFTER, REQUEST_ID]))
+fn credential(headers: &HeaderMap) -> Option<u128> {
+    let values = CREDENTIAL_HEADERS.iter().flat_map(|&name| headers.get_all(name));
+    let keys: Vec<&[u8]> = values.map(|value| bearer(value).unwrap_or(value.as_bytes())).collect();
+    (!keys.is_empty()).then(|| digest(&keys))
 }
 
-fn bearer(request: &Request) -> Option<&[u8]> {
-    let (scheme, key) = request.headers().get(AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+fn bearer(value: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+}
+
+/// The hash's key is secret, so that nobody can find a value that collides with another's.
+fn digest(value: &impl std::hash::Hash) -> u128 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    u128::from(KEY.hash_one((0, value))) << 64 | u128::from(KEY.hash_one((1, value)))
 }

@@ -13,21 +13,14 @@ pub struct ServerConfig {
     /// If set, `/v1` and `/debug` need `Authorization: Bearer` with this key.
     pub api_key: Option<String>,
     /// Further keys for `/v1`. A request with one is of its tier, whatever its `service_tier` and `priority` say.
+    /// A tier that has a key is reached only with it, or with `api_key`.
     pub tier_keys: Vec<(Tier, String)>,
-    /// The origins, such as `http://localhost:3000`, whose pages may call these routes; `*` is any.
-    pub allowed_origins: Vec<String>,
 }
 
 impl ServerConfig {
     /// Serves under this name, with no key.
     pub fn new(model_name: impl Into<String>) -> Self {
         let model_name = model_name.into();
-        Self {
-            model_root: model_name.clone(),
-            model_name,
-            api_key: None,
-            tier_keys: Vec::new(),
-            allowed_origins: Vec::new(),
-        }
+        Self { model_root: model_name.clone(), model_name, api_key: None, tier_keys: Vec::new() }
     }
 }

@@ -9,6 +9,7 @@ use axum::routing::get;
 
 use super::state::AppState;
 use crate::watch::{EngineState, Watcher};
+use crate::{EngineError, Health};
 
 pub(super) fn routes(state: Arc<AppState>) -> Router {
     Router::new().route("/health", get(ready)).route("/live", get(live)).with_state(state)
@@ -31,12 +32,23 @@ async fn ready(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
     if health.is_ready() && state.tokenizer.get().is_none() {
         return answer(false, "loading the tokenizer");
     }
-    answer(health.is_ready(), health)
+    answer(health.is_ready(), public_reason(&health))
 }
 
 async fn live(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
     let health = state.engine.health();
-    answer(health.is_live(), health)
+    answer(health.is_live(), public_reason(&health))
+}
+
+/// These routes need no key, and a failure's own words can name files.
+fn public_reason(health: &Health) -> String {
+    let failure = match health {
+        Health::Failed(EngineError::Load(_)) => "the model could not be loaded",
+        Health::Failed(EngineError::Ranks(_)) => "a rank failed, and the ranks cannot be restarted",
+        Health::Failed(EngineError::Config(_) | EngineError::Internal(_)) => "the engine has failed",
+        _ => return health.to_string(),
+    };
+    format!("{failure}; the log and /debug/events say why")
 }
 
 fn answer(is_good: bool, reason: impl std::fmt::Display) -> (StatusCode, String) {

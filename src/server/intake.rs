@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::access::BoundTier;
+use super::access::Caller;
 use super::arrival::Arrival;
 use super::error::ApiError;
 use crate::monitor::{Outcome, Part, RequestInfo, RequestLog, Tier};
@@ -14,27 +14,28 @@ pub(super) struct Intake {
     pub info: RequestInfo,
     arrived: Instant,
     monitor: Monitor,
-    /// Whether its key has fixed its tier.
-    is_bound: bool,
+    pub caller: Caller,
     /// `None` once the request has ended, or is the engine's to record.
     log: Option<RequestLog>,
 }
 
 impl Intake {
-    pub fn begin(monitor: &Monitor, arrival: Arrival, bound: Option<BoundTier>) -> Self {
+    pub fn begin(monitor: &Monitor, arrival: Arrival, caller: Caller) -> Self {
         let Arrival { mut info, at: arrived } = arrival;
-        info.tier = bound.map(|BoundTier(tier)| tier).unwrap_or_default();
-        let mut intake = Self { info, arrived, monitor: monitor.clone(), is_bound: bound.is_some(), log: None };
+        info.tier = caller.tier(Tier::default()).unwrap_or_default();
+        let mut intake = Self { info, arrived, monitor: monitor.clone(), caller, log: None };
         intake.start_log();
         intake
     }
 
-    /// The request asks for `tier`, which counts unless its key is bound to one.
-    pub fn ask_for(&mut self, tier: Tier) {
-        if !self.is_bound && tier != self.info.tier {
+    /// The request asks for a tier, which its key may overrule or forbid.
+    pub fn ask_for(&mut self, asked: Tier) -> Result<(), ApiError> {
+        let tier = self.caller.tier(asked)?;
+        if tier != self.info.tier {
             self.info.tier = tier;
             self.start_log();
         }
+        Ok(())
     }
 
     /// Gives the engine the request's choices. It records them, or its own refusal.
@@ -47,9 +48,6 @@ impl Intake {
         for choice in &mut choices {
             choice.info = Some(Arc::clone(&info));
             choice.arrived = self.arrived;
-            if self.is_bound {
-                choice.priority = 0;
-            }
         }
         let generations = engine.submit_all(choices);
         self.log = None;

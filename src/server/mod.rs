@@ -51,15 +51,14 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
     let debug_keys = Keys::only(config.api_key.clone());
     let state = Arc::new(AppState { engine, tokenizer, config, grammars: OnceLock::new() });
     let guard = |keys| axum::middleware::from_fn_with_state(keys, access::require_key);
-    let cors = access::cors(&state.config.allowed_origins);
-    let routes = Router::new()
+    Router::new()
         .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard(Arc::clone(&api_keys))))
         .merge(openai::token_routes(Arc::clone(&state)).route_layer(guard(api_keys)))
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard(debug_keys)))
         .merge(observe::metrics_routes(monitor))
         .merge(health::routes(state))
-        .layer(axum::middleware::from_fn(error::as_json));
-    cors.into_iter().fold(routes, Router::layer).layer(axum::middleware::from_fn(arrival::identify))
+        .layer(axum::middleware::from_fn(error::as_json))
+        .layer(axum::middleware::from_fn(arrival::identify))
 }
 
 /// `/health`, `/live`, `/metrics`, `/debug` and the live page, for an engine in other processes.

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use stepwatch_timing::protocol::{Answer, Hello, Report, encode};
+use stepwatch_timing::protocol::{Answer, Hello, Report, encode, report_key};
 use subtle::ConstantTimeEq;
 
 use super::clock::RemoteClock;
@@ -100,9 +100,16 @@ impl<'a> Connection<'a> {
         let Some(key) = &self.desk.api_key else {
             return Ok(ensure(is_local, || "reports from other machines need a watcher with --api-key".into())?);
         };
-        let matches = |given: &String| bool::from(given.trim().as_bytes().ct_eq(key.as_bytes()));
-        let is_allowed = is_local || hello.key.as_ref().is_some_and(matches);
-        Ok(ensure(is_allowed, || "the key is missing or wrong; set STEPWATCH_API_KEY to the watcher's".into())?)
+        let given = hello.key.as_deref().unwrap_or_default().trim();
+        let is_given = |key: &str| bool::from(given.as_bytes().ct_eq(key.as_bytes()));
+        let reason = || {
+            if is_given(key) {
+                "this reporter sent the API key itself, unencrypted; upgrade it, and change the key".into()
+            } else {
+                "the key is missing or wrong; set STEPWATCH_API_KEY to the watcher's".into()
+            }
+        };
+        Ok(ensure(is_local || is_given(&report_key(key)), reason)?)
     }
 
     /// Returns `Ok` at `bye`.

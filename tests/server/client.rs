@@ -1,5 +1,6 @@
 //! An HTTP client for a server on loopback.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
@@ -83,15 +84,14 @@ impl Answer {
 pub struct Client {
     address: SocketAddr,
     prefix: &'static str,
-    authorization: Option<String>,
-    request_id: Option<String>,
+    headers: BTreeMap<&'static str, String>,
     agent: Agent,
 }
 
 impl Client {
     pub fn new(address: SocketAddr, prefix: &'static str) -> Self {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
-        Self { address, prefix, authorization: None, request_id: None, agent: config.build().into() }
+        Self { address, prefix, headers: BTreeMap::new(), agent: config.build().into() }
     }
 
     pub fn url(&self) -> String {
@@ -99,21 +99,24 @@ impl Client {
     }
 
     pub fn authorized(&self, authorization: &str) -> Self {
-        Self { authorization: Some(authorization.to_owned()), ..self.clone() }
+        self.with_header("authorization", authorization)
     }
 
     pub fn with_id(&self, id: &str) -> Self {
-        Self { request_id: Some(id.to_owned()), ..self.clone() }
+        self.with_header("x-request-id", id)
+    }
+
+    pub fn with_header(&self, name: &'static str, value: &str) -> Self {
+        let mut client = self.clone();
+        client.headers.insert(name, value.to_owned());
+        client
     }
 
     fn send(&self, method: &str, path: &str, body: &[u8]) -> Response<Body> {
         let url = format!("http://{}{}{path}", self.address, self.prefix);
         let mut request = ureq::http::Request::builder().method(method).uri(url);
-        if let Some(authorization) = &self.authorization {
-            request = request.header("authorization", authorization);
-        }
-        if let Some(id) = &self.request_id {
-            request = request.header("x-request-id", id);
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
         }
         match method {
             "GET" => self.agent.run(request.body(()).unwrap()).unwrap(),
@@ -147,7 +150,10 @@ impl Client {
     /// Sends a request and reads nothing. Dropping the socket hangs up.
     pub fn send_and_wait(&self, path: &str, body: &Value) -> TcpStream {
         let body = body.to_string();
-        self.send_raw(&format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+        self.send_raw(&format!(
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        ))
     }
 
     pub fn send_raw(&self, text: &str) -> TcpStream {

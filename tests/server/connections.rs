@@ -10,8 +10,8 @@ use crate::client::{COMPLETIONS, read_to_close, with};
 use crate::process::{SLOW, Server, assert_fails, endless, fixture, run_by, stepwatch};
 
 pub const HALF_A_HEAD: &str = "GET /live HTTP/1.1\r\nHo";
-pub const HALF_A_BODY: &str = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{";
-const PROBE: &str = "GET /live HTTP/1.1\r\nHost: test\r\n\r\n";
+pub const HALF_A_BODY: &str = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{";
+const PROBE: &str = "GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n";
 
 /// A server that may open 256 files, by its soft limit (`-Sn`) or by both (`-n`). That allows 192
 /// connections and 180 requests, and keeps these tests within their own limit.

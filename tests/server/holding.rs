@@ -14,7 +14,7 @@ fn short() -> Value {
 
 #[test]
 fn each_tier_has_its_own_series_and_a_bound_key_cannot_leave_its_tier() {
-    let slos = "--slo ttft<1h@99% --slo chat:ttft<1us@90% --slo chat:ttft<1h@99%";
+    let slos = "--slo ttft<1h@99% --slo chat:ttft<1us@90% --slo chat:ttft<1h@99% --slo batch:e2e<1h@99%";
     let server = Server::start("qwen3", &format!("{slos} --api-key main --tier-key batch:low:key"));
     let tier_of = |key: &str, asked: Value| {
         let client = server.authorized(&format!("Bearer {key}")).with_id("tiered");
@@ -73,6 +73,8 @@ fn flags_that_can_do_nothing_are_refused() {
     assert_fails(&mut serve("--shed --slo ttft<1s@99%"), &["--shed", "--hold-slos"]);
     assert_fails(&mut serve("--tier-key secret"), &["TIER:KEY"]);
     assert_fails(&mut serve("--tier-key a:k --tier-key b:k"), &["two tiers"]);
+    assert_fails(&mut serve("--tier-key glod:k --slo gold:ttft<1s@99%"), &["glod", "no objective"]);
+    assert_fails(&mut serve("--tier-key gold:k --slo gold:ttft<1s@99% --api-key k"), &["gold", "--api-key"]);
 }
 
 #[test]

@@ -42,8 +42,9 @@ fn column<'a>(rows: &'a Value, key: &str) -> Vec<&'a str> {
 fn send(server: &Server, id: &str, body: &Value) -> std::net::TcpStream {
     let body = body.to_string();
     let headers = format!("X-Request-Id: {id}\r\nAuthorization: Bearer s3cret\r\nContent-Length: {}", body.len());
-    server
-        .send_raw(&format!("POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{headers}\r\n\r\n{body}"))
+    server.send_raw(&format!(
+        "POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n\r\n{body}"
+    ))
 }
 
 fn short() -> Value {

@@ -285,3 +285,27 @@ fn listening_to_other_machines_needs_a_key() {
     assert_fails(&mut command("--listen 0.0.0.0:0"), &["--api-key"]);
     assert_fails(&mut command("--listen 7070"), &["HOST:PORT"]);
 }
+
+#[test]
+fn a_rust_reporter_sends_a_digest_of_the_key_that_opens_no_route() {
+    let wire = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut config = RemoteConfig::new(wire.local_addr().unwrap().to_string());
+    config.api_key = Some("secret".to_owned());
+    let _reporter = RemoteLoop::new(config, 0).unwrap();
+    let hello = Reporter(BufReader::new(wire.accept().unwrap().0)).answer();
+    // The example in docs/protocol.md.
+    let sent = "35488709ec061779949df83dae9a509e625f87bf94b0954c628350463c0872ea";
+    assert_eq!(hello["hello"]["key"], sent);
+
+    let (watcher, _) = watch("--api-key secret");
+    watcher.authorized(&format!("Bearer {sent}")).get("/debug/events").error(401);
+    watcher.authorized("Bearer secret").get("/debug/events").json();
+}
+
+#[test]
+fn pages_of_other_sites_cannot_read_a_watcher_with_no_key() {
+    let (watcher, _) = watch("--allow-host proxy.example");
+    assert_eq!(watcher.with_header("host", "shop.example").get("/debug/events").status, 403);
+    assert_eq!(watcher.with_header("origin", "https://shop.example").get("/debug/events").status, 403);
+    watcher.with_header("host", "proxy.example").get("/debug/events").json();
+}

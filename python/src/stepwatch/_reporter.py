@@ -19,7 +19,7 @@ class Reporter:
         shared = {
             "version": VERSION,
             "engine": engine or _settings.variable("STEPWATCH_ENGINE"),
-            "key": _settings.variable("STEPWATCH_API_KEY"),
+            "key": _settings.report_key(),
         }
         self._sender = Sender(address, shared | hello, self._poll)
 

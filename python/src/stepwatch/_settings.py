@@ -1,5 +1,6 @@
 """What the environment says."""
 
+import hmac
 import os
 import re
 from typing import NamedTuple
@@ -31,3 +32,9 @@ def address() -> Address | None:
         warn_once(f"STEPWATCH_ADDR is {text!r}, not HOST:PORT or [IPV6]:PORT, so nothing is reported")
         return None
     return Address(match["ipv6"] or match["host"], int(match["port"]))
+
+
+def report_key() -> str | None:
+    """What is sent in place of the watcher's API key. The connection is not encrypted, and this opens no route."""
+    api_key = variable("STEPWATCH_API_KEY")
+    return hmac.new(os.fsencode(api_key), b"stepwatch report", "sha256").hexdigest() if api_key else None

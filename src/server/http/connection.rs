@@ -23,6 +23,7 @@ use super::activity::Activity;
 use super::request_body::RequestBody;
 use super::socket::Socket;
 use crate::Monitor;
+use crate::server::access::Caller;
 use crate::server::arrival::Arrival;
 use crate::server::body::{self, Interrupted};
 use crate::server::error::ApiError;
@@ -105,7 +106,7 @@ impl Handler {
 
     async fn refuse(&self, mut request: Request<Body>) -> Response {
         let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many requests are open; try again shortly");
-        Intake::begin(&self.monitor, Arrival::of(&mut request), None).refuse(&error);
+        Intake::begin(&self.monitor, Arrival::of(&mut request), Caller::default()).refuse(&error);
         body::discard(request.into_body()).await;
         ([(header::CONNECTION, "close")], error).into_response()
     }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::activity::Activity;
 use super::connection::Handler;
+use super::sites::Sites;
 use crate::Monitor;
 
 /// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
@@ -22,7 +23,7 @@ const BACKLOG: u32 = 4096;
 /// A connection is closed for another only after this much silence, in which a new one can send its request.
 const MIN_IDLE: Duration = Duration::from_millis(250);
 
-/// An [`HttpServer`]'s limits. Start from the default and set fields.
+/// An [`HttpServer`]'s limits, and the sites that may use it. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HttpConfig {
@@ -32,11 +33,24 @@ pub struct HttpConfig {
     /// How long a client may stay idle or take over a request's head, take over its body, or leave
     /// a reply unread. Default 30 s.
     pub client_timeout: Duration,
+    /// The origins, such as `http://localhost:3000`, whose pages may call the routes; `*` is any.
+    pub allowed_origins: Vec<String>,
+    /// Names, besides this machine's own, that requests may give as their `Host`; `*` is any.
+    pub allowed_hosts: Vec<String>,
+    /// Whether the routes ask for a key. If they do not, a server on loopback refuses every origin and
+    /// host that is neither its own nor allowed above. Default false.
+    pub has_key: bool,
 }
 
 impl Default for HttpConfig {
     fn default() -> Self {
-        Self { max_connections: 10_000, client_timeout: Duration::from_secs(30) }
+        Self {
+            max_connections: 10_000,
+            client_timeout: Duration::from_secs(30),
+            allowed_origins: Vec::new(),
+            allowed_hosts: Vec::new(),
+            has_key: false,
+        }
     }
 }
 
@@ -72,7 +86,11 @@ impl HttpServer {
     /// Serves until `close` is ready, and then until the replies that are owed have been written.
     /// Dropping the future cuts them off. `monitor` counts the requests that there was no room for.
     pub async fn serve(self, routes: Router, monitor: Monitor, close: impl Future<Output = ()>) {
-        let Self { mut listener, config: HttpConfig { max_connections, client_timeout } } = self;
+        let Self { mut listener, config } = self;
+        let HttpConfig { max_connections, client_timeout, allowed_origins, mut allowed_hosts, has_key } = config;
+        let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        allowed_hosts.extend(sysinfo::System::host_name());
+        let routes = Sites { origins: allowed_origins, hosts: allowed_hosts }.apply(routes, is_loopback && !has_key);
         let permits = max_connections - max_connections.div_ceil(16);
         let handler = Arc::new(Handler::new(routes, monitor, permits, client_timeout));
         let mut connections = Connections::default();

@@ -8,6 +8,7 @@ mod activity;
 mod connection;
 mod listener;
 mod request_body;
+mod sites;
 mod socket;
 
 pub use listener::{HttpConfig, HttpServer};

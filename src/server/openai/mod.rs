@@ -104,7 +104,8 @@ async fn take_in<R: Send + 'static>(
 ) -> Result<R, ApiError> {
     let mut arrival = Arrival::of(&mut request);
     arrival.info.operation = Some(endpoint.operation());
-    let mut intake = Intake::begin(state.engine.monitor(), arrival, request.extensions().get().copied());
+    let caller = request.extensions_mut().remove().expect("the key's check has run");
+    let mut intake = Intake::begin(state.engine.monitor(), arrival, caller);
     let body = body::read(request.into_body()).await;
     run_blocking(move || {
         body.and_then(|body| start(&state, &body, &mut intake)).inspect_err(|error| intake.refuse(error))
@@ -114,12 +115,14 @@ async fn take_in<R: Send + 'static>(
 
 fn submit(
     state: &AppState,
-    request: CompletionRequest,
+    mut request: CompletionRequest,
     id: &str,
     is_streamed: bool,
     intake: &mut Intake,
 ) -> Result<Completion, ApiError> {
-    intake.ask_for(request.tier);
+    intake.ask_for(request.tier)?;
+    request.priority = intake.caller.priority(request.priority);
+    request.cache_salt = intake.caller.cache_salt(request.cache_salt.as_deref());
     intake.info.response_id = Some(id.to_owned());
     intake.info.is_streamed = is_streamed;
     completion::submit(state, request, intake)

@@ -30,7 +30,7 @@ const EPOCH_NS: u64 = 1 << 50;
 pub struct RemoteConfig {
     /// The watcher's `--listen`, as `host:port`.
     pub address: String,
-    /// The watcher's `--api-key`.
+    /// The watcher's `--api-key`. Only a digest of it is sent.
     pub api_key: Option<String>,
     /// An id that all of this engine's processes share, and no other engine has.
     pub engine: Option<String>,
@@ -96,7 +96,7 @@ impl Link {
             instance: format!("{:016x}", RandomState::new().hash_one(())),
             now: 0,
             engine: config.engine,
-            key: config.api_key,
+            key: config.api_key.as_deref().map(super::protocol::report_key),
             model: config.model,
             device: config.device,
             clock: config.device_clock.then_some(Clock::Device),

@@ -11,6 +11,12 @@ use crate::requests::part::Part;
 pub const VERSION: u64 = 1;
 pub const MOST_SPANS: usize = 2_048;
 
+/// What a reporter sends in place of the watcher's API key. The connection is not encrypted, and this opens no route.
+pub fn report_key(api_key: &str) -> String {
+    let digest = hmac_sha256::HMAC::mac("stepwatch report", api_key.trim());
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
@@ -33,6 +39,7 @@ pub struct Hello {
     pub instance: String,
     pub now: u64,
     pub engine: Option<String>,
+    /// The [`report_key`].
     pub key: Option<String>,
     pub model: Option<String>,
     pub device: Option<String>,

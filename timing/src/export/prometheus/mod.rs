@@ -79,6 +79,7 @@ impl Exporter {
     }
 
     pub fn describe_model(&mut self, model: &str) {
+        let model = without_folders(model);
         self.text = None;
         self.model = model.into();
         self.build_info.reset();
@@ -218,4 +219,17 @@ fn label(name: &str, value: &str) -> LabelPair {
 
 fn desc(name: &str, help: &str, label: &str) -> Desc {
     Desc::new(name.into(), help.into(), vec![label.into()], HashMap::new()).expect("the names are valid")
+}
+
+/// Metrics need no key, so a model that is named by its path shows only the last part. A Hub id stays whole.
+fn without_folders(model: &str) -> &str {
+    let parts: Vec<&str> = model.split(['/', '\\']).collect();
+    let is_hub_id = match parts[..] {
+        [owner, _] => model.contains('/') && !owner.is_empty() && !owner.starts_with(['.', '~']),
+        _ => false,
+    };
+    if is_hub_id && !std::path::Path::new(model).exists() {
+        return model;
+    }
+    parts.into_iter().rfind(|part| !part.is_empty()).unwrap_or_default()
 }
