@@ -166,7 +166,7 @@ impl Engine {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
             let promise = Promise::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
-            details.push((info, request.arrived, request.stop_when.take(), counted_prompt));
+            details.push((info, request.arrived, request.is_choice, request.stop_when.take(), counted_prompt));
             let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
             sequence.promise = promise;
             sequences.push(sequence);
@@ -175,9 +175,13 @@ impl Engine {
         group_equal_prompts(&mut sequences);
 
         let mut generations = Vec::new();
-        for (sequence, (info, arrived, stop_when, counted_prompt)) in sequences.iter().zip(details) {
+        for (sequence, (info, arrived, is_choice, stop_when, counted_prompt)) in sequences.iter().zip(details) {
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let parts = PartTracker::new(shared.monitor.request_with(info, arrived), arrived, Instant::now());
+            let mut log = shared.monitor.request_with(info, arrived);
+            if !is_choice {
+                log.mark_auxiliary();
+            }
+            let parts = PartTracker::new(log, arrived, Instant::now());
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
             let stream = Stream { sender, parts, stop_when, counted_prompt, cached_tokens: 0, step_loop };

@@ -44,6 +44,8 @@ pub struct Request {
     pub info: Option<Arc<RequestInfo>>,
     /// Whether the prompt adds to the token counters. Turn it off for a prompt's further choices.
     pub counts_prompt: bool,
+    /// False for other work that a request waits for, such as the scoring of its prompt.
+    pub(crate) is_choice: bool,
     /// Sees each token before it is delivered, and ends the request on it by returning true. It
     /// runs off the step loop, on a thread that all requests share, so it must not block.
     pub stop_when: Option<StopWhen>,
@@ -65,6 +67,7 @@ impl Request {
             arrived: Instant::now(),
             info: None,
             counts_prompt: true,
+            is_choice: true,
             stop_when: None,
         }
     }

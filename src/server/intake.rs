@@ -41,9 +41,10 @@ impl Intake {
     /// Gives the engine the request's choices. It records them, or its own refusal.
     pub fn submit(&mut self, engine: &Engine, mut choices: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         if choices.is_empty() {
+            // Nothing is generated, so this log is the whole account, and needs all that is now known.
+            self.start_log();
             self.finish(Outcome::Length);
         }
-        self.info.choices = choices.len();
         let info = Arc::new(self.info.clone());
         for choice in &mut choices {
             choice.info = Some(Arc::clone(&info));
@@ -60,9 +61,10 @@ impl Intake {
     }
 
     fn start_log(&mut self) {
-        self.log
-            .insert(self.monitor.request_with(Arc::new(self.info.clone()), self.arrived))
-            .enter(Part::Intake, self.arrived);
+        let mut log = self.monitor.request_with(Arc::new(self.info.clone()), self.arrived);
+        log.mark_auxiliary();
+        log.enter(Part::Intake, self.arrived);
+        self.log = Some(log);
     }
 
     fn finish(&mut self, outcome: Outcome) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::client::{Answer, CHAT, COMPLETIONS, Client, read_to_close, wait_for, with};
-use crate::process::{SLOW, Server, endless, fixture, stepwatch};
+use crate::process::{SLOW, Server, endless, fixture, output_of, stepwatch};
 
 fn id_of(answer: &Answer) -> &str {
     let mut ids = answer.headers.get_all("x-request-id").iter();
@@ -52,7 +52,7 @@ fn an_id_of_any_visible_characters_comes_back_and_finds_its_request_as_the_bodys
         let answer = server.with_id(id).post(COMPLETIONS, &body);
         assert_eq!(id_of(&answer), id);
         let record = wait_for_record(&server, id, "length");
-        assert_eq!(json!([record["id"], record["prompt_tokens"], record["output_tokens"]]), json!([id, 3, 2]));
+        assert_eq!(json!([record["id"], record["prompt_tokens"], record["output_tokens"]]), json!([id, 3, 4]));
         assert!(record["parts"]["intake"].as_u64().unwrap() > 0);
         assert_eq!(look_up(&server, answer.json()["id"].as_str().unwrap()).json()["id"], id);
         assert!(!server.get("/metrics").text.contains(id));
@@ -169,4 +169,49 @@ fn the_access_log_on_standard_output_has_a_line_for_each_call_and_none_of_its_te
     assert_eq!(outcomes(lines.clone()), [json!(["two", "length"]), json!(["bad", "invalid"])]);
     let logged = ["response_id", "operation", "choices", "prompt_tokens", "output_tokens"].map(|key| &lines[0][key]);
     assert_eq!(json!(logged), json!([answer["id"], "chat", 2, answer["usage"]["prompt_tokens"], 16]));
+}
+
+#[test]
+fn a_request_has_one_account_which_agrees_with_its_usage_wherever_it_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let access_log = folder.path().join("access.log");
+    let mut command = stepwatch("serve", fixture("qwen3"), "--record");
+    let mut server = Server::listening(command.arg(folder.path()).arg("--access-log").arg(&access_log)).ready();
+    let plain = json!({"prompt": vec![5; 40], "max_tokens": 10, "ignore_eos": true});
+    let two_prompts = json!([vec![5; 40], vec![6; 7]]);
+    let cases = [
+        ("four", json!({"n": 4})),
+        ("prompts", json!({"n": 3, "prompt": two_prompts})),
+        ("echo", json!({"n": 2, "prompt": two_prompts, "echo": true, "logprobs": 1})),
+        ("scored", json!({"n": 3, "max_tokens": 0, "echo": true, "logprobs": 1})),
+        ("only-echo", json!({"n": 3, "max_tokens": 0, "echo": true})),
+    ];
+    let mut records = Vec::new();
+    for (id, fields) in &cases {
+        let answer = server.with_id(id).post(COMPLETIONS, with(&plain, fields.clone())).json();
+        let record = look_up(&server, id).json();
+        let usage = &answer["usage"];
+        let cached = &usage["prompt_tokens_details"]["cached_tokens"];
+        let choices = answer["choices"].as_array().unwrap().len();
+        let keys = ["response_id", "outcome", "choices", "prompt_tokens", "cached_tokens", "output_tokens"];
+        assert_eq!(
+            json!(keys.map(|key| &record[key])),
+            json!([answer["id"], "length", choices, usage["prompt_tokens"], cached, usage["completion_tokens"]]),
+            "{id}"
+        );
+        records.push(record);
+    }
+    assert_eq!(server.get("/debug/requests").json(), json!(records));
+    server.terminate();
+    assert_eq!(server.exit_code(), Some(0));
+
+    let logged = std::fs::read_to_string(access_log).unwrap();
+    assert_eq!(logged.lines().count(), cases.len());
+    for (line, record) in logged.lines().zip(&records) {
+        let line: Value = serde_json::from_str(line).unwrap();
+        assert_eq!(line, with(record, json!({"operation": "text_completion", "trace_id": null})));
+        let mut why = std::process::Command::new(env!("CARGO_BIN_EXE_stepwatch"));
+        why.env_clear().args(["why", record["id"].as_str().unwrap(), "--json", "--record"]).arg(folder.path());
+        assert_eq!(serde_json::from_str::<Value>(&output_of(&mut why)).unwrap(), *record);
+    }
 }

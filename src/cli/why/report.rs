@@ -42,6 +42,9 @@ impl RequestReport<'_> {
             outcome => fact("outcome", outcome)?,
         }
         let RequestRecord { prompt_tokens, cached_tokens, output_tokens, .. } = request;
+        if request.choices > 1 {
+            fact("choices", &request.choices.to_string())?;
+        }
         fact("tokens", &format!("{prompt_tokens} in, {cached_tokens} of them cached; {output_tokens} out"))?;
         match request.cause {
             Some(_) => {

@@ -35,6 +35,7 @@ impl Echo {
         request.sampling.logprobs = Some(alternatives);
         request.constraint = Some(Box::new(Forced::new(rest.into())));
         request.counts_prompt = false;
+        request.is_choice = false;
         Some(request)
     }
 

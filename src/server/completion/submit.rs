@@ -56,6 +56,7 @@ pub fn submit(state: &AppState, mut request: CompletionRequest, intake: &mut Int
     requests.extend(scorings.into_iter().map(|scoring| Request { cache_salt: request.cache_salt.clone(), ..scoring }));
 
     intake.info.prompt_tokens = Some(originals.iter().map(|original| original.prompt.len()).sum());
+    intake.info.choices = request.choices();
     intake.info.max_tokens = request.max_tokens;
     let mut generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
     scored

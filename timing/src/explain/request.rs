@@ -1,4 +1,4 @@
-//! Puts a request's life, its objectives and its steps together into a record.
+//! Puts a request's choices, its objectives and its steps together into a record.
 
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use crate::units::{nanos, readable};
 /// A part under this share of a request is not worth a mention.
 const MENTIONED_SHARE: f64 = 0.1;
 
-/// A request's record, and the cause of each of its misses.
+/// A request's record, and the cause of each miss of each choice.
 pub(crate) struct Explained<'a> {
     pub record: RequestRecord,
     pub misses: Vec<(&'a Budget, Cause)>,
@@ -49,8 +49,32 @@ impl Miss<'_> {
     }
 }
 
-/// `steps` sums the steps between two moments.
+/// `lives` are those of one request, and `steps` sums the steps between two moments. It gives `None` without lives.
 pub(crate) fn explain<'a>(
+    lives: &[Life],
+    budgets: &'a Budgets,
+    steps: impl Fn(Instant, Instant) -> Totals,
+    now: Instant,
+) -> Option<Explained<'a>> {
+    let mut records = Vec::new();
+    let mut misses = Vec::new();
+    let mut uncounted_prompt = lives.iter().map(|life| life.prompt_tokens).max()?;
+    for life in lives {
+        let mut choice = explain_choice(life, budgets, &steps, now);
+        // Some engines report a shared prompt for every choice, and what later choices find cached is no saving.
+        match uncounted_prompt.checked_sub(life.admitted_tokens) {
+            Some(rest) => uncounted_prompt = rest,
+            None => choice.record.cached_tokens = 0,
+        }
+        records.push(choice.record);
+        misses.extend(choice.misses);
+    }
+    let mut record = RequestRecord::merge(&records)?;
+    record.choices = record.choices.max(lives.last()?.info.choices as u64);
+    Some(Explained { record, misses })
+}
+
+fn explain_choice<'a>(
     life: &Life,
     budgets: &'a Budgets,
     steps: impl Fn(Instant, Instant) -> Totals,
@@ -80,9 +104,10 @@ pub(crate) fn explain<'a>(
         outcome: life.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
         tier: budgets.tier.name().to_owned(),
         arrived: life.arrived_by_clock,
+        choices: life.is_choice.into(),
         prompt_tokens: life.prompt_tokens as u64,
         cached_tokens: life.cached_tokens as u64,
-        output_tokens: life.output_tokens,
+        output_tokens: if life.is_choice { life.output_tokens } else { 0 },
         ttft_ns: life.ttft_ns(),
         max_itl_ns: life.max_itl_ns(),
         e2e_ns: whole.ns(),

@@ -7,7 +7,7 @@ use std::path::Path;
 use prometheus::IntCounter;
 use serde::Serialize;
 
-use crate::export::choices::WholeRequest;
+use crate::export::sink::EndedRequest;
 use crate::export::writer::{Writer, append_whole};
 use crate::requests::record::RequestRecord;
 
@@ -18,7 +18,6 @@ struct Line {
     #[serde(flatten)]
     record: RequestRecord,
     operation: Option<&'static str>,
-    choices: usize,
     trace_id: Option<String>,
 }
 
@@ -48,11 +47,10 @@ impl AccessLog {
         Ok(Self { writer: Writer::spawn("the access log", QUEUED_LINES, write)?, dropped })
     }
 
-    pub fn offer(&self, request: WholeRequest, trace_id: Option<u128>) {
+    pub fn offer(&self, request: &EndedRequest, trace_id: Option<u128>) {
         let line = Line {
-            record: request.record,
+            record: request.record.clone(),
             operation: request.info.operation,
-            choices: request.info.choices,
             trace_id: trace_id.map(|id| format!("{id:032x}")),
         };
         if !self.writer.offer(Box::new(line)) {

@@ -1,7 +1,6 @@
 //! The formats in which figures leave the process.
 
 pub(crate) mod access_log;
-pub(crate) mod choices;
 pub(crate) mod hdr_log;
 #[cfg(feature = "otel")]
 pub(crate) mod otel;

@@ -5,13 +5,23 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use crate::requests::info::RequestInfo;
+use crate::requests::life::Life;
 use crate::requests::record::RequestRecord;
+
+/// A request whose choices have all ended.
+#[derive(Debug)]
+pub(crate) struct EndedRequest<'a> {
+    pub info: &'a RequestInfo,
+    pub record: &'a RequestRecord,
+    #[cfg_attr(not(feature = "otel"), expect(dead_code, reason = "only a span lists the choices"))]
+    pub lives: &'a [Life],
+}
 
 /// A destination for ended requests.
 pub(crate) trait Sink: Send + Sync {
-    /// Called by the aggregator for each choice of each request. It must not block: what cannot be
+    /// Called by the aggregator once for each request. It must not block: what cannot be
     /// queued is dropped and counted.
-    fn request_ended(&self, record: &Arc<RequestRecord>, info: &RequestInfo);
+    fn request_ended(&self, request: &EndedRequest);
 
     /// Waits, for a few seconds at most, until what is queued has left.
     fn flush(&self) -> io::Result<()>;
@@ -31,8 +41,8 @@ impl FromIterator<Arc<dyn Sink>> for Sinks {
 }
 
 impl Sinks {
-    pub fn request_ended(&self, record: &Arc<RequestRecord>, info: &RequestInfo) {
-        self.0.iter().for_each(|sink| sink.request_ended(record, info));
+    pub fn request_ended(&self, request: &EndedRequest) {
+        self.0.iter().for_each(|sink| sink.request_ended(request));
     }
 
     /// Flushes them all, and gives the first failure.

@@ -1,21 +1,15 @@
 //! The span and the access log's line for each request. They are one sink, since the line names the span's trace.
 
 use std::io;
-use std::sync::{Arc, Mutex};
 
 use crate::config::{MonitorConfig, MonitorError};
 use crate::export::access_log::AccessLog;
-use crate::export::choices::{ChoiceJoin, WholeRequest};
 #[cfg(feature = "otel")]
 use crate::export::otel::Spans;
-use crate::export::sink::Sink;
+use crate::export::sink::{EndedRequest, Sink};
 use crate::metrics::catalog::Catalog;
-use crate::requests::info::RequestInfo;
-use crate::requests::record::RequestRecord;
-use crate::sync::lock;
 
 pub(crate) struct Telemetry {
-    choices: Mutex<ChoiceJoin>,
     access_log: Option<AccessLog>,
     #[cfg(feature = "otel")]
     spans: Option<Spans>,
@@ -31,7 +25,6 @@ impl Telemetry {
         #[cfg_attr(not(feature = "otel"), expect(unused_variables, reason = "the metric is there in every build"))]
         let lost_spans = catalog.count("spans_dropped_total", "Spans that the collector did not take.");
         let telemetry = Self {
-            choices: Mutex::default(),
             access_log: config.access_log.as_deref().map(open).transpose()?,
             #[cfg(feature = "otel")]
             spans: config.traces.then(|| Spans::from_env(&config.model, lost_spans)).flatten(),
@@ -48,7 +41,7 @@ impl Telemetry {
     }
 
     /// Sends the request's span, if spans are sent, and gives the id of its trace.
-    fn trace(&self, request: &WholeRequest) -> Option<u128> {
+    fn trace(&self, request: &EndedRequest) -> Option<u128> {
         #[cfg(feature = "otel")]
         if let Some(spans) = &self.spans {
             return Some(spans.offer(request));
@@ -58,9 +51,8 @@ impl Telemetry {
 }
 
 impl Sink for Telemetry {
-    fn request_ended(&self, record: &Arc<RequestRecord>, info: &RequestInfo) {
-        let Some(request) = lock(&self.choices).add(record, info) else { return };
-        let trace_id = self.trace(&request);
+    fn request_ended(&self, request: &EndedRequest) {
+        let trace_id = self.trace(request);
         if let Some(access_log) = &self.access_log {
             access_log.offer(request, trace_id);
         }

@@ -34,7 +34,7 @@ use crate::monitor::published::Published;
 use crate::monitor::rank_channels::RankChannels;
 use crate::requests::budget::{Budgets, Standing};
 use crate::requests::info::RequestInfo;
-use crate::requests::life::{Life, Outcome};
+use crate::requests::life::Outcome;
 use crate::requests::load::{Load, LoadGauges};
 use crate::requests::log::{Books, RequestLog};
 use crate::requests::metrics::RequestMetrics;
@@ -227,7 +227,8 @@ impl Monitor {
         self.request_with(Arc::default(), arrived)
     }
 
-    /// Starts timing a request, or one choice of it: choices have the same id and arrival.
+    /// Starts timing a request, or one choice of it. Choices have the same id and arrival. They make one
+    /// request if each starts before the others have ended, or if [`RequestInfo::choices`] counts them.
     pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
         RequestLog::new(Arc::clone(&self.0.books), info, arrived)
     }
@@ -330,7 +331,7 @@ impl Monitor {
     }
 
     /// The request with this id, or whose reply has it, running or ended. Of several with one id it
-    /// is the latest to arrive, and of its choices the slowest.
+    /// is the latest to arrive.
     pub fn find_request(&self, id: &str) -> Option<RequestRecord> {
         let published = self.current();
         let running = published.requests.running();
@@ -339,11 +340,10 @@ impl Monitor {
 
         let now = Instant::now();
         let steps = |start, end| lock(&self.0.published).ledger.between(start, end);
-        let lives = running
-            .iter()
-            .filter_map(|life| Some(lock(life)).filter(|life| life.info.has_id(id)).map(|life| Life::clone(&life)));
-        let records = lives.map(|life| explain(&life, &self.0.books.budgets, steps, now).record);
-        records.chain(ended.map(Arc::unwrap_or_clone)).max_by_key(|record| (record.arrived, record.e2e_ns))
+        let latest = running.iter().filter(|request| request.has_id(id)).max_by_key(|request| request.arrived());
+        let explained = latest.and_then(|request| explain(&request.lives(), &self.0.books.budgets, steps, now));
+        let records = explained.map(|explained| explained.record).into_iter().chain(ended.map(Arc::unwrap_or_clone));
+        records.max_by_key(|record| record.arrived)
     }
 
     /// How each objective stands.

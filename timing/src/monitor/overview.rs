@@ -86,7 +86,7 @@ impl Overview {
         drop(published);
 
         let mut parts = Parts::default();
-        running.iter().for_each(|life| parts.add(&lock(life).whole(now).parts));
+        running.iter().for_each(|request| parts.add(&request.parts(now)));
         ended.iter().take_while(|(at, _)| now - *at < JUST_ENDED).for_each(|(_, record)| parts.add(&record.parts));
         let ended: Vec<Arc<RequestRecord>> = ended.into_iter().map(|(_, record)| record).collect();
         let misses = misses(&ended);

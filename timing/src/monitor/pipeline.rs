@@ -14,11 +14,11 @@ use crate::explain::request::explain;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::chronicle::Chronicle;
-use crate::export::sink::Sinks;
+use crate::export::sink::{EndedRequest, Sinks};
 use crate::measure::RankInbox;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
-use crate::requests::life::Life;
+use crate::requests::choices::TrackedRequest;
 use crate::requests::log::{Books, NOTICES, Notice};
 use crate::steps::inbox::{StepInbox, WholeStep};
 use crate::steps::metrics::StepMetrics;
@@ -158,27 +158,29 @@ impl Pipeline {
         }
         for notice in notices {
             match notice {
-                Notice::Arrived(life) => self.start_request(life),
-                Notice::Ended(life) => self.end_request(now, &lock(&life).clone()),
+                Notice::Arrived(request) => self.start_request(request),
+                Notice::Ended(request) => self.end_request(now, &request),
             }
         }
         lock(&self.stages.published).requests.prune_running();
     }
 
-    fn start_request(&mut self, life: Weak<Mutex<Life>>) {
+    fn start_request(&mut self, request: Weak<TrackedRequest>) {
         if let Some(chronicle) = &mut self.stages.chronicle {
-            chronicle.add_running(&life);
+            chronicle.add_running(&request);
         }
-        lock(&self.stages.published).requests.add_running(life);
+        lock(&self.stages.published).requests.add_running(request);
     }
 
-    fn end_request(&mut self, now: Instant, life: &Life) {
+    fn end_request(&mut self, now: Instant, request: &TrackedRequest) {
         let Stages { books, sinks, published, .. } = &self.stages;
-        let explained = explain(life, &books.budgets, |start, end| lock(published).ledger.between(start, end), now);
+        let steps = |start, end| lock(published).ledger.between(start, end);
+        let lives = request.lives();
+        let Some(explained) = explain(&lives, &books.budgets, steps, now) else { return };
         explained.misses.iter().for_each(|&(budget, cause)| budget.count_miss(cause));
         let record = Arc::new(explained.record);
-        sinks.request_ended(&record, &life.info);
-        lock(published).requests.add_ended(now, life.arrived, record);
+        sinks.request_ended(&EndedRequest { info: &lives[0].info, record: &record, lives: &lives });
+        lock(published).requests.add_ended(now, request.arrived(), record);
     }
 
     /// Another engine's steps say nothing of what is usual for this one.
@@ -205,7 +207,8 @@ impl Pipeline {
     fn write_chronicle(&mut self, now: Instant, depth: Depth) {
         let Stages { chronicle: Some(chronicle), books, published, .. } = &mut self.stages else { return };
         let steps = |start, end| lock(published).ledger.between(start, end);
-        chronicle.write_due(now, depth == Depth::Flush, |life| explain(life, &books.budgets, steps, now).record);
+        chronicle
+            .write_due(now, depth == Depth::Flush, |lives| Some(explain(lives, &books.budgets, steps, now)?.record));
     }
 
     fn end_hdr_interval(&mut self, depth: Depth) {

@@ -1,12 +1,9 @@
 //! What identifies a request.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::requests::tier::Tier;
 use crate::requests::trace_context::TraceContext;
-
-static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 
 /// What is known of a request as it arrives. The choices of one request share it.
 #[derive(Clone, Debug)]
@@ -18,9 +15,9 @@ pub struct RequestInfo {
     pub response_id: Option<String>,
     /// Whose objectives judge it. One that the monitor was not told of counts as the default tier.
     pub tier: Tier,
-    /// The prompt's length, where that is known before admission.
+    /// The length of all its prompts, where that is known before admission.
     pub prompt_tokens: Option<usize>,
-    /// How many choices share this, and so make one span and one line of the access log. 1 by default.
+    /// How many choices the request has, 1 by default. It ends when that many have ended, or one is refused.
     pub choices: usize,
     /// What was asked for, as OpenTelemetry's `gen_ai.operation.name`: `chat` or `text_completion`.
     pub operation: Option<&'static str>,
@@ -30,8 +27,6 @@ pub struct RequestInfo {
     pub is_streamed: bool,
     /// The caller's trace, which the request's span joins.
     pub trace: Option<TraceContext>,
-    /// Tells apart requests whose clients gave them one id. It rises with each that is made.
-    pub(crate) serial: u64,
 }
 
 impl RequestInfo {
@@ -64,7 +59,6 @@ impl Default for RequestInfo {
             max_tokens: None,
             is_streamed: false,
             trace: None,
-            serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
         }
     }
 }

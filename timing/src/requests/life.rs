@@ -1,4 +1,4 @@
-//! One request's life so far, as plain data.
+//! One choice's life so far, as plain data.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -78,7 +78,12 @@ pub(crate) struct Life {
     pub arrived: Instant,
     /// Read once, so that all its records agree even if the clock is set.
     pub arrived_by_clock: Timestamp,
+    /// False for other work that the request waits for, whose tokens are not its output.
+    pub is_choice: bool,
+    /// Those of the whole request, where they are known.
     pub prompt_tokens: usize,
+    /// The prompt tokens that were reported at its admission, of which `cached_tokens` are a part.
+    pub admitted_tokens: usize,
     pub cached_tokens: usize,
     pub output_tokens: u64,
     pub ended: Option<(Outcome, Instant)>,
@@ -97,6 +102,8 @@ impl Life {
             info,
             arrived,
             arrived_by_clock: Timestamp::of(arrived),
+            is_choice: true,
+            admitted_tokens: 0,
             cached_tokens: 0,
             output_tokens: 0,
             ended: None,

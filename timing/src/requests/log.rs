@@ -7,6 +7,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use crate::requests::budget::{Budgets, TierBudgets};
 use crate::requests::cause::Cause;
+use crate::requests::choices::{OpenRequests, TrackedRequest};
 use crate::requests::info::RequestInfo;
 use crate::requests::life::{Life, Outcome};
 use crate::requests::metrics::RequestMetrics;
@@ -22,9 +23,9 @@ pub(crate) const NOTICES: usize = 16_384;
 /// Tells the aggregator of a request, which it finds the cause for.
 #[derive(Debug)]
 pub(crate) enum Notice {
-    Arrived(Weak<Mutex<Life>>),
+    Arrived(Weak<TrackedRequest>),
     /// This keeps the request visible as a running one until it has been explained.
-    Ended(Arc<Mutex<Life>>),
+    Ended(Arc<TrackedRequest>),
 }
 
 /// Where every request's log counts.
@@ -32,25 +33,40 @@ pub(crate) enum Notice {
 pub(crate) struct Books {
     pub metrics: RequestMetrics,
     pub budgets: Arc<Budgets>,
+    open: Mutex<OpenRequests>,
     notices: Sender<Notice>,
 }
 
 impl Books {
     pub fn new(metrics: RequestMetrics, budgets: Arc<Budgets>) -> (Self, Receiver<Notice>) {
         let (notices, inbox) = bounded(NOTICES);
-        (Self { metrics, budgets, notices }, inbox)
+        (Self { metrics, budgets, open: Mutex::default(), notices }, inbox)
+    }
+
+    fn report_end(&self, request: Arc<TrackedRequest>) {
+        if self.notices.try_send(Notice::Ended(Arc::clone(&request))).is_ok() {
+            return;
+        }
+        // A miss is counted even when nobody is there to find its cause.
+        for life in request.lives() {
+            for (budget, _) in self.budgets.of(life.info.tier).missed_by(&life, Instant::now()) {
+                budget.count_miss(Cause::Unknown);
+            }
+        }
+        self.metrics.unexplained.inc();
     }
 }
 
-/// Times one request. Dropped without [`finish`](Self::finish), it counts no outcome.
+/// Times one request, or one choice of it. Dropped without [`finish`](Self::finish), it counts no outcome.
 ///
 /// Unless [`enter`](Self::enter) says more, the request is `queued` until it is admitted, in
 /// `prefill` until its first token, and then in `decode`.
 #[derive(Debug)]
 pub struct RequestLog {
     books: Arc<Books>,
-    /// A reader takes this lock only to copy a running request.
-    life: Arc<Mutex<Life>>,
+    request: Arc<TrackedRequest>,
+    /// Which of the request's lives this writes.
+    index: usize,
     tier: Tier,
     engine_names_parts: bool,
 }
@@ -58,29 +74,40 @@ pub struct RequestLog {
 impl RequestLog {
     pub(crate) fn new(books: Arc<Books>, info: Arc<RequestInfo>, arrived: Instant) -> Self {
         let tier = info.tier;
-        let life = Arc::new(Mutex::new(Life::new(info, arrived)));
-        // A full channel hides the request only until it ends.
-        let _ = books.notices.try_send(Notice::Arrived(Arc::downgrade(&life)));
-        Self { books, life, tier, engine_names_parts: false }
+        let life = Life::new(info, arrived);
+        let (request, index) = lock(&books.open).open(life);
+        if index == 0 {
+            // A full channel hides the request only until it ends.
+            let _ = books.notices.try_send(Notice::Arrived(Arc::downgrade(&request)));
+        }
+        Self { books, request, index, tier, engine_names_parts: false }
+    }
+
+    /// This times work that the request waits for but that is none of its choices, such as the scoring
+    /// of its prompt. The metrics count it, and the request's record leaves its tokens out.
+    pub fn mark_auxiliary(&mut self) {
+        self.request.update(self.index, |life| life.is_choice = false);
     }
 
     /// The request is in `part` from `at` on. That may be in the past, even before its latest token,
     /// but counts as no earlier than the previous call's.
     pub fn enter(&mut self, part: Part, at: Instant) {
         self.engine_names_parts = true;
-        lock(&self.life).enter(part, at);
+        self.request.update(self.index, |life| life.enter(part, at));
     }
 
     /// The request left the queue. Call it once, even if the request is preempted later.
     pub fn admitted(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
-        let mut life = lock(&self.life);
-        life.prompt_tokens = life.prompt_tokens.max(prompt_tokens);
-        life.cached_tokens = cached_tokens;
-        if !self.engine_names_parts {
-            life.enter(Part::Prefill, at);
-        }
+        self.request.update(self.index, |life| {
+            life.prompt_tokens = life.prompt_tokens.max(prompt_tokens);
+            life.admitted_tokens = prompt_tokens;
+            life.cached_tokens = cached_tokens;
+            if !self.engine_names_parts {
+                life.enter(Part::Prefill, at);
+            }
+        });
         let metrics = &self.books.metrics;
-        metrics.queue.record(at, nanos(at - life.arrived));
+        metrics.queue.record(at, nanos(at - self.request.arrived()));
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.cached_tokens.inc_by(cached_tokens as u64);
     }
@@ -88,15 +115,16 @@ impl RequestLog {
     /// The request got a token.
     pub fn token(&mut self, at: Instant) {
         let metrics = &self.books.metrics;
-        let mut life = lock(&self.life);
-        if !self.engine_names_parts && life.output_tokens == 0 {
-            life.enter(Part::Decode, at);
-        }
-        let (indicator, latency, ns) = match life.token(at) {
+        let gap_ns = self.request.update(self.index, |life| {
+            if !self.engine_names_parts && life.output_tokens == 0 {
+                life.enter(Part::Decode, at);
+            }
+            life.token(at)
+        });
+        let (indicator, latency, ns) = match gap_ns {
             Some(gap_ns) => (Indicator::Itl, &metrics.itl, gap_ns),
-            None => (Indicator::Ttft, &metrics.ttft, nanos(at - life.arrived)),
+            None => (Indicator::Ttft, &metrics.ttft, nanos(at - self.request.arrived())),
         };
-        drop(life);
         metrics.generated_tokens.inc();
         latency.record(at, ns);
         self.budgets().judge(indicator, ns);
@@ -104,24 +132,20 @@ impl RequestLog {
 
     /// The request ended.
     pub fn finish(self, outcome: Outcome, at: Instant) {
-        let Books { metrics, notices, .. } = &*self.books;
-        let life = {
-            let mut life = lock(&self.life);
+        let life = self.request.update(self.index, |life| {
             life.ended = Some((outcome, at));
             life.clone()
-        };
+        });
         match outcome {
             Outcome::Stop | Outcome::Length => self.complete(&life, at),
             Outcome::Rejected | Outcome::Error => self.fail(&life),
             Outcome::Cancelled => self.abandon(&life, at),
             Outcome::Invalid => {}
         }
-        if notices.try_send(Notice::Ended(Arc::clone(&self.life))).is_err() {
-            // A miss is counted even when nobody is there to find its cause.
-            self.budgets().missed_by(&life, at).for_each(|(budget, _)| budget.count_miss(Cause::Unknown));
-            metrics.unexplained.inc();
-        }
-        metrics.count_end(outcome, &life.whole(at).parts);
+        let books = Arc::clone(&self.books);
+        // Whoever sees the outcome counted must find the request among the ended ones.
+        drop(self);
+        books.metrics.count_end(outcome, &life.whole(at).parts);
     }
 
     fn budgets(&self) -> &TierBudgets {
@@ -169,5 +193,14 @@ impl RequestLog {
     /// One long gap is a bad `itl` event, but does not make the request bad.
     fn misses_goodput(&self, life: &Life, at: Instant) -> bool {
         self.budgets().missed_by(life, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
+    }
+}
+
+impl Drop for RequestLog {
+    fn drop(&mut self) {
+        let ended = lock(&self.books.open).close(&self.request, self.index);
+        if let Some(request) = ended {
+            self.books.report_end(request);
+        }
     }
 }

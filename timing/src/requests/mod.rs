@@ -3,6 +3,7 @@
 
 pub(crate) mod budget;
 pub(crate) mod cause;
+pub(crate) mod choices;
 pub(crate) mod info;
 pub(crate) mod life;
 pub(crate) mod load;

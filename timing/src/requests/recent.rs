@@ -1,10 +1,10 @@
 //! The running requests and the latest ended ones, in bounded memory.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use crate::requests::life::Life;
+use crate::requests::choices::TrackedRequest;
 use crate::requests::record::RequestRecord;
 
 const RECENT_REQUESTS: usize = 10_000;
@@ -12,44 +12,36 @@ const RECENT_REQUESTS: usize = 10_000;
 #[derive(Debug)]
 struct Ended {
     arrived: Instant,
-    /// When its last choice was added.
+    /// When the aggregator learnt of its end.
     added: Instant,
     record: Arc<RequestRecord>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct RecentRequests {
-    running: Vec<Weak<Mutex<Life>>>,
+    running: Vec<Weak<TrackedRequest>>,
     ended: VecDeque<Ended>,
 }
 
 impl RecentRequests {
-    pub fn add_running(&mut self, life: Weak<Mutex<Life>>) {
-        self.running.push(life);
+    pub fn add_running(&mut self, request: Weak<TrackedRequest>) {
+        self.running.push(request);
     }
 
     /// Forgets those whose logs are gone.
     pub fn prune_running(&mut self) {
-        self.running.retain(|life| life.strong_count() > 0);
+        self.running.retain(|request| request.strong_count() > 0);
     }
 
-    pub fn running(&self) -> Vec<Arc<Mutex<Life>>> {
+    pub fn running(&self) -> Vec<Arc<TrackedRequest>> {
         self.running.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// The choices of one request have the same id and arrival, and the slowest stands for them all.
     pub fn add_ended(&mut self, now: Instant, arrived: Instant, record: Arc<RequestRecord>) {
-        let mut since_arrival = self.ended.iter_mut().rev().take_while(|earlier| earlier.added >= arrived);
-        match since_arrival.find(|earlier| earlier.arrived == arrived && earlier.record.id == record.id) {
-            Some(choice) if choice.record.e2e_ns < record.e2e_ns => choice.record = record,
-            Some(_) => {}
-            None => {
-                if self.ended.len() == RECENT_REQUESTS {
-                    self.ended.pop_front();
-                }
-                self.ended.push_back(Ended { arrived, added: now.max(arrived), record });
-            }
+        if self.ended.len() == RECENT_REQUESTS {
+            self.ended.pop_front();
         }
+        self.ended.push_back(Ended { arrived, added: now.max(arrived), record });
     }
 
     /// The `last` that ended, oldest first.

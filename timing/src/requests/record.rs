@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::requests::cause::Cause;
+use crate::requests::life::Outcome;
 use crate::requests::part::Parts;
 use crate::timestamp::Timestamp;
 
@@ -21,15 +22,18 @@ pub struct RequestRecord {
     pub tier: String,
     /// When it arrived.
     pub arrived: Timestamp,
-    /// The prompt's length.
+    /// How many choices it has, over all its prompts.
+    #[serde(default = "one_choice")]
+    pub choices: u64,
+    /// The length of its prompts, each counted once.
     pub prompt_tokens: u64,
     /// How many of those came from the prefix cache.
     pub cached_tokens: u64,
-    /// The tokens generated.
+    /// The tokens generated for all its choices.
     pub output_tokens: u64,
-    /// From its arrival to its first token, if it got one.
+    /// From its arrival to its first token, in the choice that waited longest for one.
     pub ttft_ns: Option<u64>,
-    /// The longest gap between two of its tokens.
+    /// The longest gap between two tokens of a choice.
     pub max_itl_ns: Option<u64>,
     /// From its arrival to its end, or so far.
     pub e2e_ns: u64,
@@ -60,4 +64,54 @@ impl RequestRecord {
     pub fn has_id(&self, id: &str) -> bool {
         self.id == id || self.response_id.as_deref() == Some(id)
     }
+
+    /// The record of a request from those of its choices, or `None` if there are none. Every reader
+    /// gets its figures from this one rule:
+    ///
+    /// - Tokens are totals, as in a reply's `usage`.
+    /// - `e2e_ns` and `parts` are those of the choice that ended last. The other latencies are the worst of any choice.
+    /// - The request missed what any choice missed. It is explained by the slowest choice that missed
+    ///   an objective, or else by the slowest.
+    /// - Its outcome is that of a choice that did not complete, or else of the one that ended last.
+    pub(crate) fn merge(choices: &[Self]) -> Option<Self> {
+        let slowest = choices.iter().max_by_key(|choice| choice.e2e_ns)?;
+        let explained = choices.iter().max_by_key(|choice| explanation_rank(choice.cause, choice.e2e_ns))?;
+        let total = |count: fn(&Self) -> u64| choices.iter().map(count).fold(0, u64::saturating_add);
+        // Each choice carries the prompt tokens of the whole request.
+        let prompt_tokens = choices.iter().map(|choice| choice.prompt_tokens).max()?;
+
+        let incomplete = [Outcome::Error, Outcome::Rejected, Outcome::Invalid, Outcome::Cancelled].map(Outcome::name);
+        let mut worst_first = [Self::RUNNING].into_iter().chain(incomplete);
+        let outcome = worst_first.find(|&outcome| choices.iter().any(|choice| choice.outcome == outcome));
+
+        let mut missed = explained.missed.clone();
+        for label in choices.iter().flat_map(|choice| &choice.missed) {
+            if !missed.contains(label) {
+                missed.push(label.clone());
+            }
+        }
+        Some(Self {
+            outcome: outcome.unwrap_or(&slowest.outcome).to_owned(),
+            choices: total(|choice| choice.choices),
+            prompt_tokens,
+            cached_tokens: total(|choice| choice.cached_tokens).min(prompt_tokens),
+            output_tokens: total(|choice| choice.output_tokens),
+            ttft_ns: choices.iter().filter_map(|choice| choice.ttft_ns).max(),
+            max_itl_ns: choices.iter().filter_map(|choice| choice.max_itl_ns).max(),
+            e2e_ns: slowest.e2e_ns,
+            parts: slowest.parts,
+            missed,
+            ..explained.clone()
+        })
+    }
+}
+
+/// The choice for which this is highest explains its request.
+pub(crate) fn explanation_rank(cause: Option<Cause>, e2e_ns: u64) -> (bool, u64) {
+    (cause.is_some(), e2e_ns)
+}
+
+/// A record's line without `choices` is that of one choice.
+fn one_choice() -> u64 {
+    1
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use stepwatch_timing::{Monitor, Outcome, RequestInfo, TraceContext};
+use stepwatch_timing::{Monitor, Outcome, RequestInfo, RequestRecord, TraceContext};
 
 use crate::rig::config;
 
@@ -55,7 +55,6 @@ fn a_line_is_the_requests_record_and_its_trace_after_what_the_file_held() {
     let mut expected = serde_json::to_value(monitor.find_request(id).unwrap()).unwrap();
     assert_eq!(expected["missed"], json!(["ttft"]));
     expected["operation"] = "chat".into();
-    expected["choices"] = 1.into();
     expected["trace_id"] = "000000000000000000000000000000ab".into();
     assert_eq!(lines(&monitor, &path), [json!("earlier"), expected]);
 }
@@ -68,21 +67,55 @@ fn choices_make_one_line_when_the_last_ends_even_beside_a_request_with_the_same_
     let three = with_choices("same", 3);
     let two = with_choices("same", 2);
     run(&monitor, &three, arrived, 1, 2, Outcome::Error);
-    run(&monitor, &two, arrived, 1, 1, Outcome::Stop);
+    run(&monitor, &two, arrived + MS, 1, 1, Outcome::Stop);
     run(&monitor, &three, arrived, 10, 4, Outcome::Length);
     assert_eq!(lines(&monitor, &path).len(), 0);
 
     run(&monitor, &three, arrived, 1, 8, Outcome::Stop);
-    run(&monitor, &two, arrived, 1, 5, Outcome::Length);
+    run(&monitor, &two, arrived + MS, 1, 5, Outcome::Length);
     monitor.request_with(with_choices("refused", 4), arrived).finish(Outcome::Rejected, arrived + MS);
     let keys = ["choices", "outcome", "output_tokens", "cached_tokens", "e2e_ns", "trace_id"];
     let summaries: Value = lines(&monitor, &path).iter().map(|line| json!(keys.map(|key| &line[key]))).collect();
     let expected = json!([
-        [3, "error", 14, 6, 14_000_000, null],
-        [2, "length", 6, 4, 6_000_000, null],
+        [3, "error", 14, 2, 14_000_000, null],
+        [2, "length", 6, 2, 6_000_000, null],
         [4, "rejected", 0, 0, 1_000_000, null],
     ]);
     assert_eq!(summaries, expected);
+}
+
+#[test]
+fn a_request_misses_what_any_choice_missed_and_every_reader_says_the_same() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let monitor = logging_to(&path);
+    let arrived = Instant::now() - 1000 * MS;
+    let info = with_choices("two", 2);
+    run(&monitor, &info, arrived, 1, 200, Outcome::Length);
+    run(&monitor, &info, arrived, 99, 2, Outcome::Stop);
+
+    let record = monitor.find_request("two").unwrap();
+    assert_eq!((record.output_tokens, record.ttft_ns, record.e2e_ns), (202, Some(100_000_000), 201_000_000));
+    assert_eq!((record.outcome.as_str(), record.parts.total_ns()), ("length", record.e2e_ns));
+    assert_eq!(record.missed, ["ttft"]);
+    assert!(record.explanation.starts_with("Its first token took 100 ms"), "{}", record.explanation);
+    assert_eq!(monitor.recent_requests(9), std::slice::from_ref(&record));
+    assert_eq!(serde_json::to_value(monitor.overview()).unwrap()["worst_requests"], json!([record]));
+    let logged = lines(&monitor, &path).into_iter().map(|line| serde_json::from_value(line).unwrap());
+    assert_eq!(logged.collect::<Vec<RequestRecord>>(), [record]);
+}
+
+#[test]
+fn choices_that_are_all_rejected_make_one_line() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let monitor = logging_to(&path);
+    let arrived = Instant::now();
+    let info = with_choices("shed", 8);
+    for log in [(); 8].map(|()| monitor.request_with(Arc::clone(&info), arrived)) {
+        log.finish(Outcome::Rejected, arrived + MS);
+    }
+    let logged: Vec<Value> =
+        lines(&monitor, &path).iter().map(|line| json!([line["outcome"], line["choices"]])).collect();
+    assert_eq!(logged, [json!(["rejected", 8])]);
 }
 
 #[test]

@@ -311,7 +311,7 @@ fn named(id: &str) -> Arc<RequestInfo> {
 }
 
 #[test]
-fn an_id_finds_the_latest_request_and_its_slowest_choice_running_or_not() {
+fn an_id_finds_the_latest_request_with_all_its_choices_running_or_not() {
     let monitor = Monitor::new(1, config(&["ttft<1s@99%"])).unwrap();
     let now = Instant::now();
     let ago = |seconds| now - Duration::from_secs(seconds);

@@ -83,9 +83,11 @@ fn the_record_says_of_each_request_and_event_what_the_monitor_said() {
     monitor.note_event(Event::start("an engine", "1.2", vec!["--fast".into()]));
     let arrived = Instant::now() - Duration::from_secs(1);
     let ids = ["quick", r#"a"b\c/?%"#, "id", "choices"];
-    for (id, ms) in ids.into_iter().zip([5, 200, 300, 400]).chain([("choices", 700), ("choices", 50)]) {
+    let last_choice = monitor.request_with(named("choices"), arrived);
+    for (id, ms) in ids.into_iter().zip([5, 200, 300, 400]).chain([("choices", 700)]) {
         serve(&monitor, id, arrived, ms);
     }
+    last_choice.finish(Outcome::Stop, arrived + Duration::from_millis(50));
     monitor.note_event(Event::new(EventKind::Restart, "é".repeat(1 << 20)));
     monitor.flush().unwrap();
 
@@ -93,6 +95,9 @@ fn the_record_says_of_each_request_and_event_what_the_monitor_said() {
     for id in ids {
         assert_eq!(record.find(id, ALWAYS).unwrap().unwrap(), monitor.find_request(id).unwrap());
     }
+    let mut lines = Vec::new();
+    record.visit(|request| lines.push((request.choices, request.output_tokens)), drop).unwrap();
+    assert_eq!(lines, [(1, 1), (1, 1), (1, 1), (3, 2)]);
     assert_eq!(record.find("length", ALWAYS).unwrap(), None, "that is an outcome");
     let digest = record.digest(ALWAYS).unwrap();
     assert_eq!(digest, Digest::new(&monitor.recent_requests(9), monitor.recent_events(), ALWAYS));
@@ -144,6 +149,26 @@ fn an_id_finds_the_latest_to_arrive_in_the_period_and_an_end_outranks_a_sighting
     assert_eq!(found("a", Some(11), Some(19)), Some(1_000), "it ended as the period began");
     assert_eq!(found("a", Some(12), Some(19)), None);
     assert_eq!(found("cmpl-1", None, None), Some(1_000));
+}
+
+#[test]
+fn a_record_with_a_line_for_each_choice_reads_as_one_request() {
+    let late = json!({"output_tokens": 10, "ttft_ns": 600 * MS, "missed": ["ttft"], "cause": "kv_full"});
+    let lines = [
+        running("a", 10, 1_000),
+        with(request("a", 10, 1_100), late),
+        request("b", 10, 5),
+        running("a", 10, 1_050),
+        with(request("a", 10, 9_000), json!({"output_tokens": 30, "ttft_ns": MS})),
+    ];
+    let (_folder, record) = record_of(lines);
+    for period in [ALWAYS, Period { since: Some(at_second(15)), until: None }] {
+        let found = record.find("a", period).unwrap().unwrap();
+        assert_eq!((found.choices, found.output_tokens, found.e2e_ns), (2, 40, 9_000 * MS));
+        assert_eq!((found.ttft_ns, found.cause), (Some(600 * MS), Some(Cause::KvFull)));
+        let digest = record.digest(period).unwrap();
+        assert_eq!((digest.missed, digest.unfinished, &digest.worst[0]), (1, 0, &found));
+    }
 }
 
 #[test]

@@ -73,16 +73,18 @@ fn parse(text: &str) -> Result<Vec<Arrival>> {
     if text.trim_start().starts_with(['{', '[']) { json_lines::parse(text) } else { table::parse(text) }
 }
 
-/// Requests that got no token have no lengths to replay.
+/// Each choice is replayed at the mean length of its request's. Requests that got no token have no lengths to replay.
 fn read_record(record: &RecordReader, wanted: usize) -> Result<Vec<Arrival>> {
     let mut arrivals = Vec::new();
     let add = |request: RequestRecord| {
         if request.output_tokens > 0 {
             let seconds =
                 SystemTime::from(request.arrived).duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-            let mut arrival = Arrival::new(seconds, request.prompt_tokens as usize, request.output_tokens as usize);
+            let choices = request.choices.clamp(1, request.output_tokens);
+            let output_tokens = request.output_tokens.div_ceil(choices);
+            let mut arrival = Arrival::new(seconds, request.prompt_tokens as usize, output_tokens as usize);
             arrival.tier = request.tier.parse().unwrap_or_default();
-            arrivals.push(arrival);
+            arrivals.extend(std::iter::repeat_n(arrival, wanted.min(choices as usize)));
         }
         if arrivals.len() > 2 * wanted {
             keep_earliest(&mut arrivals, wanted);

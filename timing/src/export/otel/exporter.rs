@@ -18,7 +18,7 @@ use prometheus::IntCounter;
 use super::client::Client;
 use super::settings::Settings;
 use super::span;
-use crate::export::choices::WholeRequest;
+use crate::export::sink::EndedRequest;
 
 /// All that a collector which hangs can add to an exit.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
@@ -61,7 +61,7 @@ impl Spans {
     }
 
     /// Queues the request's span if it is sampled, and gives the id of its trace.
-    pub fn offer(&self, request: &WholeRequest) -> u128 {
+    pub fn offer(&self, request: &EndedRequest) -> u128 {
         let span = span::record(&self.tracer, request, &self.model);
         u128::from_be_bytes(span.span_context().trace_id().to_bytes())
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use opentelemetry::trace::{Span, SpanContext, SpanKind, Status, TraceContextExt, TraceFlags, Tracer};
 use opentelemetry::{Array, Context, KeyValue, Value};
 
-use crate::export::choices::WholeRequest;
+use crate::export::sink::EndedRequest;
 use crate::requests::life::Outcome;
 use crate::requests::record::RequestRecord;
 use crate::requests::trace_context::TraceContext;
@@ -15,8 +15,8 @@ use crate::units::seconds;
 const DEFAULT_OPERATION: &str = "text_completion";
 
 /// Starts and ends the span, at the times that the request did.
-pub(super) fn record<T: Tracer>(tracer: &T, request: &WholeRequest, model: &str) -> T::Span {
-    let WholeRequest { info, record, .. } = request;
+pub(super) fn record<T: Tracer>(tracer: &T, request: &EndedRequest, model: &str) -> T::Span {
+    let EndedRequest { info, record, .. } = request;
     let operation = info.operation.unwrap_or(DEFAULT_OPERATION);
     let after = |ns| SystemTime::from(record.arrived) + Duration::from_nanos(ns);
     let mut span = tracer
@@ -31,12 +31,25 @@ pub(super) fn record<T: Tracer>(tracer: &T, request: &WholeRequest, model: &str)
             span.add_event_with_timestamp("first_token", after(ttft_ns), Vec::new());
         }
         // An invalid request is its client's error, and not the server's.
-        if request.is(Outcome::Error) || request.is(Outcome::Rejected) {
+        if ended_as(record, &[Outcome::Error, Outcome::Rejected]) {
             span.set_status(Status::error(record.explanation.clone()));
         }
     }
     span.end_with_timestamp(after(record.e2e_ns));
     span
+}
+
+fn ended_as(record: &RequestRecord, outcomes: &[Outcome]) -> bool {
+    outcomes.iter().any(|outcome| record.outcome == outcome.name())
+}
+
+/// Each choice's outcome, in the order of their ends. Choices that only echo have the request's.
+fn finish_reasons(request: &EndedRequest) -> Vec<String> {
+    let mut ends: Vec<_> = request.lives.iter().filter(|life| life.is_choice).filter_map(|life| life.ended).collect();
+    ends.sort_by_key(|&(_, at)| at);
+    let mut reasons: Vec<String> = ends.iter().map(|(outcome, _)| outcome.name().to_owned()).collect();
+    reasons.resize(request.record.choices as usize, request.record.outcome.clone());
+    reasons
 }
 
 fn remote_parent(trace: &TraceContext) -> Context {
@@ -46,22 +59,22 @@ fn remote_parent(trace: &TraceContext) -> Context {
     Context::new().with_remote_span_context(parent)
 }
 
-fn conventional_attributes(request: &WholeRequest, operation: &'static str, model: &str) -> Vec<KeyValue> {
-    let WholeRequest { info, record, outcomes } = request;
-    let was_taken = !request.was_refused();
-    let has_failed = !was_taken || request.is(Outcome::Error);
+fn conventional_attributes(request: &EndedRequest, operation: &'static str, model: &str) -> Vec<KeyValue> {
+    let EndedRequest { info, record, .. } = request;
+    let was_taken = !ended_as(record, &[Outcome::Rejected, Outcome::Invalid]);
+    let has_failed = !was_taken || ended_as(record, &[Outcome::Error]);
     let model = (!model.is_empty()).then(|| text(model));
     let usage = |tokens| was_taken.then(|| integer(tokens));
     present([
         ("gen_ai.operation.name", Some(operation.into())),
         ("gen_ai.provider.name", Some("stepwatch".into())),
         ("gen_ai.request.model", model.clone()),
-        ("gen_ai.request.choice.count", (info.choices != 1).then(|| integer(info.choices as u64))),
+        ("gen_ai.request.choice.count", (record.choices != 1).then(|| integer(record.choices))),
         ("gen_ai.request.max_tokens", info.max_tokens.map(|tokens| integer(tokens as u64))),
         ("gen_ai.request.stream", info.is_streamed.then_some(true.into())),
         ("gen_ai.response.id", record.response_id.as_deref().filter(|_| was_taken).map(text)),
         ("gen_ai.response.model", model.filter(|_| was_taken)),
-        ("gen_ai.response.finish_reasons", was_taken.then(|| texts(outcomes))),
+        ("gen_ai.response.finish_reasons", was_taken.then(|| texts(&finish_reasons(request)))),
         (
             "gen_ai.response.time_to_first_chunk",
             record.ttft_ns.filter(|_| info.is_streamed).map(|ns| seconds(ns).into()),

@@ -5,8 +5,11 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use crate::requests::cause::Cause;
-use crate::requests::record::RequestRecord;
+use crate::requests::record::{RequestRecord, explanation_rank};
 use crate::timestamp::Timestamp;
+
+/// More choices than any request has. It bounds what a damaged record can make a reader keep.
+const MAX_CHOICE_LINES: usize = 4096;
 
 /// A span of wall-clock time. The default is all time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,7 +53,7 @@ pub(crate) struct Brief<'a> {
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// What is kept of a line until it is clear that no other line of the same request beats it.
+/// What it takes to count and rank a line.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Standing {
     pub arrived: Timestamp,
@@ -101,14 +104,46 @@ impl<'a> Brief<'a> {
     }
 }
 
-impl Standing {
-    /// Whether this line stands for its request rather than an `earlier` one: it is the end of what
-    /// was running, or a slower choice.
-    pub fn supersedes(&self, earlier: &Self) -> bool {
-        self.e2e_ns > earlier.e2e_ns || (earlier.is_running && !self.is_running)
+/// Where the lines of one request are: its end, or else the latest sight of it running. Earlier
+/// versions wrote an end for each choice, and those are merged as a monitor merges choices.
+pub(crate) struct RequestLines<Place> {
+    /// That of the line which explains the request.
+    pub standing: Standing,
+    longest_ns: u64,
+    first: Place,
+    further_choices: Vec<Place>,
+}
+
+impl<Place> RequestLines<Place> {
+    pub fn new(standing: Standing, place: Place) -> Self {
+        Self { standing, longest_ns: standing.e2e_ns, first: place, further_choices: Vec::new() }
+    }
+
+    /// Takes a later line with the same id and arrival.
+    pub fn add(&mut self, line: Standing, place: Place) {
+        if !self.standing.is_running && !line.is_running {
+            self.add_choice(line, place);
+        } else if !line.is_running || line.e2e_ns > self.longest_ns {
+            *self = Self::new(line, place);
+        }
+    }
+
+    fn add_choice(&mut self, line: Standing, place: Place) {
+        if explanation_rank(line.cause, line.e2e_ns) >= explanation_rank(self.standing.cause, self.standing.e2e_ns) {
+            self.standing = line;
+        }
+        self.longest_ns = self.longest_ns.max(line.e2e_ns);
+        if self.further_choices.len() < MAX_CHOICE_LINES {
+            self.further_choices.push(place);
+        }
     }
 
     pub fn is_in(&self, period: Period) -> bool {
-        period.overlaps(self.arrived, self.e2e_ns)
+        period.overlaps(self.standing.arrived, self.longest_ns)
+    }
+
+    pub fn load(self, load: impl Fn(Place) -> Option<RequestRecord>) -> Option<RequestRecord> {
+        let lines: Vec<RequestRecord> = [self.first].into_iter().chain(self.further_choices).filter_map(load).collect();
+        RequestRecord::merge(&lines)
     }
 }

@@ -1,16 +1,16 @@
 //! The lines that fall due with time: running requests, slow steps and the sums of steps.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::explain::slow_steps::SlowStep;
 use crate::export::record::line::{Line, SlowStepLine, StepSums};
 use crate::export::record::recorder::Recorder;
 use crate::measure::StepKind;
+use crate::requests::choices::TrackedRequest;
 use crate::requests::life::Life;
 use crate::requests::record::RequestRecord;
 use crate::steps::record::StepRecord;
-use crate::sync::lock;
 
 /// A running request is written at this age, and whenever its age has doubled.
 const FIRST_AGE: Duration = Duration::from_secs(1);
@@ -20,7 +20,7 @@ const SUMS_EVERY: Duration = Duration::from_secs(5);
 
 /// With its times copied out, so that a request's lock is taken only when it is due.
 struct Running {
-    life: Weak<Mutex<Life>>,
+    request: Weak<TrackedRequest>,
     arrived: Instant,
     due_at_age: Duration,
 }
@@ -49,9 +49,9 @@ impl Chronicle {
         }
     }
 
-    pub fn add_running(&mut self, life: &Weak<Mutex<Life>>) {
-        if let Some(arrived) = life.upgrade().map(|life| lock(&life).arrived) {
-            self.running.push(Running { life: life.clone(), arrived, due_at_age: FIRST_AGE });
+    pub fn add_running(&mut self, request: &Weak<TrackedRequest>) {
+        if let Some(arrived) = request.upgrade().map(|request| request.arrived()) {
+            self.running.push(Running { request: request.clone(), arrived, due_at_age: FIRST_AGE });
         }
     }
 
@@ -70,7 +70,7 @@ impl Chronicle {
     }
 
     /// With `flush`, what is known of the steps is written whether it is due or not.
-    pub fn write_due(&mut self, now: Instant, flush: bool, explain: impl Fn(&Life) -> RequestRecord) {
+    pub fn write_due(&mut self, now: Instant, flush: bool, explain: impl Fn(&[Life]) -> Option<RequestRecord>) {
         self.write_running(now, explain);
         if let Some((worst, others)) = self.worst.take_if(|_| flush || now >= self.slow_step_due) {
             self.recorder.write(Line::SlowStep(SlowStepLine::new(&worst, others).into()));
@@ -84,15 +84,15 @@ impl Chronicle {
         }
     }
 
-    fn write_running(&mut self, now: Instant, explain: impl Fn(&Life) -> RequestRecord) {
-        self.running.retain(|running| running.life.strong_count() > 0);
+    fn write_running(&mut self, now: Instant, explain: impl Fn(&[Life]) -> Option<RequestRecord>) {
+        self.running.retain(|running| running.request.strong_count() > 0);
         for running in self.running.iter_mut().filter(|running| now - running.arrived >= running.due_at_age) {
             while running.due_at_age <= now - running.arrived {
                 running.due_at_age *= 2;
             }
-            let life = running.life.upgrade().map(|life| lock(&life).clone());
-            if let Some(life) = life.filter(|life| life.ended.is_none()) {
-                self.recorder.write(Line::Running(explain(&life).into()));
+            let record = running.request.upgrade().and_then(|request| explain(&request.lives()));
+            if let Some(record) = record.filter(|record| record.outcome == RequestRecord::RUNNING) {
+                self.recorder.write(Line::Running(record.into()));
             }
         }
     }
@@ -111,6 +111,7 @@ mod tests {
     use crate::measure::{DecodeStepTiming, StepReport};
     use crate::metrics::catalog::Catalog;
     use crate::requests::budget::Budgets;
+    use crate::requests::choices::OpenRequests;
     use crate::steps::recent::TracedStep;
 
     const MS: u64 = 1_000_000;
@@ -126,7 +127,8 @@ mod tests {
         for ms in (0..=20_000).step_by(250) {
             let now = start + Duration::from_millis(ms);
             before_collection(&mut chronicle, now, ms);
-            chronicle.write_due(now, false, |life| explain(life, &budgets, |_, _| Totals::default(), now).record);
+            chronicle
+                .write_due(now, false, |lives| Some(explain(lives, &budgets, |_, _| Totals::default(), now)?.record));
         }
         chronicle.recorder.flush().unwrap();
 
@@ -146,8 +148,8 @@ mod tests {
         let mut request = None;
         let ages = written("running", "e2e_ns", |chronicle, now, ms| match ms {
             0 => {
-                let life = request.insert(Arc::new(Mutex::new(Life::new(Arc::default(), now))));
-                chronicle.add_running(&Arc::downgrade(life));
+                let (opened, _) = OpenRequests::default().open(Life::new(Arc::default(), now));
+                chronicle.add_running(&Arc::downgrade(request.insert(opened)));
             }
             15_000 => request = None,
             _ => {}

@@ -6,14 +6,14 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 
 use crate::event::{Event, KEPT_EVENTS};
-use crate::export::record::brief::{Brief, Period, Standing};
+use crate::export::record::brief::{Brief, Period, RequestLines, Standing};
 use crate::requests::cause::Cause;
 use crate::requests::record::RequestRecord;
 use crate::timestamp::Timestamp;
 
 /// How many requests each list names.
 const LISTED: usize = 10;
-/// The choices of a request count once if fewer than half this many others end between them.
+/// The lines of a request count once if fewer than half this many others end between them.
 const GENERATION: usize = 28_000;
 
 /// The requests and events of a period, summed up. A request with several choices counts once.
@@ -59,7 +59,7 @@ pub(crate) struct Tally<Place> {
     digest: Digest,
     /// The requests that may yet get another line, by a hash of id and arrival. When the first
     /// generation is full, the second is counted and forgotten.
-    open: [HashMap<u64, (Standing, Place)>; 2],
+    open: [HashMap<u64, RequestLines<Place>>; 2],
     hasher: RandomState,
     worst: Worst<Place>,
     worst_unfinished: Worst<Place>,
@@ -82,9 +82,8 @@ impl<Place> Tally<Place> {
         let key = self.hasher.hash_one((&brief.id, standing.arrived));
         let [newer, older] = &mut self.open;
         match newer.get_mut(&key).or_else(|| older.get_mut(&key)) {
-            Some(kept) if standing.supersedes(&kept.0) => *kept = (standing, place),
-            Some(_) => {}
-            None => drop(newer.insert(key, (standing, place))),
+            Some(lines) => lines.add(standing, place),
+            None => drop(newer.insert(key, RequestLines::new(standing, place))),
         }
         if self.open[0].len() >= GENERATION {
             self.start_generation();
@@ -105,30 +104,31 @@ impl<Place> Tally<Place> {
     }
 
     pub fn finish(mut self, load: impl Fn(Place) -> Option<RequestRecord>) -> Digest {
-        for (standing, place) in std::mem::take(&mut self.open).into_iter().flat_map(HashMap::into_values) {
-            self.count(standing, place);
+        for lines in std::mem::take(&mut self.open).into_iter().flat_map(HashMap::into_values) {
+            self.count(lines);
         }
         self.keep_latest_events();
-        let load_all = |worst: Worst<Place>| worst.0.into_iter().filter_map(|(_, place)| load(place)).collect();
+        let load_all = |worst: Worst<Place>| worst.0.into_iter().filter_map(|lines| lines.load(&load)).collect();
         Digest { worst: load_all(self.worst), worst_unfinished: load_all(self.worst_unfinished), ..self.digest }
     }
 
     /// A running request stays open, since any number of others can end before it does.
     fn start_generation(&mut self) {
         self.open.swap(0, 1);
-        for (key, (standing, place)) in std::mem::replace(&mut self.open[0], HashMap::with_capacity(GENERATION)) {
-            if standing.is_running && self.open[0].len() < GENERATION / 2 {
-                self.open[0].insert(key, (standing, place));
+        for (key, lines) in std::mem::replace(&mut self.open[0], HashMap::with_capacity(GENERATION)) {
+            if lines.standing.is_running && self.open[0].len() < GENERATION / 2 {
+                self.open[0].insert(key, lines);
             } else {
-                self.count(standing, place);
+                self.count(lines);
             }
         }
     }
 
-    fn count(&mut self, standing: Standing, place: Place) {
-        if !standing.is_in(self.period) {
+    fn count(&mut self, lines: RequestLines<Place>) {
+        if !lines.is_in(self.period) {
             return;
         }
+        let standing = lines.standing;
         let digest = &mut self.digest;
         digest.requests += 1;
         digest.first_arrived = Some(digest.first_arrived.unwrap_or(standing.arrived).min(standing.arrived));
@@ -139,9 +139,9 @@ impl<Place> Tally<Place> {
         }
         if standing.is_running {
             digest.unfinished += 1;
-            self.worst_unfinished.offer(standing, place);
+            self.worst_unfinished.offer(lines);
         } else {
-            self.worst.offer(standing, place);
+            self.worst.offer(lines);
         }
     }
 
@@ -153,15 +153,15 @@ impl<Place> Tally<Place> {
 }
 
 /// The worst requests so far, the very worst first.
-struct Worst<Place>(Vec<(Standing, Place)>);
+struct Worst<Place>(Vec<RequestLines<Place>>);
 
 impl<Place> Worst<Place> {
-    fn offer(&mut self, standing: Standing, place: Place) {
+    fn offer(&mut self, lines: RequestLines<Place>) {
         let badness = |standing: &Standing| (standing.cause.is_some(), standing.felt_ns, standing.arrived);
-        let position = self.0.partition_point(|(kept, _)| badness(kept) >= badness(&standing));
+        let position = self.0.partition_point(|kept| badness(&kept.standing) >= badness(&lines.standing));
         if position < LISTED {
             self.0.truncate(LISTED - 1);
-            self.0.insert(position, (standing, place));
+            self.0.insert(position, lines);
         }
     }
 }

@@ -8,11 +8,14 @@ use memchr::memchr;
 use memchr::memmem::Finder;
 use serde::Deserialize;
 
-use crate::export::record::brief::{Brief, Period, Standing};
+use crate::export::record::brief::{Brief, Period, RequestLines};
 use crate::export::record::digest::{Digest, Tally};
 use crate::export::record::file::{Lines, RecordError, read_header, type_of};
 use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
+
+/// How many of the latest requests with one id a search keeps.
+const MAX_CANDIDATES: usize = 64;
 
 /// Reads what [`MonitorConfig::record`](crate::MonitorConfig::record) wrote, while it is being
 /// written or afterwards. Its memory does not grow with the record.
@@ -70,31 +73,33 @@ impl RecordReader {
     }
 
     /// The request with this id, or whose reply had it. Of several in `period` it is the latest to
-    /// arrive, and of its choices the slowest. One that never ended is given as it was last seen.
+    /// arrive. One that never ended is given as it was last seen.
     pub fn find(&self, id: &str, period: Period) -> Result<Option<RequestRecord>, RecordError> {
         let quoted = format!("\"{id}\"");
         let finder = Finder::new(&quoted);
         let may_have_id = |line: &[u8]| finder.find(line).is_some() || memchr(b'\\', line).is_some();
-        let mut found: Option<(Standing, Place)> = None;
+        // By arrival. Whether one is in the period is known only when all its lines have been seen.
+        let mut candidates: BTreeMap<_, RequestLines<Place>> = BTreeMap::new();
         self.scan(|r#type, line, place| {
             if matches!(r#type, Some("request" | "running"))
                 && may_have_id(line)
                 && let Some(brief) = Brief::parse(line).filter(|brief| brief.has_id(id))
             {
                 let standing = brief.standing();
-                let beats = |kept: Standing| {
-                    if standing.arrived == kept.arrived {
-                        standing.supersedes(&kept)
-                    } else {
-                        standing.arrived > kept.arrived
+                match candidates.get_mut(&standing.arrived) {
+                    Some(lines) => lines.add(standing, place),
+                    None => drop(candidates.insert(standing.arrived, RequestLines::new(standing, place))),
+                }
+                if candidates.len() > 2 * MAX_CANDIDATES {
+                    candidates.retain(|_, lines| lines.is_in(period));
+                    while candidates.len() > MAX_CANDIDATES {
+                        candidates.pop_first();
                     }
-                };
-                if standing.is_in(period) && found.is_none_or(|(kept, _)| beats(kept)) {
-                    found = Some((standing, place));
                 }
             }
         })?;
-        Ok(found.and_then(|(_, place)| place.load()))
+        let found = candidates.into_values().rfind(|lines| lines.is_in(period));
+        Ok(found.and_then(|lines| lines.load(Place::load)))
     }
 
     /// Sums up the requests and events of `period`.
@@ -113,7 +118,8 @@ impl RecordReader {
         Ok(tally.finish(Place::load))
     }
 
-    /// Visits every request that ended, each choice by itself, and every sum of steps, in the order written.
+    /// Visits every request that ended and every sum of steps, in the order written. Where an earlier
+    /// version wrote a line for each choice, each is visited as a request of one choice.
     pub fn visit(
         &self,
         mut request: impl FnMut(RequestRecord),

@@ -11,10 +11,8 @@ use crate::config::{MonitorConfig, MonitorError, SMALLEST_RECORD};
 use crate::event::Event;
 use crate::export::record::folder::Folder;
 use crate::export::record::line::{Header, Line};
-use crate::export::sink::Sink;
+use crate::export::sink::{EndedRequest, Sink};
 use crate::export::writer::Writer;
-use crate::requests::info::RequestInfo;
-use crate::requests::record::RequestRecord;
 use crate::sync::lock;
 
 /// About 10 MB of requests can wait for the disk.
@@ -90,8 +88,8 @@ impl Recorder {
 }
 
 impl Sink for Recorder {
-    fn request_ended(&self, record: &Arc<RequestRecord>, _: &RequestInfo) {
-        self.write(Line::Request(RequestRecord::clone(record).into()));
+    fn request_ended(&self, request: &EndedRequest) {
+        self.write(Line::Request(request.record.clone().into()));
     }
 
     fn flush(&self) -> io::Result<()> {
