@@ -101,8 +101,13 @@ impl ApiError {
 
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
-        let stopped = matches!(error, EngineError::Stopped);
-        Self::new(if stopped { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::INTERNAL_SERVER_ERROR }, error)
+        let status = match error {
+            EngineError::Stopped => StatusCode::SERVICE_UNAVAILABLE,
+            // The request's own grammar is at fault, so sending it again would not help.
+            EngineError::Constraint(_) => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
     }
 }
 

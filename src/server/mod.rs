@@ -15,6 +15,7 @@ mod access;
 mod arrival;
 mod blocking;
 mod body;
+mod compile_pool;
 mod completion;
 mod config;
 mod error;
@@ -49,7 +50,7 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
     let monitor = engine.monitor().clone();
     let api_keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
     let debug_keys = Keys::only(config.api_key.clone());
-    let state = Arc::new(AppState { engine, tokenizer, config, grammars: OnceLock::new() });
+    let state = Arc::new(AppState::new(engine, tokenizer, config));
     let guard = |keys| axum::middleware::from_fn_with_state(keys, access::require_key);
     Router::new()
         .nest("/v1", openai::routes(Arc::clone(&state)).layer(guard(Arc::clone(&api_keys))))

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 
+use super::compile_pool::CompilePool;
 use super::config::ServerConfig;
 use super::error::ApiError;
 use crate::text::{GrammarCompiler, Tokenizer};
@@ -14,18 +15,18 @@ pub(super) struct AppState {
     pub tokenizer: Arc<OnceLock<Tokenizer>>,
     pub config: ServerConfig,
     /// Made for the first request that needs it.
-    pub grammars: OnceLock<Result<GrammarCompiler, String>>,
+    pub grammar_compiler: OnceLock<Result<GrammarCompiler, String>>,
+    pub compile_pool: CompilePool,
 }
 
 impl AppState {
+    pub fn new(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Self {
+        Self { engine, tokenizer, config, grammar_compiler: OnceLock::new(), compile_pool: CompilePool::new() }
+    }
+
     pub fn loaded(&self) -> Result<(&Tokenizer, &EngineInfo), ApiError> {
         let loaded = self.tokenizer.get().zip(self.engine.info());
         loaded.ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading"))
-    }
-
-    pub fn grammars(&self) -> Result<&GrammarCompiler, String> {
-        let (tokenizer, info) = self.loaded().map_err(|error| error.message)?;
-        self.grammars.get_or_init(|| GrammarCompiler::new(tokenizer, info.vocab_size)).as_ref().map_err(String::clone)
     }
 
     /// A shell completes a folder's name with a slash that the client's copy of it may lack.

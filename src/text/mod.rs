@@ -35,7 +35,7 @@ mod vocabulary;
 pub(crate) use chat::Chat;
 pub use detokenizer::Detokenizer;
 #[cfg(feature = "server")]
-pub(crate) use grammar::{Grammar, GrammarCompiler, OutputFormat};
+pub(crate) use grammar::{Budget, COMPILE_STACK_BYTES, Grammar, GrammarCompiler, OutputFormat};
 #[cfg(feature = "server")]
 pub(crate) use reasoning::{ChatText, ReasoningSplit};
 #[cfg(feature = "server")]

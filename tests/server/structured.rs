@@ -100,3 +100,36 @@ fn a_named_call_is_enforced_in_the_format_that_the_template_shows() {
         assert_eq!(joined(&chunks, "/choices/0/delta/tool_calls/0/function/arguments"), call["arguments"]);
     }
 }
+
+fn constrained(constraint: Value) -> Value {
+    json!({"prompt": "a", "max_tokens": 8, "structured_outputs": constraint})
+}
+
+#[test]
+fn deep_and_wide_grammars_are_answered_and_one_past_a_budget_gets_a_400() {
+    let server = Server::start("qwen3", "");
+    let link = |index: usize| json!({"$ref": format!("#/$defs/M{}", index % 400)});
+    let model = |index: usize| json!({"type": "object", "properties": {"a": link(index + 1), "b": link(index * 7)}});
+    let models: Value = (0..400).map(|index| (format!("M{index}"), model(index))).collect();
+    let linked = server.post(COMPLETIONS, constrained(json!({"json": {"$ref": "#/$defs/M0", "$defs": models}}))).json();
+    assert!(linked["choices"][0]["text"].as_str().unwrap().starts_with('{'), "{linked}");
+
+    let choices: Vec<String> = (0..2_100).map(|index| format!("c{index}")).collect();
+    let chosen = server.post(COMPLETIONS, constrained(json!({"choice": choices}))).json();
+    assert!(choices.iter().any(|choice| chosen["choices"][0]["text"] == *choice), "{chosen}");
+
+    let error = server.post(COMPLETIONS, constrained(json!({"regex": "a?".repeat(60_000)}))).error(400);
+    assert_eq!(error["param"], "structured_outputs");
+    assert!(error["message"].as_str().unwrap().contains("too many optional parts"), "{error}");
+}
+
+#[test]
+fn a_mask_past_its_budget_ends_that_request_with_a_400() {
+    let server = Server::start("qwen3", "");
+    // The first mask is cheap, and a later one has too many alternatives.
+    let alternatives: Vec<String> = (0..11_000).map(|index| format!("\"{index}\"")).collect();
+    let grammar = format!("start: /[0-9]/ /[0-9]/ /[0-9]/ /[0-9]/ \"~\" ({})", alternatives.join("|"));
+    let error = server.post(COMPLETIONS, constrained(json!({"grammar": grammar}))).error(400);
+    assert!(error["message"].as_str().unwrap().contains("too complex or ambiguous"), "{error}");
+    server.post(COMPLETIONS, constrained(json!({"regex": "x"}))).json();
+}

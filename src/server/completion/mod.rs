@@ -2,12 +2,14 @@
 //! [`submit()`], and one stream of [`Delta`]s comes out of a [`Completion`].
 
 mod choice;
+mod compile;
 mod echo;
 mod request;
 mod stream;
 mod submit;
 
 pub(super) use choice::{Delta, OutputToken};
+pub(super) use compile::compile;
 pub(super) use request::{CompletionRequest, Prompt, StopConditions};
 pub(super) use stream::{Completion, TokenCounts};
 pub(super) use submit::{encode, submit};

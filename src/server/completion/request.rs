@@ -2,7 +2,7 @@
 
 use crate::backend::Sampling;
 use crate::monitor::Tier;
-use crate::text::{Chat, OutputFormat, ToolUse};
+use crate::text::{Chat, GrammarCompiler, OutputFormat, ToolUse};
 
 #[derive(Debug, PartialEq)]
 pub struct CompletionRequest {
@@ -51,6 +51,10 @@ impl CompletionRequest {
 
     pub fn is_chat(&self) -> bool {
         matches!(self.prompts[..], [Prompt::Chat(_)])
+    }
+
+    pub fn needs_grammar(&self) -> bool {
+        self.format.is_some() || self.tools().is_some_and(GrammarCompiler::is_needed_for)
     }
 
     /// `None` unless some tool may be called.

@@ -3,13 +3,14 @@
 use axum::http::StatusCode;
 
 use super::choice::{Choice, OutputDecoder};
+use super::compile::call_format;
 use super::echo::Echo;
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
 use crate::server::error::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
-use crate::text::{CallFormat, CallParser, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer, ToolUse};
+use crate::text::{CallParser, Grammar, ReasoningSplit, TextError, Tokenizer};
 use crate::{Request, SubmitError};
 
 /// OpenAI's default. A chat may fill the context.
@@ -19,11 +20,15 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
 
 /// Queues all of the request's choices, or none.
-pub fn submit(state: &AppState, mut request: CompletionRequest, intake: &mut Intake) -> Result<Completion, ApiError> {
+pub fn submit(
+    state: &AppState,
+    mut request: CompletionRequest,
+    grammar: Option<Grammar>,
+    intake: &mut Intake,
+) -> Result<Completion, ApiError> {
     let request = &mut request;
     let (tokenizer, originals) = validate(state, request)?;
     let call_format = call_format(tokenizer, request)?;
-    let grammar = compile(state, request, call_format)?;
     let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
     let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
     let mut echoes = echoes(tokenizer, request, &originals);
@@ -74,31 +79,6 @@ fn echoes(tokenizer: &Tokenizer, request: &CompletionRequest, originals: &[Reque
     request.prompts.iter().zip(originals).filter(|_| request.echo).map(echo).collect()
 }
 
-fn call_format(tokenizer: &Tokenizer, request: &CompletionRequest) -> Result<Option<CallFormat>, ApiError> {
-    let unknown = || ApiError::unsupported("tools", "the way that this model's template writes tool calls");
-    request.tools().map(|_| CallFormat::of(tokenizer).ok_or_else(unknown)).transpose()
-}
-
-fn compile(
-    state: &AppState,
-    request: &CompletionRequest,
-    calls: Option<CallFormat>,
-) -> Result<Option<Grammar>, ApiError> {
-    let mut grammar = None;
-    if let Some((field, format)) = &request.format {
-        let compiled = state.grammars().and_then(|compiler| compiler.answer(format));
-        grammar = Some(compiled.map_err(|cause| ApiError::invalid(field, cause))?);
-    }
-    let answer = request.format.as_ref().map(|(_, format)| format);
-    if let Some((format, tools)) =
-        calls.zip(request.tools()).filter(|(_, tools)| GrammarCompiler::is_needed(answer, tools))
-    {
-        let compiled = state.grammars().and_then(|compiler| compiler.calls(format, tools, answer));
-        grammar = Some(compiled.map_err(|cause| ApiError::invalid("tools", cause))?);
-    }
-    Ok(grammar)
-}
-
 /// One checked request for each prompt. Whatever can be refused is refused here, before anything is
 /// copied for each choice.
 fn validate<'a>(
@@ -140,12 +120,7 @@ fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Ve
     built.priority = request.priority;
     built.stop_tokens = request.stop.tokens.clone();
     // A grammar ends with one of those tokens, and allows nothing after it.
-    let no_tools = ToolUse::default();
-    let has_grammar = GrammarCompiler::is_needed(
-        request.format.as_ref().map(|(_, format)| format),
-        request.tools().unwrap_or(&no_tools),
-    );
-    if !request.stop.ignore_eos || has_grammar {
+    if !request.stop.ignore_eos || request.needs_grammar() {
         built.stop_tokens.extend(tokenizer.stop_tokens());
     }
     built

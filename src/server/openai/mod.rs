@@ -38,6 +38,7 @@ use super::error::ApiError;
 use super::intake::Intake;
 use super::state::AppState;
 use super::{body, completion};
+use crate::text::Grammar;
 
 pub(super) fn routes(state: Arc<AppState>) -> Router {
     let started = unix_time();
@@ -73,59 +74,88 @@ pub(super) fn token_routes(state: Arc<AppState>) -> Router {
 
 /// A client that goes away drops this future or the stream that it returns, which cancels its generations.
 async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
-    let start = move |state: &AppState, body: &[u8], intake: &mut Intake| {
+    let parse = move |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
-        let (request, options) = request::parse(endpoint, body, tokenizer.default_sampling())?;
+        let (mut request, options) = request::parse(endpoint, body, tokenizer.default_sampling())?;
         let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
-        let completion = submit(state, request, builder.id(), options.stream, intake)?;
-        Ok(Reply { options, builder, completion })
+        identify(&mut request, builder.id(), options.stream, intake)?;
+        Ok((request, (options, builder)))
     };
-    take_in(endpoint, state, request, start).await?.send().await
+    let (completion, (options, builder)) = take_in(endpoint, state, request, parse).await?;
+    Reply { options, builder, completion }.send().await
 }
 
 async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
-    let start = |state: &AppState, body: &[u8], intake: &mut Intake| {
+    let parse = |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
-        let (request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
+        let (mut request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
         let id = random_id("resp_");
-        let completion = submit(state, request, &id, options.stream, intake)?;
-        Ok((responses::Reply::new(id, &state.config.model_name, settings, completion), options.stream))
+        identify(&mut request, &id, options.stream, intake)?;
+        Ok((request, (id, settings, options.stream)))
     };
-    let (reply, is_streamed) = take_in(Endpoint::Chat, state, request, start).await.map_err(responses::in_own_words)?;
-    reply.send(is_streamed).await
+    let (completion, (id, settings, is_streamed)) =
+        take_in(Endpoint::Chat, Arc::clone(&state), request, parse).await.map_err(responses::in_own_words)?;
+    responses::Reply::new(id, &state.config.model_name, settings, completion).send(is_streamed).await
 }
 
-/// Reads the body and gives it to `start`, off the threads that write streams. A refusal is recorded.
+/// Where a request stands once its body is parsed.
+enum Parsed {
+    Submitted(Completion),
+    NeedsGrammar(Box<(CompletionRequest, Intake)>),
+}
+
+/// Reads, parses and submits a request, off the threads that write streams. A refusal is recorded.
+/// `parse` also gives what the reply will need.
 async fn take_in<R: Send + 'static>(
     endpoint: Endpoint,
     state: Arc<AppState>,
     mut request: Request,
-    start: impl FnOnce(&AppState, &[u8], &mut Intake) -> Result<R, ApiError> + Send + 'static,
-) -> Result<R, ApiError> {
+    parse: impl FnOnce(&AppState, &[u8], &mut Intake) -> Result<(CompletionRequest, R), ApiError> + Send + 'static,
+) -> Result<(Completion, R), ApiError> {
     let mut arrival = Arrival::of(&mut request);
     arrival.info.operation = Some(endpoint.operation());
     let caller = request.extensions_mut().remove().expect("the key's check has run");
     let mut intake = Intake::begin(state.engine.monitor(), arrival, caller);
     let body = body::read(request.into_body()).await;
-    run_blocking(move || {
-        body.and_then(|body| start(&state, &body, &mut intake)).inspect_err(|error| intake.refuse(error))
-    })
-    .await?
+    let shared = Arc::clone(&state);
+    let parsed = run_blocking(move || {
+        let parsed = body.and_then(|body| parse(&shared, &body, &mut intake));
+        let (request, reply) = parsed.inspect_err(|error| intake.refuse(error))?;
+        if request.needs_grammar() {
+            return Ok((Parsed::NeedsGrammar(Box::new((request, intake))), reply));
+        }
+        submit(&shared, request, None, intake).map(|completion| (Parsed::Submitted(completion), reply))
+    });
+    match parsed.await?? {
+        (Parsed::Submitted(completion), reply) => Ok((completion, reply)),
+        (Parsed::NeedsGrammar(parsed), reply) => {
+            let (request, mut intake) = *parsed;
+            // No blocking thread waits for the compile, so a queue of grammars holds up no other request.
+            let compiled = completion::compile(&state, request).await;
+            let (request, grammar) = compiled.inspect_err(|error| intake.refuse(error))?;
+            let completion = run_blocking(move || submit(&state, request, grammar, intake)).await??;
+            Ok((completion, reply))
+        }
+    }
 }
 
-fn submit(
-    state: &AppState,
-    mut request: CompletionRequest,
-    id: &str,
-    is_streamed: bool,
-    intake: &mut Intake,
-) -> Result<Completion, ApiError> {
+/// Applies what the caller's key allows to the request, and notes the request for its record.
+fn identify(request: &mut CompletionRequest, id: &str, is_streamed: bool, intake: &mut Intake) -> Result<(), ApiError> {
     intake.ask_for(request.tier)?;
     request.priority = intake.caller.priority(request.priority);
     request.cache_salt = intake.caller.cache_salt(request.cache_salt.as_deref());
     intake.info.response_id = Some(id.to_owned());
     intake.info.is_streamed = is_streamed;
-    completion::submit(state, request, intake)
+    Ok(())
+}
+
+fn submit(
+    state: &AppState,
+    request: CompletionRequest,
+    grammar: Option<Grammar>,
+    mut intake: Intake,
+) -> Result<Completion, ApiError> {
+    completion::submit(state, request, grammar, &mut intake).inspect_err(|error| intake.refuse(error))
 }
 
 async fn no_route(status: StatusCode, method: Method, OriginalUri(uri): OriginalUri) -> ApiError {

@@ -1,19 +1,31 @@
 //! The grammar of an answer that may or must call tools.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
+use super::budget::check_size;
+use super::integers;
 use super::lark::{json_value, literal, regex};
 use crate::text::tools::{CLOSE, CallFormat, OPEN, Tool, ToolChoice, ToolUse, resolved};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
 /// `answer` is what the answer must be if it is no call. Only the `enforced` tools' arguments are held to their schemas.
-pub fn grammar(format: CallFormat, tools: &ToolUse, answer: Option<&str>, enforced: impl Fn(&Tool) -> bool) -> String {
+pub fn grammar(
+    format: CallFormat,
+    tools: &ToolUse,
+    answer: Option<&str>,
+    enforced: impl Fn(&Tool) -> bool,
+) -> Result<String, String> {
     let call = |tool| {
-        let schema = if enforced(tool) { tool.parameters.clone() } else { json!({"type": "object"}) };
-        call(format, &tool.name, &schema)
+        if enforced(tool) {
+            call(format, &tool.name, &tool.parameters)
+        } else {
+            call(format, &tool.name, &json!({"type": "object"}))
+        }
     };
-    let each: Vec<String> = tools.callable().map(call).collect();
+    let each = join(tools.callable().map(call), " | ")?;
     let is_parallel = tools.is_parallel && !matches!(tools.choice, ToolChoice::Named(_));
     let more = |separator: &str, item: &str| {
         if is_parallel { format!("({} {item})*", literal(separator)) } else { String::new() }
@@ -36,59 +48,87 @@ pub fn grammar(format: CallFormat, tools: &ToolUse, answer: Option<&str>, enforc
         _ => "calls".into(),
     };
     let open = literal(OPEN);
-    format!(
-        "start: {start}\ncalls: {calls}\nopen: {open}\ntagged: {tagged}\ncall: {}\n\
+    Ok(format!(
+        "start: {start}\ncalls: {calls}\nopen: {open}\ntagged: {tagged}\ncall: {each}\n\
          lead[lazy]: TEXT {open}\nvalue[lazy]: TEXT \"</parameter>\"\nTEXT: {ANY_TEXT}\n",
-        each.join(" | ")
-    )
+    ))
 }
 
-fn call(format: CallFormat, name: &str, schema: &Value) -> String {
+/// Stops at the limit on a grammar's size, since each part may hold a copy of a schema's definitions.
+fn join(parts: impl Iterator<Item = Result<String, String>>, separator: &str) -> Result<String, String> {
+    let mut joined = String::new();
+    for (index, part) in parts.enumerate() {
+        if index > 0 {
+            joined += separator;
+        }
+        joined += &part?;
+        check_size(joined.len())?;
+    }
+    Ok(joined)
+}
+
+fn call(format: CallFormat, name: &str, schema: &Value) -> Result<String, String> {
+    check_size(schema.to_string().len())?;
     if format == CallFormat::Xml {
-        return format!(r#"{} {} "</function>""#, literal(&format!("<function={name}>\n")), xml_parameters(schema));
+        let opening = literal(&format!("<function={name}>\n"));
+        return Ok(format!(r#"{opening} {} "</function>""#, xml_parameters(schema)?));
     }
     let key = if format == CallFormat::Llama { "parameters" } else { "arguments" };
-    format!(r#"{} {} "}}""#, literal(&format!(r#"{{"name": {}, "{key}": "#, literal(name))), json_value(schema.clone()))
+    let opening = literal(&format!(r#"{{"name": {}, "{key}": "#, literal(name)));
+    Ok(format!(r#"{opening} {} "}}""#, json_value(schema.clone())))
 }
 
-fn xml_parameters(root: &Value) -> String {
+fn xml_parameters(root: &Value) -> Result<String, String> {
     let schema = resolved(root, root);
     let Some(properties) = schema["properties"].as_object() else {
-        return r#"("<parameter=" /[^>\n]+/ ">" value "\n")*"#.into();
+        return Ok(r#"("<parameter=" /[^>\n]+/ ">" value "\n")*"#.into());
     };
+    let required: HashSet<&str> =
+        schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let parameters = properties.iter().map(|(key, property)| {
-        let is_required = schema["required"].as_array().is_some_and(|keys| keys.iter().any(|each| each == key));
         let opening = literal(&format!("<parameter={key}>\n"));
-        format!(r#"({opening} ({}) "\n"){}"#, xml_value(property, root), if is_required { "" } else { "?" })
+        let repetition = if required.contains(key.as_str()) { "" } else { "?" };
+        Ok(format!(r#"({opening} ({}) "\n"){repetition}"#, xml_value(property, root)?))
     });
-    parameters.collect::<Vec<_>>().join(" ")
+    join(parameters, " ")
 }
 
 /// With its closing tag. Strings are bare, and all else is JSON.
-fn xml_value(schema: &Value, root: &Value) -> String {
+fn xml_value(schema: &Value, root: &Value) -> Result<String, String> {
     let schema = resolved(schema, root);
-    let options = match (schema["anyOf"].as_array(), schema["type"].as_array()) {
-        (Some(options), _) => options.iter().map(|option| resolved(option, root).clone()).collect(),
-        (None, Some(kinds)) => kinds.iter().map(|kind| with(schema.clone(), "type", kind)).collect(),
-        (None, None) => vec![schema.clone()],
-    };
-    options.into_iter().map(|option| xml_option(option, root)).collect::<Vec<_>>().join(" | ")
+    match (schema["anyOf"].as_array(), schema["type"].as_array()) {
+        (Some(options), _) => {
+            let options = options.iter().map(|option| resolved(option, root));
+            join(options.map(|option| xml_option(option, option.get("type"), root)), " | ")
+        }
+        (None, Some(kinds)) => join(kinds.iter().map(|kind| xml_option(schema, Some(kind), root)), " | "),
+        (None, None) => xml_option(schema, schema.get("type"), root),
+    }
 }
 
-fn xml_option(schema: Value, root: &Value) -> String {
-    let listed = schema["enum"].as_array().cloned().or(schema.get("const").map(|only| vec![only.clone()]));
-    let bare = |value: &Value| value.as_str().map_or_else(|| literal(&value.to_string()), literal);
+/// A value of `schema` that has the type `kind`.
+fn xml_option(schema: &Value, kind: Option<&Value>, root: &Value) -> Result<String, String> {
+    let listed = schema["enum"].as_array().map(Vec::as_slice).or(schema.get("const").map(std::slice::from_ref));
     let content = match (listed, schema["pattern"].as_str(), schema["maxLength"].as_u64()) {
-        (Some(values), ..) => format!("({})", values.iter().map(bare).collect::<Vec<_>>().join(" | ")),
-        _ if schema["type"] != "string" => {
+        (Some(values), ..) => format!("({})", join(values.iter().map(xml_constant), " | ")?),
+        _ if kind.is_none_or(|kind| kind != "string") => {
             let definitions = ["$defs", "definitions"].into_iter().filter_map(|key| Some((key, root.get(key)?)));
-            json_value(definitions.fold(schema, |schema, (key, all)| with(schema, key, all)))
+            let fields = definitions.chain(kind.map(|kind| ("type", kind)));
+            json_value(fields.fold(schema.clone(), |schema, (key, value)| with(schema, key, value)))
         }
         (_, Some(pattern), _) => regex(pattern.trim_start_matches('^').trim_end_matches('$')),
         (_, _, Some(most)) => format!("/[^<\\n]{{{},{most}}}/", schema["minLength"].as_u64().unwrap_or(0)),
-        _ => return "value".into(),
+        _ => return Ok("value".into()),
     };
-    format!(r#"{content} "\n</parameter>""#)
+    Ok(format!(r#"{content} "\n</parameter>""#))
+}
+
+fn xml_constant(value: &Value) -> Result<String, String> {
+    // It is written out digit for digit, so an integer of 64 bits is exact. A longer one was rounded when it was read.
+    if !value.is_i64() && !value.is_u64() {
+        integers::check_constant(value)?;
+    }
+    Ok(value.as_str().map_or_else(|| literal(&value.to_string()), literal))
 }
 
 fn with(mut schema: Value, key: &str, value: &Value) -> Value {

@@ -2,26 +2,33 @@
 
 use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::ParserFactory;
+use llguidance::api::{GrammarInit, TopLevelGrammar};
+use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use serde_json::json;
 
-use super::calls;
+use super::budget::{Budget, check_size};
 use super::guide::{Guide, Vocabulary};
 use super::lark::OutputFormat;
+use super::matcher::{MaskTimer, Matcher, describe, without_panic};
+use super::{calls, lark_cost, regex_cost};
 use crate::Constraint;
 use crate::text::reasoning::{OPEN, ReasoningSplit};
 use crate::text::tokenizer::Tokenizer;
-use crate::text::tools::{CallFormat, ToolChoice, ToolUse};
+use crate::text::tools::{CallFormat, Tool, ToolChoice, ToolUse};
 
-const LARGEST_GRAMMAR: usize = 256 << 10;
-/// llguidance's errors can quote the whole grammar.
-const LONGEST_ERROR: usize = 600;
+/// Room for the most optional properties that an object may have.
+const MAX_ITEMS_IN_ROW: usize = 10_000;
+const MAX_SYMBOLS: usize = 200_000;
+const MAX_FIRST_BYTE_FUEL: u64 = 4_000_000;
+const MAX_CHOICE_LEXER_BYTES: usize = 128 << 20;
+const MAX_REQUEST_LEXER_BYTES: usize = 1 << 30;
 
 /// It takes a while to make, for a large vocabulary, and serves every request.
 pub(crate) struct GrammarCompiler {
     factory: ParserFactory,
+    timer: MaskTimer,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -51,7 +58,11 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(ids.end, first_end), &spellings).with_eos_tokens(&ends);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(|cause| cause.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_ITEMS_IN_ROW;
+        limits.max_grammar_size = MAX_SYMBOLS;
+        let timer = MaskTimer::start().map_err(|cause| cause.to_string())?;
 
         let is_blank_lines = |id: &u32| matches!(&spellings[*id as usize][..], b"\n" | b"\n\n");
         let vocabulary = Vocabulary {
@@ -60,42 +71,73 @@ impl GrammarCompiler {
             blank_lines: ids.filter(is_blank_lines).collect(),
             environment,
         };
-        Ok(Self { factory, vocabulary: Arc::new(vocabulary) })
+        Ok(Self { factory, timer, vocabulary: Arc::new(vocabulary) })
     }
 
-    /// Whether such a request needs a grammar.
-    pub fn is_needed(answer: Option<&OutputFormat>, tools: &ToolUse) -> bool {
-        answer.is_some() || tools.callable().any(|tool| tool.is_strict || tools.choice != ToolChoice::Auto)
+    /// Whether calls of these tools need a grammar, even where the answer has no format.
+    pub fn is_needed_for(tools: &ToolUse) -> bool {
+        tools.callable().any(|tool| tool.is_strict || tools.choice != ToolChoice::Auto)
     }
 
-    pub fn answer(&self, format: &OutputFormat) -> Result<Grammar, String> {
-        self.compile(format!("start: {}\n", format.to_lark()))
+    /// `choices` is how many guides will share the request's memory.
+    pub fn answer(&self, format: &OutputFormat, choices: usize, budget: &Budget) -> Result<Grammar, String> {
+        self.compile(&format!("start: {}\n", format.to_lark()), choices, budget)
     }
 
     /// A tool that is not strict may have a schema that no grammar can hold. It then takes any object.
-    pub fn calls(&self, format: CallFormat, tools: &ToolUse, answer: Option<&OutputFormat>) -> Result<Grammar, String> {
+    pub fn calls(
+        &self,
+        format: CallFormat,
+        tools: &ToolUse,
+        answer: Option<&OutputFormat>,
+        choices: usize,
+        budget: &Budget,
+    ) -> Result<Grammar, String> {
         let answer = answer.map(OutputFormat::to_lark);
-        let all_enforced = self.compile(calls::grammar(format, tools, answer.as_deref(), |_| true));
-        all_enforced.or_else(|_| self.compile(calls::grammar(format, tools, answer.as_deref(), |tool| tool.is_strict)))
+        let compile = |is_enforced: fn(&Tool) -> bool| {
+            self.compile(&calls::grammar(format, tools, answer.as_deref(), is_enforced)?, choices, budget)
+        };
+        match compile(|_| true) {
+            Err(_) if tools.callable().any(|tool| !tool.is_strict) => compile(|tool| tool.is_strict),
+            compiled => compiled,
+        }
     }
 
-    fn compile(&self, lark: String) -> Result<Grammar, String> {
-        if lark.len() > LARGEST_GRAMMAR {
-            return Err(format!("it is too large: its grammar is over {} KiB", LARGEST_GRAMMAR >> 10));
+    /// Each stage is bounded by the checks before it, and the compile can stop between any two.
+    fn compile(&self, lark: &str, choices: usize, budget: &Budget) -> Result<Grammar, String> {
+        check_size(lark.len())?;
+        budget.check()?;
+        let parser = without_panic(|| {
+            let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark_cost::checked(lark)?));
+            budget.check()?;
+            let environment = Arc::clone(&self.vocabulary.environment);
+            let (rules, lexer) =
+                source.to_internal(Some(environment), self.factory.limits().clone()).map_err(describe)?;
+            self.check_lexer(&lexer, budget)?;
+            self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map_err(describe)
+        })?;
+        budget.check()?;
+        let max_lexer_bytes = MAX_CHOICE_LEXER_BYTES.min(MAX_REQUEST_LEXER_BYTES / choices.max(1));
+        let mut matcher = Matcher::new(parser, self.timer.clone(), max_lexer_bytes);
+        matcher.mask()?;
+        Ok(Grammar { matcher, vocabulary: Arc::clone(&self.vocabulary) })
+    }
+
+    /// llguidance tries each first byte of its lexer with no limit on fuel. This tries them with one.
+    fn check_lexer(&self, lexer: &LexerSpec, budget: &Budget) -> Result<(), String> {
+        regex_cost::derivative_terms(lexer.regex_builder.exprset())?;
+        budget.check()?;
+        let mut automaton = lexer.to_regex_vec(&mut self.factory.limits().clone()).map_err(describe)?;
+        automaton.set_fuel(MAX_FIRST_BYTE_FUEL);
+        let start = automaton.initial_state(&lexer.all_lexemes());
+        for byte in 0..=u8::MAX {
+            budget.check()?;
+            automaton.transition(start, byte);
+            if let Some(cause) = automaton.get_error() {
+                return Err(describe(cause));
+            }
         }
-        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
-        match matcher.compute_mask_or_eos() {
-            Ok(_) => Ok(Grammar { matcher, vocabulary: Arc::clone(&self.vocabulary) }),
-            Err(cause) => Err(cause
-                .to_string()
-                .lines()
-                .filter(|line| !line.contains(" | "))
-                .collect::<Vec<_>>()
-                .join(" ")
-                .chars()
-                .take(LONGEST_ERROR)
-                .collect()),
-        }
+        Ok(())
     }
 }
 

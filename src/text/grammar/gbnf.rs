@@ -1,5 +1,12 @@
 //! llama.cpp's notation for grammars, which vLLM takes too, respelt as Lark. Lark's parser finds the mistakes.
 
+/// Whether the first rule is defined with `::=`. Lark may have those characters in a literal, a regex or a comment.
+pub fn is_gbnf(text: &str) -> bool {
+    let code = text.lines().flat_map(|line| line.split('#').next()?.split("//").next());
+    let code: String = code.collect();
+    code.find(':').is_some_and(|colon| code[colon..].starts_with("::=") && !code[..colon].contains(['"', '/']))
+}
+
 pub fn to_lark(gbnf: &str) -> String {
     let mut lark = String::new();
     let mut rest = gbnf;
@@ -23,19 +30,21 @@ pub fn to_lark(gbnf: &str) -> String {
     lark
 }
 
-fn token_len(text: &str, first: char) -> usize {
-    let closed_by = |closer: char| {
-        let mut is_escaped = false;
-        let closes = |&(_, each): &(usize, char)| {
-            let was_escaped = is_escaped;
-            is_escaped = each == '\\' && !was_escaped;
-            each == closer && !was_escaped
-        };
-        text.char_indices().skip(1).find(closes).map(|(at, _)| at + 1)
+/// The length of the literal, class or regex that `text` starts with, up to its first `closer` that is not escaped.
+pub fn quoted_len(text: &str, closer: char) -> Option<usize> {
+    let mut is_escaped = false;
+    let closes = |&(_, each): &(usize, char)| {
+        let was_escaped = is_escaped;
+        is_escaped = each == '\\' && !was_escaped;
+        each == closer && !was_escaped
     };
+    text.char_indices().skip(1).find(closes).map(|(at, _)| at + 1)
+}
+
+fn token_len(text: &str, first: char) -> usize {
     let len = match first {
-        '"' => closed_by('"'),
-        '[' => closed_by(']'),
+        '"' => quoted_len(text, '"'),
+        '[' => quoted_len(text, ']'),
         '#' => text.find('\n'),
         ':' if text.starts_with("::=") => Some(3),
         _ if first.is_ascii_alphabetic() || first == '_' => {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use llguidance::Matcher;
 use llguidance::toktrie::{SimpleVob, TokEnv};
 
+use super::matcher::Matcher;
 use crate::Constraint;
 use crate::backend::TokenMask;
 use crate::text::detokenizer::Detokenizer;
@@ -50,7 +50,7 @@ impl Constraint for Guide {
             trie.eos_tokens().iter().for_each(|&end| all.disallow_token(end));
             all
         } else {
-            self.matcher.compute_mask_or_eos().map_err(|cause| cause.to_string())?
+            self.matcher.mask()?
         };
         self.preamble().iter().for_each(|&token| allowed.allow_token(token));
         Ok(Some(TokenMask::new(allowed.as_slice())))
@@ -72,6 +72,6 @@ impl Constraint for Guide {
             _ => vec![token],
         };
         self.split = ReasoningSplit::Answering;
-        self.matcher.consume_tokens(&tokens).map_err(|cause| cause.to_string())
+        self.matcher.consume(&tokens)
     }
 }

@@ -1,4 +1,4 @@
-//! Writing llguidance's Lark.
+//! Writing and reading llguidance's Lark.
 
 use serde_json::{Value, json};
 
@@ -22,9 +22,11 @@ impl OutputFormat {
             Self::Json(schema) => json_value(schema.clone()),
             Self::Regex(pattern) => regex(pattern),
             Self::Choice(choices) => {
-                format!("({})", choices.iter().map(|choice| literal(choice)).collect::<Vec<_>>().join(" | "))
+                // As one terminal they are one item for the parser, however many they are.
+                let literals: Vec<String> = choices.iter().map(|choice| literal(choice)).collect();
+                format!("%lark {{\nstart: CHOICE\nCHOICE: {}\n}}", literals.join("|"))
             }
-            Self::Grammar(text) if text.contains("::=") => format!("%lark {{\n{}\n}}", gbnf::to_lark(text)),
+            Self::Grammar(text) if gbnf::is_gbnf(text) => format!("%lark {{\n{}\n}}", gbnf::to_lark(text)),
             Self::Grammar(text) => format!("%lark {{\n{text}\n}}"),
         }
     }
@@ -43,4 +45,67 @@ pub(super) fn json_value(schema: Value) -> String {
     let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
     schema["x-guidance"] = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
     format!("%json {schema}")
+}
+
+pub(super) enum Token<'a> {
+    /// White space or a comment.
+    Blank,
+    /// `%json` with its schema.
+    Schema(Value),
+    Regex {
+        pattern: &'a str,
+        flags: &'a str,
+    },
+    /// A name, a literal, a directive or punctuation.
+    Other,
+}
+
+/// Each token with its text, split where llguidance's lexer splits a grammar that it accepts.
+pub(super) fn tokens(mut rest: &str) -> impl Iterator<Item = (Token<'_>, &str)> {
+    std::iter::from_fn(move || {
+        let (token, len) = first_token(rest, rest.chars().next()?);
+        let (text, after) = rest.split_at(len);
+        rest = after;
+        Some((token, text))
+    })
+}
+
+fn first_token(text: &str, first: char) -> (Token<'_>, usize) {
+    let run_from = |start: usize, is_part: &dyn Fn(char) -> bool| {
+        text[start..].find(|each| !is_part(each)).map_or(text.len(), |len| start + len)
+    };
+    let name_len = |is_letter: fn(&char) -> bool| {
+        run_from(1, &|each| is_letter(&each) || each.is_ascii_digit() || "_-".contains(each))
+    };
+    if let Some(directive) = ["%json", "%regex", "%llguidance"].into_iter().find(|each| text.starts_with(each)) {
+        let mut values = serde_json::Deserializer::from_str(&text[directive.len()..]).into_iter();
+        return match values.next() {
+            Some(Ok(schema)) if directive == "%json" => (Token::Schema(schema), directive.len() + values.byte_offset()),
+            Some(Ok(_)) => (Token::Other, directive.len() + values.byte_offset()),
+            _ => (Token::Other, text.len()),
+        };
+    }
+    if let Some(word) = ["::", "%ignore", "%import"].into_iter().find(|each| text.starts_with(each)) {
+        return (Token::Other, word.len());
+    }
+    match first {
+        _ if first == '#' || text.starts_with("//") => (Token::Blank, run_from(0, &|each| each != '\n')),
+        _ if first.is_whitespace() => (Token::Blank, first.len_utf8()),
+        '/' => match gbnf::quoted_len(text, '/') {
+            Some(end) => {
+                let len = run_from(end, &|flag| "imslux".contains(flag));
+                (Token::Regex { pattern: &text[1..end - 1], flags: &text[end..len] }, len)
+            }
+            None => (Token::Other, text.len()),
+        },
+        '"' => (Token::Other, gbnf::quoted_len(text, '"').unwrap_or(text.len())),
+        '<' => (Token::Other, text.find('>').map_or(text.len(), |end| end + 1)),
+        '@' => (Token::Other, name_len(char::is_ascii_alphabetic)),
+        'a'..='z' => (Token::Other, name_len(char::is_ascii_lowercase)),
+        '_' if text[1..].starts_with(|next: char| next.is_ascii_uppercase()) => {
+            (Token::Other, name_len(char::is_ascii_uppercase))
+        }
+        'A'..='Z' => (Token::Other, name_len(char::is_ascii_uppercase)),
+        _ => (Token::Other, first.len_utf8()),
+    }
 }

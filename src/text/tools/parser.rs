@@ -14,12 +14,43 @@ pub(crate) struct CallParser {
     tools: ToolUse,
     /// What may yet be part of a call, or the blank space around one.
     held: String,
-    /// How much of `held` has been searched for a closing tag.
-    searched: usize,
+    /// The call that `held` starts with, once its opening has come.
+    open_call: Option<OpenCall>,
     calls: usize,
     /// Whether the last thing given out was a call.
     follows_call: bool,
     has_text: bool,
+}
+
+/// How far a call has been read, so that each piece costs only its own length.
+#[derive(Clone, Copy, Debug, Default)]
+struct OpenCall {
+    /// Where its body starts in `held`.
+    start: usize,
+    /// How much of `held` has been searched for a closing tag.
+    searched: usize,
+    is_in_string: bool,
+    is_escaped: bool,
+    /// Whether a closing tag has already come inside one of its strings.
+    quotes_tag: bool,
+}
+
+impl OpenCall {
+    /// Reads on to the end of the next closing tag that may end the call, and gives where that tag starts.
+    fn next_close(&mut self, held: &str) -> Option<usize> {
+        while let Some(&byte) = held.as_bytes().get(self.searched) {
+            self.searched += 1;
+            if byte == b'"' && !self.is_escaped {
+                self.is_in_string = !self.is_in_string;
+            }
+            self.is_escaped = byte == b'\\' && !self.is_escaped;
+            let is_close = held.as_bytes()[self.start..self.searched].ends_with(CLOSE.as_bytes());
+            if is_close && !(self.is_in_string && self.quotes_tag) {
+                return Some(self.searched - CLOSE.len());
+            }
+        }
+        None
+    }
 }
 
 enum Body {
@@ -31,7 +62,7 @@ enum Body {
 
 impl CallParser {
     pub fn new(format: CallFormat, tools: ToolUse) -> Self {
-        Self { format, tools, held: String::new(), searched: 0, calls: 0, follows_call: false, has_text: false }
+        Self { format, tools, held: String::new(), open_call: None, calls: 0, follows_call: false, has_text: false }
     }
 
     /// Takes more of the answer, and gives the text and the calls that are now certain.
@@ -39,9 +70,15 @@ impl CallParser {
         self.held += piece;
         let mut text = String::new();
         let mut calls = Vec::new();
+        // Blank space settles nothing, and a long run of it would be searched again for each piece.
+        if !is_last && self.format_holds_blanks() && piece.trim().is_empty() {
+            return (text, calls);
+        }
         loop {
-            let start = self.call_start(is_last);
-            self.release(start, &mut text);
+            if self.open_call.is_none() {
+                let start = self.call_start(is_last);
+                self.release(start, &mut text);
+            }
             let Some((end, body)) = self.call_end(is_last) else { break };
             match body {
                 Body::Calls(found) => {
@@ -51,12 +88,17 @@ impl CallParser {
                 }
                 Body::Unfinished | Body::Malformed => self.release(end, &mut text),
             }
-            self.searched = 0;
+            self.open_call = None;
         }
         if is_last && !self.follows_call {
             self.release(self.held.len(), &mut text);
         }
         (text, calls)
+    }
+
+    /// Llama's calls come before any text, so after text it holds nothing back.
+    fn format_holds_blanks(&self) -> bool {
+        self.format != CallFormat::Llama || !self.has_text
     }
 
     fn opening(&self) -> &'static str {
@@ -76,20 +118,23 @@ impl CallParser {
 
     /// The end of the call that `held` starts with, once that is known.
     fn call_end(&mut self, is_last: bool) -> Option<(usize, Body)> {
-        let start = self.held.len() - self.held.trim_start().strip_prefix(self.opening())?.len();
+        if self.open_call.is_none() {
+            let start = self.held.len() - self.held.trim_start().strip_prefix(self.opening())?.len();
+            self.open_call = Some(OpenCall { start, searched: start, ..OpenCall::default() });
+        }
         if self.format == CallFormat::Llama {
             return is_last.then(|| (self.held.len(), self.parse(&self.held)));
         }
-        self.searched = self.searched.max(start);
-        while let Some(close) = self.held[self.searched..].find(CLOSE).map(|at| self.searched + at) {
-            self.searched = close + CLOSE.len();
-            match self.parse(&self.held[start..close]) {
-                Body::Unfinished => {}
-                body => return Some((self.searched, body)),
+        let mut call = self.open_call?;
+        while let Some(close) = call.next_close(&self.held) {
+            match self.parse(&self.held[call.start..close]) {
+                Body::Unfinished => call.quotes_tag = true,
+                body => return Some((call.searched, body)),
             }
         }
+        self.open_call = Some(call);
         // Some models end their turn in place of the last tag.
-        is_last.then(|| (self.held.len(), self.parse(&self.held[start..])))
+        is_last.then(|| (self.held.len(), self.parse(&self.held[call.start..])))
     }
 
     fn parse(&self, body: &str) -> Body {

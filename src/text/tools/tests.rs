@@ -65,8 +65,30 @@ fn cases() -> Vec<(CallFormat, &'static str, Value)> {
     calls.into_iter().chain(malformed.map(|(format, text)| (format, text, json!([text, []])))).collect()
 }
 
+/// Work that grew with the square of an answer's length would take hours here.
+#[test]
+fn a_long_answer_is_read_once() {
+    let repeats = 200_000;
+    let start = r#"<tool_call>{"name": "f", "arguments": {"s": ""#;
+    for piece in ["some words ", "</tool_call>"] {
+        let pieces = [vec![" "; repeats], vec![start], vec![piece; repeats], vec![r#""}}</tool_call>"#]].concat();
+        assert_eq!(parse(CallFormat::Hermes, &pieces), json!(["", [{"s": piece.repeat(repeats)}]]));
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded(512))]
+
+    #[test]
+    fn any_output_gives_the_same_in_pieces_as_whole(
+        format in prop::sample::select(vec![CallFormat::Hermes, CallFormat::Xml, CallFormat::Llama]),
+        pieces in prop::collection::vec(prop::sample::select(vec![
+            "<tool_call>", "</tool_call>", "<tool", "_call>", "</tool", r#"{"name": "f""#, r#", "arguments": {"s": ""#, "}",
+            "\"", "\\", " ", "\n", "é", "[", "<function=f>", "</function>", "<parameter=s>", "</parameter>",
+        ]), 1..16),
+    ) {
+        prop_assert_eq!(parse(format, &pieces), parse(format, &[&pieces.concat()]));
+    }
 
     #[test]
     fn any_split_gives_the_same_calls_and_a_malformed_one_comes_back_as_text(

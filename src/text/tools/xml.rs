@@ -5,7 +5,10 @@ use serde_json::{Map, Value};
 use super::request::ToolUse;
 
 /// References that go on for longer than this are a circle.
-const MOST_REFERENCES: usize = 16;
+const MAX_REFERENCES: usize = 16;
+/// These two bound the work of finding one parameter's type, which is done for every parameter of an answer.
+const MAX_REFERENCE_BYTES: usize = 512;
+const MAX_OPTIONS: usize = 256;
 
 /// Its name and arguments, if `body` is one whole function element.
 pub fn parse(body: &str, tools: &ToolUse) -> Option<(String, Value)> {
@@ -25,13 +28,16 @@ pub fn parse(body: &str, tools: &ToolUse) -> Option<(String, Value)> {
 
 /// What `schema` refers to within `root`, or else itself.
 pub fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let target = |schema: &&'a Value| root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
-    std::iter::successors(Some(schema), target).take(MOST_REFERENCES).last().unwrap_or(schema)
+    let target = |schema: &&'a Value| {
+        let reference = schema["$ref"].as_str().filter(|reference| reference.len() <= MAX_REFERENCE_BYTES)?;
+        root.pointer(reference.strip_prefix('#')?)
+    };
+    std::iter::successors(Some(schema), target).take(MAX_REFERENCES).last().unwrap_or(schema)
 }
 
 fn typed(text: &str, schema: &Value, root: &Value) -> Value {
     let schema = resolved(schema, root);
-    let options = ["anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
+    let options = ["anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array()).flatten().take(MAX_OPTIONS);
     let options: Vec<&Value> = options.map(|option| resolved(option, root)).chain([schema]).collect();
     let allows = |kind: &str| {
         let lists =
