@@ -106,22 +106,23 @@ impl Deadlines {
         (kept, yielding)
     }
 
-    /// Whether `newcomer` would be in time, and make no other late that is not late already.
-    pub fn has_room_for(&self, newcomer: &Due, capacity: &Capacity) -> bool {
-        let mut ahead_ns = 0.0;
-        let mut ahead_of_newcomer_ns = 0.0;
-        for due in &self.0 {
-            if capacity.finish(ahead_ns, due) >= due.deadline {
+    /// Whether all `newcomers` would be in time, and make no other late that is not late already.
+    pub fn has_room_for(&self, newcomers: &[&Due], capacity: &Capacity) -> bool {
+        let accepted = self.0.iter().map(|due| (due, false));
+        let mut all: Vec<_> = accepted.chain(newcomers.iter().map(|&due| (due, true))).collect();
+        all.sort_by(|(a, _), (b, _)| a.deadline.total_cmp(&b.deadline));
+        let mut accepted_ns = 0.0;
+        let mut new_ns = 0.0;
+        for (due, is_new) in all {
+            if !is_new && capacity.finish(accepted_ns, due) >= due.deadline {
                 continue;
             }
-            let is_behind = due.deadline > newcomer.deadline;
-            if is_behind && capacity.finish(ahead_ns + capacity.work_ns(newcomer), due) >= due.deadline {
+            if capacity.finish(accepted_ns + new_ns, due) >= due.deadline {
                 return false;
             }
-            ahead_ns += capacity.work_ns(due);
-            ahead_of_newcomer_ns = if is_behind { ahead_of_newcomer_ns } else { ahead_ns };
+            *(if is_new { &mut new_ns } else { &mut accepted_ns }) += capacity.work_ns(due);
         }
-        capacity.finish(ahead_of_newcomer_ns, newcomer) < newcomer.deadline
+        true
     }
 
     /// When all of them will have been read.

@@ -45,11 +45,11 @@ impl Hold {
     /// Queues all of `sequences`, or sheds them all and gives the nanoseconds until there may be room.
     pub fn submit(&mut self, scheduler: &mut Scheduler, sequences: Vec<Sequence>, now: f64) -> Result<(), f64> {
         let dues: Vec<Due> = sequences.iter().map(|sequence| due(sequence, scheduler)).collect();
-        if let Some(first) = dues.first().filter(|_| self.sheds) {
+        if self.sheds {
             let start = self.next_start(scheduler, now);
             let outlook = Outlook::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
             let capacity = outlook.capacity(&self.predictor, start);
-            shedding::retry_after(first, scheduler, &self.deadlines, &capacity).map_or(Ok(()), Err)?;
+            shedding::retry_after(&dues, scheduler, &self.deadlines, &capacity).map_or(Ok(()), Err)?;
         }
         dues.into_iter().filter(|due| due.deadline.is_finite()).for_each(|due| self.deadlines.add(due));
         sequences.into_iter().for_each(|sequence| scheduler.add(sequence));

@@ -4,31 +4,40 @@ use super::deadlines::{Capacity, Deadlines, Due};
 use crate::scheduler::policy::Scheduler;
 use crate::timing::StepShape;
 
-/// Nanoseconds until there is likely to be room, if the `newcomer` cannot be in time now.
+/// Nanoseconds until there is likely to be room, if any of the `newcomers` cannot be in time now. Their
+/// order does not matter.
 ///
-/// One that could not be in time even on an idle engine is refused only while other prompts wait, so
+/// Those that could not be in time even on an idle engine are refused only while other prompts wait, so
 /// that an objective beyond the hardware does not leave it idle.
 pub(super) fn retry_after(
-    newcomer: &Due,
+    newcomers: &[Due],
     scheduler: &Scheduler,
     deadlines: &Deadlines,
     capacity: &Capacity,
 ) -> Option<f64> {
     let predictor = capacity.predictor;
+    let mut newcomers: Vec<&Due> = newcomers.iter().filter(|due| due.deadline.is_finite()).collect();
+    newcomers.sort_by_key(|due| (due.deadline as u64, due.unread.len(), due.unread.start));
     let mut one_chunk = StepShape::default();
-    one_chunk.prompt_tokens = newcomer.unread.len().min(scheduler.limits.step_tokens) / 4;
-    if newcomer.deadline.is_infinite() || !predictor.knows(&one_chunk) {
+    one_chunk.prompt_tokens = newcomers.iter().map(|due| due.unread.len()).max()?.min(scheduler.limits.step_tokens) / 4;
+    if !predictor.knows(&one_chunk) {
         return None;
     }
-    let place_ns = wait_for_place_ns(newcomer, scheduler, deadlines.len(), capacity);
-    let once_placed = Capacity { start: capacity.start + place_ns, ..*capacity };
-    if deadlines.has_room_for(newcomer, capacity) && once_placed.is_in_time_alone(newcomer) {
+    let mut place_ns: f64 = 0.0;
+    let mut has_room = deadlines.has_room_for(&newcomers, capacity);
+    for newcomer in &newcomers {
+        let own_place_ns = wait_for_place_ns(newcomer, scheduler, deadlines.len(), capacity);
+        has_room &= Capacity { start: capacity.start + own_place_ns, ..*capacity }.is_in_time_alone(newcomer);
+        place_ns = place_ns.max(own_place_ns);
+    }
+    if has_room {
         return None;
     }
     let lightest_ns = predictor.lightest_decode_ns().unwrap_or(0.0);
     let idle = Capacity { decode_ns: lightest_ns, slack: f64::INFINITY, gap: f64::INFINITY, ..*capacity };
     let others_wait = scheduler.waiting() > 0 || scheduler.running.iter().any(|running| running.is_reading());
-    (others_wait || idle.is_in_time_alone(newcomer)).then(|| place_ns.max(deadlines.drained(capacity) - capacity.start))
+    let fit_when_idle = Deadlines::default().has_room_for(&newcomers, &idle);
+    (others_wait || fit_when_idle).then(|| place_ns.max(deadlines.drained(capacity) - capacity.start))
 }
 
 /// Until enough of the requests that it cannot displace have ended, with `ahead` in line before it.

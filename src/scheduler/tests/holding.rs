@@ -80,18 +80,32 @@ fn objectives_beyond_the_device_do_not_collapse_throughput() {
 }
 
 #[test]
-fn shedding_refuses_few_and_the_rest_are_in_time() {
+fn shedding_refuses_no_more_than_would_be_late_and_the_rest_are_in_time() {
     let shed = Policy::Hold { sheds: true };
     let served = serve(shed, traffic(3, 600, 1.2, CHAT));
     let (refused, taken): (Vec<Visit>, Vec<Visit>) = served.into_iter().partition(|visit| visit.retry_after.is_some());
-    println!("{} refused, {}", refused.len(), goodput(&taken));
-    assert!(
-        refused.iter().all(|visit| visit.tokens.is_empty()) && (1..240).contains(&refused.len()),
-        "{}",
-        refused.len()
-    );
+    // A refusal stands in for a late answer, so there must be no more of them than would have been late.
+    let late = serve(HOLD, traffic(3, 600, 1.2, CHAT)).iter().filter(|visit| !visit.is_good()).count();
+    assert!((1..=late).contains(&refused.len()), "{} refused, against {late} late", refused.len());
+    assert!(refused.iter().all(|visit| visit.tokens.is_empty()));
     assert!(goodput(&taken) > 0.9, "{}", goodput(&taken));
     assert!(share(serve(shed, traffic(3, 300, 0.2, CHAT)).iter().map(|visit| visit.retry_after.is_some())) < 0.03);
+}
+
+#[test]
+fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() {
+    let is_shed = |lengths: [usize; 2]| {
+        let mut visits = traffic(5, 40, 0.2, CHAT);
+        // One other prompt waits, and leaves time for about 500 more tokens.
+        let later = 60_000.0 * MS;
+        visits.push(Visit::new(later, 20, 2, CHAT));
+        visits.push(Visit::new(later, lengths[0], 2, CHAT));
+        visits.push(Visit { joins_previous: true, ..Visit::new(later, lengths[1], 2, CHAT) });
+        serve(Policy::Hold { sheds: true }, visits)[41].retry_after.is_some()
+    };
+    assert_eq!([[5, 3_000], [3_000, 5]].map(is_shed), [true, true]);
+    assert_eq!([[5, 300], [300, 5]].map(is_shed), [false, false]);
+    assert!(is_shed([300, 300]), "each would be in time alone, but not both");
 }
 
 #[test]

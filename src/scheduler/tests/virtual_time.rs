@@ -16,6 +16,8 @@ pub struct Visit {
     pub prompt: usize,
     pub output: usize,
     pub objectives: Objectives,
+    /// Whether it is submitted in one call with the one before.
+    pub joins_previous: bool,
     /// When each token came.
     pub tokens: Vec<f64>,
     pub retry_after: Option<f64>,
@@ -23,7 +25,7 @@ pub struct Visit {
 
 impl Visit {
     pub fn new(arrives: f64, prompt: usize, output: usize, objectives: Objectives) -> Self {
-        Self { arrives, prompt, output, objectives, tokens: Vec::new(), retry_after: None }
+        Self { arrives, prompt, output, objectives, joins_previous: false, tokens: Vec::new(), retry_after: None }
     }
 
     pub fn ttft(&self) -> f64 {
@@ -75,17 +77,26 @@ pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
     let mut now = 0.0;
     let mut arrived = 0;
     loop {
-        while let Some(visit) = visits.get_mut(arrived).filter(|visit| visit.arrives <= now) {
-            let mut sequence =
-                Sequence::new(arrived as u64, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
+        while visits.get(arrived).is_some_and(|visit| visit.arrives <= now) {
+            let count = 1 + visits[arrived + 1..].iter().take_while(|visit| visit.joins_previous).count();
+            let submission = &mut visits[arrived..arrived + count];
+            let mut sequences = Vec::new();
+            for (visit, id) in submission.iter().zip(arrived as u64..) {
+                let mut sequence =
+                    Sequence::new(id, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
+                if hold.is_some() {
+                    sequence.promise = Promise::new(visit.objectives, visit.arrives);
+                }
+                sequences.push(sequence);
+            }
             match &mut hold {
                 Some(hold) => {
-                    sequence.promise = Promise::new(visit.objectives, visit.arrives);
-                    visit.retry_after = hold.submit(&mut scheduler, vec![sequence], now).err();
+                    let retry_after = hold.submit(&mut scheduler, sequences, now).err();
+                    submission.iter_mut().for_each(|visit| visit.retry_after = retry_after);
                 }
-                None => scheduler.add(sequence),
+                None => sequences.into_iter().for_each(|sequence| scheduler.add(sequence)),
             }
-            arrived += 1;
+            arrived += count;
         }
         let planned = if let Some(hold) = &mut hold { hold.plan(&mut scheduler, now) } else { scheduler.plan() };
         let Some((step, _)) = planned else {
