@@ -51,7 +51,7 @@ pub mod timing {
     pub(crate) use stepwatch_timing::nanos;
     pub use stepwatch_timing::{
         Activity, DecodeStepTiming, Phase, RankRecorder, RemoteConfig, RemoteLoop, RemoteRank, Snapshot, Span,
-        StepKind, StepReport, StepShape, ThreadWatch, Timeline, UnknownPhase, profiling_from_env,
+        StepForecast, StepKind, StepReport, StepShape, ThreadWatch, Timeline, UnknownPhase, profiling_from_env,
     };
 }
 

@@ -159,6 +159,7 @@ impl StepLoop {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
             report.started = started;
             report.prep_ns = nanos(dispatched - started);
+            report.forecast = self.hold.as_ref().map(Hold::forecast);
             report.prep_hidden = !self.launched.is_empty();
             self.launched.push_back(LaunchedStep { report, dispatched, roster: None });
             Arc::new(step)

@@ -7,7 +7,7 @@ const TPOT_MARGIN: f64 = 0.95;
 /// A stream that is behind its `tpot` makes that up over this many tokens at most.
 const CATCH_UP_TOKENS: usize = 32;
 /// A gap can be held only if it is this many times the lightest step.
-const LEAST_GAP: f64 = 1.25;
+pub(super) const LEAST_GAP: f64 = 1.25;
 
 /// A tier's tightest threshold on each latency, which is infinite where it has none.
 #[derive(Clone, Copy, Debug, PartialEq)]

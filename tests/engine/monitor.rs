@@ -7,8 +7,9 @@ use stepwatch::backend::cpu::{Cpu, CpuOptions};
 use stepwatch::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
 use stepwatch::{Engine, EngineConfig, Model, Phase, Request};
 
-use crate::eventually;
 use crate::scrape::Scrape;
+use crate::toy::Toy;
+use crate::{config, eventually, ids, metric};
 
 fn profiling() -> EngineConfig {
     let mut config = EngineConfig::default();
@@ -172,4 +173,17 @@ fn a_failed_aggregator_is_restarted_and_the_counts_outlive_it() {
     assert_eq!(scrape.get("generated_tokens_total"), 1_000.0);
     assert_eq!([scrape.slo("step"), scrape.slo("ttft")], [(999, 0), (1, 0)]);
     assert!(scrape.get("step_seconds_count") > 500.0);
+}
+
+#[test]
+fn an_itl_that_is_too_near_a_lone_step_to_be_held_is_reported() {
+    let config = config(|config| {
+        config.hold_slos = true;
+        config.monitor.slos = ["itl<120ms@99%", "tpot<10s@99%"].map(|slo| slo.parse().unwrap()).into();
+        config.faults = vec!["slow,rank=0,phase=mlp,us=100000".parse().unwrap()];
+    });
+    let engine = Engine::start(Toy::default().factory(), config).unwrap();
+    ids(engine.submit(Request::new(vec![1], 10)).unwrap());
+    let is_unmeetable = |slo| metric(&engine, &format!("slo_unmeetable{{slo=\"{slo}\"}}"));
+    assert_eq!(["itl", "tpot"].map(is_unmeetable), [1.0, 0.0]);
 }

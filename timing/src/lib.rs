@@ -30,8 +30,8 @@ pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
 pub use export::record::reader::{RecordReader, StepSummary};
 pub use measure::{
-    Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepKind, StepReport, StepShape, Timeline,
-    UnknownPhase, profiling_from_env,
+    Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepForecast, StepKind, StepReport, StepShape,
+    Timeline, UnknownPhase, profiling_from_env,
 };
 pub use metrics::figure::Figure;
 pub use monitor::aggregator::{Aggregator, Refresh};

@@ -7,8 +7,9 @@ use super::shedding;
 use crate::backend::Step;
 use crate::monitor::StepPredictor;
 use crate::scheduler::policy::{SMALLEST_CHUNK, Scheduler};
+use crate::scheduler::promise::LEAST_GAP;
 use crate::scheduler::sequence::{RequestId, Sequence};
-use crate::timing::{StepKind, StepShape};
+use crate::timing::{StepForecast, StepKind, StepShape};
 
 /// A request that has waited this long is overdue.
 pub const PATIENCE_NS: f64 = 30e9;
@@ -40,6 +41,14 @@ impl Hold {
 
     pub fn observe(&mut self, shape: &StepShape, wall_ns: u64) {
         self.predictor.observe(shape, wall_ns);
+    }
+
+    /// What it expects of the step that it planned last.
+    pub fn forecast(&self) -> StepForecast {
+        let mut forecast = StepForecast::default();
+        forecast.wall_ns = self.latest_step_ns as u64;
+        forecast.min_itl_ns = (LEAST_GAP * self.predictor.lightest_decode_ns().unwrap_or(0.0)) as u64;
+        forecast
     }
 
     /// Queues all of `sequences`, or sheds them all and gives the nanoseconds until there may be room.

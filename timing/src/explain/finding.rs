@@ -196,7 +196,9 @@ impl Evidence<'_> {
 
     fn unmeetable(&self) -> Option<Clause> {
         let Standing { slo, .. } = self.standings.iter().find(|standing| standing.is_unmeetable)?;
-        Some(Clause::plain(format!("the objective {slo} cannot be met, since even the lightest step takes longer")))
+        Some(Clause::plain(format!(
+            "the objective {slo} cannot be met, since even the lightest step leaves no room for it"
+        )))
     }
 
     fn breakdown(&self) -> Option<Clause> {

@@ -13,7 +13,7 @@ pub use channel::RankRecorder;
 pub(crate) use channel::{RankInbox, RankReport, rank_channel};
 pub use phase::{Activity, Phase, UnknownPhase};
 pub use snapshot::Snapshot;
-pub use step::{DecodeStepTiming, StepKind, StepReport, StepShape};
+pub use step::{DecodeStepTiming, StepForecast, StepKind, StepReport, StepShape};
 pub use timeline::{Span, Timeline};
 
 /// What `SMILE_DECODE_PROFILE` asks for: `1` is on, `0` is off, and anything else has no opinion.

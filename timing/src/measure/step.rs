@@ -103,6 +103,16 @@ pub struct StepShape {
     pub prompt_context: u64,
 }
 
+/// What a scheduler that holds SLOs expected when it planned a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepForecast {
+    /// The step's predicted wall time.
+    pub wall_ns: u64,
+    /// The scheduler does not try to hold an `itl` or `tpot` of this or less.
+    pub min_itl_ns: u64,
+}
+
 /// The step loop's half of a step: its shape and the host's times. The ranks send the other half.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -135,6 +145,8 @@ pub struct StepReport {
     pub host_sample_ns: u64,
     /// From `started` until the step's tokens were applied.
     pub wall_ns: u64,
+    /// Set by a scheduler that plans with predicted times, so that the metrics judge its own model.
+    pub forecast: Option<StepForecast>,
 }
 
 impl StepReport {
@@ -156,6 +168,7 @@ impl StepReport {
             host_logits_ns: 0,
             host_sample_ns: 0,
             wall_ns: 0,
+            forecast: None,
         }
     }
 

@@ -64,7 +64,7 @@ pub struct Standing {
     pub burn_5m: Option<f64>,
     /// The burn over an hour.
     pub burn_1h: Option<f64>,
-    /// Whether even a decode step of one row takes longer than its threshold.
+    /// Whether even a decode step of one row takes longer than its threshold, or leaves the scheduler no room to hold it.
     pub is_unmeetable: bool,
 }
 
@@ -174,12 +174,15 @@ impl Budgets {
         each.fold(Counts::default(), |sum, own| Counts { good: sum.good + own.good, bad: sum.bad + own.bad })
     }
 
-    /// Marks the objectives that even a step of `lightest_ns` misses, and gives those that were not marked before.
-    pub fn mark_unmeetable(&self, lightest_ns: f64) -> Vec<Slo> {
+    /// Marks the objectives that even a step of `lightest_ns` misses, and those on `itl` or `tpot` that are
+    /// within `min_itl_ns`, which the scheduler does not hold. Gives those that were not marked before.
+    pub fn mark_unmeetable(&self, lightest_ns: f64, min_itl_ns: f64) -> Vec<Slo> {
         let is_news = |budget: &&Budget| {
             let was_marked = budget.unmeetable.get() > 0.0;
+            let is_between_tokens = matches!(budget.slo.indicator, Indicator::Itl | Indicator::Tpot);
+            let floor_ns = if is_between_tokens { lightest_ns.max(min_itl_ns) } else { lightest_ns };
             // So that a threshold at the very edge is not announced again and again.
-            let is_marked = !budget.allows((lightest_ns * if was_marked { 1.25 } else { 1.0 }) as u64);
+            let is_marked = !budget.allows((floor_ns * if was_marked { 1.25 } else { 1.0 }) as u64);
             budget.unmeetable.set(is_marked.into());
             is_marked && !was_marked
         };

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::measure::{Activity, DecodeStepTiming, Phase, RankReport, Snapshot, StepKind, StepReport, StepShape};
+use crate::measure::{
+    Activity, DecodeStepTiming, Phase, RankReport, Snapshot, StepForecast, StepKind, StepReport, StepShape,
+};
 use crate::steps::attribution::{Attribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
 use crate::steps::join::Joined;
@@ -36,6 +38,9 @@ pub struct StepRecord {
     /// The work in it.
     #[serde(skip)]
     pub shape: StepShape,
+    /// What the scheduler expected of it.
+    #[serde(skip)]
+    pub(crate) forecast: Option<StepForecast>,
     /// When the wall time began.
     #[serde(skip)]
     pub started: Instant,
@@ -113,6 +118,7 @@ impl StepRecord {
             ranks,
             started_at,
             shape: host.shape(),
+            forecast: host.forecast,
             started,
             run,
         }

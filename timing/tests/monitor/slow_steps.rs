@@ -1,7 +1,7 @@
 //! The recent and the slowest steps, their trace and their log line.
 
 use serde_json::{Value, json};
-use stepwatch_timing::{Activity, Monitor, Phase, StepKind};
+use stepwatch_timing::{Activity, Monitor, Phase, StepForecast, StepKind};
 
 use crate::rig::*;
 
@@ -118,4 +118,16 @@ fn a_burst_of_outliers_logs_one_line_with_the_rank_and_the_phase() {
     assert_eq!(lines.len(), 1, "{log}");
     let expected = "slow decode step: 9.12 ms, 8.1× the usual; full_attn grew by 8.00 ms on rank 2 step=777021 rank=2";
     assert!(lines[0].contains(expected), "{log}");
+}
+
+#[test]
+fn the_prediction_error_is_that_of_the_scheduler_if_it_made_a_forecast() {
+    let mut rig = Rig::new(1);
+    let mut forecast = StepForecast::default();
+    forecast.wall_ns = rig.run(5, healthy).wall_ns * 3 / 2;
+    rig.next.forecast = Some(forecast);
+    rig.run(20, healthy);
+    let text = rig.monitor.metrics_text();
+    let error = text.lines().find_map(|line| line.strip_prefix("stepwatch_step_prediction_error_ratio ")).unwrap();
+    assert!((error.parse::<f64>().unwrap() - 0.5).abs() < 0.01, "{error}");
 }
