@@ -11,6 +11,7 @@ mod error;
 mod executor;
 mod generation;
 mod handle;
+mod masks;
 mod parts;
 mod rank;
 mod rank_actors;

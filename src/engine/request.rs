@@ -94,8 +94,7 @@ impl Request {
         sequence.set_min_tokens(self.min_tokens);
         sequence.cache_salt = self.cache_salt.as_deref().map(salt_hash);
         sequence.takes_masks = info.ranks.iter().all(|rank| rank.masks);
-        let constrained = self.constraint.map(|constraint| Constrained::new(constraint, info.vocab_size)).transpose();
-        sequence.constrained = constrained.or_else(|message| invalid("constraint", message))?;
+        sequence.constrained = self.constraint.map(|constraint| Constrained::new(constraint, info.vocab_size));
         Ok(sequence)
     }
 

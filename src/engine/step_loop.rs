@@ -12,6 +12,7 @@ use super::command::Command;
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
 use super::executor::Executor;
+use super::masks::MaskPool;
 use super::rank::RankCommand;
 use super::shared::Shared;
 use super::thread_name::name_this_thread;
@@ -20,6 +21,9 @@ use crate::backend::{Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
 use crate::scheduler::{Event, Hold, Limits, RequestId, Roster, Scheduler, Sequence, shape_of};
 use crate::timing::{StepReport, nanos};
+
+/// How often the mailbox is read while every running request waits for its mask.
+const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A step that the ranks have been sent and have not all replied to.
 struct LaunchedStep {
@@ -41,6 +45,7 @@ pub(super) struct StepLoop {
     scheduler: Scheduler,
     /// Plans the steps, if objectives are held.
     hold: Option<Hold>,
+    masks: MaskPool,
     /// `None` while the supervisor rebuilds the ranks.
     executor: Option<Executor>,
     overlaps: bool,
@@ -49,6 +54,10 @@ pub(super) struct StepLoop {
     watchdog: Option<Watchdog>,
     /// `None` if the loop has idled since its last step.
     last_end: Option<StepEnd>,
+    /// The roster that was sent when the loop last idled, until the next step.
+    idle_roster: Option<Roster>,
+    /// How long the ranks took over the last step.
+    last_round_trip: Duration,
     /// Whether the last step was short enough to be worth polling for. A long step on the CPU
     /// needs this core more than it needs a quick wake-up.
     polls: bool,
@@ -76,11 +85,14 @@ impl ThreadLocalActor for StepLoopActor {
             hold: shared.config.hold(),
             shared,
             scheduler: Scheduler::new(limits),
+            masks: MaskPool::new(),
             executor: None,
             overlaps: false,
             launched: VecDeque::new(),
             watchdog: None,
             last_end: None,
+            idle_roster: None,
+            last_round_trip: Duration::ZERO,
             polls: true,
             advancing: false,
         })
@@ -94,16 +106,21 @@ impl ThreadLocalActor for StepLoopActor {
     ) -> Result<(), ActorProcessingErr> {
         let mut busy = true;
         match command {
-            Command::Submit { sequences, shed } => state.submit(sequences, &shed),
+            Command::Submit { sequences, shed } => {
+                state.submit(sequences, &shed);
+                state.request_masks();
+            }
             Command::Cancel(id) => {
                 state.hold.iter_mut().for_each(|hold| hold.forget(id));
                 state.scheduler.cancel(id);
+                state.masks.cancel(id);
             }
             Command::Attach { executor, limits, overlaps } => {
                 state.detach();
                 state.scheduler.reset(limits);
                 state.executor = Some(executor);
                 state.overlaps = overlaps;
+                state.idle_roster = Some(Roster::IDLE);
                 state.deliver(Vec::new(), Some((Roster::IDLE, Instant::now())));
             }
             Command::Advance => {
@@ -129,6 +146,22 @@ impl StepLoop {
         }
     }
 
+    fn request_masks(&mut self) {
+        self.masks.submit(self.scheduler.take_mask_jobs(), self.last_round_trip);
+    }
+
+    /// Gives the scheduler the masks that are ready, and says how long the next step was held up for them.
+    fn collect_masks(&mut self) -> Duration {
+        let waited = if self.launched.is_empty() { self.masks.wait_for_quick_masks() } else { Duration::ZERO };
+        for (id, result) in self.masks.take_results() {
+            if result.is_err() {
+                self.hold.iter_mut().for_each(|hold| hold.forget(id));
+            }
+            self.scheduler.set_mask(id, result);
+        }
+        waited
+    }
+
     /// Does the next piece of work, and says whether there is more.
     fn advance(&mut self) -> Result<bool, EngineError> {
         if self.watchdog.is_none() && self.executor.is_some() {
@@ -139,7 +172,7 @@ impl StepLoop {
         if self.launched.is_empty() {
             self.last_end = None;
             self.recorder.set_running(None);
-            return Ok(false);
+            return Ok(self.masks.wait_for_any_mask(MAILBOX_INTERVAL));
         }
         self.await_replies()?;
         Ok(true)
@@ -149,16 +182,18 @@ impl StepLoop {
     /// still be planned under it.
     fn dispatch(&mut self) {
         let started = Instant::now();
+        let mask_wait = self.collect_masks();
         let planned = match &mut self.hold {
             _ if self.scheduler.awaits_tokens() => None,
-            Some(hold) => hold.plan(&mut self.scheduler, self.shared.reading(started)),
+            Some(hold) => hold.plan(&mut self.scheduler, self.shared.reading(started + mask_wait)),
             None => self.scheduler.plan(),
         };
         let dispatched = Instant::now();
         let launch = planned.map(|(step, kind)| {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
             report.started = started;
-            report.prep_ns = nanos(dispatched - started);
+            report.prep_ns = nanos((dispatched - started).saturating_sub(mask_wait));
+            report.host_sample_ns = nanos(mask_wait);
             report.forecast = self.hold.as_ref().map(Hold::forecast);
             report.prep_hidden = !self.launched.is_empty();
             self.launched.push_back(LaunchedStep { report, dispatched, roster: None });
@@ -207,11 +242,8 @@ impl StepLoop {
             self.launched.pop_front().expect("replies are to a launched step");
         self.watchdog = None;
         self.scheduler.apply(results);
-        let mut applied = Instant::now();
-        if self.scheduler.advance_constraints() {
-            let masked = Instant::now();
-            report.host_sample_ns = nanos(masked - std::mem::replace(&mut applied, masked));
-        }
+        self.request_masks();
+        let applied = Instant::now();
 
         let last = self.last_end.replace(StepEnd { replied, applied });
         let round_trip = replied - last.map_or(dispatched, |last| last.replied.max(dispatched));
@@ -220,6 +252,7 @@ impl StepLoop {
         report.wall_ns = nanos(applied - report.started);
         self.recorder.record(report);
         self.hold.iter_mut().for_each(|hold| hold.observe(&report.shape(), report.wall_ns));
+        self.last_round_trip = round_trip;
         self.polls = round_trip < self.shared.config.poll_window;
     }
 
@@ -240,11 +273,19 @@ impl StepLoop {
         }
     }
 
-    /// The running step's roster if it has not been sent yet, or the idle one after the last step.
+    /// The roster of the running step, or of the time without one, if it has not been sent yet.
     fn next_roster(&mut self) -> Option<(Roster, Instant)> {
-        let Some(oldest) = self.launched.front() else { return Some((Roster::IDLE, self.last_end?.applied)) };
-        let start = self.start_of(oldest);
-        Some((self.launched.front_mut()?.roster.take()?, start))
+        if let Some(oldest) = self.launched.front() {
+            let start = self.start_of(oldest);
+            self.idle_roster = None;
+            return Some((self.launched.front_mut()?.roster.take()?, start));
+        }
+        // While the ranks are rebuilt, the roster of the restart stands.
+        self.executor.as_ref()?;
+        let roster = self.scheduler.roster();
+        let previous = self.idle_roster.replace(roster.clone());
+        let since = self.last_end.map_or_else(Instant::now, |last| last.applied);
+        (previous.as_ref() != Some(&roster)).then_some((roster, since))
     }
 
     fn deliver(&self, events: Vec<(RequestId, Event)>, roster: Option<(Roster, Instant)>) {

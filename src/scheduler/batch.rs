@@ -27,12 +27,12 @@ impl Running {
 
     /// Whether its next row feeds back one generated token.
     pub fn is_decoding(&self) -> bool {
-        self.sequence.decodes_at(self.planned)
+        self.sequence.decodes_at(self.planned) && !self.sequence.awaits_mask
     }
 
     /// Whether its next row reads a prompt, or what it had generated before a preemption.
     pub fn is_reading(&self) -> bool {
-        self.unplanned_tokens() > 0 && !self.is_decoding()
+        self.unplanned_tokens() > 0 && !self.sequence.decodes_at(self.planned) && !self.sequence.awaits_mask
     }
 
     /// A stream's tokens so far, those still being chosen included, and how many more it may have.

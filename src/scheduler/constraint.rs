@@ -7,8 +7,8 @@ use crate::backend::TokenMask;
 
 /// Says, token by token, which may come next.
 ///
-/// It runs on the step loop, after each step, so it should take microseconds. While a request has
-/// one, steps do not overlap. An error ends that request alone.
+/// It runs on a worker thread after each token, and should take microseconds. Steps go on without a
+/// request whose mask is late. An error, a panic or a mask that takes 2 s ends that request alone.
 pub trait Constraint: Send {
     /// The tokens that may come next, or `None` for all.
     fn allowed(&mut self) -> Result<Option<TokenMask>, String>;
@@ -39,26 +39,29 @@ impl Constraint for Forced {
     }
 }
 
-/// A constraint, and its word on the next token. It is part of the sequence, and so outlives a
-/// preemption or a restart.
+/// A sequence's constraint, with the mask for its next token. It outlives a preemption or a restart.
 pub(crate) struct Constrained {
     constraint: Box<dyn Constraint>,
     vocab_size: u32,
     pub(super) allowed: Option<TokenMask>,
-    /// A token that the constraint has yet to hear of.
-    pub(super) unheard: Option<u32>,
+    /// The latest token, until the constraint has accepted it.
+    pub(super) new_token: Option<u32>,
+    /// How many of its latest masks in a row were slow, as their workers judged.
+    pub slow_streak: u32,
 }
 
+/// A constraint whose next mask has been computed, or why it could not be.
+pub(crate) type MaskResult = Result<Constrained, String>;
+
 impl Constrained {
-    pub fn new(constraint: Box<dyn Constraint>, vocab_size: usize) -> Result<Self, String> {
-        let mut constrained = Self { constraint, vocab_size: vocab_size as u32, allowed: None, unheard: None };
-        constrained.advance()?;
-        Ok(constrained)
+    pub fn new(constraint: Box<dyn Constraint>, vocab_size: usize) -> Self {
+        Self { constraint, vocab_size: vocab_size as u32, allowed: None, new_token: None, slow_streak: 0 }
     }
 
-    pub(super) fn advance(&mut self) -> Result<(), String> {
+    /// Runs the constraint's own code, which may take any time.
+    pub fn compute_mask(&mut self) -> Result<(), String> {
         let ask = AssertUnwindSafe(|| {
-            self.unheard.take().map_or(Ok(()), |token| self.constraint.accept(token))?;
+            self.new_token.take().map_or(Ok(()), |token| self.constraint.accept(token))?;
             self.constraint.allowed()
         });
         self.allowed = catch_unwind(ask).map_err(|_| "it panicked")??;

@@ -21,7 +21,7 @@ mod state_cache;
 mod tests;
 
 pub(crate) use batch::shape_of;
-pub(crate) use constraint::Constrained;
+pub(crate) use constraint::{Constrained, MaskResult};
 pub use constraint::{Constraint, Forced};
 pub(crate) use event::Event;
 pub(crate) use hold::Hold;
@@ -30,4 +30,4 @@ pub(crate) use policy::Scheduler;
 pub(crate) use promise::{Objectives, Promise};
 pub(crate) use roster::Roster;
 pub use sequence::Finish;
-pub(crate) use sequence::{RequestId, Sequence, group_equal_prompts};
+pub(crate) use sequence::{MaskJob, RequestId, Sequence, group_equal_prompts};

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 
 use super::batch::{Batch, PendingRow, Running};
+use super::constraint::MaskResult;
 use super::event::Event;
 use super::limits::Limits;
 use super::pool::{Allocation, Pool};
 use super::queue::Queue;
 use super::roster::Roster;
-use super::sequence::{RequestId, Sequence};
+use super::sequence::{MaskJob, RequestId, Sequence};
 use crate::backend::{Sampled, Step};
 use crate::monitor::Part;
 use crate::timing::StepKind;
@@ -32,6 +33,7 @@ pub(crate) struct Scheduler {
     unapplied: VecDeque<Vec<PendingRow>>,
     pub(super) steps: u64,
     events: Vec<(RequestId, Event)>,
+    mask_jobs: Vec<MaskJob>,
     preemptions: u64,
     /// How many rows of the latest step decode. They come first.
     decodes: usize,
@@ -52,6 +54,7 @@ impl Scheduler {
             unapplied: VecDeque::new(),
             steps: 0,
             events: Vec::new(),
+            mask_jobs: Vec::new(),
             preemptions: 0,
             decodes: 0,
             lacks_memory: false,
@@ -59,12 +62,17 @@ impl Scheduler {
         }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
+    pub fn add(&mut self, mut sequence: Sequence) {
+        self.mask_jobs.extend(sequence.take_mask_job());
         self.waiting.push(sequence);
     }
 
     /// Frees all that the request holds. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
+        self.end(id, Event::Cancelled);
+    }
+
+    fn end(&mut self, id: RequestId, event: Event) {
         if let Some(index) = self.running.iter().position(|running| running.sequence.id == id) {
             self.remove_running(index);
         } else if let Some(index) = self.followers.iter().position(|follower| follower.id == id) {
@@ -72,7 +80,7 @@ impl Scheduler {
         } else if self.waiting.remove(id).is_none() {
             return;
         }
-        self.events.push((id, Event::Cancelled));
+        self.events.push((id, event));
     }
 
     /// Starts over on a backend that remembers nothing. Unapplied steps are forgotten, and running
@@ -138,7 +146,8 @@ impl Scheduler {
         placed.extend(self.followers.iter().map(|follower| (follower.id, Part::Prefill)));
         let unread = self.running.iter().filter(|running| running.unplanned_tokens() > 0);
         let passed_over = unread.filter(|running| prefills.iter().all(|row| row.order.id != running.sequence.id));
-        placed.extend(passed_over.map(|running| (running.sequence.id, Part::QueuedPrompts)));
+        let wait = |sequence: &Sequence| if sequence.awaits_mask { Part::Grammar } else { Part::QueuedPrompts };
+        placed.extend(passed_over.map(|running| (running.sequence.id, wait(&running.sequence))));
 
         let others = if self.is_batch_full() || self.lacks_time {
             Part::QueuedBatch
@@ -165,19 +174,22 @@ impl Scheduler {
         }
     }
 
-    /// Tells the constraints of the tokens just applied, and says whether there were any.
-    pub fn advance_constraints(&mut self) -> bool {
-        let mut has_advanced = false;
-        for index in (0..self.running.len()).rev() {
-            let constrained = self.running[index].sequence.constrained.as_mut();
-            let Some(constrained) = constrained.filter(|constrained| constrained.unheard.is_some()) else { continue };
-            has_advanced = true;
-            if let Err(cause) = constrained.advance() {
-                let id = self.remove_running(index).id;
-                self.events.push((id, Event::Unconstrainable(cause)));
-            }
+    /// The masks that have become due since the last call. Each must be answered with [`set_mask`](Self::set_mask).
+    pub fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
+        std::mem::take(&mut self.mask_jobs)
+    }
+
+    /// Lets the request have rows again, or ends it with the error. One that has already ended is ignored.
+    pub fn set_mask(&mut self, id: RequestId, result: MaskResult) {
+        let constrained = match result {
+            Ok(constrained) => constrained,
+            Err(cause) => return self.end(id, Event::Unconstrainable(cause)),
+        };
+        let mut placed = self.running.iter_mut().map(|running| &mut running.sequence).chain(&mut self.followers);
+        if let Some(sequence) = placed.find(|sequence| sequence.id == id).or_else(|| self.waiting.get_mut(id)) {
+            sequence.constrained = Some(constrained);
+            sequence.awaits_mask = false;
         }
-        has_advanced
     }
 
     /// Whether no step can be planned until the running one has ended, since a mask depends on it.
@@ -247,9 +259,12 @@ impl Scheduler {
     fn plan_prefills(&mut self, batch: &mut Batch, mut budget: usize) {
         let mut chunks = Vec::new();
         let mut unfinished: VecDeque<usize> =
-            (0..self.running.len()).filter(|&index| self.running[index].unplanned_tokens() > 0).collect();
+            (0..self.running.len()).filter(|&index| self.running[index].is_reading()).collect();
         while budget > 0 {
             let Some(index) = unfinished.pop_front().or_else(|| self.admit_next()) else { break };
+            if self.running[index].sequence.awaits_mask {
+                continue;
+            }
             let chunk = self.running[index].unplanned_tokens().min((budget / 2).max(SMALLEST_CHUNK)).min(budget);
             chunks.push((index, chunk));
             budget -= chunk;
@@ -338,6 +353,8 @@ impl Scheduler {
             self.events.push((id, Event::Token(sampled, finish)));
             if finish.is_some() {
                 self.remove_running(index);
+            } else {
+                self.mask_jobs.extend(sequence.take_mask_job());
             }
         }
     }

@@ -168,6 +168,7 @@ impl Pool {
 
     pub fn free(&mut self, allocation: Allocation) {
         self.free_slots.push(allocation.slot);
+        allocation.snapshot.into_iter().for_each(|slot| self.state_cache.unpin(slot));
         allocation.pages.iter().rev().for_each(|&page| self.pages.release(page));
     }
 

@@ -35,6 +35,11 @@ impl Queue {
         self.by_age.get(&id)
     }
 
+    /// The caller must leave the sequence's [`order`](Sequence::order) as it is.
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        self.by_age.get_mut(&id)
+    }
+
     pub fn oldest(&self) -> Option<&Sequence> {
         self.by_age.values().next()
     }

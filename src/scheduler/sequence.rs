@@ -29,6 +29,15 @@ pub(super) struct Order {
     pub id: RequestId,
 }
 
+/// A constraint that has left its sequence, so that another thread can compute its next mask.
+#[derive(Debug)]
+pub(crate) struct MaskJob {
+    pub id: RequestId,
+    /// The same for all the choices of one request.
+    pub group: RequestId,
+    pub constrained: Constrained,
+}
+
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -39,6 +48,8 @@ pub(crate) struct Sequence {
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
     pub constrained: Option<Constrained>,
+    /// Whether `constrained` is away in a [`MaskJob`]. The sequence gets no row until it is back.
+    pub(super) awaits_mask: bool,
     /// Whether the backend takes a mask as it is, rather than as biases.
     pub takes_masks: bool,
     /// Only sequences with the same one share cached pages.
@@ -68,6 +79,7 @@ impl Sequence {
             seed: 0,
             stop_tokens: Vec::new(),
             constrained: None,
+            awaits_mask: false,
             takes_masks: false,
             cache_salt: None,
             unstoppable: None,
@@ -123,11 +135,18 @@ impl Sequence {
         sample
     }
 
+    /// Gives up its constraint, if it has one, for the next mask to be computed.
+    pub(super) fn take_mask_job(&mut self) -> Option<MaskJob> {
+        let constrained = self.constrained.take()?;
+        self.awaits_mask = true;
+        Some(MaskJob { id: self.id, group: self.group.unwrap_or(self.id), constrained })
+    }
+
     /// Appends an output token, and says whether it is the last.
     pub(super) fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
         if let Some(constrained) = &mut self.constrained {
-            constrained.unheard = Some(token);
+            constrained.new_token = Some(token);
         }
         if let Some(history) = &mut self.history {
             history.push(token);

@@ -123,7 +123,7 @@ impl<'a> Draft<'a> {
         }
         let index = self.scheduler.admit_or_set_aside(id);
         self.admits = self.scheduler.waiting.get(id).is_none();
-        index
+        index.filter(|&index| !self.scheduler.running[index].sequence.awaits_mask)
     }
 
     fn tokens_within(&self, position: usize, wanted: usize, limit_ns: f64) -> usize {

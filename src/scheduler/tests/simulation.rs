@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
-use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step};
+use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
 use crate::scheduler::{
-    Event, Hold, Limits, Objectives, Promise, RequestId, Scheduler, Sequence, group_equal_prompts, shape_of,
+    Constrained, Constraint, Event, Hold, Limits, MaskJob, Objectives, Promise, RequestId, Scheduler, Sequence,
+    group_equal_prompts, shape_of,
 };
 use crate::timing::StepKind;
 
@@ -30,6 +31,26 @@ pub fn answer(id: RequestId, prompt: &[u32], max_tokens: usize) -> Vec<u32> {
     tokens.split_off(prompt.len())
 }
 
+/// Allows only the token that is its sequence's length, so that a stale mask shows. The backend checks masks, and
+/// does not obey them.
+struct LengthMask(usize);
+
+impl Constraint for LengthMask {
+    fn allowed(&mut self) -> Result<Option<TokenMask>, String> {
+        Ok(Some(TokenMask::only(self.0 as u32 % VOCAB)))
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.0 += 1;
+        Ok(())
+    }
+}
+
+pub fn constrain(sequence: &mut Sequence) {
+    sequence.constrained = Some(Constrained::new(Box::new(LengthMask(sequence.prompt_len)), VOCAB as usize));
+    sequence.takes_masks = true;
+}
+
 #[derive(Default)]
 pub struct Outcome {
     pub cached_tokens: Option<usize>,
@@ -46,6 +67,10 @@ pub struct Simulation {
     /// If set, it plans the steps, on a slow virtual clock.
     pub hold: Option<(Hold, Objectives)>,
     now: f64,
+    /// Whether each request is cancelled if it is admitted and gets no row in that step.
+    pub cancels_before_first_row: bool,
+    /// One of these is computed before each step, so that the others are late.
+    mask_jobs: VecDeque<MaskJob>,
     /// The inputs of all steps so far.
     pub tokens_read: usize,
     steps_planned: u64,
@@ -64,6 +89,8 @@ impl Simulation {
             depth: 1,
             hold: None,
             now: 0.0,
+            cancels_before_first_row: false,
+            mask_jobs: VecDeque::new(),
             tokens_read: 0,
             steps_planned: 0,
             scheduler: Scheduler::new(limits),
@@ -130,7 +157,14 @@ impl Simulation {
     }
 
     pub fn step(&mut self) -> Option<(Step, StepKind)> {
+        self.compute_one_mask();
         let planned = self.plan();
+        if self.cancels_before_first_row {
+            let running = self.scheduler.running.iter();
+            let without_rows = running.filter(|running| running.planned == running.allocation.cached_tokens);
+            let ids: Vec<_> = without_rows.map(|running| running.sequence.id).collect();
+            ids.into_iter().for_each(|id| self.scheduler.cancel(id));
+        }
         if let Some((step, _)) = &planned {
             self.check_step(step);
             self.steps_planned += 1;
@@ -152,7 +186,10 @@ impl Simulation {
     pub fn finish(&mut self) {
         for _ in 0..10_000 {
             let was_idle = self.unapplied.is_empty();
-            if self.step().is_none() && was_idle {
+            let requests = self.scheduler.running() + self.scheduler.waiting();
+            let is_quiet = self.step().is_none() && was_idle && self.mask_jobs.is_empty();
+            // After a cancellation, the step loop plans again.
+            if is_quiet && requests == self.scheduler.running() + self.scheduler.waiting() {
                 // The step loop sleeps here, so whoever is left would wait for ever.
                 assert_eq!(self.scheduler.running() + self.scheduler.waiting(), 0);
                 assert_eq!(self.scheduler.page_usage(), 0.0);
@@ -169,11 +206,22 @@ impl Simulation {
         self.outcomes[&id].cached_tokens.unwrap()
     }
 
+    fn compute_one_mask(&mut self) {
+        self.mask_jobs.extend(self.scheduler.take_mask_jobs());
+        if let Some(MaskJob { id, mut constrained, .. }) = self.mask_jobs.pop_front() {
+            constrained.compute_mask().unwrap();
+            self.scheduler.set_mask(id, Ok(constrained));
+        }
+    }
+
     fn plan(&mut self) -> Option<(Step, StepKind)> {
+        if self.scheduler.awaits_tokens() {
+            return None;
+        }
         let Some((hold, _)) = &mut self.hold else { return self.scheduler.plan() };
         let (step, kind) = hold.plan(&mut self.scheduler, self.now)?;
         let shape = shape_of(&step, self.scheduler.decode_rows());
-        let wall_ns = 100_000_000 + 20_000_000 * step.tokens().len() as u64;
+        let wall_ns = 100_000_000 + 20_000_000 * step.tokens().len() as u64 + 200_000 * shape.prompt_context;
         hold.observe(&shape, wall_ns);
         self.now += wall_ns as f64;
         Some((step, kind))
@@ -196,6 +244,11 @@ impl Simulation {
             let paged: Vec<u32> = (0..row.position + inputs.len()).map(|position| self.kv[&place(position)]).collect();
             assert!(matches!(self.limits.memory, Memory::Paged { .. }) || paged == sequence, "state and pages differ");
             sequence = paged;
+        }
+        if let Some(sample) = &row.sample {
+            let owner = self.scheduler.running.iter().find(|running| running.allocation.slot == row.slot).unwrap();
+            let is_current = sample.allowed.as_ref().is_some_and(|mask| mask.allows(sequence.len() as u32 % VOCAB));
+            assert_eq!(is_current, owner.sequence.takes_masks, "a constrained row has the mask for its position");
         }
         row.sample.as_ref().map(|sample| Sampled::new(next_token(&sequence, sample.draw)))
     }

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::simulation::{Simulation, answer, prompt};
+use super::simulation::{Simulation, answer, constrain, prompt};
 use crate::backend::Memory;
 use crate::scheduler::{Hold, Objectives, RequestId};
 
@@ -10,19 +10,21 @@ const STOP: u32 = 7;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Submit { prompt: Vec<u32>, choices: usize, max_tokens: usize, priority: i64 },
+    Submit { prompt: Vec<u32>, choices: usize, max_tokens: usize, priority: i64, is_constrained: bool },
     Cancel(RequestId),
     Steps(usize),
     Restart,
 }
 
-fn action() -> impl Strategy<Value = Action> {
+fn action(constrained_share: f64) -> impl Strategy<Value = Action> {
     let prompts = (0..50usize, 0..3u32, 1..20usize).prop_map(|(shared, family, own)| prompt(shared, family, own));
     let choices = prop_oneof![2 => Just(1), 1 => 2..5usize];
     prop_oneof![
-        8 => (prompts, choices, 1..42usize, -1..2i64).prop_map(|(prompt, choices, max_tokens, priority)| {
-            Action::Submit { prompt, choices, max_tokens, priority }
-        }),
+        8 => (prompts, choices, 1..42usize, -1..2i64, prop::bool::weighted(constrained_share)).prop_map(
+            |(prompt, choices, max_tokens, priority, is_constrained)| {
+                Action::Submit { prompt, choices, max_tokens, priority, is_constrained }
+            }
+        ),
         4 => (0..20u64).prop_map(Action::Cancel),
         12 => (1..12usize).prop_map(Action::Steps),
         1 => Just(Action::Restart),
@@ -41,6 +43,34 @@ fn up_to_stop(tokens: &[u32]) -> Vec<u32> {
     tokens.split_inclusive(|&token| token == STOP).next().unwrap_or_default().to_vec()
 }
 
+/// Every request must end once, with its own answer, and leave no page or snapshot held.
+fn check(mut simulation: Simulation, actions: Vec<Action>) {
+    let mut expected = Vec::new();
+    for action in actions {
+        match action {
+            Action::Submit { prompt, choices, max_tokens, priority, is_constrained } => {
+                let ids = simulation.submit_all(&vec![&prompt[..]; choices], max_tokens, |sequence| {
+                    sequence.priority = priority;
+                    sequence.stop_tokens = vec![STOP];
+                    if is_constrained {
+                        constrain(sequence);
+                    }
+                });
+                expected.extend(ids.into_iter().map(|id| up_to_stop(&answer(id, &prompt, max_tokens))));
+            }
+            Action::Cancel(id) => simulation.scheduler.cancel(id),
+            Action::Steps(count) => simulation.steps(count),
+            Action::Restart => simulation.restart(),
+        }
+    }
+    simulation.finish();
+    for (outcome, answer) in simulation.outcomes.values().zip(expected) {
+        assert_eq!(outcome.endings, 1);
+        let length = if outcome.cancelled { outcome.output.len() } else { answer.len() };
+        assert_eq!(&outcome.output[..], &answer[..length]);
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded(400))]
 
@@ -51,32 +81,28 @@ proptest! {
         extra_tokens in 0..70usize,
         depth in 1..=2usize,
         prefix_cache in prop::bool::weighted(0.75),
+        cancels_before_first_row in prop::bool::weighted(0.3),
         held in prop::option::of([0.2e9..4e9, 0.1e9..1e9, 0.1e9..1e9]),
-        actions in prop::collection::vec(action(), 1..50),
+        actions in prop::collection::vec(action(0.2), 1..50),
     ) {
         let mut simulation = Simulation::new(memory, max_batch, max_batch + extra_tokens).with_prefix_cache(prefix_cache);
         simulation.depth = depth;
+        simulation.cancels_before_first_row = cancels_before_first_row;
         simulation.hold = held.map(|[ttft, itl, tpot]| (Hold::new(ttft, false), Objectives { ttft, itl, tpot, e2e: 60e9 }));
-        let mut expected = Vec::new();
-        for action in actions {
-            match action {
-                Action::Submit { prompt, choices, max_tokens, priority } => {
-                    let ids = simulation.submit_all(&vec![&prompt[..]; choices], max_tokens, |sequence| {
-                        sequence.priority = priority;
-                        sequence.stop_tokens = vec![STOP];
-                    });
-                    expected.extend(ids.into_iter().map(|id| up_to_stop(&answer(id, &prompt, max_tokens))));
-                }
-                Action::Cancel(id) => simulation.scheduler.cancel(id),
-                Action::Steps(count) => simulation.steps(count),
-                Action::Restart => simulation.restart(),
-            }
-        }
-        simulation.finish();
-        for (outcome, answer) in simulation.outcomes.values().zip(expected) {
-            prop_assert_eq!(outcome.endings, 1);
-            let length = if outcome.cancelled { outcome.output.len() } else { answer.len() };
-            prop_assert_eq!(&outcome.output[..], &answer[..length]);
-        }
+        check(simulation, actions);
+    }
+
+    /// Tight SLOs often leave no time for a request that has just been admitted with a snapshot.
+    #[test]
+    fn cancelling_before_a_first_row_leaks_no_snapshot(
+        max_batch in 2..5usize,
+        ttft in 1e9..8e9,
+        itl in 0.15e9..0.4e9,
+        actions in prop::collection::vec(action(0.0), 20..50),
+    ) {
+        let mut simulation = Simulation::new(Memory::Hybrid { pages: 12, snapshots: 8 }, max_batch, 64);
+        simulation.cancels_before_first_row = true;
+        simulation.hold = Some((Hold::new(ttft, false), Objectives { ttft, itl, ..Objectives::default() }));
+        check(simulation, actions);
     }
 }

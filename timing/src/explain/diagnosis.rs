@@ -116,7 +116,8 @@ impl Case<'_> {
         // Without the steps, nothing says that the request's own work went at the usual speed.
         let running_ns = self.part(Part::Prefill) + self.part(Part::Decode) + self.part(Part::BesidePrefill);
         let seen = if wall_ns >= running_ns / 2.0 { 1.0 } else { 0.0 };
-        let unknown_ns = [Part::Intake, Part::Queued, Part::Delivery].map(|part| self.part(part)).iter().sum::<f64>();
+        let unknown_ns =
+            [Part::Intake, Part::Queued, Part::Delivery, Part::Grammar].map(|part| self.part(part)).iter().sum::<f64>();
         [
             (Cause::LongPrompt, seen * own_prompt_ns),
             (Cause::LongAnswer, seen * decoding_ns * (1.0 - heavy_share)),

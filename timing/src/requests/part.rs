@@ -32,11 +32,13 @@ pub enum Part {
     Restart,
     /// Between its last step's end and the handing on of that token.
     Delivery,
+    /// Left out of steps, because its grammar's mask for the next token was not ready.
+    Grammar,
 }
 
 impl Part {
     /// Every part, in the order of the variants.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Intake,
         Self::QueuedBatch,
         Self::QueuedMemory,
@@ -48,6 +50,7 @@ impl Part {
         Self::Preempted,
         Self::Restart,
         Self::Delivery,
+        Self::Grammar,
     ];
 
     /// The value of the `part` label, and its key in JSON.
@@ -64,6 +67,7 @@ impl Part {
             Self::Preempted => "preempted",
             Self::Restart => "restart",
             Self::Delivery => "delivery",
+            Self::Grammar => "grammar",
         }
     }
 }

@@ -13,6 +13,7 @@ const PART_MEANINGS = {
   preempted: "between a preemption and its next token",
   restart: "between a rank's failure and its next token",
   delivery: "handing on its last token",
+  grammar: "waiting for its grammar's mask",
 };
 
 /** @param {string} id */
