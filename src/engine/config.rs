@@ -7,7 +7,7 @@ use super::error::EngineError;
 use crate::MonitorConfig;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
 use crate::monitor::{Indicator, Tier};
-use crate::scheduler::{Hold, Limits, Objectives};
+use crate::scheduler::{Limits, SloPolicy, SloTargets};
 use crate::timing::profiling_from_env;
 
 /// An engine's settings. Start from the default and set fields.
@@ -123,16 +123,16 @@ impl EngineConfig {
     }
 
     /// What the scheduler is to hold for a request of `tier`.
-    pub(super) fn objectives(&self, tier: Tier) -> Objectives {
+    pub(super) fn objectives(&self, tier: Tier) -> SloTargets {
         if !self.hold_slos {
-            return Objectives::default();
+            return SloTargets::default();
         }
         let is_known = self.monitor.all_tiers().contains(&tier);
-        Objectives::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos)
+        SloTargets::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos)
     }
 
-    pub(super) fn hold(&self) -> Option<Hold> {
-        self.hold_slos.then(|| Hold::new(self.tightest_ttft(), self.shed))
+    pub(super) fn hold(&self) -> Option<SloPolicy> {
+        self.hold_slos.then(|| SloPolicy::new(self.tightest_ttft(), self.shed))
     }
 
     fn tightest_ttft(&self) -> f64 {

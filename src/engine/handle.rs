@@ -19,7 +19,7 @@ use super::supervisor::supervise;
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::{Outcome, Part, RequestInfo};
-use crate::scheduler::{Promise, group_equal_prompts};
+use crate::scheduler::{SloState, group_equal_prompts};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -165,10 +165,10 @@ impl Engine {
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
-            let promise = Promise::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
+            let slo = SloState::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
             details.push((info, request.arrived, request.is_choice, request.stop_when.take(), counted_prompt));
             let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
-            sequence.promise = promise;
+            sequence.slo = slo;
             sequences.push(sequence);
         }
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;

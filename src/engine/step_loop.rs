@@ -19,7 +19,7 @@ use super::thread_name::name_this_thread;
 use super::watchdog::{CHECK_EVERY, Watchdog};
 use crate::backend::{Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
-use crate::scheduler::{Event, Hold, Limits, RequestId, Roster, Scheduler, Sequence, shape_of};
+use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler, Sequence, SloPolicy, shape_of};
 use crate::timing::{StepReport, nanos};
 
 /// How often the mailbox is read while every running request waits for its mask.
@@ -44,7 +44,7 @@ pub(super) struct StepLoop {
     recorder: StepRecorder,
     scheduler: Scheduler,
     /// Plans the steps, if objectives are held.
-    hold: Option<Hold>,
+    hold: Option<SloPolicy>,
     masks: MaskPool,
     /// `None` while the supervisor rebuilds the ranks.
     executor: Option<Executor>,
@@ -194,7 +194,7 @@ impl StepLoop {
             report.started = started;
             report.prep_ns = nanos((dispatched - started).saturating_sub(mask_wait));
             report.host_sample_ns = nanos(mask_wait);
-            report.forecast = self.hold.as_ref().map(Hold::forecast);
+            report.forecast = self.hold.as_ref().map(SloPolicy::forecast);
             report.prep_hidden = !self.launched.is_empty();
             self.launched.push_back(LaunchedStep { report, dispatched, roster: None });
             Arc::new(step)

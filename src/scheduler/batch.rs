@@ -31,7 +31,7 @@ impl Running {
     }
 
     /// Whether its next row reads a prompt, or what it had generated before a preemption.
-    pub fn is_reading(&self) -> bool {
+    pub fn is_prefilling(&self) -> bool {
         self.unplanned_tokens() > 0 && !self.sequence.decodes_at(self.planned) && !self.sequence.awaits_mask
     }
 
@@ -49,11 +49,11 @@ impl Running {
 
     /// Whether it gives up its place to a request whose first token is due within `ttft`.
     pub fn yields_to(&self, ttft: f64, now: f64) -> bool {
-        !self.sequence.promise.is_overdue && self.sequence.promise.laxity(now) > ttft
+        !self.sequence.slo.is_overdue && self.sequence.slo.ttft_target(now) > ttft
     }
 
     /// Whether it is reading a prompt that `other` could take from the cache afterwards.
-    pub fn is_prefilling_for(&self, other: &Sequence) -> bool {
+    pub fn leads(&self, other: &Sequence) -> bool {
         self.sequence.group == other.group && self.allocation.has_yet_to_cache(other.group_pages())
     }
 

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use super::limits::Limits;
 use super::pages::{Pages, Parent};
 use super::sequence::Sequence;
 use super::state_cache::StateCache;
@@ -13,6 +12,17 @@ use crate::backend::{Memory, PAGE_TOKENS, StateSave};
 
 /// A chat template ends a prompt with a few tokens that the next turn's prompt does not repeat.
 const TEMPLATE_TAIL: usize = 8;
+
+/// What the configuration and the backend allow a scheduler.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub max_batch: usize,
+    /// At least `max_batch`, so that every running stream decodes in every step.
+    pub step_tokens: usize,
+    pub vocab_size: usize,
+    pub memory: Memory,
+    pub prefix_cache: bool,
+}
 
 /// What one running sequence holds.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::constraint::Constrained;
-use super::promise::Promise;
+use super::slo_state::SloState;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;
 
@@ -44,7 +44,7 @@ pub(crate) struct Sequence {
     /// Lower goes first.
     pub priority: i64,
     /// Empty unless objectives are held.
-    pub promise: Promise,
+    pub slo: SloState,
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
     pub constrained: Option<Constrained>,
@@ -75,7 +75,7 @@ impl Sequence {
         Self {
             id,
             priority: 0,
-            promise: Promise::default(),
+            slo: SloState::default(),
             seed: 0,
             stop_tokens: Vec::new(),
             constrained: None,
@@ -100,7 +100,7 @@ impl Sequence {
     }
 
     pub(super) fn order(&self) -> Order {
-        Order { ttft_ns: self.promise.objectives.ttft as u64, priority: self.priority, id: self.id }
+        Order { ttft_ns: self.slo.objectives.ttft as u64, priority: self.priority, id: self.id }
     }
 
     pub(super) fn tokens(&self) -> &[u32] {

@@ -1,12 +1,12 @@
 //! Holding objectives, in virtual time.
 
 use super::virtual_time::{LONE_STEP, MS, Policy, TOKEN, Visit, serve, traffic};
-use crate::scheduler::Objectives;
-use crate::scheduler::hold::PATIENCE_NS;
+use crate::scheduler::SloTargets;
+use crate::scheduler::slo::PATIENCE_NS;
 
 const HOLD: Policy = Policy::Hold { sheds: false };
 const NONE: f64 = f64::INFINITY;
-const CHAT: Objectives = Objectives { ttft: 4.0 * 140.0 * TOKEN, tpot: 8.0 * LONE_STEP, itl: NONE, e2e: NONE };
+const CHAT: SloTargets = SloTargets { ttft: 4.0 * 140.0 * TOKEN, tpot: 8.0 * LONE_STEP, itl: NONE, e2e: NONE };
 
 fn fixed() -> impl Iterator<Item = Policy> {
     [16, 32, 64, 512].map(|step_tokens| Policy::Fixed { step_tokens }).into_iter()
@@ -43,7 +43,7 @@ fn it_keeps_more_requests_good_than_any_fixed_budget_and_most_in_overload() {
 
 #[test]
 fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
-    let smooth = Objectives { itl: 10.0 * LONE_STEP, ..Objectives::default() };
+    let smooth = SloTargets { itl: 10.0 * LONE_STEP, ..SloTargets::default() };
     assert!(good_gaps(&serve(HOLD, traffic(1, 300, 0.6, smooth))) >= 0.99);
 
     let flood = || traffic(1, 200, 50.0, smooth);
@@ -62,13 +62,13 @@ fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
 
 #[test]
 fn a_lone_prompt_is_read_in_the_largest_chunks() {
-    let lone = || vec![Visit::new(0.0, 2_000, 2, Objectives { itl: 4.0 * LONE_STEP, ..Objectives::default() })];
+    let lone = || vec![Visit::new(0.0, 2_000, 2, SloTargets { itl: 4.0 * LONE_STEP, ..SloTargets::default() })];
     assert_eq!(serve(HOLD, lone())[0].ttft(), serve(Policy::Fixed { step_tokens: 512 }, lone())[0].ttft());
 }
 
 #[test]
 fn objectives_beyond_the_device_do_not_collapse_throughput() {
-    let hopeless = Objectives { ttft: MS, itl: MS, tpot: MS, e2e: MS };
+    let hopeless = SloTargets { ttft: MS, itl: MS, tpot: MS, e2e: MS };
     let visits = || traffic(2, 200, 5.0, hopeless);
     let unheld = end(&serve(Policy::Fixed { step_tokens: 512 }, visits()));
     assert!(end(&serve(HOLD, visits())) < 1.1 * unheld);
@@ -110,7 +110,7 @@ fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() 
 
 #[test]
 fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
-    let patient = Objectives { ttft: 1_000.0 * MS, ..Objectives::default() };
+    let patient = SloTargets { ttft: 1_000.0 * MS, ..SloTargets::default() };
     let mut visits = vec![Visit::new(0.0, 8, 1_000, patient); 32];
     visits.push(Visit::new(2_000.0 * MS, 8, 1, patient));
     let served = serve(Policy::Hold { sheds: true }, visits);
@@ -124,8 +124,8 @@ fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
 
 #[test]
 fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
-    let chat = Objectives { itl: 8.0 * LONE_STEP, ..CHAT };
-    let flood = vec![Visit::new(0.0, 300, 200, Objectives::default()); 300];
+    let chat = SloTargets { itl: 8.0 * LONE_STEP, ..CHAT };
+    let flood = vec![Visit::new(0.0, 300, 200, SloTargets::default()); 300];
     let mixed = || [flood.clone(), traffic(4, 200, 0.2, chat)].concat();
     let served = serve(HOLD, mixed());
     let alone = goodput(&serve(HOLD, traffic(4, 200, 0.2, chat)));

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
 use crate::scheduler::{
-    Constrained, Constraint, Event, Hold, Limits, MaskJob, Objectives, Promise, RequestId, Scheduler, Sequence,
+    Constrained, Constraint, Event, Limits, MaskJob, RequestId, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
     group_equal_prompts, shape_of,
 };
 use crate::timing::StepKind;
@@ -65,7 +65,7 @@ pub struct Simulation {
     pub depth: usize,
     pub scheduler: Scheduler,
     /// If set, it plans the steps, on a slow virtual clock.
-    pub hold: Option<(Hold, Objectives)>,
+    pub hold: Option<(SloPolicy, SloTargets)>,
     now: f64,
     /// Whether each request is cancelled if it is admitted and gets no row in that step.
     pub cancels_before_first_row: bool,
@@ -131,8 +131,8 @@ impl Simulation {
         match &mut self.hold {
             Some((hold, objectives)) => {
                 // Every other submission is of a tier with no objectives.
-                let objectives = if ids[0].is_multiple_of(2) { *objectives } else { Objectives::default() };
-                sequences.iter_mut().for_each(|sequence| sequence.promise = Promise::new(objectives, self.now));
+                let objectives = if ids[0].is_multiple_of(2) { *objectives } else { SloTargets::default() };
+                sequences.iter_mut().for_each(|sequence| sequence.slo = SloState::new(objectives, self.now));
                 hold.submit(&mut self.scheduler, sequences, self.now).unwrap();
             }
             None => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
@@ -284,7 +284,7 @@ impl Simulation {
     }
 
     fn check_one_leader_for_each_group(&self) {
-        let leaders = self.scheduler.running.iter().filter(|running| running.is_prefilling_for(&running.sequence));
+        let leaders = self.scheduler.running.iter().filter(|running| running.leads(&running.sequence));
         let mut groups = HashSet::new();
         assert!(leaders.map(|leader| leader.sequence.group).all(|group| groups.insert(group)));
     }

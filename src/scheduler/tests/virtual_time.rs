@@ -2,7 +2,7 @@
 
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
-use crate::scheduler::{Event, Hold, Limits, Objectives, Promise, Scheduler, Sequence, shape_of};
+use crate::scheduler::{Event, Limits, Scheduler, Sequence, SloPolicy, SloState, SloTargets, shape_of};
 use crate::timing::StepShape;
 
 pub const MS: f64 = 1e6;
@@ -15,7 +15,7 @@ pub struct Visit {
     pub arrives: f64,
     pub prompt: usize,
     pub output: usize,
-    pub objectives: Objectives,
+    pub objectives: SloTargets,
     /// Whether it is submitted in one call with the one before.
     pub joins_previous: bool,
     /// When each token came.
@@ -24,7 +24,7 @@ pub struct Visit {
 }
 
 impl Visit {
-    pub fn new(arrives: f64, prompt: usize, output: usize, objectives: Objectives) -> Self {
+    pub fn new(arrives: f64, prompt: usize, output: usize, objectives: SloTargets) -> Self {
         Self { arrives, prompt, output, objectives, joins_previous: false, tokens: Vec::new(), retry_after: None }
     }
 
@@ -43,7 +43,7 @@ impl Visit {
 }
 
 /// `count` requests with scattered gaps and long-tailed lengths, which offer `load` times the device's prefill rate.
-pub fn traffic(seed: u64, count: u64, load: f64, objectives: Objectives) -> Vec<Visit> {
+pub fn traffic(seed: u64, count: u64, load: f64, objectives: SloTargets) -> Vec<Visit> {
     let exponential = |index: u64, stream: u64| -f64::from(1.0 - random::uniform(3 * seed + stream, index)).ln();
     let mut arrives = 0.0;
     let visit = |index| {
@@ -69,7 +69,7 @@ pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
     let tightest_ttft = visits.iter().map(|visit| visit.objectives.ttft).fold(f64::INFINITY, f64::min);
     let (step_tokens, mut hold) = match policy {
         Policy::Fixed { step_tokens } => (step_tokens, None),
-        Policy::Hold { sheds } => (512, Some(Hold::new(tightest_ttft, sheds))),
+        Policy::Hold { sheds } => (512, Some(SloPolicy::new(tightest_ttft, sheds))),
     };
     let memory = Memory::Paged { pages: 4_096 };
     let max_batch = step_tokens.min(32);
@@ -85,7 +85,7 @@ pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
                 let mut sequence =
                     Sequence::new(id, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
                 if hold.is_some() {
-                    sequence.promise = Promise::new(visit.objectives, visit.arrives);
+                    sequence.slo = SloState::new(visit.objectives, visit.arrives);
                 }
                 sequences.push(sequence);
             }

@@ -1,14 +1,17 @@
 //! Who gets the time of each step.
 
-use super::deadlines::{Deadlines, Due};
-use super::draft::Draft;
-use super::outlook::Outlook;
-use super::shedding;
+mod budget;
+mod builder;
+mod deadlines;
+
+use self::budget::DecodeBudget;
+use self::builder::StepBuilder;
+use self::deadlines::{Deadlines, Due};
 use crate::backend::Step;
 use crate::monitor::StepPredictor;
-use crate::scheduler::policy::{SMALLEST_CHUNK, Scheduler};
-use crate::scheduler::promise::LEAST_GAP;
+use crate::scheduler::core::{MIN_CHUNK, Scheduler};
 use crate::scheduler::sequence::{RequestId, Sequence};
+use crate::scheduler::slo_state::LEAST_GAP;
 use crate::timing::{StepForecast, StepKind, StepShape};
 
 /// A request that has waited this long is overdue.
@@ -22,7 +25,7 @@ const EFFICIENT_STEPS: f64 = 8.0;
 
 /// Plans a [`Scheduler`]'s steps in place of its own policy.
 #[derive(Debug)]
-pub(crate) struct Hold {
+pub(crate) struct SloPolicy {
     predictor: StepPredictor,
     deadlines: Deadlines,
     /// Of any tier.
@@ -33,7 +36,7 @@ pub(crate) struct Hold {
     latest_step_ns: f64,
 }
 
-impl Hold {
+impl SloPolicy {
     pub fn new(tightest_ttft: f64, sheds: bool) -> Self {
         let predictor = StepPredictor::default();
         Self { predictor, deadlines: Deadlines::default(), tightest_ttft, sheds, owed_tokens: 0.0, latest_step_ns: 0.0 }
@@ -56,9 +59,9 @@ impl Hold {
         let dues: Vec<Due> = sequences.iter().map(|sequence| due(sequence, scheduler)).collect();
         if self.sheds {
             let start = self.next_start(scheduler, now);
-            let outlook = Outlook::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
-            let capacity = outlook.capacity(&self.predictor, start);
-            shedding::retry_after(&dues, scheduler, &self.deadlines, &capacity).map_or(Ok(()), Err)?;
+            let budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
+            let capacity = budget.capacity(&self.predictor, start);
+            deadlines::retry_after(&dues, scheduler, &self.deadlines, &capacity).map_or(Ok(()), Err)?;
         }
         dues.into_iter().filter(|due| due.deadline.is_finite()).for_each(|due| self.deadlines.add(due));
         sequences.into_iter().for_each(|sequence| scheduler.add(sequence));
@@ -72,32 +75,32 @@ impl Hold {
     pub fn plan(&mut self, scheduler: &mut Scheduler, now: f64) -> Option<(Step, StepKind)> {
         let start = self.next_start(scheduler, now);
         scheduler.open_step();
-        let mut outlook = Outlook::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
-        let (in_time, yielding) = self.deadlines.triage(&outlook.capacity(&self.predictor, start));
+        let mut budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
+        let (in_time, yielding) = self.deadlines.triage(&budget.capacity(&self.predictor, start));
         if make_room(scheduler, &in_time, start) {
-            outlook = Outlook::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
+            budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
         }
-        let overdue = oldest_prompt(scheduler).filter(|oldest| start - oldest.promise.arrived >= PATIENCE_NS);
+        let overdue = oldest_prompt(scheduler).filter(|oldest| start - oldest.slo.arrived >= PATIENCE_NS);
         let overdue = overdue.map(|oldest| oldest.id);
         let lightest_ns = self.predictor.lightest_decode_ns().unwrap_or(0.0);
         let unhurried_ns = (SHARE_OF_TTFT * self.tightest_ttft).max(EFFICIENT_STEPS * lightest_ns);
 
-        let mut draft = Draft::new(scheduler, &self.predictor, outlook, start);
+        let mut builder = StepBuilder::new(scheduler, &self.predictor, budget, start);
         let mut owed_tokens = self.owed_tokens;
-        if let Some(id) = overdue.filter(|_| owed_tokens >= SMALLEST_CHUNK as f64) {
-            owed_tokens -= (OVERDUE_ONE_IN * take_turn(&mut draft, id, owed_tokens as usize, start)) as f64
+        if let Some(id) = overdue.filter(|_| owed_tokens >= MIN_CHUNK as f64) {
+            owed_tokens -= (OVERDUE_ONE_IN * take_turn(&mut builder, id, owed_tokens as usize, start)) as f64
                 / (OVERDUE_ONE_IN - 1) as f64;
         }
         let limit_for = |due: &Due| if due.objectives.ttft > self.tightest_ttft { unhurried_ns } else { f64::INFINITY };
-        in_time.iter().try_for_each(|due| draft.read(due.id, usize::MAX, limit_for(due)).map(drop));
-        owed_tokens += draft.shape().prompt_tokens as f64 / (OVERDUE_ONE_IN - 1) as f64;
-        fill_up(&mut draft, &yielding, unhurried_ns);
+        in_time.iter().try_for_each(|due| builder.read(due.id, usize::MAX, limit_for(due)).map(drop));
+        owed_tokens += builder.shape().prompt_tokens as f64 / (OVERDUE_ONE_IN - 1) as f64;
+        fill_up(&mut builder, &yielding, unhurried_ns);
 
         self.owed_tokens = overdue
-            .map_or(0.0, |_| owed_tokens.clamp(0.0, draft.scheduler().limits.step_tokens.max(SMALLEST_CHUNK) as f64));
-        self.latest_step_ns = self.predictor.predict_ns(&draft.shape());
-        draft.progress().for_each(|(id, position)| self.deadlines.advance(id, position));
-        draft.finish()
+            .map_or(0.0, |_| owed_tokens.clamp(0.0, builder.scheduler().limits.step_tokens.max(MIN_CHUNK) as f64));
+        self.latest_step_ns = self.predictor.predict_ns(&builder.shape());
+        builder.progress().for_each(|(id, position)| self.deadlines.advance(id, position));
+        builder.finish()
     }
 
     /// A step that is planned under another starts when that one ends.
@@ -108,11 +111,11 @@ impl Hold {
 
 fn due(sequence: &Sequence, scheduler: &Scheduler) -> Due {
     let unread = scheduler.pool.reusable_tokens(sequence)..sequence.tokens().len();
-    Due { id: sequence.id, deadline: sequence.promise.deadline(), objectives: sequence.promise.objectives, unread }
+    Due { id: sequence.id, deadline: sequence.slo.deadline(), objectives: sequence.slo.objectives, unread }
 }
 
 fn oldest_prompt(scheduler: &Scheduler) -> Option<&Sequence> {
-    let reading = scheduler.running.iter().filter(|running| running.is_reading()).map(|running| &running.sequence);
+    let reading = scheduler.running.iter().filter(|running| running.is_prefilling()).map(|running| &running.sequence);
     reading.chain(scheduler.waiting.oldest()).min_by_key(|sequence| sequence.id)
 }
 
@@ -140,36 +143,36 @@ fn make_room(scheduler: &mut Scheduler, in_time: &[Due], start: f64) -> bool {
 }
 
 /// Lets the overdue request `id` read up to `most` tokens ahead of the others, and gives how many it did.
-fn take_turn(draft: &mut Draft, id: RequestId, most: usize, start: f64) -> usize {
-    let scheduler = draft.scheduler();
+fn take_turn(builder: &mut StepBuilder, id: RequestId, most: usize, start: f64) -> usize {
+    let scheduler = builder.scheduler();
     let others = || scheduler.running.iter().filter(|running| running.sequence.id != id);
-    let kept_places = others().filter(|running| running.sequence.promise.is_overdue).count();
+    let kept_places = others().filter(|running| running.sequence.slo.is_overdue).count();
     if kept_places >= scheduler.limits.max_batch.div_ceil(OVERDUE_ONE_IN) {
         return 0;
     }
     // While others like it run, their places come free for it, and nobody need be kept out.
-    let others_like_it_run = others().any(|running| running.sequence.promise.laxity(start).is_infinite());
-    let count = draft.read(id, most, f64::INFINITY).unwrap_or(0);
-    draft.admits |= others_like_it_run;
-    for running in draft.scheduler().running.iter_mut().filter(|running| running.sequence.id == id) {
-        running.sequence.promise.is_overdue = true;
+    let others_like_it_run = others().any(|running| running.sequence.slo.ttft_target(start).is_infinite());
+    let count = builder.read(id, most, f64::INFINITY).unwrap_or(0);
+    builder.admits |= others_like_it_run;
+    for running in builder.scheduler().running.iter_mut().filter(|running| running.sequence.id == id) {
+        running.sequence.slo.is_overdue = true;
     }
     count
 }
 
 /// Gives what is left of the step to the work that is in no hurry.
-fn fill_up(draft: &mut Draft, yielding: &[Due], unhurried_ns: f64) -> Option<()> {
-    let (slack, gap) = draft.polite_limits();
-    draft.add_optional_streams(slack.min(unhurried_ns));
+fn fill_up(builder: &mut StepBuilder, yielding: &[Due], unhurried_ns: f64) -> Option<()> {
+    let (slack, gap) = builder.polite_limits();
+    builder.add_optional_streams(slack.min(unhurried_ns));
     let limit_ns = slack.min(gap).min(unhurried_ns);
-    let reading = draft.scheduler().running.iter().filter(|running| running.is_reading());
+    let reading = builder.scheduler().running.iter().filter(|running| running.is_prefilling());
     let begun: Vec<RequestId> = reading.map(|running| running.sequence.id).collect();
     for id in yielding.iter().map(|due| due.id).chain(begun) {
-        draft.read(id, usize::MAX, limit_ns)?;
+        builder.read(id, usize::MAX, limit_ns)?;
     }
-    while draft.admits {
-        let next = draft.scheduler().waiting.peek()?.id;
-        draft.read(next, usize::MAX, limit_ns)?;
+    while builder.admits {
+        let next = builder.scheduler().waiting.peek()?.id;
+        builder.read(next, usize::MAX, limit_ns)?;
     }
     Some(())
 }

@@ -3,7 +3,7 @@
 use super::deadlines::Capacity;
 use crate::monitor::StepPredictor;
 use crate::scheduler::batch::Running;
-use crate::scheduler::promise::Demand;
+use crate::scheduler::slo_state::Demand;
 use crate::timing::StepShape;
 
 /// Work that is not urgent keeps steps under this share of the streams' gap, so that they save some up.
@@ -11,7 +11,7 @@ const POLITE_SHARE: f64 = 0.8;
 /// A stream may sit a step out if it has this many of the tightest gaps to spare.
 const SPARE_GAPS: f64 = 4.0;
 
-pub(super) struct Outlook {
+pub(super) struct DecodeBudget {
     /// The streams that decode in this step, by their places among the running.
     pub streams: Vec<usize>,
     pub shape: StepShape,
@@ -25,7 +25,7 @@ pub(super) struct Outlook {
     pub polite_gap: f64,
 }
 
-impl Outlook {
+impl DecodeBudget {
     /// `tightest_ttft` is that of any tier.
     pub fn new(running: &mut [Running], predictor: &StepPredictor, start: f64, tightest_ttft: f64) -> Self {
         let lightest_ns = predictor.lightest_decode_ns().unwrap_or(0.0);
@@ -34,16 +34,16 @@ impl Outlook {
         let mut tightest_promised = f64::INFINITY;
         for (index, running) in running.iter_mut().enumerate().filter(|(_, running)| running.is_decoding()) {
             let (generated, remaining) = running.progress();
-            let promise = &mut running.sequence.promise;
-            promise.first_token.get_or_insert(start);
-            let demand = promise.demand(start, generated, remaining, lightest_ns);
+            let slo = &mut running.sequence.slo;
+            slo.first_token.get_or_insert(start);
+            let demand = slo.demand(start, generated, remaining, lightest_ns);
             all = Demand { slack: all.slack.min(demand.slack), gap: all.gap.min(demand.gap) };
-            tightest_promised = tightest_promised.min(promise.objectives.within_reach(lightest_ns).gap());
+            tightest_promised = tightest_promised.min(slo.objectives.within_reach(lightest_ns).gap());
             demands.push((index, demand));
         }
 
         let headroom = predictor.headroom();
-        let mut outlook = Self {
+        let mut budget = Self {
             streams: Vec::with_capacity(demands.len()),
             shape: StepShape::default(),
             optional: Vec::new(),
@@ -52,21 +52,22 @@ impl Outlook {
             polite_gap: POLITE_SHARE * tightest_promised,
         };
         for (index, demand) in demands {
-            let is_lesser = demand.gap > 2.0 * all.gap || running[index].sequence.promise.laxity(start) > tightest_ttft;
+            let is_lesser =
+                demand.gap > 2.0 * all.gap || running[index].sequence.slo.ttft_target(start) > tightest_ttft;
             if is_lesser && demand.slack >= SPARE_GAPS * all.gap {
-                outlook.optional.push(index);
+                budget.optional.push(index);
             } else {
-                outlook.include(index, &running[index]);
+                budget.include(index, &running[index]);
             }
         }
-        let paused_since = |&index: &usize| running[index].sequence.promise.paused_since.unwrap_or(start);
-        outlook.optional.sort_by(|a, b| paused_since(a).total_cmp(&paused_since(b)));
+        let paused_since = |&index: &usize| running[index].sequence.slo.paused_since.unwrap_or(start);
+        budget.optional.sort_by(|a, b| paused_since(a).total_cmp(&paused_since(b)));
         // So that no stream stands still for more steps than the batch has places.
-        if !outlook.optional.is_empty() {
-            let longest_paused = outlook.optional.remove(0);
-            outlook.include(longest_paused, &running[longest_paused]);
+        if !budget.optional.is_empty() {
+            let longest_paused = budget.optional.remove(0);
+            budget.include(longest_paused, &running[longest_paused]);
         }
-        outlook
+        budget
     }
 
     pub fn include(&mut self, index: usize, running: &Running) {

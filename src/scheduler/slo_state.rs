@@ -11,20 +11,20 @@ pub(super) const LEAST_GAP: f64 = 1.25;
 
 /// A tier's tightest threshold on each latency, which is infinite where it has none.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Objectives {
+pub(crate) struct SloTargets {
     pub ttft: f64,
     pub itl: f64,
     pub tpot: f64,
     pub e2e: f64,
 }
 
-impl Default for Objectives {
+impl Default for SloTargets {
     fn default() -> Self {
         Self::of(Tier::default(), &[])
     }
 }
 
-impl Objectives {
+impl SloTargets {
     pub fn of(tier: Tier, slos: &[Slo]) -> Self {
         let tightest = |indicator| {
             let own = slos.iter().filter(|slo| slo.tier() == tier && slo.indicator() == indicator);
@@ -52,8 +52,8 @@ impl Objectives {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Promise {
-    pub objectives: Objectives,
+pub(crate) struct SloState {
+    pub objectives: SloTargets,
     pub arrived: f64,
     pub(super) first_token: Option<f64>,
     /// Since when steps have left its stream out.
@@ -71,8 +71,8 @@ pub(super) struct Demand {
     pub gap: f64,
 }
 
-impl Promise {
-    pub fn new(objectives: Objectives, arrived: f64) -> Self {
+impl SloState {
+    pub fn new(objectives: SloTargets, arrived: f64) -> Self {
         Self { objectives, arrived, ..Self::default() }
     }
 
@@ -86,7 +86,7 @@ impl Promise {
     }
 
     /// The lower, the more its tier's first tokens matter. Those of a late request no longer do.
-    pub(super) fn laxity(&self, now: f64) -> f64 {
+    pub(super) fn ttft_target(&self, now: f64) -> f64 {
         if self.is_late(now) { f64::INFINITY } else { self.objectives.ttft }
     }
 

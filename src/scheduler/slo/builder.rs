@@ -1,17 +1,17 @@
 //! A step as it is filled, up to a predicted time.
 
-use super::outlook::{Outlook, with_stream};
+use super::budget::{DecodeBudget, with_stream};
 use crate::backend::Step;
 use crate::monitor::StepPredictor;
 use crate::scheduler::batch::{Batch, attended_tokens};
-use crate::scheduler::policy::{SMALLEST_CHUNK, Scheduler};
+use crate::scheduler::core::{MIN_CHUNK, Scheduler};
 use crate::scheduler::sequence::RequestId;
 use crate::timing::{StepKind, StepShape};
 
-pub(super) struct Draft<'a> {
+pub(super) struct StepBuilder<'a> {
     scheduler: &'a mut Scheduler,
     predictor: &'a StepPredictor,
-    outlook: Outlook,
+    budget: DecodeBudget,
     start: f64,
     shape: StepShape,
     /// Places among the running, and how many of their tokens to read.
@@ -23,11 +23,11 @@ pub(super) struct Draft<'a> {
     pub admits: bool,
 }
 
-impl<'a> Draft<'a> {
-    pub fn new(scheduler: &'a mut Scheduler, predictor: &'a StepPredictor, outlook: Outlook, start: f64) -> Self {
-        let tokens_left = scheduler.limits.step_tokens - outlook.streams.len() - outlook.optional.len();
-        let Outlook { shape, slack: limit_ns, .. } = outlook;
-        Self { scheduler, predictor, outlook, start, shape, chunks: Vec::new(), tokens_left, limit_ns, admits: true }
+impl<'a> StepBuilder<'a> {
+    pub fn new(scheduler: &'a mut Scheduler, predictor: &'a StepPredictor, budget: DecodeBudget, start: f64) -> Self {
+        let tokens_left = scheduler.limits.step_tokens - budget.streams.len() - budget.optional.len();
+        let DecodeBudget { shape, slack: limit_ns, .. } = budget;
+        Self { scheduler, predictor, budget, start, shape, chunks: Vec::new(), tokens_left, limit_ns, admits: true }
     }
 
     pub fn scheduler(&mut self) -> &mut Scheduler {
@@ -35,7 +35,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn polite_limits(&self) -> (f64, f64) {
-        (self.outlook.polite_slack(), self.outlook.polite_gap)
+        (self.budget.polite_slack(), self.budget.polite_gap)
     }
 
     /// Reads up to `most` tokens of the prompt of `id` while the step stays within `limit_ns`, and admits
@@ -50,14 +50,14 @@ impl<'a> Draft<'a> {
         let Some(index) = self.find_or_admit(id) else { return Some(0) };
         let running = &self.scheduler.running[index];
         let wanted = running.unplanned_tokens().min(most);
-        let least = if is_empty { SMALLEST_CHUNK.min(wanted).min(self.tokens_left) } else { 0 };
+        let least = if is_empty { MIN_CHUNK.min(wanted).min(self.tokens_left) } else { 0 };
         let count = self.tokens_within(running.planned, wanted, limit_ns).max(least);
         if count == 0 {
             return None;
         }
-        let promise = &running.sequence.promise;
-        if count == running.unplanned_tokens() && !promise.is_late(self.start) {
-            self.limit_ns = self.limit_ns.min((promise.deadline() - self.start) / self.predictor.headroom());
+        let slo = &running.sequence.slo;
+        if count == running.unplanned_tokens() && !slo.is_late(self.start) {
+            self.limit_ns = self.limit_ns.min((slo.deadline() - self.start) / self.predictor.headroom());
         }
         self.shape = with_chunk(self.shape, running.planned, count);
         self.tokens_left -= count;
@@ -68,14 +68,14 @@ impl<'a> Draft<'a> {
     /// Adds the streams that may sit a step out, while the step stays within `limit_ns`.
     pub fn add_optional_streams(&mut self, limit_ns: f64) {
         let running = &self.scheduler.running;
-        let optional = std::mem::take(&mut self.outlook.optional);
+        let optional = std::mem::take(&mut self.budget.optional);
         let shape =
             |count: usize| optional[..count].iter().map(|&index| running[index].planned).fold(self.shape, with_stream);
         let count =
             most_that(optional.len(), |count| self.predictor.predict_ns(&shape(count)) <= limit_ns.min(self.limit_ns));
         self.shape = shape(count);
-        self.outlook.streams.extend(&optional[..count]);
-        self.outlook.optional = optional[count..].into();
+        self.budget.streams.extend(&optional[..count]);
+        self.budget.optional = optional[count..].into();
     }
 
     /// Each chunk's request, and the position that it reads up to.
@@ -89,34 +89,34 @@ impl<'a> Draft<'a> {
     }
 
     pub fn finish(self) -> Option<(Step, StepKind)> {
-        let Self { scheduler, mut outlook, chunks, start, .. } = self;
+        let Self { scheduler, mut budget, chunks, start, .. } = self;
         let mut batch = Batch::new(scheduler.steps, &scheduler.running);
-        outlook.streams.sort_unstable();
-        for &index in &outlook.streams {
-            scheduler.running[index].sequence.promise.paused_since = None;
+        budget.streams.sort_unstable();
+        for &index in &budget.streams {
+            scheduler.running[index].sequence.slo.paused_since = None;
             batch.add(&mut scheduler.running[index], 1, &mut scheduler.pool);
         }
-        for index in outlook.optional {
-            scheduler.running[index].sequence.promise.paused_since.get_or_insert(start);
+        for index in budget.optional {
+            scheduler.running[index].sequence.slo.paused_since.get_or_insert(start);
         }
         for (index, count) in chunks {
             batch.add(&mut scheduler.running[index], count, &mut scheduler.pool);
         }
-        scheduler.close_step(batch, outlook.streams.len())
+        scheduler.close_step(batch, budget.streams.len())
     }
 
     fn find_or_admit(&mut self, id: RequestId) -> Option<usize> {
         let running = &self.scheduler.running;
         if let Some(index) = running.iter().position(|running| running.sequence.id == id) {
             return Some(index)
-                .filter(|_| running[index].is_reading() && self.chunks.iter().all(|&(other, _)| other != index));
+                .filter(|_| running[index].is_prefilling() && self.chunks.iter().all(|&(other, _)| other != index));
         }
         let newcomer = self.scheduler.waiting.get(id).filter(|_| self.admits)?.tokens().len();
         // A prompt whose tokens are no longer awaited in time becomes a stream that can sit steps out.
         let awaited =
-            running.iter().filter(|running| running.is_reading() && !running.sequence.promise.is_late(self.start));
+            running.iter().filter(|running| running.is_prefilling() && !running.sequence.slo.is_late(self.start));
         let prompts = awaited.map(|running| running.sequence.tokens().len()).chain([newcomer]);
-        if !self.outlook.has_time_for(prompts, self.predictor) {
+        if !self.budget.has_time_for(prompts, self.predictor) {
             self.scheduler.lacks_time = true;
             self.admits = false;
             return None;

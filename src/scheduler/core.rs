@@ -4,18 +4,51 @@ use std::collections::VecDeque;
 
 use super::batch::{Batch, PendingRow, Running};
 use super::constraint::MaskResult;
-use super::event::Event;
-use super::limits::Limits;
-use super::pool::{Allocation, Pool};
+use super::pool::{Allocation, Limits, Pool};
 use super::queue::Queue;
-use super::roster::Roster;
-use super::sequence::{MaskJob, RequestId, Sequence};
+use super::sequence::{Finish, MaskJob, RequestId, Sequence};
 use crate::backend::{Sampled, Step};
 use crate::monitor::Part;
 use crate::timing::StepKind;
 
 /// A prompt's chunk is not halved below this many tokens.
-pub(super) const SMALLEST_CHUNK: usize = 16;
+pub(super) const MIN_CHUNK: usize = 16;
+
+/// What happened to a request. Its last event is a token that finishes it, or one of those after it.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Event {
+    /// It left the queue for the first time.
+    Admitted {
+        cached_tokens: usize,
+    },
+    /// It went back to the queue to free memory.
+    Preempted,
+    Token(Sampled, Option<Finish>),
+    /// The backend could not choose a token for it.
+    NotFinite,
+    /// Its constraint gave this error.
+    Unconstrainable(String),
+    Cancelled,
+    /// It was refused on arrival, and has no other event.
+    Shed,
+}
+
+/// The part of its life that each request spends in a step, or in a stretch without one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Roster {
+    /// The requests that have a place in the batch.
+    pub placed: Vec<(RequestId, Part)>,
+    /// Why every other waits, those that arrive during the step included.
+    pub others: Part,
+}
+
+impl Roster {
+    /// No step is running.
+    pub const IDLE: Self = Self { placed: Vec::new(), others: Part::Queued };
+
+    /// The ranks have failed, and the running step with them.
+    pub const RESTART: Self = Self { placed: Vec::new(), others: Part::Restart };
+}
 
 /// Plans steps and applies their results, in order. One step may be planned while the one before
 /// is still running. Every sequence given to it must fit in the empty pool.
@@ -259,13 +292,13 @@ impl Scheduler {
     fn plan_prefills(&mut self, batch: &mut Batch, mut budget: usize) {
         let mut chunks = Vec::new();
         let mut unfinished: VecDeque<usize> =
-            (0..self.running.len()).filter(|&index| self.running[index].is_reading()).collect();
+            (0..self.running.len()).filter(|&index| self.running[index].is_prefilling()).collect();
         while budget > 0 {
             let Some(index) = unfinished.pop_front().or_else(|| self.admit_next()) else { break };
             if self.running[index].sequence.awaits_mask {
                 continue;
             }
-            let chunk = self.running[index].unplanned_tokens().min((budget / 2).max(SMALLEST_CHUNK)).min(budget);
+            let chunk = self.running[index].unplanned_tokens().min((budget / 2).max(MIN_CHUNK)).min(budget);
             chunks.push((index, chunk));
             budget -= chunk;
         }
@@ -367,5 +400,5 @@ impl Scheduler {
 }
 
 fn has_leader(sequence: &Sequence, running: &[Running]) -> bool {
-    sequence.group.is_some() && running.iter().any(|running| running.is_prefilling_for(sequence))
+    sequence.group.is_some() && running.iter().any(|running| running.leads(sequence))
 }
