@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::EngineError;
 use crate::monitor::Outcome;
 
+pub(super) const UNKNOWN_PARAMETER: &str = "unknown_parameter";
 const INCOMPLETE_BODY: &str = "incomplete_body";
 
 #[derive(Debug)]
@@ -52,6 +53,11 @@ impl ApiError {
 
     pub fn unsupported(param: &str, what: &str) -> Self {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, format!("{what} is not supported")) }
+    }
+
+    /// The field `param` is not read here, and `meant` is what does its job.
+    pub fn misnamed(param: &str, meant: &str) -> Self {
+        Self { code: Some(UNKNOWN_PARAMETER), ..Self::invalid(param, format!("this route has no such field; use {meant}")) }
     }
 
     /// With the code and the words by which clients know to try a model with a longer context.

@@ -38,6 +38,12 @@ impl Intake {
         Ok(())
     }
 
+    /// The client chose the reply's `id`, so that finds the request from now on, even if it is refused.
+    pub fn name_reply(&mut self, id: &str) {
+        self.info.response_id = Some(id.to_owned());
+        self.start_log();
+    }
+
     /// Gives the engine the request's choices. It records them, or its own refusal.
     pub fn submit(&mut self, engine: &Engine, mut choices: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         if choices.is_empty() {

@@ -215,3 +215,13 @@ fn a_request_has_one_account_which_agrees_with_its_usage_wherever_it_is_read() {
         assert_eq!(serde_json::from_str::<Value>(&output_of(&mut why)).unwrap(), *record);
     }
 }
+
+#[test]
+fn the_request_id_in_a_body_names_the_reply_and_finds_the_request_even_if_it_is_refused() {
+    let server = Server::start("qwen3", "");
+    let body = json!({"prompt": "a", "max_tokens": 1, "ignore_eos": true, "request_id": "order-17"});
+    assert_eq!(server.post(COMPLETIONS, &body).json()["id"], "order-17");
+    assert_eq!(look_up(&server, "order-17").json()["outcome"], "length");
+    server.post(COMPLETIONS, with(&body, json!({"request_id": "order-18", "temperature": -1}))).error(400);
+    assert_eq!(look_up(&server, "order-18").json()["outcome"], "invalid");
+}

@@ -7,6 +7,8 @@ use crate::text::{Chat, GrammarCompiler, OutputFormat, ToolUse};
 #[derive(Debug, PartialEq)]
 pub struct CompletionRequest {
     pub model: Option<String>,
+    /// The id that the client chose for the reply.
+    pub id: Option<String>,
     /// One chat, or at least one of the other kinds.
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt.

@@ -27,7 +27,21 @@ impl<'a> Document<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let unreadable = |cause| format!("the body cannot be read as a JSON object: {cause}");
-        serde_json::from_slice(body).map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, unreadable(cause)))
+        let mut document: Self =
+            serde_json::from_slice(body).map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, unreadable(cause)))?;
+        document.merge_extra_body();
+        Ok(document)
+    }
+
+    /// OpenAI's SDK moves the fields of its `extra_body` argument to the top level, over any that are
+    /// there. Other clients send the argument as it is. One with a prompt is left to be refused.
+    fn merge_extra_body(&mut self) {
+        if let Some(Value::Object(extra)) = self.fields.get_mut("extra_body")
+            && !extra.contains_key("prompt")
+        {
+            let extra = std::mem::take(extra);
+            self.fields.extend(extra);
+        }
     }
 }
 

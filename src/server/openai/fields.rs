@@ -6,21 +6,28 @@ use serde_json::{Map, Value};
 
 use crate::server::error::ApiError;
 
+/// A longer name is near none of ours.
+const MAX_NAME_BYTES: usize = 64;
+/// Gateways' own fields whose names are close to ours.
+const GATEWAY_FIELDS: [&str; 1] = ["models"];
+
 pub(super) struct Fields {
     /// The path to this object, with a dot at its end unless it is the whole body.
     prefix: String,
     map: Map<String, Value>,
+    /// Every name that has been asked for, whether or not it was there.
+    known: Vec<String>,
 }
 
 impl Fields {
     pub fn top_level(map: Map<String, Value>) -> Self {
-        Self { prefix: String::new(), map }
+        Self { prefix: String::new(), map, known: Vec::new() }
     }
 
     /// The object found at `path`.
     pub fn nested(path: String, value: Value) -> Result<Self, ApiError> {
         match value {
-            Value::Object(map) => Ok(Self { prefix: path + ".", map }),
+            Value::Object(map) => Ok(Self { prefix: path + ".", map, known: Vec::new() }),
             _ => Err(ApiError::invalid(&path, "must be an object")),
         }
     }
@@ -34,6 +41,12 @@ impl Fields {
     }
 
     pub fn take(&mut self, name: &str) -> Option<Value> {
+        self.known.push(name.to_owned());
+        self.take_foreign(name)
+    }
+
+    /// Takes a field of another server, whose name is never offered as the one that was meant.
+    pub fn take_foreign(&mut self, name: &str) -> Option<Value> {
         self.map.swap_remove(name).filter(|value| !value.is_null())
     }
 
@@ -43,6 +56,22 @@ impl Fields {
 
     pub fn is_empty(&self) -> bool {
         self.map.is_empty()
+    }
+
+    /// Refuses a field that was not taken and whose name is nearly that of one that was asked for. Call it last.
+    pub fn refuse_misspelt(&self) -> Result<(), ApiError> {
+        let known: Vec<(&String, String)> = self.known.iter().map(|name| (name, letters(name))).collect();
+        for (name, value) in &self.map {
+            if name.len() > MAX_NAME_BYTES || is_blank(value) || GATEWAY_FIELDS.contains(&name.as_str()) {
+                continue;
+            }
+            let given = letters(name);
+            let near = known.iter().filter_map(|(meant, known)| Some((typos(&given, known)?, meant)));
+            if let Some((_, meant)) = near.min() {
+                return Err(ApiError::misnamed(&self.path(name), &self.path(meant)));
+            }
+        }
+        Ok(())
     }
 
     /// The fields not taken.
@@ -112,4 +141,35 @@ pub(super) fn whole<T: TryFrom<i128>>(value: &Value) -> Option<T> {
     let number = value.as_number()?;
     let from_float = || number.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i128);
     number.as_i128().or_else(from_float)?.try_into().ok()
+}
+
+/// Whether there is nothing in `value` but nulls and empty strings, lists and objects.
+pub(super) fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(is_blank),
+        _ => false,
+    }
+}
+
+/// A name without its case and separators, so that `maxTokens` and `max-tokens` are the same.
+fn letters(name: &str) -> String {
+    name.chars().filter(|character| character.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// The edits from `given` to `known`, if they are few enough for a slip. A short name is one edit from
+/// many real words, such as `model` from `mode`, so only its plural or singular counts.
+fn typos(given: &str, known: &str) -> Option<usize> {
+    let allowed = match known.len() {
+        12.. => 2,
+        6.. => 1,
+        2.. if given.trim_end_matches('s') == known.trim_end_matches('s') => 1,
+        _ => 0,
+    };
+    if given.len().abs_diff(known.len()) > allowed {
+        return None;
+    }
+    Some(strsim::osa_distance(given, known)).filter(|&edits| edits <= allowed)
 }

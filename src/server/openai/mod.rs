@@ -77,8 +77,9 @@ async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) ->
     let parse = move |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
         let (mut request, options) = request::parse(endpoint, body, tokenizer.default_sampling())?;
-        let builder = ResponseBuilder::new(endpoint, options, &state.config.model_name, tokenizer);
-        identify(&mut request, builder.id(), options.stream, intake)?;
+        let id = reply_id(&request, if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }, intake);
+        identify(&mut request, &id, options.stream, intake)?;
+        let builder = ResponseBuilder::new(endpoint, id, options, &state.config.model_name, tokenizer);
         Ok((request, (options, builder)))
     };
     let (completion, (options, builder)) = take_in(endpoint, state, request, parse).await?;
@@ -89,7 +90,7 @@ async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, Api
     let parse = |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
         let (mut request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
-        let id = random_id("resp_");
+        let id = reply_id(&request, "resp_", intake);
         identify(&mut request, &id, options.stream, intake)?;
         Ok((request, (id, settings, options.stream)))
     };
@@ -137,6 +138,12 @@ async fn take_in<R: Send + 'static>(
             Ok((completion, reply))
         }
     }
+}
+
+fn reply_id(request: &CompletionRequest, prefix: &str, intake: &mut Intake) -> String {
+    let Some(id) = &request.id else { return random_id(prefix) };
+    intake.name_reply(id);
+    id.clone()
 }
 
 /// Applies what the caller's key allows to the request, and notes the request for its record.

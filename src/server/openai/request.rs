@@ -2,12 +2,14 @@
 //! ranges, the token ids and the prompt's length.
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::document::Document;
 use super::endpoint::Endpoint;
 use super::fields::{Fields, whole};
 use super::{formats, messages, prompts, tools, unsupported};
 use crate::backend::Sampling;
+use crate::monitor::RequestInfo;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
 use crate::server::error::ApiError;
 use crate::text::Chat;
@@ -33,15 +35,16 @@ pub(super) fn parse(
     body: &[u8],
     defaults: &Sampling,
 ) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
-    read(endpoint, Document::parse(body)?, defaults)
+    let Document { prompt, fields } = Document::parse(body)?;
+    read(endpoint, prompt, &mut Fields::top_level(fields), defaults)
 }
 
 pub(super) fn read(
     endpoint: Endpoint,
-    document: Document,
+    prompt: Option<&RawValue>,
+    fields: &mut Fields,
     defaults: &Sampling,
 ) -> Result<(CompletionRequest, ReplyOptions), ApiError> {
-    let fields = &mut Fields::top_level(document.fields);
     unsupported::refuse(fields)?;
     let is_chat = endpoint != Endpoint::Completions;
     let echo = fields.flag("echo")?.unwrap_or(false);
@@ -55,7 +58,8 @@ pub(super) fn read(
     let effort = reasoning_effort(fields)?.filter(|_| is_chat);
     let request = CompletionRequest {
         model: fields.string("model")?,
-        prompts: if is_chat { vec![chat(fields, effort.as_deref())?] } else { prompts::read(document.prompt, n)? },
+        id: request_id(fields)?,
+        prompts: if is_chat { vec![chat(fields, effort.as_deref())?] } else { prompts::read(prompt, n)? },
         n,
         max_tokens,
         min_tokens: fields.count("min_tokens", 0..=max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
@@ -73,6 +77,7 @@ pub(super) fn read(
     };
     let options = ReplyOptions { logprobs: request.sampling.logprobs.is_some(), ..reply_options(fields)? };
     refuse_unless_redundant(&request, fields)?;
+    unsupported::refuse_misnamed(fields, endpoint)?;
     Ok((request, options))
 }
 
@@ -87,7 +92,20 @@ fn refuse_unless_redundant(request: &CompletionRequest, fields: &mut Fields) -> 
     Ok(())
 }
 
-fn reasoning_effort(fields: &mut Fields) -> Result<Option<String>, ApiError> {
+/// vLLM calls it `request_id`, and SGLang `rid`.
+fn request_id(fields: &mut Fields) -> Result<Option<String>, ApiError> {
+    let mut first = None;
+    for name in ["request_id", "rid"] {
+        let id = fields.string(name)?.filter(|id| !id.is_empty());
+        if id.as_deref().is_some_and(|id| RequestInfo::with_id(id).is_none()) {
+            return Err(fields.invalid(name, format!("must be 1 to {} visible ASCII characters", RequestInfo::MAX_ID_LEN)));
+        }
+        first = first.or(id);
+    }
+    Ok(first)
+}
+
+pub(super) fn reasoning_effort(fields: &mut Fields) -> Result<Option<String>, ApiError> {
     match fields.string("reasoning_effort")?.filter(|effort| !effort.is_empty()) {
         Some(effort) if !EFFORTS.contains(&effort.as_str()) => {
             Err(fields.invalid("reasoning_effort", format!("must be one of {}", EFFORTS.join(", "))))
@@ -101,6 +119,10 @@ pub(super) fn chat(fields: &mut Fields, effort: Option<&str>) -> Result<Prompt, 
     variables.retain(|_, value| !value.is_null());
     if let Some(add) = fields.flag("add_generation_prompt")? {
         variables.insert("add_generation_prompt".to_owned(), add.into());
+    }
+    // Qwen's own API has it at the top level.
+    if let Some(thinks) = fields.flag("enable_thinking")? {
+        variables.entry("enable_thinking").or_insert(thinks.into());
     }
     if let Some(effort) = effort {
         variables.entry("enable_thinking").or_insert((!["none", "minimal"].contains(&effort)).into());
@@ -170,11 +192,13 @@ fn stop_conditions(fields: &mut Fields) -> Result<StopConditions, ApiError> {
 
 fn reply_options(fields: &mut Fields) -> Result<ReplyOptions, ApiError> {
     let mut stream_options = fields.object("stream_options")?;
-    Ok(ReplyOptions {
+    let options = ReplyOptions {
         stream: fields.flag("stream")?.unwrap_or(false),
         include_usage: stream_options.flag("include_usage")?.unwrap_or(false),
         continuous_usage: stream_options.flag("continuous_usage_stats")?.unwrap_or(false),
         return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
         logprobs: false,
-    })
+    };
+    stream_options.refuse_misspelt()?;
+    Ok(options)
 }

@@ -21,19 +21,15 @@ pub(super) struct ResponseBuilder {
 }
 
 impl ResponseBuilder {
-    pub fn new(endpoint: Endpoint, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
+    pub fn new(endpoint: Endpoint, id: String, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
         Self {
             endpoint,
             options,
-            id: random_id(if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }),
+            id,
             created: unix_time(),
             model: model.to_owned(),
             tokenizer: tokenizer.clone(),
         }
-    }
-
-    pub fn id(&self) -> &str {
-        &self.id
     }
 
     pub fn build<'a>(

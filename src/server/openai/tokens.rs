@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::document::Document;
 use super::fields::{Fields, whole};
-use super::request;
+use super::{request, unsupported};
 use crate::server::completion::encode;
 use crate::server::error::ApiError;
 use crate::server::state::AppState;
@@ -32,20 +32,26 @@ pub(super) fn tokenize(state: &AppState, document: Document) -> Result<Response,
     let (tokenizer, info) = state.loaded()?;
     let fields = &mut Fields::top_level(document.fields);
     state.check_model(&fields.string("model")?.unwrap_or_default())?;
+    unsupported::refuse(fields)?;
+    let add_special_tokens = fields.flag("add_special_tokens")?;
     let tokens = match document.prompt.filter(|json| json.get() != "null") {
         Some(json) => {
             let text: String =
                 serde_json::from_str(json.get()).map_err(|_| fields.invalid("prompt", "must be a string"))?;
-            let ids = match fields.flag("add_special_tokens")? {
+            let ids = match add_special_tokens {
                 Some(false) => tokenizer.ids(&text, false),
                 _ => tokenizer.encode(&text, MAX_TOKENS),
             };
             ids.map_err(|cause| fields.invalid("prompt", cause))?
         }
-        None => encode(tokenizer, &mut request::chat(fields, None)?, MAX_TOKENS)?,
+        None => {
+            let effort = request::reasoning_effort(fields)?;
+            encode(tokenizer, &mut request::chat(fields, effort.as_deref())?, MAX_TOKENS)?
+        }
     };
     let spell = |&id: &u32| String::from_utf8_lossy(&tokenizer.token_bytes(id)).into_owned();
     let token_strs = fields.flag("return_token_strs")?.unwrap_or(false).then(|| tokens.iter().map(spell).collect());
+    fields.refuse_misspelt()?;
     Ok(Json(Tokenized { count: tokens.len(), max_model_len: info.max_context.min(info.kv_tokens), tokens, token_strs })
         .into_response())
 }
@@ -56,6 +62,7 @@ pub(super) fn detokenize(state: &AppState, document: Document) -> Result<Respons
     state.check_model(&fields.string("model")?.unwrap_or_default())?;
     let known = |value| whole(&value).filter(|&id: &u32| (id as usize) < info.vocab_size);
     let tokens = fields.list("tokens", MAX_TOKENS, &format!("token ids below {}", info.vocab_size), known)?;
+    fields.refuse_misspelt()?;
     let mut detokenizer = Detokenizer::new(tokenizer).skip_special_tokens(false);
     let mut prompt = tokens.into_iter().map(|id| detokenizer.push(id)).collect::<String>() + &detokenizer.finish();
     if tokenizer.prepends_space() && prompt.starts_with(' ') {

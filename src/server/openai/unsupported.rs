@@ -1,15 +1,18 @@
-//! Options that other servers act on, that would change an answer, and that are not implemented.
+//! Fields that other servers and APIs act on, that would change an answer, and that are not read here.
 //!
 //! Each is refused unless its value asks for nothing. Fields that no server is known to have are
-//! ignored, as vLLM ignores them.
+//! ignored, as vLLM ignores them, unless they look like a slip for one of ours.
 
 use serde_json::Value;
 
-use super::fields::Fields;
+use super::endpoint::Endpoint;
+use super::fields::{Fields, is_blank};
 use crate::server::error::ApiError;
 
 const SAMPLER: &str = "this way of sampling";
 const LORA: &str = "a LoRA adapter";
+const STATE: &str = "keeping state on the server";
+const TOP_LEVEL: &str = "its fields at the top level of the body";
 const ZERO: &[&str] = &["0", "0.0"];
 const ONE: &[&str] = &["1", "1.0"];
 
@@ -41,11 +44,23 @@ const OPTIONS: &[(&str, &str, &[&str])] = &[
     ("lora_request", LORA, &[]),
     ("custom_logit_processor", "a custom logits processor", &[]),
     ("stop_regex", "stopping at a pattern", &[]),
-    ("no_stop_trim", "this name for include_stop_str_in_output", &["false"]),
-    ("n_predict", "this name for max_tokens", &["-1"]),
-    ("max_new_tokens", "this name for max_tokens", &[]),
-    ("min_new_tokens", "this name for min_tokens", ZERO),
-    ("repeat_penalty", "this name for repetition_penalty", ONE),
+    ("logprob_token_ids", "the logprobs of chosen tokens (see logprobs)", &[]),
+    ("token_ids_logprob", "the logprobs of chosen tokens (see logprobs)", &[]),
+    ("repetition_detection", "stopping at a repetition", &[]),
+    ("kv_transfer_params", "moving the KV cache between servers", &[]),
+    ("bootstrap_host", "moving the KV cache between servers", &[]),
+    ("vllm_xargs", "passing arguments to an extension", &[]),
+    ("custom_params", "passing arguments to an extension", &[]),
+    ("session_params", STATE, &[]),
+    ("previous_response_id", STATE, &[]),
+    ("input_embeds", "a prompt of embeddings", &[]),
+    ("image_data", "an image", &[]),
+    ("guided_whitespace_pattern", "a pattern for the white space in JSON", &[]),
+    ("separate_reasoning", "leaving the reasoning in the answer", &["true"]),
+    ("stream_reasoning", "holding the reasoning back", &["true"]),
+    ("return_hidden_states", "returning hidden states", &["false"]),
+    ("return_routed_experts", "returning the chosen experts", &["false"]),
+    ("num_beams", "beam search", ONE),
     ("typical_p", SAMPLER, ONE),
     ("top_a", SAMPLER, ZERO),
     ("top_n_sigma", SAMPLER, &["-1", "-1.0", "0", "0.0"]),
@@ -56,13 +71,82 @@ const OPTIONS: &[(&str, &str, &[&str])] = &[
     ("no_repeat_ngram_size", SAMPLER, ZERO),
 ];
 
+/// Another API's name for a field, what to use here, and the values that ask for nothing.
+const OTHER_NAMES: &[(&str, &str, &[&str])] = &[
+    ("max_output_tokens", "max_tokens", &[]),
+    ("max_new_tokens", "max_tokens", &[]),
+    ("max_tokens_to_sample", "max_tokens", &[]),
+    ("n_predict", "max_tokens", &["-1"]),
+    ("num_predict", "max_tokens", &["-1"]),
+    ("min_new_tokens", "min_tokens", ZERO),
+    ("repeat_penalty", "repetition_penalty", ONE),
+    ("do_sample", "a temperature of 0", &["true"]),
+    ("random_seed", "seed", &[]),
+    ("sampling_seed", "seed", &[]),
+    ("num_return_sequences", "n", ONE),
+    ("stop_sequences", "stop", &[]),
+    ("no_stop_trim", "include_stop_str_in_output", &["false"]),
+    ("return_logprob", "logprobs", &["false"]),
+    ("top_logprobs_num", "logprobs", ZERO),
+    ("include_usage", "stream_options.include_usage", &["false"]),
+    ("extra_key", "cache_salt", &[]),
+    ("guided_decoding", "structured_outputs", &[]),
+    ("format", "response_format", &[]),
+    ("text", "response_format", &[r#"{"format":{"type":"text"}}"#]),
+    ("input_ids", "a completion's prompt", &[]),
+    ("prompt_token_ids", "a completion's prompt", &[]),
+    ("extra_body", TOP_LEVEL, &[]),
+    ("sampling_params", TOP_LEVEL, &[]),
+    ("generation_config", TOP_LEVEL, &[]),
+    ("options", TOP_LEVEL, &[]),
+];
+
+const OTHER_NAMES_IN_CHAT: &[(&str, &str, &[&str])] = &[
+    ("input", "messages", &[]),
+    ("instructions", "a system message in messages", &[]),
+    ("system", "a system message in messages", &[]),
+    ("reasoning", "reasoning_effort", &[]),
+    ("thinking", "reasoning_effort", &[]),
+    ("think", "reasoning_effort", &[]),
+];
+
+const OTHER_NAMES_IN_COMPLETIONS: &[(&str, &str, &[&str])] = &[
+    ("input", "prompt", &[]),
+    ("top_logprobs", "logprobs", ZERO),
+    ("tools", "/v1/chat/completions", &[]),
+    ("tool_choice", "/v1/chat/completions", &[r#""none""#, r#""auto""#]),
+];
+
 pub(super) fn refuse(fields: &mut Fields) -> Result<(), ApiError> {
     for (name, what, neutral) in OPTIONS {
-        if fields.take(name).is_some_and(|value| !is_empty(&value) && !neutral.contains(&value.to_string().as_str())) {
+        if fields.take_foreign(name).is_some_and(|value| !is_neutral(&value, neutral) && !is_switched_off(&value)) {
             return Err(ApiError::unsupported(name, what));
         }
     }
     Ok(())
+}
+
+/// Refuses what was meant for a field of `endpoint`. Call it once the route's own fields have been taken.
+pub(super) fn refuse_misnamed(fields: &mut Fields, endpoint: Endpoint) -> Result<(), ApiError> {
+    let of_endpoint = match endpoint {
+        Endpoint::Chat => OTHER_NAMES_IN_CHAT,
+        Endpoint::Completions => OTHER_NAMES_IN_COMPLETIONS,
+    };
+    for (name, meant, neutral) in OTHER_NAMES.iter().chain(of_endpoint) {
+        if fields.take_foreign(name).is_some_and(|value| !is_neutral(&value, neutral)) {
+            return Err(ApiError::misnamed(name, meant));
+        }
+    }
+    fields.refuse_misspelt()
+}
+
+fn is_neutral(value: &Value, neutral: &[&str]) -> bool {
+    is_blank(value) || neutral.contains(&value.to_string().as_str())
+}
+
+/// Whether `value` is a feature's settings, with each of them off.
+fn is_switched_off(value: &Value) -> bool {
+    value.as_object().is_some_and(|settings| settings.values().all(|each| is_blank(each) || *each == false || *each == 0))
 }
 
 pub(super) fn is_empty(value: &Value) -> bool {

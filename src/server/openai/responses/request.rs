@@ -4,25 +4,31 @@ use serde_json::{Map, Value, json};
 
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
-use crate::server::error::ApiError;
+use crate::server::error::{ApiError, UNKNOWN_PARAMETER};
 use crate::server::openai::document::Document;
 use crate::server::openai::endpoint::Endpoint;
+use crate::server::openai::fields::Fields;
 use crate::server::openai::request::{self, ReplyOptions};
 use crate::server::openai::unsupported::is_empty;
 
 const STATE: &str = "keeping state on the server (send the earlier items in input)";
-const UNSUPPORTED: [(&str, &str); 5] = [
+const UNSUPPORTED: [(&str, &str); 7] = [
     ("previous_response_id", STATE),
     ("conversation", STATE),
     ("background", STATE),
     ("max_tool_calls", "a limit on calls"),
     ("top_logprobs", "logprobs in this API"),
+    ("logprobs", "logprobs in this API"),
+    ("return_token_ids", "returning token ids in this API"),
 ];
+
+/// This API's own fields, which a chat does not have.
+const OWN: [&str; 6] = ["input", "instructions", "max_output_tokens", "reasoning", "text", "truncation"];
 
 /// A chat's fields, and what they are called here.
 const RENAMED: [(&str, &str); 4] = [
     ("messages", "input"),
-    ("max_tokens", "max_output_tokens"),
+    ("max_completion_tokens", "max_output_tokens"),
     ("response_format", "text.format"),
     ("reasoning_effort", "reasoning.effort"),
 ];
@@ -38,21 +44,34 @@ pub fn parse(
     let settings = settings(&chat);
     let input = chat["input"].take();
     chat["messages"] = messages(&chat["instructions"], input)?.into();
-    chat["max_tokens"] = chat["max_output_tokens"].take();
-    chat["reasoning_effort"] = chat["reasoning"]["effort"].clone();
-    chat["response_format"] = nested(&chat["text"]["format"], "json_schema");
+    // A field that is sent under a chat's name counts unless this API's own is there too.
+    for (name, own) in [
+        ("max_completion_tokens", chat["max_output_tokens"].clone()),
+        ("reasoning_effort", chat["reasoning"]["effort"].clone()),
+        ("response_format", nested(&chat["text"]["format"], "json_schema")),
+    ] {
+        if !own.is_null() {
+            chat[name] = own;
+        }
+    }
     chat["tools"] =
         chat["tools"].as_array().map_or(chat["tools"].clone(), |tools| tools.iter().map(function).collect());
     chat["tool_choice"] = tool_choice(&chat["tool_choice"]);
-    chat["n"] = 1.into();
     let Value::Object(fields) = chat else { unreachable!("it was made as one") };
-    let (request, options) = request::read(Endpoint::Chat, Document { prompt: None, fields }, defaults)?;
+    let mut fields = Fields::top_level(fields);
+    for name in OWN {
+        fields.take(name);
+    }
+    let (request, options) = request::read(Endpoint::Chat, None, &mut fields, defaults)?;
+    if request.n > 1 {
+        return Err(ApiError::unsupported("n", "more than one choice in this API"));
+    }
     Ok((request, options, settings))
 }
 
 /// With the field at fault under this API's name.
 pub fn in_own_words(mut error: ApiError) -> ApiError {
-    let Some(param) = error.param.clone() else { return error };
+    let Some(param) = error.param.clone().filter(|_| error.code != Some(UNKNOWN_PARAMETER)) else { return error };
     if let Some((_, own)) = RENAMED.iter().find(|(chat, _)| param.starts_with(chat)) {
         error.message = error.message.replacen(&param, own, 1);
         error.param = Some((*own).into());
@@ -65,6 +84,8 @@ fn refuse_unsupported(body: &Value, has_stored_prompt: bool) -> Result<(), ApiEr
     let asked = UNSUPPORTED.into_iter().find(|(name, _)| asks(&body[name]));
     let asked = asked.or(has_stored_prompt.then_some(("prompt", STATE)));
     let asked = asked.or((body["truncation"] == "auto").then_some(("truncation", "cutting the input")));
+    let includes = |what: &str| body["include"].as_array().is_some_and(|list| list.iter().any(|item| item == what));
+    let asked = asked.or(includes("message.output_text.logprobs").then_some(("include", "logprobs in this API")));
     asked.map_or(Ok(()), |(name, what)| Err(ApiError::unsupported(name, what)))
 }
 
