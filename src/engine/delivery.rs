@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::command::Command;
 use super::error::{EngineError, panic_message};
 use super::parts::PartTracker;
-use super::request::StopWhen;
+use super::request::{ReserveToken, StopWhen};
 use super::status::{Health, Status};
 use super::token::{Output, Token};
 use crate::backend::Sampled;
@@ -27,6 +27,7 @@ pub(super) struct Stream {
     pub sender: TokenSender,
     pub parts: PartTracker,
     pub stop_when: Option<StopWhen>,
+    pub reserve_token: Option<ReserveToken>,
     /// The prompt's length, if it is to be counted.
     pub counted_prompt: Option<usize>,
     pub cached_tokens: usize,
@@ -205,6 +206,9 @@ impl DeliveryLoop {
 impl Stream {
     fn output(&mut self, sampled: Sampled, finish: Option<Finish>) -> Output {
         let Sampled { token: id, logprobs, logits } = sampled;
+        if let Some(reserve) = &mut self.reserve_token {
+            reserve()?;
+        }
         let asked = catch_unwind(AssertUnwindSafe(|| self.stop_when.as_mut().is_some_and(|stop_when| stop_when(id))));
         let stops = asked.map_err(|_| EngineError::Internal("the request's stop_when panicked".to_owned()))?;
         let finish = if stops { Some(Finish::Stop) } else { finish };

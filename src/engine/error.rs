@@ -33,6 +33,9 @@ pub enum EngineError {
     /// This request's [`Constraint`](crate::Constraint) could not go on. Other requests do.
     #[error("the output could not be constrained: {0}")]
     Constraint(String),
+    /// The server's memory for requests and their unread answers is used up. Other requests go on.
+    #[error("large requests and unread answers fill the server's memory for requests; try again shortly")]
+    NoMemory,
     /// The engine was shut down.
     #[error("the engine stopped before the request finished")]
     Stopped,

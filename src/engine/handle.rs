@@ -166,7 +166,8 @@ impl Engine {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
             let slo = SloState::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
-            details.push((info, request.arrived, request.is_choice, request.stop_when.take(), counted_prompt));
+            let callbacks = (request.stop_when.take(), request.reserve_token.take());
+            details.push((info, request.arrived, request.is_choice, callbacks, counted_prompt));
             let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
             sequence.slo = slo;
             sequences.push(sequence);
@@ -175,7 +176,8 @@ impl Engine {
         group_equal_prompts(&mut sequences);
 
         let mut generations = Vec::new();
-        for (sequence, (info, arrived, is_choice, stop_when, counted_prompt)) in sequences.iter().zip(details) {
+        for (sequence, (info, arrived, is_choice, callbacks, counted_prompt)) in sequences.iter().zip(details) {
+            let (stop_when, reserve_token) = callbacks;
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
             let mut log = shared.monitor.request_with(info, arrived);
             if !is_choice {
@@ -184,7 +186,8 @@ impl Engine {
             let parts = PartTracker::new(log, arrived, Instant::now());
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
-            let stream = Stream { sender, parts, stop_when, counted_prompt, cached_tokens: 0, step_loop };
+            let stream =
+                Stream { sender, parts, stop_when, reserve_token, counted_prompt, cached_tokens: 0, step_loop };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
             generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }

@@ -7,13 +7,16 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use super::config::EngineInfo;
-use super::error::SubmitError;
+use super::error::{EngineError, SubmitError};
 use crate::backend::Sampling;
 use crate::monitor::RequestInfo;
 use crate::scheduler::{Constrained, Constraint, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
 pub type StopWhen = Box<dyn FnMut(u32) -> bool + Send>;
+
+/// Makes room for one more token that waits for its reader. An error ends the request.
+pub(crate) type ReserveToken = Box<dyn FnMut() -> Result<(), EngineError> + Send>;
 
 /// Tokens to continue, and how.
 #[non_exhaustive]
@@ -46,6 +49,7 @@ pub struct Request {
     pub counts_prompt: bool,
     /// False for other work that a request waits for, such as the scoring of its prompt.
     pub(crate) is_choice: bool,
+    pub(crate) reserve_token: Option<ReserveToken>,
     /// Sees each token before it is delivered, and ends the request on it by returning true. It
     /// runs off the step loop, on a thread that all requests share, so it must not block.
     pub stop_when: Option<StopWhen>,
@@ -68,6 +72,7 @@ impl Request {
             info: None,
             counts_prompt: true,
             is_choice: true,
+            reserve_token: None,
             stop_when: None,
         }
     }

@@ -4,11 +4,12 @@ use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 
 use super::error::ApiError;
+use super::memory::Reservation;
 
 /// Room for 262,144 tokens as ids, or as text with every character escaped.
 const MAX_BYTES: usize = 4 << 20;
@@ -26,31 +27,37 @@ pub(super) enum Interrupted {
     ShuttingDown,
 }
 
-pub(super) async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
-    read_at_most(body, MAX_BYTES).await
+/// The bytes are charged to `memory` as they come.
+pub(super) async fn read(body: Body, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
+    let announced = body.size_hint().lower();
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(unreadable)?;
+        let room = if announced > MAX_BYTES as u64 || bytes.len() + chunk.len() > MAX_BYTES {
+            Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", MAX_BYTES >> 20)))
+        } else {
+            memory.grow(chunk.len()).map_err(ApiError::from)
+        };
+        if let Err(refusal) = room {
+            memory.shrink(bytes.len());
+            drop(bytes);
+            discard(Body::from_stream(chunks)).await;
+            return Err(refusal);
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
 }
 
 pub(super) async fn discard(body: Body) {
-    let _ = read_at_most(body, 0).await;
-}
-
-async fn read_at_most(body: Body, limit: usize) -> Result<Vec<u8>, ApiError> {
     let mut chunks = body.into_data_stream();
-    let mut bytes = Vec::new();
     let mut seen = 0;
     while seen <= MAX_DISCARDED_BYTES
-        && let Some(chunk) = chunks.next().await
+        && let Some(Ok(chunk)) = chunks.next().await
     {
-        let chunk = chunk.map_err(unreadable)?;
         seen += chunk.len();
-        if seen <= limit {
-            bytes.extend_from_slice(&chunk);
-        }
     }
-    if seen > limit {
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", limit >> 20)));
-    }
-    Ok(bytes)
 }
 
 fn unreadable(error: axum::Error) -> ApiError {
@@ -58,7 +65,7 @@ fn unreadable(error: axum::Error) -> ApiError {
     let status = match cause.downcast_ref() {
         Some(Interrupted::TimedOut(_)) => StatusCode::REQUEST_TIMEOUT,
         Some(Interrupted::ShuttingDown) => StatusCode::SERVICE_UNAVAILABLE,
-        None if is_hang_up(&*cause) => return ApiError::incomplete_body(cause),
+        None if is_hang_up(&*cause) => return ApiError::client_left(cause),
         None => StatusCode::BAD_REQUEST,
     };
     ApiError::new(status, cause)

@@ -57,7 +57,10 @@ impl ApiError {
 
     /// The field `param` is not read here, and `meant` is what does its job.
     pub fn misnamed(param: &str, meant: &str) -> Self {
-        Self { code: Some(UNKNOWN_PARAMETER), ..Self::invalid(param, format!("this route has no such field; use {meant}")) }
+        Self {
+            code: Some(UNKNOWN_PARAMETER),
+            ..Self::invalid(param, format!("this route has no such field; use {meant}"))
+        }
     }
 
     /// With the code and the words by which clients know to try a model with a longer context.
@@ -81,8 +84,8 @@ impl ApiError {
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
     }
 
-    /// The client closed its side of the connection in mid-body, so it is unlikely to read this.
-    pub fn incomplete_body(cause: impl Display) -> Self {
+    /// The client closed its side of the connection, so it is unlikely to read this.
+    pub fn client_left(cause: impl Display) -> Self {
         Self { code: Some(INCOMPLETE_BODY), ..Self::new(StatusCode::BAD_REQUEST, cause) }
     }
 
@@ -109,6 +112,7 @@ impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         let status = match error {
             EngineError::Stopped => StatusCode::SERVICE_UNAVAILABLE,
+            EngineError::NoMemory => StatusCode::TOO_MANY_REQUESTS,
             // The request's own grammar is at fault, so sending it again would not help.
             EngineError::Constraint(_) => StatusCode::BAD_REQUEST,
             _ => StatusCode::INTERNAL_SERVER_ERROR,

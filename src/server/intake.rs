@@ -1,11 +1,12 @@
 //! A request between its arrival and the engine. However that ends, it is recorded once.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::access::Caller;
 use super::arrival::Arrival;
 use super::error::ApiError;
+use super::memory::{MemoryPool, Reservation};
 use crate::monitor::{Outcome, Part, RequestInfo, RequestLog, Tier};
 use crate::{Engine, Generation, Monitor, Request, SubmitError};
 
@@ -15,6 +16,10 @@ pub(super) struct Intake {
     arrived: Instant,
     monitor: Monitor,
     pub caller: Caller,
+    /// What the request holds. Until [`charge_to`](Self::charge_to), it has no pool to draw on.
+    pub memory: Reservation,
+    /// Set by [`watch_client`](Self::watch_client), and dangling once the client has left.
+    client: Option<Weak<()>>,
     /// `None` once the request has ended, or is the engine's to record.
     log: Option<RequestLog>,
 }
@@ -23,9 +28,36 @@ impl Intake {
     pub fn begin(monitor: &Monitor, arrival: Arrival, caller: Caller) -> Self {
         let Arrival { mut info, at: arrived } = arrival;
         info.tier = caller.tier(Tier::default()).unwrap_or_default();
-        let mut intake = Self { info, arrived, monitor: monitor.clone(), caller, log: None };
+        let mut intake = Self {
+            info,
+            arrived,
+            monitor: monitor.clone(),
+            caller,
+            memory: MemoryPool::new(0).reservation(),
+            client: None,
+            log: None,
+        };
         intake.start_log();
         intake
+    }
+
+    pub fn charge_to(&mut self, pool: &Arc<MemoryPool>) {
+        self.memory = pool.reservation();
+    }
+
+    /// The handler keeps what this returns. A client that leaves drops the handler, but not work on another thread.
+    pub fn watch_client(&mut self) -> Arc<()> {
+        let connected = Arc::new(());
+        self.client = Some(Arc::downgrade(&connected));
+        connected
+    }
+
+    /// Fails once the client has left, so that no more work is done for it.
+    pub fn check_client(&self) -> Result<(), ApiError> {
+        match &self.client {
+            Some(client) if client.strong_count() == 0 => Err(ApiError::client_left("the client has left")),
+            _ => Ok(()),
+        }
     }
 
     /// The request asks for a tier, which its key may overrule or forbid.

@@ -22,6 +22,7 @@ mod error;
 mod health;
 mod http;
 mod intake;
+mod memory;
 mod observe;
 mod openai;
 mod state;

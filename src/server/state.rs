@@ -7,11 +7,13 @@ use axum::http::StatusCode;
 use super::compile_pool::CompilePool;
 use super::config::ServerConfig;
 use super::error::ApiError;
+use super::memory::MemoryPool;
 use crate::text::{GrammarCompiler, Tokenizer};
 use crate::{Engine, EngineInfo};
 
 pub(super) struct AppState {
     pub engine: Engine,
+    pub memory: Arc<MemoryPool>,
     pub tokenizer: Arc<OnceLock<Tokenizer>>,
     pub config: ServerConfig,
     /// Made for the first request that needs it.
@@ -21,7 +23,8 @@ pub(super) struct AppState {
 
 impl AppState {
     pub fn new(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Self {
-        Self { engine, tokenizer, config, grammar_compiler: OnceLock::new(), compile_pool: CompilePool::new() }
+        let memory = MemoryPool::new(config.request_memory);
+        Self { engine, memory, tokenizer, config, grammar_compiler: OnceLock::new(), compile_pool: CompilePool::new() }
     }
 
     pub fn loaded(&self) -> Result<(&Tokenizer, &EngineInfo), ApiError> {

@@ -140,3 +140,9 @@ fn streamed_text_is_what_the_tokenizers_crate_decodes() {
         prop_assert_eq!(tokenizer.decode(&ids), reference.decode(&ids, true).unwrap());
     });
 }
+
+#[test]
+fn a_large_text_of_short_tokens_is_refused_before_it_is_tokenised_whole() {
+    let encoded = Tokenizer::placeholder().encode(&"a".repeat(1_100_000), 200_000).map(|ids| ids.len());
+    assert!(matches!(encoded, Err(TextError::TooLong { tokens: ..300_000, .. })), "{encoded:?}");
+}

@@ -206,10 +206,12 @@ impl Tokenizer {
 
     /// Counts tokens a block at a time, so that refusing a prompt costs about as much as a full
     /// context does. The margin covers the tokens that the blocks' edges split.
-    fn refuse_if_too_long(&self, text: &str, context: usize) -> Result<(), TextError> {
+    pub(crate) fn refuse_if_too_long(&self, text: &str, context: usize) -> Result<(), TextError> {
         const BLOCK: usize = 32 * 1024;
         const USUAL_TOKEN_BYTES: usize = 6;
-        if text.len() / USUAL_TOKEN_BYTES <= context {
+        // Tokenising a text whole takes some hundreds of bytes for each token, so a longer one is counted first.
+        const MAX_UNCOUNTED_BYTES: usize = 1 << 20;
+        if text.len() <= context.saturating_mul(USUAL_TOKEN_BYTES).min(MAX_UNCOUNTED_BYTES).max(context) {
             return Ok(());
         }
         let mut rest = text;

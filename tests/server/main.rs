@@ -24,4 +24,5 @@ mod request_ids;
 mod scripted;
 mod shutdown;
 mod structured;
+mod unread;
 mod watch;

@@ -1,6 +1,7 @@
 //! What every API dialect translates to and from: one [`CompletionRequest`] goes in through
 //! [`submit()`], and one stream of [`Delta`]s comes out of a [`Completion`].
 
+mod budget;
 mod choice;
 mod compile;
 mod echo;
@@ -8,6 +9,7 @@ mod request;
 mod stream;
 mod submit;
 
+pub(super) use budget::parsed_bytes;
 pub(super) use choice::{Delta, OutputToken};
 pub(super) use compile::compile;
 pub(super) use request::{CompletionRequest, Prompt, StopConditions};

@@ -5,6 +5,7 @@ use futures_util::stream::{self, BoxStream, SelectAll};
 
 use super::choice::{Choice, Delta};
 use super::echo::Echo;
+use crate::server::memory::Reservation;
 use crate::{EngineError, Finish, Generation};
 
 /// Dropping it cancels the choices that have not ended.
@@ -16,6 +17,9 @@ pub struct Completion {
     /// The echoes, which all come before any generated token.
     echoes: BoxStream<'static, Result<Delta, EngineError>>,
     running: SelectAll<BoxStream<'static, Result<Delta, EngineError>>>,
+    /// Each token is charged to this as it is generated, at `token_bytes`.
+    memory: Reservation,
+    token_bytes: usize,
 }
 
 /// Each prompt counts once, whatever `n` is.
@@ -32,6 +36,8 @@ impl Completion {
         n: usize,
         echoes: Vec<Echo>,
         choices: impl Iterator<Item = (Choice, Generation)>,
+        memory: Reservation,
+        token_bytes: usize,
     ) -> Self {
         let running = stream::select_all(choices.map(|(mut choice, mut generation)| {
             let tokens = stream::poll_fn(move |context| generation.poll_next(context));
@@ -46,11 +52,20 @@ impl Completion {
             )
         };
         let echoes = stream::iter(echoes).then(Echo::scored).enumerate().flat_map(for_each_choice).fuse().boxed();
-        Self { prompts, n, counts, echoes, running }
+        Self { prompts, n, counts, echoes, running, memory, token_bytes }
     }
 
     pub fn prompt_of(&self, choice: usize) -> &[u32] {
         &self.prompts[choice / self.n]
+    }
+
+    pub fn memory(&self) -> &Reservation {
+        &self.memory
+    }
+
+    /// Gives back the memory of a delta that has been sent, and is not kept.
+    pub fn release(&self, delta: &Delta) {
+        self.memory.shrink(delta.tokens.len() * self.token_bytes);
     }
 
     /// The counts up to the last delta taken.

@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 
+use super::budget;
 use super::choice::{Choice, OutputDecoder};
 use super::compile::call_format;
 use super::echo::Echo;
@@ -27,7 +28,10 @@ pub fn submit(
     intake: &mut Intake,
 ) -> Result<Completion, ApiError> {
     let request = &mut request;
-    let (tokenizer, originals) = validate(state, request)?;
+    let (tokenizer, originals) = validate(state, request, intake)?;
+    let memory = intake.memory.clone();
+    memory.grow(budget::fixed_bytes(request, &originals))?;
+    let token_bytes = budget::token_bytes(request);
     let call_format = call_format(tokenizer, request)?;
     let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
     let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
@@ -42,9 +46,12 @@ pub fn submit(
         };
         for sibling in 0..request.n {
             let mut copy = engine_request(tokenizer, request, original.prompt.clone());
+            copy.max_tokens = original.max_tokens;
             copy.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
             copy.counts_prompt = sibling == 0;
             copy.stop_when = decoder.stop_when();
+            let memory = memory.clone();
+            copy.reserve_token = Some(Box::new(move || memory.grow(token_bytes)));
             copy.constraint = grammar.as_ref().map(|grammar| grammar.guide(split.clone()));
             let mut choice =
                 Choice::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
@@ -60,6 +67,7 @@ pub fn submit(
         (0..originals.len()).filter_map(|index| Some((index, scoring(&originals[index])?))).unzip();
     requests.extend(scorings.into_iter().map(|scoring| Request { cache_salt: request.cache_salt.clone(), ..scoring }));
 
+    intake.check_client()?;
     intake.info.prompt_tokens = Some(originals.iter().map(|original| original.prompt.len()).sum());
     intake.info.choices = request.choices();
     intake.info.max_tokens = request.max_tokens;
@@ -69,7 +77,7 @@ pub fn submit(
         .zip(generations.drain(choices.len()..))
         .for_each(|(index, scoring)| echoes[index].scoring = Some(scoring));
     let prompts = originals.into_iter().map(|original| original.prompt).collect();
-    Ok(Completion::new(prompts, request.n, echoes, choices.into_iter().zip(generations)))
+    Ok(Completion::new(prompts, request.n, echoes, choices.into_iter().zip(generations), memory, token_bytes))
 }
 
 fn echoes(tokenizer: &Tokenizer, request: &CompletionRequest, originals: &[Request]) -> Vec<Echo> {
@@ -84,6 +92,7 @@ fn echoes(tokenizer: &Tokenizer, request: &CompletionRequest, originals: &[Reque
 fn validate<'a>(
     state: &'a AppState,
     request: &mut CompletionRequest,
+    intake: &Intake,
 ) -> Result<(&'a Tokenizer, Vec<Request>), ApiError> {
     let (tokenizer, info) = state.loaded()?;
     state.check_model(request.model.as_deref().unwrap_or_default())?;
@@ -93,6 +102,7 @@ fn validate<'a>(
     let mut originals = Vec::new();
     let mut prompt_tokens = 0;
     for index in 0..request.prompts.len() {
+        intake.check_client()?;
         let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
         let original = engine_request(tokenizer, request, prompt);
         let is_too_long = original.prompt.len() >= info.max_context.min(info.kv_tokens);
@@ -106,6 +116,7 @@ fn validate<'a>(
         }
         originals.push(original);
     }
+    budget::limit_answer(request, &mut originals, info.max_context.min(info.kv_tokens))?;
     state.engine.check_room(request.choices()).map_err(|error| refusal(request, error))?;
     Ok((tokenizer, originals))
 }

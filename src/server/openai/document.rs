@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 use crate::server::error::ApiError;
 
-const MAX_VALUES: usize = 100_000;
+pub(super) const MAX_VALUES: usize = 100_000;
 
 #[derive(Default)]
 pub(super) struct Document<'a> {
@@ -76,7 +76,7 @@ impl<'a> Visitor<'a> for Document<'a> {
 }
 
 /// The values in valid JSON, with an empty list or object counted twice.
-fn count_values(json: &str) -> usize {
+pub(super) fn count_values(json: &str) -> usize {
     let mut count = 1;
     let mut in_string = false;
     let mut bytes = json.bytes();

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::document::{MAX_VALUES, count_values};
 use super::fields::Fields;
 use super::unsupported::is_empty;
 use crate::server::error::ApiError;
@@ -59,6 +60,9 @@ fn response_format(fields: &mut Fields) -> Result<Option<OutputFormat>, ApiError
 
 fn format(path: &str, kind: &str, value: Value) -> Result<OutputFormat, ApiError> {
     let (read, wanted) = match (kind, value) {
+        ("json", Value::String(text)) if count_values(&text) > MAX_VALUES => {
+            return Err(ApiError::invalid(path, format!("the schema is too large: it has over {MAX_VALUES} values")));
+        }
         ("json", Value::String(text)) => (serde_json::from_str(&text).ok().map(OutputFormat::Json), "a JSON schema"),
         ("json", schema) => (Some(OutputFormat::Json(schema)), ""),
         ("json_object", _) => (Some(OutputFormat::Json(json!({"type": "object"}))), ""),

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::document::{MAX_VALUES, count_values};
 use super::fields::Fields;
 use super::unsupported::is_empty;
 use crate::server::error::ApiError;
@@ -13,11 +14,12 @@ pub(super) fn read(body: &mut Fields) -> Result<Vec<Value>, ApiError> {
         Some(Value::Array(messages)) if !messages.is_empty() => messages,
         _ => return Err(body.invalid("messages", "must be a list of at least one message")),
     };
-    let read = |(index, value)| message(Fields::nested(format!("messages[{index}]"), value)?);
+    let mut argument_values = 0;
+    let read = |(index, value)| message(Fields::nested(format!("messages[{index}]"), value)?, &mut argument_values);
     messages.into_iter().enumerate().map(read).collect()
 }
 
-fn message(mut fields: Fields) -> Result<Value, ApiError> {
+fn message(mut fields: Fields, argument_values: &mut usize) -> Result<Value, ApiError> {
     let role = match fields.string("role")?.as_deref() {
         None => return Err(fields.invalid("role", "is missing")),
         Some("function") => return Err(ApiError::unsupported(&fields.path("role"), "the older form of tool messages")),
@@ -46,7 +48,9 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
     }
     let calls = fields.list("tool_calls", MAX_CALLS, "calls", Some)?;
     if !calls.is_empty() {
-        let read = |(index, call)| tool_call(Fields::nested(format!("{}[{index}]", fields.path("tool_calls")), call)?);
+        let read = |(index, call)| {
+            tool_call(Fields::nested(format!("{}[{index}]", fields.path("tool_calls")), call)?, argument_values)
+        };
         message["tool_calls"] = calls.into_iter().enumerate().map(read).collect::<Result<_, _>>()?;
     }
     if let Some(reasoning) = fields.string("reasoning_content")?.or(fields.string("reasoning")?) {
@@ -55,12 +59,19 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
     Ok(message)
 }
 
-/// Templates take the arguments as an object, where the API has its JSON.
-fn tool_call(mut call: Fields) -> Result<Value, ApiError> {
+/// Templates take the arguments as an object, where the API has its JSON. The body's limit on values saw that
+/// as one string, so `argument_values` counts those in all the calls so far.
+fn tool_call(mut call: Fields, argument_values: &mut usize) -> Result<Value, ApiError> {
     let mut function = call.object("function")?;
     let name = function.string("name")?.ok_or_else(|| function.invalid("name", "is missing"))?;
     let arguments = match function.take("arguments").filter(|arguments| !is_empty(arguments)) {
         Some(Value::String(json)) => {
+            *argument_values += count_values(&json);
+            if *argument_values > MAX_VALUES {
+                return Err(
+                    function.invalid("arguments", format!("all calls' arguments have over {MAX_VALUES} values"))
+                );
+            }
             serde_json::from_str(&json).map_err(|cause| function.invalid("arguments", cause))?
         }
         arguments => arguments.unwrap_or(json!({})),

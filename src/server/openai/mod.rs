@@ -5,6 +5,7 @@ mod document;
 mod endpoint;
 mod fields;
 mod formats;
+mod logprobs;
 mod messages;
 mod prompts;
 mod reply;
@@ -36,6 +37,7 @@ use super::blocking::run_blocking;
 use super::completion::{Completion, CompletionRequest};
 use super::error::ApiError;
 use super::intake::Intake;
+use super::memory::{Reservation, size_of_json};
 use super::state::AppState;
 use super::{body, completion};
 use crate::text::Grammar;
@@ -60,10 +62,16 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
 }
 
 pub(super) fn token_routes(state: Arc<AppState>) -> Router {
-    let route = |answer: fn(&AppState, Document) -> Result<Response, ApiError>| {
+    let route = |answer: fn(&AppState, Document, &Reservation) -> Result<Response, ApiError>| {
         post(move |State(state): State<Arc<AppState>>, request: Request| async move {
-            let body = body::read(request.into_body()).await?;
-            run_blocking(move || answer(&state, Document::parse(&body)?)).await?
+            let memory = state.memory.reservation();
+            let body = body::read(request.into_body(), &memory).await?;
+            let permit = state.memory.parsing_permit(body.len()).await;
+            run_blocking(move || {
+                let _permit = permit;
+                answer(&state, Document::parse(&body)?, &memory)
+            })
+            .await?
         })
     };
     Router::new()
@@ -90,6 +98,7 @@ async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, Api
     let parse = |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
         let (mut request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
+        intake.memory.grow(settings.values().map(size_of_json).sum())?;
         let id = reply_id(&request, "resp_", intake);
         identify(&mut request, &id, options.stream, intake)?;
         Ok((request, (id, settings, options.stream)))
@@ -117,12 +126,22 @@ async fn take_in<R: Send + 'static>(
     arrival.info.operation = Some(endpoint.operation());
     let caller = request.extensions_mut().remove().expect("the key's check has run");
     let mut intake = Intake::begin(state.engine.monitor(), arrival, caller);
-    let body = body::read(request.into_body()).await;
+    let _connected = intake.watch_client();
+    intake.charge_to(&state.memory);
+    let body = body::read(request.into_body(), &intake.memory).await;
+    let body = body.inspect_err(|error| intake.refuse(error))?;
+    let body_bytes = body.len();
+    let permit = state.memory.parsing_permit(body_bytes).await;
     let shared = Arc::clone(&state);
     let parsed = run_blocking(move || {
-        let parsed = body.and_then(|body| parse(&shared, &body, &mut intake));
+        let _permit = permit;
+        let parsed = intake.check_client().and_then(|()| parse(&shared, &body, &mut intake));
         let (request, reply) = parsed.inspect_err(|error| intake.refuse(error))?;
+        drop(body);
+        intake.memory.shrink(body_bytes);
         if request.needs_grammar() {
+            let charged = intake.memory.grow(completion::parsed_bytes(&request)).map_err(ApiError::from);
+            charged.inspect_err(|error| intake.refuse(error))?;
             return Ok((Parsed::NeedsGrammar(Box::new((request, intake))), reply));
         }
         submit(&shared, request, None, intake).map(|completion| (Parsed::Submitted(completion), reply))
@@ -134,8 +153,13 @@ async fn take_in<R: Send + 'static>(
             // No blocking thread waits for the compile, so a queue of grammars holds up no other request.
             let compiled = completion::compile(&state, request).await;
             let (request, grammar) = compiled.inspect_err(|error| intake.refuse(error))?;
-            let completion = run_blocking(move || submit(&state, request, grammar, intake)).await??;
-            Ok((completion, reply))
+            let permit = state.memory.parsing_permit(body_bytes).await;
+            let submitted = run_blocking(move || {
+                let _permit = permit;
+                intake.memory.shrink(completion::parsed_bytes(&request));
+                submit(&state, request, grammar, intake)
+            });
+            Ok((submitted.await??, reply))
         }
     }
 }

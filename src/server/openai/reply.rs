@@ -1,6 +1,5 @@
 //! Sending the choices as they are generated, or all at once.
 
-use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt, stream};
@@ -29,7 +28,8 @@ impl Reply {
             return Ok(event_stream(self.events()));
         }
         let choices = self.completion.collect().await?;
-        run_blocking(move || Json(self.builder.build(&self.completion, &choices, true)).into_response()).await
+        let write = move || self.completion.memory().json_reply(&self.builder.build(&self.completion, &choices, true));
+        Ok(run_blocking(write).await??)
     }
 
     /// One chunk for each token, even one that adds no text, and none before the first: clients
@@ -38,7 +38,10 @@ impl Reply {
         let chunks = stream::unfold(Some(self), |reply| async {
             let mut reply = reply?;
             match reply.completion.next().await {
-                Ok(Some(delta)) => Some((reply.chunk(&[delta], reply.options.continuous_usage), Some(reply))),
+                Ok(Some(delta)) => {
+                    reply.completion.release(&delta);
+                    Some((reply.chunk(&[delta], reply.options.continuous_usage), Some(reply)))
+                }
                 Ok(None) => reply.options.include_usage.then(|| (reply.chunk(&[], true), None)),
                 Err(error) => Some((Event::default().json_data(ApiError::from(error).body()), None)),
             }

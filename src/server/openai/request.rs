@@ -18,6 +18,8 @@ const MAX_N: usize = 128;
 pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASED_TOKENS: usize = 1024;
+/// Each choice has a copy of the salt, and hashes it.
+const MAX_SALT_BYTES: usize = 1024;
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// How the reply is to be written.
@@ -72,7 +74,7 @@ pub(super) fn read(
         skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
         format: formats::read(fields)?,
         echo,
-        cache_salt: fields.string("cache_salt")?,
+        cache_salt: cache_salt(fields)?,
         must_think: effort.is_some_and(|effort| !["none", "minimal"].contains(&effort.as_str())),
     };
     let options = ReplyOptions { logprobs: request.sampling.logprobs.is_some(), ..reply_options(fields)? };
@@ -92,13 +94,24 @@ fn refuse_unless_redundant(request: &CompletionRequest, fields: &mut Fields) -> 
     Ok(())
 }
 
+fn cache_salt(fields: &mut Fields) -> Result<Option<String>, ApiError> {
+    match fields.string("cache_salt")? {
+        Some(salt) if salt.len() > MAX_SALT_BYTES => {
+            Err(fields.invalid("cache_salt", format!("must be at most {MAX_SALT_BYTES} bytes")))
+        }
+        salt => Ok(salt),
+    }
+}
+
 /// vLLM calls it `request_id`, and SGLang `rid`.
 fn request_id(fields: &mut Fields) -> Result<Option<String>, ApiError> {
     let mut first = None;
     for name in ["request_id", "rid"] {
         let id = fields.string(name)?.filter(|id| !id.is_empty());
         if id.as_deref().is_some_and(|id| RequestInfo::with_id(id).is_none()) {
-            return Err(fields.invalid(name, format!("must be 1 to {} visible ASCII characters", RequestInfo::MAX_ID_LEN)));
+            return Err(
+                fields.invalid(name, format!("must be 1 to {} visible ASCII characters", RequestInfo::MAX_ID_LEN))
+            );
         }
         first = first.or(id);
     }

@@ -1,13 +1,14 @@
 //! From a completion's deltas to answers and chunks.
 
 use super::endpoint::Endpoint;
+use super::logprobs::{ChatLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
-    Call, ChatLogprobs, Choice, CompletionResponse, FinishReason, Function, Message, Output, PromptTokensDetails,
-    SampledLogprob, TextLogprobs, TokenLogprob, Usage, random_id, unix_time,
+    Call, Choice, CompletionResponse, FinishReason, Function, Message, Output, PromptTokensDetails, Usage, random_id,
+    unix_time,
 };
 use crate::Finish;
-use crate::server::completion::{Completion, Delta, OutputToken, TokenCounts};
+use crate::server::completion::{Completion, Delta, TokenCounts};
 use crate::text::Tokenizer;
 
 /// What all the chunks of one answer share.
@@ -22,14 +23,7 @@ pub(super) struct ResponseBuilder {
 
 impl ResponseBuilder {
     pub fn new(endpoint: Endpoint, id: String, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
-        Self {
-            endpoint,
-            options,
-            id,
-            created: unix_time(),
-            model: model.to_owned(),
-            tokenizer: tokenizer.clone(),
-        }
+        Self { endpoint, options, id, created: unix_time(), model: model.to_owned(), tokenizer: tokenizer.clone() }
     }
 
     pub fn build<'a>(
@@ -56,17 +50,19 @@ impl ResponseBuilder {
         }
     }
 
-    fn choice<'a>(&self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> Choice<'a> {
-        let text_logprobs = || self.options.logprobs.then(|| self.text_logprobs(&delta.tokens));
-        let chat_logprobs = || self.options.logprobs.then(|| self.chat_logprobs(&delta.tokens));
+    fn choice<'a>(&'a self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> Choice<'a> {
+        let text_logprobs =
+            self.options.logprobs.then_some(TextLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
+        let chat_logprobs =
+            self.options.logprobs.then_some(ChatLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
         let output = match self.endpoint {
             Endpoint::Completions => {
-                Output::Text { text: &delta.text.answer, logprobs: text_logprobs(), prompt_token_ids }
+                Output::Text { text: &delta.text.answer, logprobs: text_logprobs, prompt_token_ids }
             }
             Endpoint::Chat if self.options.stream => {
-                Output::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs() }
+                Output::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs }
             }
-            Endpoint::Chat => Output::Chat { message: message(delta, false), logprobs: chat_logprobs() },
+            Endpoint::Chat => Output::Chat { message: message(delta, false), logprobs: chat_logprobs },
         };
         Choice {
             index: delta.index,
@@ -75,48 +71,6 @@ impl ResponseBuilder {
             token_ids: self.options.return_token_ids.then(|| delta.tokens.iter().map(|token| token.id).collect()),
         }
     }
-
-    fn text_logprobs(&self, tokens: &[OutputToken]) -> TextLogprobs {
-        let alternatives = |token: &OutputToken| {
-            let logprobs = token.logprobs.as_ref()?;
-            let entries = logprobs.top.iter().copied().chain([(token.id, logprobs.chosen)]);
-            Some(entries.map(|(id, logprob)| (self.label(id), finite(logprob).into())).collect())
-        };
-        TextLogprobs {
-            tokens: tokens.iter().map(|token| self.label(token.id)).collect(),
-            token_logprobs: tokens.iter().map(|token| Some(finite(token.logprobs.as_ref()?.chosen))).collect(),
-            top_logprobs: tokens.iter().map(alternatives).collect(),
-            text_offset: tokens.iter().map(|token| token.text_offset).collect(),
-        }
-    }
-
-    fn chat_logprobs(&self, tokens: &[OutputToken]) -> ChatLogprobs {
-        let entry = |id, logprob| TokenLogprob {
-            token: self.label(id),
-            logprob: finite(logprob),
-            bytes: self.tokenizer.token_bytes(id),
-        };
-        let scored = tokens.iter().filter_map(|token| Some((token, token.logprobs.as_ref()?)));
-        let content = scored.map(|(token, logprobs)| SampledLogprob {
-            sampled: entry(token.id, logprobs.chosen),
-            top_logprobs: logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect(),
-        });
-        ChatLogprobs { content: content.collect(), refusal: () }
-    }
-
-    /// Labels are the keys of a map, so tokens with no text of their own must still differ.
-    fn label(&self, id: u32) -> String {
-        match String::from_utf8(self.tokenizer.token_bytes(id)) {
-            Ok(text) if text.is_empty() => format!("token_id:{id}"),
-            Ok(text) => text,
-            Err(partial) => format!("bytes:{}", partial.as_bytes().escape_ascii()),
-        }
-    }
-}
-
-/// JSON has no infinity. The floor is OpenAI's stand-in for it.
-fn finite(logprob: f32) -> f64 {
-    logprob.max(-9999.0).into()
 }
 
 fn message(delta: &Delta, is_chunk: bool) -> Message<'_> {

@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
 use serde::Serialize;
-use serde_json::{Map, Value};
+
+use super::logprobs::{ChatLogprobs, TextLogprobs};
 
 /// `prefix` and 32 random hex digits.
 pub(super) fn random_id(prefix: &str) -> String {
@@ -62,17 +63,17 @@ pub(super) struct Choice<'a> {
 pub(super) enum Output<'a> {
     Text {
         text: &'a str,
-        logprobs: Option<TextLogprobs>,
+        logprobs: Option<TextLogprobs<'a>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         prompt_token_ids: Option<&'a [u32]>,
     },
     Chat {
         message: Message<'a>,
-        logprobs: Option<ChatLogprobs>,
+        logprobs: Option<ChatLogprobs<'a>>,
     },
     ChatChunk {
         delta: Message<'a>,
-        logprobs: Option<ChatLogprobs>,
+        logprobs: Option<ChatLogprobs<'a>>,
     },
 }
 
@@ -115,36 +116,6 @@ pub(super) enum FinishReason {
     Stop,
     Length,
     ToolCalls,
-}
-
-/// Each list has an entry for each token. An echoed prompt's first has no logprobs.
-#[derive(Serialize)]
-pub(super) struct TextLogprobs {
-    pub tokens: Vec<String>,
-    pub token_logprobs: Vec<Option<f64>>,
-    /// From a token's label to its logprob, likeliest first.
-    pub top_logprobs: Vec<Option<Map<String, Value>>>,
-    pub text_offset: Vec<usize>,
-}
-
-#[derive(Serialize)]
-pub(super) struct ChatLogprobs {
-    pub content: Vec<SampledLogprob>,
-    pub refusal: (),
-}
-
-#[derive(Serialize)]
-pub(super) struct SampledLogprob {
-    #[serde(flatten)]
-    pub sampled: TokenLogprob,
-    pub top_logprobs: Vec<TokenLogprob>,
-}
-
-#[derive(Serialize)]
-pub(super) struct TokenLogprob {
-    pub token: String,
-    pub logprob: f64,
-    pub bytes: Vec<u8>,
 }
 
 #[derive(Serialize)]

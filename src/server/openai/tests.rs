@@ -26,9 +26,6 @@ fn neutral_options() -> Vec<(String, Value)> {
         "echo": false, "suffix": "", "tools": [], "tool_choice": "none", "response_format": {"type": "text"},
         "structured_outputs": {}, "parallel_tool_calls": false, "grammar": "", "lora_path": "",
         "modalities": ["text"], "use_beam_search": false, "user": "a", "max_tokens": null, "model": null,
-        "extra_body": {}, "structured_output": {"json": null}, "max_output_tokens": null, "logprob_token_ids": [],
-        "repetition_detection": {"max_pattern_size": 0}, "kv_transfer_params": {"do_remote_decode": false},
-        "request_id": "", "reasoning": {}, "text": {"format": {"type": "text"}}, "separate_reasoning": true,
     });
     options.as_object().unwrap().clone().into_iter().collect()
 }
@@ -108,6 +105,19 @@ fn the_fields_of_gateways_and_the_hints_of_clients_pass() {
 }
 
 #[test]
+fn the_neutral_values_of_refused_fields_pass() {
+    let body = json!({
+        "prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}],
+        "extra_body": {}, "structured_output": {"json": null}, "max_output_tokens": null, "logprob_token_ids": [],
+        "repetition_detection": {"max_pattern_size": 0}, "kv_transfer_params": {"do_remote_decode": false},
+        "request_id": "", "reasoning": {}, "text": {"format": {"type": "text"}}, "separate_reasoning": true,
+    });
+    for &endpoint in ENDPOINTS {
+        assert_eq!(parse(endpoint, &body).unwrap(), parse(endpoint, &plain_body()).unwrap());
+    }
+}
+
+#[test]
 fn another_spelling_that_is_acted_on_gives_the_same_request() {
     let chat = |fields: Value| {
         let mut body = plain_body();
@@ -115,14 +125,22 @@ fn another_spelling_that_is_acted_on_gives_the_same_request() {
         parse(Endpoint::Chat, &body).unwrap()
     };
     assert_eq!(chat(json!({"top_k": 9, "extra_body": {"top_k": 3, "gateway": 1}})), chat(json!({"top_k": 3})));
-    assert_eq!(chat(json!({"enable_thinking": false})), chat(json!({"chat_template_kwargs": {"enable_thinking": false}})));
+    assert_eq!(
+        chat(json!({"enable_thinking": false})),
+        chat(json!({"chat_template_kwargs": {"enable_thinking": false}}))
+    );
 
     let respond = |name: &str, value: Value| {
         let body = json!({"input": "Hi", name: value}).to_string();
-        responses::parse(body.as_bytes(), &Sampling::default()).map(|(request, ..)| request).map_err(responses::in_own_words)
+        responses::parse(body.as_bytes(), &Sampling::default())
+            .map(|(request, ..)| request)
+            .map_err(responses::in_own_words)
     };
     assert_eq!(respond("max_tokens", json!(5)).unwrap(), respond("max_output_tokens", json!(5)).unwrap());
-    assert_eq!(respond("reasoning_effort", json!("low")).unwrap(), respond("reasoning", json!({"effort": "low"})).unwrap());
+    assert_eq!(
+        respond("reasoning_effort", json!("low")).unwrap(),
+        respond("reasoning", json!({"effort": "low"})).unwrap()
+    );
     assert!(respond("instruction", json!("a")).unwrap_err().message.ends_with("use instructions"));
     assert_eq!(respond("max_output_tokens", json!(0)).unwrap_err().param.unwrap(), "max_output_tokens");
     assert_eq!(respond("n", json!(2)).unwrap_err().param.unwrap(), "n");

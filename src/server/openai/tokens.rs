@@ -1,7 +1,6 @@
 //! `/tokenize` and `/detokenize`, as vLLM has them.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::Serialize;
 
 use super::document::Document;
@@ -9,6 +8,7 @@ use super::fields::{Fields, whole};
 use super::{request, unsupported};
 use crate::server::completion::encode;
 use crate::server::error::ApiError;
+use crate::server::memory::Reservation;
 use crate::server::state::AppState;
 use crate::text::Detokenizer;
 
@@ -28,7 +28,7 @@ struct Detokenized {
     prompt: String,
 }
 
-pub(super) fn tokenize(state: &AppState, document: Document) -> Result<Response, ApiError> {
+pub(super) fn tokenize(state: &AppState, document: Document, memory: &Reservation) -> Result<Response, ApiError> {
     let (tokenizer, info) = state.loaded()?;
     let fields = &mut Fields::top_level(document.fields);
     state.check_model(&fields.string("model")?.unwrap_or_default())?;
@@ -39,7 +39,9 @@ pub(super) fn tokenize(state: &AppState, document: Document) -> Result<Response,
             let text: String =
                 serde_json::from_str(json.get()).map_err(|_| fields.invalid("prompt", "must be a string"))?;
             let ids = match add_special_tokens {
-                Some(false) => tokenizer.ids(&text, false),
+                Some(false) => {
+                    tokenizer.refuse_if_too_long(&text, MAX_TOKENS).and_then(|()| tokenizer.ids(&text, false))
+                }
                 _ => tokenizer.encode(&text, MAX_TOKENS),
             };
             ids.map_err(|cause| fields.invalid("prompt", cause))?
@@ -49,14 +51,19 @@ pub(super) fn tokenize(state: &AppState, document: Document) -> Result<Response,
             encode(tokenizer, &mut request::chat(fields, effort.as_deref())?, MAX_TOKENS)?
         }
     };
+    if tokens.len() > MAX_TOKENS {
+        return Err(
+            fields.invalid("prompt", format!("has {} tokens, and at most {MAX_TOKENS} are returned", tokens.len()))
+        );
+    }
     let spell = |&id: &u32| String::from_utf8_lossy(&tokenizer.token_bytes(id)).into_owned();
     let token_strs = fields.flag("return_token_strs")?.unwrap_or(false).then(|| tokens.iter().map(spell).collect());
     fields.refuse_misspelt()?;
-    Ok(Json(Tokenized { count: tokens.len(), max_model_len: info.max_context.min(info.kv_tokens), tokens, token_strs })
-        .into_response())
+    let max_model_len = info.max_context.min(info.kv_tokens);
+    Ok(memory.json_reply(&Tokenized { count: tokens.len(), max_model_len, tokens, token_strs })?)
 }
 
-pub(super) fn detokenize(state: &AppState, document: Document) -> Result<Response, ApiError> {
+pub(super) fn detokenize(state: &AppState, document: Document, memory: &Reservation) -> Result<Response, ApiError> {
     let (tokenizer, info) = state.loaded()?;
     let fields = &mut Fields::top_level(document.fields);
     state.check_model(&fields.string("model")?.unwrap_or_default())?;
@@ -68,5 +75,5 @@ pub(super) fn detokenize(state: &AppState, document: Document) -> Result<Respons
     if tokenizer.prepends_space() && prompt.starts_with(' ') {
         prompt.remove(0);
     }
-    Ok(Json(Detokenized { prompt }).into_response())
+    Ok(memory.json_reply(&Detokenized { prompt })?)
 }

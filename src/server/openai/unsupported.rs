@@ -146,7 +146,9 @@ fn is_neutral(value: &Value, neutral: &[&str]) -> bool {
 
 /// Whether `value` is a feature's settings, with each of them off.
 fn is_switched_off(value: &Value) -> bool {
-    value.as_object().is_some_and(|settings| settings.values().all(|each| is_blank(each) || *each == false || *each == 0))
+    value
+        .as_object()
+        .is_some_and(|settings| settings.values().all(|each| is_blank(each) || *each == false || *each == 0))
 }
 
 pub(super) fn is_empty(value: &Value) -> bool {

@@ -7,6 +7,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
+use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -14,6 +15,12 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 
 /// It has no file extension, which leaves HTML escaping off.
 const NAME: &str = "chat_template";
+
+/// A request's variables can drive a template's loops. A unit of minijinja's fuel is one instruction, or 64
+/// bytes that the template allocates. A message takes some tens of instructions.
+const MAX_FUEL: u64 = 10_000_000;
+/// Four times the largest request body.
+const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
 pub(super) struct ChatTemplate {
     environment: Environment<'static>,
@@ -29,6 +36,7 @@ impl ChatTemplate {
         }
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(MAX_FUEL));
         python::imitate(&mut environment);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
@@ -54,7 +62,34 @@ impl ChatTemplate {
 
     /// `variables` is an object with at least `messages`.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
-        self.environment.get_template(NAME)?.render(Serde(variables))
+        let mut output = Output(Vec::new());
+        let over_limit = |problem| Err(Error::new(ErrorKind::InvalidOperation, problem));
+        match self.environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
+            Ok(_) => Ok(String::from_utf8(output.0).expect("a template writes whole strings")),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                over_limit(format!("they take it over {MAX_FUEL} steps"))
+            }
+            Err(error) if error.kind() == ErrorKind::WriteFailure => {
+                over_limit(format!("they make it write over {} MiB", MAX_OUTPUT_BYTES >> 20))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// A rendered prompt, which refuses to grow past its limit.
+struct Output(Vec<u8>);
+
+impl io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -52,3 +52,12 @@ fn what_minijinja_does_otherwise_is_rendered_as_in_jinja() {
         assert_eq!(render(source, json!({})).unwrap(), expected, "{source}");
     }
 }
+
+#[test]
+fn loops_that_a_request_drives_are_limited_in_work_and_in_output() {
+    let refusal = |source, variables| render(source, variables).unwrap_err().detail().unwrap().to_owned();
+    let nested = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}";
+    assert_eq!(refusal(nested, json!({"n": 4_000})), "they take it over 10000000 steps");
+    let repeated = "{% for a in range(n) %}{{ text }}{% endfor %}";
+    assert_eq!(refusal(repeated, json!({"n": 17, "text": "a".repeat(1 << 20)})), "they make it write over 16 MiB");
+}

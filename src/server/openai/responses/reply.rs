@@ -1,13 +1,13 @@
 //! Sending a response as it is generated, or all at once.
 
-use axum::Json;
+use axum::response::Response;
 use axum::response::sse::Event;
-use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::items::{Item, Items, Status};
+use crate::server::blocking::run_blocking;
 use crate::server::completion::Completion;
 use crate::server::error::ApiError;
 use crate::server::openai::reply::event_stream;
@@ -116,7 +116,7 @@ impl Reply {
             self.take_token().await?;
             self.items.events.clear();
         }
-        Ok(Json(self.body()).into_response())
+        Ok(run_blocking(move || self.completion.memory().json_reply(&self.body())).await??)
     }
 
     async fn take_token(&mut self) -> Result<(), EngineError> {
