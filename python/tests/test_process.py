@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from fake_watcher import FakeWatcher, wait_until
@@ -16,8 +17,12 @@ def step(number):
 
 
 def run(script: str, watcher: FakeWatcher, connections: int) -> list[tuple[list[int], bool]]:
+    return run_python(["-c", PRELUDE + script], watcher, connections)
+
+
+def run_python(arguments: list[str], watcher: FakeWatcher, connections: int) -> list[tuple[list[int], bool]]:
     """Each connection's steps, and whether it said goodbye."""
-    subprocess.run([sys.executable, "-c", PRELUDE + script], check=False, timeout=60)
+    subprocess.run([sys.executable, *arguments], check=False, timeout=60)
     wait_until(lambda: watcher.closed == connections)
     return sorted(
         ([message["spans"]["step"] for message in messages if "spans" in message], "bye" in messages[-1])
@@ -60,14 +65,51 @@ step(1)
     assert run(script, watcher, 1) == [([0, 1], True)]
 
 
-HIDES_EXCEPTIONS = pytest.mark.skipif(sys.version_info >= (3, 12), reason="exit functions no longer see the error")
-
-
-@pytest.mark.parametrize(("ending", "bye"), [("None", True), pytest.param("1 / 0", False, marks=HIDES_EXCEPTIONS)])
-def test_a_rank_made_for_a_child_leaves_it_the_seat(watcher: FakeWatcher, ending: str, bye: bool) -> None:
-    script = f"""
-child = multiprocessing.get_context("fork").Process(target=lambda: (step(5), {ending}))
-child.start()
-child.join()
+CHILD = """
+import multiprocessing, sys, stepwatch
+rank = stepwatch.Rank()
+def exit_on_error():
+    try:
+        1 / 0
+    except Exception:
+        sys.exit(1)
+def interrupt():
+    raise KeyboardInterrupt
+def work():
+    rank.begin(5)
+    rank.end()
+    {ending}
+if __name__ == "__mp_main__":
+    {on_import}
+if __name__ == "__main__":
+    child = multiprocessing.get_context("{method}").Process(target=work)
+    try:
+        raise RuntimeError("the parent starts a child while it handles an error of its own")
+    except RuntimeError:
+        child.start()
+    child.join()
 """
-    assert run(script, watcher, 1) == [([5], bye)]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("ending", "bye"),
+    [("pass", True), ("sys.exit()", True), ("interrupt()", True), ("1 / 0", False), ("exit_on_error()", False)],
+)
+def test_a_child_that_crashes_says_no_goodbye(
+    watcher: FakeWatcher, tmp_path: Path, method: str, ending: str, bye: bool
+) -> None:
+    script = tmp_path / "parent.py"
+    script.write_text(CHILD.format(method=method, ending=ending, on_import="pass"))
+    assert run_python([str(script)], watcher, 1) == [([5], bye)]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize(("ending", "bye"), [("pass", True), ("1 / 0", False)])
+def test_a_child_that_connects_while_it_imports_ends_the_same_way(
+    watcher: FakeWatcher, tmp_path: Path, method: str, ending: str, bye: bool
+) -> None:
+    script = tmp_path / "parent.py"
+    on_import = 'multiprocessing.current_process().name != "MainProcess" and rank.connect()'
+    script.write_text(CHILD.format(method=method, ending=ending, on_import=on_import))
+    assert run_python([str(script)], watcher, 1) == [([5], bye)]

@@ -4,10 +4,15 @@ import atexit
 import os
 import sys
 import time
+from types import CodeType, ModuleType
 from typing import Protocol
 from weakref import WeakSet
 
+from ._log import warn_once
+
 EXIT_SECONDS = 0.9
+# The ids of sys.monitoring that are not set aside for debuggers, coverage, profilers or optimisers.
+MONITORING_TOOL_IDS = (4, 3)
 
 
 class Tracked(Protocol):
@@ -18,6 +23,9 @@ class Tracked(Protocol):
 
 _senders: WeakSet[Tracked] = WeakSet()
 _registered_pid: int | None = None
+_child_has_crashed = False
+# What the parent was handling when it forked. Python goes on showing these errors in the child.
+_inherited_errors: list[BaseException | None] = []
 
 
 def track(sender: Tracked) -> None:
@@ -30,14 +38,54 @@ def close_at_exit() -> None:
         return
     _registered_pid = os.getpid()
     atexit.register(_close_all)
-    # A process that multiprocessing forked ends without running atexit's functions.
     if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, _close_all, exitpriority=0)
+        _add_finalizer(util)
+        # A child forgets its finalizers as it starts to run, which is after it has imported the main module.
+        util.register_after_fork(util, _add_finalizer)
+        _monitor_child_errors()
+
+
+def _add_finalizer(util: ModuleType) -> None:
+    """A process that multiprocessing forked may end without running atexit's functions."""
+    util.Finalize(None, _close_all, exitpriority=0)
+
+
+def _monitor_child_errors() -> None:
+    """From Python 3.12 on, a child has handled and forgotten its exception by the time that its finalizers run.
+
+    So this looks for the exception on each line of the one function that handles it. No other code is slowed.
+    """
+    if sys.version_info >= (3, 12):
+        monitoring = sys.monitoring
+        tool = next((tool for tool in MONITORING_TOOL_IDS if monitoring.get_tool(tool) in (None, "stepwatch")), None)
+        if tool is None:
+            warn_once("sys.monitoring has no free tool id, so a crash of this process may look like an exit")
+            return
+        if monitoring.get_tool(tool) is None:
+            monitoring.use_tool_id(tool, "stepwatch")
+        bootstrap = sys.modules["multiprocessing.process"].BaseProcess._bootstrap
+        monitoring.register_callback(tool, monitoring.events.LINE, _note_child_error)
+        monitoring.set_local_events(tool, bootstrap.__code__, monitoring.events.LINE)
+
+
+def _note_child_error(_code: CodeType, _line: int) -> None:
+    global _child_has_crashed
+    _child_has_crashed = _has_crashed()
+
+
+def _visible_errors() -> list[BaseException | None]:
+    return [sys.exc_info()[1], getattr(sys, "last_value", None)]
+
+
+def _is_crash(error: BaseException | None) -> bool:
+    # torch.multiprocessing, among others, catches a child's exception and calls sys.exit(1).
+    if isinstance(error, SystemExit) and error.code:
+        error = error.__context__
+    return isinstance(error, Exception) and all(error is not inherited for inherited in _inherited_errors)
 
 
 def _has_crashed() -> bool:
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    return isinstance(error, Exception)
+    return _child_has_crashed or any(_is_crash(error) for error in _visible_errors())
 
 
 def _close_all() -> None:
@@ -52,6 +100,8 @@ def _close_all() -> None:
 
 
 def _after_fork() -> None:
+    global _inherited_errors
+    _inherited_errors = _visible_errors()
     for sender in list(_senders):
         sender.after_fork()
 
