@@ -5,16 +5,25 @@
 //!                     snapshots/COMMIT/FILE    a link to a blob
 //!                     .no_exist/COMMIT/FILE    the commit has no such file
 //!                     blobs/ETAG               a whole file
-//!                     blobs/ETAG.incomplete    the start of one
+//!                     blobs/ETAG.*incomplete   the start of one
 //! .locks/models--OWNER--NAME/ETAG.lock         held by whoever writes that blob
 //! ```
+//!
+//! The lock only saves downloading a file twice, since some network file systems do not honour it. What keeps a blob
+//! right is that each download writes a partial file of its own, which is checked and then renamed.
 
+use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use super::failure::Failure;
+
+/// What our marks of absence hold. An empty mark is not trusted, since stepwatch 0.1.0 wrote one for any 404.
+/// `huggingface_hub` looks only at whether a mark exists.
+const CONFIRMED_ABSENT: &[u8] = b"EntryNotFound\n";
+const PARTIAL_SUFFIX: &str = ".incomplete";
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -50,9 +59,7 @@ impl Cache {
         }
         let path = self.folder.join("refs").join(revision);
         let replace = || {
-            // As for any new file, the umask says who else may read it.
-            let permissions = fs::Permissions::from_mode(0o666);
-            let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(create_parent(&path)?)?;
+            let mut file = temporary_file().tempfile_in(create_parent(&path)?)?;
             file.write_all(commit.as_bytes())?;
             file.persist(&path)?;
             Ok(())
@@ -70,13 +77,18 @@ impl Cache {
     }
 
     pub fn is_marked_absent(&self, commit: &str, name: &str) -> bool {
-        self.absence_mark(commit, name).exists()
+        fs::read(self.absence_mark(commit, name)).is_ok_and(|mark| mark == CONFIRMED_ABSENT)
     }
 
     pub fn mark_absent(&self, commit: &str, name: &str) {
         let path = self.absence_mark(commit, name);
         // The mark only saves a request, and the cache may be read-only.
-        let _ = create_parent(&path).and_then(|_| File::create(&path));
+        let _ = create_parent(&path).and_then(|_| fs::write(&path, CONFIRMED_ABSENT));
+    }
+
+    /// A wrong mark would hide the file from the other programs that share the cache.
+    pub fn unmark_absent(&self, commit: &str, name: &str) {
+        let _ = fs::remove_file(self.absence_mark(commit, name));
     }
 
     fn absence_mark(&self, commit: &str, name: &str) -> PathBuf {
@@ -90,23 +102,81 @@ impl Cache {
         commit: &str,
         name: &str,
         etag: &str,
-        complete: impl FnOnce(&Path) -> Result<(), Failure>,
+        complete: impl Fn(&Path) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let lock_path = self.locks.join(format!("{etag}.lock"));
         let _lock = lock(&lock_path, name).map_err(Failure::in_cache(&lock_path))?;
+        let blob = self.folder.join("blobs").join(etag);
+        let mut is_first_try = true;
+        while !blob.exists() && !self.has(commit, name) {
+            let earlier = self.partials(etag);
+            let partial = new_partial(&blob, etag, &earlier).map_err(Failure::in_cache(&blob))?;
+            // Only once, or two downloads that no lock keeps apart could undo each other for ever.
+            if std::mem::take(&mut is_first_try) {
+                remove_files(&earlier);
+            }
+            match complete(&partial).and_then(|()| publish(&partial, &blob).map_err(Failure::in_cache(&blob))) {
+                Ok(()) => remove_files(&self.partials(etag)),
+                Err(_) if partial.try_exists().is_ok_and(|exists| !exists) => {
+                    tracing::info!(file = name, "another process has taken over the download");
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
         if self.has(commit, name) {
             return Ok(());
-        }
-        let blob = self.folder.join("blobs").join(etag);
-        if !blob.exists() {
-            let partial = create_parent(&blob).map_err(Failure::in_cache(&blob))?.join(format!("{etag}.incomplete"));
-            complete(&partial)?;
-            fs::rename(&partial, &blob).map_err(Failure::in_cache(&blob))?;
         }
         let depth = Path::new(name).components().filter(|part| matches!(part, Component::Normal(_))).count();
         let relative_blob = Path::new(&"../".repeat(depth + 1)).join("blobs").join(etag);
         let entry = self.snapshot(commit).join(name);
-        link(&entry, &relative_blob, &blob).map_err(Failure::in_cache(&entry))
+        match link(&entry, &relative_blob, &blob) {
+            // Another process has linked it meanwhile.
+            Err(_) if entry.exists() => Ok(()),
+            linked => linked.map_err(Failure::in_cache(&entry)),
+        }
+    }
+
+    /// The partial files of a blob, from any program, the longest first.
+    fn partials(&self, etag: &str) -> Vec<PathBuf> {
+        let prefix = format!("{etag}.");
+        let is_partial = |name: &str| name.starts_with(&prefix) && name.ends_with(PARTIAL_SUFFIX);
+        let entries = fs::read_dir(self.folder.join("blobs")).into_iter().flatten().flatten();
+        let mut partials: Vec<PathBuf> = entries
+            .filter(|entry| entry.file_name().to_str().is_some_and(is_partial))
+            .map(|entry| entry.path())
+            .collect();
+        partials.sort_by_cached_key(|path| Reverse(path.metadata().map_or(0, |metadata| metadata.len())));
+        partials
+    }
+}
+
+/// As for any new file, the umask says who else may read it.
+fn temporary_file<'a>() -> tempfile::Builder<'a, 'a> {
+    let mut builder = tempfile::Builder::new();
+    builder.permissions(fs::Permissions::from_mode(0o666));
+    builder
+}
+
+/// Starts a partial file with the bytes of the first of `earlier`. They are copied, because their writer may still run.
+fn new_partial(blob: &Path, etag: &str, earlier: &[PathBuf]) -> io::Result<PathBuf> {
+    let prefix = format!("{etag}.");
+    let mut partial = temporary_file().prefix(&prefix).suffix(PARTIAL_SUFFIX).tempfile_in(create_parent(blob)?)?;
+    if let Some(mut source) = earlier.iter().find_map(|path| File::open(path).ok()) {
+        // A copy that fails, as on a full disk, is still a start of the file.
+        let _ = io::copy(&mut source, partial.as_file_mut());
+    }
+    Ok(partial.into_temp_path().keep()?)
+}
+
+/// A blob that is already there stays: on NFS, replacing it would break the processes that have it mapped.
+fn publish(partial: &Path, blob: &Path) -> io::Result<()> {
+    if blob.exists() { Ok(()) } else { fs::rename(partial, blob) }
+}
+
+/// One that cannot be removed only takes up room.
+fn remove_files(paths: &[PathBuf]) {
+    for path in paths {
+        let _ = fs::remove_file(path);
     }
 }
 
@@ -127,7 +197,8 @@ fn lock(path: &Path, name: &str) -> io::Result<File> {
                 tracing::info!(file = name, "waiting for another process that is fetching it");
                 file.lock()?;
             }
-            Err(TryLockError::Error(cause)) => return Err(cause),
+            // This file system has no locks.
+            Err(TryLockError::Error(_)) => return Ok(file),
         }
         // A holder may delete the file as it lets go, and a lock on a deleted file keeps nobody out.
         if file.metadata()?.nlink() > 0 {
@@ -138,7 +209,7 @@ fn lock(path: &Path, name: &str) -> io::Result<File> {
 
 fn link(entry: &Path, relative_blob: &Path, blob: &Path) -> io::Result<()> {
     create_parent(entry)?;
-    if entry.is_symlink() {
+    if entry.is_symlink() && !entry.exists() {
         fs::remove_file(entry)?;
     }
     match symlink(relative_blob, entry) {

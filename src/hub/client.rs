@@ -1,9 +1,10 @@
-//! The Hub's `resolve` route: what a file is, and its bytes.
+//! The Hub's routes: which files a model has, what a file is, and its bytes.
 
 use std::time::{Duration, SystemTime};
 
 use hyper_util::client::proxy::matcher::Matcher;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use ureq::http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, BodyReader, Proxy};
@@ -13,6 +14,7 @@ use super::failure::Failure;
 use super::settings::{self, Settings};
 
 const MAX_REDIRECTS: usize = 10;
+const MAX_FILE_LIST_BYTES: u64 = 16 << 20;
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
 
@@ -28,7 +30,8 @@ pub(super) struct Metadata {
 #[derive(Clone, Copy)]
 pub(super) enum Checksum {
     Sha256,
-    GitBlob,
+    /// Git's digest of a blob, as the Hub gives it, or the SHA-1 of the bytes alone, as some mirrors do.
+    Sha1,
 }
 
 /// A file's bytes from `start` on.
@@ -74,9 +77,8 @@ impl Client {
     }
 
     pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata, Failure> {
-        let response = self.follow(Method::HEAD, revision, name, 0)?;
-        let linked_etag = header(&response, "x-linked-etag");
-        let etag = linked_etag.or(header(&response, "etag")).unwrap_or_default();
+        let response = self.follow(Method::HEAD, self.file_url(revision, name)?, 0)?;
+        let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
         let commit = header(&response, "x-repo-commit");
         if !is_file_name(etag) || !commit.is_none_or(is_file_name) {
@@ -85,8 +87,7 @@ impl Client {
         let is_hex = etag.bytes().all(|digit| digit.is_ascii_hexdigit());
         let checksum = match etag.len() {
             64 if is_hex => Some(Checksum::Sha256),
-            // Only the Hub's own header promises Git's digest: mirrors have other ETags of this length.
-            40 if is_hex && linked_etag.is_some() => Some(Checksum::GitBlob),
+            40 if is_hex => Some(Checksum::Sha1),
             _ => None,
         };
         // A redirect's own length is that of its message.
@@ -95,13 +96,33 @@ impl Client {
         Ok(Metadata { commit: commit.map(str::to_owned), etag: etag.to_owned(), size, checksum })
     }
 
+    /// The names of all files of a commit.
+    pub fn file_names(&self, commit: &str) -> Result<Vec<String>, Failure> {
+        #[derive(Deserialize)]
+        struct ModelInfo {
+            siblings: Vec<Sibling>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let commit = utf8_percent_encode(commit, ESCAPED_IN_SEGMENT);
+        let url = self.url(&format!("api/models/{}/revision/{commit}", self.id))?;
+        let body = self.follow(Method::GET, url, 0)?.into_body().into_with_config().limit(MAX_FILE_LIST_BYTES);
+        let json = body.read_to_vec().map_err(|cause| Failure::Broken(cause.to_string()))?;
+        let info: ModelInfo = serde_json::from_slice(&json).map_err(|_| Failure::NotAHub("it is no list of files"))?;
+        Ok(info.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
+    }
+
     /// Asks for the bytes from `start` on, though a server may send them all. Each call begins at
     /// the Hub, because the signed links that it hands out expire.
     pub fn content(&self, commit: &str, name: &str, start: u64) -> Result<Content, Failure> {
-        let response = match self.follow(Method::GET, commit, name, start) {
+        let response = match self.follow(Method::GET, self.file_url(commit, name)?, start) {
             Err(Failure::Status { status: StatusCode::RANGE_NOT_SATISFIABLE, .. }) if start > 0 => {
                 return self.content(commit, name, 0);
             }
+            // The Hub has just described this file.
+            Err(Failure::UnconfirmedNotFound) => return Err(Failure::FalseNotFound),
             response => response?,
         };
         let (sent_start, size) = match response.status() {
@@ -116,8 +137,7 @@ impl Client {
 
     /// Follows redirects itself, since ureq would pass over the metadata that they carry, and would
     /// send the token to another port.
-    fn follow(&self, method: Method, revision: &str, name: &str, start: u64) -> Result<Response<Body>, Failure> {
-        let mut url = self.url(revision, name)?;
+    fn follow(&self, method: Method, mut url: Uri, start: u64) -> Result<Response<Body>, Failure> {
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send(&method, &url, start)?;
             if response.status().is_success() {
@@ -137,11 +157,14 @@ impl Client {
         Err(Failure::NotAHub("it redirects in a circle"))
     }
 
-    fn url(&self, revision: &str, name: &str) -> Result<Uri, Failure> {
-        let endpoint = self.endpoint.to_string();
+    fn file_url(&self, revision: &str, name: &str) -> Result<Uri, Failure> {
         let revision = utf8_percent_encode(revision, ESCAPED_IN_SEGMENT);
         let name = utf8_percent_encode(name, ESCAPED_IN_PATH);
-        let url = format!("{}/{}/resolve/{revision}/{name}", endpoint.trim_end_matches('/'), self.id);
+        self.url(&format!("{}/resolve/{revision}/{name}", self.id))
+    }
+
+    fn url(&self, path: &str) -> Result<Uri, Failure> {
+        let url = format!("{}/{path}", self.endpoint.to_string().trim_end_matches('/'));
         url.parse().map_err(|_| Failure::NoSuchFile)
     }
 
@@ -233,7 +256,8 @@ fn refusal(response: &Response<Body>) -> Failure {
         (Some("RevisionNotFound"), _) => Failure::NoSuchRevision,
         _ if message.is_some_and(|message| message.starts_with("Invalid credentials")) => Failure::BadToken,
         (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED) => Failure::NoSuchRepo,
-        (_, StatusCode::NOT_FOUND) => Failure::NoSuchFile,
+        (Some("EntryNotFound"), _) => Failure::NoSuchFile,
+        (_, StatusCode::NOT_FOUND) => Failure::UnconfirmedNotFound,
         _ => {
             let wait = requested_wait(response);
             let reason = message.map(|message| format!(": {message}"));

@@ -11,6 +11,11 @@ use ureq::http::StatusCode;
 pub(super) enum Failure {
     #[error("not found on the Hub, nor in a folder of that name; check the spelling")]
     NoSuchFile,
+    /// A 404 without the Hub's `EntryNotFound`. Mirrors answer so for an absent file, and proxies for any file.
+    #[error("a mirror or a proxy answered 404, and not the Hub; check the spelling, HF_ENDPOINT and any proxy")]
+    UnconfirmedNotFound,
+    #[error("the model may have this file, but a mirror or a proxy answered 404; check HF_ENDPOINT and any proxy")]
+    FalseNotFound,
     /// The Hub answers alike for a private model and for one that does not exist.
     #[error("not found on the Hub, or private; check the spelling, or set HF_TOKEN")]
     NoSuchRepo,
@@ -34,6 +39,11 @@ pub(super) enum Failure {
     Broken(String),
     #[error("two downloads did not match the Hub's checksum; check any mirror or proxy")]
     Corrupt,
+    #[error(
+        "it has {gigabytes:.1} GB, and the Hub serves no file over 50 GB by plain HTTP; \
+         run `hf download {id} --revision {commit}` with the same HF_HOME, and then start again"
+    )]
+    TooLarge { gigabytes: f64, id: String, commit: String },
     #[error("cannot use the cache, which HF_HOME can move: {}: {cause}", path.display())]
     Cache { path: PathBuf, cause: io::Error },
 }
@@ -44,9 +54,9 @@ impl Failure {
         move |cause| Self::Cache { path: path.to_owned(), cause }
     }
 
-    fn may_pass(&self) -> bool {
+    pub fn may_pass(&self) -> bool {
         match self {
-            Self::Unreachable(_) | Self::Broken(_) => true,
+            Self::Unreachable(_) | Self::Broken(_) | Self::FalseNotFound => true,
             Self::Status { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
             _ => false,
         }
@@ -60,7 +70,7 @@ impl Failure {
     }
 }
 
-/// How long to bear with a Hub in trouble.
+/// How long to keep trying when the Hub is in trouble.
 #[derive(Clone, Copy)]
 pub(super) enum Patience {
     /// The model cannot start without the file.

@@ -7,6 +7,7 @@
 mod cache;
 mod client;
 mod failure;
+mod lookup;
 mod repo;
 mod settings;
 mod transfer;
@@ -21,9 +22,4 @@ use crate::ModelError;
 /// if the config shows that they can run on this many ranks. It blocks, and shows progress on a terminal.
 pub fn fetch(id: &str, ranks: usize) -> Result<PathBuf, ModelError> {
     Repo::new(id, DEFAULT_REVISION)?.fetch(ranks)
-}
-
-/// As [`fetch`], but only the config and the tokenizer.
-pub fn fetch_without_weights(id: &str) -> Result<PathBuf, ModelError> {
-    Repo::new(id, DEFAULT_REVISION)?.fetch_without_weights()
 }

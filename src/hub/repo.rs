@@ -9,6 +9,7 @@ use indicatif::{MultiProgress, ProgressDrawTarget};
 use super::cache::{Cache, is_commit, is_file_name};
 use super::client::{Client, Metadata};
 use super::failure::{Failure, Patience};
+use super::lookup::Lookup;
 use super::settings::Settings;
 use super::transfer::Transfer;
 use crate::{Model, ModelError};
@@ -35,12 +36,16 @@ const SIDE_FILES: [&str; 8] = [
 /// Shards fetched at once, since one connection seldom fills a server's link.
 const CONNECTIONS: usize = 4;
 
+/// The Hub serves larger files only through its Xet protocol.
+const MAX_FILE_BYTES: u64 = 50_000_000_000;
+
 /// A model on the Hub, at one revision.
 pub struct Repo {
     id: String,
     revision: String,
     cache: Cache,
     client: Client,
+    lookup: Lookup,
     offline: bool,
     bars: MultiProgress,
 }
@@ -67,6 +72,7 @@ impl Repo {
             revision: revision.to_owned(),
             cache: Cache::new(&settings.cache, id),
             client: Client::new(id, &settings),
+            lookup: Lookup::default(),
             offline: settings.offline,
             bars: MultiProgress::with_draw_target(terminal),
         })
@@ -76,29 +82,29 @@ impl Repo {
     pub fn fetch(&self, ranks: usize) -> Result<PathBuf, ModelError> {
         if let Some(commit) = self.cached_commit() {
             match self.missing_weights(&commit).map(|names| names.into_iter().next()) {
-                Ok(None) => return Ok(self.top_up(&commit)),
+                Ok(None) => return self.top_up(&commit),
                 Ok(Some(name)) if self.offline => return Err(self.error(&name, Failure::Offline)),
                 Err(error) if self.offline => return Err(error),
                 _ => {}
             }
         }
-        let commit = self.fetch_small_files(&self.revision, Patience::Full)?;
+        let commit = self.fetch_small_files()?;
         Model::check_config(self.cache.snapshot(&commit), ranks)?;
         // As in transformers, one file wins over an index, which may be left from an earlier save.
-        if !self.fetch_optional(&commit, UNSHARDED, Patience::Full)? {
-            self.fetch_optional(&commit, INDEX, Patience::Full)?;
+        if !self.fetch_if_present(&commit, UNSHARDED)? {
+            self.fetch_if_present(&commit, INDEX)?;
         }
         self.fetch_weights(&commit)?;
         self.publish(&commit)
     }
 
-    /// As [`fetch_without_weights`](super::fetch_without_weights), at this revision.
+    /// As [`fetch`](Self::fetch), but only the config and the tokenizer, which is all that random weights need.
     pub fn fetch_without_weights(&self) -> Result<PathBuf, ModelError> {
         if let Some(commit) = self.cached_commit() {
-            return Ok(self.top_up(&commit));
+            return self.top_up(&commit);
         }
-        let commit = self.fetch_small_files(&self.revision, Patience::Full)?;
-        self.fetch_optional(&commit, INDEX, Patience::Full)?;
+        let commit = self.fetch_small_files()?;
+        self.fetch_if_present(&commit, INDEX)?;
         self.publish(&commit)
     }
 
@@ -112,54 +118,74 @@ impl Repo {
         Ok(names)
     }
 
-    /// Another program may have cached the weights and not the side files. Those come from the same
-    /// commit, and the model starts without them if they cannot be had.
-    fn top_up(&self, commit: &str) -> PathBuf {
+    /// Another program may have cached the weights and not the side files. Those come from the same commit. An outage
+    /// of the Hub does not stop the model, but a proxy that hides one of its files does.
+    fn top_up(&self, commit: &str) -> Result<PathBuf, ModelError> {
         let is_settled = |name: &&str| self.cache.has(commit, name) || self.cache.is_marked_absent(commit, name);
-        if !self.offline
-            && !SIDE_FILES.iter().all(is_settled)
-            && let Err(error) = self.fetch_small_files(commit, Patience::Brief)
-        {
+        if self.offline || SIDE_FILES.iter().all(is_settled) {
+            return Ok(self.cache.snapshot(commit));
+        }
+        let mut fetched = self.fetch_config(commit, Patience::Brief).map(drop);
+        for name in SIDE_FILES {
+            fetched = fetched.and_then(|()| self.fetch_optional(commit, name, Patience::Brief).map(drop));
+            if let Err(failure @ (Failure::FalseNotFound | Failure::Corrupt)) = fetched {
+                return Err(self.error(name, failure));
+            }
+        }
+        if let Err(error) = fetched {
             let unsettled: Vec<_> = SIDE_FILES.into_iter().filter(|name| !is_settled(name)).collect();
             tracing::warn!(%error, "using the cached model, without {} if it has them", unsettled.join(", "));
         }
-        self.cache.snapshot(commit)
+        Ok(self.cache.snapshot(commit))
     }
 
-    /// Gives the commit that `revision` stands for. All files come from that commit, even if the
+    /// Gives the commit that the revision stands for. All files come from that commit, even if the
     /// model is updated meanwhile.
-    fn fetch_small_files(&self, revision: &str, patience: Patience) -> Result<String, ModelError> {
-        let fetch_config = || {
-            // Asked even if it is cached: it shows that a later 404 is about the file, not the model.
-            let metadata = self.metadata(revision, CONFIG, patience)?;
-            let commit = metadata.commit.clone().ok_or(Failure::NotAHub("it has no X-Repo-Commit header"))?;
-            if is_commit(revision) && commit != revision {
-                return Err(Failure::NotAHub("it is for another commit than the one asked for"));
-            }
-            self.download(&commit, CONFIG, &metadata, patience)?;
-            Ok(commit)
-        };
-        let commit = fetch_config().map_err(|failure| self.error(CONFIG, failure))?;
+    fn fetch_small_files(&self) -> Result<String, ModelError> {
+        let commit =
+            self.fetch_config(&self.revision, Patience::Full).map_err(|failure| self.error(CONFIG, failure))?;
         for name in SIDE_FILES {
-            self.fetch_optional(&commit, name, patience)?;
+            self.fetch_if_present(&commit, name)?;
         }
         Ok(commit)
     }
 
+    /// Gives the commit. It asks even if the config is cached, which shows that a later 404 is not about the model.
+    fn fetch_config(&self, revision: &str, patience: Patience) -> Result<String, Failure> {
+        if self.offline {
+            return Err(Failure::Offline);
+        }
+        let metadata = patience.retry(CONFIG, || self.client.metadata(revision, CONFIG))?;
+        let commit = metadata.commit.clone().ok_or(Failure::NotAHub("it has no X-Repo-Commit header"))?;
+        if is_commit(revision) && commit != revision {
+            return Err(Failure::NotAHub("it is for another commit than the one asked for"));
+        }
+        self.download(&commit, CONFIG, &metadata, patience)?;
+        Ok(commit)
+    }
+
+    /// As `fetch_optional`, for a model that cannot start until the answer is known.
+    fn fetch_if_present(&self, commit: &str, name: &str) -> Result<bool, ModelError> {
+        self.fetch_optional(commit, name, Patience::Full).map_err(|failure| self.error(name, failure))
+    }
+
     /// Whether the model has this file.
-    fn fetch_optional(&self, commit: &str, name: &str, patience: Patience) -> Result<bool, ModelError> {
+    fn fetch_optional(&self, commit: &str, name: &str, patience: Patience) -> Result<bool, Failure> {
         let is_cached = self.cache.has(commit, name);
         if is_cached || self.cache.is_marked_absent(commit, name) {
             return Ok(is_cached);
         }
-        let fetched = match self.metadata(commit, name, patience) {
+        match patience.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
             Err(Failure::NoSuchFile) => {
                 self.cache.mark_absent(commit, name);
-                return Ok(false);
+                Ok(false)
             }
-            metadata => metadata.and_then(|metadata| self.download(commit, name, &metadata, patience)),
-        };
-        fetched.map(|()| true).map_err(|failure| self.error(name, failure))
+            Err(Failure::UnconfirmedNotFound) => {
+                tracing::warn!(file = name, "going on without it: the mirror answers 404, and has no list of files");
+                Ok(false)
+            }
+            metadata => self.download(commit, name, &metadata?, patience).map(|()| true),
+        }
     }
 
     fn fetch_weights(&self, commit: &str) -> Result<(), ModelError> {
@@ -180,7 +206,7 @@ impl Repo {
     }
 
     fn fetch_weight_file(&self, commit: &str, name: &str) -> Result<(), ModelError> {
-        let fetched = match self.metadata(commit, name, Patience::Full) {
+        let fetched = match Patience::Full.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
             Err(Failure::NoSuchFile) => {
                 return Err(self.error(name, "the model has no such file; weights must be safetensors"));
             }
@@ -189,19 +215,18 @@ impl Repo {
         fetched.map_err(|failure| self.error(name, failure))
     }
 
-    fn metadata(&self, revision: &str, name: &str, patience: Patience) -> Result<Metadata, Failure> {
-        if self.offline {
-            return Err(Failure::Offline);
-        }
-        patience.retry(name, || self.client.metadata(revision, name))
-    }
-
     fn download(&self, commit: &str, name: &str, metadata: &Metadata, patience: Patience) -> Result<(), Failure> {
         if self.cache.has(commit, name) {
             return Ok(());
         }
+        if let Some(size) = metadata.size.filter(|&size| size > MAX_FILE_BYTES) {
+            let gigabytes = size as f64 / 1e9;
+            return Err(Failure::TooLarge { gigabytes, id: self.id.clone(), commit: commit.to_owned() });
+        }
         let transfer = Transfer { client: &self.client, bars: &self.bars, patience, commit, name, metadata };
-        self.cache.add(commit, name, &metadata.etag, |partial| transfer.complete(partial))
+        self.cache.add(commit, name, &metadata.etag, |partial| transfer.complete(partial))?;
+        self.cache.unmark_absent(commit, name);
+        Ok(())
     }
 
     /// The revision moves to a commit only once that is usable, so a failed update spoils nothing.

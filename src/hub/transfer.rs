@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Checksum, Client, Metadata};
 use super::failure::{Failure, Patience};
@@ -26,7 +26,11 @@ impl Transfer<'_> {
     /// what a later run can go on from.
     pub fn complete(&self, path: &Path) -> Result<(), Failure> {
         let mut partial = Partial::open(path)?;
-        if self.metadata.size.is_some_and(|size| partial.len > size) {
+        if self.metadata.checksum.is_none() {
+            tracing::warn!(file = self.name, "the mirror gives no digest, so only the file's size is checked");
+        }
+        // Without a digest, nothing would show that the bytes of an earlier run are wrong.
+        if self.metadata.checksum.is_none() || self.metadata.size.is_some_and(|size| partial.len > size) {
             partial.truncate(0)?;
         }
         tracing::info!(file = self.name, bytes = self.metadata.size, cached = partial.len, "downloading");
@@ -109,7 +113,7 @@ struct Partial<'a> {
 
 impl<'a> Partial<'a> {
     fn open(path: &'a Path) -> Result<Self, Failure> {
-        let file = File::options().create(true).append(true).open(path).map_err(Failure::in_cache(path))?;
+        let file = File::options().append(true).open(path).map_err(Failure::in_cache(path))?;
         let len = file.metadata().map_err(Failure::in_cache(path))?.len();
         Ok(Self { path, file, len })
     }
@@ -128,19 +132,25 @@ impl<'a> Partial<'a> {
 /// True also when the Hub gave no checksum.
 fn matches_checksum(path: &Path, metadata: &Metadata) -> io::Result<bool> {
     let Some(checksum) = metadata.checksum else { return Ok(true) };
-    let mut file = File::open(path)?;
-    let mut digest = match checksum {
-        Checksum::Sha256 => Context::new(&SHA256),
-        Checksum::GitBlob => {
-            let mut digest = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
-            digest.update(format!("blob {}\0", file.metadata()?.len()).as_bytes());
-            digest
+    let is_etag = |digest: String| digest.eq_ignore_ascii_case(&metadata.etag);
+    match checksum {
+        Checksum::Sha256 => Ok(is_etag(hex_digest(&SHA256, "", path)?)),
+        Checksum::Sha1 => {
+            let git_header = format!("blob {}\0", path.metadata()?.len());
+            let sha1 = |prefix| hex_digest(&SHA1_FOR_LEGACY_USE_ONLY, prefix, path);
+            Ok(is_etag(sha1(&git_header)?) || is_etag(sha1("")?))
         }
-    };
+    }
+}
+
+/// The digest of `prefix` followed by the file.
+fn hex_digest(algorithm: &'static Algorithm, prefix: &str, path: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?;
+    let mut digest = Context::new(algorithm);
+    digest.update(prefix.as_bytes());
     let mut buffer = vec![0; BUFFER_BYTES];
     while let len @ 1.. = file.read(&mut buffer)? {
         digest.update(&buffer[..len]);
     }
-    let hex: String = digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(hex.eq_ignore_ascii_case(&metadata.etag))
+    Ok(digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -681,7 +681,6 @@ mod conformance_failure_struct {
 fn conformance_check(factory: impl backend::BackendFactory + Clone, tolerance: f32) -> Result<(), conformance::Failure> { stepwatch::conformance::check(factory, tolerance) }
 fn conformance_check_sharding(whole: impl backend::BackendFactory, sharded: impl backend::BackendFactory, tolerance: f32) -> Result<(), conformance::Failure> { stepwatch::conformance::check_sharding(whole, sharded, tolerance) }
 fn hub_fetch(id: &str, ranks: usize) -> Result<PathBuf, ModelError> { stepwatch::hub::fetch(id, ranks) }
-fn hub_fetch_without_weights(id: &str) -> Result<PathBuf, ModelError> { stepwatch::hub::fetch_without_weights(id) }
 
 mod monitor_critical_path_struct {
     use super::*;

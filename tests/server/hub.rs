@@ -17,6 +17,7 @@ use crate::mock_hub::{COMMIT, Fault, Hub, LAST_SHARD, PULL_REQUEST};
 use crate::process::{Server, assert_fails, fixture, output_of, stepwatch};
 
 const PROMPT: &str = "--max-tokens 8 Hi";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 
 fn generate(hub: &Hub) -> Command {
@@ -243,7 +244,7 @@ fn a_download_that_gets_nowhere_ends_and_the_next_run_resumes_it() {
     hub.take_requests();
     assert_answers_as_the_folder_does(&mut generate(&hub));
     assert_eq!(hub.starts(LAST_SHARD), [1000]);
-    assert!(!hub.partial(LAST_SHARD).exists());
+    assert_eq!(hub.partial_lengths(LAST_SHARD), [0; 0]);
 }
 
 #[test]
@@ -294,7 +295,7 @@ fn a_replica_waits_for_the_one_that_downloads_and_takes_over_when_it_stops() {
     let hub = Hub::start();
     hub.script().faults = [Fault::Stalls(1000)].into();
     let mut first = Server::listening(&mut hub.stepwatch("serve", "acme/tiny", ""));
-    wait_for("the first bytes", || fs::metadata(hub.partial(LAST_SHARD)).ok().filter(|file| file.len() == 1000));
+    wait_for("the first bytes", || (hub.partial_lengths(LAST_SHARD) == [1000]).then_some(()));
     assert_eq!([first.get("/live").status, first.get("/metrics").status], [200, 200]);
     assert!(first.wait_for_health(503).contains("loading"));
     first.post(COMPLETIONS, json!({"prompt": "a"})).error(503);
@@ -314,7 +315,7 @@ fn a_replica_waits_for_the_one_that_downloads_and_takes_over_when_it_stops() {
 fn a_replica_uses_the_file_that_the_holder_of_the_lock_brought() {
     let hub = Hub::start();
     let etag = hub.etag(LAST_SHARD);
-    let lock_path = hub.home.path().join(format!("hub/.locks/models--acme--tiny/{etag}.lock"));
+    let lock_path = hub.lock(LAST_SHARD);
     write(&lock_path, "");
     let lock = fs::File::open(&lock_path).unwrap();
     lock.lock().unwrap();
@@ -367,4 +368,87 @@ fn one_weight_file_wins_over_an_index_left_on_the_hub() {
     output_of(&mut generate(&hub));
     assert_eq!(hub.starts("model.safetensors"), [0]);
     assert_eq!(hub.starts(LAST_SHARD), [0; 0]);
+}
+
+#[test]
+fn a_proxy_s_404_is_tried_again_and_not_remembered() {
+    for (is_mirror, has_no_file_list, name) in
+        [(false, false, TEMPLATE), (false, true, TEMPLATE), (true, false, TEMPLATE), (true, true, TOKENIZER_CONFIG)]
+    {
+        let hub = Hub::start();
+        hub.script().is_mirror = is_mirror;
+        hub.script().has_no_file_list = has_no_file_list;
+        hub.script().hidden_file = (name, 1);
+        assert_answers_as_the_folder_does(&mut generate(&hub));
+        assert_eq!(fs::read(hub.snapshot(name)).unwrap(), hub.bytes(name));
+        assert_eq!(hub.cached(".no_exist").exists(), !(is_mirror && has_no_file_list));
+    }
+}
+
+#[test]
+fn a_model_does_not_start_while_a_proxy_hides_one_of_its_files() {
+    let hub = Hub::start();
+    hub.script().hidden_file = (TOKENIZER_CONFIG, usize::MAX);
+    assert_fails(&mut generate(&hub), &[TOKENIZER_CONFIG, "a proxy answered 404"]);
+    cache_all_but(&hub, TOKENIZER_CONFIG);
+    assert_fails(&mut generate(&hub), &[TOKENIZER_CONFIG, "a proxy answered 404"]);
+}
+
+#[test]
+fn an_earlier_version_s_marks_of_absence_are_checked_once() {
+    let hub = Hub::start();
+    cache_all_but(&hub, TOKENIZER_CONFIG);
+    let mark = |name: &str| hub.cached(&format!(".no_exist/{COMMIT}/{name}"));
+    write(&mark(TOKENIZER_CONFIG), "");
+    write(&mark("added_tokens.json"), "");
+    assert_answers_as_the_folder_does(&mut generate(&hub));
+    assert_eq!(hub.starts(TOKENIZER_CONFIG), [0]);
+    assert!(!mark(TOKENIZER_CONFIG).exists());
+
+    hub.take_requests();
+    assert_answers_as_the_folder_does(&mut generate(&hub));
+    assert_eq!(hub.take_requests().len(), 0);
+}
+
+#[test]
+fn files_from_a_mirror_are_checked_against_their_digests() {
+    for (has_hub_etags, name) in [(true, TEMPLATE), (true, LAST_SHARD), (false, TEMPLATE)] {
+        let hub = Hub::start();
+        hub.script().is_mirror = true;
+        hub.script().has_hub_etags = has_hub_etags;
+        hub.script().troubled_file = name;
+        hub.script().faults = [Fault::FlipsABit].into();
+        output_of(&mut generate(&hub));
+        assert_eq!(hub.starts(name), [0, 0]);
+        assert_eq!(fs::read(hub.snapshot(name)).unwrap(), hub.bytes(name));
+    }
+}
+
+#[test]
+fn a_file_over_50_gb_is_refused_with_the_command_that_fetches_it() {
+    let hub = Hub::start();
+    hub.script().stated_size = Some(50_100_000_000);
+    assert_fails(&mut generate(&hub), &["50.1 GB", &format!("hf download acme/tiny --revision {COMMIT}")]);
+    assert_eq!(hub.starts(LAST_SHARD), [0; 0]);
+
+    cache_all_but(&hub, "");
+    fs::remove_file(hub.cached("refs/main")).unwrap();
+    assert_answers_as_the_folder_does(&mut generate(&hub));
+}
+
+#[test]
+fn a_download_that_no_lock_keeps_out_cannot_spoil_another_s_file() {
+    let hub = Hub::start();
+    hub.script().faults = [Fault::PausesAndGoesWrong(1000)].into();
+    let first = Server::listening(&mut hub.stepwatch("serve", "acme/tiny", ""));
+    wait_for("the first bytes", || (hub.partial_lengths(LAST_SHARD) == [1000]).then_some(()));
+    // The second process then locks a file of its own, as if it ran on another machine.
+    fs::remove_file(hub.lock(LAST_SHARD)).unwrap();
+    assert_answers_as_the_folder_does(&mut generate(&hub));
+    assert_eq!(hub.starts(LAST_SHARD), [0, 1000]);
+
+    hub.script().resume.notify_one();
+    first.ready();
+    assert!(fs::read(hub.snapshot(LAST_SHARD)).unwrap() == hub.bytes(LAST_SHARD));
+    assert_eq!(hub.partial_lengths(LAST_SHARD), [0; 0]);
 }

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -15,9 +14,11 @@ use axum::http::{HeaderMap, Method, Response};
 use axum::routing::get;
 use futures_util::{StreamExt, stream};
 use ring::digest::{Algorithm, SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
+use tokio::sync::Notify;
 
 use crate::process::{copy_of, stepwatch};
 
@@ -33,6 +34,8 @@ pub enum Fault {
     Breaks(usize),
     /// It goes silent after this many.
     Stalls(usize),
+    /// It pauses after this many until `Script::resume` is notified, and then sends wrong bytes.
+    PausesAndGoesWrong(usize),
     IgnoresRange,
     FlipsABit,
     SendsAnErrorPage,
@@ -58,7 +61,15 @@ pub struct Script {
     pub refusals: VecDeque<(u16, &'static str, &'static str)>,
     /// Whether to answer as simple mirrors do: no redirects, no error codes and ETags of their own.
     pub is_mirror: bool,
+    /// Whether a mirror's ETags are the Hub's digests.
+    pub has_hub_etags: bool,
+    pub has_no_file_list: bool,
+    /// A file for which a proxy answers 404, and how many more times.
+    pub hidden_file: (&'static str, usize),
+    /// The size to state for weights, in place of their own.
+    pub stated_size: Option<u64>,
     pub seen: Vec<Seen>,
+    pub resume: Arc<Notify>,
     storage: String,
 }
 
@@ -85,13 +96,18 @@ impl Script {
         }
         bytes.drain(..start);
         let first = |count: usize| stream::iter([Ok(bytes[..count].to_vec())]);
-        // The pause lets what came before it reach the socket.
-        let cut =
-            stream::once(tokio::time::sleep(Duration::from_millis(1))).map(|()| Err(std::io::Error::other("cut")));
+        // Yielding makes the server flush what came before. A short sleep may be over before it is first polled.
+        let cut = stream::once(tokio::task::yield_now()).map(|()| Err(std::io::Error::other("cut")));
         let body = match fault {
             None | Some(Fault::IgnoresRange) => Body::from(bytes),
             Some(Fault::Breaks(count)) => Body::from_stream(first(count).chain(cut)),
             Some(Fault::Stalls(count)) => Body::from_stream(first(count).chain(stream::pending())),
+            Some(Fault::PausesAndGoesWrong(count)) => {
+                let resume = Arc::clone(&self.resume);
+                let wrong = vec![7; bytes.len() - count];
+                let rest = stream::once(async move { resume.notified().await }).map(move |()| Ok(wrong.clone()));
+                Body::from_stream(first(count).chain(rest))
+            }
             Some(Fault::FlipsABit) => {
                 *bytes.last_mut().unwrap() ^= 1;
                 Body::from(bytes)
@@ -136,6 +152,10 @@ async fn resolve(
     if let Some((status, header, value)) = script.refusals.pop_front() {
         return empty(status, &[(header, value)]);
     }
+    if name == script.hidden_file.0 && script.hidden_file.1 > 0 {
+        script.hidden_file.1 -= 1;
+        return empty(404, &[("content-type", "text/html")]);
+    }
     let commit = match (model.as_str(), revision.as_str()) {
         ("tiny", "main") => script.main,
         ("tiny", COMMIT) => COMMIT,
@@ -150,7 +170,9 @@ async fn resolve(
         Err(_) => empty(404, &[("x-error-code", "EntryNotFound"), ("x-repo-commit", commit)]),
         Ok(_) if is_download => script.content(&name, &headers),
         Ok(bytes) if script.is_mirror => {
-            let etag = format!("W/\"{}\"", hex_digest(&SHA1_FOR_LEGACY_USE_ONLY, &bytes));
+            let etag =
+                if script.has_hub_etags { etag(&name, &bytes) } else { hex_digest(&SHA1_FOR_LEGACY_USE_ONLY, &bytes) };
+            let etag = format!("W/\"{etag}\"");
             empty(200, &[("x-repo-commit", commit), ("etag", &etag), ("content-length", &bytes.len().to_string())])
         }
         Ok(bytes) => {
@@ -158,13 +180,24 @@ async fn resolve(
             let response = Response::builder().header("x-repo-commit", commit).header("x-linked-etag", etag);
             let response = if name.ends_with(".safetensors") {
                 let location = format!("{}/storage/{name}", script.storage);
-                response.status(302).header("x-linked-size", bytes.len()).header("location", location)
+                let size = script.stated_size.unwrap_or(bytes.len() as u64);
+                response.status(302).header("x-linked-size", size).header("location", location)
             } else {
                 response.status(307).header("location", format!("/small/{name}"))
             };
             response.body("Redirecting".into()).unwrap()
         }
     }
+}
+
+async fn file_list(State(script): State<Shared>) -> Response<Body> {
+    let script = script.lock().unwrap();
+    if script.has_no_file_list {
+        return empty(404, &[]);
+    }
+    let files = std::fs::read_dir(&script.files).unwrap();
+    let siblings: Vec<_> = files.map(|file| json!({"rfilename": file.unwrap().file_name().to_str()})).collect();
+    Response::new(json!({"siblings": siblings}).to_string().into())
 }
 
 async fn content(
@@ -192,6 +225,7 @@ impl Hub {
         let script = Shared::default();
         let app = Router::new()
             .route("/acme/{model}/resolve/{revision}/{*name}", get(resolve))
+            .route("/api/models/acme/{model}/revision/{revision}", get(file_list))
             .route("/{place}/{name}", get(content))
             .with_state(Arc::clone(&script));
         let listen = || {
@@ -250,6 +284,19 @@ impl Hub {
         self.cached(&format!("snapshots/{COMMIT}/{name}"))
     }
 
+    /// The lengths of all partial files of this file.
+    pub fn partial_lengths(&self, name: &str) -> Vec<u64> {
+        let prefix = format!("{}.", self.etag(name));
+        let blobs = std::fs::read_dir(self.cached("blobs")).into_iter().flatten().flatten();
+        let partials = blobs.filter(|blob| blob.file_name().to_str().unwrap().starts_with(&prefix));
+        partials.filter_map(|partial| Some(partial.metadata().ok()?.len())).collect()
+    }
+
+    pub fn lock(&self, name: &str) -> PathBuf {
+        self.home.path().join(format!("hub/.locks/models--acme--tiny/{}.lock", self.etag(name)))
+    }
+
+    /// Where `huggingface_hub` and earlier versions keep the start of this file.
     pub fn partial(&self, name: &str) -> PathBuf {
         self.cached(&format!("blobs/{}.incomplete", self.etag(name)))
     }

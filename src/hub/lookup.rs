@@ -1,0 +1,60 @@
+//! Whether a model has a file, when a 404 may be a mirror's or a proxy's and not the Hub's.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use super::client::{Client, Metadata};
+use super::failure::Failure;
+
+/// A file that no model has. Asking for it shows how an endpoint answers for an absent file.
+const ABSENT_FILE: &str = "stepwatch-absent-file";
+
+/// transformers saves this file with every tokenizer, and it names the chat template and the special tokens.
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+
+/// What an endpoint offers to check a 404 against.
+enum Evidence {
+    /// The commit has these files.
+    FileList(Vec<String>),
+    /// It gives the Hub's error code for an absent file, so a 404 without that code is a proxy's.
+    ErrorCodes,
+    /// It is a mirror with neither.
+    Nothing,
+}
+
+#[derive(Default)]
+pub(super) struct Lookup {
+    evidence_by_commit: Mutex<HashMap<String, Evidence>>,
+}
+
+impl Lookup {
+    /// As `Client::metadata`, but `UnconfirmedNotFound` remains only where nothing can confirm or refute it.
+    pub fn metadata(&self, client: &Client, commit: &str, name: &str) -> Result<Metadata, Failure> {
+        match client.metadata(commit, name) {
+            Err(Failure::UnconfirmedNotFound) => {}
+            answer => return answer,
+        }
+        let mut evidence_by_commit = self.evidence_by_commit.lock().expect("a lookup does not panic");
+        if !evidence_by_commit.contains_key(commit) {
+            evidence_by_commit.insert(commit.to_owned(), ask_for_evidence(client, commit)?);
+        }
+        Err(match &evidence_by_commit[commit] {
+            Evidence::FileList(names) if names.iter().all(|listed| listed != name) => Failure::NoSuchFile,
+            Evidence::Nothing if name != TOKENIZER_CONFIG => Failure::UnconfirmedNotFound,
+            _ => Failure::FalseNotFound,
+        })
+    }
+}
+
+fn ask_for_evidence(client: &Client, commit: &str) -> Result<Evidence, Failure> {
+    match client.file_names(commit) {
+        Ok(names) if !names.is_empty() => return Ok(Evidence::FileList(names)),
+        Err(failure) if failure.may_pass() => return Err(failure),
+        _ => {}
+    }
+    match client.metadata(commit, ABSENT_FILE) {
+        Err(Failure::NoSuchFile) => Ok(Evidence::ErrorCodes),
+        Err(failure) if failure.may_pass() => Err(failure),
+        _ => Ok(Evidence::Nothing),
+    }
+}
