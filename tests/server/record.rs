@@ -1,6 +1,7 @@
 //! `serve --record` and `stepwatch why`.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -195,4 +196,37 @@ fn mistakes_get_one_line_that_names_the_remedy() {
     let folder = TempDir::new().unwrap();
     assert_fails(&mut recording(folder.path(), "--record-limit 1kB"), &["(--record-limit) is 1000 bytes"]);
     assert_fails(&mut recording(&fixture("qwen3/config.json"), ""), &["cannot keep a record in", "config.json"]);
+}
+
+#[test]
+fn other_users_can_read_neither_the_record_nor_the_logs_whatever_the_umask() {
+    let parent = TempDir::new().unwrap();
+    let path = |name: &str| parent.path().join(name);
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    let set_mode = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+    let record = path("new/record");
+    let run = || {
+        let mut serve = recording(&record, "");
+        serve.arg("--access-log").arg(path("access.jsonl")).arg("--hdr-log").arg(path("steps.hlog"));
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"umask 0 && exec "$@""#, "sh"]);
+        Server::listening(&mut run_by(shell, &serve)).ready();
+    };
+    run();
+    let first = fs::read_dir(&record).unwrap().next().unwrap().unwrap().path();
+    assert_eq!([mode(&path("new")), mode(&record)], [0o700; 2]);
+    assert_eq!([mode(&first), mode(&path("access.jsonl")), mode(&path("steps.hlog"))], [0o600; 3]);
+
+    // As an earlier version left them, beside a file that is not ours and a log that a group may read.
+    let renamed = record.join("incident.jsonl");
+    let notes = record.join("notes.jsonl");
+    fs::copy(&first, &renamed).unwrap();
+    fs::write(&notes, "{}\n").unwrap();
+    for file in [&first, &renamed, &notes, &path("steps.hlog")] {
+        set_mode(file, 0o644);
+    }
+    set_mode(&path("access.jsonl"), 0o640);
+    run();
+    assert_eq!([mode(&first), mode(&renamed), mode(&path("steps.hlog"))], [0o600; 3]);
+    assert_eq!([mode(&notes), mode(&path("access.jsonl"))], [0o644, 0o640]);
 }

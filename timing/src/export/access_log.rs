@@ -1,12 +1,12 @@
 //! One JSON line for each request.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
 use prometheus::IntCounter;
 use serde::Serialize;
 
+use crate::export::permissions::open_log;
 use crate::export::sink::EndedRequest;
 use crate::export::writer::{Writer, append_whole};
 use crate::requests::record::RequestRecord;
@@ -33,7 +33,7 @@ impl AccessLog {
         if path == Path::new("-") {
             return Self::spawn(|line| io::stdout().write_all(line), dropped);
         }
-        let file = File::options().create(true).append(true).open(path)?;
+        let file = open_log(path)?;
         Self::spawn(move |line| append_whole(&file, line), dropped)
     }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
+use crate::export::permissions::open_log;
 use crate::export::writer::{Writer, append_whole};
 use crate::metrics::window::Hdr;
 
@@ -48,7 +49,7 @@ pub(crate) struct HdrLog {
 
 impl HdrLog {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().create(true).append(true).open(path)?;
+        let file = open_log(path)?;
         cut_torn_interval(path, &file)?;
         let now = SystemTime::now();
         let mut header = Vec::new();

@@ -4,6 +4,7 @@ pub(crate) mod access_log;
 pub(crate) mod hdr_log;
 #[cfg(feature = "otel")]
 pub(crate) mod otel;
+pub(crate) mod permissions;
 pub(crate) mod prometheus;
 pub(crate) mod record;
 pub(crate) mod sink;

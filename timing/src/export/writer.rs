@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Sender, bounded};
 
 /// How long a flush waits for a destination that has stopped answering.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 enum Job<T> {
     Write(T),
@@ -86,7 +86,7 @@ impl<T: Send + 'static> Writer<T> {
     }
 
     fn last_result(&self) -> io::Result<()> {
-        let deadline = Instant::now() + FLUSH_PATIENCE;
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
         let (done, result) = bounded(1);
         self.jobs.send_deadline(Job::Flush(done), deadline).map_err(|_| io::ErrorKind::TimedOut)?;
         result.recv_deadline(deadline).map_err(|_| io::ErrorKind::TimedOut)?

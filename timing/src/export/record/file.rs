@@ -70,6 +70,13 @@ pub(crate) fn read_header(path: &Path, line: &[u8]) -> Result<Option<String>, Re
     }
 }
 
+/// Whether the file at `path` can be read, and is a record's in any format.
+pub(crate) fn starts_with_header(path: &Path) -> bool {
+    let Ok(Some(mut lines)) = Lines::open(path, 0) else { return false };
+    let Ok(Some((_, first))) = lines.next() else { return false };
+    !matches!(read_header(path, first), Ok(None))
+}
+
 pub(crate) struct Lines {
     reader: BufReader<File>,
     line: Vec<u8>,

@@ -8,6 +8,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::export::permissions::{append_privately, create_private_folder, make_private};
+use crate::export::record::file::starts_with_header;
+use crate::export::record::fsync::Syncer;
 use crate::export::writer::append_whole;
 use crate::timestamp::Timestamp;
 
@@ -24,6 +27,7 @@ pub(crate) struct Folder {
     header: Vec<u8>,
     current: Option<OpenFile>,
     survey_due: Instant,
+    syncer: Syncer,
 }
 
 struct OpenFile {
@@ -40,9 +44,11 @@ struct StoredFile {
 
 impl Folder {
     /// A disk that is full may have room later, and is no reason not to serve.
-    pub fn open(path: &Path, limit: u64, header: Vec<u8>) -> io::Result<Self> {
+    pub fn open(path: &Path, limit: u64, header: Vec<u8>, syncer: Syncer) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
-        let mut folder = Self { path, limit, header, current: None, survey_due: Instant::now() + SURVEY_EVERY };
+        make_earlier_files_private(&path);
+        let survey_due = Instant::now() + SURVEY_EVERY;
+        let mut folder = Self { path, limit, header, current: None, survey_due, syncer };
         match folder.start_file() {
             Ok(file) => folder.current = Some(file),
             Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {}
@@ -72,6 +78,7 @@ impl Folder {
         let bytes = lines[..count].concat();
         append_whole(file, &bytes)?;
         stored.length += bytes.len() as u64;
+        self.syncer.mark_changed(&stored.path);
         Ok(count)
     }
 
@@ -87,7 +94,8 @@ impl Folder {
     }
 
     fn start_file(&self) -> io::Result<OpenFile> {
-        fs::create_dir_all(&self.path)?;
+        let new_folders = self.path.ancestors().take_while(|folder| !folder.exists()).count();
+        create_private_folder(&self.path)?;
         let files = self.stored_files()?;
         self.make_room(&files);
 
@@ -95,7 +103,7 @@ impl Folder {
         let (file, path) = loop {
             number += 1;
             let path = self.path.join(file_name(number, Timestamp::now()));
-            match File::options().append(true).create_new(true).open(&path) {
+            match append_privately().create_new(true).open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => break (created?, path),
             }
@@ -103,6 +111,10 @@ impl Folder {
         // Without locks another writer may delete this file, and the next append then starts anew.
         let _ = file.try_lock();
         append_whole(&file, &self.header).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        // A new name is on the disk only once the folder that holds it is synced too.
+        for changed in path.ancestors().take(2 + new_folders) {
+            self.syncer.mark_changed(changed);
+        }
         Ok(OpenFile { file, stored: StoredFile { number, path, length: self.header.len() as u64 } })
     }
 
@@ -141,10 +153,23 @@ impl StoredFile {
     /// Whether it is gone, which another writer may have seen to.
     fn delete_unless_in_use(&self) -> bool {
         let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        if File::open(&self.path).is_ok_and(is_locked) {
+        // Another user's file cannot be opened to see whether it is locked.
+        let is_another_user_s = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+        if File::open(&self.path).map_or_else(is_another_user_s, is_locked) {
             return false;
         }
         fs::remove_file(&self.path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+/// Version 0.1.0 left the modes to the umask. A file that was renamed to keep it is known by its header.
+fn make_earlier_files_private(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let is_record =
+            || entry.file_name().to_str().and_then(number_in).is_some() || starts_with_header(&entry.path());
+        if entry.file_type().is_ok_and(|kind| kind.is_file()) && is_record() {
+            make_private(&entry.path());
+        }
     }
 }
 
@@ -170,7 +195,7 @@ mod tests {
     const LIMIT: u64 = 64 << 10;
 
     fn open(path: &Path) -> Folder {
-        Folder::open(path, LIMIT, b"header\n".into()).unwrap()
+        Folder::open(path, LIMIT, b"header\n".into(), Syncer::spawn(|_| Ok(())).unwrap()).unwrap()
     }
 
     /// A line of 100 bytes for each number.
@@ -206,6 +231,31 @@ mod tests {
         assert_eq!(numbers(&folder), Vec::from_iter(2_000 - 16 * 40..2_000));
         assert!(others.iter().all(|name| path.path().join(name).exists()));
         assert!(!from_the_future.exists());
+    }
+
+    #[test]
+    fn what_is_written_is_synced_unasked_and_a_stuck_sync_holds_up_no_line() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("record");
+        let (disk, synced) = crossbeam_channel::unbounded();
+        let (release, held) = crossbeam_channel::bounded::<()>(0);
+        let sync = move |path: &Path| {
+            let _ = disk.send(path.to_owned());
+            let _ = held.recv();
+            Ok(())
+        };
+        let syncer = Syncer::spawn(sync).unwrap();
+        let mut folder = Folder::open(&path, LIMIT, b"header\n".into(), syncer.clone()).unwrap();
+        let file = folder.stored_files().unwrap().remove(0).path;
+        assert_eq!(synced.recv_timeout(Duration::from_secs(60)).unwrap(), parent.path());
+        write(&mut folder, 0..3);
+        assert_eq!(numbers(&folder), [0, 1, 2]);
+
+        drop(release);
+        syncer.flush().unwrap();
+        assert_eq!(Vec::from_iter(synced.try_iter()), [path, file.clone(), file]);
+        syncer.flush().unwrap();
+        assert!(synced.is_empty(), "an idle record leaves the disk alone");
     }
 
     #[test]

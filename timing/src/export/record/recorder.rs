@@ -10,6 +10,7 @@ use prometheus::IntCounter;
 use crate::config::{MonitorConfig, MonitorError, SMALLEST_RECORD};
 use crate::event::Event;
 use crate::export::record::folder::Folder;
+use crate::export::record::fsync::{Syncer, sync_to_disk};
 use crate::export::record::line::{Header, Line};
 use crate::export::sink::{EndedRequest, Sink};
 use crate::export::writer::Writer;
@@ -37,6 +38,7 @@ impl Losses {
 /// Takes lines from any thread, and never waits for the disk.
 pub(crate) struct Recorder {
     writer: Writer<Line>,
+    syncer: Syncer,
     losses: Arc<Losses>,
     warned: Mutex<Option<Instant>>,
 }
@@ -50,14 +52,16 @@ impl Recorder {
         }
         let failed = |cause| MonitorError::Record { path: path.clone(), cause };
         let header = Line::Header(Header::new(ranks, config).into());
-        let mut folder = Folder::open(path, config.record_limit, header.encode()).map_err(failed)?;
-        let recorder = Self::spawn(dropped, move |lines| folder.append(lines)).map_err(failed)?;
+        let syncer = Syncer::spawn(sync_to_disk).map_err(failed)?;
+        let mut folder = Folder::open(path, config.record_limit, header.encode(), syncer.clone()).map_err(failed)?;
+        let recorder = Self::spawn(dropped, syncer, move |lines| folder.append(lines)).map_err(failed)?;
         Ok(Some(Arc::new(recorder)))
     }
 
     /// `append` writes the first of the lines, or more, and says how many.
     fn spawn(
         dropped: IntCounter,
+        syncer: Syncer,
         mut append: impl FnMut(&[Vec<u8>]) -> io::Result<usize> + Send + 'static,
     ) -> io::Result<Self> {
         let losses = Arc::new(Losses { counter: dropped, untold: AtomicU64::new(0) });
@@ -66,7 +70,7 @@ impl Recorder {
             move |lines: Vec<Line>| write_or_count(&lines, &losses, &mut append)
         };
         let writer = Writer::spawn_batched("the record", QUEUED_LINES, LINES_PER_WRITE, write)?;
-        Ok(Self { writer, losses, warned: Mutex::new(None) })
+        Ok(Self { writer, syncer, losses, warned: Mutex::new(None) })
     }
 
     pub fn write(&self, line: Line) {
@@ -93,7 +97,8 @@ impl Sink for Recorder {
     }
 
     fn flush(&self) -> io::Result<()> {
-        self.writer.flush()
+        self.writer.flush()?;
+        self.syncer.flush()
     }
 }
 
@@ -147,7 +152,7 @@ mod tests {
             let _ = held.recv();
             Ok(1)
         };
-        let recorder = Recorder::spawn(dropped.clone(), append).unwrap();
+        let recorder = Recorder::spawn(dropped.clone(), Syncer::spawn(sync_to_disk).unwrap(), append).unwrap();
         recorder.write(line("first"));
         assert_eq!(written.recv().unwrap().message, "first");
         (0..QUEUED_LINES + 7).for_each(|_| recorder.write(line("later")));
