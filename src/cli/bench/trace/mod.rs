@@ -21,7 +21,8 @@ pub use self::arrival::Arrival;
 /// As many as a monitor keeps.
 pub const MOST_REQUESTS: usize = 10_000;
 const LARGEST_FILE: u64 = 256 << 20;
-const LONGEST_SECONDS: f64 = 366.0 * 86_400.0;
+/// Where the day of a date such as 23/11/16 is taken for its year, a trace jumps by more than this at midnight.
+const MAX_SECONDS: f64 = 360.0 * 86_400.0;
 
 pub struct Trace {
     /// In order, and the first at 0.
@@ -39,15 +40,24 @@ impl Trace {
     }
 
     fn new(mut arrivals: Vec<Arrival>, wanted: usize, shrink: usize) -> Result<Self> {
+        // BurstGPT, among others, lists the requests that failed, with no output tokens.
+        let rows = arrivals.len();
+        arrivals.retain(|arrival| arrival.output_tokens > 0);
+        ensure!(!arrivals.is_empty(), "it holds no request with output tokens");
+        if arrivals.len() < rows {
+            tracing::warn!("left out {} of {rows} requests, which failed: they have no output", rows - arrivals.len());
+        }
         keep_earliest(&mut arrivals, wanted);
-        ensure!(!arrivals.is_empty(), "it holds no request");
         let first = arrivals[0].seconds;
         for (arrival, number) in arrivals.iter_mut().zip(0..) {
             arrival.seconds -= first;
             arrival.prepare(number, shrink);
         }
         let trace = Self { arrivals };
-        ensure!(trace.seconds() <= LONGEST_SECONDS, "its times span more than a year, so some must be wrong");
+        ensure!(
+            trace.seconds() <= MAX_SECONDS,
+            "its times span over 360 days, so some are wrong; write dates as 2023-11-16"
+        );
         Ok(trace)
     }
 
@@ -70,7 +80,7 @@ fn read_text(path: &Path) -> Result<String> {
 }
 
 fn parse(text: &str) -> Result<Vec<Arrival>> {
-    if text.trim_start().starts_with(['{', '[']) { json_lines::parse(text) } else { table::parse(text) }
+    if json_lines::is_json(text) { json_lines::parse(text) } else { table::parse(text) }
 }
 
 /// Each choice is replayed at the mean length of its request's. Requests that got no token have no lengths to replay.

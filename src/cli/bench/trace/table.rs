@@ -1,6 +1,6 @@
 //! A trace as a table, such as Azure's.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
 use super::arrival::Arrival;
@@ -11,7 +11,7 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 const HEADER_WITHIN_ROWS: usize = 50;
 
 pub fn parse(text: &str) -> Result<Vec<Arrival>> {
-    let (separator, header, places) = SEPARATORS
+    let (separator, header, columns) = SEPARATORS
         .into_iter()
         .find_map(|separator| {
             let mut first = rows(text, separator).take(HEADER_WITHIN_ROWS).enumerate();
@@ -26,9 +26,12 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
     for row in rows(text, separator).skip(header + 1) {
         let row = row?;
         let line = row.position().map_or(0, |position| line_of(text, position));
-        let [time, prompt, output] = places.map(|place| row.get(place).unwrap_or_default());
+        let [time, prompt, output] = columns.places.map(|place| row.get(place).unwrap_or_default());
         // Files that were joined repeat their header.
-        if row.iter().all(str::is_empty) || row[0].starts_with('#') || columns::find(row.iter()) == Some(places) {
+        if row.iter().all(str::is_empty)
+            || row[0].starts_with('#')
+            || columns::find(row.iter()).as_ref() == Some(&columns)
+        {
             continue;
         }
         let count = |cell: &str| {
@@ -37,7 +40,15 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         arrivals.push(Arrival::new(0.0, count(prompt)?, count(output)?));
         moments.push((line, time.to_owned()));
     }
-    arrivals.iter_mut().zip(times::seconds(&moments, 1.0)?).for_each(|(arrival, seconds)| arrival.seconds = seconds);
+    ensure!(
+        columns.unit_seconds.is_some() || !times::are_serial_dates(&moments),
+        "its times look like a spreadsheet's serial dates; format them as dates with seconds, \
+         or name the column timestamp_seconds if they are seconds"
+    );
+    let unit_seconds = columns.unit_seconds.or(Some(1.0));
+    for (arrival, seconds) in arrivals.iter_mut().zip(times::seconds(&moments, unit_seconds)?) {
+        arrival.seconds = seconds;
+    }
     Ok(arrivals)
 }
 

@@ -1,89 +1,115 @@
 //! A column of times, in whichever one way they are all written.
 
-use anyhow::{Result, bail, ensure};
-use chrono::format::{Parsed, StrftimeItems, parse};
-use chrono::{NaiveDate, NaiveDateTime};
+use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, Datelike, Utc};
 
-const DATES: [&str; 14] = [
-    "%Y-%m-%d",
-    "%Y/%m/%d",
-    "%Y.%m.%d",
-    "%m/%d/%Y",
-    "%d/%m/%Y",
-    "%d.%m.%Y",
-    "%d-%m-%Y",
-    "%m-%d-%Y",
-    "%d %B %Y",
-    "%d-%B-%Y",
-    "%B %d %Y",
-    "%B %d, %Y",
-    "%Y%m%d",
-    "",
-];
-const CLOCKS: [&str; 3] = [" %H:%M:%S%.f", "T%H:%M:%S%.f", " %I:%M:%S%.f %p"];
-const ZONES: [&str; 3] = ["", " %#z", " UTC"];
 /// A count since 1970 that is larger than this is of a unit a thousand times smaller.
 const YEAR_5000: f64 = 1e11;
 const YEAR_2001: f64 = 1e9;
+const SERIAL_DATES_OF_THIS_CENTURY: std::ops::Range<f64> = 36_526.0..73_051.0;
+
+/// What the first number of a date such as 01/02/2024 is.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    MonthFirst,
+    DayFirst,
+}
 
 /// The seconds of each of `moments`, which have their lines' numbers, after the first. Plain numbers count
 /// `unit_seconds`, unless they are large enough to count from 1970.
-pub fn seconds(moments: &[(u64, String)], unit_seconds: f64) -> Result<Vec<f64>> {
+pub fn seconds(moments: &[(u64, String)], unit_seconds: Option<f64>) -> Result<Vec<f64>> {
     let Some((first_line, first)) = moments.first() else { return Ok(Vec::new()) };
     if let Some(start) = number(first) {
         let unit = std::iter::successors(Some(1.0), |unit| Some(unit * 1e-3)).find(|unit| start * unit < YEAR_5000);
-        let unit = unit.filter(|_| start >= YEAR_2001).unwrap_or(unit_seconds);
+        let unit = unit.filter(|_| start >= YEAR_2001).or(unit_seconds).with_context(|| {
+            format!("line {first_line}: the time {first} has no unit; name its key timestamp_seconds or timestamp_ms")
+        })?;
         return read_all(moments, |text| Some((number(text)? - start) * unit));
     }
 
-    let mut readings: Vec<Result<Vec<f64>>> = Vec::new();
-    for format in formats() {
-        if let Some(start) = moment(first, &format) {
-            readings.push(read_all(moments, |text| Some((moment(text, &format)? - start).as_seconds_f64())));
-        }
-    }
-    ensure!(
-        !readings.is_empty(),
-        "line {first_line}: {first:?} is not a time with seconds, such as 2023-11-16 18:15:46.68"
-    );
-    let whole: Vec<&Vec<f64>> = readings.iter().flatten().collect();
-    ensure!(
-        whole.is_sorted_by(|a, b| a == b),
-        "dates such as {first:?} could have the day or the month first; write 2023-11-16"
-    );
-    let chosen = readings.iter().position(Result::is_ok).unwrap_or(0);
-    readings.swap_remove(chosen)
+    let read_dates = |order: Option<Order>| {
+        let start = moment(first, order)?;
+        Some(read_all(moments, |text| Some((moment(text, order)? - start).as_seconds_f64())))
+    };
+    let reading = match leading_day_or_month(first) {
+        None => read_dates(None),
+        Some((_, '.')) => read_dates(Some(Order::DayFirst)),
+        Some(_) => match (read_dates(Some(Order::MonthFirst)), read_dates(Some(Order::DayFirst))) {
+            (Some(Ok(month_first)), Some(Ok(day_first))) => {
+                ensure!(
+                    month_first == day_first,
+                    "dates such as {first:?} could have the day or the month first; write 2023-11-16"
+                );
+                Some(Ok(month_first))
+            }
+            (_, day_first @ Some(Ok(_))) => day_first,
+            (month_first, day_first) => month_first.or(day_first),
+        },
+    };
+    reading.with_context(|| {
+        format!("line {first_line}: {first:?} is not a time with seconds, such as 2023-11-16 18:15:46.68")
+    })?
 }
 
 fn read_all(moments: &[(u64, String)], read: impl Fn(&str) -> Option<f64>) -> Result<Vec<f64>> {
-    let read = |(line, text): &(u64, String)| match read(text) {
-        Some(seconds) => Ok(seconds),
-        None => bail!("line {line}: {text:?} is not a time written as the first is, {:?}", moments[0].1),
+    let first = &moments[0].1;
+    let read = |(line, text): &(u64, String)| {
+        read(text).with_context(|| format!("line {line}: {text:?} is not a time written as the first is, {first:?}"))
     };
     moments.iter().map(read).collect()
 }
 
-fn formats() -> impl Iterator<Item = String> {
-    DATES.iter().flat_map(|date| {
-        CLOCKS.iter().flat_map(move |clock| ZONES.iter().map(move |zone| format!("{date}{clock}{zone}")))
-    })
+/// Whether `moments` look like a spreadsheet's serial dates, which count days from 1900 with many decimals.
+pub fn are_serial_dates(moments: &[(u64, String)]) -> bool {
+    let is_this_century = |text: &str| number(text).is_some_and(|days| SERIAL_DATES_OF_THIS_CENTURY.contains(&days));
+    let decimals = |text: &str| text.split_once(['.', ',']).map_or(0, |(_, decimals)| decimals.len());
+    moments.iter().all(|(_, text)| is_this_century(text)) && moments.iter().any(|(_, text)| decimals(text) > 6)
 }
 
 fn number(text: &str) -> Option<f64> {
     text.replace(',', ".").parse().ok().filter(|number: &f64| number.is_finite())
 }
 
-/// In UTC. Only differences matter, so a time with no date or zone is given any.
-fn moment(text: &str, format: &str) -> Option<NaiveDateTime> {
-    let text = match text.rsplit_once(',') {
-        Some((whole, fraction)) if whole.contains(':') && fraction.starts_with(|c: char| c.is_ascii_digit()) => {
-            format!("{whole}.{fraction}")
+/// The first number of a date such as 01/02/2024, and the separator after it.
+fn leading_day_or_month(text: &str) -> Option<(u32, char)> {
+    let (number, rest) = text.split_at(text.find(['/', '-', '.']).filter(|&length| length <= 2)?);
+    let mut rest = rest.chars();
+    let separator = rest.next()?;
+    rest.next().filter(char::is_ascii_digit)?;
+    Some((number.parse().ok()?, separator))
+}
+
+/// A time with no zone is taken as UTC, since only differences matter.
+fn moment(text: &str, order: Option<Order>) -> Option<DateTime<Utc>> {
+    // A spreadsheet may drop the seconds, and a minute's requests would then all arrive at once.
+    let minutes = text.split(':').nth(1)?;
+    if minutes.len() != 2 || text.matches(':').count() < 2 {
+        return None;
+    }
+    let leading = leading_day_or_month(text);
+    let text = respell(text, leading.map_or('/', |(_, separator)| separator))?;
+    let time = qsv_dateparser::parse_with_preference(&text, order == Some(Order::DayFirst)).ok()?;
+    // It swaps the day and the month where they fit no other way, but a column has one order.
+    let expected = order.map(|order| if order == Order::DayFirst { time.day() } else { time.month() });
+    (leading.map(|(number, _)| number) == expected).then_some(time)
+}
+
+/// The library needs slashes after a day or a month, a plain space before the clock, a decimal point, and an
+/// offset written +01:00. It refuses PostgreSQL's +01, and drops the fraction of a second before +0100.
+fn respell(text: &str, date_separator: char) -> Option<String> {
+    let text = text.replace(['\u{a0}', '\u{202f}'], " ");
+    let (date_and_hour, rest) = text.split_once(':')?;
+    let mut date_and_hour = date_and_hour.replacen(date_separator, "/", 2);
+    if date_and_hour.get(10..11) == Some("T") {
+        date_and_hour.replace_range(10..11, " ");
+    }
+    let mut rest = rest.replace(',', ".");
+    match rest.rsplit_once(['+', '-']) {
+        Some((_, offset)) if offset.len() == 2 => rest.push_str(":00"),
+        Some((clock, offset)) if offset.len() == 4 && offset.is_ascii() && !clock.ends_with(' ') => {
+            rest.insert(rest.len() - 2, ':');
         }
-        _ => text.replace(['\u{a0}', '\u{202f}'], " "),
-    };
-    let mut parsed = Parsed::new();
-    parse(&mut parsed, &text, StrftimeItems::new(format)).ok()?;
-    let date = if parsed.year().is_some() { parsed.to_naive_date().ok()? } else { NaiveDate::default() };
-    let offset = chrono::TimeDelta::seconds(parsed.offset().unwrap_or(0).into());
-    date.and_time(parsed.to_naive_time().ok()?).checked_sub_signed(offset)
+        _ => {}
+    }
+    Some(format!("{date_and_hour}:{rest}"))
 }
