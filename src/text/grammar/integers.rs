@@ -4,6 +4,9 @@ use serde_json::{Map, Number, Value};
 
 /// An `f64` holds every integer below this, and its neighbours.
 const MAX_SAFE: f64 = (1_u64 << 53) as f64;
+/// derivre keeps `10 * remainder + 9 * 10^decimals` in a `u32`, which these keep from overflowing.
+const MAX_DIVISOR_DIGITS: f64 = 3e8;
+const MAX_DIVISOR_DECIMALS: usize = 8;
 /// Each bound, and the sign of a value that leaves it facing away from zero.
 const BOUNDS: [(&str, f64); 4] =
     [("minimum", -1.0), ("exclusiveMinimum", -1.0), ("maximum", 1.0), ("exclusiveMaximum", 1.0)];
@@ -91,6 +94,16 @@ pub fn check_bounds(fields: &Map<String, Value>) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// Refuses a `multipleOf` whose remainders would be wrong. Its digits are found as llguidance finds them.
+pub fn check_divisor(fields: &Map<String, Value>) -> Result<(), String> {
+    let Some(divisor) = fields.get("multipleOf").filter(|divisor| divisor.is_number()) else { return Ok(()) };
+    let shifts = std::iter::successors(divisor.as_f64().map(f64::abs), |digits| Some(digits * 10.0));
+    match shifts.take(MAX_DIVISOR_DECIMALS + 1).find(|digits| digits.fract() == 0.0) {
+        Some(digits) if digits <= MAX_DIVISOR_DIGITS => Ok(()),
+        _ => Err(format!("multipleOf {divisor} has too many digits to be enforced exactly")),
+    }
 }
 
 /// Refuses a `const` or an `enum` that holds a number whose digits would change.

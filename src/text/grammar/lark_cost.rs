@@ -6,7 +6,8 @@ use super::budget::Work;
 use super::lark::{Token, tokens};
 use super::{integers, regex_cost, schema_cost};
 
-/// Rules, groups and the alternatives of rules. The first two bound llguidance's recursion.
+/// Rules, groups, and the alternatives and operators in rules. The first two bound llguidance's recursion, and the
+/// others the parser's first row, which takes quadratic time.
 const MAX_PARTS: usize = 20_000;
 /// A counted repetition becomes many rules.
 const REPETITION_PARTS: usize = 10;
@@ -51,13 +52,13 @@ pub fn checked(lark: &str) -> Result<String, String> {
             }
             (_, "%ignore" | "%import") => statements.push(std::mem::take(&mut current)),
             (_, "(" | "[") => parts += 1,
-            (_, "|") if current.terminal.is_none() => parts += 1,
+            (_, "|" | "?" | "*" | "+") if current.terminal.is_none() => parts += 1,
             (_, "{" | "~") => parts += REPETITION_PARTS,
             _ if is_terminal(text) => current.references.push(text),
             _ => {}
         }
         if parts > MAX_PARTS {
-            return Err(format!("it is too complex: it has over {MAX_PARTS} rules, groups and alternatives"));
+            return Err(format!("it is too complex: it has over {MAX_PARTS} rules, groups and operators"));
         }
         current.bytes += text.len();
         checked += text;

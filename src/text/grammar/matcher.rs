@@ -118,6 +118,9 @@ pub(super) fn describe(error: impl std::fmt::Display) -> String {
     let error = error.to_string();
     let lines = error.lines().take_while(|line| *line != "<backtrace>").filter(|line| !line.contains(" | "));
     let message: String = lines.collect::<Vec<_>>().join(" ").chars().take(MAX_ERROR_CHARS).collect();
+    if message.starts_with("NoExtension") {
+        return "no text can satisfy the grammar".into();
+    }
     if LIMIT_ERRORS.iter().any(|words| message.contains(words)) {
         return format!("the grammar is too complex or ambiguous: {message}");
     }

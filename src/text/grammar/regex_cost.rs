@@ -113,7 +113,9 @@ pub fn derivative_terms(expressions: &ExprSet) -> Result<usize, String> {
         costs[expression.as_u32() as usize] = Cost { terms, peak_terms, depth };
         total += terms - 1;
         if total > MAX_DERIVATIVE_TERMS {
-            return Err("it is too complex: a regular expression has too many optional parts in a row".into());
+            return Err(
+                "it is too complex: a regular expression is too long, or has too many optional parts in a row".into()
+            );
         }
         if peak_terms > MAX_INTERSECTION_TERMS {
             return Err("it is too complex: too many patterns apply to one string".into());

@@ -154,6 +154,7 @@ impl<'a> Walk<'a, '_> {
         }
         for fields in &all.assertions {
             integers::check_bounds(fields)?;
+            integers::check_divisor(fields)?;
             // A type that is listed again is compiled again.
             let kinds = values(fields.get("type"));
             let distinct: HashSet<_> = kinds.clone().map(Value::as_str).collect();

@@ -129,6 +129,9 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
         (OutputFormat::Grammar(format!("start: T0\n{doubled}T60: \"a\"")), "terminals expand"),
         (OutputFormat::Grammar(format!("start: T0\n{nested}T2000: \"a\"")), "512 levels"),
         (OutputFormat::Grammar(format!("start: r0\n{groups}r1000: \"b\"")), "20000 rules"),
+        (OutputFormat::Grammar(format!("start: {}\na: \"x\"", "a? ".repeat(60_000))), "20000 rules"),
+        (OutputFormat::Json(json!({"$ref": "#"})), "no text can"),
+        (OutputFormat::Json(json!({"multipleOf": 4_000_000_000_u32})), "multipleOf 4000000000"),
         (OutputFormat::Grammar(empty_intersection.into()), "too complex"),
         (OutputFormat::Grammar("start: a::0\na::_: a::incr(_) | \"x\"".into()), "parametric"),
     ] {
@@ -247,8 +250,17 @@ fn counts() -> impl Strategy<Value = Value> {
 }
 
 fn schemas() -> impl Strategy<Value = Value> {
-    let counted =
-        vec!["minItems", "maxItems", "minLength", "maxLength", "minProperties", "minimum", "maximum", "const"];
+    let counted = vec![
+        "minItems",
+        "maxItems",
+        "minLength",
+        "maxLength",
+        "minProperties",
+        "minimum",
+        "maximum",
+        "multipleOf",
+        "const",
+    ];
     let leaves = prop_oneof![
         (0..3_usize).prop_map(reference),
         prop::sample::select(vec!["object", "array", "string", "integer"]).prop_map(|kind| json!({"type": kind})),
@@ -300,6 +312,7 @@ fn assert_sound(compiled: Result<Grammar, String>, picks: &[prop::sample::Index]
         Ok(())
     };
     if let Err(error) = compiled.and_then(follow) {
+        assert!(!error.contains("NoExtension"), "{error}");
         assert!(!error.is_empty() && !error.contains("panic") && !error.contains("within"), "{error}");
     }
 }
