@@ -126,10 +126,10 @@ fn deep_and_wide_grammars_are_answered_and_one_past_a_budget_gets_a_400() {
 #[test]
 fn a_mask_past_its_budget_ends_that_request_with_a_400() {
     let server = Server::start("qwen3", "");
-    // The first mask is cheap, and a later one has too many alternatives.
-    let alternatives: Vec<String> = (0..11_000).map(|index| format!("\"{index}\"")).collect();
-    let grammar = format!("start: /[0-9]/ /[0-9]/ /[0-9]/ /[0-9]/ \"~\" ({})", alternatives.join("|"));
-    let error = server.post(COMPLETIONS, constrained(json!({"grammar": grammar}))).error(400);
+    // The first mask is cheap. A later one runs out of the lexer's fuel, which does not depend on the machine's load.
+    let regex = format!("~{}a{{200}}", "(a*b*)*".repeat(500));
+    let error = server.post(COMPLETIONS, with(&constrained(json!({"regex": regex})), json!({"seed": 1}))).error(400);
+    assert!(error["message"].as_str().unwrap().starts_with("the output could not be constrained"), "{error}");
     assert!(error["message"].as_str().unwrap().contains("too complex or ambiguous"), "{error}");
     server.post(COMPLETIONS, constrained(json!({"regex": "x"}))).json();
 }
