@@ -28,9 +28,7 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         let line = row.position().map_or(0, |position| line_of(text, position));
         let [time, prompt, output] = columns.places.map(|place| row.get(place).unwrap_or_default());
         // Files that were joined repeat their header.
-        if row.iter().all(str::is_empty)
-            || row[0].starts_with('#')
-            || columns::find(row.iter()).as_ref() == Some(&columns)
+        if row.iter().all(str::is_empty) || is_comment(&row[0]) || columns::find(row.iter()).as_ref() == Some(&columns)
         {
             continue;
         }
@@ -50,6 +48,12 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         arrival.seconds = seconds;
     }
     Ok(arrivals)
+}
+
+/// A spreadsheet's errors, such as `#DIV/0!` and `#N/A`, start as comments do, but stand for a value.
+fn is_comment(first_cell: &str) -> bool {
+    let errors = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"];
+    first_cell.starts_with('#') && !errors.contains(&first_cell)
 }
 
 /// The reader places a row before the line ends that precede it.

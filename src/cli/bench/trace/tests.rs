@@ -41,6 +41,7 @@ fn what_cannot_be_read_for_certain_is_refused_with_its_line() {
         ("", "no request"),
         ("45246.9999768519,1,1\n45247,1,1", "serial dates"),
         ("23/11/16 23:59:59,1,1\n23/11/17 00:00:01,1,1", "over 360 days"),
+        ("0,1,1\n# A note\n#DIV/0!,1,1", "line 4: \"#DIV/0!\" is not a time"),
         ("0,0,0", "no request with output tokens"),
         ("2023-11-16 18:15+01:00,1,1", "not a time with seconds"),
         ("13/01/2024 10:00:00,1,1\n01/14/2024 10:00:00,1,1", "line 3"),
