@@ -8,8 +8,7 @@
 //! | time your own engine | [`Monitor`] and [`timing::Timeline`] |
 //! | read the timings | [`Snapshot`], [`DecodeStepTiming`] and [`Monitor::recent_steps`] |
 //!
-//! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `server` adds
-//! `watch` too. The crate
+//! The features `server`, `text`, `hub` and `cuda` each add the module of that name. The crate
 //! installs no logger and no signal handler.
 
 pub mod conformance;
@@ -29,8 +28,6 @@ pub mod server;
 mod testing;
 #[cfg(feature = "text")]
 pub mod text;
-#[cfg(feature = "server")]
-pub mod watch;
 
 pub mod backend {
     //! The seam between the engine and whatever runs the model.

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use stepwatch::monitor::{Event, EventKind};
 use stepwatch::server::watch_routes;
-use stepwatch::watch::{WatchConfig, Watcher};
 use stepwatch::{Monitor, parse_duration};
+use stepwatch_timing::{WatchConfig, Watcher};
 
 use super::listen::Listen;
 use super::logging::Log;

@@ -14,13 +14,13 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::command::Command;
 use super::error::{EngineError, panic_message};
-use super::parts::PartTracker;
 use super::request::{ReserveToken, StopWhen};
 use super::status::{Health, Status};
 use super::token::{Output, Token};
 use crate::backend::Sampled;
 use crate::monitor::{Outcome, Part};
 use crate::scheduler::{Event, Finish, RequestId, Roster};
+use stepwatch_timing::PartTracker;
 
 /// The engine's end of a request.
 pub(super) struct Stream {

@@ -11,7 +11,6 @@ use super::config::{EngineConfig, EngineInfo};
 use super::delivery::{self, Delivery, Stream, TokenSender};
 use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
-use super::parts::PartTracker;
 use super::request::Request;
 use super::shared::{Loaded, Shared, StopOnDrop};
 use super::status::{Health, Status};
@@ -20,6 +19,7 @@ use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::{Outcome, Part, RequestInfo};
 use crate::scheduler::{SloState, group_equal_prompts};
+use stepwatch_timing::PartTracker;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.

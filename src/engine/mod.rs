@@ -12,7 +12,6 @@ mod executor;
 mod generation;
 mod handle;
 mod masks;
-mod parts;
 mod rank;
 mod rank_actors;
 mod request;
@@ -29,7 +28,6 @@ pub use error::{EngineError, SubmitError};
 pub use generation::Generation;
 pub use handle::Engine;
 #[cfg(feature = "server")]
-pub(crate) use parts::PartTracker;
 pub use request::{Request, StopWhen};
 pub use status::Health;
 pub use token::Token;

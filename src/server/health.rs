@@ -8,8 +8,8 @@ use axum::http::StatusCode;
 use axum::routing::get;
 
 use super::state::AppState;
-use crate::watch::{EngineState, Watcher};
 use crate::{EngineError, Health};
+use stepwatch_timing::{EngineState, Watcher};
 
 pub(super) fn routes(state: Arc<AppState>) -> Router {
     Router::new().route("/health", get(ready)).route("/live", get(live)).with_state(state)

@@ -38,7 +38,7 @@ use state::AppState;
 
 use crate::Engine;
 use crate::text::Tokenizer;
-use crate::watch::Watcher;
+use stepwatch_timing::Watcher;
 
 /// `/v1`, `/tokenize`, `/detokenize`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
 /// outside `/v1`, so it can be merged or nested. The engine may still be loading.

@@ -20,6 +20,7 @@ mod sync;
 mod testing;
 mod timestamp;
 mod units;
+mod watch;
 
 pub use config::{MonitorConfig, MonitorError};
 pub use event::{Event, EventKind};
@@ -38,8 +39,6 @@ pub use monitor::aggregator::{Aggregator, Refresh};
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
 pub use remote::link::RemoteConfig;
-#[doc(hidden)]
-pub use remote::protocol;
 pub use remote::rank::RemoteRank;
 pub use remote::step_loop::RemoteLoop;
 pub use requests::budget::Standing;
@@ -53,11 +52,13 @@ pub use requests::record::RequestRecord;
 pub use requests::slo::{Indicator, Slo, SloError};
 pub use requests::tier::{Tier, TierError};
 pub use requests::trace_context::TraceContext;
+pub use requests::tracker::PartTracker;
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
 pub use timestamp::Timestamp;
 pub use units::{DurationError, nanos, parse_duration, readable};
+pub use watch::{EngineState, WatchConfig, Watcher};
 
 /// Runs the README's example.
 #[cfg(doctest)]

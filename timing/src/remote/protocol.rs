@@ -1,7 +1,5 @@
 //! The messages of `docs/protocol.md`, shared with the watcher. Their JSON is stable; these types are not.
 
-#![expect(missing_docs, reason = "docs/protocol.md gives every field")]
-
 use serde::{Deserialize, Serialize};
 
 use crate::measure::{Activity, StepKind};

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Instant;
 
-use stepwatch_timing::protocol::Position;
+use crate::remote::protocol::Position;
 
-use super::seats::{CONTESTED, Holder, Presence, Seat, Seats};
-use crate::monitor::{Event, EventKind};
+use super::peers::{CONTESTED, Peer, Peers, Presence, Process};
+use crate::{Event, EventKind};
 
 /// What a watcher knows of its engine. It displays as the reason that `/health` gives.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,31 +25,31 @@ pub enum EngineState {
 }
 
 impl EngineState {
-    pub(super) fn of(seats: &Seats, now: Instant) -> Self {
-        if seats.is_contested(now) {
+    pub(super) fn of(peers: &Peers, now: Instant) -> Self {
+        if peers.is_contested(now) {
             return Self::Awaited(CONTESTED.into());
         }
-        let is_member = |(seat, _): &(&Seat, &Holder)| !matches!(seat, Seat::Frontend(_));
-        let members: Vec<(&Seat, &Holder)> = seats.holders.iter().filter(is_member).collect();
+        let is_member = |(process, _): &(&Process, &Peer)| !matches!(process, Process::Frontend(_));
+        let members: Vec<(&Process, &Peer)> = peers.members.iter().filter(is_member).collect();
         if members.is_empty() {
             return Self::Awaited("no engine has reported yet".into());
         }
         // One process's end brings the others down, so the first to go is named.
-        let gone = members.iter().filter(|(_, holder)| !seats.is_present(holder, now));
-        let first_gone = gone.min_by_key(|(_, holder)| (holder.presence == Presence::Left, holder.heard));
-        let first_gone = first_gone.map(|(seat, holder)| (seat, holder.presence, now - holder.heard));
-        let mut expected = (0..seats.ranks.unwrap_or(0)).map(Seat::Rank).chain([Seat::Loop]);
-        let missing = expected.find(|seat| !seats.holders.contains_key(seat));
+        let gone = members.iter().filter(|(_, peer)| !peers.is_present(peer, now));
+        let first_gone = gone.min_by_key(|(_, peer)| (peer.presence == Presence::Left, peer.heard));
+        let first_gone = first_gone.map(|(process, peer)| (process, peer.presence, now - peer.heard));
+        let mut expected = (0..peers.ranks.unwrap_or(0)).map(Process::Rank).chain([Process::Loop]);
+        let missing = expected.find(|process| !peers.members.contains_key(process));
         match (first_gone, missing) {
-            (Some((seat, Presence::Died, _)), _) => Self::Failed(format!("{seat} has died")),
-            (Some((seat, Presence::Connected, _)), _) => Self::Hung(format!("{seat} has stopped answering")),
+            (Some((process, Presence::Died, _)), _) => Self::Failed(format!("{process} has died")),
+            (Some((process, Presence::Connected, _)), _) => Self::Hung(format!("{process} has stopped answering")),
             // An engine's processes take a while to stop, one after the other.
-            (Some((seat, _, since)), _) if since >= seats.timeout && is_any_connected(&members) => {
-                Self::Failed(format!("{seat} has exited"))
+            (Some((process, _, since)), _) if since >= peers.timeout && is_any_connected(&members) => {
+                Self::Failed(format!("{process} has exited"))
             }
             (Some(_), _) => Self::Stopped,
-            (None, Some(seat)) => Self::Awaited(format!("{seat} has not reported yet")),
-            (None, None) if members.iter().any(|(_, holder)| now - holder.moved < seats.timeout) => Self::Ready,
+            (None, Some(process)) => Self::Awaited(format!("{process} has not reported yet")),
+            (None, None) if members.iter().any(|(_, peer)| now - peer.moved < peers.timeout) => Self::Ready,
             (None, None) => culprit(&members).map_or(Self::Ready, Self::Hung),
         }
     }
@@ -77,34 +77,34 @@ impl fmt::Display for EngineState {
     }
 }
 
-fn is_any_connected(members: &[(&Seat, &Holder)]) -> bool {
-    members.iter().any(|(_, holder)| holder.presence == Presence::Connected)
+fn is_any_connected(members: &[(&Process, &Peer)]) -> bool {
+    members.iter().any(|(_, peer)| peer.presence == Presence::Connected)
 }
 
 /// Nobody has moved for a while. If a step is open, the rank that has come least far holds it up.
-fn culprit(members: &[(&Seat, &Holder)]) -> Option<String> {
+fn culprit(members: &[(&Process, &Peer)]) -> Option<String> {
     let is_busy = |position: &Position| position.done != Some(true);
-    let open_step = members.iter().filter_map(|(_, holder)| holder.position.filter(is_busy)).map(|at| at.step).min()?;
+    let open_step = members.iter().filter_map(|(_, peer)| peer.position.filter(is_busy)).map(|at| at.step).min()?;
 
     let is_waiting = |at: Position| at.activity.is_some_and(|activity| activity.is_collective());
     // Of ranks that have entered as many collectives, those still inside the last are ahead of nobody.
     let progress = |at: Position| (at.step, !is_busy(&at), at.collectives.unwrap_or(0), is_waiting(at));
-    let ranks = members.iter().filter(|(seat, _)| matches!(seat, Seat::Rank(_)));
-    let reached: Vec<_> = ranks.map(|(seat, holder)| (seat, holder.position)).collect();
+    let ranks = members.iter().filter(|(process, _)| matches!(process, Process::Rank(_)));
+    let reached: Vec<_> = ranks.map(|(process, peer)| (process, peer.position)).collect();
     let last = reached.iter().min_by_key(|(_, position)| position.map(progress));
     let is_tie =
         |at: Position| reached.len() > 1 && reached.iter().all(|(_, other)| other.map(progress) == Some(progress(at)));
     Some(match last {
         Some(&(_, Some(at))) if is_busy(&at) && is_tie(at) => format!("every rank is stuck in {}", place(at)),
-        Some(&(seat, Some(at))) if is_busy(&at) => format!("{seat} is stuck in {}", place(at)),
-        Some((seat, at)) if at.is_none_or(|at| at.step < open_step) && is_any_rank_in(&reached, open_step) => {
-            format!("{seat} has not begun step {open_step}")
+        Some(&(process, Some(at))) if is_busy(&at) => format!("{process} is stuck in {}", place(at)),
+        Some((process, at)) if at.is_none_or(|at| at.step < open_step) && is_any_rank_in(&reached, open_step) => {
+            format!("{process} has not begun step {open_step}")
         }
         _ => format!("the step loop is stuck in step {open_step}"),
     })
 }
 
-fn is_any_rank_in(reached: &[(&&Seat, Option<Position>)], step: u64) -> bool {
+fn is_any_rank_in(reached: &[(&&Process, Option<Position>)], step: u64) -> bool {
     reached.iter().any(|(_, position)| position.is_some_and(|at| at.step >= step))
 }
 

@@ -2,19 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use stepwatch_timing::protocol::{Clock, Hello, Position, Report, Step};
+use crate::remote::protocol::{Clock, Hello, Position, Report, Step};
 
 use super::clock::RemoteClock;
 use super::health::EngineState;
 use super::parse::Refusal;
-use super::requests::{Happening, Requests};
-use super::seats::{CONTESTED, Newcomer, Presence, Seat, Seats, Ticket};
-use crate::monitor::{Event, EventKind, Figure, Load, Monitor};
-use crate::timing::{Activity, Phase, Span, StepReport};
+use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence, Process};
+use super::requests::{RequestEvent, Requests};
+use crate::{Activity, Phase, Span, StepReport};
+use crate::{Event, EventKind, Figure, Load, Monitor};
 
-pub(super) struct Watched {
+pub(super) struct WatchedEngine {
     monitor: Monitor,
-    seats: Seats,
+    peers: Peers,
     requests: Requests,
     absent: Vec<Figure>,
     /// When the engine's first process came.
@@ -22,73 +22,73 @@ pub(super) struct Watched {
     state: EngineState,
 }
 
-impl Watched {
+impl WatchedEngine {
     pub fn new(monitor: Monitor, step_timeout: Duration) -> Self {
-        let seats = Seats::new(step_timeout);
+        let peers = Peers::new(step_timeout);
         let since = Instant::now();
         monitor.set_absent(&Figure::ALL);
         monitor.set_engine_up(false);
         let requests = Requests::new(monitor.clone());
-        Self { state: EngineState::of(&seats, since), monitor, seats, requests, absent: Figure::ALL.into(), since }
+        Self { state: EngineState::of(&peers, since), monitor, peers, requests, absent: Figure::ALL.into(), since }
     }
 
-    pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Ticket, Refusal> {
-        let had_engine = !self.seats.holders.is_empty();
-        let known_ranks = self.seats.ranks;
-        let loop_heard = self.seats.holders.get(&Seat::Loop).map_or(now, |holder| holder.heard);
+    pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Lease, Refusal> {
+        let had_engine = !self.peers.members.is_empty();
+        let known_ranks = self.peers.ranks;
+        let loop_heard = self.peers.members.get(&Process::Loop).map_or(now, |peer| peer.heard);
         let has_stepped = || {
             let latest = self.monitor.recent_steps(1).pop();
             latest.is_some_and(|step| step.started + Duration::from_nanos(step.wall_ns) >= self.since)
         };
-        let (ticket, newcomer) = self.seats.admit(hello, now, has_stepped)?;
+        let (lease, newcomer) = self.peers.admit(hello, now, has_stepped)?;
 
         let is_new = newcomer == Newcomer::NewEngine;
-        if is_new || (newcomer == Newcomer::Successor && ticket.seat == Seat::Loop) {
+        if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Loop) {
             self.requests.fail_all(loop_heard, now);
         }
         if had_engine && newcomer != Newcomer::Member {
-            let who = if is_new { "the engine".to_owned() } else { ticket.seat.to_string() };
+            let who = if is_new { "the engine".to_owned() } else { lease.process.to_string() };
             self.monitor.count_restart();
             self.monitor.note_event(Event::new(EventKind::Restart, format!("{who} was started again")));
         }
         if is_new {
             self.since = now;
         }
-        if let Some(ranks) = self.seats.ranks.filter(|_| is_new || known_ranks.is_none()) {
+        if let Some(ranks) = self.peers.ranks.filter(|_| is_new || known_ranks.is_none()) {
             self.monitor.replace_ranks(ranks);
         }
-        self.describe(hello, &ticket.seat);
-        Ok(ticket)
+        self.describe(hello, &lease.process);
+        Ok(lease)
     }
 
     /// `bytes` is the length of the report's line.
     pub fn take(
         &mut self,
-        ticket: &Ticket,
+        lease: &Lease,
         clock: &RemoteClock,
         report: Report,
         bytes: usize,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let lost_seat =
-            if self.seats.is_contested(now) { CONTESTED } else { "another process has taken this one's place" };
-        self.seats.holder(ticket).ok_or_else(|| Refusal::new(lost_seat))?.heard = now;
+        let replaced =
+            if self.peers.is_contested(now) { CONTESTED } else { "another process has taken this one's place" };
+        self.peers.peer(lease).ok_or_else(|| Refusal::new(replaced))?.heard = now;
         let place = |reading| clock.place(reading, now);
-        let mut hold = |happening, at| self.requests.hold(happening, place(at), now, bytes);
+        let mut hold = |event, at| self.requests.hold(event, place(at), now, bytes);
         match report {
             Report::Alive { dropped, position, .. } => {
                 self.monitor.count_dropped_reports(dropped.unwrap_or(0).into());
-                self.note_position(ticket, position, clock, now);
+                self.note_position(lease, position, clock, now);
             }
             Report::Bye {} => {}
-            Report::Spans { step, spans } => self.take_spans(&ticket.seat, step, &spans),
+            Report::Spans { step, spans } => self.take_spans(&lease.process, step, &spans),
             Report::Step(step) => {
                 let started = place(step.started);
                 self.take_step(&step, started);
                 // By the end of its prep, so that it follows the admissions that made it.
                 let planned =
                     started + Duration::from_nanos(if step.prep_hidden == Some(true) { 0 } else { step.prep_ns });
-                self.requests.hold(Happening::Step { step, started }, planned, now, bytes);
+                self.requests.hold(RequestEvent::Step { step, started }, planned, now, bytes);
             }
             Report::Load { running, waiting, kv_usage } => self.take_load(running, waiting, kv_usage),
             Report::Arrived(arrival) => {
@@ -98,20 +98,20 @@ impl Watched {
                 self.requests.arrive(*arrival, at, submitted, now);
             }
             Report::Admitted { request, at, prompt_tokens, cached_tokens } => {
-                hold(Happening::Admitted { request, prompt_tokens, cached_tokens: cached_tokens.unwrap_or(0) }, at);
+                hold(RequestEvent::Admitted { request, prompt_tokens, cached_tokens: cached_tokens.unwrap_or(0) }, at);
             }
-            Report::Tokens { at, requests } => hold(Happening::Tokens(requests), at),
-            Report::Preempted { request, at } => hold(Happening::Preempted(request), at),
-            Report::Ended { request, at, outcome } => hold(Happening::Ended(request, outcome), at),
+            Report::Tokens { at, requests } => hold(RequestEvent::Tokens(requests), at),
+            Report::Preempted { request, at } => hold(RequestEvent::Preempted(request), at),
+            Report::Ended { request, at, outcome } => hold(RequestEvent::Ended(request, outcome), at),
         }
         Ok(())
     }
 
-    pub fn release(&mut self, ticket: &Ticket, presence: Presence, now: Instant) {
-        let Some(holder) = self.seats.holder(ticket) else { return };
-        holder.presence = presence;
-        holder.heard = now;
-        if ticket.seat == Seat::Loop {
+    pub fn release(&mut self, lease: &Lease, presence: Presence, now: Instant) {
+        let Some(peer) = self.peers.peer(lease) else { return };
+        peer.presence = presence;
+        peer.heard = now;
+        if lease.process == Process::Loop {
             self.monitor.steps().set_running(None);
         }
     }
@@ -125,7 +125,7 @@ impl Watched {
     }
 
     pub fn state(&self, now: Instant) -> EngineState {
-        EngineState::of(&self.seats, now)
+        EngineState::of(&self.peers, now)
     }
 
     /// Does what falls due with time. Gives the engine's state if it has changed.
@@ -133,8 +133,8 @@ impl Watched {
         self.requests.catch_up(now);
         self.requests.forget_stale(now);
         // A loop whose connection broke may yet come back with its requests.
-        let gone = self.seats.holders.get(&Seat::Loop).filter(|holder| holder.presence != Presence::Connected);
-        if let Some(since) = gone.map(|holder| holder.heard).filter(|&since| now - since >= self.seats.timeout) {
+        let gone = self.peers.members.get(&Process::Loop).filter(|peer| peer.presence != Presence::Connected);
+        if let Some(since) = gone.map(|peer| peer.heard).filter(|&since| now - since >= self.peers.timeout) {
             self.requests.fail_all(since, now);
             self.monitor.set_load(Load::default());
         }
@@ -149,30 +149,30 @@ impl Watched {
         Some(state)
     }
 
-    fn describe(&self, hello: &Hello, seat: &Seat) {
+    fn describe(&self, hello: &Hello, process: &Process) {
         if let Some(model) = &hello.model {
             self.monitor.describe_model(model);
         }
-        if let Seat::Rank(rank) = *seat {
+        if let Process::Rank(rank) = *process {
             let clock = if hello.clock == Some(Clock::Device) { "device clock" } else { "host clock" };
             let device = hello.device.as_ref().map_or_else(|| clock.into(), |device| format!("{device} ({clock})"));
             self.monitor.describe_rank(rank, &device, None);
         }
     }
 
-    fn note_position(&mut self, ticket: &Ticket, position: Option<Position>, clock: &RemoteClock, now: Instant) {
-        let Some(holder) = self.seats.holder(ticket).filter(|holder| holder.position != position) else { return };
-        holder.position = position;
-        holder.moved = now;
-        if ticket.seat == Seat::Loop {
+    fn note_position(&mut self, lease: &Lease, position: Option<Position>, clock: &RemoteClock, now: Instant) {
+        let Some(peer) = self.peers.peer(lease).filter(|peer| peer.position != position) else { return };
+        peer.position = position;
+        peer.moved = now;
+        if lease.process == Process::Loop {
             let running = position.filter(|position| position.done != Some(true));
             let started = running.map(|position| position.started.map_or(now, |reading| clock.place(reading, now)));
             self.monitor.steps().set_running(started);
         }
     }
 
-    fn take_spans(&mut self, seat: &Seat, step: u64, spans: &[(Activity, u64)]) {
-        let Seat::Rank(rank) = *seat else { return };
+    fn take_spans(&mut self, process: &Process, step: u64, spans: &[(Activity, u64)]) {
+        let Process::Rank(rank) = *process else { return };
         self.monitor.rank(rank).record_spans(step, spans.iter().map(|&(activity, ns)| Span { activity, ns }));
         let shown = spans.iter().map(|(activity, _)| match activity {
             Activity::Phase(Phase::Nccl) => Figure::Collectives,
@@ -182,7 +182,7 @@ impl Watched {
             _ => Figure::Ranks,
         });
         // A lone rank has no collectives, so its zeros are true.
-        let alone = (self.seats.ranks == Some(1)).then_some(Figure::Collectives);
+        let alone = (self.peers.ranks == Some(1)).then_some(Figure::Collectives);
         self.note_given(shown.chain(alone).chain([Figure::Ranks]));
     }
 

@@ -2,10 +2,12 @@
 
 use std::time::Instant;
 
-use crate::monitor::{Part, RequestLog};
+use crate::requests::log::RequestLog;
+use crate::requests::part::Part;
 
 /// A request's log, and what decides its part besides the steps' rosters.
-pub(crate) struct PartTracker {
+#[doc(hidden)]
+pub struct PartTracker {
     pub log: RequestLog,
     submitted: Instant,
     current: Part,

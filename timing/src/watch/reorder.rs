@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 /// Longer than a reporter takes between two sends.
-pub(super) const HOLD: Duration = Duration::from_millis(250);
+pub(super) const REORDER_WINDOW: Duration = Duration::from_millis(250);
 /// Beyond this many bytes of lines, the earliest are taken without waiting.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 struct Held<T> {
     item: T,
@@ -14,20 +14,20 @@ struct Held<T> {
     bytes: usize,
 }
 
-pub(super) struct Timetable<T> {
+pub(super) struct ReorderBuffer<T> {
     /// By when each happened, and then by the order of receipt.
     held: BTreeMap<(Instant, u64), Held<T>>,
     added: u64,
     bytes: usize,
 }
 
-impl<T> Default for Timetable<T> {
+impl<T> Default for ReorderBuffer<T> {
     fn default() -> Self {
         Self { held: BTreeMap::new(), added: 0, bytes: 0 }
     }
 }
 
-impl<T> Timetable<T> {
+impl<T> ReorderBuffer<T> {
     pub fn add(&mut self, item: T, at: Instant, received: Instant, bytes: usize) {
         self.added += 1;
         self.bytes += bytes;
@@ -37,7 +37,7 @@ impl<T> Timetable<T> {
     /// The earliest item and when it happened, once anything before it has had time to come.
     pub fn take_due(&mut self, now: Instant) -> Option<(T, Instant)> {
         let first = self.held.first_entry()?;
-        if now - first.get().received < HOLD && self.bytes <= MOST_BYTES {
+        if now - first.get().received < REORDER_WINDOW && self.bytes <= MAX_BYTES {
             return None;
         }
         let ((at, _), held) = first.remove_entry();

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stepwatch_timing::protocol::{Arrival, Step};
+use crate::remote::protocol::{Arrival, Step};
 
-use super::timetable::{HOLD, Timetable};
-use crate::engine::PartTracker;
-use crate::monitor::{Monitor, Outcome, Part, RequestInfo};
-use crate::timing::StepKind;
+use super::reorder::{REORDER_WINDOW, ReorderBuffer};
+use crate::PartTracker;
+use crate::StepKind;
+use crate::{Monitor, Outcome, Part, RequestInfo};
 
-const MOST_OPEN: usize = 65_536;
+const MAX_OPEN: usize = 65_536;
 /// A request that nothing has mentioned for this long has lost its end.
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
 /// Something that happened to requests that have arrived.
-pub(super) enum Happening {
+pub(super) enum RequestEvent {
     Step { step: Box<Step>, started: Instant },
     Admitted { request: String, prompt_tokens: u32, cached_tokens: u32 },
     Tokens(Vec<String>),
@@ -66,26 +66,26 @@ impl Open {
 pub(super) struct Requests {
     monitor: Monitor,
     open: HashMap<String, Open>,
-    timetable: Timetable<Happening>,
+    reorder: ReorderBuffer<RequestEvent>,
     /// How many steps have been taken in.
     roster: u64,
 }
 
 impl Requests {
     pub fn new(monitor: Monitor) -> Self {
-        Self { monitor, open: HashMap::new(), timetable: Timetable::default(), roster: 0 }
+        Self { monitor, open: HashMap::new(), reorder: ReorderBuffer::default(), roster: 0 }
     }
 
     /// Nothing comes before an arrival, so it is not held.
     pub fn arrive(&mut self, arrival: Arrival, at: Instant, submitted: Instant, now: Instant) {
         if self.open.contains_key(&arrival.request) {
             // The end of the key's previous request may still be held.
-            self.catch_up(now + HOLD);
+            self.catch_up(now + REORDER_WINDOW);
         }
-        if self.open.remove(&arrival.request).is_some() || self.open.len() == MOST_OPEN {
+        if self.open.remove(&arrival.request).is_some() || self.open.len() == MAX_OPEN {
             self.monitor.count_dropped_reports(1);
         }
-        if self.open.len() == MOST_OPEN {
+        if self.open.len() == MAX_OPEN {
             return;
         }
         let mut info = RequestInfo::with_id(arrival.id.as_ref().unwrap_or(&arrival.request)).unwrap_or_default();
@@ -98,19 +98,19 @@ impl Requests {
         self.open.insert(arrival.request, open);
     }
 
-    pub fn hold(&mut self, happening: Happening, at: Instant, now: Instant, bytes: usize) {
-        self.timetable.add(happening, at, now, bytes);
+    pub fn hold(&mut self, event: RequestEvent, at: Instant, now: Instant, bytes: usize) {
+        self.reorder.add(event, at, now, bytes);
         self.catch_up(now);
     }
 
     pub fn catch_up(&mut self, now: Instant) {
-        while let Some((happening, at)) = self.timetable.take_due(now) {
-            self.apply(happening, at);
+        while let Some((event, at)) = self.reorder.take_due(now) {
+            self.apply(event, at);
         }
     }
 
     pub fn is_caught_up(&self) -> bool {
-        self.timetable.is_empty()
+        self.reorder.is_empty()
     }
 
     pub fn forget_stale(&mut self, now: Instant) {
@@ -120,33 +120,33 @@ impl Requests {
 
     /// Their engine went at `since`.
     pub fn fail_all(&mut self, since: Instant, now: Instant) {
-        self.catch_up(now + HOLD);
+        self.catch_up(now + REORDER_WINDOW);
         for (_, mut open) in self.open.drain() {
             open.parts.log.enter(Part::Restart, since);
             open.parts.log.finish(Outcome::Error, now);
         }
     }
 
-    fn apply(&mut self, happening: Happening, at: Instant) {
+    fn apply(&mut self, event: RequestEvent, at: Instant) {
         let roster = self.roster;
-        match happening {
-            Happening::Step { step, started } => self.step(&step, started),
-            Happening::Admitted { request, prompt_tokens, cached_tokens } => {
+        match event {
+            RequestEvent::Step { step, started } => self.step(&step, started),
+            RequestEvent::Admitted { request, prompt_tokens, cached_tokens } => {
                 if let Some(open) = self.find(&request, at).filter(|open| open.stage == Stage::Waiting) {
                     open.admit(at, prompt_tokens, cached_tokens);
                     open.parts.place(roster, Part::Prefill, at);
                 }
             }
-            Happening::Tokens(requests) => {
+            RequestEvent::Tokens(requests) => {
                 for request in &requests {
                     self.find(request, at).into_iter().for_each(|open| open.token(roster, at));
                 }
             }
-            Happening::Preempted(request) => {
+            RequestEvent::Preempted(request) => {
                 self.monitor.count_preemptions(1);
                 self.find(&request, at).into_iter().for_each(|open| open.parts.preempt());
             }
-            Happening::Ended(request, outcome) => {
+            RequestEvent::Ended(request, outcome) => {
                 self.open.remove(&request).into_iter().for_each(|open| open.parts.log.finish(outcome, at));
             }
         }

@@ -5,14 +5,14 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use stepwatch_timing::protocol::{Answer, Hello, Report, encode, report_key};
+use crate::remote::protocol::{Answer, Hello, Report, encode, report_key};
 use subtle::ConstantTimeEq;
 
 use super::clock::RemoteClock;
-use super::parse::{self, LONGEST_HELLO, LONGEST_LINE, Refusal, ensure};
-use super::seats::{Presence, Ticket};
-use super::timetable::HOLD;
-use super::watched::Watched;
+use super::engine::WatchedEngine;
+use super::parse::{self, MAX_HELLO, MAX_LINE, Refusal, ensure};
+use super::peers::{Lease, Presence};
+use super::reorder::REORDER_WINDOW;
 use crate::Monitor;
 
 pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,15 +25,15 @@ const BURST: u64 = 256;
 const LINGER: Duration = Duration::from_millis(500);
 
 /// What all connections share.
-pub(super) struct Desk {
+pub(super) struct WatcherState {
     pub monitor: Monitor,
     pub api_key: Option<String>,
-    pub watched: Mutex<Watched>,
+    pub engine: Mutex<WatchedEngine>,
 }
 
-impl Desk {
-    pub fn watched(&self) -> MutexGuard<'_, Watched> {
-        self.watched.lock().unwrap_or_else(PoisonError::into_inner)
+impl WatcherState {
+    pub fn engine(&self) -> MutexGuard<'_, WatchedEngine> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -55,24 +55,24 @@ impl From<io::Error> for Ending {
 }
 
 pub(super) struct Connection<'a> {
-    desk: &'a Desk,
+    state: &'a WatcherState,
     reader: BufReader<&'a TcpStream>,
     line: Vec<u8>,
 }
 
 impl<'a> Connection<'a> {
     /// Calls `seated` once the hello is accepted. Gives the refusal, if it ends with one.
-    pub fn serve(desk: &'a Desk, stream: &'a TcpStream, seated: impl FnOnce()) -> Option<Refusal> {
-        let mut connection = Self { desk, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
-        let ending = connection.greet().and_then(|(hello, ticket, clock)| {
-            seated();
-            let ending = connection.take_reports(&hello, &ticket, clock);
+    pub fn serve(state: &'a WatcherState, stream: &'a TcpStream, admitted: impl FnOnce()) -> Option<Refusal> {
+        let mut connection = Self { state, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
+        let ending = connection.handshake().and_then(|(hello, lease, clock)| {
+            admitted();
+            let ending = connection.take_reports(&hello, &lease, clock);
             let presence = if ending.is_ok() { Presence::Left } else { Presence::Died };
-            desk.watched().release(&ticket, presence, Instant::now());
+            state.engine().release(&lease, presence, Instant::now());
             ending
         });
         match ending {
-            Ok(()) => connection.see_off(),
+            Ok(()) => connection.finish(),
             Err(Ending::Broken) => {}
             Err(Ending::Refused(refusal)) => {
                 // It may have gone already.
@@ -83,21 +83,21 @@ impl<'a> Connection<'a> {
         None
     }
 
-    fn greet(&mut self) -> Result<(Hello, Ticket, RemoteClock), Ending> {
+    fn handshake(&mut self) -> Result<(Hello, Lease, RemoteClock), Ending> {
         self.stream().set_write_timeout(Some(HELLO_TIMEOUT))?;
         self.stream().set_read_timeout(Some(SILENCE_TIMEOUT))?;
-        parse::read_line(&mut self.reader, LONGEST_HELLO, &mut self.line)??;
+        parse::read_line(&mut self.reader, MAX_HELLO, &mut self.line)??;
         let now = Instant::now();
         let hello = parse::hello(&self.line)?;
         self.check_key(&hello)?;
-        let ticket = self.desk.watched().admit(&hello, now)?;
+        let lease = self.state.engine().admit(&hello, now)?;
         let clock = RemoteClock::new(hello.now, now);
-        Ok((hello, ticket, clock))
+        Ok((hello, lease, clock))
     }
 
     fn check_key(&self, hello: &Hello) -> Result<(), Ending> {
         let is_local = self.stream().peer_addr()?.ip().to_canonical().is_loopback();
-        let Some(key) = &self.desk.api_key else {
+        let Some(key) = &self.state.api_key else {
             return Ok(ensure(is_local, || "reports from other machines need a watcher with --api-key".into())?);
         };
         let given = hello.key.as_deref().unwrap_or_default().trim();
@@ -113,11 +113,11 @@ impl<'a> Connection<'a> {
     }
 
     /// Returns `Ok` at `bye`.
-    fn take_reports(&mut self, hello: &Hello, ticket: &Ticket, mut clock: RemoteClock) -> Result<(), Ending> {
+    fn take_reports(&mut self, hello: &Hello, lease: &Lease, mut clock: RemoteClock) -> Result<(), Ending> {
         self.answer(&Answer::Welcome {})?;
         let mut burst = 0;
         loop {
-            parse::read_line(&mut self.reader, LONGEST_LINE, &mut self.line)??;
+            parse::read_line(&mut self.reader, MAX_LINE, &mut self.line)??;
             let report = parse::report(&self.line, hello.role)?;
             let now = Instant::now();
             match report {
@@ -125,19 +125,19 @@ impl<'a> Connection<'a> {
                 Report::Alive { now: reading, .. } => clock.follow(reading, now),
                 _ => burst += 1,
             }
-            self.desk.watched().take(ticket, &clock, report, self.line.len(), now)?;
+            self.state.engine().take(lease, &clock, report, self.line.len(), now)?;
             if burst == BURST {
-                self.desk.monitor.collect_reports();
+                self.state.monitor.collect_reports();
                 burst = 0;
             }
         }
     }
 
     /// A reporter waits for the close, so that all that it sent can be read as soon as it has gone.
-    fn see_off(&self) {
-        if !self.desk.watched().is_caught_up() {
-            std::thread::sleep(HOLD);
-            self.desk.watched().catch_up(Instant::now());
+    fn finish(&self) {
+        if !self.state.engine().is_caught_up() {
+            std::thread::sleep(REORDER_WINDOW);
+            self.state.engine().catch_up(Instant::now());
         }
     }
 

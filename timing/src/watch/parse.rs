@@ -2,18 +2,18 @@
 
 use std::io::{self, BufRead, Read};
 
+use crate::remote::protocol::{Hello, MOST_SPANS, Opening, Report, Role, VERSION};
 use serde::Deserialize;
-use stepwatch_timing::protocol::{Hello, MOST_SPANS, Opening, Report, Role, VERSION};
 
-use crate::monitor::Part;
+use crate::Part;
 
-pub(super) const LONGEST_HELLO: usize = 4 << 10;
-pub(super) const LONGEST_LINE: usize = 1 << 20;
-const MOST_RANKS: usize = 256;
-const LONGEST_NAME: usize = 256;
-const LONGEST_NS: u64 = 3_600_000_000_000;
+pub(super) const MAX_HELLO: usize = 4 << 10;
+pub(super) const MAX_LINE: usize = 1 << 20;
+const MAX_RANKS: usize = 256;
+const MAX_NAME: usize = 256;
+const MAX_NS: u64 = 3_600_000_000_000;
 /// A parser's message can quote the line.
-const LONGEST_REASON: usize = 400;
+const MAX_REASON: usize = 400;
 
 /// Why a connection is closed. It is sent to the reporter, and is safe to log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub(super) struct Refusal(pub String);
 impl Refusal {
     pub fn new(reason: impl AsRef<str>) -> Self {
         let printable = reason.as_ref().chars().map(|each| if each.is_control() { '\u{fffd}' } else { each });
-        Self(printable.take(LONGEST_REASON).collect())
+        Self(printable.take(MAX_REASON).collect())
     }
 }
 
@@ -62,7 +62,7 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     check_names([&hello.engine, &hello.model, &hello.device].into_iter().flatten().chain([&hello.instance]))?;
     ensure(hello.ranks.is_some() || hello.role == Role::Frontend, || "a rank or a loop must give `ranks`".into())?;
     let ranks = hello.ranks.unwrap_or(0);
-    ensure(ranks <= MOST_RANKS, || format!("{ranks} ranks are more than the limit of {MOST_RANKS}"))?;
+    ensure(ranks <= MAX_RANKS, || format!("{ranks} ranks are more than the limit of {MAX_RANKS}"))?;
     let has_place = hello.role != Role::Rank || hello.rank.is_some_and(|rank| rank < ranks);
     ensure(has_place, || format!("a rank must give a `rank` below `ranks`, which is {ranks}"))?;
     Ok(hello)
@@ -107,9 +107,9 @@ fn check_sender(report: &Report, role: Role) -> Result<(), Refusal> {
 }
 
 fn check_names<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<(), Refusal> {
-    ensure(names.all(|name| name.len() <= LONGEST_NAME), || format!("a key, id or name is over {LONGEST_NAME} bytes"))
+    ensure(names.all(|name| name.len() <= MAX_NAME), || format!("a key, id or name is over {MAX_NAME} bytes"))
 }
 
 fn check_times(times: impl IntoIterator<Item = u64>) -> Result<(), Refusal> {
-    ensure(times.into_iter().all(|ns| ns <= LONGEST_NS), || "a step is over an hour; times are nanoseconds".into())
+    ensure(times.into_iter().all(|ns| ns <= MAX_NS), || "a step is over an hour; times are nanoseconds".into())
 }

@@ -7,17 +7,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::connection::{Connection, Desk, HELLO_TIMEOUT};
+use super::connection::{Connection, HELLO_TIMEOUT, WatcherState};
+use super::engine::WatchedEngine;
 use super::health::EngineState;
 use super::parse::Refusal;
-use super::watched::Watched;
+use crate::Aggregator;
 use crate::Monitor;
-use crate::monitor::Aggregator;
 
 /// More than a whole engine connecting at once. The oldest makes room for a newcomer.
-const MOST_UNSEATED: usize = 512;
+const MAX_PENDING: usize = 512;
 /// With those that are seated, and those that have lost their seats and not yet noticed.
-const MOST_CONNECTIONS: usize = 2 * MOST_UNSEATED;
+const MAX_CONNECTIONS: usize = 2 * MAX_PENDING;
 /// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
 const REFUSALS_LOGGED: usize = 16;
@@ -44,16 +44,16 @@ impl Default for WatchConfig {
 pub struct Watcher(Arc<Shared>);
 
 struct Shared {
-    desk: Arc<Desk>,
+    state: Arc<WatcherState>,
     address: SocketAddr,
-    door: Arc<Mutex<Door>>,
+    limiter: Arc<Mutex<ConnectionLimiter>>,
 }
 
 #[derive(Default)]
-struct Door {
+struct ConnectionLimiter {
     open: Vec<Weak<TcpStream>>,
     /// Those that have yet to say hello, oldest first.
-    unseated: VecDeque<(Instant, Weak<TcpStream>)>,
+    pending: VecDeque<(Instant, Weak<TcpStream>)>,
     logged: HashSet<String>,
     logged_since: Option<Instant>,
 }
@@ -62,9 +62,9 @@ impl Watcher {
     /// Listens on `address`. The monitor's ranks are replaced by those of whichever engine reports.
     pub fn start(address: impl ToSocketAddrs, monitor: Monitor, config: WatchConfig) -> io::Result<Self> {
         let listener = TcpListener::bind(address)?;
-        let watched = Mutex::new(Watched::new(monitor.clone(), config.step_timeout));
-        let desk = Arc::new(Desk { monitor, api_key: config.api_key, watched });
-        let shared = Arc::new(Shared { desk, address: listener.local_addr()?, door: Arc::default() });
+        let engine = Mutex::new(WatchedEngine::new(monitor.clone(), config.step_timeout));
+        let state = Arc::new(WatcherState { monitor, api_key: config.api_key, engine });
+        let shared = Arc::new(Shared { state, address: listener.local_addr()?, limiter: Arc::default() });
 
         let for_listener = Arc::downgrade(&shared);
         thread::Builder::new().name("watch-accept".into()).spawn(move || accept(&listener, &for_listener))?;
@@ -84,12 +84,12 @@ impl Watcher {
 
     /// What it feeds.
     pub fn monitor(&self) -> &Monitor {
-        &self.0.desk.monitor
+        &self.0.state.monitor
     }
 
     /// How the engine is doing.
     pub fn engine_state(&self) -> EngineState {
-        self.0.desk.watched().state(Instant::now())
+        self.0.state.engine().state(Instant::now())
     }
 }
 
@@ -112,16 +112,17 @@ fn accept(listener: &TcpListener, shared: &Weak<Shared>) {
 impl Shared {
     fn serve(&self, stream: TcpStream) -> io::Result<()> {
         let stream = Arc::new(stream);
-        if !lock(&self.door).let_in(&stream) {
+        if !lock(&self.limiter).accept(&stream) {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        let desk = Arc::clone(&self.desk);
-        let door = Arc::clone(&self.door);
+        let state = Arc::clone(&self.state);
+        let limiter = Arc::clone(&self.limiter);
         let serve = move || {
             let peer = stream.peer_addr();
-            let seated = || lock(&door).unseated.retain(|(_, other)| other.as_ptr() != Arc::as_ptr(&stream));
-            let refusal = Connection::serve(&desk, &stream, seated);
-            if let (Some(Refusal(reason)), Ok(peer)) = (refusal.filter(|refusal| lock(&door).is_news(refusal)), peer) {
+            let admitted = || lock(&limiter).pending.retain(|(_, other)| other.as_ptr() != Arc::as_ptr(&stream));
+            let refusal = Connection::serve(&state, &stream, admitted);
+            if let (Some(Refusal(reason)), Ok(peer)) = (refusal.filter(|refusal| lock(&limiter).is_news(refusal)), peer)
+            {
                 tracing::warn!("refused {peer}: {reason}");
             }
         };
@@ -130,42 +131,42 @@ impl Shared {
 
     fn tick(&self) {
         let now = Instant::now();
-        lock(&self.door).close_unseated_while(|since, _| now - since >= HELLO_TIMEOUT);
-        let change = self.desk.watched().tick(now);
+        lock(&self.limiter).close_pending_while(|since, _| now - since >= HELLO_TIMEOUT);
+        let change = self.state.engine().tick(now);
         match change {
             Some(state @ (EngineState::Hung(_) | EngineState::Failed(_))) => tracing::error!("{state}"),
             Some(state) => tracing::info!("{state}"),
             None => {}
         }
-        self.desk.monitor.collect_reports();
+        self.state.monitor.collect_reports();
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        lock(&self.door).open.iter().for_each(close);
+        lock(&self.limiter).open.iter().for_each(close);
         // Wakes the thread that accepts, which then finds nobody.
         let _ = TcpStream::connect_timeout(&self.address, HELLO_TIMEOUT);
     }
 }
 
-impl Door {
-    fn let_in(&mut self, stream: &Arc<TcpStream>) -> bool {
+impl ConnectionLimiter {
+    fn accept(&mut self, stream: &Arc<TcpStream>) -> bool {
         self.open.retain(|open| open.strong_count() > 0);
-        self.unseated.retain(|(_, open)| open.strong_count() > 0);
-        self.close_unseated_while(|_, waiting| waiting >= MOST_UNSEATED);
-        if self.open.len() >= MOST_CONNECTIONS {
+        self.pending.retain(|(_, open)| open.strong_count() > 0);
+        self.close_pending_while(|_, waiting| waiting >= MAX_PENDING);
+        if self.open.len() >= MAX_CONNECTIONS {
             return false;
         }
         self.open.push(Arc::downgrade(stream));
-        self.unseated.push_back((Instant::now(), Arc::downgrade(stream)));
+        self.pending.push_back((Instant::now(), Arc::downgrade(stream)));
         true
     }
 
     /// `should_close` is given when the oldest came, and how many there are.
-    fn close_unseated_while(&mut self, should_close: impl Fn(Instant, usize) -> bool) {
-        while self.unseated.front().is_some_and(|&(since, _)| should_close(since, self.unseated.len())) {
-            self.unseated.pop_front().iter().for_each(|(_, stream)| close(stream));
+    fn close_pending_while(&mut self, should_close: impl Fn(Instant, usize) -> bool) {
+        while self.pending.front().is_some_and(|&(since, _)| should_close(since, self.pending.len())) {
+            self.pending.pop_front().iter().for_each(|(_, stream)| close(stream));
         }
     }
 
@@ -185,6 +186,6 @@ fn close(stream: &Weak<TcpStream>) {
     }
 }
 
-fn lock(door: &Mutex<Door>) -> MutexGuard<'_, Door> {
-    door.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(limiter: &Mutex<ConnectionLimiter>) -> MutexGuard<'_, ConnectionLimiter> {
+    limiter.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,12 +4,12 @@
 
 use std::time::{Duration, Instant};
 
-use crate::timing::nanos;
+use crate::nanos;
 
 /// Two clocks drift apart by less than a part in this many.
 const DRIFT: u64 = 2_000;
 /// Older readings count as this old.
-const OLDEST: Duration = Duration::from_secs(24 * 3600);
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug)]
 pub(super) struct RemoteClock {
@@ -32,9 +32,9 @@ impl RemoteClock {
 
     /// When `reading` was taken, and no later than `now`.
     pub fn place(&self, reading: u64, now: Instant) -> Instant {
-        let apart = Duration::from_nanos(reading.abs_diff(self.reading)).min(OLDEST);
+        let apart = Duration::from_nanos(reading.abs_diff(self.reading)).min(MAX_AGE);
         let at = if reading >= self.reading { self.taken.checked_add(apart) } else { self.taken.checked_sub(apart) };
-        at.unwrap_or(now).clamp(now.checked_sub(OLDEST).unwrap_or(self.taken.min(now)), now)
+        at.unwrap_or(now).clamp(now.checked_sub(MAX_AGE).unwrap_or(self.taken.min(now)), now)
     }
 }
 

@@ -6,9 +6,9 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::clock::RemoteClock;
+use super::engine::WatchedEngine;
 use super::parse;
-use super::seats::Presence;
-use super::watched::Watched;
+use super::peers::Presence;
 use crate::{Monitor, MonitorConfig};
 
 /// One of each message, with every field.
@@ -71,30 +71,30 @@ proptest! {
         config.channel_capacity = 16;
         config.slos = vec!["itl<1us@50%".parse().unwrap(), "e2e<1us@50%".parse().unwrap()];
         let monitor = Monitor::new(0, config).unwrap();
-        let mut watched = Watched::new(monitor.clone(), Duration::from_secs(10));
+        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
         let mut now = Instant::now();
-        let mut seated = [json!(0), json!(1), Value::Null].map(|rank| {
+        let mut admitted = [json!(0), json!(1), Value::Null].map(|rank| {
             let role = if rank.is_null() { "loop" } else { "rank" };
             let hello = json!({"hello": {"version": 1, "role": role, "rank": rank, "ranks": 2, "instance": "s", "now": 0}});
             let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
-            (hello.role, watched.admit(&hello, now).unwrap(), RemoteClock::new(0, now))
+            (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(0, now))
         });
         for (index, (sender, line)) in lines.iter().enumerate() {
             now += Duration::from_millis(20);
-            let (role, ticket, clock) = &mut seated[*sender];
+            let (role, lease, clock) = &mut admitted[*sender];
             match (parse::report(line, *role), parse::hello(line)) {
-                (Ok(report), _) => drop(watched.take(ticket, clock, report, line.len(), now)),
+                (Ok(report), _) => drop(engine.take(lease, clock, report, line.len(), now)),
                 // Late, since a stranger may clear the seats.
-                (_, Ok(hello)) if index > 300 => drop(watched.admit(&hello, now)),
+                (_, Ok(hello)) if index > 300 => drop(engine.admit(&hello, now)),
                 (Err(parse::Refusal(reason)), _) => prop_assert!(!reason.is_empty() && !reason.contains(char::is_control)),
             }
-            watched.tick(now);
+            engine.tick(now);
             if index % 8 == 0 {
                 monitor.collect_reports();
             }
         }
-        watched.release(&seated[2].1, Presence::Died, now);
-        watched.tick(now + Duration::from_secs(10));
+        engine.release(&admitted[2].1, Presence::Died, now);
+        engine.tick(now + Duration::from_secs(10));
         prop_assert!(monitor.metrics_text().contains("stepwatch_engine_up 0"));
         prop_assert!(!monitor.overview().finding().is_empty() && !monitor.chrome_trace().is_empty());
         let requests = monitor.recent_requests(usize::MAX);
