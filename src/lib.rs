@@ -55,7 +55,7 @@ pub mod timing {
 /// Metrics, objectives and explanations of steps, for stepwatch's engine or your own.
 pub mod monitor {
     pub use stepwatch_timing::{
-        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Figure, Indicator, Load, Monitor, MonitorConfig,
+        Aggregator, Cause, CriticalPath, Digest, Event, EventKind, Indicator, Load, Monitor, MonitorConfig,
         MonitorError, Outcome, Overview, Part, Parts, PathPart, Period, RankRecord, RecordError, RecordReader, Refresh,
         RequestInfo, RequestLog, RequestRecord, Slo, SloError, Standing, StepClock, StepPredictor, StepRecord,
         StepRecorder, StepSummary, Tier, TierError, Timestamp, TraceContext, readable,
@@ -63,12 +63,11 @@ pub mod monitor {
 }
 
 pub use device::check;
-pub use engine::{
-    Engine, EngineConfig, EngineError, EngineInfo, Generation, Health, Request, StopWhen, SubmitError, Token,
-};
+pub use engine::{Engine, EngineConfig, EngineError, EngineInfo, Generation, Request, StopWhen, SubmitError, Token};
 pub use model::{Model, ModelError};
 pub use monitor::{Monitor, MonitorConfig};
 pub use scheduler::{Constraint, Finish, Forced};
+pub use stepwatch_timing::Health;
 #[doc(hidden)]
 pub use stepwatch_timing::parse_duration;
 pub use timing::{DecodeStepTiming, Phase, Snapshot};

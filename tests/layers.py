@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Each crate's modules, lowest first. Files beside lib.rs are helpers that any of them may use.
 LAYERS = {
-    "timing/src": ["measure", "metrics", "requests", "steps", "remote", "explain", "export", "monitor", "watch"],
+    "timing/src": ["measure", "metrics", "requests", "steps", "events", "remote", "explain", "export", "monitor", "watch"],
     "src": [
         "backend",
         "model",

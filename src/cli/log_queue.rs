@@ -68,7 +68,7 @@ impl LogQueue {
     fn count_drop(&self) {
         self.dropped.fetch_add(1, Ordering::Relaxed);
         if let Some(monitor) = self.monitor.get() {
-            monitor.count_dropped_log_lines(1);
+            monitor.writer().count_dropped_log_lines(1);
         }
     }
 

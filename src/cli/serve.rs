@@ -101,7 +101,7 @@ impl Serve {
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
         let engine = Engine::spawn(factory.clone(), self.engine_config()?)?;
         log.count_drops_in(engine.monitor());
-        engine.monitor().note_event(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
+        engine.monitor().writer().note(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
         let result = self.serve_until_stopped(&engine, factory, server_config, signals).await;
         close_record(&engine, &result);
         result
@@ -240,9 +240,9 @@ fn close_record(engine: &Engine, result: &Result<()>) {
     let monitor = engine.monitor();
     match (engine.health(), result) {
         (Health::Stopped, _) => return,
-        (Health::Failed(_), _) => {}
-        (_, Ok(())) => monitor.note_event(Event::new(EventKind::Stop, "a signal came while the model was loading")),
-        (_, Err(error)) => monitor.note_event(Event::new(EventKind::Failure, format!("{error:#}"))),
+        (Health::Failed { .. } | Health::Hung(_), _) => {}
+        (_, Ok(())) => monitor.writer().note(Event::new(EventKind::Stop, "a signal came while the model was loading")),
+        (_, Err(error)) => monitor.writer().note(Event::new(EventKind::Failure, format!("{error:#}"))),
     }
     if let Err(error) = monitor.flush() {
         tracing::error!("{error}");

@@ -44,11 +44,11 @@ impl Watch {
     pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
         let monitor = Monitor::new(0, self.monitoring.config())?;
         log.count_drops_in(&monitor);
-        monitor.note_event(Event::start("stepwatch watch", env!("CARGO_PKG_VERSION"), flags));
+        monitor.writer().note(Event::start("stepwatch watch", env!("CARGO_PKG_VERSION"), flags));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(self.watch(monitor.clone()));
         runtime.shutdown_background();
-        monitor.note_event(match &result {
+        monitor.writer().note(match &result {
             Ok(()) => Event::new(EventKind::Stop, "the watcher has stopped"),
             Err(error) => Event::new(EventKind::Failure, format!("{error:#}")),
         });
@@ -59,7 +59,7 @@ impl Watch {
         let mut signals = Signals::new()?;
         let watcher = self.start_watcher(monitor.clone())?;
         tracing::info!("taking reports on {}", watcher.local_addr());
-        let _http = self.http.start(watch_routes(watcher, self.http.api_key.clone()), monitor).await?;
+        let _http = self.http.start(watch_routes(monitor.clone(), self.http.api_key.clone()), monitor).await?;
         signals.next().await;
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! The thread that hands tokens to their requests and keeps the requests' metrics.
+//! The thread that hands tokens to their requests and tells the monitor what happens to them.
 //!
 //! The step loop sends one message a step, whatever the batch, and this thread does the waking.
-//! Every request is opened and closed here, so each is counted exactly once. A panic here fails
+//! Every request ends here, so each is counted exactly once. A panic here fails
 //! the engine, and the thread lives on to tell every request.
 
 use std::collections::HashMap;
@@ -15,17 +15,15 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::command::Command;
 use super::error::{EngineError, panic_message};
 use super::request::{ReserveToken, StopWhen};
-use super::status::{Health, Status};
+use super::status::Status;
 use super::token::{Output, Token};
 use crate::backend::Sampled;
-use crate::monitor::{Outcome, Part};
 use crate::scheduler::{Event, Finish, RequestId, Roster};
-use stepwatch_timing::PartTracker;
+use stepwatch_timing::{Batch, EngineEvent, MonitorWriter, Outcome, RequestKey};
 
 /// The engine's end of a request.
 pub(super) struct Stream {
     pub sender: TokenSender,
-    pub parts: PartTracker,
     pub stop_when: Option<StopWhen>,
     pub reserve_token: Option<ReserveToken>,
     /// The prompt's length, if it is to be counted.
@@ -77,10 +75,9 @@ pub(super) struct Update {
 
 /// Starts the thread. It ends with its last sender. The channel's length is bounded by the
 /// requests' `max_tokens`, since a request stays open until this thread has seen its end.
-pub(super) fn spawn(status: Status) -> std::io::Result<Sender<Delivery>> {
+pub(super) fn spawn(status: Status, writer: MonitorWriter) -> std::io::Result<Sender<Delivery>> {
     let (sender, deliveries) = crossbeam_channel::unbounded();
-    let delivery_loop =
-        DeliveryLoop { status, streams: HashMap::new(), closed: None, rosters: 0, waiting: Part::Queued };
+    let delivery_loop = DeliveryLoop { status, writer, streams: HashMap::new(), closed: None };
     std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || delivery_loop.run(&deliveries))?;
     Ok(sender)
 }
@@ -89,10 +86,7 @@ struct DeliveryLoop {
     status: Status,
     streams: HashMap<RequestId, Box<Stream>>,
     closed: Option<EngineError>,
-    /// How many there have been.
-    rosters: u64,
-    /// Why a request that arrives now has to wait.
-    waiting: Part,
+    writer: MonitorWriter,
 }
 
 impl DeliveryLoop {
@@ -111,61 +105,49 @@ impl DeliveryLoop {
     fn supervised(&mut self, work: impl FnOnce(&mut Self)) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(self))) {
             let error = EngineError::Internal(format!("the delivery of tokens failed: {}", panic_message(panic)));
-            self.status.advance(Health::Failed(error.clone()));
-            self.closed = self.status.health().ending();
+            self.status.end(error.clone());
+            self.closed = self.status.ending();
             tracing::error!("{error}");
         }
     }
 
     fn handle(&mut self, delivery: Delivery) {
         match delivery {
-            Delivery::Open(id, mut stream) => {
-                stream.parts.start_waiting(self.waiting);
+            Delivery::Open(id, stream) => {
                 self.streams.insert(id, stream);
             }
             Delivery::Update(Update { events, step_ended, roster, sent }) => {
                 events.into_iter().for_each(|(id, event)| self.deliver(id, event, step_ended, sent));
-                roster.into_iter().for_each(|(roster, from)| self.follow(&roster, from));
+                roster.into_iter().for_each(|(roster, started)| self.announce(roster, started));
             }
             Delivery::Close(error) => self.closed = Some(error),
         }
     }
 
-    fn follow(&mut self, roster: &Roster, from: Instant) {
-        self.rosters += 1;
-        self.waiting = roster.others;
-        let mut placed = 0;
-        for &(id, part) in &roster.placed {
-            if let Some(stream) = self.streams.get_mut(&id) {
-                stream.parts.place(self.rosters, part, from);
-                placed += 1;
-            }
-        }
-        if placed < self.streams.len() {
-            self.streams
-                .values_mut()
-                .for_each(|stream| stream.parts.wait_unless_placed(self.rosters, roster.others, from));
-        }
+    fn announce(&self, roster: Roster, started: Instant) {
+        let running = roster.placed.into_iter().map(|(id, part)| (RequestKey::Number(id), part)).collect();
+        self.writer.send(EngineEvent::Batch(Batch { started, running, waiting: roster.others }));
     }
 
     fn deliver(&mut self, id: RequestId, event: Event, step_ended: Instant, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
         let Some(stream) = self.streams.get_mut(&id) else { return };
+        let request = RequestKey::Number(id);
         match event {
             Event::Admitted { cached_tokens } => {
                 stream.cached_tokens = cached_tokens;
-                match stream.counted_prompt {
-                    Some(prompt_tokens) => stream.parts.log.admitted(sent, prompt_tokens, cached_tokens),
-                    None => stream.parts.log.admitted(sent, 0, 0),
-                }
+                let prompt_tokens = stream.counted_prompt.unwrap_or(0) as u32;
+                let cached_tokens = cached_tokens as u32;
+                self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens });
             }
-            Event::Preempted => stream.parts.preempt(),
+            Event::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
             Event::Token(sampled, finish) => {
                 let output = stream.output(sampled, finish);
                 // The client also waits for this thread, and for every `stop_when` that it runs.
                 let handed_on = Instant::now();
                 if output.is_ok() {
-                    stream.parts.token(step_ended, handed_on);
+                    let requests = vec![request];
+                    self.writer.send(EngineEvent::Tokens { requests, at: handed_on, step_ended: Some(step_ended) });
                 }
                 match output {
                     output @ Ok(Token { finish: None, .. }) => drop(stream.sender.tokens.send(output)),
@@ -181,10 +163,8 @@ impl DeliveryLoop {
             Event::Unconstrainable(cause) => self.close(id, Some(Err(EngineError::Constraint(cause))), Instant::now()),
             Event::Cancelled => self.close(id, None, Instant::now()),
             Event::Shed => {
-                self.streams
-                    .remove(&id)
-                    .into_iter()
-                    .for_each(|stream| stream.parts.log.finish(Outcome::Rejected, sent));
+                self.writer.send(EngineEvent::Ended { request, at: sent, outcome: Outcome::Rejected });
+                self.streams.remove(&id);
             }
         }
     }
@@ -199,7 +179,7 @@ impl DeliveryLoop {
             None => Outcome::Cancelled,
         };
         stream.sender.last = last;
-        stream.parts.log.finish(outcome, at);
+        self.writer.send(EngineEvent::Ended { request: RequestKey::Number(id), at, outcome });
     }
 }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::time::Duration;
 
-use crate::timing::Activity;
+use stepwatch_timing::{Hang, Health};
 
 /// Why an engine could not start, stopped, or ended a request early.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,14 +16,8 @@ pub enum EngineError {
     #[error("{0}")]
     Load(String),
     /// A step made no progress for the whole step timeout.
-    #[error("rank {rank} is stuck {}", activity.map_or("between steps".to_owned(), |activity| format!("in {activity}")))]
-    #[non_exhaustive]
-    Hung {
-        /// The rank that the others are waiting for.
-        rank: usize,
-        /// What it last started.
-        activity: Option<Activity>,
-    },
+    #[error(transparent)]
+    Hung(Hang),
     /// A rank failed, and rebuilding is no longer allowed or cannot help.
     #[error("{0}")]
     Ranks(String),
@@ -42,6 +36,20 @@ pub enum EngineError {
     /// A fault in the engine itself, or a panic in a request's `stop_when`.
     #[error("internal error: {0}")]
     Internal(String),
+}
+
+impl EngineError {
+    /// The health of an engine that this has ended. An error's own words can name files, so they are only its detail.
+    pub(super) fn as_health(&self) -> Health {
+        let reason = match self {
+            Self::Stopped => return Health::Stopped,
+            Self::Hung(hang) => return Health::Hung(hang.clone()),
+            Self::Load(_) => "the model could not be loaded",
+            Self::Ranks(_) => "a rank failed, and the ranks cannot be restarted",
+            _ => "the engine has failed",
+        };
+        Health::Failed { reason: reason.to_owned(), detail: Some(self.to_string()) }
+    }
 }
 
 /// Why a request was refused.

@@ -1,16 +1,43 @@
 //! The step loop's side of the ranks: commands out to all, and a reply back from each.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use ractor::ActorRef;
+use stepwatch_timing::{Position, Positions};
 
 use super::rank::RankCommand;
-use super::watchdog::Marks;
-use crate::backend::{Mark, Sampled};
+use crate::backend::{Mark, Progress, RankGroup, Sampled};
 use crate::poll::poll;
+
+/// How often ranks that keep us waiting are checked on.
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(25);
+
+/// Reads how far each rank has come.
+#[derive(Clone)]
+pub(super) struct Marks {
+    /// Weak, so that a failed group's resources are free before the next is built.
+    group: Weak<dyn RankGroup>,
+    hosts: Vec<Arc<Progress>>,
+}
+
+impl Marks {
+    pub fn new(group: &Arc<dyn RankGroup>, hosts: Vec<Arc<Progress>>) -> Self {
+        Self { group: Arc::downgrade(group), hosts }
+    }
+
+    /// A device's mark where there is one. An idle device waits for its host thread.
+    pub fn read(&self) -> Vec<Mark> {
+        let group = self.group.upgrade();
+        let mark = |(rank, host): (usize, &Arc<Progress>)| match group.as_ref().and_then(|group| group.mark(rank)) {
+            Some(device) => Mark { count: device.count, activity: device.activity.or(host.read().activity) },
+            None => host.read(),
+        };
+        self.hosts.iter().enumerate().map(mark).collect()
+    }
+}
 
 pub(super) struct Executor {
     actors: Vec<ActorRef<RankCommand>>,
@@ -47,9 +74,25 @@ impl Executor {
         Ok(self.collected.drain(..).next().expect("there is a rank 0"))
     }
 
-    /// The ranks that have yet to reply, with their marks. No other can be holding the step up.
-    pub fn unfinished(&self) -> Vec<(usize, Mark)> {
+    /// Where each rank is in `step`, which is the one being finished.
+    pub fn positions(&self, step: u64) -> Positions {
         let has_replied = |rank: usize| rank < self.collected.len() || !self.replies[rank].is_empty();
-        self.marks.read().into_iter().enumerate().filter(|&(rank, _)| !has_replied(rank)).collect()
+        positions(step, self.marks.read(), has_replied)
     }
+}
+
+/// The mark of a rank that is done says nothing of `step`, so it is left out.
+pub(super) fn positions(
+    step: u64,
+    marks: impl IntoIterator<Item = Mark>,
+    is_done: impl Fn(usize) -> bool,
+) -> Positions {
+    let position = |(rank, mark): (usize, Mark)| {
+        Some(if is_done(rank) {
+            Position { step, done: true, ..Position::default() }
+        } else {
+            Position { step, activity: mark.activity, progress: mark.count, ..Position::default() }
+        })
+    };
+    Positions { step_loop: None, ranks: marks.into_iter().enumerate().map(position).collect() }
 }

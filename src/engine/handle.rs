@@ -13,13 +13,13 @@ use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
 use super::request::Request;
 use super::shared::{Loaded, Shared, StopOnDrop};
-use super::status::{Health, Status};
+use super::status::{State, Status};
 use super::supervisor::supervise;
 use crate::Monitor;
 use crate::backend::BackendFactory;
 use crate::monitor::{Outcome, Part, RequestInfo};
 use crate::scheduler::{SloState, group_equal_prompts};
-use stepwatch_timing::PartTracker;
+use stepwatch_timing::{Arrival, EngineEvent, Health, RequestKey};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -49,8 +49,8 @@ impl Engine {
             .map_err(|cause| EngineError::Config(cause.to_string()))?;
 
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
-        let status = Status::new(monitor.clone());
-        let deliveries = delivery::spawn(status.clone()).map_err(no_thread)?;
+        let status = Status::new(monitor.writer());
+        let deliveries = delivery::spawn(status.clone(), monitor.writer()).map_err(no_thread)?;
         let shared =
             Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new(), origin: Instant::now() });
         let actors = supervise(Arc::new(factory), Arc::clone(&shared));
@@ -63,11 +63,12 @@ impl Engine {
 
     /// Waits until the ranks are built, or says why they could not be.
     pub async fn ready(&self) -> Result<&EngineInfo, EngineError> {
-        let settled = |health: &Health| match health.ending() {
-            Some(error) => Some(Err(error)),
-            None => self.info().filter(|_| *health != Health::Loading).map(Ok),
+        let settled = |state: &State| match (&state.ending, &state.health) {
+            (Some(error), _) => Some(Err(error.clone())),
+            (None, Health::Starting(_)) => None,
+            (None, _) => self.info().map(Ok),
         };
-        self.0.shared.status.wait_for(|state| settled(&state.health)).await
+        self.0.shared.status.wait_for(settled).await
     }
 
     /// What the engine can take; `None` while it loads.
@@ -117,13 +118,10 @@ impl Engine {
     /// Waits until the engine is hung or dead and every request has had its error. After an
     /// orderly shutdown it waits for ever.
     pub async fn failed(&self) -> EngineError {
-        let status = &self.0.shared.status;
-        status
-            .wait_for(|state| match &state.health {
-                Health::Failed(error) if state.open_requests == 0 => Some(error.clone()),
-                _ => None,
-            })
-            .await
+        let failure = |state: &State| {
+            state.ending.clone().filter(|error| *error != EngineError::Stopped && state.open_requests == 0)
+        };
+        self.0.shared.status.wait_for(failure).await
     }
 
     /// Refuses new requests, and waits for the open ones. Any left at `deadline` end with an error.
@@ -131,7 +129,7 @@ impl Engine {
     pub async fn drain(&self, deadline: Duration) {
         self.0.shared.status.advance(Health::Draining);
         if tokio::time::timeout(deadline, self.no_open_requests()).await.is_err() {
-            self.0.shared.end(Health::Stopped);
+            self.0.shared.end(EngineError::Stopped);
             self.no_open_requests().await;
         }
     }
@@ -139,7 +137,7 @@ impl Engine {
     /// Ends every open request with an error, stops the ranks and flushes the monitor. It blocks,
     /// but gives a rank that is still in a step only two seconds.
     pub fn shutdown(&self) {
-        self.0.shared.end(Health::Stopped);
+        self.0.shared.end(EngineError::Stopped);
         pollster::block_on(self.no_open_requests());
         if let Some(supervisor) = self.0.supervisor.lock().unwrap_or_else(PoisonError::into_inner).take() {
             let _ = supervisor.join();
@@ -175,19 +173,17 @@ impl Engine {
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
         group_equal_prompts(&mut sequences);
 
+        let writer = shared.monitor.writer();
         let mut generations = Vec::new();
         for (sequence, (info, arrived, is_choice, callbacks, counted_prompt)) in sequences.iter().zip(details) {
             let (stop_when, reserve_token) = callbacks;
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let mut log = shared.monitor.request_with(info, arrived);
-            if !is_choice {
-                log.mark_auxiliary();
-            }
-            let parts = PartTracker::new(log, arrived, Instant::now());
+            let request = RequestKey::Number(sequence.id);
+            let arrival = Arrival { request, at: arrived, submitted: Instant::now(), info, is_auxiliary: !is_choice };
+            writer.send(EngineEvent::Arrived(Box::new(arrival)));
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
-            let stream =
-                Stream { sender, parts, stop_when, reserve_token, counted_prompt, cached_tokens: 0, step_loop };
+            let stream = Stream { sender, stop_when, reserve_token, counted_prompt, cached_tokens: 0, step_loop };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
             generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
         }

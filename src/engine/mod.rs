@@ -21,7 +21,6 @@ mod step_loop;
 mod supervisor;
 mod thread_name;
 mod token;
-mod watchdog;
 
 pub use config::{EngineConfig, EngineInfo};
 pub use error::{EngineError, SubmitError};
@@ -29,5 +28,4 @@ pub use generation::Generation;
 pub use handle::Engine;
 #[cfg(feature = "server")]
 pub use request::{Request, StopWhen};
-pub use status::Health;
 pub use token::Token;

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{ActorCell, ActorRef};
+use stepwatch_timing::{Hang, HangDetector};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::config::EngineConfig;
 use super::error::EngineError;
-use super::executor::Executor;
+use super::executor::{CHECK_EVERY, Executor, Marks, positions};
 use super::rank::{Arguments, RankActor, RankChannels, RankCommand, RankFailure};
-use super::watchdog::{CHECK_EVERY, Marks, Watchdog};
 use crate::Monitor;
 use crate::backend::{BackendError, BackendInfo, Progress, RankGroup};
 
@@ -81,16 +81,17 @@ impl RankActors {
     /// being built make no progress for `stall_limit`.
     pub async fn built(&mut self, stall_limit: Duration, timeout: Duration) -> Result<Vec<BackendInfo>, EngineError> {
         let mut infos = vec![None; self.progress.len()];
-        let mut watchdog = Watchdog::new(stall_limit, Instant::now());
+        let mut hang_detector = HangDetector::new(stall_limit, Instant::now());
         while !self.builds.is_empty() {
             match tokio::time::timeout(CHECK_EVERY, self.builds.join_next()).await {
                 Ok(Some(Ok((rank, Some(info))))) => infos[rank] = Some(info),
                 Ok(_) => return Err(EngineError::Load(self.first_failure(timeout).await?.cause.to_string())),
                 Err(_) => {
-                    let marks = self.progress.iter().map(|progress| progress.read()).enumerate();
-                    let unfinished = marks.filter(|&(rank, _)| infos[rank].is_none()).collect();
-                    if let Some((rank, _)) = watchdog.stuck_rank(unfinished, Instant::now()) {
-                        return Err(EngineError::Load(format!("rank {rank} made no progress for {stall_limit:.1?}")));
+                    let marks = self.progress.iter().map(|progress| progress.read());
+                    let positions = positions(0, marks, |rank| infos[rank].is_some());
+                    if let Some(hang) = hang_detector.check(positions, Instant::now()) {
+                        let who = hang.rank.map_or("the ranks".to_owned(), |rank| format!("rank {rank}"));
+                        return Err(EngineError::Load(format!("{who} made no progress for {stall_limit:.1?}")));
                     }
                 }
             }
@@ -121,7 +122,12 @@ impl RankActors {
         self.abort();
         for (rank, gone) in std::mem::take(&mut self.alive).into_iter().enumerate() {
             if tokio::time::timeout(timeout, gone).await.is_err() {
-                return Err(EngineError::Hung { rank, activity: self.marks().read()[rank].activity });
+                let activity = self.marks().read()[rank].activity;
+                let place = activity.map_or("between steps".to_owned(), |activity| format!("in {activity}"));
+                return Err(EngineError::Hung(Hang {
+                    rank: Some(rank),
+                    reason: format!("rank {rank} is stuck {place}"),
+                }));
             }
         }
         Ok(())

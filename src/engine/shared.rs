@@ -9,7 +9,8 @@ use ractor::ActorRef;
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::Delivery;
-use super::status::{Health, Status};
+use super::error::EngineError;
+use super::status::Status;
 use crate::Monitor;
 
 pub(super) struct Shared {
@@ -41,10 +42,8 @@ impl Shared {
 
     /// Ends the engine, unless it has ended already. Every request gets the error, and the
     /// supervisor stops the actors.
-    pub fn end(&self, health: Health) {
-        if let Some(error) = health.ending()
-            && self.status.advance(health)
-        {
+    pub fn end(&self, error: EngineError) {
+        if self.status.end(error.clone()) {
             self.deliver(Delivery::Close(error));
         }
     }
@@ -55,6 +54,6 @@ pub(super) struct StopOnDrop(pub Arc<Shared>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.end(Health::Stopped);
+        self.0.end(EngineError::Stopped);
     }
 }

@@ -1,80 +1,16 @@
 //! The engine's health and its count of open requests. They change together, so that no request
 //! slips in after a drain has begun.
 
-use std::fmt;
-
+use stepwatch_timing::{Health, MonitorWriter};
 use tokio::sync::watch;
 
 use super::error::{EngineError, SubmitError};
-use crate::monitor::{Event, EventKind, Monitor};
-
-/// What an engine is doing. It displays as the reason that a health check would give.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Health {
-    /// The ranks are being built for the first time.
-    Loading,
-    /// It takes requests and makes progress.
-    Ready,
-    /// The ranks are being rebuilt after a failure. Requests wait, and new ones are taken.
-    Restarting,
-    /// It finishes its requests and refuses new ones.
-    Draining,
-    /// It is hung or dead, for good.
-    Failed(EngineError),
-    /// It was shut down.
-    Stopped,
-}
-
-impl Health {
-    /// Whether traffic should be sent here.
-    pub fn is_ready(&self) -> bool {
-        *self == Self::Ready
-    }
-
-    /// Whether the engine has not ended.
-    pub fn is_live(&self) -> bool {
-        self.ending().is_none()
-    }
-
-    pub(super) fn ending(&self) -> Option<EngineError> {
-        match self {
-            Self::Failed(error) => Some(error.clone()),
-            Self::Stopped => Some(EngineError::Stopped),
-            _ => None,
-        }
-    }
-
-    /// What entering this state is recorded as. The supervisor tells of a restart, with its cause.
-    fn event(&self) -> Option<Event> {
-        let kind = match self {
-            Self::Loading | Self::Restarting => return None,
-            Self::Ready => return Some(Event::new(EventKind::Ready, "the ranks are built")),
-            Self::Draining => EventKind::Drain,
-            Self::Failed(EngineError::Hung { .. }) => EventKind::Hang,
-            Self::Failed(_) => EventKind::Failure,
-            Self::Stopped => EventKind::Stop,
-        };
-        Some(Event::new(kind, self.to_string()))
-    }
-}
-
-impl fmt::Display for Health {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Loading => f.write_str("the model is loading"),
-            Self::Ready => f.write_str("ready"),
-            Self::Restarting => f.write_str("the ranks are restarting after a failure"),
-            Self::Draining => f.write_str("draining before shutdown"),
-            Self::Failed(error) => error.fmt(f),
-            Self::Stopped => f.write_str("the engine has stopped"),
-        }
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct State {
     pub health: Health,
+    /// What ended the engine, once it has ended. Every request gets this.
+    pub ending: Option<EngineError>,
     pub open_requests: usize,
 }
 
@@ -95,30 +31,46 @@ impl State {
 #[derive(Clone, Debug)]
 pub(super) struct Status {
     state: watch::Sender<State>,
-    monitor: Monitor,
+    writer: MonitorWriter,
 }
 
 impl Status {
-    pub fn new(monitor: Monitor) -> Self {
-        Self { state: watch::Sender::new(State { health: Health::Loading, open_requests: 0 }), monitor }
+    pub fn new(writer: MonitorWriter) -> Self {
+        let health = Health::Starting("the model is loading".to_owned());
+        writer.set_health(health.clone());
+        Self { state: watch::Sender::new(State { health, ending: None, open_requests: 0 }), writer }
     }
 
     pub fn health(&self) -> Health {
         self.state.borrow().health.clone()
     }
 
-    /// Moves to `next` and returns true, unless that would undo a drain or an ending.
-    pub fn advance(&self, next: Health) -> bool {
+    pub fn ending(&self) -> Option<EngineError> {
+        self.state.borrow().ending.clone()
+    }
+
+    /// Moves to `next`, unless that would undo a drain or an ending.
+    pub fn advance(&self, next: Health) {
         self.state.send_if_modified(|state| {
-            let allowed = state.health.is_live() && (state.health != Health::Draining || !next.is_live());
-            if allowed {
-                // Before anyone can see the change, since whoever sees an ending flushes the record.
-                if let Some(event) = next.event() {
-                    self.monitor.note_event(event);
-                }
+            let is_allowed = state.ending.is_none() && state.health != Health::Draining;
+            if is_allowed {
+                self.writer.set_health(next.clone());
                 state.health = next;
             }
-            allowed
+            is_allowed
+        });
+    }
+
+    /// Ends the engine with `error`, and returns true, unless it has ended already.
+    pub fn end(&self, error: EngineError) -> bool {
+        self.state.send_if_modified(|state| {
+            let is_first = state.ending.is_none();
+            if is_first {
+                state.health = error.as_health();
+                state.ending = Some(error);
+                self.writer.set_health(state.health.clone());
+            }
+            is_first
         })
     }
 

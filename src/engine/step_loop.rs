@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
+use stepwatch_timing::HangDetector;
 
 use super::command::Command;
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
-use super::executor::Executor;
+use super::executor::{CHECK_EVERY, Executor};
 use super::masks::MaskPool;
 use super::rank::RankCommand;
 use super::shared::Shared;
 use super::thread_name::name_this_thread;
-use super::watchdog::{CHECK_EVERY, Watchdog};
 use crate::backend::{Sampled, Step};
 use crate::monitor::{Load, StepRecorder};
 use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler, Sequence, SloPolicy, shape_of};
@@ -51,7 +51,7 @@ pub(super) struct StepLoop {
     overlaps: bool,
     launched: VecDeque<LaunchedStep>,
     /// Set while the ranks finish the oldest launched step.
-    watchdog: Option<Watchdog>,
+    hang_detector: Option<HangDetector>,
     /// `None` if the loop has idled since its last step.
     last_end: Option<StepEnd>,
     /// The roster that was sent when the loop last idled, until the next step.
@@ -89,7 +89,7 @@ impl ThreadLocalActor for StepLoopActor {
             executor: None,
             overlaps: false,
             launched: VecDeque::new(),
-            watchdog: None,
+            hang_detector: None,
             last_end: None,
             idle_roster: None,
             last_round_trip: Duration::ZERO,
@@ -164,7 +164,7 @@ impl StepLoop {
 
     /// Does the next piece of work, and says whether there is more.
     fn advance(&mut self) -> Result<bool, EngineError> {
-        if self.watchdog.is_none() && self.executor.is_some() {
+        if self.hang_detector.is_none() && self.executor.is_some() {
             self.dispatch();
         }
         // After the dispatch, so that waking the delivery thread happens under the next step.
@@ -204,7 +204,7 @@ impl StepLoop {
         let finish = launch.is_none() || !self.overlaps || self.launched.len() > 1;
         let command = RankCommand { launch, finish };
         executor.broadcast(&command);
-        self.watchdog = finish.then(|| Watchdog::new(self.shared.config.step_timeout, dispatched));
+        self.hang_detector = finish.then(|| HangDetector::new(self.shared.config.step_timeout, dispatched));
         self.recorder.set_running(Some(self.start_of(oldest)));
         // Under the step, where it delays nothing.
         if let Some((step, newest)) = command.launch.zip(self.launched.back_mut()) {
@@ -221,14 +221,15 @@ impl StepLoop {
     /// Returns early from a long step, so that the mailbox and the ranks' marks are read.
     fn await_replies(&mut self) -> Result<(), EngineError> {
         let Some(executor) = &mut self.executor else { return Ok(()) };
-        let Some(watchdog) = &mut self.watchdog else { return Ok(()) };
+        let Some(hang_detector) = &mut self.hang_detector else { return Ok(()) };
         let window = if self.polls { self.shared.config.poll_window.min(CHECK_EVERY) } else { Duration::ZERO };
         match executor.collect(window, Instant::now() + CHECK_EVERY) {
             Ok(results) => self.apply(results),
             Err(RecvTimeoutError::Timeout) => {
                 self.polls = false;
-                if let Some((rank, mark)) = watchdog.stuck_rank(executor.unfinished(), Instant::now()) {
-                    return Err(EngineError::Hung { rank, activity: mark.activity });
+                let step = self.launched.front().map_or(0, |oldest| oldest.report.step);
+                if let Some(hang) = hang_detector.check(executor.positions(step), Instant::now()) {
+                    return Err(EngineError::Hung(hang));
                 }
             }
             Err(RecvTimeoutError::Disconnected) => self.detach(),
@@ -240,7 +241,7 @@ impl StepLoop {
         let replied = Instant::now();
         let LaunchedStep { mut report, dispatched, .. } =
             self.launched.pop_front().expect("replies are to a launched step");
-        self.watchdog = None;
+        self.hang_detector = None;
         self.scheduler.apply(results);
         self.request_masks();
         let applied = Instant::now();
@@ -265,7 +266,6 @@ impl StepLoop {
         load.kv_usage = scheduler.page_usage();
         load.state_usage = scheduler.slot_usage();
         self.shared.monitor.set_load(load);
-        self.shared.monitor.count_preemptions(scheduler.take_preemptions());
         let events = scheduler.take_events();
         let roster = self.next_roster();
         if !events.is_empty() || roster.is_some() {
@@ -301,7 +301,7 @@ impl StepLoop {
             let events = self.scheduler.take_events();
             self.deliver(events, Some((Roster::RESTART, lost_since)));
         }
-        self.watchdog = None;
+        self.hang_detector = None;
         self.last_end = None;
         self.launched.clear();
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
+use stepwatch_timing::Health;
 use tokio::sync::oneshot;
 
 use super::aggregator::{self, AggregatorActor};
@@ -14,10 +15,8 @@ use super::config::EngineInfo;
 use super::error::EngineError;
 use super::rank_actors::RankActors;
 use super::shared::{Loaded, Shared};
-use super::status::Health;
 use super::step_loop::StepLoopActor;
 use crate::backend::{BackendError, BackendFactory, PAGE_TOKENS};
-use crate::monitor::{Event, EventKind};
 
 /// The span over which restarts count against their bound.
 const RESTART_WINDOW: Duration = Duration::from_secs(600);
@@ -34,12 +33,12 @@ pub(super) async fn supervise(factory: Arc<dyn BackendFactory>, shared: Arc<Shar
     let (supervisor, mut exit) =
         match Actor::spawn(None, SupervisorActor { factory, shared: Arc::clone(&shared) }, ()).await {
             Ok(started) => started,
-            Err(error) => return shared.end(Health::Failed(internal(error))),
+            Err(error) => return shared.end(internal(error)),
         };
     let _ = supervisor.cast(Start);
     tokio::select! {
-        _ = &mut exit => shared.end(Health::Failed(EngineError::Internal("the supervisor failed".to_owned()))),
-        _ = shared.status.wait_for(|state| state.health.ending()) => {
+        _ = &mut exit => shared.end(EngineError::Internal("the supervisor failed".to_owned())),
+        _ = shared.status.wait_for(|state| state.ending.clone()) => {
             supervisor.stop(None);
             let _ = exit.await;
         }
@@ -117,8 +116,8 @@ impl SupervisorActor {
     async fn attempt(&self, work: impl Future<Output = Result<(), EngineError>>) {
         tokio::select! {
             biased;
-            _ = self.shared.status.wait_for(|state| state.health.ending()) => {}
-            result = work => result.unwrap_or_else(|error| self.shared.end(Health::Failed(error))),
+            _ = self.shared.status.wait_for(|state| state.ending.clone()) => {}
+            result = work => result.unwrap_or_else(|error| self.shared.end(error)),
         }
     }
 
@@ -131,7 +130,6 @@ impl SupervisorActor {
     ) -> Result<(), EngineError> {
         if children.aggregator == Some(child.get_id()) {
             tracing::error!("the aggregator failed and is restarting: {cause}");
-            self.shared.monitor.count_aggregator_restart();
             self.start_aggregator(myself, children).await
         } else if self.shared.loaded.get().is_some_and(|loaded| loaded.step_loop.get_id() == child.get_id()) {
             let error = cause.downcast().map_or_else(|cause| EngineError::Internal(cause.to_string()), |error| *error);
@@ -162,8 +160,7 @@ impl SupervisorActor {
         }
         children.restarts.push_back(Instant::now());
         self.shared.status.advance(Health::Restarting);
-        self.shared.monitor.count_restart();
-        self.shared.monitor.note_event(Event::new(EventKind::Restart, failure.to_string()));
+        self.shared.monitor.writer().note_restart(failure.to_string());
         failed.stop(config.step_timeout).await?;
 
         let stall_limit = config.step_timeout.saturating_add(children.load_time * REBUILD_SLACK);
@@ -211,10 +208,10 @@ impl SupervisorActor {
             return Err(EngineError::Load(format!("the KV pool shrank to {} tokens", info.kv_tokens)));
         }
         for (rank, info) in info.ranks.iter().enumerate() {
-            monitor.describe_rank(rank, &info.device, info.gpu_uuid.as_deref());
+            monitor.writer().describe_rank(rank, &info.device, info.gpu_uuid.as_deref());
         }
+        monitor.writer().describe_cache(PAGE_TOKENS, info.kv_tokens / PAGE_TOKENS);
 
-        self.shared.monitor.describe_cache(PAGE_TOKENS, info.kv_tokens / PAGE_TOKENS);
         let limits = config.limits(&info);
         let overlaps = info.ranks[0].overlaps;
         let step_loop = match loaded.get() {

@@ -38,7 +38,7 @@ use state::AppState;
 
 use crate::Engine;
 use crate::text::Tokenizer;
-use stepwatch_timing::Watcher;
+use stepwatch_timing::Monitor;
 
 /// `/v1`, `/tokenize`, `/detokenize`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
 /// outside `/v1`, so it can be merged or nested. The engine may still be loading.
@@ -65,13 +65,12 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
 
 /// `/health`, `/live`, `/metrics`, `/debug` and the live page, for an engine in other processes.
 /// With an `api_key`, `/debug` needs it.
-pub fn watch_routes(watcher: Watcher, api_key: Option<String>) -> Router {
-    let monitor = watcher.monitor().clone();
+pub fn watch_routes(monitor: Monitor, api_key: Option<String>) -> Router {
     let guard = axum::middleware::from_fn_with_state(Keys::only(api_key), access::require_key);
     Router::new()
         .merge(observe::debug_routes(monitor.clone()).route_layer(guard))
-        .merge(observe::metrics_routes(monitor))
-        .merge(health::watch_routes(watcher))
+        .merge(observe::metrics_routes(monitor.clone()))
+        .merge(health::watch_routes(monitor))
         .layer(axum::middleware::from_fn(error::as_json))
         .layer(axum::middleware::from_fn(arrival::identify))
 }

@@ -130,7 +130,7 @@ pub fn a_poisoned_context_is_fatal_without_a_restart() {
     STAND_IN.poison(device, ILLEGAL_ADDRESS);
     let message = greedy(&engine, 4, 3).unwrap_err();
     assert!(message.contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{message}");
-    wait_until("the engine has failed", || matches!(engine.health(), Health::Failed(_)));
+    wait_until("the engine has failed", || matches!(engine.health(), Health::Failed { .. }));
     assert!(engine.monitor().metrics_text().contains("rank_restarts_total 0"));
 }
 

@@ -96,7 +96,7 @@ fn a_hang_names_the_rank_and_phase_and_metrics_still_answer() {
     let engine = Engine::start(cpu("llama", |options| options.ranks = 4), config).unwrap();
     let error = engine.submit(Request::new(vec![1], 20)).unwrap().wait().unwrap_err();
     assert_eq!(error.to_string(), "rank 1 is stuck in mlp");
-    assert_eq!(engine.health(), Health::Failed(error));
+    assert!(matches!(engine.health(), Health::Hung(hang) if hang.rank == Some(1)));
     assert!(metric(&engine, "current_step_age_seconds") >= 2.0);
     eventually(|| metric(&engine, "requests_running") == 0.0);
 }

@@ -143,7 +143,7 @@ fn a_rebuild_that_hangs_anywhere_fails_the_engine() {
         let error = generate(&engine).unwrap_err();
         let expected = format!("rank 0 failed: the link is down; rebuilding failed too: {stuck} made no progress for");
         assert!(error.to_string().starts_with(&expected), "{error}");
-        assert_eq!(engine.health(), Health::Failed(error));
+        assert!(matches!(engine.health(), Health::Failed { detail, .. } if detail == Some(error.to_string())));
         engine.shutdown();
     }
 }

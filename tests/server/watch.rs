@@ -11,7 +11,7 @@ use stepwatch::monitor::Outcome;
 use stepwatch::timing::{RemoteConfig, RemoteLoop, RemoteRank, StepKind, StepReport};
 
 use crate::client::{PATIENCE, wait_for, with};
-use crate::process::{Server, assert_fails};
+use crate::process::{Server, assert_fails, send_signal};
 
 const MS: u64 = 1_000_000;
 /// The hand-written reporters' clocks read this at their hello. Their reports are of the time before.
@@ -308,4 +308,38 @@ fn pages_of_other_sites_cannot_read_a_watcher_with_no_key() {
     assert_eq!(watcher.with_header("host", "shop.example").get("/debug/events").status, 403);
     assert_eq!(watcher.with_header("origin", "https://shop.example").get("/debug/events").status, 403);
     watcher.with_header("host", "proxy.example").get("/debug/events").json();
+}
+
+#[test]
+fn a_paused_rank_is_named_and_a_paused_watcher_blames_nobody() {
+    let (server, address) = watch("--slo itl<100ms@99% --step-timeout 1s");
+    let mut step_loop = Reporter::seated(&address, json!({}));
+    let mut ranks = [0, 1].map(|rank| Reporter::rank(&address, rank));
+    step_loop.send("arrived", json!({"request": "k", "at": at(0)}));
+    let mut started_ms = 0;
+    for step in 0..20 {
+        let pause_ms = if step == 15 { 2_000 } else { 0 };
+        if pause_ms > 0 {
+            ranks[1].send("stall", json!({"kind": "paused", "at": at(started_ms), "ns": pause_ms * MS}));
+        }
+        ranks[0].send("spans", json!({"step": step, "spans": [["mlp", 9 * MS], ["nccl", (pause_ms + 1) * MS]]}));
+        ranks[1].send("spans", json!({"step": step, "spans": [["mlp", (pause_ms + 9) * MS], ["nccl", MS]]}));
+        step_loop.step(step, started_ms, pause_ms + 10, json!({"decode": ["k"]}));
+        started_ms += pause_ms + 10;
+        step_loop.send("tokens", json!({"at": at(started_ms), "requests": ["k"]}));
+    }
+    step_loop.send("ended", json!({"request": "k", "at": at(started_ms), "outcome": "stop"}));
+    server.wait_for_outcomes("stop", 1);
+    let request = server.get("/debug/requests/k").json();
+    assert!(request["explanation"].as_str().unwrap().contains("the process of rank 1 was paused"), "{request}");
+
+    let (server, address) = watch("--step-timeout 1s");
+    let _step_loop = RemoteLoop::new(RemoteConfig::new(&address), 0).unwrap();
+    server.wait_for_health(200);
+    send_signal("STOP", server.pid());
+    std::thread::sleep(Duration::from_secs(2));
+    send_signal("CONT", server.pid());
+    std::thread::sleep(Duration::from_millis(100));
+    let events = server.get("/debug/events").json();
+    assert!(events.as_array().unwrap().iter().all(|event| event["kind"] != "hang"), "{events}");
 }

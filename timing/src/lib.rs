@@ -3,12 +3,15 @@
 //!
 //! Each rank writes a [`Timeline`], the step loop a [`StepReport`] and each request a [`RequestLog`].
 //! A [`Monitor`] joins them into [`StepRecord`]s, [`RequestRecord`]s and Prometheus metrics.
+//! An engine can also say what happens as [`EngineEvent`]s, through [`Monitor::writer`].
 //! An engine in several processes reports to `stepwatch watch` with [`RemoteRank`] and [`RemoteLoop`].
 
 mod config;
 mod event;
+mod events;
 mod explain;
 mod export;
+mod health;
 mod measure;
 mod metrics;
 mod monitor;
@@ -24,23 +27,25 @@ mod watch;
 
 pub use config::{MonitorConfig, MonitorError};
 pub use event::{Event, EventKind};
+pub use events::writer::EventWriter;
+pub use events::{Arrival, Batch, EngineEvent, RequestKey, Stall, StallKind, Step};
 pub use explain::core_waits::ThreadWatch;
 pub use explain::predictor::StepPredictor;
 pub use export::record::brief::Period;
 pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
 pub use export::record::reader::{RecordReader, StepSummary};
+pub use health::{Hang, HangDetector, Health, Position, Positions};
 pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepForecast, StepKind, StepReport, StepShape,
     Timeline, UnknownPhase, profiling_from_env,
 };
-pub use metrics::figure::Figure;
 pub use monitor::aggregator::{Aggregator, Refresh};
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
+pub use monitor::writer::MonitorWriter;
 pub use remote::link::RemoteConfig;
-pub use remote::rank::RemoteRank;
-pub use remote::step_loop::RemoteLoop;
+pub use remote::reporters::{RemoteLoop, RemoteRank};
 pub use requests::budget::Standing;
 pub use requests::cause::Cause;
 pub use requests::info::RequestInfo;
@@ -52,13 +57,12 @@ pub use requests::record::RequestRecord;
 pub use requests::slo::{Indicator, Slo, SloError};
 pub use requests::tier::{Tier, TierError};
 pub use requests::trace_context::TraceContext;
-pub use requests::tracker::PartTracker;
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
 pub use timestamp::Timestamp;
 pub use units::{DurationError, nanos, parse_duration, readable};
-pub use watch::{EngineState, WatchConfig, Watcher};
+pub use watch::{WatchConfig, Watcher};
 
 /// Runs the README's example.
 #[cfg(doctest)]

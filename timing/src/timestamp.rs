@@ -1,4 +1,4 @@
-//! Wall-clock times.
+//! Times as they are written: wall-clock times, and readings of a monotonic clock.
 
 use std::fmt;
 use std::sync::Mutex;
@@ -76,6 +76,47 @@ impl Serialize for Timestamp {
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         humantime::parse_rfc3339(&String::deserialize(deserializer)?).map(Self::from).map_err(de::Error::custom)
+    }
+}
+
+/// An [`Instant`] as nanoseconds on its process's clock, for `#[serde(with)]`.
+///
+/// One that was read back is still on its sender's clock. Only its distance from that sender's other
+/// readings has a meaning, until the watcher has placed it on ours.
+pub(crate) mod clock_reading {
+    use std::sync::LazyLock;
+
+    use super::{Deserialize, Deserializer, Duration, Instant, Serializer, de};
+    use crate::units::nanos;
+
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    /// The reading at `ORIGIN`, which leaves room for earlier moments.
+    const ORIGIN_NS: u64 = 1 << 50;
+
+    pub fn serialize<S: Serializer>(&at: &Instant, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64((ORIGIN_NS + nanos(at - *ORIGIN)).saturating_sub(nanos(*ORIGIN - at)))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Instant, D::Error> {
+        let reading = Duration::from_nanos(u64::deserialize(deserializer)?);
+        ORIGIN.checked_add(reading).ok_or_else(|| de::Error::custom("a clock reading is too large"))
+    }
+
+    pub mod optional {
+        use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+        use super::Instant;
+
+        #[derive(Serialize, Deserialize)]
+        struct Reading(#[serde(with = "super")] Instant);
+
+        pub fn serialize<S: Serializer>(at: &Option<Instant>, serializer: S) -> Result<S::Ok, S::Error> {
+            at.map(Reading).serialize(serializer)
+        }
+
+        pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Instant>, D::Error> {
+            Ok(Option::deserialize(deserializer)?.map(|Reading(at)| at))
+        }
     }
 }
 

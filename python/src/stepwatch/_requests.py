@@ -24,14 +24,23 @@ class RequestReporter(Reporter):
         prompt_tokens: int | None = None,
         at: int | None = None,
         submitted: int | None = None,
+        tier: str | None = None,
+        traceparent: str | None = None,
+        tracestate: str | None = None,
     ) -> None:
-        """`id` is what the client knows it by. `submitted` is when it had been read and tokenised."""
+        """`id` is what the client knows it by. `submitted` is when it had been read and tokenised.
+
+        `tier` names the objectives that judge it, and the last two are its W3C Trace Context headers.
+        """
         fields = {
             "request": request,
             "id": id,
             "response_id": response_id,
             "prompt_tokens": prompt_tokens,
             "submitted": submitted,
+            "tier": tier,
+            "traceparent": traceparent,
+            "tracestate": tracestate,
         }
         self._report("arrived", fields, at)
 

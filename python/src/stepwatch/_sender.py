@@ -11,11 +11,14 @@ from ._backlog import Backlog
 from ._connection import Connection, Refused
 from ._log import warn_once
 from ._settings import Address
-from ._wire import Fields, Message, encode
+from ._wire import Fields, Message, encode, encode_stall
 
 BATCH_SECONDS = 0.05
 RETRY_SECONDS = 1.0
 CLOSE_SECONDS = 0.9
+MIN_PAUSE_NS = 500_000_000
+# Other threads may work until the pause begins, and again before this one wakes.
+MAX_CPU_SHARE_IN_PAUSE = 0.5
 # The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
 MOST_VALUES = 1 << 18
 VALUES_PER_REPORT = 8
@@ -96,11 +99,21 @@ class Sender:
     def _run(self) -> None:
         while not self._closed:
             self._attempt(self._send_batch)
-            self._stopping.wait(BATCH_SECONDS)
+            self._wait_and_note_pause()
         self._retry_at = 0.0
         self._attempt(self._send_last)
         self._unsent += self._backlog.take().count(b"\n")
         self._connection.close()
+
+    def _wait_and_note_pause(self) -> None:
+        """A late wake-up alone could mean that another thread held the GIL, but that thread would have used a core."""
+        started = time.monotonic_ns()
+        cpu_before = time.process_time_ns()
+        self._stopping.wait(BATCH_SECONDS)
+        waited = time.monotonic_ns() - started
+        if waited >= MIN_PAUSE_NS and time.process_time_ns() - cpu_before < waited * MAX_CPU_SHARE_IN_PAUSE:
+            # It goes before the queue, so that the watcher knows of the pause when it judges the step that was paused.
+            self._backlog.add(encode_stall("paused", started, waited))
 
     def _attempt(self, send: Callable[[], None]) -> None:
         try:

@@ -12,6 +12,7 @@ VERSION = 1
 MOST_LINE_BYTES = 1 << 20
 MOST_NAME_BYTES = 256
 MOST_SPANS = 2048
+MAX_HEADER_CHARACTERS = 1024
 HOUR_NS = 3600 * 10**9
 
 Fields = dict[str, Any]
@@ -28,6 +29,11 @@ def encode(message: Message) -> bytes:
     if len(line) > MOST_LINE_BYTES:
         raise ValueError(f"a line of {len(line)} bytes is too long")
     return line
+
+
+def encode_stall(kind: str, at: int, ns: int) -> bytes:
+    """The values are this package's own, so they need no check."""
+    return _to_json({"stall": {"kind": kind, "at": at, "ns": ns}}).encode() + b"\n"
 
 
 def _name(value: object) -> str:
@@ -67,6 +73,11 @@ def _one_of(*names: str, otherwise: str) -> Callable[[Any], str]:
     return check
 
 
+def _header(value: object) -> str:
+    """A client's text. The watcher ignores one that is malformed, and keeps less than this of any."""
+    return str(value)[:MAX_HEADER_CHARACTERS].encode(errors="replace").decode()
+
+
 def _ratio(value: Any) -> float:
     return min(max(float(value), 0.0), 1.0)
 
@@ -91,6 +102,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(_NAMES, _name),
     **dict.fromkeys(["prefill", "decode", "requests"], _names),
     **dict.fromkeys(["done", "prep_hidden"], bool),
+    **dict.fromkeys(["tier", "traceparent", "tracestate"], _header),
     "key": str,
     "spans": list,
     "position": _position,

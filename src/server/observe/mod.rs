@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::body::Bytes;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderName, StatusCode, header};
@@ -103,16 +102,8 @@ async fn page() -> impl IntoResponse {
 }
 
 async fn metrics(State(reader): State<Reader>) -> Result<impl IntoResponse, ApiError> {
-    let body = Bytes::from_owner(SharedText(reader.read(Monitor::shared_metrics_text).await?));
+    let body = reader.read(Monitor::metrics_text).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
-}
-
-struct SharedText(Arc<String>);
-
-impl AsRef<[u8]> for SharedText {
-    fn as_ref(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
 }
 
 #[derive(Deserialize)]
@@ -121,21 +112,7 @@ struct LastQuery {
 }
 
 async fn steps(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {
-    reader.json(move |monitor| steps_json(monitor, query.last.unwrap_or(usize::MAX))).await
-}
-
-fn steps_json(monitor: &Monitor, last: usize) -> serde_json::Result<String> {
-    let steps = monitor.recent_steps(last);
-    let absent = monitor.absent();
-    if absent.is_empty() {
-        return serde_json::to_string(&steps);
-    }
-    let measured = steps.iter().map(|step| {
-        let mut step = serde_json::to_value(step)?;
-        absent.iter().for_each(|figure| figure.remove_from_step(&mut step));
-        Ok(step.to_string())
-    });
-    Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
+    reader.json(move |monitor| monitor.recent_steps_json(query.last.unwrap_or(usize::MAX))).await
 }
 
 async fn requests(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {

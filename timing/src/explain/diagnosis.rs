@@ -52,11 +52,11 @@ impl Case<'_> {
         let (cause, ns) = self.cause();
         let culprits = self.steps.culprits(|culprit| cause_of(culprit) == cause);
         let (rank, phase) = match culprits.first() {
-            Some(&(Culprit::Starved(rank), _)) => (rank, None),
+            Some(&(Culprit::Starved(rank) | Culprit::Paused(rank), _)) => (rank, None),
             Some(&(Culprit::Rank(rank, phase), _)) => (Some(rank), Some(phase.name())),
             Some(&(Culprit::Part(part), _)) => (None, Some(part.name())),
             Some((Culprit::Forward { .. }, _)) => (None, Some("forward")),
-            Some((Culprit::Paused, _)) | None => (None, None),
+            None => (None, None),
         };
         Diagnosis { cause, rank, phase, evidence: self.evidence(cause, &readable(ns as u64), &culprits) }
     }
@@ -211,7 +211,7 @@ pub(crate) fn cause_of(culprit: Culprit) -> Cause {
     match culprit {
         Culprit::Starved(_) => Cause::CpuStarved,
         Culprit::Rank(..) => Cause::SlowRank,
-        Culprit::Part(_) | Culprit::Forward { .. } | Culprit::Paused => Cause::SlowSteps,
+        Culprit::Part(_) | Culprit::Forward { .. } | Culprit::Paused(_) => Cause::SlowSteps,
     }
 }
 

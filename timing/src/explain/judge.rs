@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
-use std::time::Instant;
 
+use crate::events::Stall;
 use crate::explain::core_waits::{CoreWaits, Owner};
 use crate::explain::cost_model::CostModel;
 use crate::explain::stragglers::lags;
@@ -29,8 +28,8 @@ pub(crate) enum Culprit {
     Part(PathPart),
     /// The forward pass grew outside any phase: it was not profiled, or ranks left collectives late.
     Forward { profiled: bool },
-    /// The whole process stood still.
-    Paused,
+    /// A process stood still: this rank's own, or the one that the step loop is in.
+    Paused(Option<usize>),
 }
 
 impl fmt::Display for Culprit {
@@ -43,7 +42,8 @@ impl fmt::Display for Culprit {
             Self::Part(part) => write!(f, "{} was slower than usual", part.name()),
             Self::Forward { profiled: true } => f.write_str("ranks were late in leaving collectives"),
             Self::Forward { profiled: false } => f.write_str("the forward pass was slower than usual"),
-            Self::Paused => f.write_str("the whole process was paused"),
+            Self::Paused(Some(rank)) => write!(f, "the process of rank {rank} was paused"),
+            Self::Paused(None) => f.write_str("the whole process was paused"),
         }
     }
 }
@@ -101,13 +101,13 @@ pub(crate) struct Judge {
     /// Each part's share of a calm step of each kind.
     usual_shares: [Option<[f64; PathPart::ALL.len()]>; StepKind::ALL.len()],
     waiting: BTreeMap<Owner, Waiting>,
-    pause: Option<Range<Instant>>,
+    /// The latest pause of each process.
+    pauses: BTreeMap<Owner, Stall>,
 }
 
 impl Judge {
-    /// Nothing in the process ran during `pause`, the aggregator included.
-    pub fn note_pause(&mut self, pause: Range<Instant>) {
-        self.pause = Some(pause);
+    pub fn note_stall(&mut self, stall: Stall) {
+        self.pauses.insert(stall.rank, stall);
     }
 
     /// A verdict for each of `steps`, during which the threads had `waits`.
@@ -178,11 +178,9 @@ impl Judge {
     }
 
     fn losses(&mut self, step: &StepRecord) -> Vec<(Culprit, f64)> {
-        let paused_ns =
-            self.pause.as_ref().map_or(0, |pause| nanos(pause.end.min(step.ended()) - pause.start.max(step.started)));
         let overrun = self.overrun(step);
-        if paused_ns > step.wall_ns / 2 && overrun.slowdown_ns.is_none_or(|_| overrun.ns() > 0.0) {
-            return vec![(Culprit::Paused, paused_ns as f64)];
+        if let Some(pause) = self.pause_in(step).filter(|_| overrun.slowdown_ns.is_none_or(|_| overrun.ns() > 0.0)) {
+            return vec![pause];
         }
 
         // The step waited for the slowest, but each of the lagging ranks would have held it up.
@@ -197,6 +195,15 @@ impl Judge {
         }
         self.model.learn(&step.shape, step.wall_ns as f64 - overrun.lag_ns);
         losses
+    }
+
+    /// The pause that took most of `step`, if one did. A rank is named only if no other process was paused with it.
+    fn pause_in(&self, step: &StepRecord) -> Option<(Culprit, f64)> {
+        let overlap_ns = |pause: &Stall| nanos(pause.ended().min(step.ended()) - pause.at.max(step.started));
+        let pauses: Vec<&Stall> = self.pauses.values().filter(|pause| overlap_ns(pause) > step.wall_ns / 2).collect();
+        let paused_ns = pauses.iter().copied().map(overlap_ns).max()?;
+        let rank = if let [only] = pauses[..] { only.rank } else { None };
+        Some((Culprit::Paused(rank), paused_ns as f64))
     }
 
     fn grown_part(&self, step: &StepRecord, overrun: &Overrun) -> Culprit {
@@ -324,7 +331,7 @@ mod tests {
     fn a_pause_of_the_process_accuses_no_rank() {
         let mut judge = settled([0; 3]);
         let paused = step([10, 3_010], 0);
-        judge.note_pause(paused.started..paused.started + Duration::from_secs(3));
-        assert_eq!(losses(&mut judge, &paused, [0; 3]), [(Culprit::Paused, 3_000)]);
+        judge.note_stall(Stall::of_late_timer(paused.started, paused.started + Duration::from_secs(3)).unwrap());
+        assert_eq!(losses(&mut judge, &paused, [0; 3]), [(Culprit::Paused(None), 3_000)]);
     }
 }

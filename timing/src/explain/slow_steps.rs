@@ -57,7 +57,7 @@ impl SlowStep {
                 let streams = if decode_rows == 1 { "1 stream".to_owned() } else { format!("{decode_rows} streams") };
                 format!("reading {prompt_tokens} prompt tokens held up {streams} for {excess}")
             }
-            Some(culprit @ (Culprit::Starved(_) | Culprit::Paused)) => format!("{culprit}, which cost {excess}"),
+            Some(culprit @ (Culprit::Starved(_) | Culprit::Paused(_))) => format!("{culprit}, which cost {excess}"),
             Some(culprit) if growth.part == Some(PathPart::Other) => format!("{growth}: {culprit}"),
             _ => growth.to_string(),
         }
@@ -192,7 +192,7 @@ impl OutlierLine {
         let record = &self.slow.step.record;
         let growth = Some(self.slow.growth()).filter(|_| !self.slow.is_prompt_stall());
         let rank = match self.slow.culprit {
-            Some(Culprit::Starved(rank)) => rank,
+            Some(Culprit::Starved(rank) | Culprit::Paused(rank)) => rank,
             _ => growth.and_then(|growth| growth.rank),
         };
         tracing::warn!(

@@ -7,9 +7,8 @@ use prometheus::IntCounter;
 use serde::Serialize;
 
 use crate::export::permissions::open_log;
-use crate::export::sink::EndedRequest;
 use crate::export::writer::{Writer, append_whole};
-use crate::requests::record::RequestRecord;
+use crate::requests::record::{EndedRequest, RequestRecord};
 
 const QUEUED_LINES: usize = 4096;
 

@@ -40,7 +40,7 @@ impl Interval {
 }
 
 /// Timestamps are absolute, so that a restarted server can append to the same file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct HdrLog {
     pub writer: Writer<Interval>,
     began: Instant,

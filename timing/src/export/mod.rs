@@ -7,7 +7,6 @@ pub(crate) mod otel;
 pub(crate) mod permissions;
 pub(crate) mod prometheus;
 pub(crate) mod record;
-pub(crate) mod sink;
-pub(crate) mod telemetry;
+pub(crate) mod sinks;
 pub(crate) mod trace;
 pub(crate) mod writer;

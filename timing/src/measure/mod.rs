@@ -13,6 +13,7 @@ pub use channel::RankRecorder;
 pub(crate) use channel::{RankInbox, RankReport, rank_channel};
 pub use phase::{Activity, Phase, UnknownPhase};
 pub use snapshot::Snapshot;
+pub(crate) use step::null_as_default;
 pub use step::{DecodeStepTiming, StepForecast, StepKind, StepReport, StepShape};
 pub use timeline::{Span, Timeline};
 

@@ -2,9 +2,10 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Snapshot;
+use crate::timestamp::clock_reading;
 
 /// Where one step's time went, over all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,7 +115,7 @@ pub struct StepForecast {
 }
 
 /// The step loop's half of a step: its shape and the host's times. The ranks send the other half.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepReport {
     /// The number that the ranks' reports of this step carry too. It rises with every step.
@@ -128,24 +129,31 @@ pub struct StepReport {
     /// How many rows fed back a generated token. `None` in a mixed step counts as all but one.
     pub decode_rows: Option<usize>,
     /// The tokens before each decoding row's own, summed. Leave it 0 if it is unknown.
+    #[serde(default, deserialize_with = "null_as_default")]
     pub decode_context: u64,
     /// The tokens before each prompt token, summed over those tokens. Likewise.
+    #[serde(default, deserialize_with = "null_as_default")]
     pub prompt_context: u64,
     /// When the wall time began: the previous step's end, or the start of prep after idling.
+    #[serde(with = "clock_reading")]
     pub started: Instant,
     /// Host work before dispatch.
     pub prep_ns: u64,
     /// Whether prep ran under the previous step, and so cost no wall time.
+    #[serde(default, deserialize_with = "null_as_default")]
     pub prep_hidden: bool,
     /// From dispatch (or the previous step's end, if later) to the last rank's reply.
     pub round_trip_ns: u64,
     /// Logits work that the step loop did itself, after the round trip.
+    #[serde(rename = "logits_ns", default, deserialize_with = "null_as_default")]
     pub host_logits_ns: u64,
     /// Sampling that the step loop did itself, after the round trip.
+    #[serde(rename = "sample_ns", default, deserialize_with = "null_as_default")]
     pub host_sample_ns: u64,
     /// From `started` until the step's tokens were applied.
     pub wall_ns: u64,
     /// Set by a scheduler that plans with predicted times, so that the metrics judge its own model.
+    #[serde(skip)]
     pub forecast: Option<StepForecast>,
 }
 
@@ -187,4 +195,11 @@ impl StepReport {
             prompt_context: self.prompt_context,
         }
     }
+}
+
+/// Many languages write a field that was left out as null.
+pub(crate) fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    field: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(field)?.unwrap_or_default())
 }

@@ -1,5 +1,7 @@
 //! Makes metric families, and remembers them for scrapes.
 
+use std::sync::Arc;
+
 use prometheus::core::{Collector, Desc, MetricVec, MetricVecBuilder};
 use prometheus::proto::{LabelPair, MetricFamily};
 use prometheus::{
@@ -27,8 +29,8 @@ pub(crate) const NO_LABELS: &[&str] = &[];
 /// A `count` is a counter of events and a `total` one of seconds. Plurals have labels.
 ///
 /// Make every series before the first scrape, which lays out the text for all later ones.
-#[derive(Default)]
-pub(crate) struct Catalog(Vec<Family>);
+#[derive(Clone, Default)]
+pub(crate) struct Catalog(Vec<Arc<Family>>);
 
 struct Family {
     collector: Box<dyn Collector>,
@@ -110,7 +112,7 @@ impl Catalog {
             let value_of = |name: &String| labels.iter().find(|pair| pair.name() == name).map_or("", LabelPair::value);
             source(series.with_label_values(&series.desc()[0].variable_labels.iter().map(value_of).collect::<Vec<_>>()))
         };
-        self.0.push(Family { collector: Box::new(family.clone()), find: Box::new(find) });
+        self.0.push(Arc::new(Family { collector: Box::new(family.clone()), find: Box::new(find) }));
         family
     }
 }

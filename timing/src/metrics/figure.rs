@@ -8,8 +8,7 @@ use crate::measure::Phase;
 /// A group of figures that is left out, rather than shown as zero, while an engine does not give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Figure {
+pub(crate) enum Figure {
     /// Each rank's forward time, and so the barrier.
     Ranks,
     /// The phases that compute.

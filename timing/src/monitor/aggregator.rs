@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 
+use crate::events::Stall;
 use crate::monitor::pipeline::{Depth, Pipeline};
 use crate::monitor::published::Published;
 use crate::sync::lock;
 
 /// Once an aggregator has published nothing for this long, readers make do with what is there.
 const SILENCE: Duration = Duration::from_secs(1);
-/// A timer that is this late means that the whole process was stopped, as by a signal or a migration.
-const PAUSE: Duration = Duration::from_millis(500);
 /// Between a reader's attempts while an aggregator is being replaced.
 const RETRY: Duration = Duration::from_millis(1);
 
@@ -115,8 +114,8 @@ impl Aggregator {
 
     fn run(&mut self, depth: Depth, published: impl FnOnce()) {
         let Some(pipeline) = &mut self.pipeline else { return };
-        if self.ran.elapsed() >= PAUSE {
-            pipeline.note_pause(self.ran..Instant::now());
+        if let Some(pause) = Stall::of_late_timer(self.ran, Instant::now()) {
+            pipeline.note_own_stall(pause);
         }
         let lines = pipeline.collect(depth);
         published();

@@ -1,10 +1,9 @@
-//! Puts the other modules together. The `handle` is what engines and readers hold. The `pipeline` turns
-//! reports into what is `published`, and the `aggregator` decides on which thread.
+//! One engine's monitor: what is written to it, the pipeline that joins and explains that, and what is read from it.
 
 pub(crate) mod aggregator;
-mod counters;
 pub(crate) mod handle;
 pub(crate) mod overview;
-pub(crate) mod pipeline;
-pub(crate) mod published;
-mod rank_channels;
+mod pipeline;
+mod published;
+mod state;
+pub(crate) mod writer;

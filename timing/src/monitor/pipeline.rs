@@ -1,12 +1,13 @@
 //! The aggregator's work, as plain synchronous data: reports in, metrics and a published view out.
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
+use crate::events::Stall;
 use crate::explain::core_waits::WatchedThreads;
 use crate::explain::forecasts::Forecasts;
 use crate::explain::judge::{Judge, Verdict};
@@ -14,12 +15,13 @@ use crate::explain::request::explain;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::chronicle::Chronicle;
-use crate::export::sink::{EndedRequest, Sinks};
+use crate::export::sinks::Sinks;
 use crate::measure::RankInbox;
 use crate::metrics::series::Series;
 use crate::monitor::published::Published;
 use crate::requests::choices::TrackedRequest;
 use crate::requests::log::{Books, NOTICES, Notice};
+use crate::requests::record::EndedRequest;
 use crate::steps::inbox::{StepInbox, WholeStep};
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recent::TracedStep;
@@ -30,6 +32,8 @@ pub(crate) struct Stages {
     pub inbox: StepInbox,
     /// The channels of ranks that take the place of the inbox's.
     pub new_ranks: Receiver<Vec<RankInbox>>,
+    pub stalls: Receiver<Stall>,
+    pub is_remote: Arc<AtomicBool>,
     pub metrics: StepMetrics,
     pub forecasts: Forecasts,
     pub books: Arc<Books>,
@@ -37,9 +41,8 @@ pub(crate) struct Stages {
     pub threads: WatchedThreads,
     pub hdr_log: Option<HdrLog>,
     pub chronicle: Option<Chronicle>,
-    pub sinks: Sinks,
+    pub sinks: Arc<Sinks>,
     pub lost_reports: IntCounter,
-    pub lost_intervals: IntCounter,
     pub published: Arc<Mutex<Published>>,
 }
 
@@ -113,13 +116,17 @@ impl Pipeline {
         self.stages.inbox.latest_step()
     }
 
-    /// Nothing in the process ran during `pause`.
-    pub fn note_pause(&mut self, pause: Range<Instant>) {
-        self.judge.note_pause(pause);
+    /// This process has stalled, which is the engine's stall unless that runs elsewhere.
+    pub fn note_own_stall(&mut self, stall: Stall) {
+        if !self.stages.is_remote.load(Ordering::Relaxed) {
+            self.judge.note_stall(stall);
+        }
     }
 
     fn add_steps(&mut self, now: Instant) {
         let steps = self.stages.inbox.drain(now);
+        // A stall is sent before the step that it held up, so those of these steps are here by now.
+        self.stages.stalls.try_iter().for_each(|stall| self.judge.note_stall(stall));
         if steps.is_empty() {
             return;
         }
@@ -179,7 +186,8 @@ impl Pipeline {
         let Some(explained) = explain(&lives, &books.budgets, steps, now) else { return };
         explained.misses.iter().for_each(|&(budget, cause)| budget.count_miss(cause));
         let record = Arc::new(explained.record);
-        sinks.request_ended(&EndedRequest { info: &lives[0].info, record: &record, lives: &lives });
+        let model = lock(published).model.clone();
+        sinks.request_ended(&EndedRequest { model: &model, info: &lives[0].info, record: &record, lives: &lives });
         lock(published).requests.add_ended(now, request.arrived(), record);
     }
 
@@ -217,7 +225,7 @@ impl Pipeline {
         }
         let series = self.stages.map_series(Series::take_interval).into_iter().flatten().collect();
         if self.stages.hdr_log.as_mut().is_some_and(|log| !log.end_interval(series)) {
-            self.stages.lost_intervals.inc();
+            self.stages.sinks.lost_intervals.inc();
         }
     }
 }

@@ -13,6 +13,8 @@ use crate::steps::recent::{RecentSteps, TracedStep};
 /// that, and no step or token ever takes it. It outlives a failed aggregator.
 #[derive(Debug)]
 pub(crate) struct Published {
+    /// The model's name as the engine gave it.
+    pub model: String,
     /// When the latest collection ended.
     pub at: Instant,
     pub readings: Vec<Reading>,
@@ -24,8 +26,9 @@ pub(crate) struct Published {
 }
 
 impl Published {
-    pub fn new() -> Self {
+    pub fn new(model: &str) -> Self {
         Self {
+            model: model.to_owned(),
             at: Instant::now(),
             readings: Vec::new(),
             recent: RecentSteps::default(),

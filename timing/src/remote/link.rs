@@ -10,19 +10,21 @@ use std::{env, fmt, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
-use crate::remote::protocol::{Answer, Clock, Hello, Opening, Position, Report, Role, VERSION, encode};
+use crate::events::writer::Destination;
+use crate::events::{EngineEvent, Stall};
+use crate::health::Position;
+use crate::remote::protocol::{
+    Answer, Clock, Hello, Message, Opening, ProcessMessage, Role, VERSION, encode, report_key,
+};
 use crate::sync::lock;
-use crate::units::nanos;
 
 const QUEUED_REPORTS: usize = 4_096;
 const SEND_EVERY: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 /// For a connection, an answer or a write.
 const TIMEOUT: Duration = Duration::from_secs(5);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
-const LONGEST_ANSWER: u64 = 4_096;
-/// Clock readings start here, so that a moment before the link was made can be sent.
-const EPOCH_NS: u64 = 1 << 50;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_ANSWER_BYTES: u64 = 4_096;
 
 /// Where a [`RemoteRank`](crate::RemoteRank) or a [`RemoteLoop`](crate::RemoteLoop) reports to.
 #[derive(Clone)]
@@ -62,50 +64,43 @@ impl fmt::Debug for RemoteConfig {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Shared {
-    origin: Instant,
     dropped: AtomicU32,
     /// Locked only to copy it.
     position: Mutex<Option<Position>>,
 }
 
-impl Shared {
-    fn reading(&self, at: Instant) -> u64 {
-        (EPOCH_NS + nanos(at - self.origin)).saturating_sub(nanos(self.origin - at))
-    }
-}
-
 /// Dropping it sends what is left, and waits a second at most.
 #[derive(Debug)]
-pub(crate) struct Link {
+pub struct Link {
     shared: Arc<Shared>,
-    reports: Sender<Report>,
+    reports: Sender<Message>,
     close: Option<Sender<()>>,
     closed: Receiver<()>,
 }
 
 impl Link {
     /// `rank` is `None` for the step loop.
-    pub fn open(config: RemoteConfig, rank: Option<usize>, ranks: usize) -> io::Result<Self> {
+    pub(crate) fn open(config: RemoteConfig, rank: Option<usize>, ranks: usize) -> io::Result<Self> {
         let hello = Hello {
             version: VERSION,
             role: if rank.is_some() { Role::Rank } else { Role::Loop },
             rank,
             ranks: Some(ranks),
             instance: format!("{:016x}", RandomState::new().hash_one(())),
-            now: 0,
+            now: Instant::now(),
             engine: config.engine,
-            key: config.api_key.as_deref().map(super::protocol::report_key),
+            key: config.api_key.as_deref().map(report_key),
             model: config.model,
             device: config.device,
             clock: config.device_clock.then_some(Clock::Device),
         };
-        let shared = Arc::new(Shared { origin: Instant::now(), dropped: 0.into(), position: Mutex::default() });
+        let shared = Arc::<Shared>::default();
         let (reports, queue) = bounded(QUEUED_REPORTS);
         let (close, closing) = bounded(0);
         let (done, closed) = bounded(0);
-        let sender = Courier { address: config.address, hello, shared: Arc::clone(&shared), queue, closing };
+        let sender = LinkThread { address: config.address, hello, shared: Arc::clone(&shared), queue, closing };
         thread::Builder::new().name("stepwatch-report".into()).spawn(move || {
             sender.run();
             drop(done);
@@ -113,38 +108,39 @@ impl Link {
         Ok(Self { shared, reports, close: Some(close), closed })
     }
 
-    pub fn send(&self, report: Report) {
-        if self.reports.try_send(report).is_err() {
+    pub(crate) fn enqueue(&self, message: Message) {
+        if self.reports.try_send(message).is_err() {
             self.shared.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
+}
 
-    pub fn set_position(&self, position: Position) {
-        *lock(&self.shared.position) = Some(position);
+impl Destination for Link {
+    fn send(&self, event: EngineEvent) {
+        self.enqueue(Message::Event(event));
     }
 
-    /// `at` on the clock that the watcher is told of.
-    pub fn reading(&self, at: Instant) -> u64 {
-        self.shared.reading(at)
+    fn set_position(&self, position: Position) {
+        *lock(&self.shared.position) = Some(position);
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
         self.close = None;
-        let _ = self.closed.recv_timeout(CLOSE_PATIENCE);
+        let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
     }
 }
 
-struct Courier {
+struct LinkThread {
     address: String,
     hello: Hello,
     shared: Arc<Shared>,
-    queue: Receiver<Report>,
+    queue: Receiver<Message>,
     closing: Receiver<()>,
 }
 
-impl Courier {
+impl LinkThread {
     fn run(&self) {
         let mut said = String::new();
         while let Err(error) = self.connect().and_then(|stream| self.deliver(stream)) {
@@ -173,10 +169,10 @@ impl Courier {
         stream.set_write_timeout(Some(TIMEOUT))?;
 
         let mut line = Vec::new();
-        encode(&Opening::Hello(Hello { now: self.shared.reading(Instant::now()), ..self.hello.clone() }), &mut line);
+        encode(&Opening::Hello(Hello { now: Instant::now(), ..self.hello.clone() }), &mut line);
         stream.write_all(&line)?;
         line.clear();
-        BufReader::new((&stream).take(LONGEST_ANSWER)).read_until(b'\n', &mut line)?;
+        BufReader::new((&stream).take(MAX_ANSWER_BYTES)).read_until(b'\n', &mut line)?;
         match serde_json::from_slice(&line)? {
             Answer::Welcome {} => Ok(stream),
             Answer::Refused { reason } => Err(io::Error::other(reason)),
@@ -186,11 +182,17 @@ impl Courier {
     /// Returns `Ok` once the link is closed.
     fn deliver(&self, mut stream: TcpStream) -> io::Result<()> {
         let mut lines = Vec::new();
-        while !self.is_closed_within(SEND_EVERY) {
+        let mut is_closed = false;
+        while !is_closed {
+            let since = Instant::now();
+            is_closed = self.is_closed_within(SEND_EVERY);
+            // It goes first, so that the watcher knows of the pause when it judges the step that was paused.
+            if let Some(pause) = Stall::of_late_timer(since, Instant::now()) {
+                encode(&EngineEvent::Stall(pause), &mut lines);
+            }
             self.write_batch(&mut stream, &mut lines)?;
         }
-        self.write_batch(&mut stream, &mut lines)?;
-        encode(&Report::Bye {}, &mut lines);
+        encode(&ProcessMessage::Bye {}, &mut lines);
         stream.write_all(&lines)?;
         stream.read(&mut [0]).map(drop)
     }
@@ -199,7 +201,7 @@ impl Courier {
         let reports = self.queue.try_iter().take(QUEUED_REPORTS).map(|report| encode(&report, lines)).count();
         let dropped = self.shared.dropped.swap(0, Ordering::Relaxed);
         let position = *lock(&self.shared.position);
-        encode(&Report::Alive { now: self.shared.reading(Instant::now()), dropped: Some(dropped), position }, lines);
+        encode(&ProcessMessage::Alive { now: Instant::now(), dropped, position }, lines);
         let written = stream.write_all(lines);
         if written.is_err() {
             self.shared.dropped.fetch_add(dropped.saturating_add(reports as u32), Ordering::Relaxed);

@@ -1,19 +1,16 @@
-//! The messages of `docs/protocol.md`, shared with the watcher. Their JSON is stable; these types are not.
+//! The lines of `docs/protocol.md` that open, keep up and close a connection. The rest are [`EngineEvent`]s.
+
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Activity, StepKind};
-use crate::requests::life::Outcome;
-use crate::requests::part::Part;
+use crate::events::EngineEvent;
+use crate::health::Position;
+use crate::measure::{Activity, null_as_default};
+use crate::timestamp::clock_reading;
 
 pub const VERSION: u64 = 1;
-pub const MOST_SPANS: usize = 2_048;
-
-/// What a reporter sends in place of the watcher's API key. The connection is not encrypted, and this opens no route.
-pub fn report_key(api_key: &str) -> String {
-    let digest = hmac_sha256::HMAC::mac("stepwatch report", api_key.trim());
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
-}
+pub const MAX_SPANS: usize = 2_048;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,7 +32,8 @@ pub struct Hello {
     pub rank: Option<usize>,
     pub ranks: Option<usize>,
     pub instance: String,
-    pub now: u64,
+    #[serde(with = "clock_reading")]
+    pub now: Instant,
     pub engine: Option<String>,
     /// The [`report_key`].
     pub key: Option<String>,
@@ -60,59 +58,39 @@ pub enum Clock {
 }
 
 /// Any line after the first.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Message {
+    OfProcess(ProcessMessage),
+    Event(EngineEvent),
+}
+
+/// A message whose meaning depends on which process sent it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Report {
-    Alive { now: u64, dropped: Option<u32>, position: Option<Position> },
+pub enum ProcessMessage {
+    Alive {
+        #[serde(with = "clock_reading")]
+        now: Instant,
+        #[serde(default, deserialize_with = "null_as_default")]
+        dropped: u32,
+        position: Option<Position>,
+    },
     Bye {},
-    Spans { step: u64, spans: Vec<(Activity, u64)> },
-    Step(Box<Step>),
-    Load { running: u32, waiting: u32, kv_usage: Option<f64> },
-    Arrived(Box<Arrival>),
-    Admitted { request: String, at: u64, prompt_tokens: u32, cached_tokens: Option<u32> },
-    Tokens { at: u64, requests: Vec<String> },
-    Preempted { request: String, at: u64 },
-    Ended { request: String, at: u64, outcome: Outcome },
+    Spans {
+        step: u64,
+        spans: Vec<(Activity, u64)>,
+    },
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
-    pub step: u64,
-    pub done: Option<bool>,
-    pub activity: Option<Activity>,
-    pub collectives: Option<u32>,
-    pub started: Option<u64>,
+impl ProcessMessage {
+    pub const NAMES: [&str; 3] = ["alive", "bye", "spans"];
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
-    pub step: u64,
-    pub kind: StepKind,
-    pub rows: u32,
-    pub tokens: u32,
-    pub started: u64,
-    pub wall_ns: u64,
-    pub prep_ns: u64,
-    pub prep_hidden: Option<bool>,
-    pub round_trip_ns: u64,
-    pub logits_ns: Option<u64>,
-    pub sample_ns: Option<u64>,
-    pub decode_rows: Option<u32>,
-    pub decode_context: Option<u64>,
-    pub prompt_context: Option<u64>,
-    pub prefill: Option<Vec<String>>,
-    pub decode: Option<Vec<String>>,
-    pub waiting: Option<Part>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Arrival {
-    pub request: String,
-    pub at: u64,
-    pub id: Option<String>,
-    pub response_id: Option<String>,
-    pub submitted: Option<u64>,
-    pub prompt_tokens: Option<u32>,
+/// What a reporter sends in place of the watcher's API key. The connection is not encrypted, and this opens no route.
+pub fn report_key(api_key: &str) -> String {
+    let digest = hmac_sha256::HMAC::mac("stepwatch report", api_key.trim());
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Appends `message` and its newline.

@@ -15,4 +15,3 @@ pub(crate) mod record;
 pub(crate) mod slo;
 pub(crate) mod tier;
 pub(crate) mod trace_context;
-pub(crate) mod tracker;

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::requests::cause::Cause;
+use crate::requests::info::RequestInfo;
+use crate::requests::life::Life;
 use crate::requests::life::Outcome;
 use crate::requests::part::Parts;
 use crate::timestamp::Timestamp;
@@ -114,4 +116,14 @@ pub(crate) fn explanation_rank(cause: Option<Cause>, e2e_ns: u64) -> (bool, u64)
 /// A record's line without `choices` is that of one choice.
 fn one_choice() -> u64 {
     1
+}
+
+/// A request whose choices have all ended, as the sinks are given it.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "otel"), expect(dead_code, reason = "only a span names the model and lists the choices"))]
+pub(crate) struct EndedRequest<'a> {
+    pub model: &'a str,
+    pub info: &'a RequestInfo,
+    pub record: &'a RequestRecord,
+    pub lives: &'a [Life],
 }

@@ -30,6 +30,10 @@ impl TraceContext {
         let is_whole = version > 0 || fields.next().is_none();
         is_whole.then(|| Self { trace_id, parent_id, is_sampled, state: whole_entries(tracestate).to_owned() })
     }
+
+    pub(crate) fn traceparent(&self) -> String {
+        format!("00-{:032x}-{:016x}-{:02x}", self.trace_id, self.parent_id, u8::from(self.is_sampled))
+    }
 }
 
 fn lower_hex(field: &str, digits: usize) -> Option<u128> {

@@ -2,23 +2,23 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::remote::protocol::{Answer, Hello, Report, encode, report_key};
 use subtle::ConstantTimeEq;
 
-use super::clock::RemoteClock;
 use super::engine::WatchedEngine;
 use super::parse::{self, MAX_HELLO, MAX_LINE, Refusal, ensure};
 use super::peers::{Lease, Presence};
-use super::reorder::REORDER_WINDOW;
-use crate::Monitor;
+use super::reorder::{REORDER_WINDOW, RemoteClock};
+use crate::monitor::handle::Monitor;
+use crate::remote::protocol::{Answer, Hello, Message, ProcessMessage, encode, report_key};
+use crate::sync::lock;
 
 pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// A machine that vanishes closes nothing.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(600);
-/// A burst of this many reports is collected by its own thread, so that it waits rather than overflows.
+/// A burst of this many reports waits for a collection, so that it does not overflow the channels.
 const BURST: u64 = 256;
 /// What a refused reporter has already sent is read for this long. Unread, it would reset the
 /// connection, and the refusal could be lost.
@@ -29,12 +29,6 @@ pub(super) struct WatcherState {
     pub monitor: Monitor,
     pub api_key: Option<String>,
     pub engine: Mutex<WatchedEngine>,
-}
-
-impl WatcherState {
-    pub fn engine(&self) -> MutexGuard<'_, WatchedEngine> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 enum Ending {
@@ -61,14 +55,14 @@ pub(super) struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    /// Calls `seated` once the hello is accepted. Gives the refusal, if it ends with one.
+    /// Calls `admitted` once the hello is accepted. Gives the refusal, if it ends with one.
     pub fn serve(state: &'a WatcherState, stream: &'a TcpStream, admitted: impl FnOnce()) -> Option<Refusal> {
         let mut connection = Self { state, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
         let ending = connection.handshake().and_then(|(hello, lease, clock)| {
             admitted();
             let ending = connection.take_reports(&hello, &lease, clock);
             let presence = if ending.is_ok() { Presence::Left } else { Presence::Died };
-            state.engine().release(&lease, presence, Instant::now());
+            lock(&state.engine).release(&lease, presence, Instant::now());
             ending
         });
         match ending {
@@ -90,7 +84,7 @@ impl<'a> Connection<'a> {
         let now = Instant::now();
         let hello = parse::hello(&self.line)?;
         self.check_key(&hello)?;
-        let lease = self.state.engine().admit(&hello, now)?;
+        let lease = lock(&self.state.engine).admit(&hello, now)?;
         let clock = RemoteClock::new(hello.now, now);
         Ok((hello, lease, clock))
     }
@@ -118,14 +112,14 @@ impl<'a> Connection<'a> {
         let mut burst = 0;
         loop {
             parse::read_line(&mut self.reader, MAX_LINE, &mut self.line)??;
-            let report = parse::report(&self.line, hello.role)?;
+            let message = parse::message(&self.line, hello.role)?;
             let now = Instant::now();
-            match report {
-                Report::Bye {} => return Ok(()),
-                Report::Alive { now: reading, .. } => clock.follow(reading, now),
+            match message {
+                Message::OfProcess(ProcessMessage::Bye {}) => return Ok(()),
+                Message::OfProcess(ProcessMessage::Alive { now: reading, .. }) => clock.follow(reading, now),
                 _ => burst += 1,
             }
-            self.state.engine().take(lease, &clock, report, self.line.len(), now)?;
+            lock(&self.state.engine).take(lease, &clock, message, self.line.len(), now)?;
             if burst == BURST {
                 self.state.monitor.collect_reports();
                 burst = 0;
@@ -135,9 +129,9 @@ impl<'a> Connection<'a> {
 
     /// A reporter waits for the close, so that all that it sent can be read as soon as it has gone.
     fn finish(&self) {
-        if !self.state.engine().is_caught_up() {
+        if !lock(&self.state.engine).is_caught_up() {
             std::thread::sleep(REORDER_WINDOW);
-            self.state.engine().catch_up(Instant::now());
+            lock(&self.state.engine).catch_up(Instant::now());
         }
     }
 

@@ -1,108 +1,110 @@
-//! All that is known of the one engine that is being watched.
+//! The one engine that is being watched: its processes' messages go in, and its monitor's events come out.
 
 use std::time::{Duration, Instant};
 
-use crate::remote::protocol::{Clock, Hello, Position, Report, Step};
-
-use super::clock::RemoteClock;
-use super::health::EngineState;
 use super::parse::Refusal;
 use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence, Process};
-use super::requests::{RequestEvent, Requests};
-use crate::{Activity, Phase, Span, StepReport};
-use crate::{Event, EventKind, Figure, Load, Monitor};
+use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
+use crate::events::{EngineEvent, RequestKey};
+use crate::health::{HangDetector, Health, MAX_CHECK_GAP, Position};
+use crate::measure::{Activity, Phase, Span};
+use crate::metrics::figure::Figure;
+use crate::monitor::handle::Monitor;
+use crate::monitor::writer::MonitorWriter;
+use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage};
+use crate::requests::load::Load;
+
+const MAX_OPEN_REQUESTS: usize = 65_536;
+/// A request that nothing has mentioned for this long has lost its end.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(super) struct WatchedEngine {
     monitor: Monitor,
+    writer: MonitorWriter,
     peers: Peers,
-    requests: Requests,
+    hang_detector: HangDetector,
+    /// Events about requests, which may come from several processes.
+    request_events: ReorderBuffer<EngineEvent>,
     absent: Vec<Figure>,
     /// When the engine's first process came.
     since: Instant,
-    state: EngineState,
+    last_tick: Instant,
 }
 
 impl WatchedEngine {
     pub fn new(monitor: Monitor, step_timeout: Duration) -> Self {
-        let peers = Peers::new(step_timeout);
-        let since = Instant::now();
-        monitor.set_absent(&Figure::ALL);
-        monitor.set_engine_up(false);
-        let requests = Requests::new(monitor.clone());
-        Self { state: EngineState::of(&peers, since), monitor, peers, requests, absent: Figure::ALL.into(), since }
+        let now = Instant::now();
+        let writer = monitor.writer();
+        writer.mark_remote();
+        writer.set_absent(&Figure::ALL);
+        Self {
+            monitor,
+            writer,
+            peers: Peers::new(step_timeout),
+            hang_detector: HangDetector::new(step_timeout, now),
+            request_events: ReorderBuffer::default(),
+            absent: Figure::ALL.into(),
+            since: now,
+            last_tick: now,
+        }
     }
 
     pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Lease, Refusal> {
         let had_engine = !self.peers.members.is_empty();
         let known_ranks = self.peers.ranks;
         let loop_heard = self.peers.members.get(&Process::Loop).map_or(now, |peer| peer.heard);
-        let has_stepped = || {
-            let latest = self.monitor.recent_steps(1).pop();
-            latest.is_some_and(|step| step.started + Duration::from_nanos(step.wall_ns) >= self.since)
-        };
+        let has_stepped = || self.monitor.recent_steps(1).pop().is_some_and(|step| step.ended() >= self.since);
         let (lease, newcomer) = self.peers.admit(hello, now, has_stepped)?;
 
         let is_new = newcomer == Newcomer::NewEngine;
         if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Loop) {
-            self.requests.fail_all(loop_heard, now);
+            self.fail_requests(loop_heard, now);
         }
         if had_engine && newcomer != Newcomer::Member {
             let who = if is_new { "the engine".to_owned() } else { lease.process.to_string() };
-            self.monitor.count_restart();
-            self.monitor.note_event(Event::new(EventKind::Restart, format!("{who} was started again")));
+            self.writer.note_restart(format!("{who} was started again"));
         }
         if is_new {
             self.since = now;
         }
         if let Some(ranks) = self.peers.ranks.filter(|_| is_new || known_ranks.is_none()) {
-            self.monitor.replace_ranks(ranks);
+            self.writer.replace_ranks(ranks);
         }
         self.describe(hello, &lease.process);
+        self.judge_health(now);
         Ok(lease)
     }
 
-    /// `bytes` is the length of the report's line.
+    /// `bytes` is the length of the message's line.
     pub fn take(
         &mut self,
         lease: &Lease,
         clock: &RemoteClock,
-        report: Report,
+        message: Message,
         bytes: usize,
         now: Instant,
     ) -> Result<(), Refusal> {
         let replaced =
             if self.peers.is_contested(now) { CONTESTED } else { "another process has taken this one's place" };
-        self.peers.peer(lease).ok_or_else(|| Refusal::new(replaced))?.heard = now;
+        let peer = self.peers.peer(lease).ok_or_else(|| Refusal::new(replaced))?;
+        peer.heard = now;
         let place = |reading| clock.place(reading, now);
-        let mut hold = |event, at| self.requests.hold(event, place(at), now, bytes);
-        match report {
-            Report::Alive { dropped, position, .. } => {
-                self.monitor.count_dropped_reports(dropped.unwrap_or(0).into());
-                self.note_position(lease, position, clock, now);
+        match message {
+            Message::OfProcess(ProcessMessage::Alive { dropped, position, .. }) => {
+                self.writer.count_dropped_reports(dropped.into());
+                let has_moved = std::mem::replace(&mut peer.position, position) != position;
+                if has_moved && lease.process == Process::Loop {
+                    let running = position.filter(|position| !position.done);
+                    let started = running.map(|Position { started, .. }| started.map_or(now, place));
+                    self.monitor.steps().set_running(started);
+                }
             }
-            Report::Bye {} => {}
-            Report::Spans { step, spans } => self.take_spans(&lease.process, step, &spans),
-            Report::Step(step) => {
-                let started = place(step.started);
-                self.take_step(&step, started);
-                // By the end of its prep, so that it follows the admissions that made it.
-                let planned =
-                    started + Duration::from_nanos(if step.prep_hidden == Some(true) { 0 } else { step.prep_ns });
-                self.requests.hold(RequestEvent::Step { step, started }, planned, now, bytes);
+            Message::OfProcess(ProcessMessage::Bye {}) => {}
+            Message::OfProcess(ProcessMessage::Spans { step, spans }) => self.take_spans(&lease.process, step, &spans),
+            Message::Event(mut event) => {
+                event.map_times(place);
+                self.take_event(&lease.process, event, bytes, now);
             }
-            Report::Load { running, waiting, kv_usage } => self.take_load(running, waiting, kv_usage),
-            Report::Arrived(arrival) => {
-                let at = place(arrival.at);
-                let submitted = arrival.submitted.map_or(at, place);
-                self.note_given([Figure::Requests]);
-                self.requests.arrive(*arrival, at, submitted, now);
-            }
-            Report::Admitted { request, at, prompt_tokens, cached_tokens } => {
-                hold(RequestEvent::Admitted { request, prompt_tokens, cached_tokens: cached_tokens.unwrap_or(0) }, at);
-            }
-            Report::Tokens { at, requests } => hold(RequestEvent::Tokens(requests), at),
-            Report::Preempted { request, at } => hold(RequestEvent::Preempted(request), at),
-            Report::Ended { request, at, outcome } => hold(RequestEvent::Ended(request, outcome), at),
         }
         Ok(())
     }
@@ -114,109 +116,136 @@ impl WatchedEngine {
         if lease.process == Process::Loop {
             self.monitor.steps().set_running(None);
         }
+        self.judge_health(now);
     }
 
+    /// Passes on the events that nothing earlier can still come before.
     pub fn catch_up(&mut self, now: Instant) {
-        self.requests.catch_up(now);
+        while let Some(event) = self.request_events.take_due(now) {
+            match event {
+                EngineEvent::Step(step) => self.writer.requests().end_step(&step),
+                event => self.writer.send(event),
+            }
+        }
     }
 
     pub fn is_caught_up(&self) -> bool {
-        self.requests.is_caught_up()
+        self.request_events.is_empty()
     }
 
-    pub fn state(&self, now: Instant) -> EngineState {
-        EngineState::of(&self.peers, now)
-    }
-
-    /// Does what falls due with time. Gives the engine's state if it has changed.
-    pub fn tick(&mut self, now: Instant) -> Option<EngineState> {
-        self.requests.catch_up(now);
-        self.requests.forget_stale(now);
+    /// Does what falls due with time.
+    pub fn tick(&mut self, now: Instant) {
+        let gap = now - std::mem::replace(&mut self.last_tick, now);
+        if gap > MAX_CHECK_GAP {
+            // The watcher itself was paused, so the engine's silence says nothing.
+            self.peers.members.values_mut().for_each(|peer| peer.heard = (peer.heard + gap).min(now));
+        }
+        self.catch_up(now);
+        let forgotten = self.writer.requests().forget_stale(REQUEST_TIMEOUT, now);
+        self.writer.count_dropped_reports(forgotten as u64);
         // A loop whose connection broke may yet come back with its requests.
         let gone = self.peers.members.get(&Process::Loop).filter(|peer| peer.presence != Presence::Connected);
         if let Some(since) = gone.map(|peer| peer.heard).filter(|&since| now - since >= self.peers.timeout) {
-            self.requests.fail_all(since, now);
-            self.monitor.set_load(Load::default());
+            self.fail_requests(since, now);
+            self.writer.set_load(Load::default());
         }
+        self.judge_health(now);
+    }
 
-        let state = self.state(now);
-        if state == self.state {
-            return None;
-        }
-        self.monitor.set_engine_up(state == EngineState::Ready);
-        state.event().into_iter().for_each(|event| self.monitor.note_event(event));
-        self.state = state.clone();
-        Some(state)
+    fn judge_health(&mut self, now: Instant) {
+        let hang = self.hang_detector.check(self.peers.positions(), now);
+        let health = self.peers.incomplete(now).or(hang.map(Health::Hung)).unwrap_or(Health::Ready);
+        self.writer.set_health(health);
+    }
+
+    fn fail_requests(&mut self, since: Instant, now: Instant) {
+        self.catch_up(now + REORDER_WINDOW);
+        self.writer.requests().fail_all(since, now);
     }
 
     fn describe(&self, hello: &Hello, process: &Process) {
         if let Some(model) = &hello.model {
-            self.monitor.describe_model(model);
+            self.writer.describe_model(model);
         }
         if let Process::Rank(rank) = *process {
             let clock = if hello.clock == Some(Clock::Device) { "device clock" } else { "host clock" };
             let device = hello.device.as_ref().map_or_else(|| clock.into(), |device| format!("{device} ({clock})"));
-            self.monitor.describe_rank(rank, &device, None);
+            self.writer.describe_rank(rank, &device, None);
         }
     }
 
-    fn note_position(&mut self, lease: &Lease, position: Option<Position>, clock: &RemoteClock, now: Instant) {
-        let Some(peer) = self.peers.peer(lease).filter(|peer| peer.position != position) else { return };
-        peer.position = position;
-        peer.moved = now;
-        if lease.process == Process::Loop {
-            let running = position.filter(|position| position.done != Some(true));
-            let started = running.map(|position| position.started.map_or(now, |reading| clock.place(reading, now)));
-            self.monitor.steps().set_running(started);
-        }
+    fn take_event(&mut self, sender: &Process, mut event: EngineEvent, bytes: usize, now: Instant) {
+        let happened = match &mut event {
+            EngineEvent::Load { kv_usage, state_usage, .. } => {
+                let usages = [kv_usage.map(|_| Figure::KvUsage), state_usage.map(|_| Figure::StateUsage)];
+                self.note_given(usages.into_iter().flatten().chain([Figure::Load]));
+                return self.writer.send(event);
+            }
+            // A frontend runs no step, so its stalls explain none.
+            EngineEvent::Stall(_) if matches!(sender, Process::Frontend(_)) => return,
+            EngineEvent::Stall(stall) => {
+                stall.rank = sender.rank();
+                return self.writer.send(event);
+            }
+            EngineEvent::Step(step) => {
+                // The ranks' halves of the step are not held, so neither is this one.
+                let report = step.report;
+                self.monitor.steps().record(report);
+                self.note_given((report.host_logits_ns > 0).then_some(Figure::Logits));
+                self.note_given((report.host_sample_ns > 0).then_some(Figure::Sample));
+                // At the end of its prep, so that it follows the admissions that made it.
+                report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns })
+            }
+            EngineEvent::Batch(batch) => batch.started,
+            EngineEvent::Arrived(arrival) => {
+                self.note_given([Figure::Requests]);
+                // Nothing comes before an arrival, so it is not held.
+                if self.make_room_for(&arrival.request, now) {
+                    self.writer.send(event);
+                }
+                return;
+            }
+            EngineEvent::Admitted { at, .. }
+            | EngineEvent::Tokens { at, .. }
+            | EngineEvent::Preempted { at, .. }
+            | EngineEvent::Ended { at, .. } => *at,
+        };
+        self.request_events.add(event, happened, now, bytes);
+        self.catch_up(now);
     }
 
-    fn take_spans(&mut self, process: &Process, step: u64, spans: &[(Activity, u64)]) {
-        let Process::Rank(rank) = *process else { return };
+    /// Returns false, and counts the loss, if too many requests are open.
+    fn make_room_for(&mut self, key: &RequestKey, now: Instant) -> bool {
+        let is_reused = self.writer.requests().is_open(key);
+        if is_reused {
+            // The end of the key's previous request may still be held.
+            self.catch_up(now + REORDER_WINDOW);
+        }
+        let has_room = is_reused || self.writer.requests().open_requests() < MAX_OPEN_REQUESTS;
+        self.writer.count_dropped_reports(u64::from(!has_room));
+        has_room
+    }
+
+    fn take_spans(&mut self, sender: &Process, step: u64, spans: &[(Activity, u64)]) {
+        let Some(rank) = sender.rank() else { return };
         self.monitor.rank(rank).record_spans(step, spans.iter().map(|&(activity, ns)| Span { activity, ns }));
         let shown = spans.iter().map(|(activity, _)| match activity {
             Activity::Phase(Phase::Nccl) => Figure::Collectives,
             Activity::Phase(_) => Figure::Phases,
             Activity::Gather | Activity::Logits => Figure::Logits,
             Activity::Sample => Figure::Sample,
-            _ => Figure::Ranks,
+            Activity::Forward => Figure::Ranks,
         });
         // A lone rank has no collectives, so its zeros are true.
         let alone = (self.peers.ranks == Some(1)).then_some(Figure::Collectives);
         self.note_given(shown.chain(alone).chain([Figure::Ranks]));
     }
 
-    fn take_step(&mut self, step: &Step, started: Instant) {
-        let mut report = StepReport::new(step.step, step.kind, step.rows as usize, step.tokens as usize);
-        report.started = started;
-        report.wall_ns = step.wall_ns;
-        report.prep_ns = step.prep_ns;
-        report.prep_hidden = step.prep_hidden.unwrap_or(false);
-        report.round_trip_ns = step.round_trip_ns;
-        report.host_logits_ns = step.logits_ns.unwrap_or(0);
-        report.host_sample_ns = step.sample_ns.unwrap_or(0);
-        report.decode_rows = step.decode_rows.map(|rows| rows as usize);
-        report.decode_context = step.decode_context.unwrap_or(0);
-        report.prompt_context = step.prompt_context.unwrap_or(0);
-        self.monitor.steps().record(report);
-        self.note_given(step.logits_ns.map(|_| Figure::Logits));
-        self.note_given(step.sample_ns.map(|_| Figure::Sample));
-    }
-
-    fn take_load(&mut self, running: u32, waiting: u32, kv_usage: Option<f64>) {
-        let mut load = Load::default();
-        load.running = running as usize;
-        load.waiting = waiting as usize;
-        load.kv_usage = kv_usage.unwrap_or(0.0);
-        self.monitor.set_load(load);
-        self.note_given([Figure::Load].into_iter().chain(kv_usage.map(|_| Figure::KvUsage)));
-    }
-
     fn note_given(&mut self, figures: impl IntoIterator<Item = Figure>) {
         for figure in figures {
             if self.absent.contains(&figure) {
                 self.absent.retain(|&absent| absent != figure);
-                self.monitor.set_absent(&self.absent);
+                self.writer.set_absent(&self.absent);
             }
         }
     }

@@ -3,20 +3,21 @@
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use super::connection::{Connection, HELLO_TIMEOUT, WatcherState};
 use super::engine::WatchedEngine;
-use super::health::EngineState;
 use super::parse::Refusal;
-use crate::Aggregator;
-use crate::Monitor;
+use crate::health::Health;
+use crate::monitor::aggregator::Aggregator;
+use crate::monitor::handle::Monitor;
+use crate::sync::lock;
 
 /// More than a whole engine connecting at once. The oldest makes room for a newcomer.
 const MAX_PENDING: usize = 512;
-/// With those that are seated, and those that have lost their seats and not yet noticed.
+/// With those that were admitted, and those that have been replaced and not yet noticed.
 const MAX_CONNECTIONS: usize = 2 * MAX_PENDING;
 /// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
@@ -63,33 +64,20 @@ impl Watcher {
     pub fn start(address: impl ToSocketAddrs, monitor: Monitor, config: WatchConfig) -> io::Result<Self> {
         let listener = TcpListener::bind(address)?;
         let engine = Mutex::new(WatchedEngine::new(monitor.clone(), config.step_timeout));
+        monitor.collect_in_background()?;
         let state = Arc::new(WatcherState { monitor, api_key: config.api_key, engine });
         let shared = Arc::new(Shared { state, address: listener.local_addr()?, limiter: Arc::default() });
 
         let for_listener = Arc::downgrade(&shared);
         thread::Builder::new().name("watch-accept".into()).spawn(move || accept(&listener, &for_listener))?;
         let for_timer = Arc::downgrade(&shared);
-        thread::Builder::new().name("aggregator".into()).spawn(move || {
-            while for_timer.upgrade().map(|shared| shared.tick()).is_some() {
-                thread::sleep(Aggregator::PERIOD);
-            }
-        })?;
+        thread::Builder::new().name("watch-timer".into()).spawn(move || keep_time(&for_timer))?;
         Ok(Self(shared))
     }
 
     /// The address that was bound.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.address
-    }
-
-    /// What it feeds.
-    pub fn monitor(&self) -> &Monitor {
-        &self.0.state.monitor
-    }
-
-    /// How the engine is doing.
-    pub fn engine_state(&self) -> EngineState {
-        self.0.state.engine().state(Instant::now())
     }
 }
 
@@ -106,6 +94,19 @@ fn accept(listener: &TcpListener, shared: &Weak<Shared>) {
         if stream.and_then(|stream| shared.serve(stream)).is_err() {
             thread::sleep(Aggregator::PERIOD);
         }
+    }
+}
+
+fn keep_time(shared: &Weak<Shared>) {
+    let mut logged = Health::default();
+    while let Some(health) = shared.upgrade().map(|shared| shared.tick()) {
+        match &health {
+            _ if health == logged => {}
+            Health::Hung(_) | Health::Failed { .. } => tracing::error!("{health}"),
+            _ => tracing::info!("{health}"),
+        }
+        logged = health;
+        thread::sleep(Aggregator::PERIOD);
     }
 }
 
@@ -129,16 +130,11 @@ impl Shared {
         thread::Builder::new().name("watch-read".into()).spawn(serve).map(drop)
     }
 
-    fn tick(&self) {
+    fn tick(&self) -> Health {
         let now = Instant::now();
         lock(&self.limiter).close_pending_while(|since, _| now - since >= HELLO_TIMEOUT);
-        let change = self.state.engine().tick(now);
-        match change {
-            Some(state @ (EngineState::Hung(_) | EngineState::Failed(_))) => tracing::error!("{state}"),
-            Some(state) => tracing::info!("{state}"),
-            None => {}
-        }
-        self.state.monitor.collect_reports();
+        lock(&self.state.engine).tick(now);
+        self.state.monitor.health()
     }
 }
 
@@ -184,8 +180,4 @@ fn close(stream: &Weak<TcpStream>) {
         // It may have closed by itself.
         let _ = stream.shutdown(Shutdown::Both);
     }
-}
-
-fn lock(limiter: &Mutex<ConnectionLimiter>) -> MutexGuard<'_, ConnectionLimiter> {
-    limiter.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,16 +1,18 @@
 //! Turns a line into a message that is within the protocol's limits, or says what is wrong with it.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-use crate::remote::protocol::{Hello, MOST_SPANS, Opening, Report, Role, VERSION};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-use crate::Part;
+use crate::events::{EngineEvent, check_names};
+use crate::remote::protocol::{Hello, MAX_SPANS, Message, Opening, ProcessMessage, Role, VERSION};
+use crate::requests::part::Part;
 
 pub(super) const MAX_HELLO: usize = 4 << 10;
 pub(super) const MAX_LINE: usize = 1 << 20;
 const MAX_RANKS: usize = 256;
-const MAX_NAME: usize = 256;
 const MAX_NS: u64 = 3_600_000_000_000;
 /// A parser's message can quote the line.
 const MAX_REASON: usize = 400;
@@ -59,7 +61,8 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     ensure(version == VERSION, || format!("this watcher reads version {VERSION}, not {version}; upgrade stepwatch"))?;
     let Opening::Hello(hello): Opening = serde_json::from_slice(line).map_err(not_hello)?;
 
-    check_names([&hello.engine, &hello.model, &hello.device].into_iter().flatten().chain([&hello.instance]))?;
+    let names = [&hello.engine, &hello.model, &hello.device].into_iter().flatten().chain([&hello.instance]);
+    check_names(names).map_err(Refusal::new)?;
     ensure(hello.ranks.is_some() || hello.role == Role::Frontend, || "a rank or a loop must give `ranks`".into())?;
     let ranks = hello.ranks.unwrap_or(0);
     ensure(ranks <= MAX_RANKS, || format!("{ranks} ranks are more than the limit of {MAX_RANKS}"))?;
@@ -68,48 +71,56 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     Ok(hello)
 }
 
-pub(super) fn report(line: &[u8], role: Role) -> Result<Report, Refusal> {
-    let report = serde_json::from_slice(line).map_err(|error| Refusal::new(format!("a bad line: {error}")))?;
-    check_sender(&report, role)?;
-    match &report {
-        Report::Alive { .. } | Report::Bye {} => {}
-        Report::Spans { spans, .. } => {
-            ensure(spans.len() <= MOST_SPANS, || format!("a step has more than {MOST_SPANS} spans"))?;
-            check_times([spans.iter().fold(0, |sum: u64, &(_, ns)| sum.saturating_add(ns))])?;
+pub(super) fn message(line: &[u8], role: Role) -> Result<Message, Refusal> {
+    let bad_line = |error| Refusal::new(format!("a bad line: {error}"));
+    let not_of_process = match serde_json::from_slice(line) {
+        Ok(message) => return check_process_message(&message, role).map(|()| Message::OfProcess(message)),
+        Err(error) => error,
+    };
+    match serde_json::from_slice(line) {
+        Ok(event) => check_event(&event, role).map(|()| Message::Event(event)),
+        Err(not_an_event) => {
+            // The error that helps is that of the message which the line names.
+            let names: BTreeMap<String, IgnoredAny> = serde_json::from_slice(line).map_err(bad_line)?;
+            let is_of_process = ProcessMessage::NAMES.into_iter().any(|name| names.contains_key(name));
+            Err(bad_line(if is_of_process { not_of_process } else { not_an_event }))
         }
-        Report::Step(step) => {
-            check_times([step.wall_ns, step.prep_ns, step.round_trip_ns])?;
-            check_times(step.logits_ns.into_iter().chain(step.sample_ns))?;
+    }
+}
+
+fn check_process_message(message: &ProcessMessage, role: Role) -> Result<(), Refusal> {
+    let ProcessMessage::Spans { spans, .. } = message else { return Ok(()) };
+    ensure(role == Role::Rank, || "only a rank sends `spans`".into())?;
+    ensure(spans.len() <= MAX_SPANS, || format!("a step has more than {MAX_SPANS} spans"))?;
+    check_times(&[spans.iter().fold(0, |sum: u64, &(_, ns)| sum.saturating_add(ns))])
+}
+
+fn check_event(event: &EngineEvent, role: Role) -> Result<(), Refusal> {
+    match event {
+        EngineEvent::Stall(_) => Ok(()),
+        EngineEvent::Step(_) | EngineEvent::Batch(_) if role != Role::Loop => {
+            Err(Refusal::new("only the loop sends `step` and `batch`"))
+        }
+        _ if role == Role::Rank => Err(Refusal::new("a rank sends only `spans`, `stall`, `alive` and `bye`")),
+        EngineEvent::Step(step) => {
+            let report = &step.report;
+            check_times(&[report.wall_ns, report.prep_ns, report.round_trip_ns])?;
+            check_times(&[report.host_logits_ns, report.host_sample_ns])?;
+            let counts = [report.rows, report.tokens, report.decode_rows.unwrap_or(0)];
+            ensure(counts.into_iter().all(|count| u32::try_from(count).is_ok()), || "a count is over 2^32".into())?;
             let waits = [Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts, Part::Queued];
             let is_wait = step.waiting.is_none_or(|part| waits.contains(&part));
-            ensure(is_wait, || format!("`waiting` must be one of {}", waits.map(Part::name).join(", ")))?;
+            ensure(is_wait, || format!("`waiting` must be one of {}", waits.map(Part::name).join(", ")))
         }
-        Report::Load { kv_usage, .. } => {
-            let is_share = kv_usage.is_none_or(|usage| (0.0..=1.0).contains(&usage));
-            ensure(is_share, || "`kv_usage` must be from 0 to 1".into())?;
+        EngineEvent::Load { kv_usage, state_usage, .. } => {
+            let are_shares = [kv_usage, state_usage].into_iter().flatten().all(|usage| (0.0..=1.0).contains(usage));
+            ensure(are_shares, || "`kv_usage` and `state_usage` must be from 0 to 1".into())
         }
-        Report::Arrived(arrival) => {
-            check_names([&arrival.id, &arrival.response_id].into_iter().flatten().chain([&arrival.request]))?;
-        }
-        // These only look a key up.
-        Report::Admitted { .. } | Report::Tokens { .. } | Report::Preempted { .. } | Report::Ended { .. } => {}
-    }
-    Ok(report)
-}
-
-fn check_sender(report: &Report, role: Role) -> Result<(), Refusal> {
-    match report {
-        Report::Alive { .. } | Report::Bye {} => Ok(()),
-        Report::Spans { .. } => ensure(role == Role::Rank, || "only a rank sends `spans`".into()),
-        Report::Step(_) => ensure(role == Role::Loop, || "only the loop sends `step`".into()),
-        _ => ensure(role != Role::Rank, || "a rank sends only `spans`, `alive` and `bye`".into()),
+        // An arrival was checked as it was read, and the others only look a key up.
+        _ => Ok(()),
     }
 }
 
-fn check_names<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<(), Refusal> {
-    ensure(names.all(|name| name.len() <= MAX_NAME), || format!("a key, id or name is over {MAX_NAME} bytes"))
-}
-
-fn check_times(times: impl IntoIterator<Item = u64>) -> Result<(), Refusal> {
-    ensure(times.into_iter().all(|ns| ns <= MAX_NS), || "a step is over an hour; times are nanoseconds".into())
+fn check_times(times: &[u64]) -> Result<(), Refusal> {
+    ensure(times.iter().all(|&ns| ns <= MAX_NS), || "a step is over an hour; times are nanoseconds".into())
 }

@@ -1,19 +1,19 @@
-//! Who may report: one process for each rank and for the loop, all of one engine.
+//! The processes that may report: one for each rank and for the step loop, all of one engine.
 //!
-//! Engines need not have ids, so two are also told apart by their claims to the same seat. If that
-//! happens before the first whole step, the seats may already be mixed, and both are turned away.
+//! Engines need not have ids, so two are also told apart by claiming the same role. If that happens
+//! before the first whole step, their processes may already be mixed, and both are refused.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use crate::remote::protocol::{Hello, Position, Role};
-
 use super::parse::{Refusal, ensure};
+use crate::health::{Hang, Health, Position, Positions};
+use crate::remote::protocol::{Hello, Role};
 
 const MAX_FRONTENDS: usize = 64;
 const MAX_RIVALS: usize = 4_096;
-/// Reporters try each second, so two that still want one seat will have met again by then.
+/// Reporters try each second, so two that still claim one role will have met again by then.
 const CONTEST: Duration = Duration::from_secs(4);
 
 pub(super) const CONTESTED: &str = "two engines report to this watcher and cannot be told apart; give each its own watcher, or its own STEPWATCH_ENGINE";
@@ -27,6 +27,10 @@ pub(super) enum Process {
 }
 
 impl Process {
+    pub fn rank(&self) -> Option<usize> {
+        if let Self::Rank(rank) = *self { Some(rank) } else { None }
+    }
+
     fn of(hello: &Hello) -> Self {
         match hello.role {
             Role::Rank => Self::Rank(hello.rank.unwrap_or(0)),
@@ -46,7 +50,7 @@ impl fmt::Display for Process {
     }
 }
 
-/// One connection's right to a seat.
+/// One connection's right to report as one process.
 #[derive(Clone, Debug)]
 pub(super) struct Lease {
     pub process: Process,
@@ -70,8 +74,6 @@ pub(super) struct Peer {
     /// Its latest line, or the close of its connection.
     pub heard: Instant,
     pub position: Option<Position>,
-    /// When its position last changed.
-    pub moved: Instant,
 }
 
 /// What a newcomer means for the figures kept so far.
@@ -91,12 +93,12 @@ struct Contest {
 
 #[derive(Debug)]
 pub(super) struct Peers {
-    /// A holder that is silent for this long has gone.
+    /// A peer that is silent for this long has gone.
     pub timeout: Duration,
     engine: Option<String>,
     pub ranks: Option<usize>,
     pub members: BTreeMap<Process, Peer>,
-    /// Instances that were refused a seat, and so must not get it when its holder dies.
+    /// Instances that were refused a role, and so must not get it when its present process dies.
     rivals: HashSet<String>,
     contest: Option<Contest>,
     leases: u64,
@@ -108,7 +110,7 @@ impl Peers {
         Self { timeout, engine: None, ranks: None, members, rivals: HashSet::new(), contest: None, leases: 0 }
     }
 
-    /// `has_stepped` says whether the seated engine has made a whole step.
+    /// `has_stepped` says whether the present engine has made a whole step.
     pub fn admit(
         &mut self,
         hello: &Hello,
@@ -138,7 +140,7 @@ impl Peers {
         Ok((self.register(hello, process, newcomer, now)?, newcomer))
     }
 
-    /// `None` once the seat has gone to another connection.
+    /// `None` once the role has gone to another connection.
     pub fn peer(&mut self, lease: &Lease) -> Option<&mut Peer> {
         self.members.get_mut(&lease.process).filter(|peer| peer.lease == lease.number)
     }
@@ -149,6 +151,44 @@ impl Peers {
 
     pub fn is_contested(&self, now: Instant) -> bool {
         self.contest.as_ref().is_some_and(|contest| now < contest.until)
+    }
+
+    pub fn positions(&self) -> Positions {
+        let of = |process| self.members.get(&process).and_then(|peer| peer.position);
+        Positions {
+            step_loop: of(Process::Loop),
+            ranks: (0..self.ranks.unwrap_or(0)).map(Process::Rank).map(of).collect(),
+        }
+    }
+
+    /// The engine's health if a rank or the step loop is missing, and `None` if all report.
+    pub fn incomplete(&self, now: Instant) -> Option<Health> {
+        if self.is_contested(now) {
+            return Some(Health::Starting(CONTESTED.into()));
+        }
+        let members = || self.members.iter().filter(|(process, _)| !matches!(process, Process::Frontend(_)));
+        if members().next().is_none() {
+            return Some(Health::default());
+        }
+        // One process's end brings the others down, so the first to go is named.
+        let gone = members().filter(|(_, peer)| !self.is_present(peer, now));
+        let Some((process, peer)) = gone.min_by_key(|(_, peer)| (peer.presence == Presence::Left, peer.heard)) else {
+            let mut expected = (0..self.ranks.unwrap_or(0)).map(Process::Rank).chain([Process::Loop]);
+            let missing = expected.find(|process| !self.members.contains_key(process))?;
+            return Some(Health::Starting(format!("{missing} has not reported yet")));
+        };
+        let is_any_connected = members().any(|(_, peer)| peer.presence == Presence::Connected);
+        Some(match peer.presence {
+            Presence::Connected => {
+                Health::Hung(Hang { rank: process.rank(), reason: format!("{process} has stopped answering") })
+            }
+            Presence::Died => Health::Failed { reason: format!("{process} has died"), detail: None },
+            // An engine's processes take a while to stop, one after the other.
+            Presence::Left if is_any_connected && now - peer.heard >= self.timeout => {
+                Health::Failed { reason: format!("{process} has exited"), detail: None }
+            }
+            Presence::Left => Health::Stopped,
+        })
     }
 
     fn register(
@@ -170,7 +210,6 @@ impl Peers {
             presence: Presence::Connected,
             heard: now,
             position: None,
-            moved: now,
         };
         self.members.insert(process.clone(), peer);
         Ok(Lease { process, number: self.leases })
@@ -251,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn a_second_engine_gets_no_seat_until_all_of_the_first_has_gone() {
+    fn a_second_engine_gets_no_role_until_all_of_the_first_has_gone() {
         let mut rig = Rig::with(&["aL", "a0", "a1"]);
         assert!(rig.connect("b1").unwrap_err().contains("another engine"));
         assert_eq!(rig.connect("a1"), Ok(Newcomer::Member), "a reconnection");
@@ -263,7 +302,7 @@ mod tests {
     }
 
     #[test]
-    fn a_restart_that_overlaps_the_old_engine_s_exit_ends_with_every_seat_taken() {
+    fn a_restart_that_overlaps_the_old_engine_s_exit_ends_with_every_role_taken() {
         let mut rig = Rig::with(&["aL", "a0"]);
         rig.kill("a0");
         assert_eq!(rig.connect("b0"), Ok(Newcomer::Successor));

@@ -1,4 +1,4 @@
-//! Puts what several processes say of requests back in order of time.
+//! Puts what several processes say on one clock, and back in order of time.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,6 +7,43 @@ use std::time::{Duration, Instant};
 pub(super) const REORDER_WINDOW: Duration = Duration::from_millis(250);
 /// Beyond this many bytes of lines, the earliest are taken without waiting.
 const MAX_BYTES: usize = 4 << 20;
+/// Two clocks drift apart by less than one part in this many.
+const DRIFT: u32 = 2_000;
+/// Older readings count as this old.
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+
+/// Places another machine's clock readings on ours. A reading arrives some time after it was taken,
+/// so the one that arrives soonest is the best guide.
+#[derive(Debug)]
+pub(super) struct RemoteClock {
+    reading: Instant,
+    /// When that was taken on our clock, as far as is known.
+    taken: Instant,
+}
+
+impl RemoteClock {
+    pub fn new(reading: Instant, now: Instant) -> Self {
+        Self { reading, taken: now }
+    }
+
+    /// Takes in a fresh `reading`. A late one moves the clock no more than drift could have.
+    pub fn follow(&mut self, reading: Instant, now: Instant) {
+        let drift = (now - self.taken) / DRIFT;
+        self.taken = (self.place(reading, now) + drift).min(now);
+        self.reading = reading;
+    }
+
+    /// When `reading` was taken, and no later than `now`.
+    pub fn place(&self, reading: Instant, now: Instant) -> Instant {
+        let at = if reading >= self.reading {
+            self.taken.checked_add((reading - self.reading).min(MAX_AGE))
+        } else {
+            self.taken.checked_sub((self.reading - reading).min(MAX_AGE))
+        };
+        let oldest = now.checked_sub(MAX_AGE).unwrap_or(self.taken.min(now));
+        at.unwrap_or(now).clamp(oldest, now)
+    }
+}
 
 struct Held<T> {
     item: T,
@@ -34,18 +71,43 @@ impl<T> ReorderBuffer<T> {
         self.held.insert((at, self.added), Held { item, received, bytes });
     }
 
-    /// The earliest item and when it happened, once anything before it has had time to come.
-    pub fn take_due(&mut self, now: Instant) -> Option<(T, Instant)> {
+    /// The earliest item, once anything before it has had time to come.
+    pub fn take_due(&mut self, now: Instant) -> Option<T> {
         let first = self.held.first_entry()?;
         if now - first.get().received < REORDER_WINDOW && self.bytes <= MAX_BYTES {
             return None;
         }
-        let ((at, _), held) = first.remove_entry();
+        let held = first.remove();
         self.bytes -= held.bytes;
-        Some((held.item, at))
+        Some(held.item)
     }
 
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How late a reading is placed after an hour of one a second, whose delays are given.
+    fn error_ms(parts_per_million: i64, delay_ms: impl Fn(u64) -> u64) -> f64 {
+        let start = Instant::now();
+        let their_second = Duration::from_nanos((1_000_000_000 + parts_per_million * 1_000) as u64);
+        let reading = |second: u64| start + Duration::from_nanos(1 << 60) + their_second * second as u32;
+        let arrival = |second: u64| start + Duration::from_millis(second * 1_000 + delay_ms(second));
+        let mut clock = RemoteClock::new(reading(0), arrival(0));
+        (1..=3_600).for_each(|second| clock.follow(reading(second), arrival(second)));
+        let placed = clock.place(reading(3_600), start + Duration::from_secs(4_000));
+        ((placed - start).as_secs_f64() - 3_600.0) * 1e3
+    }
+
+    #[test]
+    fn it_follows_drift_either_way_and_not_a_late_line() {
+        for drift in [-200, 0, 200] {
+            let error = error_ms(drift, |second| if second % 3 == 0 { 900 } else { 1 });
+            assert!((0.0..2.5).contains(&error), "{drift} ppm: {error} ms");
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::clock::RemoteClock;
 use super::engine::WatchedEngine;
 use super::parse;
 use super::peers::Presence;
+use super::reorder::RemoteClock;
 use crate::{Monitor, MonitorConfig};
 
 /// One of each message, with every field.
@@ -25,6 +25,8 @@ fn samples() -> Vec<Value> {
         json!({"alive": {"now": 2_000, "dropped": 1, "position": position}}),
         json!({"spans": {"step": 1, "spans": [["mlp", 300], ["nccl", 40], ["gather", 9], ["sample", 1]]}}),
         json!({"step": step}),
+        json!({"batch": {"started": 6, "running": [["a", "prefill"], ["b", "decode"]], "waiting": "restart"}}),
+        json!({"stall": {"kind": "paused", "at": 3, "ns": 800}}),
         json!({"load": {"running": 1, "waiting": 2, "kv_usage": 0.5}}),
         json!({"arrived": {"request": "a", "at": 1, "id": "b", "response_id": "c", "submitted": 2, "prompt_tokens": 3}}),
         json!({"admitted": {"request": "a", "at": 4, "prompt_tokens": 8, "cached_tokens": 2}}),
@@ -67,22 +69,20 @@ proptest! {
     fn any_lines_are_taken_or_refused_and_every_request_s_parts_add_up(
         lines in prop::collection::vec((0..3usize, line()), 400),
     ) {
-        let mut config = MonitorConfig::default();
-        config.channel_capacity = 16;
-        config.slos = vec!["itl<1us@50%".parse().unwrap(), "e2e<1us@50%".parse().unwrap()];
-        let monitor = Monitor::new(0, config).unwrap();
+        let slos = vec!["itl<1us@50%".parse().unwrap(), "e2e<1us@50%".parse().unwrap()];
+        let monitor = Monitor::new(0, MonitorConfig { channel_capacity: 16, slos, ..MonitorConfig::default() }).unwrap();
         let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
         let mut now = Instant::now();
         let mut admitted = [json!(0), json!(1), Value::Null].map(|rank| {
             let role = if rank.is_null() { "loop" } else { "rank" };
             let hello = json!({"hello": {"version": 1, "role": role, "rank": rank, "ranks": 2, "instance": "s", "now": 0}});
             let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
-            (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(0, now))
+            (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(hello.now, now))
         });
         for (index, (sender, line)) in lines.iter().enumerate() {
             now += Duration::from_millis(20);
             let (role, lease, clock) = &mut admitted[*sender];
-            match (parse::report(line, *role), parse::hello(line)) {
+            match (parse::message(line, *role), parse::hello(line)) {
                 (Ok(report), _) => drop(engine.take(lease, clock, report, line.len(), now)),
                 // Late, since a stranger may clear the seats.
                 (_, Ok(hello)) if index > 300 => drop(engine.admit(&hello, now)),

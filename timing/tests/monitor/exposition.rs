@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use prometheus::core::Collector;
 use prometheus::{IntCounter, Registry, TextEncoder};
-use stepwatch_timing::{Load, Monitor, MonitorConfig, Outcome, StepKind};
+use stepwatch_timing::{Load, Monitor, MonitorConfig, Outcome, StepKind, WatchConfig, Watcher};
 
 use crate::rig::*;
 use crate::scrape::Scrape;
@@ -30,10 +30,11 @@ fn the_docs_list_exactly_the_exported_families_with_their_types_and_labels() {
     }
 
     let monitor = Monitor::new(2, everything_on()).unwrap();
-    monitor.set_engine_up(true);
-    monitor.describe_cache(16, 64);
+    let watched = Monitor::new(0, MonitorConfig::default()).unwrap();
+    let _watcher = Watcher::start("127.0.0.1:0", watched.clone(), WatchConfig::default()).unwrap();
+    monitor.writer().describe_cache(16, 64);
     let mut exported = BTreeMap::new();
-    for family in monitor.collect() {
+    for family in watched.collect().into_iter().chain(monitor.collect()) {
         let kind = format!("{:?}", family.get_field_type()).to_lowercase();
         let labels = family.get_metric()[0].get_label().iter().map(|label| label.name().to_owned()).collect();
         exported.insert(family.name().to_owned(), (kind, labels));
@@ -86,12 +87,12 @@ fn the_rewritten_text_is_what_the_encoder_gives_after_any_change() {
         load.running = [1_000, 7, 0][round % 3];
         load.kv_usage = 1.0 / (round + 1) as f64;
         rig.monitor.set_load(load);
-        rig.monitor.count_preemptions(1 << (3 * round));
+        rig.monitor.writer().count_dropped_log_lines(1 << (3 * round));
         let mut request = rig.monitor.request(Instant::now());
         (0..round % 4).for_each(|_| request.token(Instant::now()));
         request.finish(Outcome::Stop, Instant::now());
         if round == 6 {
-            rig.monitor.describe_rank(1, "a \"card\" 2\n# of 8", None);
+            rig.monitor.writer().describe_rank(1, "a \"card\" 2\n# of 8", None);
         }
     }
 }
@@ -130,8 +131,8 @@ fn names_of_models_and_devices_stay_inside_their_labels() {
     let mut config = config(&[]);
     config.model = "C:\\a \"b\"\nc".into();
     let monitor = Monitor::new(1, config).unwrap();
-    monitor.describe_rank(0, "old", None);
-    monitor.describe_rank(0, "H100 \"80GB\"", Some("GPU-1"));
+    monitor.writer().describe_rank(0, "old", None);
+    monitor.writer().describe_rank(0, "H100 \"80GB\"", Some("GPU-1"));
     let text = monitor.metrics_text();
     assert!(text.contains(r#"stepwatch_build_info{model="C:\\a \"b\"\nc",version="#));
     let ranks: Vec<&str> = text.lines().filter(|line| line.starts_with("stepwatch_rank_info")).collect();

@@ -4,6 +4,7 @@ mod access_log;
 mod aggregator;
 mod attribution;
 mod causes;
+mod events;
 mod exposition;
 mod hdr_log;
 mod losses;

@@ -54,7 +54,6 @@ fn ranks_and_the_step_loop_allocate_nothing_whether_reports_fit_or_not() {
         report.step = step;
         steps.record(report);
         rig.monitor.set_load(Load::default());
-        rig.monitor.count_preemptions(1);
     }
     assert_eq!(ALLOCATIONS.get(), before);
     assert_eq!(Scrape::of(&rig.monitor).get("step_seconds_count"), 4.0);

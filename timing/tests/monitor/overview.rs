@@ -44,8 +44,8 @@ fn restarts_are_counted_and_dated_and_leave_the_start_as_it_was() {
     let before = overview(&rig);
     assert_eq!(before["restarts"], Value::Null);
 
-    rig.monitor.count_restart();
-    rig.monitor.count_restart();
+    rig.monitor.writer().note_restart("a rank failed".into());
+    rig.monitor.writer().note_restart("a rank failed".into());
     let after = overview(&rig);
     assert_eq!(after["restarts"]["count"], 2);
     let elapsed_ns = after["uptime_ns"].as_u64().unwrap() - before["uptime_ns"].as_u64().unwrap();

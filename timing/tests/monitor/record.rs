@@ -80,7 +80,7 @@ fn ids_and_ms(requests: &[RequestRecord]) -> Vec<(&str, u64)> {
 fn the_record_says_of_each_request_and_event_what_the_monitor_said() {
     let folder = TempDir::new().unwrap();
     let monitor = Monitor::new(1, recording_in(folder.path())).unwrap();
-    monitor.note_event(Event::start("an engine", "1.2", vec!["--fast".into()]));
+    monitor.writer().note(Event::start("an engine", "1.2", vec!["--fast".into()]));
     let arrived = Instant::now() - Duration::from_secs(1);
     let ids = ["quick", r#"a"b\c/?%"#, "id", "choices"];
     let last_choice = monitor.request_with(named("choices"), arrived);
@@ -88,7 +88,7 @@ fn the_record_says_of_each_request_and_event_what_the_monitor_said() {
         serve(&monitor, id, arrived, ms);
     }
     last_choice.finish(Outcome::Stop, arrived + Duration::from_millis(50));
-    monitor.note_event(Event::new(EventKind::Restart, "é".repeat(1 << 20)));
+    monitor.writer().note(Event::new(EventKind::Restart, "é".repeat(1 << 20)));
     monitor.flush().unwrap();
 
     let record = RecordReader::open(folder.path()).unwrap();

@@ -18,7 +18,7 @@ use prometheus::IntCounter;
 use super::client::Client;
 use super::settings::Settings;
 use super::span;
-use crate::export::sink::EndedRequest;
+use crate::requests::record::EndedRequest;
 
 /// All that a collector which hangs can add to an exit.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,19 +26,18 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Spans {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
-    model: String,
 }
 
 impl Spans {
     /// `None` unless the variables ask for traces. A platform often sets them for all its programs,
     /// so those that cannot be honoured are logged, and stop nothing.
-    pub fn from_env(model: &str, dropped: IntCounter) -> Option<Self> {
+    pub fn from_env(dropped: IntCounter) -> Option<Self> {
         let settings = Settings::read(|name| env::var(name).ok()).transpose()?;
-        let spans = settings.and_then(|settings| Self::new(&settings, model, dropped));
+        let spans = settings.and_then(|settings| Self::new(&settings, dropped));
         spans.inspect_err(|problem| tracing::error!("no traces will be sent: {problem}")).ok()
     }
 
-    fn new(settings: &Settings, model: &str, dropped: IntCounter) -> Result<Self, String> {
+    fn new(settings: &Settings, dropped: IntCounter) -> Result<Self, String> {
         let otlp = opentelemetry_otlp::SpanExporter::builder()
             .with_http()
             .with_http_client(Client::new(settings.timeout))
@@ -57,12 +56,12 @@ impl Spans {
             .build();
         let scope = InstrumentationScope::builder("stepwatch").with_version(env!("CARGO_PKG_VERSION")).build();
         tracing::info!("sending a span for each request over OTLP");
-        Ok(Self { tracer: provider.tracer_with_scope(scope), provider, model: model.to_owned() })
+        Ok(Self { tracer: provider.tracer_with_scope(scope), provider })
     }
 
     /// Queues the request's span if it is sampled, and gives the id of its trace.
     pub fn offer(&self, request: &EndedRequest) -> u128 {
-        let span = span::record(&self.tracer, request, &self.model);
+        let span = span::record(&self.tracer, request, request.model);
         u128::from_be_bytes(span.span_context().trace_id().to_bytes())
     }
 

@@ -5,9 +5,8 @@ use std::time::{Duration, SystemTime};
 use opentelemetry::trace::{Span, SpanContext, SpanKind, Status, TraceContextExt, TraceFlags, Tracer};
 use opentelemetry::{Array, Context, KeyValue, Value};
 
-use crate::export::sink::EndedRequest;
 use crate::requests::life::Outcome;
-use crate::requests::record::RequestRecord;
+use crate::requests::record::{EndedRequest, RequestRecord};
 use crate::requests::trace_context::TraceContext;
 use crate::units::seconds;
 

@@ -110,8 +110,7 @@ impl Exporter {
         &self.absent
     }
 
-    pub fn set_engine_up(&mut self, is_up: bool) {
-        self.text = None;
+    pub fn set_engine_up(&self, is_up: bool) {
         self.engine_up.with_label_values(NO_LABELS).set(is_up.into());
     }
 

@@ -107,7 +107,6 @@ mod tests {
     use crate::config::MonitorConfig;
     use crate::explain::ledger::Totals;
     use crate::explain::request::explain;
-    use crate::export::sink::Sink;
     use crate::measure::{DecodeStepTiming, StepReport};
     use crate::metrics::catalog::Catalog;
     use crate::requests::budget::Budgets;

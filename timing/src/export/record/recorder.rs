@@ -12,7 +12,6 @@ use crate::event::Event;
 use crate::export::record::folder::Folder;
 use crate::export::record::fsync::{Syncer, sync_to_disk};
 use crate::export::record::line::{Header, Line};
-use crate::export::sink::{EndedRequest, Sink};
 use crate::export::writer::Writer;
 use crate::sync::lock;
 
@@ -89,14 +88,8 @@ impl Recorder {
             drop(std::thread::Builder::new().spawn(warn));
         }
     }
-}
 
-impl Sink for Recorder {
-    fn request_ended(&self, request: &EndedRequest) {
-        self.write(Line::Request(request.record.clone().into()));
-    }
-
-    fn flush(&self) -> io::Result<()> {
+    pub fn flush(&self) -> io::Result<()> {
         self.writer.flush()?;
         self.syncer.flush()
     }

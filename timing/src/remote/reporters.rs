@@ -1,10 +1,22 @@
-//! A rank in a process of its own.
+//! A step loop and a rank, each in a process of its own.
 
 use std::io;
 
+use crate::events::writer::{Destination, EventWriter};
+use crate::health::Position;
 use crate::measure::{Activity, Timeline};
 use crate::remote::link::{Link, RemoteConfig};
-use crate::remote::protocol::{MOST_SPANS, Position, Report};
+use crate::remote::protocol::{MAX_SPANS, Message, ProcessMessage};
+
+/// Reports a step loop's steps and requests to `stepwatch watch`, as a [`RemoteRank`] does a rank's.
+pub type RemoteLoop = EventWriter<Link>;
+
+impl RemoteLoop {
+    /// For an engine whose `ranks` ranks all report too, or with 0 for one whose ranks do not.
+    pub fn new(config: RemoteConfig, ranks: usize) -> io::Result<Self> {
+        Link::open(config, None, ranks).map(Self)
+    }
+}
 
 /// Reports one rank's steps to `stepwatch watch`. No method waits for the watcher: what it cannot
 /// take is dropped and counted. Dropping this sends what is left, and waits a second at most.
@@ -45,7 +57,7 @@ impl RemoteRank {
         let activity = activity.into();
         self.timeline.enter(activity);
         self.position.activity = Some(activity);
-        *self.position.collectives.get_or_insert(0) += u32::from(activity.is_collective());
+        self.position.progress += u64::from(activity.is_collective());
         self.link.set_position(self.position);
     }
 
@@ -57,8 +69,9 @@ impl RemoteRank {
     /// Reports the step, with its first 2,048 spans.
     pub fn end(&mut self) {
         self.timeline.close();
-        let spans = self.timeline.spans().iter().take(MOST_SPANS).map(|span| (span.activity, span.ns));
-        self.link.send(Report::Spans { step: self.position.step, spans: spans.collect() });
-        self.link.set_position(Position { done: Some(true), ..self.position });
+        let spans = self.timeline.spans().iter().take(MAX_SPANS).map(|span| (span.activity, span.ns));
+        self.link
+            .enqueue(Message::OfProcess(ProcessMessage::Spans { step: self.position.step, spans: spans.collect() }));
+        self.link.set_position(Position { done: true, ..self.position });
     }
 }

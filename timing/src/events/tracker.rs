@@ -1,0 +1,242 @@
+//! Follows an engine's requests through its events, and decides which part each is in.
+//!
+//! An engine says who is in a step either as it begins, with a [`Batch`], or once it has ended, in its
+//! [`Step`]. A request that is not named waits, for the reason that the engine gives.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::events::{Arrival, Batch, RequestKey, Step};
+use crate::requests::life::Outcome;
+use crate::requests::log::{Books, RequestLog};
+use crate::requests::part::Part;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Waiting,
+    Admitted,
+    /// It has had a token.
+    Decoding,
+}
+
+#[derive(Debug)]
+struct OpenRequest {
+    log: RequestLog,
+    stage: Stage,
+    part: Part,
+    /// Set from a preemption or a rank's failure until the next token. It overrides what the steps say.
+    interruption: Option<Part>,
+    /// The number of the latest batch that it had a place in.
+    last_batch: Option<u64>,
+    /// When the first step that it was in began.
+    first_step_start: Option<Instant>,
+    /// When the latest step that it was in ended, if that step was reported afterwards.
+    last_step_end: Option<Instant>,
+    /// As its arrival gave them, for an engine that reports no admission.
+    prompt_tokens: usize,
+    last_mentioned: Instant,
+}
+
+impl OpenRequest {
+    fn enter(&mut self, part: Part, at: Instant) {
+        let part = self.interruption.unwrap_or(part);
+        if part != self.part {
+            self.part = part;
+            self.log.enter(part, at);
+        }
+    }
+
+    fn run_in(&mut self, batch: u64, part: Part, started: Instant, ended: Option<Instant>) {
+        self.last_batch = Some(batch);
+        self.first_step_start.get_or_insert(started);
+        self.last_step_end = ended;
+        self.last_mentioned = self.last_mentioned.max(started);
+        self.enter(part, started);
+    }
+
+    fn wait(&mut self, part: Part, since: Instant) {
+        // A request that had begun stays interrupted while its tokens are computed again.
+        if part == Part::Restart && self.last_batch.is_some() {
+            self.interruption = Some(part);
+        }
+        self.enter(part, since);
+    }
+
+    fn admit(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
+        if self.stage == Stage::Waiting {
+            self.stage = Stage::Admitted;
+            self.log.admitted(at, prompt_tokens, cached_tokens.min(prompt_tokens));
+        }
+    }
+
+    /// The time from the step's end to `at` is `delivery`, unless another step starts at that same end.
+    fn token(&mut self, at: Instant, step_ended: Option<Instant>) {
+        self.admit(self.first_step_start.unwrap_or(at), self.prompt_tokens, 0);
+        self.stage = Stage::Decoding;
+        self.interruption = None;
+        // An engine that overlaps its steps may hand a token on when a later step has begun already.
+        let step_ended = step_ended.or(self.last_step_end).unwrap_or(at);
+        if step_ended <= at {
+            self.enter(Part::Delivery, step_ended);
+        }
+        self.log.token(at);
+        if self.last_batch.is_none() {
+            self.enter(Part::Decode, at);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct RequestTracker {
+    books: Arc<Books>,
+    open: HashMap<RequestKey, OpenRequest>,
+    /// How many batches there have been.
+    batches: u64,
+    /// Whether the engine sends [`Batch`] events. Its steps then say nothing of its requests.
+    announces_batches: bool,
+    /// Why the requests that are not in the latest batch wait.
+    waiting: Part,
+    /// When that batch ended, if it has.
+    batch_end: Option<Instant>,
+}
+
+impl RequestTracker {
+    pub fn new(books: Arc<Books>) -> Self {
+        Self {
+            books,
+            open: HashMap::new(),
+            batches: 0,
+            announces_batches: false,
+            waiting: Part::Queued,
+            batch_end: None,
+        }
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn is_open(&self, key: &RequestKey) -> bool {
+        self.open.contains_key(key)
+    }
+
+    /// Returns false if the key was still in use. The request that had it has lost its end, and is forgotten.
+    pub fn arrive(&mut self, arrival: Arrival) -> bool {
+        let Arrival { request: key, at, submitted, info, is_auxiliary } = arrival;
+        let mut request = OpenRequest {
+            prompt_tokens: info.prompt_tokens.unwrap_or(0),
+            log: RequestLog::new(Arc::clone(&self.books), info, at),
+            stage: Stage::Waiting,
+            part: Part::Intake,
+            interruption: None,
+            last_batch: None,
+            first_step_start: None,
+            last_step_end: None,
+            last_mentioned: submitted,
+        };
+        if is_auxiliary {
+            request.log.mark_auxiliary();
+        }
+        request.log.enter(Part::Intake, at);
+        let is_during_batch = self.batch_end.is_none_or(|end| submitted < end);
+        request.enter(if is_during_batch { self.waiting } else { Part::Queued }, submitted);
+        self.open.insert(key, request).is_none()
+    }
+
+    pub fn admit(&mut self, key: &RequestKey, at: Instant, prompt_tokens: u32, cached_tokens: u32) {
+        let announces_batches = self.announces_batches;
+        let Some(request) = self.find(key, at).filter(|request| request.stage == Stage::Waiting) else { return };
+        request.admit(at, prompt_tokens as usize, cached_tokens as usize);
+        // Its first step will be heard of only when that has ended.
+        if !announces_batches {
+            request.enter(Part::Prefill, at);
+        }
+    }
+
+    pub fn token(&mut self, key: &RequestKey, at: Instant, step_ended: Option<Instant>) {
+        if let Some(request) = self.find(key, at) {
+            request.token(at, step_ended);
+        }
+    }
+
+    pub fn preempt(&mut self, key: &RequestKey, at: Instant) {
+        if let Some(request) = self.find(key, at) {
+            request.interruption.get_or_insert(Part::Preempted);
+        }
+    }
+
+    pub fn end(&mut self, key: &RequestKey, outcome: Outcome, at: Instant) {
+        if let Some(request) = self.open.remove(key) {
+            request.log.finish(outcome, at);
+        }
+    }
+
+    pub fn start_batch(&mut self, batch: &Batch) {
+        self.announces_batches = true;
+        let running = batch.running.iter().map(|(key, part)| (key, *part));
+        self.apply_batch(running, batch.waiting, batch.started, None);
+    }
+
+    pub fn end_step(&mut self, step: &Step) {
+        if self.announces_batches {
+            return;
+        }
+        let started = step.report.started;
+        let ended = started + Duration::from_nanos(step.report.wall_ns);
+        let mut running = Vec::new();
+        if step.prefill.is_none() && step.decode.is_none() {
+            let part_of = |stage| match stage {
+                Stage::Waiting => None,
+                Stage::Admitted => Some(Part::Prefill),
+                Stage::Decoding => Some(step.decode_part()),
+            };
+            running.extend(self.open.iter().filter_map(|(key, request)| Some((key.clone(), part_of(request.stage)?))));
+        }
+        let prefill = step.prefill.iter().flatten().map(|key| (key, Part::Prefill));
+        let decode = step.decode.iter().flatten().map(|key| (key, step.decode_part()));
+        let running = running.iter().map(|(key, part)| (key, *part)).chain(prefill).chain(decode);
+        self.apply_batch(running, step.waiting.unwrap_or(Part::Queued), started, Some(ended));
+    }
+
+    /// Ends every request with an error, because its engine went at `since`. The next engine starts afresh.
+    pub fn fail_all(&mut self, since: Instant, now: Instant) {
+        for (_, mut request) in self.open.drain() {
+            request.log.enter(Part::Restart, since);
+            request.log.finish(Outcome::Error, now);
+        }
+        *self = Self::new(Arc::clone(&self.books));
+    }
+
+    /// Forgets the requests that no event has mentioned for `timeout`, and says how many they were.
+    pub fn forget_stale(&mut self, timeout: Duration, now: Instant) -> usize {
+        self.open.extract_if(|_, request| now - request.last_mentioned >= timeout).count()
+    }
+
+    fn apply_batch<'a>(
+        &mut self,
+        running: impl Iterator<Item = (&'a RequestKey, Part)>,
+        waiting: Part,
+        started: Instant,
+        ended: Option<Instant>,
+    ) {
+        self.batches += 1;
+        self.waiting = waiting;
+        self.batch_end = ended;
+        let batch = self.batches;
+        for (key, part) in running {
+            if let Some(request) = self.open.get_mut(key) {
+                request.run_in(batch, part, started, ended);
+            }
+        }
+        for request in self.open.values_mut().filter(|request| request.last_batch != Some(batch)) {
+            request.wait(waiting, started);
+        }
+    }
+
+    fn find(&mut self, key: &RequestKey, at: Instant) -> Option<&mut OpenRequest> {
+        let request = self.open.get_mut(key)?;
+        request.last_mentioned = request.last_mentioned.max(at);
+        Some(request)
+    }
+}

@@ -1,0 +1,163 @@
+//! All that one engine's monitor holds, and how its parts are connected.
+
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crossbeam_channel::{Sender, bounded, unbounded};
+use prometheus::IntCounter;
+use prometheus::core::Desc;
+
+use crate::config::{MonitorConfig, MonitorError};
+use crate::event::RecentEvents;
+use crate::events::Stall;
+use crate::events::tracker::RequestTracker;
+use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
+use crate::explain::forecasts::Forecasts;
+use crate::export::prometheus::Exporter;
+use crate::export::record::chronicle::Chronicle;
+use crate::export::sinks::Sinks;
+use crate::health::Health;
+use crate::measure::{RankInbox, RankRecorder, rank_channel};
+use crate::monitor::aggregator::PipelineSlot;
+use crate::monitor::pipeline::{Pipeline, Stages};
+use crate::monitor::published::Published;
+use crate::requests::budget::Budgets;
+use crate::requests::load::LoadGauges;
+use crate::requests::log::Books;
+use crate::requests::metrics::RequestMetrics;
+use crate::steps::inbox::StepInbox;
+use crate::steps::metrics::StepMetrics;
+use crate::steps::recorder::StepRecorder;
+use crate::sync::lock;
+use crate::timestamp::Timestamp;
+
+/// How many stalls can wait between two collections.
+const MAX_STALLS: usize = 1_024;
+
+pub struct MonitorState {
+    pub(super) config: MonitorConfig,
+    pub(super) sinks: Arc<Sinks>,
+    pub(super) origin: Instant,
+    pub(super) started: Timestamp,
+
+    pub(super) ranks: Mutex<Vec<RankRecorder>>,
+    /// Takes the channels of another engine's ranks to the pipeline.
+    new_ranks: Sender<Vec<RankInbox>>,
+    pub(super) steps: StepRecorder,
+    pub(super) stalls: Sender<Stall>,
+    pub(super) thread_watch: ThreadWatch,
+    /// Reports that found their channel full, or were lost before they came here.
+    pub(super) dropped_reports: Arc<AtomicU64>,
+
+    pub(super) books: Arc<Books>,
+    pub(super) requests: Mutex<RequestTracker>,
+    pub(super) load: LoadGauges,
+    pub(super) counters: Counters,
+    pub(super) health: Mutex<Health>,
+    pub(super) events: Mutex<RecentEvents>,
+    pub(super) latest_restart: Mutex<Option<Instant>>,
+    /// Whether the engine is in other processes. A pause of this one is then none of the engine's.
+    pub(super) is_remote: Arc<AtomicBool>,
+
+    pub(super) pipeline: PipelineSlot,
+    pub(super) has_had_aggregator: AtomicBool,
+    pub(super) published: Arc<Mutex<Published>>,
+    pub(super) exporter: Mutex<Exporter>,
+    pub(super) descs: Vec<Desc>,
+}
+
+pub(super) struct Counters {
+    pub preemptions: IntCounter,
+    pub rank_restarts: IntCounter,
+    pub aggregator_restarts: IntCounter,
+    pub lost_reports: IntCounter,
+}
+
+impl MonitorState {
+    pub(super) fn new(ranks: usize, config: MonitorConfig, sinks: Arc<Sinks>) -> Result<Self, MonitorError> {
+        let mut catalog = sinks.catalog.clone();
+        let mut count = |name, help| catalog.count(name, help);
+        let counters = Counters {
+            preemptions: count("preemptions_total", "Requests put back in the queue to free memory."),
+            rank_restarts: count("rank_restarts_total", "Times that the ranks were rebuilt after a failure."),
+            aggregator_restarts: count("aggregator_restarts_total", "Times that the aggregator was restarted."),
+            lost_reports: count("timing_dropped_total", "Timing reports lost to a full channel or a partial step."),
+        };
+        let budgets = Arc::new(Budgets::new(&config, &mut catalog)?);
+        let keeps_intervals = sinks.hdr_log.is_some();
+        let (books, notices) = Books::new(RequestMetrics::new(&mut catalog, keeps_intervals), Arc::clone(&budgets));
+        let books = Arc::new(books);
+
+        let capacity = config.channel_capacity;
+        let dropped_reports = Arc::new(AtomicU64::new(0));
+        let (steps, step_reports) = StepRecorder::new(capacity, Arc::clone(&dropped_reports), budgets);
+        let (recorders, rank_inboxes) = rank_channels(ranks, capacity, &dropped_reports);
+        let (new_ranks, new_rank_inboxes) = unbounded();
+        let (stalls, stall_inbox) = bounded(MAX_STALLS);
+        let (threads, thread_watch) = WatchedThreads::new();
+        let is_remote = Arc::new(AtomicBool::new(false));
+        let published = Arc::new(Mutex::new(Published::new(&config.model)));
+        let pipeline = Pipeline::new(Stages {
+            inbox: StepInbox::new(step_reports, rank_inboxes, Arc::clone(&dropped_reports), capacity),
+            new_ranks: new_rank_inboxes,
+            stalls: stall_inbox,
+            is_remote: Arc::clone(&is_remote),
+            metrics: StepMetrics::new(&mut catalog, ranks, keeps_intervals),
+            forecasts: Forecasts::new(&mut catalog),
+            books: Arc::clone(&books),
+            notices,
+            threads,
+            hdr_log: sinks.hdr_log.clone(),
+            chronicle: sinks.recorder.clone().map(Chronicle::new),
+            sinks: Arc::clone(&sinks),
+            lost_reports: counters.lost_reports.clone(),
+            published: Arc::clone(&published),
+        });
+        let load = LoadGauges::new(&mut catalog);
+        let exporter = Exporter::new(catalog, ranks, &config);
+
+        Ok(Self {
+            config,
+            sinks,
+            origin: Instant::now(),
+            started: Timestamp::now(),
+            ranks: Mutex::new(recorders),
+            new_ranks,
+            steps,
+            stalls,
+            thread_watch,
+            dropped_reports,
+            requests: Mutex::new(RequestTracker::new(Arc::clone(&books))),
+            books,
+            load,
+            counters,
+            health: Mutex::default(),
+            events: Mutex::default(),
+            latest_restart: Mutex::default(),
+            is_remote,
+            pipeline: PipelineSlot::new(pipeline),
+            has_had_aggregator: AtomicBool::new(false),
+            published,
+            descs: exporter.descs(),
+            exporter: Mutex::new(exporter),
+        })
+    }
+
+    /// Makes new channels for `ranks` ranks. The pipeline changes to them at its next collection.
+    pub(super) fn reopen_rank_channels(&self, ranks: usize) {
+        let (recorders, inboxes) = rank_channels(ranks, self.config.channel_capacity, &self.dropped_reports);
+        *lock(&self.ranks) = recorders;
+        self.new_ranks.send(inboxes).expect("the pipeline lives as long as its monitor");
+    }
+}
+
+fn rank_channels(ranks: usize, capacity: usize, dropped: &Arc<AtomicU64>) -> (Vec<RankRecorder>, Vec<RankInbox>) {
+    (0..ranks).map(|_| rank_channel(capacity, Arc::clone(dropped))).unzip()
+}
+
+impl std::fmt::Debug for MonitorState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("MonitorState").field("model", &self.config.model).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,198 @@
+//! Writing to a monitor: the recorders of ranks, steps and requests, and the engine's events.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
+use std::time::Instant;
+
+use crate::event::{Event, EventKind};
+use crate::events::EngineEvent;
+use crate::events::tracker::RequestTracker;
+use crate::events::writer::{Destination, EventWriter};
+use crate::explain::core_waits::ThreadWatch;
+use crate::export::prometheus::Device;
+use crate::export::record::line::Line;
+use crate::health::{Health, Position};
+use crate::measure::RankRecorder;
+use crate::metrics::figure::Figure;
+use crate::monitor::handle::Monitor;
+use crate::monitor::pipeline::Depth;
+use crate::monitor::state::MonitorState;
+use crate::requests::info::RequestInfo;
+use crate::requests::life::Outcome;
+use crate::requests::load::Load;
+use crate::requests::log::RequestLog;
+use crate::steps::recorder::StepRecorder;
+use crate::sync::lock;
+
+/// Writes an engine's events to a [`Monitor`] in the same process. It can read nothing, and never waits for a reader.
+pub type MonitorWriter = EventWriter<Arc<MonitorState>>;
+
+/// The ways to write.
+impl Monitor {
+    /// The writer for an engine that says what happens as [`EngineEvent`]s.
+    pub fn writer(&self) -> MonitorWriter {
+        EventWriter(Arc::clone(&self.0))
+    }
+
+    /// The recorder for `rank`'s thread. A restarted rank may ask again.
+    ///
+    /// # Panics
+    /// If the monitor has no such rank.
+    pub fn rank(&self, rank: usize) -> RankRecorder {
+        lock(&self.0.ranks)[rank].clone()
+    }
+
+    /// The recorder for the step loop.
+    pub fn steps(&self) -> StepRecorder {
+        self.0.steps.clone()
+    }
+
+    /// For the threads that do `rank`'s work, or with `None` for the step loop's.
+    pub fn thread_watch(&self, rank: Option<usize>) -> ThreadWatch {
+        self.0.thread_watch.of(rank)
+    }
+
+    /// Starts timing a request, under a random id.
+    pub fn request(&self, arrived: Instant) -> RequestLog {
+        self.request_with(Arc::default(), arrived)
+    }
+
+    /// Starts timing a request, or one choice of it. Choices have the same id and arrival, and make one account.
+    pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
+        RequestLog::new(Arc::clone(&self.0.books), info, arrived)
+    }
+
+    /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
+    pub fn count_refusal(&self, outcome: Outcome) {
+        let now = Instant::now();
+        self.request(now).finish(outcome, now);
+    }
+
+    /// Sets the load gauges. It takes no lock, so every step can call it.
+    pub fn set_load(&self, load: Load) {
+        self.0.load.set(load);
+    }
+}
+
+/// This is the one place where an event takes effect, whichever way it came.
+impl Destination for Arc<MonitorState> {
+    fn send(&self, event: EngineEvent) {
+        let requests = || lock(&self.requests);
+        let count_drop = || self.dropped_reports.fetch_add(1, Ordering::Relaxed);
+        match event {
+            EngineEvent::Step(step) => {
+                self.steps.record(step.report);
+                requests().end_step(&step);
+            }
+            EngineEvent::Batch(batch) => requests().start_batch(&batch),
+            EngineEvent::Load { running, waiting, kv_usage, state_usage } => {
+                let [kv_usage, state_usage] = [kv_usage, state_usage].map(Option::unwrap_or_default);
+                self.load.set(Load { running, waiting, kv_usage, state_usage });
+            }
+            EngineEvent::Stall(stall) => {
+                if self.stalls.try_send(stall).is_err() {
+                    count_drop();
+                }
+            }
+            EngineEvent::Arrived(arrival) => {
+                if !requests().arrive(*arrival) {
+                    count_drop();
+                }
+            }
+            EngineEvent::Admitted { request, at, prompt_tokens, cached_tokens } => {
+                requests().admit(&request, at, prompt_tokens, cached_tokens);
+            }
+            EngineEvent::Tokens { requests: keys, at, step_ended } => {
+                let mut requests = requests();
+                keys.iter().for_each(|key| requests.token(key, at, step_ended));
+            }
+            EngineEvent::Preempted { request, at } => {
+                self.counters.preemptions.inc();
+                requests().preempt(&request, at);
+            }
+            EngineEvent::Ended { request, at, outcome } => requests().end(&request, outcome, at),
+        }
+    }
+
+    fn set_position(&self, position: Position) {
+        self.steps.set_running(position.started.filter(|_| !position.done));
+    }
+}
+
+/// What is known of the engine as a whole. A watcher works these out from its connections.
+impl MonitorWriter {
+    /// Sets what [`Monitor::health`] gives, and notes the event if that is a change.
+    pub fn set_health(&self, health: Health) {
+        let mut current = lock(&self.0.health);
+        if *current != health {
+            // Before anyone can see the change, since whoever sees an ending flushes the record.
+            health.event().into_iter().for_each(|event| self.note(event));
+            *current = health;
+        }
+    }
+
+    /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
+    pub fn note(&self, event: Event) {
+        if let Some(recorder) = &self.0.sinks.recorder {
+            recorder.write(Line::Event(event.clone().into()));
+        }
+        lock(&self.0.events).add(event);
+    }
+
+    /// Counts one restart of the ranks, and notes why.
+    pub fn note_restart(&self, reason: String) {
+        self.0.counters.rank_restarts.inc();
+        *lock(&self.0.latest_restart) = Some(Instant::now());
+        self.note(Event::new(EventKind::Restart, reason));
+    }
+
+    /// Names the device that `rank` runs on, in `rank_info` and on the live page.
+    ///
+    /// # Panics
+    /// If the monitor has no such rank.
+    pub fn describe_rank(&self, rank: usize, device: &str, gpu_uuid: Option<&str>) {
+        let device = Device { device: device.into(), gpu_uuid: gpu_uuid.unwrap_or_default().into() };
+        lock(&self.0.exporter).describe_rank(rank, device);
+    }
+
+    /// Says how many pages the KV pool has, and of how many tokens, for routers that size their caches by it.
+    pub fn describe_cache(&self, page_tokens: usize, pages: usize) {
+        lock(&self.0.exporter).describe_cache(page_tokens, pages);
+    }
+
+    /// Counts lines that the program's log had to drop. It takes no lock.
+    pub fn count_dropped_log_lines(&self, lines: u64) {
+        self.0.sinks.lost_log_lines.inc_by(lines);
+    }
+
+    pub(crate) fn describe_model(&self, model: &str) {
+        lock(&self.0.exporter).describe_model(model);
+        model.clone_into(&mut lock(&self.0.published).model);
+    }
+
+    pub(crate) fn mark_remote(&self) {
+        self.0.is_remote.store(true, Ordering::Relaxed);
+    }
+
+    /// Says which figures the engine does not give. The metrics and the page then leave them out.
+    pub(crate) fn set_absent(&self, absent: &[Figure]) {
+        lock(&self.0.exporter).set_absent(absent);
+    }
+
+    /// Makes ready for another engine, with `ranks` ranks. Their recorders must be asked for afresh.
+    pub(crate) fn replace_ranks(&self, ranks: usize) {
+        // Held throughout, so that no scrape lays out series that are about to go.
+        let mut exporter = lock(&self.0.exporter);
+        self.0.reopen_rank_channels(ranks);
+        self.0.pipeline.refresh(Depth::Collect, &self.0.published);
+        exporter.replace_ranks(ranks);
+    }
+
+    pub(crate) fn count_dropped_reports(&self, reports: u64) {
+        self.0.dropped_reports.fetch_add(reports, Ordering::Relaxed);
+    }
+
+    pub(crate) fn requests(&self) -> MutexGuard<'_, RequestTracker> {
+        lock(&self.0.requests)
+    }
+}
