@@ -25,7 +25,7 @@ const DECODE_CONTEXT_GRAIN: u64 = 256;
 const PROMPT_CONTEXT_GRAIN: u64 = 4096;
 
 type Features = [f64; FEATURES];
-type CellKey = [u32; FEATURES - 1];
+pub(crate) type CellKey = [u32; FEATURES - 1];
 
 /// Context within its grain counts as none, or a fit that has seen only short ones would put all the time down to it.
 fn features(shape: &StepShape) -> Features {
@@ -36,7 +36,7 @@ fn features(shape: &StepShape) -> Features {
 }
 
 /// Half octaves of rows and prompt tokens, and octaves of context.
-fn cell_key(shape: &StepShape) -> CellKey {
+pub(crate) fn cell_key(shape: &StepShape) -> CellKey {
     let octave = |value: u64| value.checked_ilog2().map_or(0, |log| log + 1);
     [
         octave((shape.decode_rows as u64).saturating_pow(2)),
@@ -48,7 +48,7 @@ fn cell_key(shape: &StepShape) -> CellKey {
 
 /// What a shape usually takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Usual {
+pub(crate) struct Expected {
     pub ns: f64,
     /// A step is slow only beyond this.
     pub limit_ns: f64,
@@ -111,15 +111,21 @@ impl CostModel {
         (token_ns, context_ns)
     }
 
-    /// The time of the lightest decode step that has run often enough to be sure of.
-    pub fn lightest_settled_decode_ns(&self) -> Option<f64> {
+    /// The least that a decode step takes, once one shape of them has settled: that shape's time, or a lone row's if less.
+    pub fn min_decode_ns(&self) -> Option<f64> {
         let is_settled_decode =
             |([_, prompt_tokens, ..], cell): &(&CellKey, &Cell)| *prompt_tokens == 0 && cell.steps >= SETTLING_STEPS;
-        self.cells.iter().find(is_settled_decode).map(|(_, cell)| cell.ns)
+        let (_, lightest) = self.cells.iter().find(is_settled_decode)?;
+        let (lone_ns, _) = self.estimate(&StepShape { decode_rows: 1, ..StepShape::default() });
+        Some(lightest.ns.min(lone_ns))
+    }
+
+    pub fn has_cell(&self, key: &CellKey) -> bool {
+        self.cells.contains_key(key)
     }
 
     /// `None` for a shape too unlike any that has run.
-    pub fn usual(&self, shape: &StepShape) -> Option<Usual> {
+    pub fn expected(&self, shape: &StepShape) -> Option<Expected> {
         let features = features(shape);
         let (ns, tolerance) = match self.cells.get(&cell_key(shape)) {
             Some(cell) if cell.steps >= SETTLING_STEPS => (cell.ns * self.scale(cell, &features), SETTLED_TOLERANCE),
@@ -127,7 +133,7 @@ impl CostModel {
             None if self.reaches(&features) => (self.fit(&features), ROUGH_TOLERANCE),
             None => return None,
         };
-        Some(Usual { ns, limit_ns: ns * tolerance })
+        Some(Expected { ns, limit_ns: ns * tolerance })
     }
 
     /// The time of the lightest decode step that has run.
@@ -141,14 +147,14 @@ impl CostModel {
         let ns = ns.max(1.0);
         let key = cell_key(shape);
         let features = features(shape);
-        let usual = self.usual(shape);
-        let ratio = usual.map_or(1.0, |usual| ns / usual.ns);
-        let slow = usual.filter(|usual| ns > usual.limit_ns);
+        let expected = self.expected(shape);
+        let ratio = expected.map_or(1.0, |expected| ns / expected.ns);
+        let slow = expected.filter(|expected| ns > expected.limit_ns);
 
         if let Some(cell) = self.cells.get_mut(&key) {
             cell.follow(self.memory, ratio, slow.is_some(), ns);
         } else if self.cells.len() < MOST_CELLS {
-            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |usual| usual.ns), steps: 1 });
+            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |expected| expected.ns), steps: 1 });
             self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
             self.steps_until_refit = 0;
         }
@@ -231,9 +237,9 @@ pub(super) mod tests {
         for (step, shape) in traffic(3_000).enumerate() {
             let stalls = step % 50 == 49;
             let ns = true_ns(&shape) * if stalls { 20.0 } else { 1.0 };
-            if let Some(usual) = model.usual(&shape).filter(|_| step >= 300) {
-                assert_eq!(ns > usual.limit_ns, stalls, "step {step}: {shape:?}");
-                errors.push((usual.ns / true_ns(&shape) - 1.0).abs());
+            if let Some(expected) = model.expected(&shape).filter(|_| step >= 300) {
+                assert_eq!(ns > expected.limit_ns, stalls, "step {step}: {shape:?}");
+                errors.push((expected.ns / true_ns(&shape) - 1.0).abs());
             }
             model.learn(&shape, ns);
         }
@@ -246,17 +252,17 @@ pub(super) mod tests {
         let mut model = CostModel::default();
         model.learn(&shape(0, 8, 4), 6.0 * MS);
         (9..32).for_each(|context| model.learn(&shape(1, 0, context), 4.0 * MS));
-        assert_eq!(model.usual(&shape(1, 0, 200)).map(|usual| usual.ns), Some(4.0 * MS));
+        assert_eq!(model.expected(&shape(1, 0, 200)).map(|expected| expected.ns), Some(4.0 * MS));
         assert_eq!(model.lightest_decode_ns(), Some(4.0 * MS));
     }
 
     #[test]
     fn a_shape_far_from_any_that_has_run_has_no_usual_time() {
         let mut model = CostModel::default();
-        assert_eq!(model.usual(&shape(1, 0, 100)), None);
+        assert_eq!(model.expected(&shape(1, 0, 100)), None);
         model.learn(&shape(4, 0, 100), 10.0 * MS);
-        assert!(model.usual(&shape(8, 0, 100)).is_some());
-        assert_eq!([shape(9, 0, 10), shape(4, 1, 100), shape(4, 0, 201)].map(|far| model.usual(&far)), [None; 3]);
+        assert!(model.expected(&shape(8, 0, 100)).is_some());
+        assert_eq!([shape(9, 0, 10), shape(4, 1, 100), shape(4, 0, 201)].map(|far| model.expected(&far)), [None; 3]);
     }
 
     #[test]
@@ -265,7 +271,7 @@ pub(super) mod tests {
         let mut model = CostModel::default();
         let mut run = |steps: usize, ms: f64| {
             (0..steps).for_each(|_| model.learn(&lone, ms * MS));
-            model.usual(&lone).unwrap().ns / MS
+            model.expected(&lone).unwrap().ns / MS
         };
         run(1, 300.0);
         assert!((run(5, 10.0) - 10.0).abs() < 0.01);

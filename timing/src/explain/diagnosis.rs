@@ -51,13 +51,9 @@ impl Case<'_> {
     pub fn diagnose(&self) -> Diagnosis {
         let (cause, ns) = self.cause();
         let culprits = self.steps.culprits(|culprit| cause_of(culprit) == cause);
-        let (rank, phase) = match culprits.first() {
-            Some(&(Culprit::Starved(rank) | Culprit::Paused(rank), _)) => (rank, None),
-            Some(&(Culprit::Rank(rank, phase), _)) => (Some(rank), Some(phase.name())),
-            Some(&(Culprit::Part(part), _)) => (None, Some(part.name())),
-            Some((Culprit::Forward { .. }, _)) => (None, Some("forward")),
-            None => (None, None),
-        };
+        let costliest = culprits.first().map(|&(culprit, _)| culprit);
+        let rank = costliest.and_then(Culprit::rank);
+        let phase = costliest.and_then(Culprit::phase);
         Diagnosis { cause, rank, phase, evidence: self.evidence(cause, &readable(ns as u64), &culprits) }
     }
 

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::events::Stall;
+use crate::explain::baseline::Baseline;
 use crate::explain::core_waits::{CoreWaits, Owner};
-use crate::explain::cost_model::CostModel;
-use crate::explain::stragglers::lags;
-use crate::measure::{Activity, Phase, StepKind, StepShape};
+use crate::explain::stragglers::{lags, narrow};
+use crate::measure::{Activity, Phase, StepShape};
 use crate::steps::critical_path::PathPart;
 use crate::steps::record::StepRecord;
 use crate::units::nanos;
 
 /// Threads that wait for a core this share of the time are starved, whatever is usual.
 const STARVED_SHARE: f64 = 0.4;
-/// How quickly the usual shares of parts and of waiting follow calm steps.
+/// How quickly the usual share of waiting follows calm steps.
 const FOLLOW: f64 = 1.0 / 16.0;
 
 /// Who or what cost a step time.
@@ -30,6 +31,45 @@ pub(crate) enum Culprit {
     Forward { profiled: bool },
     /// A process stood still: this rank's own, or the one that the step loop is in.
     Paused(Option<usize>),
+}
+
+impl Culprit {
+    /// The rank that is to blame, if it is one.
+    pub fn rank(self) -> Option<usize> {
+        match self {
+            Self::Starved(rank) | Self::Paused(rank) => rank,
+            Self::Rank(rank, _) => Some(rank),
+            Self::Part(_) | Self::Forward { .. } => None,
+        }
+    }
+
+    /// The phase or the part of the step in which the time was lost, if that is known.
+    pub fn phase(self) -> Option<&'static str> {
+        match self {
+            Self::Starved(_) | Self::Paused(_) => None,
+            Self::Rank(_, activity) => Some(activity.name()),
+            Self::Part(part) => Some(part.name()),
+            Self::Forward { .. } => Some("forward"),
+        }
+    }
+
+    /// The part of the critical path that is furthest beyond `typical`, on all ranks alike.
+    pub fn of_growth(step: &StepRecord, typical: &StepRecord) -> Self {
+        let growth = |part: PathPart| step.critical_path[part].saturating_sub(typical.critical_path[part]);
+        let part = PathPart::ALL.into_iter().max_by_key(|&part| growth(part)).expect("a critical path has parts");
+        let phases_ns: u64 = Phase::TOP_LEVEL.into_iter().map(|phase| step.critical_path[phase]).sum();
+        let forward_in_no_phase_ns = step.timing.slowest_rank_ns.saturating_sub(phases_ns);
+        let phase_ns = |step: &StepRecord, phase| step.timing.profile.map_or(0, |profile| profile.get(phase));
+        match part {
+            PathPart::Other if forward_in_no_phase_ns > step.critical_path[part] / 2 => {
+                Self::Forward { profiled: phases_ns > 0 }
+            }
+            PathPart::Phase(phase) => {
+                Self::Part(narrow(phase, |phase| phase_ns(step, phase).saturating_sub(phase_ns(typical, phase))).into())
+            }
+            _ => Self::Part(part),
+        }
+    }
 }
 
 impl fmt::Display for Culprit {
@@ -49,10 +89,12 @@ impl fmt::Display for Culprit {
 }
 
 /// One step's wall time, divided. What is left is the time of the lightest decode step.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Verdict {
     /// Time beyond the usual, and whose fault it is.
     pub losses: Vec<(Culprit, f64)>,
+    /// What the baseline expected of the step before it ran, if it expected anything.
+    pub typical: Option<Arc<StepRecord>>,
     /// The usual time of reading its prompt tokens.
     pub prompt_ns: f64,
     /// The usual time of its decode rows and their contexts, beyond the lightest decode step.
@@ -97,9 +139,7 @@ struct Waiting {
 
 #[derive(Debug, Default)]
 pub(crate) struct Judge {
-    model: CostModel,
-    /// Each part's share of a calm step of each kind.
-    usual_shares: [Option<[f64; PathPart::ALL.len()]>; StepKind::ALL.len()],
+    baseline: Baseline,
     waiting: BTreeMap<Owner, Waiting>,
     /// The latest pause of each process.
     pauses: BTreeMap<Owner, Stall>,
@@ -110,16 +150,21 @@ impl Judge {
         self.pauses.insert(stall.rank, stall);
     }
 
+    pub fn baseline(&self) -> &Baseline {
+        &self.baseline
+    }
+
     /// A verdict for each of `steps`, during which the threads had `waits`.
-    pub fn judge(&mut self, steps: &[&StepRecord], waits: &CoreWaits) -> Vec<Verdict> {
+    pub fn judge(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Vec<Verdict> {
         let starvation = self.starvation(steps, waits);
-        let verdict = |step: &&StepRecord| {
+        let verdict = |step: &&Arc<StepRecord>| {
+            let typical = self.baseline.typical_step(step.kind, &step.shape).map(Arc::new);
             let losses = match starvation {
                 Some(starvation) => self.starved_losses(step, starvation),
-                None => self.losses(step),
+                None => self.losses(step, typical.as_deref()),
             };
             let usual_ns = step.wall_ns as f64 - losses.iter().map(|(_, ns)| ns).sum::<f64>();
-            Verdict { losses, ..self.divide_usual(&step.shape, usual_ns) }
+            Verdict { losses, typical, ..self.divide_usual(&step.shape, usual_ns) }
         };
         steps.iter().map(verdict).collect()
     }
@@ -127,7 +172,7 @@ impl Judge {
     fn overrun(&self, step: &StepRecord) -> Overrun {
         let lag_ns = lags(step).map(|lag| lag.ns()).max().unwrap_or(0).min(step.wall_ns) as f64;
         let rest_ns = step.wall_ns as f64 - lag_ns;
-        let usual = self.model.usual(&step.shape);
+        let usual = self.baseline.expected(&step.shape);
         Overrun {
             lag_ns,
             slowdown_ns: usual.map(|usual| if rest_ns > usual.limit_ns { rest_ns - usual.ns } else { 0.0 }),
@@ -135,7 +180,7 @@ impl Judge {
     }
 
     /// Waits for a core explain the steps if they cover half of their overruns, or are plainly large.
-    fn starvation(&mut self, steps: &[&StepRecord], waits: &CoreWaits) -> Option<Starvation> {
+    fn starvation(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Option<Starvation> {
         let wall_ns = steps.iter().map(|step| step.wall_ns as f64).sum::<f64>().max(1.0);
         let overrun_ns: f64 = steps.iter().map(|step| self.overrun(step).ns()).sum();
         let host_ns: f64 =
@@ -177,7 +222,7 @@ impl Judge {
         Vec::from_iter((lost_ns > 0.0).then_some((Culprit::Starved(starvation.rank), lost_ns)))
     }
 
-    fn losses(&mut self, step: &StepRecord) -> Vec<(Culprit, f64)> {
+    fn losses(&mut self, step: &Arc<StepRecord>, typical: Option<&StepRecord>) -> Vec<(Culprit, f64)> {
         let overrun = self.overrun(step);
         if let Some(pause) = self.pause_in(step).filter(|_| overrun.slowdown_ns.is_none_or(|_| overrun.ns() > 0.0)) {
             return vec![pause];
@@ -188,12 +233,12 @@ impl Judge {
         let mut losses: Vec<(Culprit, f64)> = lags(step)
             .map(|lag| (Culprit::Rank(lag.slow.rank, lag.phase()), overrun.lag_ns * lag.ns() as f64 / all_lags_ns))
             .collect();
-        match overrun.slowdown_ns {
-            Some(ns) if ns > 0.0 => losses.push((self.grown_part(step, &overrun), ns)),
-            _ if losses.is_empty() => self.learn_shares(step),
-            _ => {}
+        if let Some(ns) = overrun.slowdown_ns.filter(|&ns| ns > 0.0) {
+            // With no step of its kind to compare with, the largest part is the best guess.
+            let nothing = step.scaled_to(0);
+            losses.push((Culprit::of_growth(step, typical.unwrap_or(&nothing)), ns));
         }
-        self.model.learn(&step.shape, step.wall_ns as f64 - overrun.lag_ns);
+        self.baseline.learn(step, overrun.lag_ns);
         losses
     }
 
@@ -206,31 +251,9 @@ impl Judge {
         Some((Culprit::Paused(rank), paused_ns as f64))
     }
 
-    fn grown_part(&self, step: &StepRecord, overrun: &Overrun) -> Culprit {
-        let usual_ns = step.wall_ns as f64 - overrun.ns();
-        let shares = self.usual_shares[step.kind as usize].unwrap_or_default();
-        let growths =
-            step.critical_path.parts().zip(shares).map(|((part, ns), share)| (part, ns as f64 - share * usual_ns));
-        let (part, _) = growths.max_by(|a, b| a.1.total_cmp(&b.1)).expect("a critical path has parts");
-
-        let phases_ns: u64 = Phase::TOP_LEVEL.into_iter().map(|phase| step.critical_path[phase]).sum();
-        let inside_forward_ns = step.timing.slowest_rank_ns.saturating_sub(phases_ns);
-        if part == PathPart::Other && inside_forward_ns > step.critical_path[part] / 2 {
-            Culprit::Forward { profiled: phases_ns > 0 }
-        } else {
-            Culprit::Part(part)
-        }
-    }
-
-    fn learn_shares(&mut self, step: &StepRecord) {
-        let shares = PathPart::ALL.map(|part| step.critical_path[part] as f64 / step.wall_ns.max(1) as f64);
-        let usual = self.usual_shares[step.kind as usize].get_or_insert(shares);
-        usual.iter_mut().zip(shares).for_each(|(usual, share)| *usual += FOLLOW * (share - *usual));
-    }
-
     fn divide_usual(&self, shape: &StepShape, usual_ns: f64) -> Verdict {
-        let lightest_ns = self.model.lightest_decode_ns();
-        let decoding = self.model.usual(&StepShape { prompt_tokens: 0, prompt_context: 0, ..*shape });
+        let lightest_ns = self.baseline.model().lightest_decode_ns();
+        let decoding = self.baseline.expected(&shape.without_prefill());
         let decoding_ns = decoding.map(|usual| usual.ns);
         let decode_ns = match shape {
             StepShape { prompt_tokens: 0, .. } => usual_ns,
@@ -241,7 +264,7 @@ impl Judge {
         let light_share =
             lightest_ns.map_or(1.0, |lightest_ns| lightest_ns / decoding_ns.unwrap_or(decode_ns).max(1.0));
         let heavy_ns = decode_ns * (1.0 - light_share).max(0.0);
-        Verdict { losses: Vec::new(), prompt_ns: usual_ns - decode_ns, heavy_ns }
+        Verdict { prompt_ns: usual_ns - decode_ns, heavy_ns, ..Verdict::default() }
     }
 }
 
@@ -250,7 +273,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::measure::{RankReport, Snapshot, Span, StepReport};
+    use crate::measure::{RankReport, Snapshot, Span, StepKind, StepReport};
     use crate::steps::join::Joined;
 
     const MS: u64 = 1_000_000;
@@ -273,7 +296,7 @@ mod tests {
     /// The losses in milliseconds, when the two ranks and the step loop waited `waits_ms` for a core.
     fn losses(judge: &mut Judge, step: &StepRecord, waits_ms: [u64; 3]) -> Vec<(Culprit, u64)> {
         let waits = [Some(0), Some(1), None].into_iter().zip(waits_ms.map(|ms| ms * MS)).collect();
-        let verdict = judge.judge(&[step], &waits).remove(0);
+        let verdict = judge.judge(&[&Arc::new(step.clone())], &waits).remove(0);
         verdict.losses.into_iter().map(|(culprit, ns)| (culprit, (ns / MS as f64).round() as u64)).collect()
     }
 

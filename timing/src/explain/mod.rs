@@ -1,9 +1,10 @@
 //! What the steps and requests say about the engine.
 //!
-//! The `judge` divides each step by what the `cost_model`, the `stragglers` and the `core_waits`
+//! The `judge` divides each step by what the `baseline`, the `stragglers` and the `core_waits`
 //! show. The `ledger` sums its verdicts over a stretch of a request, and the `diagnosis` turns that
 //! sum and the request's parts into a cause.
 
+pub(crate) mod baseline;
 pub(crate) mod core_waits;
 pub(crate) mod cost_model;
 pub(crate) mod diagnosis;

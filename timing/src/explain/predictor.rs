@@ -1,5 +1,6 @@
-//! What the next step will take.
+//! What a scheduler expects its next step to take.
 //!
+//! This is a forecast and no baseline: it must follow an incident at once, and nothing is called slow by it.
 //! The cost model gives each shape's time. On top of it, the pace follows a change of speed within a
 //! few steps, for all shapes at once.
 
@@ -43,7 +44,7 @@ impl StepPredictor {
 
     /// Whether a step not far from `shape` has run.
     pub fn knows(&self, shape: &StepShape) -> bool {
-        self.model.usual(shape).is_some()
+        self.model.expected(shape).is_some()
     }
 
     /// What reading a prompt's `tokens` adds to the steps that read them.
@@ -75,8 +76,7 @@ impl StepPredictor {
         }
         self.model.learn(shape, wall_ns as f64 / self.pace);
         if shape.prompt_tokens == 0 {
-            let lone_ns = self.model.estimate(&StepShape { decode_rows: 1, ..StepShape::default() }).0;
-            self.lightest_decode_ns = self.model.lightest_settled_decode_ns().map(|ns| self.pace * ns.min(lone_ns));
+            self.lightest_decode_ns = self.model.min_decode_ns().map(|ns| self.pace * ns);
         }
     }
 

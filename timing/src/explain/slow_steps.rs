@@ -1,13 +1,11 @@
 //! Steps that were slow for their shape: finding them, keeping the worst, and logging a few.
 
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::explain::judge::Culprit;
+use crate::explain::baseline::Baseline;
+use crate::explain::judge::{Culprit, Verdict};
 use crate::measure::{StepKind, StepShape};
-use crate::steps::critical_path::PathPart;
-use crate::steps::growth::Growth;
 use crate::steps::recent::TracedStep;
 use crate::steps::record::StepRecord;
 use crate::units::{nanos, readable};
@@ -16,9 +14,6 @@ use crate::units::{nanos, readable};
 const SLOWEST_STEPS: usize = 16;
 /// After this long a slow step gives way to any newer one, however mild.
 const SLOWEST_TENURE: Duration = Duration::from_secs(3600);
-/// A step is judged against the median of this many earlier ones of its shape.
-const PEERS: usize = 31;
-const FEWEST_PEERS: usize = 3;
 /// An outlier takes this many times as long as is typical, and at least this much longer.
 const OUTLIER_RATIO: f64 = 3.0;
 const OUTLIER_EXCESS: Duration = Duration::from_millis(2);
@@ -26,7 +21,7 @@ const LOG_EVERY: Duration = Duration::from_secs(10);
 /// An outlier with this many times the excess of the last one logged does not wait for the interval's end.
 const MUCH_WORSE: u64 = 4;
 
-/// A step that took longer than is typical.
+/// A step that took longer than the baseline expected.
 #[derive(Clone, Debug)]
 pub(crate) struct SlowStep {
     pub step: TracedStep,
@@ -34,93 +29,48 @@ pub(crate) struct SlowStep {
     /// Its wall time over the typical step's.
     pub ratio: f64,
     pub seen: Instant,
-    /// What the judge put its loss down to.
+    /// `None` if it was slow only for its decode rows, which waited for its prefill.
     pub culprit: Option<Culprit>,
 }
 
 impl SlowStep {
-    pub fn growth(&self) -> Growth {
-        Growth::find(&self.step.record, &self.step.reports, &self.typical)
+    /// A mixed step that is not slow for its shape is still slow for the rows that decode in it, and is
+    /// then compared with a step of those rows alone.
+    pub fn find(step: &TracedStep, verdict: &Verdict, baseline: &Baseline, now: Instant) -> Option<Self> {
+        let record = &step.record;
+        let against = |typical: Arc<StepRecord>, culprit| {
+            let ratio = record.wall_ns as f64 / typical.wall_ns.max(1) as f64;
+            (typical.wall_ns < record.wall_ns).then(|| Self { step: step.clone(), typical, ratio, seen: now, culprit })
+        };
+        let for_its_shape = verdict.typical.clone().and_then(|typical| {
+            let culprit = verdict.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
+            against(typical, Some(culprit))
+        });
+        if record.kind != StepKind::Mixed || for_its_shape.as_ref().is_some_and(Self::is_outlier) {
+            return for_its_shape;
+        }
+        let decode_only = baseline.typical_step(StepKind::Decode, &record.shape.without_prefill());
+        decode_only.and_then(|typical| against(Arc::new(typical), None)).filter(Self::is_outlier).or(for_its_shape)
     }
 
     pub fn is_outlier(&self) -> bool {
         self.ratio >= OUTLIER_RATIO && self.excess_ns() >= nanos(OUTLIER_EXCESS)
     }
 
-    /// A clause such as "mlp grew by 8.00 ms on rank 1".
+    /// A clause such as "rank 1 was slow in mlp, which cost 8.00 ms". A request that waited for the step gives the same.
     pub fn reason(&self) -> String {
-        let growth = self.growth();
         let excess = readable(self.excess_ns());
-        let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
-        match self.culprit {
-            _ if self.is_prompt_stall() => {
-                let streams = if decode_rows == 1 { "1 stream".to_owned() } else { format!("{decode_rows} streams") };
-                format!("reading {prompt_tokens} prompt tokens held up {streams} for {excess}")
-            }
-            Some(culprit @ (Culprit::Starved(_) | Culprit::Paused(_))) => format!("{culprit}, which cost {excess}"),
-            Some(culprit) if growth.part == Some(PathPart::Other) => format!("{growth}: {culprit}"),
-            _ => growth.to_string(),
-        }
-    }
-
-    fn is_prompt_stall(&self) -> bool {
-        self.step.record.kind != self.typical.kind
+        let Some(culprit) = self.culprit else {
+            let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
+            let streams = if decode_rows == 1 { "1 stream".to_owned() } else { format!("{decode_rows} streams") };
+            return format!("reading {prompt_tokens} prompt tokens held up {streams} for {excess}");
+        };
+        format!("{culprit}, which cost {excess}")
     }
 
     pub fn excess_ns(&self) -> u64 {
         self.step.record.wall_ns - self.typical.wall_ns
     }
-}
-
-/// Steps are alike when their kind matches, and their rows and tokens within a power of two.
-type Likeness = (StepKind, Option<u32>, Option<u32>);
-
-/// The latest steps of each shape.
-#[derive(Debug, Default)]
-pub(crate) struct Peers {
-    by_likeness: HashMap<Likeness, VecDeque<Arc<StepRecord>>>,
-    /// The typical step at the latest decode step: what streams are used to.
-    decoding: Option<Arc<StepRecord>>,
-}
-
-impl Peers {
-    /// Compares `step` with the median of its peers, which it then joins. A mixed step that is not
-    /// slow for its shape is still slow for the streams in it, and is compared with a decode step.
-    pub fn compare(&mut self, now: Instant, step: &TracedStep, culprit: Option<Culprit>) -> Option<SlowStep> {
-        let record = &step.record;
-        let likeness = (record.kind, record.rows.checked_ilog2(), record.tokens.checked_ilog2());
-        let peers = self.by_likeness.entry(likeness).or_default();
-        let typical = median(peers);
-        if peers.len() == PEERS {
-            peers.pop_front();
-        }
-        peers.push_back(Arc::clone(record));
-        if record.kind == StepKind::Decode {
-            self.decoding = typical.clone().or(self.decoding.take());
-        }
-
-        let against = |typical: Arc<StepRecord>| {
-            let ratio = record.wall_ns as f64 / typical.wall_ns.max(1) as f64;
-            (typical.wall_ns < record.wall_ns).then(|| SlowStep {
-                step: step.clone(),
-                typical,
-                ratio,
-                seen: now,
-                culprit,
-            })
-        };
-        let for_its_shape = typical.and_then(against);
-        if record.kind != StepKind::Mixed || for_its_shape.as_ref().is_some_and(SlowStep::is_outlier) {
-            return for_its_shape;
-        }
-        self.decoding.clone().and_then(against).filter(SlowStep::is_outlier).or(for_its_shape)
-    }
-}
-
-fn median(peers: &VecDeque<Arc<StepRecord>>) -> Option<Arc<StepRecord>> {
-    let mut by_wall: Vec<&Arc<StepRecord>> = peers.iter().collect();
-    (peers.len() >= FEWEST_PEERS)
-        .then(|| Arc::clone(by_wall.select_nth_unstable_by_key(peers.len() / 2, |peer| peer.wall_ns).1))
 }
 
 /// The most unusual steps of each kind.
@@ -190,15 +140,10 @@ pub(crate) struct OutlierLine {
 impl OutlierLine {
     pub fn write(self) {
         let record = &self.slow.step.record;
-        let growth = Some(self.slow.growth()).filter(|_| !self.slow.is_prompt_stall());
-        let rank = match self.slow.culprit {
-            Some(Culprit::Starved(rank) | Culprit::Paused(rank)) => rank,
-            _ => growth.and_then(|growth| growth.rank),
-        };
         tracing::warn!(
             step = record.step,
-            rank,
-            phase = growth.map(|growth| growth.part_name()),
+            rank = self.slow.culprit.and_then(Culprit::rank),
+            phase = self.slow.culprit.and_then(Culprit::phase),
             suppressed = self.suppressed,
             "slow {} step: {}, {:.1}× the usual; {}",
             record.kind.name(),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::measure::{Activity, Phase};
-use crate::steps::growth::{excess, narrow};
 use crate::steps::record::{RankRecord, StepRecord};
 
 /// A rank under this share of the fastest one's speed lags.
@@ -86,4 +85,16 @@ fn phase_with_most(lag_ns: u64, excess: impl Fn(Phase) -> u64) -> Activity {
         return Activity::Forward;
     }
     narrow(computing().max_by_key(|&phase| excess(phase)).expect("some phases compute"), excess).into()
+}
+
+/// How much longer `phase` took on `slow` than on `fastest`.
+fn excess(slow: &RankRecord, fastest: &RankRecord, phase: Phase) -> u64 {
+    let time = |rank: &RankRecord| rank.profile.map_or(0, |profile| profile.get(phase));
+    time(slow).saturating_sub(time(fastest))
+}
+
+/// The one of DeltaNet's phases that holds over three quarters of `phase`'s excess, or else `phase` itself.
+pub(crate) fn narrow(phase: Phase, excess: impl Fn(Phase) -> u64) -> Phase {
+    let explains = |&part: &Phase| part.top_level() == phase && excess(part) > excess(phase) / 4 * 3;
+    Phase::DELTA.into_iter().find(explains).unwrap_or(phase)
 }

@@ -83,6 +83,13 @@ impl Snapshot {
         }
     }
 
+    pub(crate) fn map(mut self, change: impl Fn(u64) -> u64) -> Self {
+        for phase in Phase::all() {
+            *self.field(phase) = change(self.get(phase));
+        }
+        self
+    }
+
     /// The sum of the six top-level phases: for one rank's snapshot, its forward time.
     pub fn total_ns(&self) -> u64 {
         Phase::TOP_LEVEL.iter().fold(0, |sum, &phase| sum.saturating_add(self.get(phase)))

@@ -104,6 +104,13 @@ pub struct StepShape {
     pub prompt_context: u64,
 }
 
+impl StepShape {
+    /// Its decode rows alone.
+    pub(crate) fn without_prefill(self) -> Self {
+        Self { prompt_tokens: 0, prompt_context: 0, ..self }
+    }
+}
+
 /// What a scheduler that holds SLOs expected when it planned a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

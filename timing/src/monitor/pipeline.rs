@@ -12,7 +12,7 @@ use crate::explain::core_waits::WatchedThreads;
 use crate::explain::forecasts::Forecasts;
 use crate::explain::judge::{Judge, Verdict};
 use crate::explain::request::explain;
-use crate::explain::slow_steps::{OutlierLine, OutlierLog, Peers};
+use crate::explain::slow_steps::{OutlierLine, OutlierLog, SlowStep};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::chronicle::Chronicle;
 use crate::export::sinks::Sinks;
@@ -22,7 +22,7 @@ use crate::monitor::published::Published;
 use crate::requests::choices::TrackedRequest;
 use crate::requests::log::{Books, NOTICES, Notice};
 use crate::requests::record::EndedRequest;
-use crate::steps::inbox::{StepInbox, WholeStep};
+use crate::steps::inbox::StepInbox;
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recent::TracedStep;
 use crate::sync::lock;
@@ -70,7 +70,6 @@ impl LogLines {
 pub(crate) struct Pipeline {
     stages: Stages,
     judge: Judge,
-    peers: Peers,
     outliers: OutlierLog,
     /// Still set at the next collection, it means that this one panicked.
     collecting: bool,
@@ -78,13 +77,7 @@ pub(crate) struct Pipeline {
 
 impl Pipeline {
     pub fn new(stages: Stages) -> Self {
-        let mut pipeline = Self {
-            stages,
-            judge: Judge::default(),
-            peers: Peers::default(),
-            outliers: OutlierLog::default(),
-            collecting: false,
-        };
+        let mut pipeline = Self { stages, judge: Judge::default(), outliers: OutlierLog::default(), collecting: false };
         pipeline.publish(Instant::now());
         pipeline
     }
@@ -95,7 +88,6 @@ impl Pipeline {
         if std::mem::replace(&mut self.collecting, true) {
             self.stages.inbox.reset();
             self.judge = Judge::default();
-            self.peers = Peers::default();
         }
         let now = Instant::now();
         // Taken before the steps and explained after them, so that a request's last step is there.
@@ -104,7 +96,7 @@ impl Pipeline {
         self.add_requests(now, notices);
         self.take_new_ranks();
         self.stages.books.budgets.sample(now);
-        let warnings = self.stages.forecasts.publish(now, &self.stages.books.budgets);
+        let warnings = self.stages.forecasts.publish(now, self.judge.baseline(), &self.stages.books.budgets);
         self.publish(now);
         self.end_hdr_interval(depth);
         self.write_chronicle(now, depth);
@@ -124,24 +116,24 @@ impl Pipeline {
     }
 
     fn add_steps(&mut self, now: Instant) {
-        let steps = self.stages.inbox.drain(now);
+        let traced = |(record, reports): (_, Vec<_>)| TracedStep { record: Arc::new(record), reports: reports.into() };
+        let steps: Vec<TracedStep> = self.stages.inbox.drain(now).into_iter().map(traced).collect();
         // A stall is sent before the step that it held up, so those of these steps are here by now.
         self.stages.stalls.try_iter().for_each(|stall| self.judge.note_stall(stall));
         if steps.is_empty() {
             return;
         }
-        let records: Vec<_> = steps.iter().map(|(record, _)| record).collect();
+        let records: Vec<_> = steps.iter().map(|step| &step.record).collect();
         let verdicts = self.judge.judge(&records, &self.stages.threads.sample());
         for (step, verdict) in steps.into_iter().zip(verdicts) {
             self.add_step(now, step, verdict);
         }
     }
 
-    fn add_step(&mut self, now: Instant, (record, reports): WholeStep, verdict: Verdict) {
-        self.stages.metrics.record(now, &record);
-        self.stages.forecasts.add_step(now, &record);
-        let step = TracedStep { record: Arc::new(record), reports: reports.into() };
-        let slow = self.peers.compare(now, &step, verdict.culprit());
+    fn add_step(&mut self, now: Instant, step: TracedStep, verdict: Verdict) {
+        self.stages.metrics.record(now, &step.record);
+        self.stages.forecasts.add_step(now, &step.record, verdict.typical.as_deref());
+        let slow = SlowStep::find(&step, &verdict, self.judge.baseline(), now);
         let outlier = slow.as_ref().filter(|slow| slow.is_outlier());
         if let Some(outlier) = outlier {
             self.outliers.offer(outlier);
@@ -196,9 +188,7 @@ impl Pipeline {
         let Some(ranks) = self.stages.new_ranks.try_iter().last() else { return };
         self.stages.metrics.replace_ranks(ranks.len());
         self.stages.inbox.replace_ranks(ranks);
-        self.stages.forecasts.forget();
         self.judge = Judge::default();
-        self.peers = Peers::default();
     }
 
     fn publish(&mut self, now: Instant) {

@@ -102,6 +102,10 @@ impl CriticalPath {
         self.0.iter_mut().zip(other.0).for_each(|(sum, ns)| *sum += ns);
     }
 
+    pub(crate) fn map(self, change: impl Fn(u64) -> u64) -> Self {
+        Self(self.0.map(change))
+    }
+
     pub(crate) fn divided_by(self, steps: u64) -> Self {
         Self(self.0.map(|ns| ns / steps.max(1)))
     }

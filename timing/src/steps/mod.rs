@@ -3,7 +3,6 @@
 
 pub(crate) mod attribution;
 pub(crate) mod critical_path;
-pub(crate) mod growth;
 pub(crate) mod history;
 pub(crate) mod inbox;
 pub(crate) mod join;

@@ -98,6 +98,26 @@ impl StepRecord {
         self.started + Duration::from_nanos(self.wall_ns)
     }
 
+    /// The same step as if every part of it had run at the speed that gives `wall_ns`.
+    pub(crate) fn scaled_to(&self, wall_ns: u64) -> Self {
+        let factor = wall_ns as f64 / self.wall_ns.max(1) as f64;
+        let scale = |ns: u64| (ns as f64 * factor).round() as u64;
+        let scale_profile = |profile: Snapshot| profile.map(scale);
+        let DecodeStepTiming { prep_ns, forward_ns, slowest_rank_ns, tp_barrier_ns, logits_ns, sample_ns, profile } =
+            self.timing;
+        let timing = DecodeStepTiming {
+            prep_ns: scale(prep_ns),
+            forward_ns: scale(forward_ns),
+            slowest_rank_ns: scale(slowest_rank_ns),
+            tp_barrier_ns: scale(tp_barrier_ns),
+            logits_ns: scale(logits_ns),
+            sample_ns: scale(sample_ns),
+            profile: profile.map(scale_profile),
+        };
+        // No rank ever ran the scaled step.
+        Self { timing, wall_ns, critical_path: self.critical_path.map(scale), ranks: Vec::new(), ..*self }
+    }
+
     /// Sorts steps in the order in which they ran.
     pub(crate) fn order(&self) -> (u64, u64) {
         (self.run, self.step)

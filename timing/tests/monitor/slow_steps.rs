@@ -1,7 +1,9 @@
 //! The recent and the slowest steps, their trace and their log line.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
-use stepwatch_timing::{Activity, Monitor, Phase, StepForecast, StepKind};
+use stepwatch_timing::{Activity, Monitor, Outcome, Phase, StepForecast, StepKind};
 
 use crate::rig::*;
 
@@ -45,7 +47,7 @@ fn a_slow_decode_outlives_slower_prefills_bigger_batches_and_the_ring() {
     let slowest = slowest(&rig.monitor);
     assert_eq!(slowest.len(), 32);
     assert_eq!(slowest[0]["slow"]["step"], incident);
-    assert_eq!(slowest[0]["cause"], "delta_conv grew by 1.50 ms on rank 1");
+    assert_eq!(slowest[0]["cause"], "rank 1 was slow in delta_conv, which cost 1.50 ms");
     assert!(trace_events(&rig.monitor).iter().any(|event| event["name"] == format!("decode step {incident}")));
 }
 
@@ -53,12 +55,12 @@ fn a_slow_decode_outlives_slower_prefills_bigger_batches_and_the_ring() {
 fn causes_outside_a_rank_s_phases_are_named_too() {
     const DELAY: u64 = 9_000 * US;
     for (cause, expected) in [
-        ("prep", "prep grew by 9.00 ms"),
-        ("barrier", "barrier grew by 9.00 ms"),
-        ("transfer", "nccl grew by 9.00 ms"),
-        ("sample", "sample grew by 9.00 ms on rank 0"),
-        ("unprofiled", "forward grew by 9.00 ms"),
-        ("apply", "time in no measured phase grew by 9.00 ms: the step loop was slow to apply tokens"),
+        ("prep", "prep was slower than usual"),
+        ("barrier", "barrier was slower than usual"),
+        ("transfer", "nccl was slower than usual"),
+        ("sample", "sample was slower than usual"),
+        ("unprofiled", "the forward pass was slower than usual"),
+        ("apply", "the step loop was slow to apply tokens"),
     ] {
         let mut rig = Rig::new(2);
         rig.profiling = cause != "unprofiled";
@@ -76,7 +78,7 @@ fn causes_outside_a_rank_s_phases_are_named_too() {
             _ => {}
         }
         rig.send((report, timelines));
-        assert_eq!(slowest(&rig.monitor)[0]["cause"], expected);
+        assert_eq!(slowest(&rig.monitor)[0]["cause"], format!("{expected}, which cost 9.00 ms"));
     }
 }
 
@@ -116,7 +118,8 @@ fn a_burst_of_outliers_logs_one_line_with_the_rank_and_the_phase() {
     let log = std::fs::read_to_string(file.path()).unwrap();
     let lines: Vec<&str> = log.lines().filter(|line| line.contains("step=7770")).collect();
     assert_eq!(lines.len(), 1, "{log}");
-    let expected = "slow decode step: 9.12 ms, 8.1× the usual; full_attn grew by 8.00 ms on rank 2 step=777021 rank=2";
+    let expected =
+        "slow decode step: 9.12 ms, 8.1× the usual; rank 2 was slow in full_attn, which cost 8.00 ms step=777021";
     assert!(lines[0].contains(expected), "{log}");
 }
 
@@ -130,4 +133,28 @@ fn the_prediction_error_is_that_of_the_scheduler_if_it_made_a_forecast() {
     let text = rig.monitor.metrics_text();
     let error = text.lines().find_map(|line| line.strip_prefix("stepwatch_step_prediction_error_ratio ")).unwrap();
     assert!((error.parse::<f64>().unwrap() - 0.5).abs() < 0.01, "{error}");
+}
+
+/// Forty slow steps would be the median of any recent window, and a second definition of "usual" would then call them normal.
+#[test]
+fn a_slow_step_and_the_request_that_waited_for_it_give_the_same_reason_for_as_long_as_it_lasts() {
+    let mut rig = Rig::new(1);
+    rig.next.started -= Duration::from_secs(10);
+    rig.run(10, healthy);
+    rig.run(40, slow(0, Phase::DeltaGate, 5_000 * US));
+    let mut request = rig.monitor.request(rig.next.started);
+    request.admitted(rig.next.started, 0, 0);
+    request.token(rig.next.started);
+    let last = rig.run(1, slow(0, Phase::DeltaGate, 6_000 * US));
+    request.token(rig.next.started);
+    request.finish(Outcome::Stop, rig.next.started);
+
+    let reason = "delta_gate was slower than usual";
+    let slowest = slowest(&rig.monitor).remove(0);
+    assert_eq!(
+        (&slowest["slow"]["step"], &slowest["cause"]),
+        (&json!(last.step), &json!(format!("{reason}, which cost 6.00 ms")))
+    );
+    let explanation = rig.monitor.recent_requests(1).remove(0).explanation;
+    assert!(explanation.contains(&format!("it lost 6.00 ms because {reason}")), "{explanation}");
 }
