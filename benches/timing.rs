@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use made_up::{Ranks, hybrid_walk};
-use prometheus::TextEncoder;
-use prometheus::core::Collector;
 use stepwatch::timing::Timeline;
 use stepwatch::{Monitor, MonitorConfig};
 
@@ -70,10 +68,6 @@ fn for_requests_and_scrapes(criterion: &mut Criterion) {
         request.token(Instant::now());
         monitor.collect_reports();
         time(|| drop(black_box(monitor.metrics_text())))
-    });
-    // What the scrape above would cost if it did not keep its text.
-    bench_part(criterion, "encode 8 decoding ranks afresh", || {
-        time(|| drop(black_box(TextEncoder.encode_to_string(&monitor.collect()))))
     });
 }
 

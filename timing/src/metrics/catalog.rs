@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use prometheus::core::{Collector, Desc, MetricVec, MetricVecBuilder};
+use prometheus::core::{Collector, Desc};
 use prometheus::proto::{LabelPair, MetricFamily};
 use prometheus::{
     Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts,
 };
-
-use super::source::Source;
 
 /// Two bounds a decade: these families have many series, and `recent_seconds` has their detail.
 pub(crate) const PHASE_BOUNDS: &[f64] =
@@ -27,17 +25,8 @@ pub(crate) const TIER: &str = "tier";
 pub(crate) const NO_LABELS: &[&str] = &[];
 
 /// A `count` is a counter of events and a `total` one of seconds. Plurals have labels.
-///
-/// Make every series before the first scrape, which lays out the text for all later ones.
 #[derive(Clone, Default)]
-pub(crate) struct Catalog(Vec<Arc<Family>>);
-
-struct Family {
-    collector: Box<dyn Collector>,
-    find: Box<FindSeries>,
-}
-
-type FindSeries = dyn Fn(&[LabelPair]) -> Source + Send + Sync;
+pub(crate) struct Catalog(Vec<Arc<dyn Collector>>);
 
 impl Catalog {
     pub fn count(&mut self, name: &str, help: &str) -> IntCounter {
@@ -45,7 +34,7 @@ impl Catalog {
     }
 
     pub fn counts(&mut self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
-        self.keep(IntCounterVec::new(opts(name, help), labels), Source::Count)
+        self.keep(IntCounterVec::new(opts(name, help), labels))
     }
 
     pub fn total(&mut self, name: &str, help: &str) -> Counter {
@@ -53,7 +42,7 @@ impl Catalog {
     }
 
     pub fn totals(&mut self, name: &str, help: &str, labels: &[&str]) -> CounterVec {
-        self.keep(CounterVec::new(opts(name, help), labels), Source::Total)
+        self.keep(CounterVec::new(opts(name, help), labels))
     }
 
     pub fn gauge(&mut self, name: &str, help: &str) -> Gauge {
@@ -61,7 +50,7 @@ impl Catalog {
     }
 
     pub fn gauges(&mut self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
-        self.keep(GaugeVec::new(opts(name, help), labels), Source::Gauge)
+        self.keep(GaugeVec::new(opts(name, help), labels))
     }
 
     pub fn histogram(&mut self, name: &str, help: &str, bounds: &[f64]) -> Histogram {
@@ -70,17 +59,16 @@ impl Catalog {
 
     pub fn histograms(&mut self, name: &str, help: &str, labels: &[&str], bounds: &[f64]) -> HistogramVec {
         let family = HistogramVec::new(HistogramOpts::from(opts(name, help)).buckets(bounds.into()), labels);
-        let bounds = bounds.len();
-        self.keep(family, move |histogram| Source::Histogram { histogram, bounds })
+        self.keep(family)
     }
 
     pub(crate) fn descs(&self) -> Vec<Desc> {
-        self.0.iter().flat_map(|family| family.collector.desc()).cloned().collect()
+        self.0.iter().flat_map(|family| family.desc()).cloned().collect()
     }
 
     /// The families that have series, each sorted by its labels.
     pub(crate) fn collect(&self) -> Vec<MetricFamily> {
-        let mut families: Vec<MetricFamily> = self.0.iter().flat_map(|family| family.collector.collect()).collect();
+        let mut families: Vec<MetricFamily> = self.0.iter().flat_map(|family| family.collect()).collect();
         families.retain(|family| !family.get_metric().is_empty());
         for family in &mut families {
             for series in family.mut_metric() {
@@ -95,24 +83,9 @@ impl Catalog {
         families
     }
 
-    /// The source of a series that [`collect`](Self::collect) gave.
-    pub(crate) fn source(&self, name: &str, labels: &[LabelPair]) -> Source {
-        let family = self.0.iter().find(|family| family.collector.desc()[0].fq_name == name);
-        (family.expect("the catalog made it").find)(labels)
-    }
-
-    fn keep<B: MetricVecBuilder + 'static>(
-        &mut self,
-        family: prometheus::Result<MetricVec<B>>,
-        source: impl Fn(B::M) -> Source + Send + Sync + 'static,
-    ) -> MetricVec<B> {
+    fn keep<C: Collector + Clone + 'static>(&mut self, family: prometheus::Result<C>) -> C {
         let family = family.expect("the names and bounds are valid");
-        let series = family.clone();
-        let find = move |labels: &[LabelPair]| {
-            let value_of = |name: &String| labels.iter().find(|pair| pair.name() == name).map_or("", LabelPair::value);
-            source(series.with_label_values(&series.desc()[0].variable_labels.iter().map(value_of).collect::<Vec<_>>()))
-        };
-        self.0.push(Arc::new(Family { collector: Box::new(family.clone()), find: Box::new(find) }));
+        self.0.push(Arc::new(family.clone()));
         family
     }
 }

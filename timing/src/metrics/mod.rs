@@ -3,5 +3,4 @@
 pub(crate) mod catalog;
 pub(crate) mod figure;
 pub(crate) mod series;
-pub(crate) mod source;
 pub(crate) mod window;

@@ -6,17 +6,16 @@ use std::time::Instant;
 use std::{fmt, io, thread};
 
 use crossbeam_channel::unbounded;
+use prometheus::TextEncoder;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
 use crate::event::Event;
 use crate::explain::request::explain;
-use crate::export::prometheus::Exporter;
 use crate::export::sinks::Sinks;
 use crate::export::trace::chrome_trace;
 use crate::health::Health;
-use crate::metrics::series::Reading;
 use crate::monitor::aggregator::{Aggregator, Refresh};
 use crate::monitor::overview::{Gauges, Overview, Restarts};
 use crate::monitor::pipeline::Depth;
@@ -214,23 +213,12 @@ impl Monitor {
 
     /// Every metric, in Prometheus's text format.
     pub fn metrics_text(&self) -> String {
-        self.scrape(Exporter::text).to_string()
+        TextEncoder.encode_to_string(&self.collect()).expect("each family has a name and a series")
     }
 
     fn current(&self) -> MutexGuard<'_, Published> {
         self.collect_reports();
         lock(&self.0.published)
-    }
-
-    fn scrape<T>(&self, export: impl FnOnce(&mut Exporter, &[Reading]) -> T) -> T {
-        let readings = self.current().readings.clone();
-        let is_ready = self.health().is_ready();
-        let mut exporter = lock(&self.0.exporter);
-        if self.0.is_remote.load(Ordering::Relaxed) {
-            exporter.set_engine_up(is_ready);
-        }
-        exporter.set_step_age(self.0.steps.current_step_age(Instant::now()));
-        export(&mut exporter, &readings)
     }
 }
 
@@ -240,7 +228,14 @@ impl Collector for Monitor {
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        self.scrape(|exporter, readings| exporter.families(readings))
+        let readings = self.current().readings.clone();
+        let is_ready = self.health().is_ready();
+        let exporter = lock(&self.0.exporter);
+        if self.0.is_remote.load(Ordering::Relaxed) {
+            exporter.set_engine_up(is_ready);
+        }
+        exporter.set_step_age(self.0.steps.current_step_age(Instant::now()));
+        exporter.families(&readings)
     }
 }
 

@@ -181,7 +181,7 @@ impl MonitorWriter {
 
     /// Makes ready for another engine, with `ranks` ranks. Their recorders must be asked for afresh.
     pub(crate) fn replace_ranks(&self, ranks: usize) {
-        // Held throughout, so that no scrape lays out series that are about to go.
+        // Held throughout, so that no scrape sees the ranks of two engines.
         let mut exporter = lock(&self.0.exporter);
         self.0.reopen_rank_channels(ranks);
         self.0.pipeline.refresh(Depth::Collect, &self.0.published);

@@ -75,29 +75,6 @@ fn known_series_exist_from_the_start_and_at_zero() {
 }
 
 #[test]
-fn the_rewritten_text_is_what_the_encoder_gives_after_any_change() {
-    let mut rig = Rig::with(2, everything_on());
-    for round in 0..12 {
-        assert_eq!(rig.monitor.metrics_text(), TextEncoder.encode_to_string(&rig.monitor.collect()).unwrap());
-        rig.next.kind = StepKind::ALL[round % 3];
-        rig.run(1 + round * round, healthy);
-
-        // Values that grow and shrink in width, and a count beyond 32 bits.
-        let mut load = Load::default();
-        load.running = [1_000, 7, 0][round % 3];
-        load.kv_usage = 1.0 / (round + 1) as f64;
-        rig.monitor.set_load(load);
-        rig.monitor.writer().count_dropped_log_lines(1 << (3 * round));
-        let mut request = rig.monitor.request(Instant::now());
-        (0..round % 4).for_each(|_| request.token(Instant::now()));
-        request.finish(Outcome::Stop, Instant::now());
-        if round == 6 {
-            rig.monitor.writer().describe_rank(1, "a \"card\" 2\n# of 8", None);
-        }
-    }
-}
-
-#[test]
 fn it_joins_another_registry_beside_that_one_s_own_metrics() {
     let mut rig = Rig::with(2, everything_on());
     let registry = Registry::new_custom(None, Some([("pod".into(), "a".into())].into())).unwrap();

@@ -1,10 +1,8 @@
 //! The metrics as Prometheus sees them.
 
-mod text;
 mod vllm;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use prometheus::core::Desc;
@@ -12,12 +10,10 @@ use prometheus::proto::{LabelPair, Metric, MetricFamily, MetricType, Quantile, S
 use prometheus::{Gauge, GaugeVec};
 use serde::Serialize;
 
-use self::text::Text;
 use crate::config::MonitorConfig;
 use crate::metrics::catalog::{Catalog, NO_LABELS};
 use crate::metrics::figure::Figure;
 use crate::metrics::series::{QUANTILES, Reading};
-use crate::metrics::source::Source;
 
 const RECENT: (&str, &str) = ("stepwatch_recent_seconds", "Quantiles over the last 60 seconds.");
 
@@ -41,8 +37,6 @@ pub(crate) struct Exporter {
     rank_info: GaugeVec,
     step_age: Gauge,
     has_vllm_names: bool,
-    /// Laid out by the first scrape after any label changes.
-    text: Option<Text>,
 }
 
 impl Exporter {
@@ -71,7 +65,6 @@ impl Exporter {
             build_info,
             devices: vec![Device::default(); ranks],
             has_vllm_names: config.vllm_metrics,
-            text: None,
         };
         exporter.describe_model(&config.model);
         exporter.label_ranks();
@@ -80,14 +73,12 @@ impl Exporter {
 
     pub fn describe_model(&mut self, model: &str) {
         let model = without_folders(model);
-        self.text = None;
         self.model = model.into();
         self.build_info.reset();
         self.build_info.with_label_values(&[env!("CARGO_PKG_VERSION"), model]).set(1.0);
     }
 
-    pub fn describe_cache(&mut self, page_tokens: usize, pages: usize) {
-        self.text = None;
+    pub fn describe_cache(&self, page_tokens: usize, pages: usize) {
         self.cache_info.reset();
         self.cache_info.with_label_values(&[page_tokens.to_string(), pages.to_string()]).set(1.0);
     }
@@ -102,7 +93,6 @@ impl Exporter {
     }
 
     pub fn set_absent(&mut self, absent: &[Figure]) {
-        self.text = None;
         self.absent = absent.into();
     }
 
@@ -151,33 +141,7 @@ impl Exporter {
         families
     }
 
-    /// What [`families`](Self::families) encode to, at a fraction of the cost.
-    pub fn text(&mut self, readings: &[Reading]) -> Arc<String> {
-        let text = self.text.take().unwrap_or_else(|| self.lay_out(readings));
-        self.text.insert(text).current(readings)
-    }
-
-    fn lay_out(&self, readings: &[Reading]) -> Text {
-        let families = self.families(readings);
-        let sources = families.iter().flat_map(|family| {
-            family.get_metric().iter().map(|series| self.source(family.name(), series.get_label(), readings))
-        });
-        Text::new(&families, sources.collect())
-    }
-
-    fn source(&self, name: &str, labels: &[LabelPair], readings: &[Reading]) -> Source {
-        if name == RECENT.0 {
-            let index = readings.iter().position(|reading| reading.name == labels[0].value());
-            Source::Recent(index.expect("the series was made from a reading"))
-        } else if let Some((ours, labels)) = vllm::original(name, labels) {
-            self.catalog.source(ours, &labels)
-        } else {
-            self.catalog.source(name, labels)
-        }
-    }
-
-    fn label_ranks(&mut self) {
-        self.text = None;
+    fn label_ranks(&self) {
         self.rank_info.reset();
         for (rank, Device { device, gpu_uuid }) in self.devices.iter().enumerate() {
             self.rank_info.with_label_values(&[&rank.to_string(), device, gpu_uuid]).set(1.0);

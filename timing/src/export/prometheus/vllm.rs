@@ -35,18 +35,6 @@ const REASONS: [(&str, &str); 4] = [("stop", "stop"), ("length", "length"), ("ca
 const OUTCOME: &str = "outcome";
 const REASON: &str = "finished_reason";
 
-/// Our name and labels for one of vLLM's series.
-pub(crate) fn original(alias: &str, labels: &[LabelPair]) -> Option<(&'static str, Vec<LabelPair>)> {
-    let (name, _) = ALIASES.into_iter().find(|&(_, theirs)| theirs == alias)?;
-    let ours = labels.iter().map(|pair| {
-        match REASONS.iter().find(|(_, theirs)| pair.name() == REASON && pair.value() == *theirs) {
-            Some((outcome, _)) => label(OUTCOME, outcome),
-            None => pair.clone(),
-        }
-    });
-    Some((name, ours.collect()))
-}
-
 pub(crate) fn descs(ours: &[Desc]) -> Vec<Desc> {
     let aliases = ALIASES.into_iter().filter_map(|(name, alias)| {
         let ours = ours.iter().find(|ours| ours.fq_name == name)?;
