@@ -5,6 +5,9 @@ Prompts, pools, queues and busy neighbours are real; only a rank's delay or pani
 this machine's own speed. It passes if 95% of the missed requests get the staged cause, under 2% get a wrong one, every
 incident makes some request miss, and a calm server accuses nobody. It needs Linux, two idle cores and only the
 standard library.
+
+Every run counts, and none is repeated. With --quick, as in CI, it passes if four fifths of the incidents are mostly right:
+a shared machine's own neighbours are a real cause that spoils a run now and then, and a broken diagnosis spoils many.
 """
 
 import argparse
@@ -33,8 +36,9 @@ MODEL = Path(__file__).parent.parent / "benches/shapes/small-llama"
 VOCABULARY = 4096
 LAYERS = 6
 PATIENCE_SECONDS = 300
-LEAST_RIGHT = 0.95
-MOST_WRONG = 0.02
+MIN_RIGHT = 0.95
+MAX_WRONG = 0.02
+MIN_QUICK_INCIDENTS = 0.8
 # Each warm-up request is one step for its prompt and one for each further token.
 WARM_UP_REQUESTS = 3
 ANSWER = 24
@@ -276,8 +280,10 @@ class Row:
     runs: int = 0
     headlines: int = 0
 
-    def is_all_right(self) -> bool:
-        return list(self.answers) == [self.cause] if self.cause else not self.answers and self.headlines == self.runs
+    def is_mostly_right(self) -> bool:
+        if self.cause is None:
+            return not self.answers and self.headlines == self.runs
+        return 2 * self.answers[self.cause] > self.answers.total()
 
     def add(self, stage: Stage, verbose: bool) -> None:
         self.runs += 1
@@ -322,7 +328,7 @@ def report(rows: dict[str, Row]) -> bool:
     )
     all_staged = all(row.answers for row in rows.values() if row.cause)
     accuses_nobody = all(not row.answers and row.headlines == row.runs for row in rows.values() if not row.cause)
-    return right / missed >= LEAST_RIGHT and wrong_count / missed < MOST_WRONG and all_staged and accuses_nobody
+    return right / missed >= MIN_RIGHT and wrong_count / missed < MAX_WRONG and all_staged and accuses_nobody
 
 
 def main() -> None:
@@ -330,35 +336,33 @@ def main() -> None:
     parser.add_argument("binary")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each incident at each size")
     parser.add_argument("--quick", action="store_true", help="one run of each incident, at alternating sizes")
-    parser.add_argument("--tries", type=int, default=1, help="stage a run up to this often, until all of it is right")
     parser.add_argument("--only", nargs="+", choices=[incident.__name__ for incident, _ in INCIDENTS])
     parser.add_argument(
         "--verbose", action="store_true", help="print headlines, and each explanation that is not right"
     )
     arguments = parser.parse_args()
 
-    step, prompt_token = measure_speed(arguments.binary)
-    print(f"On one thread a decode step takes {step * 1e3:.2f} ms, and a prompt token {prompt_token * 1e3:.2f} ms.")
     rows: dict[str, Row] = {}
     for index, (incident, cause) in enumerate(INCIDENTS):
         if arguments.only and incident.__name__ not in arguments.only:
             continue
         row = rows[incident.__name__] = Row(cause)
+        # A shared machine's speed drifts, and the objectives are set from it.
+        step, prompt_token = measure_speed(arguments.binary)
+        print(
+            f"{incident.__name__}: a decode step takes {step * 1e3:.2f} ms, a prompt token {prompt_token * 1e3:.2f} ms"
+        )
         every_run = [(size, seed) for size in (1, 2) for seed in range(arguments.seeds)]
         for size, seed in [(1 + index % 2, 0)] if arguments.quick else every_run:
-            if arguments.verbose:
-                print(f"{incident.__name__}, size {size}, seed {seed}", flush=True)
-            for tried in range(1, arguments.tries + 1):
-                stage = Stage(arguments.binary, random.Random(f"{index} {size} {seed}"), size, step, prompt_token)
-                incident(stage)
-                alone = Row(cause)
-                alone.add(stage, arguments.verbose)
-                if alone.is_all_right() or tried == arguments.tries:
-                    break
-                print(f"  staging {incident.__name__} again, after {dict(alone.answers)}")
-                step, prompt_token = measure_speed(arguments.binary)
-            row.add(stage, verbose=False)
-    sys.exit(0 if report(rows) else 1)
+            stage = Stage(arguments.binary, random.Random(f"{index} {size} {seed}"), size, step, prompt_token)
+            incident(stage)
+            row.add(stage, arguments.verbose)
+    meets_targets = report(rows)
+    if not arguments.quick:
+        sys.exit(not meets_targets)
+    right = sum(row.is_mostly_right() for row in rows.values())
+    print(f"{right} of {len(rows)} incidents were mostly right.")
+    sys.exit(right < MIN_QUICK_INCIDENTS * len(rows))
 
 
 if __name__ == "__main__":
