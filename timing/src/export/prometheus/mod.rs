@@ -186,9 +186,9 @@ fn desc(name: &str, help: &str, label: &str) -> Desc {
 
 /// Metrics need no key, so a model that is named by its path shows only the last part. A Hub id stays whole.
 fn without_folders(model: &str) -> &str {
-    let parts: Vec<&str> = model.split(['/', '\\']).collect();
+    let parts: Vec<&str> = model.split('/').collect();
     let is_hub_id = match parts[..] {
-        [owner, _] => model.contains('/') && !owner.is_empty() && !owner.starts_with(['.', '~']),
+        [owner, _] => !owner.is_empty() && !owner.starts_with(['.', '~']),
         _ => false,
     };
     if is_hub_id && !std::path::Path::new(model).exists() {
