@@ -1,4 +1,4 @@
-// A step as the kernels read it: one block of words, laid out by src/device/cuda/pass/batch.rs.
+// A step as the kernels read it: one block of words, laid out by src/backend/cuda/pass/batch.rs.
 //
 // Grids are padded, so that one graph serves several batch sizes. The counts here are the true
 // ones. Padding touches no cache, state or result, and its rows of the workspace may hold anything.

@@ -23,7 +23,21 @@ LAYERS = {
         "monitor",
         "watch",
     ],
-    "src": ["backend", "model", "device", "scheduler", "engine", "conformance", "hub", "text", "server", "cli"],
+    "src": [
+        "backend",
+        "model",
+        "backend/cpu",
+        "backend/self_test",
+        "backend/cuda",
+        "backend/check.rs",
+        "scheduler",
+        "engine",
+        "conformance",
+        "hub",
+        "text",
+        "server",
+        "cli",
+    ],
 }
 
 # The names in one path, such as ["crate", "engine", "Engine"].

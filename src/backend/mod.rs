@@ -1,15 +1,25 @@
-//! The seam alone. The crate's root publishes it as `backend`, together with the devices.
+//! The seam between the engine and whatever runs the model, and the two devices behind it.
+//!
+//! A [`BackendFactory`] makes a [`RankGroup`] at start-up and again after a rank fails. The group
+//! builds one [`Backend`] on each rank's own thread, so a backend need not be `Send`. Every rank
+//! then runs the same [`Step`]s in the same order. No tensor type crosses the seam.
 
+pub mod check;
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod fault;
 mod info;
 mod mask;
 mod probe;
 mod progress;
 mod sampling;
+mod self_test;
 mod step;
 
 use std::sync::Arc;
 
+pub use cpu::ops::Sampler;
 pub use fault::{Fault, FaultError};
 pub use info::{BackendInfo, Memory, RankSetup, Traffic};
 pub use mask::TokenMask;

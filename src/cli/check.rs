@@ -8,7 +8,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde_json::json;
 use stepwatch::Model;
-use stepwatch::check::{self, Report};
+use stepwatch::backend::check::{self, Report};
 
 use super::device::{Choice, Hardware};
 

@@ -8,11 +8,11 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::Model;
+use stepwatch::backend::check::Report;
 use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
 #[cfg(feature = "cuda")]
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
-use stepwatch::check::Report;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
@@ -178,7 +178,7 @@ impl Hardware {
     }
 
     pub fn check_cuda(&self, model: Option<&Model>, gpus: Vec<usize>) -> Report {
-        stepwatch::check::cuda(model, &self.cuda_options(gpus))
+        stepwatch::backend::check::cuda(model, &self.cuda_options(gpus))
     }
 }
 

@@ -1,0 +1,107 @@
+//! From the ranks' parts of the logits to the chosen tokens.
+
+use std::sync::Arc;
+
+use super::batch::Choice;
+use super::shape::{Limits, part_stride};
+use super::workspace::{BY_ROW, Workspace};
+use crate::backend::Sampling;
+use crate::backend::cuda::clock::Stamp;
+use crate::backend::cuda::driver::{Argument, Buffer, Kernel, Module, Ptr, Result, WIDE_BLOCK};
+use crate::model::Shard;
+
+/// Tokens of the vocabulary for each block.
+const PIECE: usize = 4096;
+const BINS: usize = 1024;
+const PIECE_SUMMARY_WORDS: usize = Sampling::MAX_LOGPROBS + 4;
+const SELECTION_WORDS: usize = BINS + 6;
+
+pub const CONSTANTS: [(&str, usize); 4] = [
+    ("PIECE", PIECE),
+    ("BINS", BINS),
+    ("PIECE_SUMMARY_WORDS", PIECE_SUMMARY_WORDS),
+    ("SELECTION_WORDS", SELECTION_WORDS),
+];
+
+/// The layout is that of `Sampler` in `kernels/sampling.cu`.
+#[repr(C)]
+struct Buffers {
+    batch: Ptr<u32>,
+    logits: Ptr<f32>,
+    scores: Ptr<f32>,
+    candidates: Ptr<f32>,
+    summaries: Ptr<u64>,
+    selections: Ptr<u64>,
+    choices: Ptr<Choice>,
+    vocab: u32,
+}
+
+impl Argument for Buffers {}
+
+pub struct Sampler {
+    join_logits: Kernel,
+    score_logits: Kernel,
+    bin_scores: Kernel,
+    find_cutoff: Kernel,
+    draw_tokens: Kernel,
+    pub logits: Buffer<f32>,
+    scores: Buffer<f32>,
+    candidates: Buffer<f32>,
+    summaries: Buffer<u64>,
+    selections: Buffer<u64>,
+    pub choices: Buffer<Choice>,
+    vocab: usize,
+}
+
+impl Sampler {
+    pub fn new(module: &Arc<Module>, &Limits { rows, vocab, .. }: &Limits) -> Result<Self> {
+        let gpu = &module.gpu;
+        Ok(Self {
+            join_logits: module.kernel("join_logits", WIDE_BLOCK)?,
+            score_logits: module.kernel("score_logits", WIDE_BLOCK)?,
+            bin_scores: module.kernel("bin_scores", WIDE_BLOCK)?,
+            find_cutoff: module.kernel("find_cutoff", WIDE_BLOCK)?,
+            draw_tokens: module.kernel("draw_tokens", WIDE_BLOCK)?,
+            logits: Buffer::new(gpu, rows * vocab, BY_ROW)?,
+            scores: Buffer::new(gpu, rows * vocab, BY_ROW)?,
+            candidates: Buffer::new(gpu, rows * vocab, BY_ROW)?,
+            summaries: Buffer::new(gpu, rows * vocab.div_ceil(PIECE) * PIECE_SUMMARY_WORDS, BY_ROW)?,
+            selections: Buffer::zeroed(gpu, rows * SELECTION_WORDS, BY_ROW)?,
+            choices: Buffer::zeroed(gpu, rows, BY_ROW)?,
+            vocab,
+        })
+    }
+
+    pub fn join_logits(&self, work: &Workspace, samples: usize, stamp: Stamp, shard: &Shard) -> Result {
+        let stride = part_stride(shard);
+        let parts = work.parts.span(0, shard.ranks * samples * stride);
+        let grid = [samples, stride.div_ceil(PIECE), shard.ranks];
+        // SAFETY: the kernel keeps to the batch's samples, which `Packer` has held to the buffers.
+        unsafe { self.join_logits.launch(grid, &[&stamp, &self.buffers(work), &parts, &(stride as u32)]) }
+    }
+
+    pub fn sample(&self, work: &Workspace, samples: usize, stamp: Stamp) -> Result {
+        let buffers = self.buffers(work);
+        let grid = [samples, self.vocab.div_ceil(PIECE), 1];
+        // SAFETY: the kernels keep to the batch's samples, which `Packer` has held to the buffers.
+        unsafe {
+            self.score_logits.launch(grid, &[&stamp, &buffers, &work.inputs.ptr()])?;
+            self.bin_scores.launch(grid, &[&buffers])?;
+            self.find_cutoff.launch(grid, &[&buffers])?;
+            self.draw_tokens.launch(grid, &[&buffers])
+        }
+    }
+
+    fn buffers(&self, work: &Workspace) -> Buffers {
+        Buffers {
+            batch: work.batch.ptr(),
+            logits: self.logits.ptr(),
+            scores: self.scores.ptr(),
+            candidates: self.candidates.ptr(),
+            summaries: self.summaries.ptr(),
+            selections: self.selections.ptr(),
+            choices: self.choices.ptr(),
+            vocab: self.vocab as u32,
+        }
+    }
+}

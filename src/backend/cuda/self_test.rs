@@ -1,0 +1,120 @@
+//! What the backend proves on a set of cards before it uses them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::clock::{Stamp, Timer};
+use super::driver::{Buffer, Module, Result};
+use super::group::Group;
+use super::options::CudaOptions;
+use super::pass::{experts_source, model_source};
+use super::shared::Shared;
+use crate::backend::self_test::{Report, compare_with_cpu, on_ranks};
+use crate::backend::{BackendError, RankGroup};
+use crate::model::Config;
+
+/// Entries from each rank: more than ranks on one card exchange at a time.
+const COLLECTIVE_ENTRIES: usize = 70_000;
+const SPIN: Duration = Duration::from_millis(2);
+
+/// For a model whose ranks have the shape `shard`. What passes goes into `report`.
+pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> Result {
+    let shared = Arc::new(Shared::open(options)?);
+    let ranks = shared.gpus.len();
+    // The model needs these very kernels, so compiling them is no cost of the test.
+    for gpu in &shared.gpus {
+        Module::load(gpu, &model_source(shard), options.kernel_cache.as_deref())?;
+        if shard.experts.is_some() {
+            Module::load(gpu, &experts_source(), options.kernel_cache.as_deref())?;
+        }
+    }
+    let started = Instant::now();
+    let mut run = || {
+        let tick = on_each_card(&shared, check_clock).map(|ticks| ticks.into_iter().max().unwrap_or_default());
+        report.timer_tick_ns = tick.as_ref().ok().copied();
+        report.note("the clock", tick.map(|ns| format!("a tick of {ns} ns")))?;
+        if ranks > 1 {
+            let checked = on_each_card(&shared, check_collectives);
+            report.note(
+                "the collectives",
+                checked.map(|_| format!("an all-reduce and an all-gather over {ranks} ranks are exact")),
+            )?;
+        }
+        let group_for = |model| Ok(Arc::new(Group { shared: Arc::clone(&shared), model }) as Arc<dyn RankGroup>);
+        compare_with_cpu(shard, ranks, group_for, report)
+    };
+    run().map_err(BackendError::Fatal)?;
+    report.self_test_seconds = Some(started.elapsed().as_secs_f64());
+    Ok(())
+}
+
+fn on_each_card<T: Send + 'static>(shared: &Arc<Shared>, check: fn(&Shared, usize) -> Result<T>) -> Result<Vec<T>> {
+    let for_ranks = Arc::clone(shared);
+    on_ranks(
+        shared.gpus.len(),
+        || shared.abort(),
+        move |rank| {
+            for_ranks.gpus[rank].context().bind_to_thread()?;
+            check(&for_ranks, rank)
+        },
+    )
+}
+
+/// Returns its tick.
+fn check_clock(shared: &Shared, rank: usize) -> Result<u64> {
+    let gpu = &shared.gpus[rank];
+    let timer = Timer::new(gpu, shared.options.kernel_cache.as_deref())?;
+    let tick = timer.tick_ns()?.ok_or_else(|| BackendError::Fatal("it stands still or goes back".to_owned()))?;
+
+    let readings = Buffer::<u64>::zeroed(gpu, 2, "free the card")?;
+    let started = Instant::now();
+    // SAFETY: `readings` waits for the stream when it is dropped.
+    unsafe {
+        timer.spin(Stamp::timing(readings.span(0, 1)), SPIN)?;
+        timer.record(Stamp::timing(readings.span(1, 1)))?;
+    }
+    let readings = readings.read()?;
+    let on_host = started.elapsed();
+    let on_device = Duration::from_nanos(readings[1].saturating_sub(readings[0]));
+    // The two clocks differ a little in rate, and each reading may be a tick early.
+    if on_device < SPIN || on_device > on_host.mul_f64(1.1) + Duration::from_nanos(tick) {
+        return Err(BackendError::Fatal(format!(
+            "a wait of {SPIN:?} took {on_device:?} by it, and {on_host:?} by the host's"
+        )));
+    }
+    Ok(tick)
+}
+
+fn check_collectives(shared: &Shared, rank: usize) -> Result {
+    let collectives = shared.collectives.as_ref().expect("there are several ranks");
+    let ranks = shared.gpus.len();
+    // Small whole numbers, whose sums are exact in any order.
+    let entry = |rank: usize, index: usize| ((rank + 1) * (index % 101)) as f32;
+    let part = |rank| (0..COLLECTIVE_ENTRIES).map(move |index| entry(rank, index));
+    let own_alone = (0..ranks).flat_map(|other| part(other).map(move |entry| if other == rank { entry } else { -1.0 }));
+    let sums = Buffer::holding(&shared.gpus[rank], &part(rank).collect::<Vec<_>>(), "free the card")?;
+    let parts = Buffer::holding(&shared.gpus[rank], &own_alone.collect::<Vec<_>>(), "free the card")?;
+
+    let exchange = || {
+        shared.rendezvous.wait()?;
+        collectives.connect(rank)?;
+        collectives.all_reduce(rank, &sums, COLLECTIVE_ENTRIES)?;
+        collectives.all_gather(rank, &parts, COLLECTIVE_ENTRIES)?;
+        shared.wait_for_stream(rank)
+    };
+    // Dropping the buffers waits for the stream, and so perhaps for the other ranks.
+    exchange().inspect_err(|_| shared.abort())?;
+
+    let wrong = |which| Err(BackendError::Fatal(format!("the {which} gave rank {rank} wrong numbers")));
+    if !sums
+        .read()?
+        .into_iter()
+        .eq((0..COLLECTIVE_ENTRIES).map(|index| (0..ranks).map(|rank| entry(rank, index)).sum::<f32>()))
+    {
+        return wrong("all-reduce");
+    }
+    if !parts.read()?.into_iter().eq((0..ranks).flat_map(part)) {
+        return wrong("all-gather");
+    }
+    Ok(())
+}
