@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::timing::Phase;
+use stepwatch_timing::Phase;
 
 /// An injected fault. Steps count from 0 at the first request.
 ///

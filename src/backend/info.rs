@@ -4,9 +4,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use stepwatch_timing::Phase;
+
 use super::fault::Fault;
 use super::progress::Progress;
-use crate::timing::Phase;
 
 /// What one rank must be able to hold.
 #[derive(Clone, Debug)]

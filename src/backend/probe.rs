@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use stepwatch_timing::{Activity, Timeline};
+
 use super::fault::Crash;
 use super::info::RankSetup;
-use crate::timing::{Activity, Timeline};
 
 /// Handed to [`Backend::run`](super::Backend::run). A backend that works on its own thread calls
 /// [`enter`](Self::enter) at each boundary; one with a device clock adds spans to the

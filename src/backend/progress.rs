@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::timing::{Activity, Phase};
+use stepwatch_timing::{Activity, Phase};
 
 /// How far a rank has come. In a hang, the rank with the lowest count is the one that the others
 /// are waiting for.

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use stepwatch::monitor::StepRecord;
-use stepwatch::{DecodeStepTiming, Monitor, Phase};
+use stepwatch_timing::{DecodeStepTiming, Monitor, Phase, StepRecord};
 
 /// Copies steps out of the monitor before newer ones push them out.
 pub struct StepLog<'a> {

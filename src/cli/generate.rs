@@ -9,8 +9,8 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde_json::{Map, json};
 use stepwatch::text::{Detokenizer, TextError, Tokenizer};
-use stepwatch::timing::StepKind;
 use stepwatch::{Engine, EngineConfig, Request};
+use stepwatch_timing::StepKind;
 
 use super::breakdown::{Breakdown, StepLog};
 use super::options::Options;

@@ -8,7 +8,7 @@ use axum::Router;
 use axum::http::Uri;
 use clap::Args;
 use stepwatch::server::{HttpConfig, HttpServer};
-use stepwatch::{Monitor, parse_duration};
+use stepwatch_timing::{Monitor, parse_duration};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
-use stepwatch::Monitor;
+use stepwatch_timing::Monitor;
 
 const CAPACITY: usize = 1024;
 

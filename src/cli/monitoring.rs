@@ -5,8 +5,7 @@ use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use clap::Args;
-use stepwatch::MonitorConfig;
-use stepwatch::monitor::Slo;
+use stepwatch_timing::{MonitorConfig, Slo};
 
 #[derive(Args)]
 pub struct Monitoring {

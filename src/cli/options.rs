@@ -6,7 +6,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use stepwatch::EngineConfig;
 use stepwatch::backend::Fault;
-use stepwatch::timing::profiling_from_env;
+use stepwatch_timing::profiling_from_env;
 
 use super::device::Hardware;
 use super::source::Source;

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::{ArgPredicate, BoolishValueParser, NonEmptyStringValueParser};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
-use stepwatch::monitor::{Event, EventKind, Tier};
 use stepwatch::server::{ServerConfig, routes_while_loading};
 use stepwatch::text::Tokenizer;
-use stepwatch::{Engine, EngineConfig, Health, parse_duration};
+use stepwatch::{Engine, EngineConfig};
+use stepwatch_timing::{Event, EventKind, Health, Tier, parse_duration};
 use tokio::time::{Instant, sleep};
 
 use super::device::Opened;

@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use stepwatch::monitor::{Event, EventKind};
 use stepwatch::server::watch_routes;
-use stepwatch::{Monitor, parse_duration};
-use stepwatch_timing::{WatchConfig, Watcher};
+use stepwatch_timing::{Event, EventKind, Monitor, WatchConfig, Watcher, parse_duration};
 
 use super::listen::Listen;
 use super::logging::Log;

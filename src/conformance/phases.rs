@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::timing::{Activity, Phase, Span};
+use stepwatch_timing::{Activity, Phase, Span};
 
 /// The least share of `run` that spans must cover. A device's clock misses the host's part.
 const LEAST_COVERED: f64 = 0.75;

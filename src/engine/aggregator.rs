@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
+use stepwatch_timing::{Aggregator, Monitor, Refresh};
 
 use super::thread_name::name_this_thread;
-use crate::monitor::{Aggregator, Monitor, Refresh};
 
 /// Between looks at whether a failed predecessor has let go.
 const HANDOVER: Duration = Duration::from_millis(1);

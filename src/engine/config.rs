@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use stepwatch_timing::{Indicator, MonitorConfig, Tier, profiling_from_env};
+
 use super::error::EngineError;
-use crate::MonitorConfig;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
-use crate::monitor::{Indicator, Tier};
 use crate::scheduler::{Limits, SloPolicy, SloTargets};
-use crate::timing::profiling_from_env;
 
 /// An engine's settings. Start from the default and set fields.
 #[derive(Clone, Debug)]

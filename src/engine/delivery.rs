@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
 use ractor::ActorRef;
+use stepwatch_timing::{Batch, EngineEvent, MonitorWriter, Outcome, RequestKey};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::command::Command;
@@ -19,7 +20,6 @@ use super::status::Status;
 use super::token::{Output, Token};
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Finish, RequestId, Roster};
-use stepwatch_timing::{Batch, EngineEvent, MonitorWriter, Outcome, RequestKey};
 
 /// The engine's end of a request.
 pub(super) struct Stream {

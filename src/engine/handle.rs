@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use stepwatch_timing::{Arrival, EngineEvent, Health, Monitor, Outcome, Part, RequestInfo, RequestKey};
+
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::{self, Delivery, Stream, TokenSender};
@@ -15,11 +17,8 @@ use super::request::Request;
 use super::shared::{Loaded, Shared, StopOnDrop};
 use super::status::{State, Status};
 use super::supervisor::supervise;
-use crate::Monitor;
 use crate::backend::BackendFactory;
-use crate::monitor::{Outcome, Part, RequestInfo};
 use crate::scheduler::{SloState, group_equal_prompts};
-use stepwatch_timing::{Arrival, EngineEvent, Health, RequestKey};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.

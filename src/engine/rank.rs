@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
+use stepwatch_timing::{Activity, RankRecorder, ThreadWatch, nanos};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -17,7 +18,6 @@ use super::error::panic_message;
 use super::thread_name::name_this_thread;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::poll::poll;
-use crate::timing::{Activity, RankRecorder, ThreadWatch, nanos};
 
 /// Launches a step, finishes the oldest launched one, or both, in that order.
 #[derive(Clone)]

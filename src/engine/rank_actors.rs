@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ractor::thread_local::{ThreadLocalActor, ThreadLocalActorSpawner};
 use ractor::{ActorCell, ActorRef};
-use stepwatch_timing::{Hang, HangDetector};
+use stepwatch_timing::{Hang, HangDetector, Monitor};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -13,7 +13,6 @@ use super::config::EngineConfig;
 use super::error::EngineError;
 use super::executor::{CHECK_EVERY, Executor, Marks, positions};
 use super::rank::{Arguments, RankActor, RankChannels, RankCommand, RankFailure};
-use crate::Monitor;
 use crate::backend::{BackendError, BackendInfo, Progress, RankGroup};
 
 /// Dropping this aborts the ranks' collectives and stops them.

@@ -6,10 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
+use stepwatch_timing::RequestInfo;
+
 use super::config::EngineInfo;
 use super::error::{EngineError, SubmitError};
 use crate::backend::Sampling;
-use crate::monitor::RequestInfo;
 use crate::scheduler::{Constrained, Constraint, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.

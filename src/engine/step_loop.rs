@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
-use stepwatch_timing::HangDetector;
+use stepwatch_timing::{HangDetector, Load, StepRecorder, StepReport, nanos};
 
 use super::command::Command;
 use super::delivery::{Delivery, Update};
@@ -18,9 +18,7 @@ use super::rank::RankCommand;
 use super::shared::Shared;
 use super::thread_name::name_this_thread;
 use crate::backend::{Sampled, Step};
-use crate::monitor::{Load, StepRecorder};
 use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler, Sequence, SloPolicy, shape_of};
-use crate::timing::{StepReport, nanos};
 
 /// How often the mailbox is read while every running request waits for its mask.
 const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);

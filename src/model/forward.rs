@@ -1,8 +1,9 @@
 //! The walk over the layers, with its phase marks.
 
+use stepwatch_timing::Phase;
+
 use super::weights::{Attention, DeltaNet, Mixer, Mlp, Store, Weights};
 use crate::backend::BackendError;
-use crate::timing::Phase;
 
 type Done = Result<(), BackendError>;
 

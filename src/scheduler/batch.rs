@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use stepwatch_timing::StepShape;
+
 use super::pool::{Allocation, Pool};
 use super::sequence::{Order, Sequence};
 use crate::backend::{Row, StateSave, Step};
-use crate::timing::StepShape;
 
 const SHORT_ANSWER: usize = 32;
 

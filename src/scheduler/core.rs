@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
+use stepwatch_timing::{Part, StepKind};
+
 use super::batch::{Batch, PendingRow, Running};
 use super::constraint::MaskResult;
 use super::pool::{Allocation, Limits, Pool};
 use super::queue::Queue;
 use super::sequence::{Finish, MaskJob, RequestId, Sequence};
 use crate::backend::{Sampled, Step};
-use crate::monitor::Part;
-use crate::timing::StepKind;
 
 /// A prompt's chunk is not halved below this many tokens.
 pub(super) const MIN_CHUNK: usize = 16;

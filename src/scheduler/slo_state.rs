@@ -1,6 +1,6 @@
 //! What a request's tier promises it. Times are nanoseconds on the scheduler's clock.
 
-use crate::monitor::{Indicator, Slo, Tier};
+use stepwatch_timing::{Indicator, Slo, Tier};
 
 /// A stream aims this far under its `tpot`, since it may end on any token.
 const TPOT_MARGIN: f64 = 0.95;

@@ -8,10 +8,10 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use stepwatch_timing::Tier;
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
-use crate::monitor::Tier;
 
 /// Where clients and gateways put a key. A proxy in front of us may be the one that checks it.
 const CREDENTIAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];

@@ -1,6 +1,6 @@
 //! The routes' settings.
 
-use crate::monitor::Tier;
+use stepwatch_timing::Tier;
 
 /// How the routes present the model, and who may use them.
 #[derive(Clone)]

@@ -9,9 +9,9 @@ use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use stepwatch_timing::Outcome;
 
 use crate::EngineError;
-use crate::monitor::Outcome;
 
 pub(super) const UNKNOWN_PARAMETER: &str = "unknown_parameter";
 const INCOMPLETE_BODY: &str = "incomplete_body";

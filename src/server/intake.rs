@@ -3,12 +3,13 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use stepwatch_timing::{Monitor, Outcome, Part, RequestInfo, RequestLog, Tier};
+
 use super::access::Caller;
 use super::arrival::Arrival;
 use super::error::ApiError;
 use super::memory::{MemoryPool, Reservation};
-use crate::monitor::{Outcome, Part, RequestInfo, RequestLog, Tier};
-use crate::{Engine, Generation, Monitor, Request, SubmitError};
+use crate::{Engine, Generation, Request, SubmitError};
 
 pub(super) struct Intake {
     /// What the engine will be told. It grows as the request is read.

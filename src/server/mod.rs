@@ -35,10 +35,10 @@ pub use config::ServerConfig;
 pub use http::{HttpConfig, HttpServer};
 pub use observe::monitor_routes;
 use state::AppState;
+use stepwatch_timing::Monitor;
 
 use crate::Engine;
 use crate::text::Tokenizer;
-use stepwatch_timing::Monitor;
 
 /// `/v1`, `/tokenize`, `/detokenize`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
 /// outside `/v1`, so it can be merged or nested. The engine may still be loading.

@@ -1,5 +1,7 @@
 //! The model's operations on the CPU.
 
+use stepwatch_timing::Phase;
+
 use super::activations::{ACTIVATIONS, Activations};
 use super::experts::Experts;
 use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, STRIP_ROWS};
@@ -9,7 +11,6 @@ use super::simd::math::{add, inverse_rms, rms_norm, scale, vectors};
 use super::simd::{Lanes, Simd};
 use crate::backend::{BackendError, Probe, RankSetup, Step};
 use crate::model::{Attention, Config, DeltaNet, Device, Shard};
-use crate::timing::Phase;
 
 type Done = Result<(), BackendError>;
 

@@ -2,6 +2,8 @@
 
 use std::sync::Mutex;
 
+use stepwatch_timing::Activity;
+
 use super::matmul::{Format, PackedWeights, most_stored_bytes};
 use super::ops::{KvCache, Sampler};
 use super::options::Precision;
@@ -10,7 +12,6 @@ use super::pools::pool_sizes;
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step, Traffic};
 use crate::model::{Config, Mlp, Model, Shard, Weights, forward};
-use crate::timing::Activity;
 
 pub(super) struct CpuRank<F: Format> {
     info: BackendInfo,

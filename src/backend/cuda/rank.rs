@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::CUevent_flags;
 use half::bf16;
+use stepwatch_timing::Activity;
 
 use super::clock::most_readings;
 use super::driver::{Result, library};
@@ -13,7 +14,6 @@ use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, 
 use super::shared::Shared;
 use crate::Model;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
-use crate::timing::Activity;
 
 /// The step that is running, and the one that is planned meanwhile.
 const MAX_LAUNCHED: usize = 2;

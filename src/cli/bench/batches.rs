@@ -8,9 +8,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 use stepwatch::backend::PAGE_TOKENS;
-use stepwatch::monitor::StepRecord;
-use stepwatch::timing::StepKind;
-use stepwatch::{Engine, EngineConfig, EngineInfo, Phase, Request, Snapshot};
+use stepwatch::{Engine, EngineConfig, EngineInfo, Request};
+use stepwatch_timing::{Phase, Snapshot, StepKind, StepRecord};
 
 use super::subject::Subject;
 use crate::cli::breakdown::{Breakdown, StepLog};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
-use stepwatch::monitor::{Cause, Part, RequestRecord, Standing, readable};
+use stepwatch_timing::{Cause, Part, RequestRecord, Standing, readable};
 
 use super::subject::Subject;
 use crate::cli::spread::Mean;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use stepwatch::monitor::{RequestInfo, Slo};
 use stepwatch::{Engine, EngineConfig, EngineInfo, Generation, Request, SubmitError};
+use stepwatch_timing::{RequestInfo, Slo};
 
 use super::goodput::Goodput;
 use super::subject::Subject;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
-use stepwatch::monitor::readable;
+use stepwatch_timing::readable;
 
 use self::run::{Figure, Kind};
 use super::terminal;

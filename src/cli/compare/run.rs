@@ -6,9 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use stepwatch::Phase;
-use stepwatch::monitor::{Part, RecordError, RecordReader, RequestRecord, StepSummary};
-use stepwatch::timing::StepKind;
+use stepwatch_timing::{Part, Phase, RecordError, RecordReader, RequestRecord, StepKind, StepSummary};
 
 use crate::cli::spread::Mean;
 

@@ -9,15 +9,15 @@ use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use super::terminal;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgGroup, ArgMatches, Args};
 use serde::Serialize;
-use stepwatch::monitor::{Digest, Period, RecordReader, RequestRecord, Timestamp};
+use stepwatch_timing::{Digest, Period, RecordReader, RequestRecord, Timestamp};
 
 use self::remote::Remote;
 use self::report::{DigestReport, RequestReport};
+use super::terminal;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").args(["url", "record"]).required(true).multiple(true))]

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use chrono::{DateTime, Local, MappedLocalTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
-use stepwatch::monitor::{Period, Timestamp};
+use stepwatch_timing::{Period, Timestamp};
 
 const CLOCKS: [&str; 2] = ["%H:%M:%S%.f", "%H:%M"];
 const HOW: &str = "write 10m for ten minutes ago, 07:30 or '2026-12-27 07:30' in local time, or 2026-12-27T07:30:00Z";

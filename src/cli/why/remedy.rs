@@ -1,6 +1,6 @@
 //! What to change, for each cause.
 
-use stepwatch::monitor::Cause;
+use stepwatch_timing::Cause;
 
 pub fn remedies(cause: Cause) -> &'static [&'static str] {
     match cause {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
-use stepwatch::monitor::{Cause, Digest, Event, Outcome, Period, RequestRecord, readable};
+use stepwatch_timing::{Cause, Digest, Event, Outcome, Period, RequestRecord, readable};
 
 use super::moment::{describe, local};
 use super::remedy::remedies;

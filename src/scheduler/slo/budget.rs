@@ -1,10 +1,10 @@
 //! What the running streams leave of the next step.
 
+use stepwatch_timing::{StepPredictor, StepShape};
+
 use super::deadlines::Capacity;
-use crate::monitor::StepPredictor;
 use crate::scheduler::batch::Running;
 use crate::scheduler::slo_state::Demand;
-use crate::timing::StepShape;
 
 /// Work that is not urgent keeps steps under this share of the streams' gap, so that they save some up.
 const POLITE_SHARE: f64 = 0.8;

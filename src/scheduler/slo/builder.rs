@@ -1,12 +1,12 @@
 //! A step as it is filled, up to a predicted time.
 
+use stepwatch_timing::{StepKind, StepPredictor, StepShape};
+
 use super::budget::{DecodeBudget, with_stream};
 use crate::backend::Step;
-use crate::monitor::StepPredictor;
 use crate::scheduler::batch::{Batch, attended_tokens};
 use crate::scheduler::core::{MIN_CHUNK, Scheduler};
 use crate::scheduler::sequence::RequestId;
-use crate::timing::{StepKind, StepShape};
 
 pub(super) struct StepBuilder<'a> {
     scheduler: &'a mut Scheduler,

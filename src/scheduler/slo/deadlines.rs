@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::monitor::StepPredictor;
+use stepwatch_timing::{StepPredictor, StepShape};
+
 use crate::scheduler::core::Scheduler;
 use crate::scheduler::sequence::RequestId;
 use crate::scheduler::slo_state::SloTargets;
-use crate::timing::StepShape;
 
 /// Each step weighs this many of the earliest deadlines.
 const HORIZON: usize = 48;

@@ -4,15 +4,15 @@ mod budget;
 mod builder;
 mod deadlines;
 
+use stepwatch_timing::{StepForecast, StepKind, StepPredictor, StepShape};
+
 use self::budget::DecodeBudget;
 use self::builder::StepBuilder;
 use self::deadlines::{Deadlines, Due};
 use crate::backend::Step;
-use crate::monitor::StepPredictor;
 use crate::scheduler::core::{MIN_CHUNK, Scheduler};
 use crate::scheduler::sequence::{RequestId, Sequence};
 use crate::scheduler::slo_state::LEAST_GAP;
-use crate::timing::{StepForecast, StepKind, StepShape};
 
 /// A request that has waited this long is overdue.
 pub const PATIENCE_NS: f64 = 30e9;

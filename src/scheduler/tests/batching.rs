@@ -1,9 +1,10 @@
 //! Who gets a row, who waits and who is preempted.
 
+use stepwatch_timing::StepKind;
+
 use super::simulation::{HYBRID, PAGED, Simulation, VOCAB, prompt};
 use crate::backend::{Memory, Sampled};
 use crate::scheduler::Event;
-use crate::timing::StepKind;
 
 #[test]
 fn a_long_prompt_stalls_neither_a_running_stream_nor_a_short_prompt_behind_it() {

@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
+use stepwatch_timing::StepKind;
+
 use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
 use crate::scheduler::{
     Constrained, Constraint, Event, Limits, MaskJob, RequestId, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
     group_equal_prompts, shape_of,
 };
-use crate::timing::StepKind;
 
 pub const VOCAB: u32 = 50;
 

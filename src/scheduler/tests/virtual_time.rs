@@ -1,9 +1,10 @@
 //! The policy on a virtual clock, against a made-up device.
 
+use stepwatch_timing::StepShape;
+
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
 use crate::scheduler::{Event, Limits, Scheduler, Sequence, SloPolicy, SloState, SloTargets, shape_of};
-use crate::timing::StepShape;
 
 pub const MS: f64 = 1e6;
 /// The device's step is bound by memory up to a few tokens, and by arithmetic beyond.

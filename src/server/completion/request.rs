@@ -1,7 +1,8 @@
 //! What to generate, whichever dialect asked for it.
 
+use stepwatch_timing::Tier;
+
 use crate::backend::Sampling;
-use crate::monitor::Tier;
 use crate::text::{Chat, GrammarCompiler, OutputFormat, ToolUse};
 
 #[derive(Debug, PartialEq)]

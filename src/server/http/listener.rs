@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
+use stepwatch_timing::Monitor;
 use tokio::net::{TcpListener, TcpSocket, ToSocketAddrs, lookup_host};
 use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
@@ -15,7 +16,6 @@ use tokio::time::{Instant, sleep_until};
 use super::activity::Activity;
 use super::connection::Handler;
 use super::sites::Sites;
-use crate::Monitor;
 
 /// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
 const BACKLOG: u32 = 4096;

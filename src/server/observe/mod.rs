@@ -9,12 +9,12 @@ use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
+use stepwatch_timing::Monitor;
 use tokio::sync::Semaphore;
 
 use super::arrival::identify;
 use super::blocking::run_blocking;
 use super::error::ApiError;
-use crate::Monitor;
 
 /// One document, so that the page works wherever the router is nested.
 const PAGE: &str = concat!(

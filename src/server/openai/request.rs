@@ -3,13 +3,13 @@
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use stepwatch_timing::RequestInfo;
 
 use super::document::Document;
 use super::endpoint::Endpoint;
 use super::fields::{Fields, whole};
 use super::{formats, messages, prompts, tools, unsupported};
 use crate::backend::Sampling;
-use crate::monitor::RequestInfo;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
 use crate::server::error::ApiError;
 use crate::text::Chat;

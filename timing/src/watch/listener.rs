@@ -1,11 +1,10 @@
 //! Accepts reporters, and keeps time for the engine that they make up.
 
 use std::collections::{HashSet, VecDeque};
-use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
 use super::connection::{Connection, HELLO_TIMEOUT, WatcherState};
 use super::engine::WatchedEngine;

@@ -13,8 +13,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
+use stepwatch_timing::ThreadWatch;
+
 use crate::poll::poll;
-use crate::timing::ThreadWatch;
 
 /// How long a worker stays awake for more work: longer than the gap between two steps.
 const SPIN_WINDOW: Duration = Duration::from_millis(2);

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstreamCaptureStatus;
+use stepwatch_timing::{Activity, Timeline};
 
 use super::stamps::{self, Stamp};
 use super::timer::Timer;
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{Gpu, Pinned, Result};
-use crate::timing::{Activity, Timeline};
 
 /// Times the work on a cudarc stream by the GPU's own clock, without making the host wait.
 ///

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use stepwatch_timing::{Activity, Timeline};
+
 use crate::backend::Mark;
 use crate::backend::cuda::driver::{Argument, Buffer, Gpu, Pinned, Ptr, Result};
 use crate::model::Config;
-use crate::timing::{Activity, Timeline};
 
 /// What the first kernel after a boundary records. The layout is that of `kernels/clock.cuh`.
 #[repr(C)]

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
+use stepwatch_timing::nanos;
+
 use super::stamps::Stamp;
 use crate::backend::cuda::driver::{Buffer, Gpu, Kernel, Module, Result, Source, files};
-use crate::timing::nanos;
 
 #[derive(Debug)]
 pub struct Timer {

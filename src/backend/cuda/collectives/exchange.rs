@@ -4,10 +4,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use stepwatch_timing::nanos;
+
 use super::interface::Collectives;
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Module, Pinned, Result, Source, files};
-use crate::timing::nanos;
 
 /// Entries that a rank posts at a time.
 const PIECE: usize = 1 << 16;

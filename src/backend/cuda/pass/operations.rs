@@ -1,5 +1,7 @@
 //! Enqueueing one step: the model's operations and their stamps, then the gather and the sampling.
 
+use stepwatch_timing::{Activity, Phase};
+
 use super::delta::{self, Delta};
 use super::linear::{Norm, Output};
 use super::pools::Pools;
@@ -11,7 +13,6 @@ use crate::backend::cuda::collectives::Collectives;
 use crate::backend::cuda::driver::{Argument, Buffer, Ptr, Result};
 use crate::backend::cuda::shared::Shared;
 use crate::model::{self, Attention, DeltaNet, Device};
-use crate::timing::{Activity, Phase};
 
 /// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs. Returns
 /// the timed activities, in the room of `timed`.

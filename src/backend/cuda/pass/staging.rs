@@ -1,13 +1,13 @@
 //! The host's side of a step that is on the device: its input, and the room for its results.
 
 use cudarc::driver::CudaEvent;
+use stepwatch_timing::{Activity, Timeline};
 
 use super::batch::{Choice, Packed};
 use super::runner::Runner;
 use crate::backend::cuda::clock;
 use crate::backend::cuda::driver::{Buffer, Gpu, Pinned, Result};
 use crate::backend::{Sampled, Step};
-use crate::timing::{Activity, Timeline};
 
 /// Holds any ordinary batch. A larger one is copied from pageable memory, for which the driver may
 /// wait until the previous step has ended.

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use stepwatch::monitor::Tier;
+use stepwatch_timing::Tier;
 
 /// Mooncake names each block of this many prompt tokens.
 pub const MOONCAKE_BLOCK_TOKENS: usize = 512;

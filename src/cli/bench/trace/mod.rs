@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use stepwatch::monitor::{RecordError, RecordReader, RequestRecord};
+use stepwatch_timing::{RecordError, RecordReader, RequestRecord};
 
 pub use self::arrival::Arrival;
 
