@@ -67,7 +67,6 @@ pub(crate) struct Scheduler {
     pub(super) steps: u64,
     events: Vec<(RequestId, Event)>,
     mask_jobs: Vec<MaskJob>,
-    preemptions: u64,
     /// How many rows of the latest step decode. They come first.
     decodes: usize,
     /// Whether the pool kept the next in line out of the latest step.
@@ -88,7 +87,6 @@ impl Scheduler {
             steps: 0,
             events: Vec::new(),
             mask_jobs: Vec::new(),
-            preemptions: 0,
             decodes: 0,
             lacks_memory: false,
             lacks_time: false,
@@ -235,11 +233,6 @@ impl Scheduler {
         std::mem::take(&mut self.events)
     }
 
-    /// How many sequences were preempted since the last call.
-    pub fn take_preemptions(&mut self) -> u64 {
-        std::mem::take(&mut self.preemptions)
-    }
-
     pub fn running(&self) -> usize {
         self.running.len()
     }
@@ -277,7 +270,6 @@ impl Scheduler {
         let victim = self.remove_running(index);
         self.events.push((victim.id, Event::Preempted));
         self.waiting.push(victim);
-        self.preemptions += 1;
     }
 
     /// A follower goes back to its place in the queue once nobody reads its prompt, for whatever

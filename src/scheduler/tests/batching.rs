@@ -26,8 +26,7 @@ fn the_least_favoured_is_preempted_when_pages_run_out() {
     let favoured = simulation.submit(&[2], 60, |_| ());
     simulation.steps(60);
     assert_eq!([unfavoured, favoured].map(|id| simulation.outcomes[&id].output.len()), [32, 60]);
-    assert_eq!(simulation.scheduler.take_preemptions(), 1);
-    assert_eq!(simulation.scheduler.take_preemptions(), 0);
+    assert_eq!(simulation.preemptions, 1);
 }
 
 #[test]

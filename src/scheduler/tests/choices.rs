@@ -93,7 +93,7 @@ fn choices_finish_though_the_first_is_preempted_in_its_prompt() {
     simulation.submit(&[1], 100, |_| ());
     let ids = simulation.submit_all(&[&long_prompt()[..]; 2], 3, |_| ());
     simulation.steps(40);
-    assert_eq!(simulation.scheduler.take_preemptions(), 1);
+    assert_eq!(simulation.preemptions, 1);
     assert!(simulation.outcomes[&ids[0]].output.is_empty());
     simulation.finish();
     for id in ids {

@@ -74,6 +74,7 @@ pub struct Simulation {
     mask_jobs: VecDeque<MaskJob>,
     /// The inputs of all steps so far.
     pub tokens_read: usize,
+    pub preemptions: usize,
     steps_planned: u64,
     kv: HashMap<(u32, usize), u32>,
     slots: HashMap<u32, Vec<u32>>,
@@ -93,6 +94,7 @@ impl Simulation {
             cancels_before_first_row: false,
             mask_jobs: VecDeque::new(),
             tokens_read: 0,
+            preemptions: 0,
             steps_planned: 0,
             scheduler: Scheduler::new(limits),
             kv: HashMap::new(),
@@ -304,7 +306,10 @@ impl Simulation {
                     outcome.endings = 1;
                     outcome.cancelled = true;
                 }
-                Event::Preempted => assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted"),
+                Event::Preempted => {
+                    assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted");
+                    self.preemptions += 1;
+                }
                 Event::NotFinite | Event::Shed | Event::Unconstrainable(_) => panic!("{event:?}"),
             }
         }
