@@ -7,7 +7,7 @@ use stepwatch_timing::{Indicator, MonitorConfig, Tier, profiling_from_env};
 
 use super::error::EngineError;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
-use crate::scheduler::{Limits, SloPolicy, SloTargets};
+use crate::scheduler::{Limits, Nanos, Policy, PriorityPolicy, SloPolicy, SloTargets};
 
 /// An engine's settings. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -130,12 +130,16 @@ impl EngineConfig {
         SloTargets::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos)
     }
 
-    pub(super) fn hold(&self) -> Option<SloPolicy> {
-        self.hold_slos.then(|| SloPolicy::new(self.tightest_ttft(), self.shed))
+    pub(super) fn policy(&self) -> Box<dyn Policy> {
+        if self.hold_slos {
+            Box::new(SloPolicy::new(self.tightest_ttft(), self.shed))
+        } else {
+            Box::new(PriorityPolicy)
+        }
     }
 
-    fn tightest_ttft(&self) -> f64 {
-        self.monitor.all_tiers().into_iter().map(|tier| self.objectives(tier).ttft).fold(f64::INFINITY, f64::min)
+    fn tightest_ttft(&self) -> Nanos {
+        self.monitor.all_tiers().into_iter().map(|tier| self.objectives(tier).ttft).fold(Nanos::INFINITY, Nanos::min)
     }
 
     pub(super) fn limits(&self, info: &EngineInfo) -> Limits {

@@ -12,6 +12,7 @@ use super::config::{EngineConfig, EngineInfo};
 use super::delivery::Delivery;
 use super::error::EngineError;
 use super::status::Status;
+use crate::scheduler::Nanos;
 
 pub(super) struct Shared {
     pub config: EngineConfig,
@@ -31,8 +32,8 @@ pub(super) struct Loaded {
 
 impl Shared {
     /// `at` on the scheduler's clock.
-    pub fn reading(&self, at: Instant) -> f64 {
-        (at - self.origin).as_nanos() as f64
+    pub fn reading(&self, at: Instant) -> Nanos {
+        (at - self.origin).into()
     }
 
     pub fn deliver(&self, delivery: Delivery) {

@@ -17,8 +17,8 @@ use super::masks::MaskPool;
 use super::rank::RankCommand;
 use super::shared::Shared;
 use super::thread_name::name_this_thread;
-use crate::backend::{Sampled, Step};
-use crate::scheduler::{Event, Limits, RequestId, Roster, Scheduler, Sequence, SloPolicy, shape_of};
+use crate::backend::Sampled;
+use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
 
 /// How often the mailbox is read while every running request waits for its mask.
 const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
@@ -41,8 +41,7 @@ pub(super) struct StepLoop {
     shared: Arc<Shared>,
     recorder: StepRecorder,
     scheduler: Scheduler,
-    /// Plans the steps, if objectives are held.
-    hold: Option<SloPolicy>,
+    policy: Box<dyn Policy>,
     masks: MaskPool,
     /// `None` while the supervisor rebuilds the ranks.
     executor: Option<Executor>,
@@ -80,7 +79,7 @@ impl ThreadLocalActor for StepLoopActor {
         shared.monitor.thread_watch(None).watch_this_thread();
         Ok(StepLoop {
             recorder: shared.monitor.steps(),
-            hold: shared.config.hold(),
+            policy: shared.config.policy(),
             shared,
             scheduler: Scheduler::new(limits),
             masks: MaskPool::new(),
@@ -109,7 +108,6 @@ impl ThreadLocalActor for StepLoopActor {
                 state.request_masks();
             }
             Command::Cancel(id) => {
-                state.hold.iter_mut().for_each(|hold| hold.forget(id));
                 state.scheduler.cancel(id);
                 state.masks.cancel(id);
             }
@@ -135,12 +133,11 @@ impl ThreadLocalActor for StepLoopActor {
 
 impl StepLoop {
     fn submit(&mut self, sequences: Vec<Sequence>, shed: &Sender<Duration>) {
-        let Some(hold) = &mut self.hold else { return sequences.into_iter().for_each(|each| self.scheduler.add(each)) };
         let refusals = sequences.iter().map(|sequence| (sequence.id, Event::Shed)).collect();
-        if let Err(wait_ns) = hold.submit(&mut self.scheduler, sequences, self.shared.reading(Instant::now())) {
+        if let Err(retry_after) = self.scheduler.submit(&*self.policy, sequences, self.shared.reading(Instant::now())) {
             self.deliver(refusals, None);
             // The submitter is waiting for this.
-            let _ = shed.send(Duration::from_nanos(wait_ns as u64));
+            let _ = shed.send(Duration::from_nanos(retry_after.whole()));
         }
     }
 
@@ -152,9 +149,6 @@ impl StepLoop {
     fn collect_masks(&mut self) -> Duration {
         let waited = if self.launched.is_empty() { self.masks.wait_for_quick_masks() } else { Duration::ZERO };
         for (id, result) in self.masks.take_results() {
-            if result.is_err() {
-                self.hold.iter_mut().for_each(|hold| hold.forget(id));
-            }
             self.scheduler.set_mask(id, result);
         }
         waited
@@ -181,18 +175,17 @@ impl StepLoop {
     fn dispatch(&mut self) {
         let started = Instant::now();
         let mask_wait = self.collect_masks();
-        let planned = match &mut self.hold {
-            _ if self.scheduler.awaits_tokens() => None,
-            Some(hold) => hold.plan(&mut self.scheduler, self.shared.reading(started + mask_wait)),
-            None => self.scheduler.plan(),
-        };
+        let scheduled = self.scheduler.schedule(&mut *self.policy, self.shared.reading(started + mask_wait));
         let dispatched = Instant::now();
-        let launch = planned.map(|(step, kind)| {
+        let launch = scheduled.map(|ScheduledStep { step, kind, shape, forecast }| {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
             report.started = started;
             report.prep_ns = nanos((dispatched - started).saturating_sub(mask_wait));
             report.host_sample_ns = nanos(mask_wait);
-            report.forecast = self.hold.as_ref().map(SloPolicy::forecast);
+            report.decode_rows = Some(shape.decode_rows);
+            report.decode_context = shape.decode_context;
+            report.prompt_context = shape.prompt_context;
+            report.forecast = forecast;
             report.prep_hidden = !self.launched.is_empty();
             self.launched.push_back(LaunchedStep { report, dispatched, roster: None });
             Arc::new(step)
@@ -205,8 +198,7 @@ impl StepLoop {
         self.hang_detector = finish.then(|| HangDetector::new(self.shared.config.step_timeout, dispatched));
         self.recorder.set_running(Some(self.start_of(oldest)));
         // Under the step, where it delays nothing.
-        if let Some((step, newest)) = command.launch.zip(self.launched.back_mut()) {
-            describe(&mut newest.report, &step, self.scheduler.decode_rows());
+        if let Some(newest) = self.launched.back_mut().filter(|_| command.launch.is_some()) {
             newest.roster = Some(self.scheduler.roster());
         }
     }
@@ -250,7 +242,7 @@ impl StepLoop {
         report.round_trip_ns = nanos(round_trip);
         report.wall_ns = nanos(applied - report.started);
         self.recorder.record(report);
-        self.hold.iter_mut().for_each(|hold| hold.observe(&report.shape(), report.wall_ns));
+        self.policy.observe(&report.shape(), (applied - report.started).into());
         self.last_round_trip = round_trip;
         self.polls = round_trip < self.shared.config.poll_window;
     }
@@ -303,14 +295,6 @@ impl StepLoop {
         self.last_end = None;
         self.launched.clear();
     }
-}
-
-/// Adds what the step's time depends on besides its rows and tokens.
-fn describe(report: &mut StepReport, step: &Step, decode_rows: usize) {
-    let shape = shape_of(step, decode_rows);
-    report.decode_rows = Some(decode_rows);
-    report.decode_context = shape.decode_context;
-    report.prompt_context = shape.prompt_context;
 }
 
 impl Drop for StepLoop {

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use stepwatch_timing::StepShape;
-
+use super::nanos::Nanos;
 use super::pool::{Allocation, Pool};
-use super::sequence::{Order, Sequence};
+use super::sequence::{RequestId, Sequence};
 use crate::backend::{Row, StateSave, Step};
 
+/// An answer that has just begun is expected to have this many more tokens.
 const SHORT_ANSWER: usize = 32;
 
 /// A sequence in the batch, with its memory.
@@ -31,12 +31,12 @@ impl Running {
         self.sequence.decodes_at(self.planned) && !self.sequence.awaits_mask
     }
 
-    /// Whether its next row reads a prompt, or what it had generated before a preemption.
+    /// Whether its next row prefills its prompt, or what it had generated before a preemption.
     pub fn is_prefilling(&self) -> bool {
         self.unplanned_tokens() > 0 && !self.sequence.decodes_at(self.planned) && !self.sequence.awaits_mask
     }
 
-    /// A stream's tokens so far, those still being chosen included, and how many more it may have.
+    /// Its output tokens so far, those still being chosen included, and how many more it may have.
     pub fn progress(&self) -> (usize, usize) {
         let len = (self.planned + 1).max(self.sequence.tokens().len());
         (len - self.sequence.prompt_len, self.sequence.max_len.saturating_sub(len))
@@ -48,14 +48,16 @@ impl Running {
         if self.sequence.stop_tokens.is_empty() { remaining } else { remaining.min(generated.max(SHORT_ANSWER)) }
     }
 
-    /// Whether it gives up its place to a request whose first token is due within `ttft`.
-    pub fn yields_to(&self, ttft: f64, now: f64) -> bool {
-        !self.sequence.slo.is_overdue && self.sequence.slo.ttft_target(now) > ttft
+    /// Whether it may be preempted so that the first token of `other` is in time.
+    pub fn yields_to(&self, other: &Sequence, now: Nanos) -> bool {
+        !self.sequence.is_promoted && self.sequence.slo.ttft_target(now) > other.slo.targets.ttft
     }
 
-    /// Whether it is reading a prompt that `other` could take from the cache afterwards.
+    /// Whether it is prefilling a prompt that `other` could take from the cache afterwards.
     pub fn leads(&self, other: &Sequence) -> bool {
-        self.sequence.group == other.group && self.allocation.has_yet_to_cache(other.group_pages())
+        other.group.is_some()
+            && self.sequence.group == other.group
+            && self.allocation.has_yet_to_cache(other.group_pages())
     }
 
     /// Known tokens that are in no step yet: its prompt, and after a preemption its output too.
@@ -67,13 +69,13 @@ impl Running {
 /// What is needed to apply one row's result. Its sequence may be gone by then.
 #[derive(Debug)]
 pub(super) struct PendingRow {
-    pub order: Order,
+    pub id: RequestId,
     /// The number of the [`Allocation`] that it was planned with.
     pub allocation: u64,
     pub positions: Range<usize>,
     pub samples: bool,
-    /// Whether its token must be known before its sequence can go on.
-    pub is_awaited: bool,
+    /// Whether it samples a token on which a mask will depend.
+    pub is_constrained: bool,
     pub saves: Vec<StateSave>,
     resumed_snapshot: Option<u32>,
 }
@@ -129,34 +131,16 @@ impl Batch {
             self.results += 1;
         }
         *planned = positions.end;
-        let order = sequence.order();
         self.pending.push(PendingRow {
-            order,
+            id: sequence.id,
             allocation: allocation.number,
             positions,
             samples,
-            is_awaited: samples && sequence.constrained.is_some(),
+            is_constrained: samples && sequence.constrained.is_some(),
             saves,
             resumed_snapshot,
         });
     }
-}
-
-/// What the time of `step` depends on. Its first `decode_rows` rows decode.
-pub(crate) fn shape_of(step: &Step, decode_rows: usize) -> StepShape {
-    let (decodes, prefills) = step.rows().split_at(decode_rows);
-    let attended = |row: &Row| attended_tokens(row.position, row.tokens.len());
-    let mut shape = StepShape::default();
-    shape.decode_rows = decode_rows;
-    shape.prompt_tokens = step.tokens().len() - decode_rows;
-    shape.decode_context = decodes.iter().map(attended).sum();
-    shape.prompt_context = prefills.iter().map(attended).sum();
-    shape
-}
-
-/// The tokens before each of `count` from `position`, summed.
-pub(super) fn attended_tokens(position: usize, count: usize) -> u64 {
-    (2 * position + count).saturating_sub(1) as u64 * count as u64 / 2
 }
 
 fn append(all: &mut Vec<u32>, more: &[u32]) -> Range<usize> {

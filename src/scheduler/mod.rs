@@ -1,13 +1,16 @@
 //! Admission, batching, paging, preemption and the prefix cache, as plain synchronous data.
 //!
-//! A [`Scheduler`] turns [`Sequence`]s into steps and applies their results. It knows nothing of
-//! threads, clocks or tensors; the engine's step loop is the actor around it. A [`SloPolicy`] can plan its steps
-//! instead, by the requests' objectives.
+//! A [`Scheduler`] turns [`Sequence`]s into steps and applies their results. For each step, a [`Policy`] reads a
+//! view of the scheduler and returns a plan, which the scheduler commits. Nothing here knows of threads or tensors,
+//! and times come in as arguments, so the same code runs in the engine's step loop and in a simulation.
 
 mod batch;
 mod constraint;
 mod core;
+mod nanos;
 mod pages;
+mod plan;
+mod policy;
 mod pool;
 mod queue;
 mod sequence;
@@ -17,10 +20,11 @@ mod state_cache;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::core::{Event, Roster, Scheduler};
-pub(crate) use batch::shape_of;
+pub(crate) use self::core::{Event, Roster, ScheduledStep, Scheduler};
 pub(crate) use constraint::{Constrained, MaskResult};
 pub use constraint::{Constraint, Forced};
+pub(crate) use nanos::Nanos;
+pub(crate) use policy::{Policy, PriorityPolicy};
 pub(crate) use pool::Limits;
 pub use sequence::Finish;
 pub(crate) use sequence::{MaskJob, RequestId, Sequence, group_equal_prompts};

@@ -3,6 +3,7 @@
 //! Steps run in order. So what a sequence frees can be allocated again at once, even while a step
 //! that uses it is still running.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::pages::{Pages, Parent};
@@ -17,7 +18,7 @@ const TEMPLATE_TAIL: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub max_batch: usize,
-    /// At least `max_batch`, so that every running stream decodes in every step.
+    /// At least `max_batch`, so that every running request can decode in every step.
     pub step_tokens: usize,
     pub vocab_size: usize,
     pub memory: Memory,
@@ -84,38 +85,28 @@ impl Pool {
         }
     }
 
-    /// A slot and pages for all of the sequence's tokens, if `spare_pages` are left after that.
-    pub fn allocate(&mut self, sequence: &Sequence, spare_pages: usize) -> Option<Allocation> {
-        let slot = *self.free_slots.last()?;
-        let tokens = sequence.tokens();
-        let cache_root = self.cache_root(sequence);
+    /// A slot and the sequence's cached prefix. [`grow`](Self::grow) adds the other pages.
+    pub fn allocate(&mut self, sequence: &Sequence) -> Allocation {
         let (pages, matched_tokens) = self.cached_prefix(sequence);
-        if !self.has_pages_for(sequence, &pages, spare_pages) {
-            return None;
-        }
-
-        self.free_slots.pop();
         pages.iter().for_each(|&page| self.pages.share(page));
         let snapshot = pages.last().and_then(|&page| self.state_cache.after(page));
         snapshot.into_iter().for_each(|slot| self.state_cache.pin(slot));
         self.allocations += 1;
-        let mut allocation = Allocation {
+        Allocation {
             number: self.allocations,
-            slot,
+            slot: self.free_slots.pop().expect("every place in the batch has a slot"),
             cached_tokens: pages.len() * PAGE_TOKENS,
             cached_pages: pages.len(),
             pages,
             snapshot,
-            cache_root,
+            cache_root: self.cache_root(sequence),
             save_at: if self.hybrid && self.can_share { save_points(sequence, matched_tokens) } else { Vec::new() },
-        };
-        assert!(self.grow(&mut allocation, tokens.len()), "the pages were counted above");
-        Some(allocation)
+        }
     }
 
-    /// Whether [`allocate`](Self::allocate) would find the pages.
-    pub fn has_room_for(&self, sequence: &Sequence, spare_pages: usize) -> bool {
-        self.has_pages_for(sequence, &self.cached_prefix(sequence).0, spare_pages)
+    /// How many of its tokens the others of its group can take from the cache, once it has prefilled them.
+    pub fn group_tokens(&self, sequence: &Sequence) -> usize {
+        if self.can_share { sequence.group_pages() * PAGE_TOKENS } else { 0 }
     }
 
     /// How many of its tokens are cached now, or will be by the first of its group.
@@ -134,12 +125,6 @@ impl Pool {
             pages.pop();
         }
         (pages, matched_tokens)
-    }
-
-    fn has_pages_for(&self, sequence: &Sequence, cached: &[u32], spare_pages: usize) -> bool {
-        let shared_pages = cached.iter().filter(|&&page| self.pages.ref_count(page) > 0).count();
-        !self.paged
-            || sequence.tokens().len().div_ceil(PAGE_TOKENS) - shared_pages + spare_pages <= self.pages.available()
     }
 
     /// Adds pages until they hold `len` tokens. False if the pool runs out first.
@@ -190,6 +175,54 @@ impl Pool {
             sequence.group.map(Parent::Group)
         };
         root.filter(|_| self.can_share)
+    }
+}
+
+/// Counts the pages that admissions and preemptions would take and free, and leaves the pool as it is.
+pub(super) struct PageTally<'a> {
+    pool: &'a Pool,
+    available: usize,
+    /// The reference counts that would differ from the pool's.
+    ref_counts: HashMap<u32, u32>,
+}
+
+impl<'a> PageTally<'a> {
+    pub fn new(pool: &'a Pool) -> Self {
+        Self { pool, available: pool.pages.available(), ref_counts: HashMap::new() }
+    }
+
+    /// Whether there are pages for all of the sequence's tokens, with `spare_pages` left over.
+    pub fn fits(&self, sequence: &Sequence, spare_pages: usize) -> bool {
+        self.left_after(sequence, &self.pool.cached_prefix(sequence).0, spare_pages).is_some()
+    }
+
+    /// Takes the sequence's pages if it [`fits`](Self::fits), and gives how many of its tokens are cached.
+    pub fn allocate(&mut self, sequence: &Sequence, spare_pages: usize) -> Option<usize> {
+        let (cached, _) = self.pool.cached_prefix(sequence);
+        self.available = self.left_after(sequence, &cached, spare_pages)?;
+        for &page in &cached {
+            self.ref_counts.insert(page, self.ref_count(page) + 1);
+        }
+        Some(cached.len() * PAGE_TOKENS)
+    }
+
+    pub fn free(&mut self, allocation: &Allocation) {
+        for &page in &allocation.pages {
+            let ref_count = self.ref_count(page) - 1;
+            self.ref_counts.insert(page, ref_count);
+            self.available += usize::from(ref_count == 0);
+        }
+    }
+
+    /// Cached pages that another sequence holds cost nothing.
+    fn left_after(&self, sequence: &Sequence, cached: &[u32], spare_pages: usize) -> Option<usize> {
+        let shared = cached.iter().filter(|&&page| self.ref_count(page) > 0).count();
+        let needed = if self.pool.paged { sequence.tokens().len().div_ceil(PAGE_TOKENS) - shared } else { 0 };
+        self.available.checked_sub(needed).filter(|&left| left >= spare_pages || !self.pool.paged)
+    }
+
+    fn ref_count(&self, page: u32) -> u32 {
+        self.ref_counts.get(&page).copied().unwrap_or_else(|| self.pool.pages.ref_count(page))
     }
 }
 

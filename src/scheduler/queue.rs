@@ -1,18 +1,16 @@
-//! The requests that wait, by priority, with ageing.
+//! The requests that wait, in each order that a policy may ask for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map, btree_set};
 
+use super::nanos::Nanos;
 use super::sequence::{Order, RequestId, Sequence};
-
-/// How often the oldest request may be passed over. Counting admissions, not time, means the same
-/// on a fast device as on a slow one, and leaves favoured requests most of an overloaded engine.
-pub(super) const MAX_PASSES: usize = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     by_age: BTreeMap<RequestId, Sequence>,
-    by_priority: BTreeSet<Order>,
-    passes: usize,
+    by_order: BTreeSet<Order>,
+    /// Only those whose first token has a deadline and is still to come.
+    by_deadline: BTreeSet<(u64, RequestId)>,
 }
 
 impl Queue {
@@ -21,13 +19,15 @@ impl Queue {
     }
 
     pub fn push(&mut self, sequence: Sequence) {
-        self.by_priority.insert(sequence.order());
+        self.by_order.insert(sequence.order());
+        self.by_deadline.extend(sequence.pending_deadline().map(|deadline| (deadline.whole(), sequence.id)));
         self.by_age.insert(sequence.id, sequence);
     }
 
     pub fn remove(&mut self, id: RequestId) -> Option<Sequence> {
         let sequence = self.by_age.remove(&id)?;
-        self.by_priority.remove(&sequence.order());
+        self.by_order.remove(&sequence.order());
+        self.by_deadline.remove(&(sequence.slo.deadline().whole(), id));
         Some(sequence)
     }
 
@@ -35,72 +35,16 @@ impl Queue {
         self.by_age.get(&id)
     }
 
-    /// The caller must leave the sequence's [`order`](Sequence::order) as it is.
-    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Sequence> {
-        self.by_age.get_mut(&id)
+    pub fn by_age(&self) -> btree_map::Values<'_, RequestId, Sequence> {
+        self.by_age.values()
     }
 
-    pub fn oldest(&self) -> Option<&Sequence> {
-        self.by_age.values().next()
+    pub fn by_order(&self) -> btree_set::Iter<'_, Order> {
+        self.by_order.iter()
     }
 
-    /// The one to admit next.
-    pub fn peek(&self) -> Option<&Sequence> {
-        self.by_age.get(&self.by_priority.first()?.id)
-    }
-
-    pub fn pop(&mut self) -> Option<Sequence> {
-        let next = self.remove(self.peek()?.id)?;
-        match self.by_age.keys().next().copied().filter(|&oldest| oldest < next.id) {
-            None => self.passes = 0,
-            Some(oldest) => {
-                self.passes += 1;
-                if self.passes >= MAX_PASSES {
-                    self.promote(oldest);
-                }
-            }
-        }
-        Some(next)
-    }
-
-    /// The promotion lasts, so that later arrivals cannot preempt the request either.
-    fn promote(&mut self, id: RequestId) {
-        if let Some(mut sequence) = self.remove(id) {
-            sequence.priority = i64::MIN;
-            self.push(sequence);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::Sampling;
-
-    fn queue(priorities: impl IntoIterator<Item = i64>) -> Queue {
-        let mut queue = Queue::default();
-        for (priority, id) in priorities.into_iter().zip(0..) {
-            let mut sequence = Sequence::new(id, vec![0], 2, Sampling::default());
-            sequence.priority = priority;
-            queue.push(sequence);
-        }
-        queue
-    }
-
-    fn drain(mut queue: Queue) -> Vec<RequestId> {
-        std::iter::from_fn(|| queue.pop()).map(|sequence| sequence.id).collect()
-    }
-
-    #[test]
-    fn lower_priorities_go_first_and_equals_in_order_of_arrival() {
-        assert_eq!(drain(queue([5, 0, -3, 0, i64::MAX, i64::MIN])), [5, 2, 1, 3, 0, 4]);
-    }
-
-    #[test]
-    fn the_oldest_request_is_passed_over_a_bounded_number_of_times() {
-        let order = drain(queue([9, 9].into_iter().chain([i64::MIN; 100])));
-        let place = |id| order.iter().position(|&admitted| admitted == id).unwrap();
-        assert_eq!(place(0), MAX_PASSES);
-        assert_eq!(place(1), 2 * MAX_PASSES + 1);
+    /// Those whose first token is due from `time` on, earliest first.
+    pub fn due_from(&self, time: Nanos) -> impl Iterator<Item = &Sequence> {
+        self.by_deadline.range((time.whole(), 0)..).map(|(_, id)| &self.by_age[id])
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::constraint::Constrained;
+use super::nanos::Nanos;
 use super::slo_state::SloState;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;
@@ -23,7 +24,7 @@ pub enum Finish {
 /// A place in line: the lowest is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Order {
-    /// The same for all, unless objectives are held.
+    /// The same for all, unless SLOs are held.
     ttft_ns: u64,
     priority: i64,
     pub id: RequestId,
@@ -43,7 +44,7 @@ pub(crate) struct Sequence {
     pub id: RequestId,
     /// Lower goes first.
     pub priority: i64,
-    /// Empty unless objectives are held.
+    /// It has no targets unless SLOs are held.
     pub slo: SloState,
     pub seed: u64,
     pub stop_tokens: Vec<u32>,
@@ -57,12 +58,16 @@ pub(crate) struct Sequence {
     /// Set if others were submitted with it that have the same prompt: the id of the first of them.
     pub(super) group: Option<RequestId>,
     pub(super) was_admitted: bool,
+    /// It was passed over so often that it now goes ahead of all later arrivals, and none of them preempts it.
+    pub(super) is_promoted: bool,
+    /// How much of its prompt was cached when it arrived. This is only counted if it has a deadline.
+    pub(super) cached_on_arrival: usize,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
     pub(super) prompt_len: usize,
     pub(super) max_len: usize,
     sampling: Arc<Sampling>,
-    /// For its first outputs, and how many those are.
+    /// The sampling that bans stop tokens, and for how many first outputs it is used.
     unstoppable: Option<(Arc<Sampling>, usize)>,
     /// Kept only if there are penalties.
     history: Option<PenaltyHistory>,
@@ -85,6 +90,8 @@ impl Sequence {
             unstoppable: None,
             group: None,
             was_admitted: false,
+            is_promoted: false,
+            cached_on_arrival: 0,
             prompt_len: prompt.len(),
             tokens: prompt,
             max_len,
@@ -100,7 +107,15 @@ impl Sequence {
     }
 
     pub(super) fn order(&self) -> Order {
-        Order { ttft_ns: self.slo.objectives.ttft as u64, priority: self.priority, id: self.id }
+        if self.is_promoted {
+            return Order { ttft_ns: 0, priority: i64::MIN, id: self.id };
+        }
+        Order { ttft_ns: self.slo.targets.ttft.whole(), priority: self.priority, id: self.id }
+    }
+
+    /// When its first token is due, if it has a `ttft` and no token yet.
+    pub(super) fn pending_deadline(&self) -> Option<Nanos> {
+        Some(self.slo.deadline()).filter(|deadline| deadline.is_finite() && self.tokens.len() == self.prompt_len)
     }
 
     pub(super) fn tokens(&self) -> &[u32] {
@@ -159,7 +174,7 @@ impl Sequence {
     }
 }
 
-/// Makes a group of each set of new `sequences` with equal prompts, so that the prompt is read once.
+/// Makes a group of each set of new `sequences` with equal prompts, so that the prompt is prefilled once.
 pub(crate) fn group_equal_prompts(sequences: &mut [Sequence]) {
     let mut by_prompt: Vec<&mut Sequence> = sequences.iter_mut().collect();
     by_prompt.sort_by(|a, b| (&a.tokens, a.cache_salt).cmp(&(&b.tokens, b.cache_salt)));

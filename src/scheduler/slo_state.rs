@@ -1,21 +1,24 @@
-//! What a request's tier promises it. Times are nanoseconds on the scheduler's clock.
+//! A request's SLOs, and how long they allow the next step to take.
 
 use stepwatch_timing::{Indicator, Slo, Tier};
 
-/// A stream aims this far under its `tpot`, since it may end on any token.
+use super::nanos::Nanos;
+
+/// A request aims at this share of its `tpot`, since it may end on any token.
 const TPOT_MARGIN: f64 = 0.95;
-/// A stream that is behind its `tpot` makes that up over this many tokens at most.
+/// A request that is behind its `tpot` catches up over this many tokens at most.
 const CATCH_UP_TOKENS: usize = 32;
-/// A gap can be held only if it is this many times the lightest step.
-pub(super) const LEAST_GAP: f64 = 1.25;
+/// An `itl` or `tpot` is held only if it is more than this many lone decode steps. Under a tighter one, no
+/// second request could be admitted. The monitor reports such an SLO as unmeetable.
+pub(super) const MIN_ITL_STEPS: f64 = 1.25;
 
 /// A tier's tightest threshold on each latency, which is infinite where it has none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct SloTargets {
-    pub ttft: f64,
-    pub itl: f64,
-    pub tpot: f64,
-    pub e2e: f64,
+    pub ttft: Nanos,
+    pub itl: Nanos,
+    pub tpot: Nanos,
+    pub e2e: Nanos,
 }
 
 impl Default for SloTargets {
@@ -28,90 +31,94 @@ impl SloTargets {
     pub fn of(tier: Tier, slos: &[Slo]) -> Self {
         let tightest = |indicator| {
             let own = slos.iter().filter(|slo| slo.tier() == tier && slo.indicator() == indicator);
-            own.map(|slo| slo.threshold().as_nanos() as f64).fold(f64::INFINITY, f64::min)
+            own.map(|slo| slo.threshold().into()).fold(Nanos::INFINITY, Nanos::min)
         };
         let e2e = tightest(Indicator::E2e);
-        Self {
-            ttft: tightest(Indicator::Ttft).min(e2e),
-            itl: tightest(Indicator::Itl),
-            tpot: tightest(Indicator::Tpot),
-            e2e,
-        }
+        let ttft = tightest(Indicator::Ttft).min(e2e);
+        Self { ttft, itl: tightest(Indicator::Itl), tpot: tightest(Indicator::Tpot), e2e }
     }
 
-    /// Without those on gaps that steps of `lightest_ns` leave no room to hold.
-    pub fn within_reach(self, lightest_ns: f64) -> Self {
-        let reachable = |gap: f64| if gap > LEAST_GAP * lightest_ns { gap } else { f64::INFINITY };
-        Self { itl: reachable(self.itl), tpot: reachable(self.tpot), ..self }
+    /// These targets, less an `itl` or `tpot` that is too tight to be held.
+    fn holdable(self, lone_step: Nanos) -> Self {
+        let held = |target: Nanos| if target > lone_step * MIN_ITL_STEPS { target } else { Nanos::INFINITY };
+        Self { itl: held(self.itl), tpot: held(self.tpot), ..self }
     }
 
-    /// How long steps may take, one after another.
-    pub fn gap(&self) -> f64 {
-        self.itl.min(self.tpot)
+    /// The longest that steps may take one after another: min(itl, tpot).
+    pub(super) fn sustained_step(self, lone_step: Nanos) -> Nanos {
+        let held = self.holdable(lone_step);
+        held.itl.min(held.tpot)
     }
 }
 
+/// Where a request stands against its SLOs.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SloState {
-    pub objectives: SloTargets,
-    pub arrived: f64,
-    pub(super) first_token: Option<f64>,
-    /// Since when steps have left its stream out.
-    pub(super) paused_since: Option<f64>,
-    /// It waited so long that nothing more urgent may take its place.
-    pub(super) is_overdue: bool,
+    pub(super) targets: SloTargets,
+    pub(super) arrived: Nanos,
+    pub(super) first_token: Option<Nanos>,
+    /// The start of the first step that left its decode out, unless a later one took it in.
+    pub(super) paused_since: Option<Nanos>,
 }
 
-/// What a stream asks of the next step.
+/// The longest that steps may take.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Demand {
-    /// The longest that this step may take.
-    pub slack: f64,
-    /// The longest that steps may take for good.
-    pub gap: f64,
+pub(super) struct StepLimit {
+    /// For the next step, which may spend time that earlier steps saved.
+    pub next: Nanos,
+    /// For every step of a long run of them.
+    pub sustained: Nanos,
+}
+
+impl StepLimit {
+    pub const NONE: Self = Self { next: Nanos::INFINITY, sustained: Nanos::INFINITY };
+
+    pub fn min(self, other: Self) -> Self {
+        Self { next: self.next.min(other.next), sustained: self.sustained.min(other.sustained) }
+    }
 }
 
 impl SloState {
-    pub fn new(objectives: SloTargets, arrived: f64) -> Self {
-        Self { objectives, arrived, ..Self::default() }
+    pub fn new(targets: SloTargets, arrived: Nanos) -> Self {
+        Self { targets, arrived, first_token: None, paused_since: None }
     }
 
-    pub(super) fn deadline(&self) -> f64 {
-        self.arrived + self.objectives.ttft
+    /// When its first token is due.
+    pub(super) fn deadline(&self) -> Nanos {
+        self.arrived + self.targets.ttft
     }
 
     /// Whether its first token came too late, or will.
-    pub(super) fn is_late(&self, now: f64) -> bool {
+    pub(super) fn is_late(&self, now: Nanos) -> bool {
         self.first_token.unwrap_or(now) > self.deadline()
     }
 
-    /// The lower, the more its tier's first tokens matter. Those of a late request no longer do.
-    pub(super) fn ttft_target(&self, now: f64) -> f64 {
-        if self.is_late(now) { f64::INFINITY } else { self.objectives.ttft }
+    /// Its `ttft`, by which requests rank in urgency. A late request has lost its rank.
+    pub(super) fn ttft_target(&self, now: Nanos) -> Nanos {
+        if self.is_late(now) { Nanos::INFINITY } else { self.targets.ttft }
     }
 
-    /// For a step from `start`, when it has `generated` tokens and may have `remaining` more. A late
-    /// request is already bad, so only its gaps, which count one by one, are still held.
-    pub(super) fn demand(&self, start: f64, generated: usize, remaining: usize, lightest_ns: f64) -> Demand {
-        let objectives = self.objectives.within_reach(lightest_ns);
-        let each_gap = Demand {
-            slack: objectives.itl - self.paused_since.map_or(0.0, |since| start - since),
-            gap: objectives.itl,
-        };
-        if self.is_late(start) {
-            return each_gap;
+    /// The limit on a step from `start`, when the request has `generated` tokens and may have `remaining` more.
+    pub(super) fn step_limit(&self, start: Nanos, generated: usize, remaining: usize, lone_step: Nanos) -> StepLimit {
+        let SloTargets { itl, tpot, e2e, .. } = self.targets.holdable(lone_step);
+        let paused = start - self.paused_since.unwrap_or(start);
+        let itl_limit = StepLimit { next: itl - paused, sustained: itl };
+
+        // The next token is due at first_token + generated × pace. If that leaves less than one pace, the
+        // shortfall is spread over the next tokens.
+        let pace = tpot * TPOT_MARGIN;
+        let time_left = self.first_token.unwrap_or(start) + pace * generated as f64 - start;
+        let catch_up_tokens = remaining.min(CATCH_UP_TOKENS) as f64;
+        let tpot_next = if time_left < pace { pace - (pace - time_left) / catch_up_tokens } else { time_left };
+
+        // A request that has missed its `ttft`, or cannot catch up, is bad already. Its `itl` counts token by token.
+        if self.is_late(start) || tpot_next < lone_step {
+            return itl_limit;
         }
-        let mean_gap = TPOT_MARGIN * objectives.tpot;
-        let saved = self.first_token.unwrap_or(start) + generated as f64 * mean_gap - start;
-        let debt = if saved < mean_gap { mean_gap - saved } else { 0.0 };
-        let tpot_slack = if debt > 0.0 { mean_gap - debt / remaining.min(CATCH_UP_TOKENS) as f64 } else { saved };
-        if tpot_slack < lightest_ns {
-            return each_gap;
-        }
-        // Its answer may be far shorter than allowed, so a hard pace is not worth holding others up for.
-        let e2e_pace =
-            Some((self.arrived + objectives.e2e - start) / remaining as f64).filter(|&pace| pace > 2.0 * lightest_ns);
-        let e2e_pace = e2e_pace.unwrap_or(f64::INFINITY);
-        Demand { slack: each_gap.slack.min(tpot_slack).min(e2e_pace), gap: objectives.gap().min(e2e_pace) }
+        let limit = itl_limit.min(StepLimit { next: tpot_next, sustained: tpot });
+
+        // The answer may be far shorter than allowed, so a hard pace for `e2e` is not worth holding others up for.
+        let e2e_pace = (self.arrived + e2e - start) / remaining as f64;
+        if e2e_pace > lone_step * 2.0 { limit.min(StepLimit { next: e2e_pace, sustained: e2e_pace }) } else { limit }
     }
 }

@@ -112,6 +112,20 @@ fn masks_that_overrun_end_their_own_requests_and_starve_no_other_constrained_one
 }
 
 #[test]
+fn the_choices_of_one_request_block_no_more_than_two_workers() {
+    let engine = Engine::start(Toy::default().factory(), config(|_| ())).unwrap();
+    let (entered, has_entered) = unbounded();
+    let (release, released) = unbounded();
+    let choices = engine.submit_all((0..40).map(|_| under(1, 3, blocking(&entered, &released))).collect()).unwrap();
+    assert_eq!(has_entered.iter().take(2).count(), 2);
+
+    assert_eq!(ids(engine.submit(under(9, 5, OnAccept(|| ()))).unwrap()), answer(&[9], 5));
+    assert!(has_entered.is_empty());
+    drop(release);
+    choices.into_iter().for_each(|choice| assert_eq!(ids(choice), answer(&[1], 3)));
+}
+
+#[test]
 fn a_quick_mask_makes_the_very_next_step() {
     let config = config(|config| config.faults = vec!["slow,rank=0,phase=mlp,us=80000".parse().unwrap()]);
     let engine = Engine::start(Toy::default().factory(), config).unwrap();

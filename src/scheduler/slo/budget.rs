@@ -1,107 +1,101 @@
-//! What the running streams leave of the next step.
+//! What the decoding requests' SLOs leave of the next step.
+
+use std::ops::Range;
 
 use stepwatch_timing::{StepPredictor, StepShape};
 
-use super::deadlines::Capacity;
 use crate::scheduler::batch::Running;
-use crate::scheduler::slo_state::Demand;
+use crate::scheduler::nanos::Nanos;
+use crate::scheduler::plan::{View, with_decode};
+use crate::scheduler::slo_state::StepLimit;
 
-/// Work that is not urgent keeps steps under this share of the streams' gap, so that they save some up.
-const POLITE_SHARE: f64 = 0.8;
-/// A stream may sit a step out if it has this many of the tightest gaps to spare.
-const SPARE_GAPS: f64 = 4.0;
+/// Work that is not urgent keeps steps under this share of the sustained limit, so that decodes save time up.
+pub(super) const BACKGROUND_SHARE: f64 = 0.8;
+/// A less urgent decode may be left out of a step if it could wait for this many of the longest steps.
+const SPARE_STEPS: f64 = 4.0;
+
+/// The predicted times of work on this device.
+#[derive(Debug, Default)]
+pub(super) struct Costs(pub StepPredictor);
+
+impl Costs {
+    pub fn step(&self, shape: &StepShape) -> Nanos {
+        Nanos(self.0.predict_ns(shape))
+    }
+
+    /// What prefilling the tokens at these positions adds to steps.
+    pub fn prefill(&self, positions: &Range<usize>) -> Nanos {
+        Nanos(self.0.prompt_ns(positions.clone()))
+    }
+
+    /// A decode step of one row, or zero until some have run.
+    pub fn lone_step(&self) -> Nanos {
+        Nanos(self.0.lightest_decode_ns().unwrap_or(0.0))
+    }
+
+    /// The predicted time that keeps about 99% of steps within `limit`.
+    pub fn with_headroom(&self, limit: Nanos) -> Nanos {
+        limit / self.0.headroom()
+    }
+}
 
 pub(super) struct DecodeBudget {
-    /// The streams that decode in this step, by their places among the running.
-    pub streams: Vec<usize>,
+    /// The indices of the running sequences that must decode in this step, and the shape of their rows.
+    pub required: Vec<usize>,
     pub shape: StepShape,
     /// Those that decode only if there is time, the longest paused first.
     pub optional: Vec<usize>,
-    /// The longest that the step may be predicted to take.
-    pub slack: f64,
-    /// The same for steps for good.
-    pub gap: f64,
-    /// The same for a step that reads a prompt that is in no hurry.
-    pub polite_gap: f64,
+    /// The tightest of the decodes' limits, on predicted times.
+    pub limit: StepLimit,
+    /// The least `itl` or `tpot` among the decodes, those that are late included.
+    pub tightest_itl: Nanos,
 }
 
 impl DecodeBudget {
-    /// `tightest_ttft` is that of any tier.
-    pub fn new(running: &mut [Running], predictor: &StepPredictor, start: f64, tightest_ttft: f64) -> Self {
-        let lightest_ns = predictor.lightest_decode_ns().unwrap_or(0.0);
-        let mut demands: Vec<(usize, Demand)> = Vec::with_capacity(running.len());
-        let mut all = Demand { slack: f64::INFINITY, gap: f64::INFINITY };
-        let mut tightest_promised = f64::INFINITY;
-        for (index, running) in running.iter_mut().enumerate().filter(|(_, running)| running.is_decoding()) {
+    /// The budget of those in `running`. `tightest_ttft` is the least of any tier.
+    pub fn new<'a>(
+        view: View,
+        running: impl Iterator<Item = (usize, &'a Running)>,
+        costs: &Costs,
+        tightest_ttft: Nanos,
+    ) -> Self {
+        let lone_step = costs.lone_step();
+        let mut decodes = Vec::with_capacity(view.running.len());
+        let mut limit = StepLimit::NONE;
+        let mut tightest_itl = Nanos::INFINITY;
+        for (index, running) in running.filter(|(_, running)| running.is_decoding()) {
             let (generated, remaining) = running.progress();
-            let slo = &mut running.sequence.slo;
-            slo.first_token.get_or_insert(start);
-            let demand = slo.demand(start, generated, remaining, lightest_ns);
-            all = Demand { slack: all.slack.min(demand.slack), gap: all.gap.min(demand.gap) };
-            tightest_promised = tightest_promised.min(slo.objectives.within_reach(lightest_ns).gap());
-            demands.push((index, demand));
+            let own = running.sequence.slo.step_limit(view.start, generated, remaining, lone_step);
+            limit = limit.min(own);
+            tightest_itl = tightest_itl.min(running.sequence.slo.targets.sustained_step(lone_step));
+            decodes.push((index, own));
         }
 
-        let headroom = predictor.headroom();
-        let mut budget = Self {
-            streams: Vec::with_capacity(demands.len()),
-            shape: StepShape::default(),
-            optional: Vec::new(),
-            slack: all.slack / headroom,
-            gap: all.gap,
-            polite_gap: POLITE_SHARE * tightest_promised,
-        };
-        for (index, demand) in demands {
-            let is_lesser =
-                demand.gap > 2.0 * all.gap || running[index].sequence.slo.ttft_target(start) > tightest_ttft;
-            if is_lesser && demand.slack >= SPARE_GAPS * all.gap {
-                budget.optional.push(index);
+        let slo = |index: usize| &view.running[index].sequence.slo;
+        let mut required = Vec::with_capacity(decodes.len());
+        let mut optional = Vec::new();
+        for (index, own) in decodes {
+            let is_less_urgent =
+                own.sustained > limit.sustained * 2.0 || slo(index).ttft_target(view.start) > tightest_ttft;
+            if is_less_urgent && own.next >= limit.sustained * SPARE_STEPS {
+                optional.push(index);
             } else {
-                budget.include(index, &running[index]);
+                required.push(index);
             }
         }
-        let paused_since = |&index: &usize| running[index].sequence.slo.paused_since.unwrap_or(start);
-        budget.optional.sort_by(|a, b| paused_since(a).total_cmp(&paused_since(b)));
-        // So that no stream stands still for more steps than the batch has places.
-        if !budget.optional.is_empty() {
-            let longest_paused = budget.optional.remove(0);
-            budget.include(longest_paused, &running[longest_paused]);
+        optional.sort_by_key(|&index| slo(index).paused_since.unwrap_or(view.start).whole());
+        // The longest paused always decodes, so none stands still for more steps than the batch has places.
+        if !optional.is_empty() {
+            required.push(optional.remove(0));
         }
-        budget
+
+        let shape = required.iter().map(|&index| view.running[index].planned).fold(StepShape::default(), with_decode);
+        limit.next = costs.with_headroom(limit.next);
+        Self { required, shape, optional, limit, tightest_itl }
     }
 
-    pub fn include(&mut self, index: usize, running: &Running) {
-        self.streams.push(index);
-        self.shape = with_stream(self.shape, running.planned);
+    /// The limit on steps that carry work that is not urgent.
+    pub fn background_limit(&self) -> Nanos {
+        self.limit.sustained * BACKGROUND_SHARE
     }
-
-    pub fn capacity<'a>(&self, predictor: &'a StepPredictor, start: f64) -> Capacity<'a> {
-        let decode_ns = match self.shape.decode_rows {
-            0 => predictor.lightest_decode_ns().unwrap_or(0.0),
-            _ => predictor.predict_ns(&self.shape),
-        };
-        Capacity {
-            predictor,
-            start,
-            decode_ns,
-            slack: self.slack,
-            gap: self.gap.min(self.slack.max(POLITE_SHARE * self.gap)),
-        }
-    }
-
-    /// Whether the streams could keep their gap beside more of them, with prompts of these lengths.
-    pub fn has_time_for(&self, prompts: impl Iterator<Item = usize>, predictor: &StepPredictor) -> bool {
-        predictor.predict_ns(&prompts.fold(self.shape, with_stream)) <= POLITE_SHARE * self.gap
-    }
-
-    /// The most that work in no hurry may make of the step.
-    pub fn polite_slack(&self) -> f64 {
-        self.slack.min(POLITE_SHARE * self.gap)
-    }
-}
-
-pub(super) fn with_stream(mut shape: StepShape, context: usize) -> StepShape {
-    shape.decode_rows += 1;
-    shape.decode_context += context as u64;
-    shape
 }

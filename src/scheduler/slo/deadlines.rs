@@ -1,186 +1,182 @@
-//! The prompts whose first tokens can still be in time, and which of them to give up on.
+//! Which first tokens can still be in time: the order of prefills, and which arrivals to shed.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
-use stepwatch_timing::{StepPredictor, StepShape};
+use stepwatch_timing::StepShape;
 
-use crate::scheduler::core::Scheduler;
-use crate::scheduler::sequence::RequestId;
-use crate::scheduler::slo_state::SloTargets;
+use super::budget::{Costs, DecodeBudget};
+use crate::scheduler::nanos::Nanos;
+use crate::scheduler::plan::View;
+use crate::scheduler::sequence::Sequence;
+use crate::scheduler::slo_state::StepLimit;
 
 /// Each step weighs this many of the earliest deadlines.
-const HORIZON: usize = 48;
-/// Streams that leave prompts no room end some day, so forecasts give prompts this share of a step at least.
-const LEAST_SHARE: f64 = 0.1;
+const MAX_DEADLINES: usize = 48;
+/// Decodes that leave no time for prefill end some day, so estimates give prefill this share of a step at least.
+const MIN_PREFILL_SHARE: f64 = 0.1;
 
-#[derive(Clone, Debug)]
-pub(super) struct Due {
-    pub id: RequestId,
-    pub deadline: f64,
-    pub objectives: SloTargets,
-    pub unread: Range<usize>,
+/// A request whose first token has a deadline, and the positions that it has yet to prefill.
+pub(super) struct DuePrefill<'a> {
+    pub sequence: &'a Sequence,
+    pub positions: Range<usize>,
+    deadline: Nanos,
 }
 
-/// How quickly prompts can be read beside the streams.
+impl<'a> DuePrefill<'a> {
+    fn new(sequence: &'a Sequence, from: usize) -> Option<Self> {
+        let deadline = sequence.pending_deadline().filter(|_| from < sequence.prompt_len)?;
+        Some(Self { sequence, positions: from..sequence.prompt_len, deadline })
+    }
+
+    fn unstarted(sequence: &'a Sequence) -> Option<Self> {
+        Self::new(sequence, sequence.cached_on_arrival)
+    }
+
+    /// The `count` earliest deadlines that have not passed.
+    fn earliest(view: View<'a>, count: usize) -> Vec<Self> {
+        let running = view.running.iter().filter_map(|running| Self::new(&running.sequence, running.planned));
+        let unstarted = view.followers.iter().chain(view.waiting.due_from(view.start).take(count));
+        let all = running.chain(unstarted.filter_map(Self::unstarted));
+        let mut due: Vec<Self> = all.filter(|due| due.deadline > view.start).collect();
+        due.sort_by_key(|due| (due.deadline.whole(), due.sequence.id));
+        due.truncate(count);
+        due
+    }
+}
+
+/// Estimates when first tokens will come, if prefills share the steps from `start` on with the present decodes.
 #[derive(Clone, Copy)]
-pub(super) struct Capacity<'a> {
-    pub predictor: &'a StepPredictor,
-    pub start: f64,
-    /// What a step takes before any prompt.
-    pub decode_ns: f64,
-    /// The longest that the next step may take, and those after it.
-    pub slack: f64,
-    pub gap: f64,
+pub(super) struct TtftEstimator<'a> {
+    costs: &'a Costs,
+    start: Nanos,
+    /// What a step takes without any prefill.
+    decode: Nanos,
+    limit: StepLimit,
 }
 
-impl Capacity<'_> {
-    fn work_ns(&self, due: &Due) -> f64 {
-        self.predictor.prompt_ns(due.unread.clone())
+impl<'a> TtftEstimator<'a> {
+    pub fn new(costs: &'a Costs, budget: &DecodeBudget, start: Nanos) -> Self {
+        let decode = if budget.required.is_empty() { costs.lone_step() } else { costs.step(&budget.shape) };
+        // Decodes that have no time saved up will keep later steps short too.
+        let sustained = budget.limit.sustained.min(budget.limit.next.max(budget.background_limit()));
+        Self { costs, start, decode, limit: StepLimit { sustained, ..budget.limit } }
     }
 
-    /// When `due`'s own work is done, after `ahead_ns` of other prompts'. Those become streams.
-    fn finish(&self, ahead_ns: f64, due: &Due) -> f64 {
-        let work_ns = ahead_ns + self.work_ns(due);
-        let lightest_ns = self.predictor.lightest_decode_ns().unwrap_or(0.0);
-        let gap = if ahead_ns > 0.0 { self.gap.min(due.objectives.within_reach(lightest_ns).gap()) } else { self.gap };
-        let at_once_ns = if self.slack.is_finite() { (self.slack - self.decode_ns).max(0.0) } else { ahead_ns };
-        let room_ns = (gap - self.decode_ns).max(LEAST_SHARE * gap);
-        let steps = 1.0 + (work_ns - at_once_ns).max(0.0) / room_ns;
-        self.start + work_ns + steps * self.decode_ns
-    }
-
-    pub fn is_in_time_alone(&self, due: &Due) -> bool {
-        self.finish(0.0, due) < due.deadline
-    }
-}
-
-/// The earliest deadline first.
-#[derive(Debug, Default)]
-pub(super) struct Deadlines(VecDeque<Due>);
-
-impl Deadlines {
-    pub fn add(&mut self, due: Due) {
-        self.0.insert(self.0.partition_point(|other| other.deadline <= due.deadline), due);
-    }
-
-    pub fn remove(&mut self, id: RequestId) {
-        self.0.retain(|due| due.id != id);
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// The prompt of `id` has been read up to `position`.
-    pub fn advance(&mut self, id: RequestId, position: usize) {
-        let Some(index) = self.0.iter().position(|due| due.id == id) else { return };
-        self.0[index].unread.start = position;
-        if self.0[index].unread.is_empty() {
-            self.0.remove(index);
-        }
-    }
-
-    /// Those to read first, in order, and those that must yield to them but could be in time alone.
+    /// When the first token of `due` comes, if other prefills that take `ahead` go first:
     ///
-    /// This is Moore and Hodgson's rule: whenever a deadline would be missed, the longest prompt up to it
-    /// yields, which leaves the fewest late. It is decided afresh for each step.
-    pub fn triage(&mut self, capacity: &Capacity) -> (Vec<Due>, Vec<Due>) {
-        while self.0.front().is_some_and(|due| due.deadline <= capacity.start) {
-            self.0.pop_front();
-        }
-        let mut kept: Vec<Due> = Vec::new();
+    /// ```text
+    /// work  = ahead + its own prefill
+    /// steps = 1 + (work − room in the next step) / room in each later step
+    /// time  = start + work + steps × decode
+    /// ```
+    fn first_token(&self, ahead: Nanos, due: &DuePrefill) -> Nanos {
+        let work = ahead + self.costs.prefill(&due.positions);
+        // The prefills ahead become decodes, which are taken to have the same SLOs as this request.
+        let their_limit = due.sequence.slo.targets.sustained_step(self.costs.lone_step());
+        let sustained = if ahead > Nanos::ZERO { self.limit.sustained.min(their_limit) } else { self.limit.sustained };
+        let next_room =
+            if self.limit.next.is_finite() { (self.limit.next - self.decode).max(Nanos::ZERO) } else { ahead };
+        let later_room = (sustained - self.decode).max(sustained * MIN_PREFILL_SHARE);
+        let steps = 1.0 + (work - next_room).max(Nanos::ZERO).0 / later_room.0;
+        self.start + work + self.decode * steps
+    }
+
+    fn is_in_time(&self, ahead: Nanos, due: &DuePrefill) -> bool {
+        self.first_token(ahead, due) < due.deadline
+    }
+
+    /// The prefills to run first, in order, and those that must yield to them but could be in time alone.
+    ///
+    /// This is Moore and Hodgson's rule: whenever a deadline would be missed, the longest prefill up to it
+    /// yields, which leaves the fewest late.
+    pub fn triage<'v>(&self, view: View<'v>) -> (Vec<DuePrefill<'v>>, Vec<DuePrefill<'v>>) {
+        let mut in_time: Vec<DuePrefill> = Vec::new();
         let mut yielding = Vec::new();
-        let mut ahead_ns = 0.0;
-        for due in self.0.iter().take(HORIZON).filter(|due| capacity.is_in_time_alone(due)) {
-            if capacity.finish(ahead_ns, due) >= due.deadline {
-                let longest = (0..kept.len()).max_by_key(|&index| kept[index].unread.len());
-                let Some(longer) = longest.filter(|&index| kept[index].unread.len() > due.unread.len()) else {
-                    yielding.push(due.clone());
+        let mut ahead = Nanos::ZERO;
+        let candidates = DuePrefill::earliest(view, MAX_DEADLINES).into_iter();
+        for due in candidates.filter(|due| self.is_in_time(Nanos::ZERO, due)) {
+            if !self.is_in_time(ahead, &due) {
+                let longest = (0..in_time.len()).max_by_key(|&index| in_time[index].positions.len());
+                let Some(longer) = longest.filter(|&index| in_time[index].positions.len() > due.positions.len()) else {
+                    yielding.push(due);
                     continue;
                 };
-                ahead_ns -= capacity.work_ns(&kept[longer]);
-                yielding.push(kept.remove(longer));
+                ahead = ahead - self.costs.prefill(&in_time[longer].positions);
+                yielding.push(in_time.remove(longer));
             }
-            ahead_ns += capacity.work_ns(due);
-            kept.push(due.clone());
+            ahead += self.costs.prefill(&due.positions);
+            in_time.push(due);
         }
-        (kept, yielding)
+        (in_time, yielding)
     }
 
-    /// Whether all `newcomers` would be in time, and make no other late that is not late already.
-    pub fn has_room_for(&self, newcomers: &[&Due], capacity: &Capacity) -> bool {
-        let accepted = self.0.iter().map(|due| (due, false));
-        let mut all: Vec<_> = accepted.chain(newcomers.iter().map(|&due| (due, true))).collect();
-        all.sort_by(|(a, _), (b, _)| a.deadline.total_cmp(&b.deadline));
-        let mut accepted_ns = 0.0;
-        let mut new_ns = 0.0;
-        for (due, is_new) in all {
-            if !is_new && capacity.finish(accepted_ns, due) >= due.deadline {
+    /// The time until there is likely to be room, if any of `arrivals` would be late or make another request
+    /// late. Their order does not matter.
+    pub fn retry_after(&self, view: View, arrivals: &[Sequence]) -> Option<Nanos> {
+        let mut arrivals: Vec<DuePrefill> = arrivals.iter().filter_map(DuePrefill::unstarted).collect();
+        arrivals.sort_by_key(|due| (due.deadline.whole(), due.positions.len(), due.positions.start));
+        // Nothing is refused on a guess: a step with a fair part of such a chunk must have run.
+        let chunk = arrivals.iter().map(|due| due.positions.len()).max()?.min(view.limits.step_tokens);
+        let mut sample = StepShape::default();
+        sample.prompt_tokens = chunk / 4;
+        if !self.costs.0.knows(&sample) {
+            return None;
+        }
+
+        let accepted = DuePrefill::earliest(view, usize::MAX);
+        let waiting = view.waiting.len() + view.followers.len();
+        let mut has_room = self.has_time_for(&accepted, &arrivals);
+        let mut retry_after = self.time_to_drain(&accepted);
+        for due in &arrivals {
+            let wait = self.wait_for_place(view, due, accepted.len().min(waiting));
+            has_room &= Self { start: self.start + wait, ..*self }.is_in_time(Nanos::ZERO, due);
+            retry_after = retry_after.max(wait);
+        }
+
+        // An SLO that is beyond even an idle engine must not leave it idle.
+        let idle = Self { decode: self.costs.lone_step(), limit: StepLimit::NONE, ..*self };
+        let others_wait = waiting > 0 || view.running.iter().any(|running| running.is_prefilling());
+        (!has_room && (others_wait || idle.has_time_for(&[], &arrivals))).then_some(retry_after)
+    }
+
+    /// Whether all `arrivals` would be in time, and so would each of `accepted` that is in time without them.
+    fn has_time_for(&self, accepted: &[DuePrefill], arrivals: &[DuePrefill]) -> bool {
+        let mut all: Vec<_> = accepted.iter().map(|due| (due, false)).collect();
+        all.extend(arrivals.iter().map(|due| (due, true)));
+        all.sort_by_key(|(due, _)| due.deadline.whole());
+        let mut accepted_ahead = Nanos::ZERO;
+        let mut all_ahead = Nanos::ZERO;
+        for (due, is_arrival) in all {
+            if !is_arrival && !self.is_in_time(accepted_ahead, due) {
                 continue;
             }
-            if capacity.finish(accepted_ns + new_ns, due) >= due.deadline {
+            if !self.is_in_time(all_ahead, due) {
                 return false;
             }
-            *(if is_new { &mut new_ns } else { &mut accepted_ns }) += capacity.work_ns(due);
+            let work = self.costs.prefill(&due.positions);
+            all_ahead += work;
+            if !is_arrival {
+                accepted_ahead += work;
+            }
         }
         true
     }
 
-    /// When all of them will have been read.
-    pub fn drained(&self, capacity: &Capacity) -> f64 {
-        let ahead_ns = self.0.iter().rev().skip(1).map(|due| capacity.work_ns(due)).sum();
-        self.0.back().map_or(capacity.start, |last| capacity.finish(ahead_ns, last))
+    fn time_to_drain(&self, prefills: &[DuePrefill]) -> Nanos {
+        let Some((last, others)) = prefills.split_last() else { return Nanos::ZERO };
+        let ahead = others.iter().fold(Nanos::ZERO, |sum, due| sum + self.costs.prefill(&due.positions));
+        self.first_token(ahead, last) - self.start
     }
-}
 
-/// Nanoseconds until there is likely to be room, if any of the `newcomers` cannot be in time now. Their
-/// order does not matter.
-///
-/// Those that could not be in time even on an idle engine are refused only while other prompts wait, so
-/// that an objective beyond the hardware does not leave it idle.
-pub(super) fn retry_after(
-    newcomers: &[Due],
-    scheduler: &Scheduler,
-    deadlines: &Deadlines,
-    capacity: &Capacity,
-) -> Option<f64> {
-    let predictor = capacity.predictor;
-    let mut newcomers: Vec<&Due> = newcomers.iter().filter(|due| due.deadline.is_finite()).collect();
-    newcomers.sort_by_key(|due| (due.deadline as u64, due.unread.len(), due.unread.start));
-    let mut one_chunk = StepShape::default();
-    one_chunk.prompt_tokens = newcomers.iter().map(|due| due.unread.len()).max()?.min(scheduler.limits.step_tokens) / 4;
-    if !predictor.knows(&one_chunk) {
-        return None;
+    /// The time until the batch has a place for `due`, with `ahead` requests in line before it. The running
+    /// requests that it cannot preempt end shortest first, and each place is then taken for as long as the longest.
+    fn wait_for_place(&self, view: View, due: &DuePrefill, ahead: usize) -> Nanos {
+        let staying = view.running.iter().filter(|running| !running.yields_to(due.sequence, self.start));
+        let mut remaining: Vec<usize> = staying.map(|running| running.likely_remaining()).collect();
+        remaining.sort_unstable();
+        let ends_ahead = (remaining.len() + ahead).checked_sub(view.limits.max_batch);
+        let Some((ends_ahead, longest)) = ends_ahead.zip(remaining.last()) else { return Nanos::ZERO };
+        let steps = ends_ahead / remaining.len() * longest + remaining[ends_ahead % remaining.len()];
+        self.decode * steps as f64
     }
-    let mut place_ns: f64 = 0.0;
-    let mut has_room = deadlines.has_room_for(&newcomers, capacity);
-    for newcomer in &newcomers {
-        let own_place_ns = wait_for_place_ns(newcomer, scheduler, deadlines.len(), capacity);
-        has_room &= Capacity { start: capacity.start + own_place_ns, ..*capacity }.is_in_time_alone(newcomer);
-        place_ns = place_ns.max(own_place_ns);
-    }
-    if has_room {
-        return None;
-    }
-    let lightest_ns = predictor.lightest_decode_ns().unwrap_or(0.0);
-    let idle = Capacity { decode_ns: lightest_ns, slack: f64::INFINITY, gap: f64::INFINITY, ..*capacity };
-    let others_wait = scheduler.waiting() > 0 || scheduler.running.iter().any(|running| running.is_prefilling());
-    let fit_when_idle = Deadlines::default().has_room_for(&newcomers, &idle);
-    (others_wait || fit_when_idle).then(|| place_ns.max(deadlines.drained(capacity) - capacity.start))
-}
-
-/// Until enough of the requests that it cannot displace have ended, with `ahead` in line before it.
-fn wait_for_place_ns(newcomer: &Due, scheduler: &Scheduler, ahead: usize, capacity: &Capacity) -> f64 {
-    let staying =
-        scheduler.running.iter().filter(|running| !running.yields_to(newcomer.objectives.ttft, capacity.start));
-    let mut remaining: Vec<usize> = staying.map(|running| running.likely_remaining()).collect();
-    let in_line = remaining.len() + ahead.min(scheduler.waiting());
-    let Some(ends_needed) = in_line.checked_sub(scheduler.limits.max_batch).filter(|_| !remaining.is_empty()) else {
-        return 0.0;
-    };
-    remaining.sort_unstable();
-    let rounds = ends_needed / remaining.len();
-    let steps = rounds * remaining[remaining.len() - 1] + remaining[ends_needed % remaining.len()];
-    steps as f64 * capacity.decode_ns
 }

@@ -1,178 +1,223 @@
-//! Who gets the time of each step.
+//! The policy that holds SLOs.
+//!
+//! The decoding requests' SLOs limit each step's predicted time. The step is filled with the decodes, then the
+//! prefills that can still meet their `ttft`, by deadline, and then whatever is not urgent.
 
 mod budget;
-mod builder;
 mod deadlines;
 
-use stepwatch_timing::{StepForecast, StepKind, StepPredictor, StepShape};
+use stepwatch_timing::{StepForecast, StepShape};
 
-use self::budget::DecodeBudget;
-use self::builder::StepBuilder;
-use self::deadlines::{Deadlines, Due};
-use crate::backend::Step;
-use crate::scheduler::core::{MIN_CHUNK, Scheduler};
-use crate::scheduler::sequence::{RequestId, Sequence};
-use crate::scheduler::slo_state::LEAST_GAP;
+use self::budget::{BACKGROUND_SHARE, Costs, DecodeBudget};
+use self::deadlines::{DuePrefill, TtftEstimator};
+use super::nanos::Nanos;
+use super::plan::{Plan, Prefill, StepBuilder, View, with_decode, with_prefill};
+use super::policy::{MIN_CHUNK, Policy};
+use super::sequence::Sequence;
+use super::slo_state::MIN_ITL_STEPS;
 
-/// A request that has waited this long is overdue.
-pub const PATIENCE_NS: f64 = 30e9;
-/// Overdue requests get one in this many prompt tokens, and may keep one in this many places.
-const OVERDUE_ONE_IN: usize = 8;
-/// A step with work in no hurry takes at most this share of the tightest `ttft`, for whoever arrives in it.
-const SHARE_OF_TTFT: f64 = 0.25;
-/// But it may always take this many of the lightest steps, since shorter ones waste the device.
-const EFFICIENT_STEPS: f64 = 8.0;
+/// Serving a late request makes others late, so none is promoted before it has waited this long.
+pub(super) const MIN_WAIT_FOR_PROMOTION: Nanos = Nanos(30e9);
+/// Promoted requests get one in this many prefill tokens, and may keep one in this many places in the batch.
+const PROMOTED_ONE_IN: usize = 8;
+/// Work that is not urgent makes a step take at most this share of the tightest `ttft`, for whoever arrives in it.
+const MAX_TTFT_SHARE: f64 = 0.25;
+/// Such a step may always take this many lone decode steps, since shorter ones waste the device.
+const MIN_BACKGROUND_STEPS: f64 = 8.0;
 
-/// Plans a [`Scheduler`]'s steps in place of its own policy.
 #[derive(Debug)]
 pub(crate) struct SloPolicy {
-    predictor: StepPredictor,
-    deadlines: Deadlines,
-    /// Of any tier.
-    tightest_ttft: f64,
+    costs: Costs,
+    /// The least `ttft` of any tier.
+    tightest_ttft: Nanos,
     sheds: bool,
-    /// Prompt tokens that the oldest overdue request may read ahead of the others.
-    owed_tokens: f64,
-    latest_step_ns: f64,
+    /// How many tokens the oldest promoted request may prefill ahead of the others.
+    promoted_credit: f64,
 }
 
 impl SloPolicy {
-    pub fn new(tightest_ttft: f64, sheds: bool) -> Self {
-        let predictor = StepPredictor::default();
-        Self { predictor, deadlines: Deadlines::default(), tightest_ttft, sheds, owed_tokens: 0.0, latest_step_ns: 0.0 }
+    pub fn new(tightest_ttft: Nanos, sheds: bool) -> Self {
+        Self { costs: Costs::default(), tightest_ttft, sheds, promoted_credit: 0.0 }
     }
+}
 
-    pub fn observe(&mut self, shape: &StepShape, wall_ns: u64) {
-        self.predictor.observe(shape, wall_ns);
-    }
+impl Policy for SloPolicy {
+    fn plan(&mut self, view: View) -> Plan {
+        let Self { costs, tightest_ttft, promoted_credit, .. } = self;
+        let promoted = view.running.iter().filter(|running| running.sequence.is_promoted).count();
+        let may_promote = promoted < view.limits.max_batch.div_ceil(PROMOTED_ONE_IN);
+        let min_wait = if may_promote { MIN_WAIT_FOR_PROMOTION } else { Nanos::INFINITY };
+        let mut step = StepBuilder::new(view, view.start - min_wait);
 
-    /// What it expects of the step that it planned last.
-    pub fn forecast(&self) -> StepForecast {
+        let mut budget = DecodeBudget::new(view, step.running(), costs, *tightest_ttft);
+        let (in_time, yielding) = TtftEstimator::new(costs, &budget, view.start).triage(view);
+        if preempt_for_deadline(&mut step, &in_time) {
+            budget = DecodeBudget::new(view, step.running(), costs, *tightest_ttft);
+        }
+        budget.required.iter().for_each(|&index| step.decode(index));
+        let mut timed = TimedStep { step, costs, limit: budget.limit.next, budget, admits: true };
+
+        let promoted_tokens = timed.prefill_promoted(*promoted_credit as usize);
+        let background = (*tightest_ttft * MAX_TTFT_SHARE).max(costs.lone_step() * MIN_BACKGROUND_STEPS);
+        for DuePrefill { sequence, .. } in in_time {
+            let limit = if sequence.slo.targets.ttft > *tightest_ttft { background } else { Nanos::INFINITY };
+            if timed.prefill(sequence, usize::MAX, limit).is_none() {
+                break;
+            }
+        }
+        // The credit grows by one token for every seven that the others prefill, up to one step's worth.
+        *promoted_credit = promoted_tokens.map_or(0.0, |spent| {
+            let earned = (timed.step.shape().prompt_tokens - spent) as f64 / (PROMOTED_ONE_IN - 1) as f64;
+            (*promoted_credit + earned - spent as f64).min(view.limits.step_tokens.max(MIN_CHUNK) as f64)
+        });
+        timed.fill_with_background(&yielding, background);
+
         let mut forecast = StepForecast::default();
-        forecast.wall_ns = self.latest_step_ns as u64;
-        forecast.min_itl_ns = (LEAST_GAP * self.predictor.lightest_decode_ns().unwrap_or(0.0)) as u64;
-        forecast
+        forecast.wall_ns = costs.step(&timed.step.shape()).whole();
+        forecast.min_itl_ns = (costs.lone_step() * MIN_ITL_STEPS).whole();
+        timed.step.finish(Some(forecast))
     }
 
-    /// Queues all of `sequences`, or sheds them all and gives the nanoseconds until there may be room.
-    pub fn submit(&mut self, scheduler: &mut Scheduler, sequences: Vec<Sequence>, now: f64) -> Result<(), f64> {
-        let dues: Vec<Due> = sequences.iter().map(|sequence| due(sequence, scheduler)).collect();
-        if self.sheds {
-            let start = self.next_start(scheduler, now);
-            let budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
-            let capacity = budget.capacity(&self.predictor, start);
-            deadlines::retry_after(&dues, scheduler, &self.deadlines, &capacity).map_or(Ok(()), Err)?;
+    fn shed(&self, view: View, arrivals: &[Sequence]) -> Option<Nanos> {
+        if !self.sheds {
+            return None;
         }
-        dues.into_iter().filter(|due| due.deadline.is_finite()).for_each(|due| self.deadlines.add(due));
-        sequences.into_iter().for_each(|sequence| scheduler.add(sequence));
-        Ok(())
+        let budget = DecodeBudget::new(view, view.running.iter().enumerate(), &self.costs, self.tightest_ttft);
+        TtftEstimator::new(&self.costs, &budget, view.start).retry_after(view, arrivals)
     }
 
-    pub fn forget(&mut self, id: RequestId) {
-        self.deadlines.remove(id);
-    }
-
-    pub fn plan(&mut self, scheduler: &mut Scheduler, now: f64) -> Option<(Step, StepKind)> {
-        let start = self.next_start(scheduler, now);
-        scheduler.open_step();
-        let mut budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
-        let (in_time, yielding) = self.deadlines.triage(&budget.capacity(&self.predictor, start));
-        if make_room(scheduler, &in_time, start) {
-            budget = DecodeBudget::new(&mut scheduler.running, &self.predictor, start, self.tightest_ttft);
-        }
-        let overdue = oldest_prompt(scheduler).filter(|oldest| start - oldest.slo.arrived >= PATIENCE_NS);
-        let overdue = overdue.map(|oldest| oldest.id);
-        let lightest_ns = self.predictor.lightest_decode_ns().unwrap_or(0.0);
-        let unhurried_ns = (SHARE_OF_TTFT * self.tightest_ttft).max(EFFICIENT_STEPS * lightest_ns);
-
-        let mut builder = StepBuilder::new(scheduler, &self.predictor, budget, start);
-        let mut owed_tokens = self.owed_tokens;
-        if let Some(id) = overdue.filter(|_| owed_tokens >= MIN_CHUNK as f64) {
-            owed_tokens -= (OVERDUE_ONE_IN * take_turn(&mut builder, id, owed_tokens as usize, start)) as f64
-                / (OVERDUE_ONE_IN - 1) as f64;
-        }
-        let limit_for = |due: &Due| if due.objectives.ttft > self.tightest_ttft { unhurried_ns } else { f64::INFINITY };
-        in_time.iter().try_for_each(|due| builder.read(due.id, usize::MAX, limit_for(due)).map(drop));
-        owed_tokens += builder.shape().prompt_tokens as f64 / (OVERDUE_ONE_IN - 1) as f64;
-        fill_up(&mut builder, &yielding, unhurried_ns);
-
-        self.owed_tokens = overdue
-            .map_or(0.0, |_| owed_tokens.clamp(0.0, builder.scheduler().limits.step_tokens.max(MIN_CHUNK) as f64));
-        self.latest_step_ns = self.predictor.predict_ns(&builder.shape());
-        builder.progress().for_each(|(id, position)| self.deadlines.advance(id, position));
-        builder.finish()
-    }
-
-    /// A step that is planned under another starts when that one ends.
-    fn next_start(&self, scheduler: &Scheduler, now: f64) -> f64 {
-        if scheduler.has_step_running() { now + self.latest_step_ns } else { now }
+    fn observe(&mut self, shape: &StepShape, wall: Nanos) {
+        self.costs.0.observe(shape, wall.whole());
     }
 }
 
-fn due(sequence: &Sequence, scheduler: &Scheduler) -> Due {
-    let unread = scheduler.pool.reusable_tokens(sequence)..sequence.tokens().len();
-    Due { id: sequence.id, deadline: sequence.slo.deadline(), objectives: sequence.slo.objectives, unread }
-}
-
-fn oldest_prompt(scheduler: &Scheduler) -> Option<&Sequence> {
-    let reading = scheduler.running.iter().filter(|running| running.is_prefilling()).map(|running| &running.sequence);
-    reading.chain(scheduler.waiting.oldest()).min_by_key(|sequence| sequence.id)
-}
-
-/// Admits the next prompt that is in time, if it can only get in by preempting what is in less of a
-/// hurry. Says whether anything was preempted.
-fn make_room(scheduler: &mut Scheduler, in_time: &[Due], start: f64) -> bool {
-    let mut tokens_ahead = 0;
-    let mut in_this_step = in_time.iter().take_while(|due| {
-        tokens_ahead += due.unread.len();
-        tokens_ahead - due.unread.len() < scheduler.limits.step_tokens
-    });
-    let Some(due) = in_this_step.find(|due| scheduler.waiting.get(due.id).is_some()) else { return false };
+/// Preempts less urgent requests, if the first waiting prefill that this step could reach has no other way in.
+/// Says whether it preempted any.
+fn preempt_for_deadline<'a>(step: &mut StepBuilder<'a>, in_time: &[DuePrefill<'a>]) -> bool {
+    let Some(first) = in_time.iter().position(|due| step.is_waiting(due.sequence.id)) else { return false };
+    if in_time[..first].iter().map(|due| due.positions.len()).sum::<usize>() >= step.view.limits.step_tokens {
+        return false;
+    }
+    let urgent = in_time[first].sequence;
+    let start = step.view.start;
+    let mut victims = step.view.running.iter().rev().filter(|running| running.yields_to(urgent, start)).peekable();
     let mut has_preempted = false;
-    while !scheduler.has_room_for(due.id) {
-        let running = scheduler.running.iter().enumerate();
-        let victims = running.filter(|(_, running)| running.yields_to(due.objectives.ttft, start));
-        let Some((victim, _)) = victims.max_by_key(|(_, running)| running.sequence.order()) else { break };
-        scheduler.preempt(victim);
+    while let Some(victim) = victims.next_if(|_| !step.can_admit(urgent)) {
+        step.preempt(victim);
         has_preempted = true;
     }
     if has_preempted {
-        scheduler.admit_or_set_aside(due.id);
+        step.admit(urgent);
     }
     has_preempted
 }
 
-/// Lets the overdue request `id` read up to `most` tokens ahead of the others, and gives how many it did.
-fn take_turn(builder: &mut StepBuilder, id: RequestId, most: usize, start: f64) -> usize {
-    let scheduler = builder.scheduler();
-    let others = || scheduler.running.iter().filter(|running| running.sequence.id != id);
-    let kept_places = others().filter(|running| running.sequence.slo.is_overdue).count();
-    if kept_places >= scheduler.limits.max_batch.div_ceil(OVERDUE_ONE_IN) {
-        return 0;
-    }
-    // While others like it run, their places come free for it, and nobody need be kept out.
-    let others_like_it_run = others().any(|running| running.sequence.slo.ttft_target(start).is_infinite());
-    let count = builder.read(id, most, f64::INFINITY).unwrap_or(0);
-    builder.admits |= others_like_it_run;
-    for running in builder.scheduler().running.iter_mut().filter(|running| running.sequence.id == id) {
-        running.sequence.slo.is_overdue = true;
-    }
-    count
+/// A step that is filled up to a predicted time.
+struct TimedStep<'a> {
+    step: StepBuilder<'a>,
+    costs: &'a Costs,
+    budget: DecodeBudget,
+    /// The longest that the step may be predicted to take, for its decodes and for the first tokens that it makes.
+    limit: Nanos,
+    /// False once a request could not be admitted, so that none behind it takes what it waits for.
+    admits: bool,
 }
 
-/// Gives what is left of the step to the work that is in no hurry.
-fn fill_up(builder: &mut StepBuilder, yielding: &[Due], unhurried_ns: f64) -> Option<()> {
-    let (slack, gap) = builder.polite_limits();
-    builder.add_optional_streams(slack.min(unhurried_ns));
-    let limit_ns = slack.min(gap).min(unhurried_ns);
-    let reading = builder.scheduler().running.iter().filter(|running| running.is_prefilling());
-    let begun: Vec<RequestId> = reading.map(|running| running.sequence.id).collect();
-    for id in yielding.iter().map(|due| due.id).chain(begun) {
-        builder.read(id, usize::MAX, limit_ns)?;
+impl<'a> TimedStep<'a> {
+    /// Prefills up to `max_tokens` of `sequence` while the step stays within `limit`, and admits it if need be.
+    /// Gives how many, or `None` if the step has no time left for any prefill.
+    fn prefill(&mut self, sequence: &'a Sequence, max_tokens: usize, limit: Nanos) -> Option<usize> {
+        let limit = limit.min(self.limit);
+        let shape = self.step.shape();
+        let is_empty = shape == StepShape::default();
+        if !is_empty && self.tokens_within(0, 1, limit) == 0 {
+            if shape.prompt_tokens == 0 {
+                self.step.note_lack_of_time();
+            }
+            return None;
+        }
+        if self.admits && self.step.is_waiting(sequence.id) {
+            self.admits = self.admit(sequence);
+        }
+        let is_its_own = |prefill: &Prefill| prefill.sequence.id == sequence.id && prefill.tokens == 0;
+        let Some(index) = self.step.prefills.iter().position(is_its_own) else { return Some(0) };
+
+        let prefill = self.step.prefills[index];
+        let wanted = prefill.remaining().min(max_tokens).min(self.step.tokens_left());
+        // A step with nothing else in it makes progress whatever the limit.
+        let min_tokens = if is_empty { MIN_CHUNK.min(wanted) } else { 0 };
+        let tokens = self.tokens_within(prefill.position, wanted, limit).max(min_tokens);
+        let start = self.step.view.start;
+        if tokens == prefill.remaining() && !sequence.slo.is_late(start) {
+            self.limit = self.limit.min(self.costs.with_headroom(sequence.slo.deadline() - start));
+        }
+        self.step.prefill(index, tokens);
+        (tokens > 0).then_some(tokens)
     }
-    while builder.admits {
-        let next = builder.scheduler().waiting.peek()?.id;
-        builder.read(next, usize::MAX, limit_ns)?;
+
+    /// Admits `sequence` only if the decodes could keep their SLOs once it and the other prefills decode too.
+    /// Late prefills do not count, since their decodes will be optional.
+    fn admit(&mut self, sequence: &'a Sequence) -> bool {
+        let prefills = self.step.prefills.iter().map(|prefill| prefill.sequence);
+        let newcomers = prefills.filter(|other| !other.slo.is_late(self.step.view.start)).chain([sequence]);
+        let shape = newcomers.map(|newcomer| newcomer.tokens().len()).fold(self.budget.shape, with_decode);
+        if self.costs.step(&shape) > self.budget.background_limit() {
+            self.step.note_lack_of_time();
+            return false;
+        }
+        self.step.admit(sequence)
     }
-    Some(())
+
+    /// Lets the oldest promoted request prefill up to `credit` tokens, once that is a whole chunk. Gives how many
+    /// it did, or `None` if no promoted request needs any.
+    fn prefill_promoted(&mut self, credit: usize) -> Option<usize> {
+        let View { running, start, .. } = self.step.view;
+        let first_waiting = self.step.next_waiting();
+        let candidates = self.step.prefills.iter().map(|prefill| prefill.sequence).chain(first_waiting);
+        let promoted = candidates.filter(|sequence| sequence.is_promoted).min_by_key(|sequence| sequence.id)?;
+        if credit < MIN_CHUNK {
+            return Some(0);
+        }
+        let tokens = self.prefill(promoted, credit, Nanos::INFINITY).unwrap_or(0);
+        // If it found no place while others without a deadline run, it can wait for theirs and keep nobody out.
+        self.admits |= running.iter().any(|other| !other.sequence.slo.ttft_target(start).is_finite());
+        Some(tokens)
+    }
+
+    /// Fills the step, up to `limit`, with optional decodes, then yielding prefills, begun ones and the queue.
+    fn fill_with_background(&mut self, yielding: &[DuePrefill<'a>], limit: Nanos) {
+        let limit = limit.min(self.limit).min(self.budget.background_limit());
+        let optional = &self.budget.optional;
+        let positions = |count: usize| optional[..count].iter().map(|&index| self.step.view.running[index].planned);
+        let fits = |count| self.costs.step(&positions(count).fold(self.step.shape(), with_decode)) <= limit;
+        let count = largest_that_fits(optional.len(), fits);
+        optional[..count].iter().for_each(|&index| self.step.decode(index));
+
+        let limit = limit.min(self.budget.tightest_itl * BACKGROUND_SHARE);
+        let begun: Vec<&Sequence> = self.step.prefills.iter().map(|prefill| prefill.sequence).collect();
+        let mut known = yielding.iter().map(|due| due.sequence).chain(begun);
+        while let Some(next) = known.next().or_else(|| self.step.next_waiting().filter(|_| self.admits)) {
+            if self.prefill(next, usize::MAX, limit).is_none() {
+                break;
+            }
+        }
+    }
+
+    fn tokens_within(&self, position: usize, wanted: usize, limit: Nanos) -> usize {
+        let fits = |tokens| self.costs.step(&with_prefill(self.step.shape(), position, tokens)) <= limit;
+        largest_that_fits(wanted.min(self.step.tokens_left()), fits)
+    }
+}
+
+/// The largest count up to `max` that `fits`, by bisection, or 0 if there is none.
+fn largest_that_fits(max: usize, fits: impl Fn(usize) -> bool) -> usize {
+    if max == 0 || fits(max) {
+        return max;
+    }
+    let mut between = 0..max;
+    while between.len() > 1 {
+        let middle = between.start.midpoint(between.end);
+        between = if fits(middle) { middle..between.end } else { between.start..middle };
+    }
+    between.start
 }

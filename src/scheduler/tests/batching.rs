@@ -4,7 +4,8 @@ use stepwatch_timing::StepKind;
 
 use super::simulation::{HYBRID, PAGED, Simulation, VOCAB, prompt};
 use crate::backend::{Memory, Sampled};
-use crate::scheduler::Event;
+use crate::scheduler::plan::MAX_PASSES;
+use crate::scheduler::{Event, Nanos, PriorityPolicy, RequestId};
 
 #[test]
 fn a_long_prompt_stalls_neither_a_running_stream_nor_a_short_prompt_behind_it() {
@@ -113,9 +114,37 @@ fn a_token_outside_the_vocabulary_ends_its_request_alone() {
     let mut simulation = Simulation::new(PAGED, 4, 64);
     let [bad, good] = [1, 2].map(|token| simulation.submit(&[token], 9, |_| ()));
     let scheduler = &mut simulation.scheduler;
-    scheduler.plan().unwrap();
+    scheduler.schedule(&mut PriorityPolicy, Nanos::ZERO).unwrap();
     scheduler.take_events();
     scheduler.apply(vec![Sampled::new(VOCAB), Sampled::new(VOCAB - 1)]);
     assert_eq!(scheduler.take_events(), [(bad, Event::NotFinite), (good, Event::Token(Sampled::new(VOCAB - 1), None))]);
     assert_eq!(scheduler.running(), 1);
+}
+
+/// The order in which requests of these priorities are admitted, `max_batch` in each step.
+fn admissions(max_batch: usize, priorities: impl IntoIterator<Item = i64>) -> Vec<RequestId> {
+    let mut simulation = Simulation::new(PAGED, max_batch, 64);
+    for priority in priorities {
+        simulation.submit(&[1], 1, |sequence| sequence.priority = priority);
+    }
+    let scheduler = &mut simulation.scheduler;
+    while let Some(scheduled) = scheduler.schedule(&mut PriorityPolicy, Nanos::ZERO) {
+        scheduler.apply(scheduled.step.samples().map(|_| Sampled::new(0)).collect());
+    }
+    let events = scheduler.take_events().into_iter();
+    events.filter(|(_, event)| matches!(event, Event::Admitted { .. })).map(|(id, _)| id).collect()
+}
+
+#[test]
+fn lower_priorities_go_first_and_equals_in_order_of_arrival() {
+    assert_eq!(admissions(1, [5, 0, -3, 0, i64::MAX, i64::MIN]), [5, 2, 1, 3, 0, 4]);
+}
+
+#[test]
+fn the_oldest_request_is_passed_over_a_bounded_number_of_times() {
+    for max_batch in [1, 4, 50] {
+        let order = admissions(max_batch, [9, 9].into_iter().chain([i64::MIN; 100]));
+        let place = |id| order.iter().position(|&admitted| admitted == id).unwrap();
+        assert_eq!([place(0), place(1)], [MAX_PASSES, 2 * MAX_PASSES + 1], "{max_batch} in each step");
+    }
 }

@@ -1,15 +1,16 @@
 //! Holding objectives, in virtual time.
 
-use super::virtual_time::{LONE_STEP, MS, Policy, TOKEN, Visit, serve, traffic};
-use crate::scheduler::SloTargets;
-use crate::scheduler::slo::PATIENCE_NS;
+use super::virtual_time::{LONE_STEP, MS, Mode, TOKEN, Visit, serve, traffic};
+use crate::scheduler::slo::MIN_WAIT_FOR_PROMOTION;
+use crate::scheduler::{Nanos, SloTargets};
 
-const HOLD: Policy = Policy::Hold { sheds: false };
+const HOLD: Mode = Mode::Hold { sheds: false };
 const NONE: f64 = f64::INFINITY;
-const CHAT: SloTargets = SloTargets { ttft: 4.0 * 140.0 * TOKEN, tpot: 8.0 * LONE_STEP, itl: NONE, e2e: NONE };
+const CHAT: SloTargets =
+    SloTargets { ttft: Nanos(4.0 * 140.0 * TOKEN), tpot: Nanos(8.0 * LONE_STEP), itl: Nanos(NONE), e2e: Nanos(NONE) };
 
-fn fixed() -> impl Iterator<Item = Policy> {
-    [16, 32, 64, 512].map(|step_tokens| Policy::Fixed { step_tokens }).into_iter()
+fn fixed() -> impl Iterator<Item = Mode> {
+    [16, 32, 64, 512].map(|step_tokens| Mode::Fixed { step_tokens }).into_iter()
 }
 
 fn share(items: impl Iterator<Item = bool>) -> f64 {
@@ -22,7 +23,7 @@ fn goodput(visits: &[Visit]) -> f64 {
 }
 
 fn good_gaps(visits: &[Visit]) -> f64 {
-    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.objectives.itl)))
+    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.objectives.itl.0)))
 }
 
 fn end(visits: &[Visit]) -> f64 {
@@ -43,7 +44,7 @@ fn it_keeps_more_requests_good_than_any_fixed_budget_and_most_in_overload() {
 
 #[test]
 fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
-    let smooth = SloTargets { itl: 10.0 * LONE_STEP, ..SloTargets::default() };
+    let smooth = SloTargets { itl: Nanos(10.0 * LONE_STEP), ..SloTargets::default() };
     assert!(good_gaps(&serve(HOLD, traffic(1, 300, 0.6, smooth))) >= 0.99);
 
     let flood = || traffic(1, 200, 50.0, smooth);
@@ -62,18 +63,18 @@ fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
 
 #[test]
 fn a_lone_prompt_is_read_in_the_largest_chunks() {
-    let lone = || vec![Visit::new(0.0, 2_000, 2, SloTargets { itl: 4.0 * LONE_STEP, ..SloTargets::default() })];
-    assert_eq!(serve(HOLD, lone())[0].ttft(), serve(Policy::Fixed { step_tokens: 512 }, lone())[0].ttft());
+    let lone = || vec![Visit::new(0.0, 2_000, 2, SloTargets { itl: Nanos(4.0 * LONE_STEP), ..SloTargets::default() })];
+    assert_eq!(serve(HOLD, lone())[0].ttft(), serve(Mode::Fixed { step_tokens: 512 }, lone())[0].ttft());
 }
 
 #[test]
 fn objectives_beyond_the_device_do_not_collapse_throughput() {
-    let hopeless = SloTargets { ttft: MS, itl: MS, tpot: MS, e2e: MS };
+    let hopeless = SloTargets { ttft: Nanos(MS), itl: Nanos(MS), tpot: Nanos(MS), e2e: Nanos(MS) };
     let visits = || traffic(2, 200, 5.0, hopeless);
-    let unheld = end(&serve(Policy::Fixed { step_tokens: 512 }, visits()));
+    let unheld = end(&serve(Mode::Fixed { step_tokens: 512 }, visits()));
     assert!(end(&serve(HOLD, visits())) < 1.1 * unheld);
 
-    let shed = serve(Policy::Hold { sheds: true }, visits());
+    let shed = serve(Mode::Hold { sheds: true }, visits());
     let tokens: usize =
         shed.iter().filter(|visit| visit.retry_after.is_none()).map(|visit| visit.prompt + visit.output).sum();
     assert!(tokens as f64 * TOKEN > 0.6 * end(&shed), "the device was mostly idle");
@@ -81,7 +82,7 @@ fn objectives_beyond_the_device_do_not_collapse_throughput() {
 
 #[test]
 fn shedding_refuses_no_more_than_would_be_late_and_the_rest_are_in_time() {
-    let shed = Policy::Hold { sheds: true };
+    let shed = Mode::Hold { sheds: true };
     let served = serve(shed, traffic(3, 600, 1.2, CHAT));
     let (refused, taken): (Vec<Visit>, Vec<Visit>) = served.into_iter().partition(|visit| visit.retry_after.is_some());
     // A refusal stands in for a late answer, so there must be no more of them than would have been late.
@@ -101,7 +102,7 @@ fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() 
         visits.push(Visit::new(later, 20, 2, CHAT));
         visits.push(Visit::new(later, lengths[0], 2, CHAT));
         visits.push(Visit { joins_previous: true, ..Visit::new(later, lengths[1], 2, CHAT) });
-        serve(Policy::Hold { sheds: true }, visits)[41].retry_after.is_some()
+        serve(Mode::Hold { sheds: true }, visits)[41].retry_after.is_some()
     };
     assert_eq!([[5, 3_000], [3_000, 5]].map(is_shed), [true, true]);
     assert_eq!([[5, 300], [300, 5]].map(is_shed), [false, false]);
@@ -110,10 +111,10 @@ fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() 
 
 #[test]
 fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
-    let patient = SloTargets { ttft: 1_000.0 * MS, ..SloTargets::default() };
+    let patient = SloTargets { ttft: Nanos(1_000.0 * MS), ..SloTargets::default() };
     let mut visits = vec![Visit::new(0.0, 8, 1_000, patient); 32];
     visits.push(Visit::new(2_000.0 * MS, 8, 1, patient));
-    let served = serve(Policy::Hold { sheds: true }, visits);
+    let served = serve(Mode::Hold { sheds: true }, visits);
     let wait = end(&served) - 2_000.0 * MS;
     assert!(
         (0.6..1.2).contains(&(served[32].retry_after.unwrap() / wait)),
@@ -124,7 +125,7 @@ fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
 
 #[test]
 fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
-    let chat = SloTargets { itl: 8.0 * LONE_STEP, ..CHAT };
+    let chat = SloTargets { itl: Nanos(8.0 * LONE_STEP), ..CHAT };
     let flood = vec![Visit::new(0.0, 300, 200, SloTargets::default()); 300];
     let mixed = || [flood.clone(), traffic(4, 200, 0.2, chat)].concat();
     let served = serve(HOLD, mixed());
@@ -132,7 +133,7 @@ fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
     println!("{} against {alone}", goodput(&served[300..]));
     assert!(goodput(&served[300..]) > alone - 0.05 && good_gaps(&served[300..]) >= 0.99, "{}", goodput(&served[300..]));
 
-    let unheld = serve(Policy::Fixed { step_tokens: 512 }, mixed());
+    let unheld = serve(Mode::Fixed { step_tokens: 512 }, mixed());
     assert!(goodput(&unheld[300..]) < 0.1 && end(&served) < 1.1 * end(&unheld));
 }
 
@@ -143,6 +144,17 @@ fn a_request_that_yields_is_served_in_bounded_time_however_long_the_overload_las
     visits.insert(1, Visit::new(0.0, 3_000, 1, CHAT));
     let served = serve(HOLD, visits);
     let own_ns = serve(HOLD, vec![Visit::new(0.0, 3_000, 1, CHAT)])[0].ttft();
-    assert!(served[1].ttft() < PATIENCE_NS + 8.0 * own_ns, "{}", served[1].ttft());
+    assert!(served[1].ttft() < MIN_WAIT_FOR_PROMOTION.0 + 8.0 * own_ns, "{}", served[1].ttft());
     assert!(goodput(&served) > 0.7, "{}", goodput(&served));
+}
+
+#[test]
+fn promoted_batch_work_never_takes_the_places_that_chat_needs() {
+    let flood = vec![Visit::new(0.0, 100, 4_000, SloTargets::default()); 80];
+    let chat = traffic(6, 2_500, 0.9, CHAT);
+    let served = serve(HOLD, [flood, chat.clone()].concat());
+    // Promotions begin after 30 s, and the chat goes on for about 120 s.
+    let beside_batch = goodput(&served[80..]);
+    let alone = goodput(&serve(HOLD, chat));
+    assert!(beside_batch > alone - 0.05, "{beside_batch} against {alone}");
 }

@@ -7,9 +7,10 @@ use stepwatch_timing::StepKind;
 
 use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
+use crate::scheduler::plan::View;
 use crate::scheduler::{
-    Constrained, Constraint, Event, Limits, MaskJob, RequestId, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
-    group_equal_prompts, shape_of,
+    Constrained, Constraint, Event, Limits, MaskJob, Nanos, Policy, PriorityPolicy, RequestId, ScheduledStep,
+    Scheduler, Sequence, SloPolicy, SloState, SloTargets, group_equal_prompts,
 };
 
 pub const VOCAB: u32 = 50;
@@ -65,9 +66,10 @@ pub struct Simulation {
     /// How many steps are planned before the first is applied.
     pub depth: usize,
     pub scheduler: Scheduler,
-    /// If set, it plans the steps, on a slow virtual clock.
-    pub hold: Option<(SloPolicy, SloTargets)>,
-    now: f64,
+    policy: Box<dyn Policy>,
+    targets: SloTargets,
+    /// A slow virtual clock.
+    now: Nanos,
     /// Whether each request is cancelled if it is admitted and gets no row in that step.
     pub cancels_before_first_row: bool,
     /// One of these is computed before each step, so that the others are late.
@@ -89,8 +91,9 @@ impl Simulation {
         Self {
             limits,
             depth: 1,
-            hold: None,
-            now: 0.0,
+            policy: Box::new(PriorityPolicy),
+            targets: SloTargets::default(),
+            now: Nanos::ZERO,
             cancels_before_first_row: false,
             mask_jobs: VecDeque::new(),
             tokens_read: 0,
@@ -111,6 +114,12 @@ impl Simulation {
         self
     }
 
+    /// Holds `targets` for about half of the submissions. The others are of a tier with no SLOs.
+    pub fn hold(&mut self, targets: SloTargets) {
+        self.policy = Box::new(SloPolicy::new(targets.ttft, false));
+        self.targets = targets;
+    }
+
     pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, adjust: impl Fn(&mut Sequence)) -> RequestId {
         self.submit_all(&[prompt], max_tokens, adjust)[0]
     }
@@ -122,24 +131,18 @@ impl Simulation {
         adjust: impl Fn(&mut Sequence),
     ) -> Vec<RequestId> {
         let ids: Vec<_> = (self.outcomes.len() as RequestId..).take(prompts.len()).collect();
+        let targets = if ids[0].is_multiple_of(2) { self.targets } else { SloTargets::default() };
         let mut sequences = Vec::new();
         for (&id, prompt) in ids.iter().zip(prompts) {
             let mut sequence = Sequence::new(id, prompt.to_vec(), prompt.len() + max_tokens, Sampling::default());
             sequence.seed = id;
+            sequence.slo = SloState::new(targets, self.now);
             adjust(&mut sequence);
             sequences.push(sequence);
             self.outcomes.insert(id, Outcome::default());
         }
         group_equal_prompts(&mut sequences);
-        match &mut self.hold {
-            Some((hold, objectives)) => {
-                // Every other submission is of a tier with no objectives.
-                let objectives = if ids[0].is_multiple_of(2) { *objectives } else { SloTargets::default() };
-                sequences.iter_mut().for_each(|sequence| sequence.slo = SloState::new(objectives, self.now));
-                hold.submit(&mut self.scheduler, sequences, self.now).unwrap();
-            }
-            None => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
-        }
+        self.scheduler.submit(&*self.policy, sequences, self.now).unwrap();
         ids
     }
 
@@ -163,7 +166,7 @@ impl Simulation {
         self.compute_one_mask();
         let planned = self.plan();
         if self.cancels_before_first_row {
-            let running = self.scheduler.running.iter();
+            let running = self.view().running.iter();
             let without_rows = running.filter(|running| running.planned == running.allocation.cached_tokens);
             let ids: Vec<_> = without_rows.map(|running| running.sequence.id).collect();
             ids.into_iter().for_each(|id| self.scheduler.cancel(id));
@@ -196,7 +199,7 @@ impl Simulation {
                 // The step loop sleeps here, so whoever is left would wait for ever.
                 assert_eq!(self.scheduler.running() + self.scheduler.waiting(), 0);
                 assert_eq!(self.scheduler.page_usage(), 0.0);
-                assert_eq!(self.scheduler.pool.state_cache.pins(), 0);
+                assert_eq!(self.view().pool.state_cache.pins(), 0);
                 return;
             }
         }
@@ -217,16 +220,18 @@ impl Simulation {
         }
     }
 
+    fn view(&self) -> View<'_> {
+        self.scheduler.view(self.now)
+    }
+
     fn plan(&mut self) -> Option<(Step, StepKind)> {
-        if self.scheduler.awaits_tokens() {
-            return None;
-        }
-        let Some((hold, _)) = &mut self.hold else { return self.scheduler.plan() };
-        let (step, kind) = hold.plan(&mut self.scheduler, self.now)?;
-        let shape = shape_of(&step, self.scheduler.decode_rows());
-        let wall_ns = 100_000_000 + 20_000_000 * step.tokens().len() as u64 + 200_000 * shape.prompt_context;
-        hold.observe(&shape, wall_ns);
-        self.now += wall_ns as f64;
+        let ScheduledStep { step, kind, shape, .. } = self.scheduler.schedule(&mut *self.policy, self.now)?;
+        let attended: usize = step.rows().iter().flat_map(|row| row.position..row.position + row.tokens.len()).sum();
+        assert_eq!(shape.decode_rows + shape.prompt_tokens, step.tokens().len());
+        assert_eq!(shape.decode_context + shape.prompt_context, attended as u64);
+        let wall = Nanos(1e8 + 2e7 * step.tokens().len() as f64 + 2e5 * shape.prompt_context as f64);
+        self.policy.observe(&shape, wall);
+        self.now += wall;
         Some((step, kind))
     }
 
@@ -249,7 +254,7 @@ impl Simulation {
             sequence = paged;
         }
         if let Some(sample) = &row.sample {
-            let owner = self.scheduler.running.iter().find(|running| running.allocation.slot == row.slot).unwrap();
+            let owner = self.view().running.iter().find(|running| running.allocation.slot == row.slot).unwrap();
             let is_current = sample.allowed.as_ref().is_some_and(|mask| mask.allows(sequence.len() as u32 % VOCAB));
             assert_eq!(is_current, owner.sequence.takes_masks, "a constrained row has the mask for its position");
         }
@@ -274,7 +279,7 @@ impl Simulation {
     }
 
     fn check_ref_counts(&self) {
-        let allocations = || self.scheduler.running.iter().map(|running| &running.allocation);
+        let allocations = || self.view().running.iter().map(|running| &running.allocation);
         assert_eq!(
             allocations().map(|allocation| allocation.slot).collect::<HashSet<_>>().len(),
             allocations().count()
@@ -282,12 +287,12 @@ impl Simulation {
         for page in 0..self.limits.memory.pages().unwrap_or(0) as u32 {
             let ref_count =
                 allocations().flat_map(|allocation| &allocation.pages).filter(|&&held| held == page).count();
-            assert_eq!(self.scheduler.pool.pages.ref_count(page) as usize, ref_count, "page {page}");
+            assert_eq!(self.view().pool.pages.ref_count(page) as usize, ref_count, "page {page}");
         }
     }
 
     fn check_one_leader_for_each_group(&self) {
-        let leaders = self.scheduler.running.iter().filter(|running| running.leads(&running.sequence));
+        let leaders = self.view().running.iter().filter(|running| running.leads(&running.sequence));
         let mut groups = HashSet::new();
         assert!(leaders.map(|leader| leader.sequence.group).all(|group| groups.insert(group)));
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::simulation::{Simulation, answer, constrain, prompt};
 use crate::backend::Memory;
-use crate::scheduler::{RequestId, SloPolicy, SloTargets};
+use crate::scheduler::{Nanos, RequestId, SloTargets};
 
 const STOP: u32 = 7;
 
@@ -88,7 +88,9 @@ proptest! {
         let mut simulation = Simulation::new(memory, max_batch, max_batch + extra_tokens).with_prefix_cache(prefix_cache);
         simulation.depth = depth;
         simulation.cancels_before_first_row = cancels_before_first_row;
-        simulation.hold = held.map(|[ttft, itl, tpot]| (SloPolicy::new(ttft, false), SloTargets { ttft, itl, tpot, e2e: 60e9 }));
+        if let Some([ttft, itl, tpot]) = held.map(|targets| targets.map(Nanos)) {
+            simulation.hold(SloTargets { ttft, itl, tpot, e2e: Nanos(60e9) });
+        }
         check(simulation, actions);
     }
 
@@ -102,7 +104,7 @@ proptest! {
     ) {
         let mut simulation = Simulation::new(Memory::Hybrid { pages: 12, snapshots: 8 }, max_batch, 64);
         simulation.cancels_before_first_row = true;
-        simulation.hold = Some((SloPolicy::new(ttft, false), SloTargets { ttft, itl, ..SloTargets::default() }));
+        simulation.hold(SloTargets { ttft: Nanos(ttft), itl: Nanos(itl), ..SloTargets::default() });
         check(simulation, actions);
     }
 }

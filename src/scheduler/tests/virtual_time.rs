@@ -4,7 +4,9 @@ use stepwatch_timing::StepShape;
 
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
-use crate::scheduler::{Event, Limits, Scheduler, Sequence, SloPolicy, SloState, SloTargets, shape_of};
+use crate::scheduler::{
+    Event, Limits, Nanos, Policy, PriorityPolicy, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
+};
 
 pub const MS: f64 = 1e6;
 /// The device's step is bound by memory up to a few tokens, and by arithmetic beyond.
@@ -38,8 +40,8 @@ impl Visit {
     }
 
     pub fn is_good(&self) -> bool {
-        self.ttft() < self.objectives.ttft
-            && self.gaps().sum::<f64>() < self.objectives.tpot * (self.output as f64 - 0.999)
+        self.ttft() < self.objectives.ttft.0
+            && self.gaps().sum::<f64>() < self.objectives.tpot.0 * (self.output as f64 - 0.999)
     }
 }
 
@@ -60,17 +62,17 @@ pub fn traffic(seed: u64, count: u64, load: f64, objectives: SloTargets) -> Vec<
 }
 
 #[derive(Clone, Copy)]
-pub enum Policy {
+pub enum Mode {
     Fixed { step_tokens: usize },
     Hold { sheds: bool },
 }
 
 /// Serves `visits`, which are in order of arrival, and gives them back with their tokens' times.
-pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
-    let tightest_ttft = visits.iter().map(|visit| visit.objectives.ttft).fold(f64::INFINITY, f64::min);
-    let (step_tokens, mut hold) = match policy {
-        Policy::Fixed { step_tokens } => (step_tokens, None),
-        Policy::Hold { sheds } => (512, Some(SloPolicy::new(tightest_ttft, sheds))),
+pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
+    let tightest_ttft = visits.iter().map(|visit| visit.objectives.ttft).fold(Nanos::INFINITY, Nanos::min);
+    let (step_tokens, mut policy): (_, Box<dyn Policy>) = match mode {
+        Mode::Fixed { step_tokens } => (step_tokens, Box::new(PriorityPolicy)),
+        Mode::Hold { sheds } => (512, Box::new(SloPolicy::new(tightest_ttft, sheds))),
     };
     let memory = Memory::Paged { pages: 4_096 };
     let max_batch = step_tokens.min(32);
@@ -85,31 +87,24 @@ pub fn serve(policy: Policy, mut visits: Vec<Visit>) -> Vec<Visit> {
             for (visit, id) in submission.iter().zip(arrived as u64..) {
                 let mut sequence =
                     Sequence::new(id, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
-                if hold.is_some() {
-                    sequence.slo = SloState::new(visit.objectives, visit.arrives);
+                if matches!(mode, Mode::Hold { .. }) {
+                    sequence.slo = SloState::new(visit.objectives, Nanos(visit.arrives));
                 }
                 sequences.push(sequence);
             }
-            match &mut hold {
-                Some(hold) => {
-                    let retry_after = hold.submit(&mut scheduler, sequences, now).err();
-                    submission.iter_mut().for_each(|visit| visit.retry_after = retry_after);
-                }
-                None => sequences.into_iter().for_each(|sequence| scheduler.add(sequence)),
-            }
+            let retry_after = scheduler.submit(&*policy, sequences, Nanos(now)).err();
+            submission.iter_mut().for_each(|visit| visit.retry_after = retry_after.map(|wait| wait.0));
             arrived += count;
         }
-        let planned = if let Some(hold) = &mut hold { hold.plan(&mut scheduler, now) } else { scheduler.plan() };
-        let Some((step, _)) = planned else {
+        let Some(ScheduledStep { step, shape, .. }) = scheduler.schedule(&mut *policy, Nanos(now)) else {
             assert_eq!(scheduler.running() + scheduler.waiting(), 0);
             let Some(next) = visits.get(arrived) else { return visits };
             now = next.arrives;
             continue;
         };
-        let shape = shape_of(&step, scheduler.decode_rows());
         let wall_ns = device_ns(&shape) * (0.95 + 0.1 * f64::from(random::uniform(99, step.number())));
         now += wall_ns;
-        hold.iter_mut().for_each(|hold| hold.observe(&shape, wall_ns as u64));
+        policy.observe(&shape, Nanos(wall_ns));
         scheduler.apply(step.samples().map(|_| Sampled::new(0)).collect());
         for (id, _) in scheduler.take_events().into_iter().filter(|(_, event)| matches!(event, Event::Token(..))) {
             visits[id as usize].tokens.push(now);
