@@ -6,7 +6,7 @@ use crate::requests::slo::Slo;
 use crate::requests::tier::Tier;
 
 /// Room for a few files of a few lines.
-pub(crate) const SMALLEST_RECORD: u64 = 16 << 10;
+pub(crate) const MIN_RECORD_BYTES: u64 = 16 << 10;
 
 /// What a [`Monitor`](crate::Monitor) judges and exports.
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ pub enum MonitorError {
     #[error("channel_capacity must be at least 1")]
     NoCapacity,
     /// [`MonitorConfig::record_limit`] is too small to hold anything.
-    #[error("record_limit is {0} bytes, and must be at least {least} KiB", least = SMALLEST_RECORD >> 10)]
+    #[error("record_limit is {0} bytes, and must be at least {least} KiB", least = MIN_RECORD_BYTES >> 10)]
     RecordLimit(u64),
     /// The record's folder could not be made, or written in.
     #[error("cannot keep a record in {path}: {cause}")]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Event, EventKind};
+use crate::lifecycle::{Event, EventKind};
 use crate::measure::{Activity, null_as_default};
 use crate::timestamp::clock_reading;
 

@@ -7,11 +7,11 @@
 //! An engine in several processes reports to `stepwatch watch` with [`RemoteRank`] and [`RemoteLoop`].
 
 mod config;
-mod event;
 mod events;
 mod explain;
 mod export;
 mod health;
+mod lifecycle;
 mod measure;
 mod metrics;
 mod monitor;
@@ -26,16 +26,16 @@ mod units;
 mod watch;
 
 pub use config::{MonitorConfig, MonitorError};
-pub use event::{Event, EventKind};
 pub use events::writer::EventWriter;
 pub use events::{Arrival, Batch, EngineEvent, RequestKey, Stall, StallKind, Step};
 pub use explain::core_waits::ThreadWatch;
 pub use explain::predictor::StepPredictor;
-pub use export::record::brief::Period;
 pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
 pub use export::record::reader::{RecordReader, StepSummary};
+pub use export::record::request_header::Period;
 pub use health::{Hang, HangDetector, Health, Position, Positions};
+pub use lifecycle::{Event, EventKind};
 pub use measure::{
     Activity, DecodeStepTiming, Phase, RankRecorder, Snapshot, Span, StepForecast, StepKind, StepReport, StepShape,
     Timeline, UnknownPhase, profiling_from_env,
@@ -46,16 +46,16 @@ pub use monitor::overview::Overview;
 pub use monitor::writer::MonitorWriter;
 pub use remote::link::RemoteConfig;
 pub use remote::reporters::{RemoteLoop, RemoteRank};
-pub use requests::budget::Standing;
+pub use requests::budget::SloStatus;
 pub use requests::cause::Cause;
 pub use requests::info::RequestInfo;
-pub use requests::life::Outcome;
-pub use requests::load::Load;
 pub use requests::log::RequestLog;
+pub use requests::metrics::Load;
 pub use requests::part::{Part, Parts};
 pub use requests::record::RequestRecord;
 pub use requests::slo::{Indicator, Slo, SloError};
 pub use requests::tier::{Tier, TierError};
+pub use requests::timeline::Outcome;
 pub use requests::trace_context::TraceContext;
 pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
-use stepwatch_timing::{Cause, Part, RequestRecord, Standing, readable};
+use stepwatch_timing::{Cause, Part, RequestRecord, SloStatus, readable};
 
 use super::subject::Subject;
 use crate::cli::spread::Mean;
@@ -66,8 +66,8 @@ impl Goodput {
         rate: f64,
         took: Duration,
         requests: &[RequestRecord],
-        before: &[Standing],
-        after: Vec<Standing>,
+        before: &[SloStatus],
+        after: Vec<SloStatus>,
     ) -> Self {
         let served = || requests.iter().filter(|request| is_served(request));
         let goodput: Mean = requests.iter().map(|request| f64::from(is_good(request))).collect();
@@ -102,7 +102,7 @@ impl Goodput {
         result
     }
 
-    fn add_objective(&mut self, before: &Standing, after: Standing) {
+    fn add_objective(&mut self, before: &SloStatus, after: SloStatus) {
         let good = after.good - before.good;
         let events = good + after.bad - before.bad;
         let share = (events > 0).then(|| good as f64 / events as f64);

@@ -178,7 +178,7 @@ impl Player<'_> {
     fn replay(&mut self, rate: f64) -> Result<Goodput> {
         let stretch = if rate.is_finite() { self.trace.rate() / rate } else { 0.0 };
         tracing::info!("replaying {} requests over {:.1} s", self.trace.arrivals.len(), self.trace.seconds() * stretch);
-        let before = self.engine.monitor().standings();
+        let before = self.engine.monitor().slo_statuses();
         let started = Instant::now();
         let mut generations = Vec::new();
         for arrival in &self.trace.arrivals {
@@ -197,7 +197,7 @@ impl Player<'_> {
             started.elapsed(),
             &requests,
             &before,
-            self.engine.monitor().standings(),
+            self.engine.monitor().slo_statuses(),
         ))
     }
 

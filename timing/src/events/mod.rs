@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::measure::{StepKind, StepReport, null_as_default};
 use crate::requests::info::RequestInfo;
-use crate::requests::life::Outcome;
 use crate::requests::part::Part;
+use crate::requests::timeline::Outcome;
 use crate::requests::trace_context::TraceContext;
 use crate::timestamp::clock_reading;
 use crate::units::nanos;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::events::{Arrival, Batch, RequestKey, Step};
-use crate::requests::life::Outcome;
-use crate::requests::log::{Books, RequestLog};
+use crate::requests::log::{RequestLog, RequestRegistry};
 use crate::requests::part::Part;
+use crate::requests::timeline::Outcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -89,7 +89,7 @@ impl OpenRequest {
 
 #[derive(Debug)]
 pub(crate) struct RequestTracker {
-    books: Arc<Books>,
+    registry: Arc<RequestRegistry>,
     open: HashMap<RequestKey, OpenRequest>,
     /// How many batches there have been.
     batches: u64,
@@ -102,9 +102,9 @@ pub(crate) struct RequestTracker {
 }
 
 impl RequestTracker {
-    pub fn new(books: Arc<Books>) -> Self {
+    pub fn new(registry: Arc<RequestRegistry>) -> Self {
         Self {
-            books,
+            registry,
             open: HashMap::new(),
             batches: 0,
             announces_batches: false,
@@ -126,7 +126,7 @@ impl RequestTracker {
         let Arrival { request: key, at, submitted, info, is_auxiliary } = arrival;
         let mut request = OpenRequest {
             prompt_tokens: info.prompt_tokens.unwrap_or(0),
-            log: RequestLog::new(Arc::clone(&self.books), info, at),
+            log: RequestLog::new(Arc::clone(&self.registry), info, at),
             stage: Stage::Waiting,
             part: Part::Intake,
             interruption: None,
@@ -205,7 +205,7 @@ impl RequestTracker {
             request.log.enter(Part::Restart, since);
             request.log.finish(Outcome::Error, now);
         }
-        *self = Self::new(Arc::clone(&self.books));
+        *self = Self::new(Arc::clone(&self.registry));
     }
 
     /// Forgets the requests that no event has mentioned for `timeout`, and says how many they were.

@@ -7,8 +7,8 @@ use crate::events::{Arrival, EngineEvent, Step};
 use crate::health::Position;
 use crate::measure::StepReport;
 use crate::requests::info::RequestInfo;
-use crate::requests::life::Outcome;
-use crate::requests::load::Load;
+use crate::requests::metrics::Load;
+use crate::requests::timeline::Outcome;
 
 /// Where an [`EventWriter`]'s events go. Neither method may wait for whoever reads them.
 pub trait Destination {

@@ -24,7 +24,7 @@ thread_local! {
 #[derive(Clone, Debug)]
 pub struct ThreadWatch {
     owner: Owner,
-    threads: Sender<Watched>,
+    threads: Sender<WatchedThread>,
 }
 
 impl ThreadWatch {
@@ -34,7 +34,7 @@ impl ThreadWatch {
         let Ok(mut statistics) = File::open("/proc/thread-self/schedstat") else { return };
         if let Some(waited_ns) = run_delay_ns(&mut statistics) {
             // Nobody is listening once the monitor is gone.
-            let _ = self.threads.send(Watched { owner: self.owner, statistics, waited_ns });
+            let _ = self.threads.send(WatchedThread { owner: self.owner, statistics, waited_ns });
         }
     }
 
@@ -49,7 +49,7 @@ impl ThreadWatch {
 }
 
 #[derive(Debug)]
-struct Watched {
+struct WatchedThread {
     owner: Owner,
     statistics: File,
     waited_ns: u64,
@@ -57,8 +57,8 @@ struct Watched {
 
 #[derive(Debug)]
 pub(crate) struct WatchedThreads {
-    arrivals: Receiver<Watched>,
-    threads: Vec<Watched>,
+    arrivals: Receiver<WatchedThread>,
+    threads: Vec<WatchedThread>,
 }
 
 impl WatchedThreads {

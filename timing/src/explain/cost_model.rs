@@ -9,7 +9,7 @@ use crate::explain::least_squares::LeastSquares;
 use crate::measure::StepShape;
 
 const FEATURES: usize = 5;
-const MOST_CELLS: usize = 4096;
+const MAX_CELLS: usize = 4096;
 
 /// A cell's first steps may be warming caches up, so it takes the quickest of this many.
 const SETTLING_STEPS: u32 = 4;
@@ -64,23 +64,23 @@ struct Cell {
 
 /// How quickly a settled cell follows its steps.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Memory {
+pub(crate) struct Adaptation {
     /// It follows about this many of the latest.
     pub steps: f64,
     /// Steps that stay slow become the usual over about this long.
-    pub habituation_ns: f64,
+    pub slowdown_ns: f64,
 }
 
 /// Long, so that an incident stays unusual while it lasts.
-impl Default for Memory {
+impl Default for Adaptation {
     fn default() -> Self {
-        Self { steps: 32.0, habituation_ns: 600e9 }
+        Self { steps: 32.0, slowdown_ns: 600e9 }
     }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct CostModel {
-    memory: Memory,
+    adaptation: Adaptation,
     cells: BTreeMap<CellKey, Cell>,
     coefficients: Features,
     largest: Features,
@@ -88,8 +88,8 @@ pub(crate) struct CostModel {
 }
 
 impl CostModel {
-    pub fn new(memory: Memory) -> Self {
-        Self { memory, ..Self::default() }
+    pub fn new(adaptation: Adaptation) -> Self {
+        Self { adaptation, ..Self::default() }
     }
 
     /// The best guess for any shape, and whether steps like it have settled on that time.
@@ -152,8 +152,8 @@ impl CostModel {
         let slow = expected.filter(|expected| ns > expected.limit_ns);
 
         if let Some(cell) = self.cells.get_mut(&key) {
-            cell.follow(self.memory, ratio, slow.is_some(), ns);
-        } else if self.cells.len() < MOST_CELLS {
+            cell.follow(self.adaptation, ratio, slow.is_some(), ns);
+        } else if self.cells.len() < MAX_CELLS {
             self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |expected| expected.ns), steps: 1 });
             self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
             self.steps_until_refit = 0;
@@ -189,14 +189,14 @@ impl CostModel {
 
 impl Cell {
     /// `ratio` is the step's time over the usual.
-    fn follow(&mut self, memory: Memory, ratio: f64, is_slow: bool, step_ns: f64) {
+    fn follow(&mut self, adaptation: Adaptation, ratio: f64, is_slow: bool, step_ns: f64) {
         let rate = match self.steps {
-            _ if is_slow => (step_ns / memory.habituation_ns).min(1.0 / memory.steps),
+            _ if is_slow => (step_ns / adaptation.slowdown_ns).min(1.0 / adaptation.steps),
             ..SETTLING_STEPS if ratio < 1.0 => 1.0,
             ..SETTLING_STEPS => 0.0,
             // No step is ever much too quick by accident.
             _ if ratio < 1.0 / SETTLED_TOLERANCE => 1.0 / f64::from(SETTLING_STEPS),
-            steps => 1.0 / f64::from(steps).min(memory.steps),
+            steps => 1.0 / f64::from(steps).min(adaptation.steps),
         };
         self.ns *= ratio.min(2.0).powf(rate);
         self.steps = self.steps.saturating_add(u32::from(!is_slow));

@@ -1,14 +1,14 @@
-//! Finds the cause of one stretch of a request's life.
+//! Finds the cause of one interval of a request's life.
 //!
-//! The stretch is shared out among the causes. Where the request's own work would have been in
+//! The interval is shared out among the causes. Where the request's own work would have been in
 //! time, the largest of the others is to blame; otherwise the largest of all.
 
-use crate::explain::judge::Culprit;
-use crate::explain::ledger::Totals;
+use crate::explain::attribution_history::StepTotals;
+use crate::explain::attributor::Culprit;
 use crate::requests::cause::Cause;
-use crate::requests::life::{Life, Outcome, Stretch};
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
+use crate::requests::timeline::{Interval, Outcome, RequestTimeline};
 use crate::units::readable;
 
 /// Steps that lose less than this share of their time are as good as usual.
@@ -37,17 +37,17 @@ pub(crate) struct Diagnosis {
 }
 
 /// What a diagnosis is drawn from.
-pub(crate) struct Case<'a> {
-    pub life: &'a Life,
+pub(crate) struct Evidence<'a> {
+    pub timeline: &'a RequestTimeline,
     pub indicator: Indicator,
-    pub stretch: &'a Stretch,
-    /// The steps during the stretch.
-    pub steps: &'a Totals,
-    /// How long the whole stretch was allowed to take, if it took longer.
+    pub interval: &'a Interval,
+    /// The steps during the interval.
+    pub steps: &'a StepTotals,
+    /// How long the whole interval was allowed to take, if it took longer.
     pub allowed_ns: Option<u64>,
 }
 
-impl Case<'_> {
+impl Evidence<'_> {
     pub fn diagnose(&self) -> Diagnosis {
         let (cause, ns) = self.cause();
         let culprits = self.steps.culprits(|culprit| cause_of(culprit) == cause);
@@ -59,7 +59,7 @@ impl Case<'_> {
 
     /// The cause, and the nanoseconds that it accounts for.
     fn cause(&self) -> (Cause, f64) {
-        let total_ns = self.stretch.ns() as f64;
+        let total_ns = self.interval.ns() as f64;
         let is_own = |cause: Cause| matches!(cause, Cause::LongPrompt | Cause::LongAnswer);
         let shares = self.shares();
         let largest = |wanted: &dyn Fn(Cause) -> bool| {
@@ -68,7 +68,7 @@ impl Case<'_> {
         };
         let own_ns: f64 = shares.iter().filter(|&&(cause, _)| is_own(cause)).map(|(_, ns)| ns).sum();
 
-        match (self.life.outcome(), self.allowed_ns.map(|ns| ns as f64)) {
+        match (self.timeline.outcome(), self.allowed_ns.map(|ns| ns as f64)) {
             (Some(Outcome::Rejected), _) => (Cause::Refused, total_ns),
             (Some(Outcome::Error | Outcome::Invalid), None) if self.part(Part::Restart) == 0.0 => (Cause::Unknown, 0.0),
             (_, Some(allowed_ns)) if own_ns < allowed_ns => {
@@ -92,13 +92,13 @@ impl Case<'_> {
     fn unless_steps_were_to_blame(&self, cause: Cause, ns: f64, allowed_ns: f64) -> (Cause, f64) {
         let (slowdown, lost_ns) = self.slowdown();
         let is_symptom = matches!(cause, Cause::BatchFull | Cause::KvFull | Cause::OtherPrompts | Cause::HeavySteps);
-        let would_have_met = self.stretch.ns() as f64 - lost_ns < allowed_ns;
+        let would_have_met = self.interval.ns() as f64 - lost_ns < allowed_ns;
         if is_symptom && would_have_met && lost_ns >= ns / 2.0 { (slowdown, lost_ns) } else { (cause, ns) }
     }
 
-    /// The stretch's nanoseconds, shared out.
+    /// The interval's nanoseconds, shared out.
     fn shares(&self) -> [(Cause, f64); 9] {
-        let Totals { wall_ns, prompt_ns, heavy_ns, .. } = *self.steps;
+        let StepTotals { wall_ns, prompt_ns, heavy_ns, .. } = *self.steps;
         let usual = 1.0 - self.lost_share();
         let usual_ns = |part: Part| usual * self.part(part);
 
@@ -127,7 +127,7 @@ impl Case<'_> {
         ]
     }
 
-    /// What made the steps slow, and how much of the stretch that cost.
+    /// What made the steps slow, and how much of the interval that cost.
     fn slowdown(&self) -> (Cause, f64) {
         let lost_ns = |cause: Cause| self.steps.lost_ns(|culprit| cause_of(culprit) == cause);
         let causes = [Cause::SlowSteps, Cause::SlowRank, Cause::CpuStarved];
@@ -141,7 +141,7 @@ impl Case<'_> {
     }
 
     fn own_prompt_tokens(&self) -> usize {
-        self.life.prompt_tokens.saturating_sub(self.life.cached_tokens)
+        self.timeline.prompt_tokens.saturating_sub(self.timeline.cached_tokens)
     }
 
     fn own_share_of_prompts(&self) -> f64 {
@@ -149,17 +149,18 @@ impl Case<'_> {
     }
 
     fn part(&self, part: Part) -> f64 {
-        self.stretch.parts[part] as f64
+        self.interval.parts[part] as f64
     }
 
     fn evidence(&self, cause: Cause, time: &str, culprits: &[(Culprit, f64)]) -> String {
-        let Totals { wall_ns, decoding_steps, decode_rows, decode_context, prompt_tokens, prompt_ns, .. } = *self.steps;
+        let StepTotals { wall_ns, decoding_steps, decode_rows, decode_context, prompt_tokens, prompt_ns, .. } =
+            *self.steps;
         match cause {
             Cause::LongPrompt => {
                 format!("reading its {} new prompt tokens took {time}, at the usual speed", self.own_prompt_tokens())
             }
             Cause::LongAnswer => {
-                format!("writing its {} tokens took {time}, at the usual speed", self.life.output_tokens)
+                format!("writing its {} tokens took {time}, at the usual speed", self.timeline.output_tokens)
             }
             Cause::OtherPrompts => {
                 let own = if self.part(Part::Prefill) > 0.0 { self.own_prompt_tokens() as f64 } else { 0.0 };
@@ -193,7 +194,7 @@ impl Case<'_> {
     }
 
     fn largest_part(&self) -> String {
-        let (part, ns) = self.stretch.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
+        let (part, ns) = self.interval.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
         let speed = if part == Part::Decode && self.steps.steps > 0.0 && self.lost_share() == 0.0 {
             " at the usual speed"
         } else {

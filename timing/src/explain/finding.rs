@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::explain::judge::Culprit;
-use crate::explain::ledger::Totals;
+use crate::explain::attribution_history::StepTotals;
+use crate::explain::attributor::Culprit;
 use crate::explain::stragglers::{Straggler, stragglers};
-use crate::requests::budget::Standing;
+use crate::requests::budget::SloStatus;
 use crate::requests::cause::Cause;
 use crate::requests::part::{Part, Parts};
 use crate::steps::critical_path::{CriticalPath, PathPart};
@@ -16,7 +16,7 @@ use crate::steps::record::StepRecord;
 use crate::units::{nanos, readable};
 
 /// The latest steps that cover this long show how the ranks are doing now.
-pub(crate) const PRESENT: Duration = Duration::from_secs(3);
+pub(crate) const RECENT_WINDOW: Duration = Duration::from_secs(3);
 /// Fewer steps than this name nobody, unless they are long: the first ones warm caches up.
 const ENOUGH_STEPS: usize = 10;
 const LONG_STEPS: Duration = Duration::from_secs(2);
@@ -59,17 +59,17 @@ pub(crate) struct Misses {
 }
 
 /// What a finding is drawn from.
-pub(crate) struct Evidence<'a> {
+pub(crate) struct FindingInputs<'a> {
     /// The latest steps of the last minute, all of one kind.
     pub steps: &'a [Arc<StepRecord>],
-    /// The steps of the [`PRESENT`], of any kind, and their sums.
+    /// The steps of the [`RECENT_WINDOW`], of any kind, and their sums.
     pub present: &'a [Arc<StepRecord>],
-    pub present_totals: &'a Totals,
+    pub present_totals: &'a StepTotals,
     /// The commonest cause first.
     pub misses: &'a [Misses],
     /// Summed over the running requests and those that have just ended.
     pub parts: Parts,
-    pub standings: &'a [Standing],
+    pub slo_statuses: &'a [SloStatus],
     pub current_step_age: Duration,
 }
 
@@ -88,7 +88,7 @@ impl Clause {
     }
 }
 
-impl Evidence<'_> {
+impl FindingInputs<'_> {
     pub fn finding(&self) -> Finding {
         let starvation = self.starvation();
         // A starved rank computes slowly too, but that is not its own doing.
@@ -97,7 +97,7 @@ impl Evidence<'_> {
         let burn = self.burn();
         let (urgent_misses, tolerated_misses) =
             if burn.is_some() { (self.misses(), None) } else { (None, self.misses()) };
-        let troubles = [self.stall(), starvation, accuse(&stragglers), urgent_misses, self.waiting(), burn];
+        let troubles = [self.stall(), starvation, name_stragglers(&stragglers), urgent_misses, self.waiting(), burn];
         let is_trouble = troubles.iter().any(Option::is_some);
         let all_clear = (!is_trouble && self.compares_ranks()).then(|| Clause::plain("no rank is a straggler"));
         let remarks = [tolerated_misses, self.unmeetable(), self.slowdown(), all_clear, self.breakdown()];
@@ -189,13 +189,13 @@ impl Evidence<'_> {
     }
 
     fn burn(&self) -> Option<Clause> {
-        let burns = self.standings.iter().filter_map(|standing| Some((&standing.slo, standing.burn_5m?)));
+        let burns = self.slo_statuses.iter().filter_map(|status| Some((&status.slo, status.burn_5m?)));
         let (slo, burn) = burns.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, burn)| burn > 1.0)?;
         Some(Clause::plain(format!("the objective {slo} is burning its budget {burn:.1}× too fast")))
     }
 
     fn unmeetable(&self) -> Option<Clause> {
-        let Standing { slo, .. } = self.standings.iter().find(|standing| standing.is_unmeetable)?;
+        let SloStatus { slo, .. } = self.slo_statuses.iter().find(|status| status.is_unmeetable)?;
         Some(Clause::plain(format!(
             "the objective {slo} cannot be met, since even the lightest step leaves no room for it"
         )))
@@ -219,7 +219,7 @@ impl Evidence<'_> {
     }
 }
 
-fn accuse(stragglers: &[Straggler]) -> Option<Clause> {
+fn name_stragglers(stragglers: &[Straggler]) -> Option<Clause> {
     let each = stragglers
         .iter()
         .map(|Straggler { rank, times_slower, phase }| format!("rank {rank} is {times_slower:.1}× slower, in {phase}"));

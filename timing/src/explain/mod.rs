@@ -1,18 +1,18 @@
 //! What the steps and requests say about the engine.
 //!
-//! The `judge` divides each step by what the `baseline`, the `stragglers` and the `core_waits`
-//! show. The `ledger` sums its verdicts over a stretch of a request, and the `diagnosis` turns that
+//! The `attributor` divides each step by what the `baseline`, the `stragglers` and the `core_waits`
+//! show. The `attributions` sums its attributions over an interval of a request, and the `diagnosis` turns that
 //! sum and the request's parts into a cause.
 
+pub(crate) mod attribution_history;
+pub(crate) mod attributor;
 pub(crate) mod baseline;
 pub(crate) mod core_waits;
 pub(crate) mod cost_model;
 pub(crate) mod diagnosis;
 pub(crate) mod finding;
-pub(crate) mod forecasts;
-pub(crate) mod judge;
 pub(crate) mod least_squares;
-pub(crate) mod ledger;
+pub(crate) mod prediction_metrics;
 pub(crate) mod predictor;
 pub(crate) mod request;
 pub(crate) mod slow_steps;

@@ -4,7 +4,7 @@
 //! The cost model gives each shape's time. On top of it, the pace follows a change of speed within a
 //! few steps, for all shapes at once.
 
-use crate::explain::cost_model::{CostModel, Memory};
+use crate::explain::cost_model::{Adaptation, CostModel};
 use crate::measure::StepShape;
 
 /// The pace follows the median of this many steps, so that a stall or two leave it alone.
@@ -14,8 +14,8 @@ const PACE_CHANGE: f64 = 1.15;
 /// The headroom is the ratio to its prediction that this share of mixed steps exceed.
 const OVERRUN_SHARE: f64 = 0.01;
 const HEADROOM_STEP: f64 = 1.06;
-const LEAST_HEADROOM: f64 = 1.1;
-const MOST_HEADROOM: f64 = 1.8;
+const MIN_HEADROOM: f64 = 1.1;
+const MAX_HEADROOM: f64 = 1.8;
 
 /// Predicts a step's wall time from its shape. It learns from the steps as they run, and needs no
 /// profiling beforehand.
@@ -31,7 +31,7 @@ pub struct StepPredictor {
 
 impl Default for StepPredictor {
     fn default() -> Self {
-        let model = CostModel::new(Memory { steps: 12.0, habituation_ns: 1.0 });
+        let model = CostModel::new(Adaptation { steps: 12.0, slowdown_ns: 1.0 });
         Self { model, pace: 1.0, ratios: Vec::with_capacity(PACE_STEPS), headroom: 1.3, lightest_decode_ns: None }
     }
 }
@@ -47,7 +47,7 @@ impl StepPredictor {
         self.model.expected(shape).is_some()
     }
 
-    /// What reading a prompt's `tokens` adds to the steps that read them.
+    /// What prefilling these positions of a prompt adds to the steps that do it.
     pub fn prompt_ns(&self, tokens: std::ops::Range<usize>) -> f64 {
         let (token_ns, context_ns) = self.model.prompt_rates();
         self.pace * tokens.len() as f64 * (token_ns + context_ns * (tokens.start + tokens.end) as f64 / 2.0)
@@ -58,7 +58,7 @@ impl StepPredictor {
         self.lightest_decode_ns
     }
 
-    /// About 99% of steps that both decode and read prompts take less than this times their prediction.
+    /// About 99% of steps that both decode and prefill take less than this times their prediction.
     pub fn headroom(&self) -> f64 {
         self.headroom
     }
@@ -69,7 +69,7 @@ impl StepPredictor {
         let ratio = wall_ns.max(1) as f64 / (self.pace * model_ns);
         if shape.decode_rows > 0 && shape.prompt_tokens > 0 {
             let power = if ratio > self.headroom { 1.0 } else { -OVERRUN_SHARE };
-            self.headroom = (self.headroom * HEADROOM_STEP.powf(power)).clamp(LEAST_HEADROOM, MOST_HEADROOM);
+            self.headroom = (self.headroom * HEADROOM_STEP.powf(power)).clamp(MIN_HEADROOM, MAX_HEADROOM);
         }
         if is_settled {
             self.follow_pace(ratio);

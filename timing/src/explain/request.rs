@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use crate::explain::diagnosis::{Case, Diagnosis};
-use crate::explain::ledger::Totals;
+use crate::explain::attribution_history::StepTotals;
+use crate::explain::diagnosis::{Diagnosis, Evidence};
 use crate::requests::budget::{Budget, Budgets};
 use crate::requests::cause::Cause;
-use crate::requests::life::{Life, Outcome, Stretch};
 use crate::requests::record::RequestRecord;
 use crate::requests::slo::Indicator;
+use crate::requests::timeline::{Interval, Outcome, RequestTimeline};
 use crate::units::{nanos, readable};
 
 /// A part under this share of a request is not worth a mention.
@@ -23,46 +23,46 @@ pub(crate) struct Explained<'a> {
 struct Miss<'a> {
     budget: &'a Budget,
     /// `None` if the request was not late, but failed before it could meet the objective.
-    late: Option<Stretch>,
+    late: Option<Interval>,
 }
 
 impl Miss<'_> {
     /// The latency over its threshold.
     fn severity(&self) -> f64 {
-        self.late.map_or(0.0, |stretch| stretch.latency_ns() as f64 / self.threshold_ns() as f64)
+        self.late.map_or(0.0, |interval| interval.latency_ns() as f64 / self.threshold_ns() as f64)
     }
 
     fn threshold_ns(&self) -> u64 {
         nanos(self.budget.slo.threshold)
     }
 
-    fn complaint(&self, life: &Life) -> Option<String> {
+    fn summary(&self, timeline: &RequestTimeline) -> Option<String> {
         let took = readable(self.late?.latency_ns());
         let what = match self.budget.slo.indicator {
-            Indicator::Ttft if life.output_tokens == 0 => format!("It had no token after {took}"),
+            Indicator::Ttft if timeline.output_tokens == 0 => format!("It had no token after {took}"),
             Indicator::Ttft => format!("Its first token took {took}"),
             Indicator::Itl => format!("Its longest wait between tokens was {took}"),
             Indicator::Tpot => format!("Its tokens took {took} each"),
-            Indicator::E2e | Indicator::Step => ending(life, &took),
+            Indicator::E2e | Indicator::Step => ending(timeline, &took),
         };
         Some(format!("{what}, against an objective of {}", readable(self.threshold_ns())))
     }
 }
 
-/// `lives` are those of one request, and `steps` sums the steps between two moments. It gives `None` without lives.
+/// `timelines` are those of one request, and `steps` sums the steps between two moments. It gives `None` without timelines.
 pub(crate) fn explain<'a>(
-    lives: &[Life],
+    timelines: &[RequestTimeline],
     budgets: &'a Budgets,
-    steps: impl Fn(Instant, Instant) -> Totals,
+    steps: impl Fn(Instant, Instant) -> StepTotals,
     now: Instant,
 ) -> Option<Explained<'a>> {
     let mut records = Vec::new();
     let mut misses = Vec::new();
-    let mut uncounted_prompt = lives.iter().map(|life| life.prompt_tokens).max()?;
-    for life in lives {
-        let mut choice = explain_choice(life, budgets, &steps, now);
+    let mut uncounted_prompt = timelines.iter().map(|timeline| timeline.prompt_tokens).max()?;
+    for timeline in timelines {
+        let mut choice = explain_choice(timeline, budgets, &steps, now);
         // Some engines report a shared prompt for every choice, and what later choices find cached is no saving.
-        match uncounted_prompt.checked_sub(life.admitted_tokens) {
+        match uncounted_prompt.checked_sub(timeline.admitted_tokens) {
             Some(rest) => uncounted_prompt = rest,
             None => choice.record.cached_tokens = 0,
         }
@@ -70,46 +70,46 @@ pub(crate) fn explain<'a>(
         misses.extend(choice.misses);
     }
     let mut record = RequestRecord::merge(&records)?;
-    record.choices = record.choices.max(lives.last()?.info.choices as u64);
+    record.choices = record.choices.max(timelines.last()?.info.choices as u64);
     Some(Explained { record, misses })
 }
 
 fn explain_choice<'a>(
-    life: &Life,
+    timeline: &RequestTimeline,
     budgets: &'a Budgets,
-    steps: impl Fn(Instant, Instant) -> Totals,
+    steps: impl Fn(Instant, Instant) -> StepTotals,
     now: Instant,
 ) -> Explained<'a> {
-    let diagnose = |indicator, stretch: &Stretch, allowed_ns| {
-        Case { life, indicator, stretch, steps: &steps(stretch.start, stretch.end), allowed_ns }.diagnose()
+    let diagnose = |indicator, interval: &Interval, allowed_ns| {
+        Evidence { timeline, indicator, interval, steps: &steps(interval.start, interval.end), allowed_ns }.diagnose()
     };
-    let budgets = budgets.of(life.info.tier);
-    let whole = life.whole(now);
-    let mut misses: Vec<Miss> = budgets.missed_by(life, now).map(|(budget, late)| Miss { budget, late }).collect();
+    let budgets = budgets.of(timeline.info.tier);
+    let whole = timeline.whole(now);
+    let mut misses: Vec<Miss> = budgets.missed_by(timeline, now).map(|(budget, late)| Miss { budget, late }).collect();
     misses.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
     let diagnoses = misses.iter().map(|miss| match &miss.late {
-        Some(stretch) => diagnose(miss.budget.slo.indicator, stretch, Some(miss.threshold_ns() * stretch.events)),
+        Some(interval) => diagnose(miss.budget.slo.indicator, interval, Some(miss.threshold_ns() * interval.events)),
         None => diagnose(Indicator::E2e, &whole, None),
     });
     let diagnoses: Vec<Diagnosis> = diagnoses.collect();
     let main = diagnoses.first().cloned().unwrap_or_else(|| diagnose(Indicator::E2e, &whole, None));
-    let explanation = match misses.first().and_then(|miss| miss.complaint(life)) {
-        Some(complaint) => format!("{complaint}: {}.", main.evidence),
-        None => describe(life, &whole, &main),
+    let explanation = match misses.first().and_then(|miss| miss.summary(timeline)) {
+        Some(summary) => format!("{summary}: {}.", main.evidence),
+        None => describe(timeline, &whole, &main),
     };
 
     let record = RequestRecord {
-        id: life.info.id.clone(),
-        response_id: life.info.response_id.clone(),
-        outcome: life.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
+        id: timeline.info.id.clone(),
+        response_id: timeline.info.response_id.clone(),
+        outcome: timeline.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
         tier: budgets.tier.name().to_owned(),
-        arrived: life.arrived_by_clock,
-        choices: life.is_choice.into(),
-        prompt_tokens: life.prompt_tokens as u64,
-        cached_tokens: life.cached_tokens as u64,
-        output_tokens: if life.is_choice { life.output_tokens } else { 0 },
-        ttft_ns: life.ttft_ns(),
-        max_itl_ns: life.max_itl_ns(),
+        arrived: timeline.arrived_by_clock,
+        choices: timeline.is_choice.into(),
+        prompt_tokens: timeline.prompt_tokens as u64,
+        cached_tokens: timeline.cached_tokens as u64,
+        output_tokens: if timeline.is_choice { timeline.output_tokens } else { 0 },
+        ttft_ns: timeline.ttft_ns(),
+        max_itl_ns: timeline.max_itl_ns(),
         e2e_ns: whole.ns(),
         parts: whole.parts,
         missed: misses.iter().map(|miss| miss.budget.label.clone()).collect(),
@@ -122,8 +122,8 @@ fn explain_choice<'a>(
     Explained { record, misses: misses.iter().zip(diagnoses).map(|(miss, found)| (miss.budget, found.cause)).collect() }
 }
 
-fn ending(life: &Life, took: &str) -> String {
-    match life.outcome() {
+fn ending(timeline: &RequestTimeline, took: &str) -> String {
+    match timeline.outcome() {
         None => format!("It has run for {took} so far"),
         Some(Outcome::Stop | Outcome::Length) => format!("It took {took}"),
         Some(Outcome::Cancelled) => format!("Its client left after {took}"),
@@ -134,9 +134,9 @@ fn ending(life: &Life, took: &str) -> String {
 }
 
 /// For a request that was late for nothing: its largest parts.
-fn describe(life: &Life, whole: &Stretch, main: &Diagnosis) -> String {
-    let ending = ending(life, &readable(whole.ns()));
-    match life.outcome() {
+fn describe(timeline: &RequestTimeline, whole: &Interval, main: &Diagnosis) -> String {
+    let ending = ending(timeline, &readable(whole.ns()));
+    match timeline.outcome() {
         Some(Outcome::Invalid) => return format!("{ending}."),
         Some(Outcome::Rejected) => return format!("{ending}: {}.", main.evidence),
         _ => {}

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::explain::attributor::{Attribution, Culprit};
 use crate::explain::baseline::Baseline;
-use crate::explain::judge::{Culprit, Verdict};
 use crate::measure::{StepKind, StepShape};
 use crate::steps::recent::TracedStep;
 use crate::steps::record::StepRecord;
@@ -13,7 +13,7 @@ use crate::units::{nanos, readable};
 /// How many of the slowest steps each kind keeps.
 const SLOWEST_STEPS: usize = 16;
 /// After this long a slow step gives way to any newer one, however mild.
-const SLOWEST_TENURE: Duration = Duration::from_secs(3600);
+const SLOWEST_RETENTION: Duration = Duration::from_secs(3600);
 /// An outlier takes this many times as long as is typical, and at least this much longer.
 const OUTLIER_RATIO: f64 = 3.0;
 const OUTLIER_EXCESS: Duration = Duration::from_millis(2);
@@ -36,14 +36,14 @@ pub(crate) struct SlowStep {
 impl SlowStep {
     /// A mixed step that is not slow for its shape is still slow for the rows that decode in it, and is
     /// then compared with a step of those rows alone.
-    pub fn find(step: &TracedStep, verdict: &Verdict, baseline: &Baseline, now: Instant) -> Option<Self> {
+    pub fn find(step: &TracedStep, attribution: &Attribution, baseline: &Baseline, now: Instant) -> Option<Self> {
         let record = &step.record;
         let against = |typical: Arc<StepRecord>, culprit| {
             let ratio = record.wall_ns as f64 / typical.wall_ns.max(1) as f64;
             (typical.wall_ns < record.wall_ns).then(|| Self { step: step.clone(), typical, ratio, seen: now, culprit })
         };
-        let for_its_shape = verdict.typical.clone().and_then(|typical| {
-            let culprit = verdict.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
+        let for_its_shape = attribution.typical.clone().and_then(|typical| {
+            let culprit = attribution.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
             against(typical, Some(culprit))
         });
         if record.kind != StepKind::Mixed || for_its_shape.as_ref().is_some_and(Self::is_outlier) {
@@ -80,7 +80,7 @@ pub(crate) struct SlowestSteps([Vec<SlowStep>; StepKind::ALL.len()]);
 impl SlowestSteps {
     pub fn offer(&mut self, slow: SlowStep) {
         let kept = &mut self.0[slow.step.record.kind as usize];
-        let claim = |step: &SlowStep| if slow.seen - step.seen < SLOWEST_TENURE { step.ratio } else { 0.0 };
+        let claim = |step: &SlowStep| if slow.seen - step.seen < SLOWEST_RETENTION { step.ratio } else { 0.0 };
         if kept.len() < SLOWEST_STEPS {
             kept.push(slow);
         } else if let Some(mildest) = kept.iter_mut().min_by(|a, b| claim(a).total_cmp(&claim(b)))

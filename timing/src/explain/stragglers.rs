@@ -9,7 +9,7 @@ use crate::steps::record::{RankRecord, StepRecord};
 const STRAGGLER: f64 = 0.75;
 /// A straggler lags in at least this many steps, which hold at least this share of the time. One
 /// hiccup names nobody, and neither does a delay that moves between ranks.
-pub(crate) const FEWEST_STEPS: usize = 3;
+pub(crate) const MIN_STEPS: usize = 3;
 const SHARE_OF_TIME: f64 = 0.6;
 
 /// One rank's lag behind the fastest, in one step.
@@ -61,7 +61,7 @@ pub(crate) fn stragglers(steps: &[Arc<StepRecord>]) -> Vec<Straggler> {
     }
     let needed_ns = SHARE_OF_TIME * steps.iter().map(|step| step.wall_ns as f64).sum::<f64>();
     // A rank that has lagged in every step so far need not be watched for more.
-    let needed_steps = steps.len().min(FEWEST_STEPS);
+    let needed_steps = steps.len().min(MIN_STEPS);
     by_rank.retain(|(lags, wall_ns)| lags.len() >= needed_steps && *wall_ns as f64 >= needed_ns);
     let mut found: Vec<Straggler> = by_rank.into_iter().map(|(lags, _)| usual_lag(lags)).collect();
     found.sort_by(|a, b| b.times_slower.total_cmp(&a.times_slower));

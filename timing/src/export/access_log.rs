@@ -6,14 +6,14 @@ use std::path::Path;
 use prometheus::IntCounter;
 use serde::Serialize;
 
-use crate::export::permissions::open_log;
-use crate::export::writer::{Writer, append_whole};
+use crate::export::files::{append_whole, open_log};
+use crate::export::writer::Writer;
 use crate::requests::record::{EndedRequest, RequestRecord};
 
 const QUEUED_LINES: usize = 4096;
 
 #[derive(Debug, Serialize)]
-struct Line {
+struct AccessLine {
     #[serde(flatten)]
     record: RequestRecord,
     operation: Option<&'static str>,
@@ -22,7 +22,7 @@ struct Line {
 
 #[derive(Debug)]
 pub(crate) struct AccessLog {
-    writer: Writer<Box<Line>>,
+    writer: Writer<Box<AccessLine>>,
     dropped: IntCounter,
 }
 
@@ -38,7 +38,7 @@ impl AccessLog {
 
     fn spawn(append: impl Fn(&[u8]) -> io::Result<()> + Send + 'static, dropped: IntCounter) -> io::Result<Self> {
         let failed = dropped.clone();
-        let write = move |line: Box<Line>| {
+        let write = move |line: Box<AccessLine>| {
             let mut text = serde_json::to_vec(&line)?;
             text.push(b'\n');
             append(&text).inspect_err(|_| failed.inc())
@@ -47,7 +47,7 @@ impl AccessLog {
     }
 
     pub fn offer(&self, request: &EndedRequest, trace_id: Option<u128>) {
-        let line = Line {
+        let line = AccessLine {
             record: request.record.clone(),
             operation: request.info.operation,
             trace_id: trace_id.map(|id| format!("{id:032x}")),

@@ -8,25 +8,25 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
-use crate::export::permissions::open_log;
-use crate::export::writer::{Writer, append_whole};
+use crate::export::files::{append_whole, open_log};
+use crate::export::writer::Writer;
 use crate::metrics::window::Hdr;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// A minute of intervals can wait for the disk.
 const QUEUED_INTERVALS: usize = 12;
 /// Longer than any histogram's line.
-const LONGEST_LINE: u64 = 64 << 10;
+const MAX_LINE_BYTES: u64 = 64 << 10;
 
 /// The samples of each series between two moments.
 #[derive(Debug)]
-pub(crate) struct Interval {
+pub(crate) struct HdrInterval {
     began: SystemTime,
     length: Duration,
     series: Vec<(&'static str, Hdr)>,
 }
 
-impl Interval {
+impl HdrInterval {
     fn lines(&self) -> io::Result<Vec<u8>> {
         let timestamp = self.began.duration_since(UNIX_EPOCH).unwrap_or_default();
         let mut lines = Vec::new();
@@ -42,7 +42,7 @@ impl Interval {
 /// Timestamps are absolute, so that a restarted server can append to the same file.
 #[derive(Clone, Debug)]
 pub(crate) struct HdrLog {
-    pub writer: Writer<Interval>,
+    pub writer: Writer<HdrInterval>,
     began: Instant,
     began_by_clock: SystemTime,
 }
@@ -59,7 +59,7 @@ impl HdrLog {
             .with_base_time(UNIX_EPOCH)
             .begin_log_with(&mut header, &mut V2DeflateSerializer::new())?;
         append_whole(&file, &header)?;
-        let write = move |interval: Interval| append_whole(&file, &interval.lines()?);
+        let write = move |interval: HdrInterval| append_whole(&file, &interval.lines()?);
         let writer = Writer::spawn("the HDR log", QUEUED_INTERVALS, write)?;
         Ok(Self { writer, began: Instant::now(), began_by_clock: now })
     }
@@ -73,7 +73,7 @@ impl HdrLog {
     pub fn end_interval(&mut self, series: Vec<(&'static str, Hdr)>) -> bool {
         let length = std::mem::replace(&mut self.began, Instant::now()).elapsed();
         let began = std::mem::replace(&mut self.began_by_clock, SystemTime::now());
-        series.is_empty() || self.writer.offer(Interval { began, length, series })
+        series.is_empty() || self.writer.offer(HdrInterval { began, length, series })
     }
 }
 
@@ -84,7 +84,7 @@ fn cut_torn_interval(path: &Path, file: &File) -> io::Result<()> {
         return Ok(());
     }
     let mut reader = File::open(path)?;
-    reader.seek(SeekFrom::Start(length.saturating_sub(LONGEST_LINE)))?;
+    reader.seek(SeekFrom::Start(length.saturating_sub(MAX_LINE_BYTES)))?;
     let mut tail = Vec::new();
     reader.read_to_end(&mut tail)?;
     let unfinished = tail.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();

@@ -11,13 +11,13 @@ use crate::export::hdr_log::HdrLog;
 #[cfg(feature = "otel")]
 use crate::export::otel::Spans;
 use crate::export::record::line::Line;
-use crate::export::record::recorder::Recorder;
+use crate::export::record::record_writer::RecordWriter;
 use crate::metrics::catalog::Catalog;
 use crate::requests::record::EndedRequest;
 
 /// No method but [`flush`](Self::flush) waits: what cannot be queued is dropped and counted.
 pub(crate) struct Sinks {
-    pub recorder: Option<Arc<Recorder>>,
+    pub recorder: Option<Arc<RecordWriter>>,
     pub hdr_log: Option<HdrLog>,
     access_log: Option<AccessLog>,
     #[cfg(feature = "otel")]
@@ -51,7 +51,7 @@ impl Sinks {
         };
         Ok(Self {
             hdr_log: config.hdr_log.as_deref().map(open_hdr_log).transpose()?,
-            recorder: Recorder::open(ranks, config, lost_record_lines)?,
+            recorder: RecordWriter::open(ranks, config, lost_record_lines)?,
             access_log: config.access_log.as_deref().map(open_access_log).transpose()?,
             #[cfg(feature = "otel")]
             spans: config.traces.then(|| Spans::from_env(lost_spans)).flatten(),
@@ -75,7 +75,7 @@ impl Sinks {
     pub fn flush(&self) -> io::Result<()> {
         let results = [
             self.hdr_log.as_ref().map(|log| log.writer.flush()),
-            self.recorder.as_deref().map(Recorder::flush),
+            self.recorder.as_deref().map(RecordWriter::flush),
             self.access_log.as_ref().map(AccessLog::flush),
             #[cfg(feature = "otel")]
             self.spans.as_ref().map(Spans::flush),

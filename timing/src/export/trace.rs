@@ -17,11 +17,11 @@ const STEP_TRACK: usize = 0;
 #[serde(rename_all = "camelCase")]
 struct Trace {
     display_time_unit: &'static str,
-    trace_events: Vec<Event>,
+    trace_events: Vec<TraceEvent>,
 }
 
 #[derive(Serialize)]
-struct Event {
+struct TraceEvent {
     name: Cow<'static, str>,
     ph: &'static str,
     pid: u32,
@@ -33,7 +33,7 @@ struct Event {
     args: Value,
 }
 
-impl Event {
+impl TraceEvent {
     fn slice(name: impl Into<Cow<'static, str>>, track: usize, start_ns: u64, ns: u64) -> Self {
         let ts = start_ns as f64 / 1e3;
         let dur = ns as f64 / 1e3;
@@ -48,8 +48,8 @@ impl Event {
 /// Ranks report durations and no timestamps, so their place within a step is inferred: the first
 /// starts at dispatch, and all leave their first collective together.
 pub(crate) fn chrome_trace(steps: &[TracedStep], ranks: usize, origin: Instant) -> String {
-    let mut events = vec![Event::track_name(STEP_TRACK, "steps")];
-    events.extend((0..ranks).map(|rank| Event::track_name(rank + 1, &format!("rank {rank}"))));
+    let mut events = vec![TraceEvent::track_name(STEP_TRACK, "steps")];
+    events.extend((0..ranks).map(|rank| TraceEvent::track_name(rank + 1, &format!("rank {rank}"))));
     // Where each rank's latest slice ends. Viewers drop slices that overlap without nesting.
     let mut ends = vec![0; ranks];
 
@@ -59,17 +59,17 @@ pub(crate) fn chrome_trace(steps: &[TracedStep], ranks: usize, origin: Instant) 
         let path = record.critical_path;
         let args =
             json!({ "step": record.step, "rows": record.rows, "tokens": record.tokens, "critical_path_ns": path });
-        events.push(Event { args, ..Event::slice(name, STEP_TRACK, start, record.wall_ns) });
+        events.push(TraceEvent { args, ..TraceEvent::slice(name, STEP_TRACK, start, record.wall_ns) });
         let prep_ns = path[PathPart::Prep];
         if prep_ns > 0 {
-            events.push(Event::slice("prep", STEP_TRACK, start, prep_ns));
+            events.push(TraceEvent::slice("prep", STEP_TRACK, start, prep_ns));
         }
 
         let longest_lead = reports.iter().map(|report| lead_ns(&report.spans)).max().unwrap_or(0);
         for (rank, (report, end)) in reports.iter().zip(&mut ends).enumerate() {
             *end = (start + prep_ns + longest_lead - lead_ns(&report.spans)).max(*end);
             for span in &report.spans {
-                events.push(Event::slice(span.activity.name(), rank + 1, *end, span.ns));
+                events.push(TraceEvent::slice(span.activity.name(), rank + 1, *end, span.ns));
                 *end += span.ns;
             }
         }

@@ -1,7 +1,6 @@
 //! Writing on a thread apart, so that a slow or full disk holds up nothing.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::iter;
 use std::time::{Duration, Instant};
 
@@ -93,32 +92,9 @@ impl<T: Send + 'static> Writer<T> {
     }
 }
 
-/// Appends all of `lines` or none. A disk that fills takes part of a write, and that part would be
-/// glued to the next line once there is room again.
-pub(crate) fn append_whole(file: &File, lines: &[u8]) -> io::Result<()> {
-    undo_on_failure(file, |mut file| file.write_all(lines))
-}
-
-fn undo_on_failure(file: &File, append: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    let length = file.metadata()?.len();
-    // A pipe cannot be cut back, and the write's own error is the one to report.
-    append(file).inspect_err(|_| drop(file.set_len(length)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_write_that_fails_halfway_leaves_no_half_line() {
-        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-        let file = File::options().append(true).open(&path).unwrap();
-        append_whole(&file, b"first\n").unwrap();
-        let fills_up = |mut file: &File| file.write_all(b"sec").and(Err(io::ErrorKind::StorageFull.into()));
-        assert_eq!(undo_on_failure(&file, fills_up).unwrap_err().kind(), io::ErrorKind::StorageFull);
-        append_whole(&file, b"third\n").unwrap();
-        assert_eq!(std::fs::read_to_string(&path).unwrap(), "first\nthird\n");
-    }
 
     #[test]
     fn a_stuck_destination_refuses_more_and_a_flush_reports_the_last_failure_once() {

@@ -70,7 +70,7 @@ impl DecodeStepTiming {
 pub enum StepKind {
     /// Every row fed back one generated token.
     Decode,
-    /// Every row read part of a prompt.
+    /// Every row prefilled part of a prompt.
     Prefill,
     /// Some rows of each.
     Mixed,
@@ -96,7 +96,7 @@ impl StepKind {
 pub struct StepShape {
     /// Rows that fed back a generated token.
     pub decode_rows: usize,
-    /// Prompt tokens read, over all rows.
+    /// Prompt tokens prefilled, over all rows.
     pub prompt_tokens: usize,
     /// As in [`StepReport`].
     pub decode_context: u64,

@@ -6,7 +6,7 @@ use crate::units::nanos;
 /// Room for a 120-layer hybrid on several ranks, so that recording does not allocate.
 pub(super) const SPAN_CAPACITY: usize = 1024;
 
-/// One uninterrupted stretch of a rank's step.
+/// One uninterrupted interval of a rank's step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     /// What the rank did.

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 
 use crate::events::Stall;
-use crate::monitor::pipeline::{Depth, Pipeline};
-use crate::monitor::published::Published;
+use crate::monitor::pipeline::{CollectMode, Pipeline, Published};
 use crate::sync::lock;
 
 /// Once an aggregator has published nothing for this long, readers make do with what is there.
@@ -18,24 +17,24 @@ const RETRY: Duration = Duration::from_millis(1);
 
 type Mailbox = Arc<dyn Fn(Refresh) + Send + Sync>;
 
-enum Owner {
+enum Collector {
     Readers(Box<Pipeline>),
     Aggregator(Mailbox),
 }
 
 /// The pipeline, or the way to its owner.
 #[derive(Clone)]
-pub(crate) struct PipelineSlot(Arc<Mutex<Owner>>);
+pub(crate) struct PipelineSlot(Arc<Mutex<Collector>>);
 
 impl PipelineSlot {
     pub fn new(pipeline: Pipeline) -> Self {
-        Self(Arc::new(Mutex::new(Owner::Readers(Box::new(pipeline)))))
+        Self(Arc::new(Mutex::new(Collector::Readers(Box::new(pipeline)))))
     }
 
     pub fn take(&self, mailbox: Mailbox) -> Option<Aggregator> {
         let mut owner = lock(&self.0);
-        match std::mem::replace(&mut *owner, Owner::Aggregator(mailbox)) {
-            Owner::Readers(pipeline) => {
+        match std::mem::replace(&mut *owner, Collector::Aggregator(mailbox)) {
+            Collector::Readers(pipeline) => {
                 Some(Aggregator { pipeline: Some(pipeline), slot: self.clone(), ran: Instant::now() })
             }
             taken => {
@@ -46,13 +45,13 @@ impl PipelineSlot {
     }
 
     /// Brings `published` up to date with everything sent so far, unless the aggregator is stuck.
-    pub fn refresh(&self, depth: Depth, published: &Mutex<Published>) {
+    pub fn refresh(&self, mode: CollectMode, published: &Mutex<Published>) {
         loop {
             let mut owner = lock(&self.0);
             let mailbox = match &mut *owner {
-                Owner::Aggregator(mailbox) => Arc::clone(mailbox),
-                Owner::Readers(pipeline) => {
-                    let lines = pipeline.collect(depth);
+                Collector::Aggregator(mailbox) => Arc::clone(mailbox),
+                Collector::Readers(pipeline) => {
+                    let lines = pipeline.collect(mode);
                     drop(owner);
                     return lines.write();
                 }
@@ -64,7 +63,7 @@ impl PipelineSlot {
                 return;
             }
             let (done, answer) = bounded(1);
-            mailbox(Refresh { depth, done });
+            mailbox(Refresh { mode, done });
             match answer.recv_deadline(deadline) {
                 Ok(()) | Err(RecvTimeoutError::Timeout) => return,
                 Err(RecvTimeoutError::Disconnected) => std::thread::sleep(RETRY),
@@ -76,7 +75,7 @@ impl PipelineSlot {
 /// A reader's request for current figures. Give it to [`Aggregator::answer`].
 #[derive(Debug)]
 pub struct Refresh {
-    depth: Depth,
+    mode: CollectMode,
     done: Sender<()>,
 }
 
@@ -98,13 +97,13 @@ impl Aggregator {
 
     /// Takes in the waiting reports, and publishes the result.
     pub fn collect(&mut self) {
-        self.run(Depth::Collect, || ());
+        self.run(CollectMode::Collect, || ());
     }
 
     /// Collects for a reader, who is waiting.
     pub fn answer(&mut self, refresh: Refresh) {
         // A reader that has given up is not told.
-        self.run(refresh.depth, || refresh.done.send(()).unwrap_or_default());
+        self.run(refresh.mode, || refresh.done.send(()).unwrap_or_default());
     }
 
     /// The number of the step that the step loop reported last.
@@ -112,12 +111,12 @@ impl Aggregator {
         self.pipeline.as_ref()?.latest_step()
     }
 
-    fn run(&mut self, depth: Depth, published: impl FnOnce()) {
+    fn run(&mut self, mode: CollectMode, published: impl FnOnce()) {
         let Some(pipeline) = &mut self.pipeline else { return };
         if let Some(pause) = Stall::of_late_timer(self.ran, Instant::now()) {
             pipeline.note_own_stall(pause);
         }
-        let lines = pipeline.collect(depth);
+        let lines = pipeline.collect(mode);
         published();
         lines.write();
         self.ran = Instant::now();
@@ -127,7 +126,7 @@ impl Aggregator {
 impl Drop for Aggregator {
     fn drop(&mut self) {
         if let Some(pipeline) = self.pipeline.take() {
-            *lock(&self.slot.0) = Owner::Readers(pipeline);
+            *lock(&self.slot.0) = Collector::Readers(pipeline);
         }
     }
 }

@@ -11,17 +11,16 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
-use crate::event::Event;
 use crate::explain::request::explain;
 use crate::export::sinks::Sinks;
 use crate::export::trace::chrome_trace;
 use crate::health::Health;
+use crate::lifecycle::Event;
 use crate::monitor::aggregator::{Aggregator, Refresh};
 use crate::monitor::overview::{Gauges, Overview, Restarts};
-use crate::monitor::pipeline::Depth;
-use crate::monitor::published::Published;
+use crate::monitor::pipeline::{CollectMode, Published};
 use crate::monitor::state::MonitorState;
-use crate::requests::budget::Standing;
+use crate::requests::budget::SloStatus;
 use crate::requests::record::RequestRecord;
 use crate::steps::record::StepRecord;
 use crate::sync::lock;
@@ -79,7 +78,7 @@ impl Monitor {
     /// It must run before [`MonitorConfig::channel_capacity`] steps have piled up. An `Engine` sees
     /// to that; without one, see [`collect_in_background`](Self::collect_in_background).
     pub fn collect_reports(&self) {
-        self.0.pipeline.refresh(Depth::Collect, &self.0.published);
+        self.0.pipeline.refresh(CollectMode::Collect, &self.0.published);
     }
 
     /// Gives the [`Aggregator`] to a thread of its own, until the last handle is dropped. It does nothing if
@@ -117,7 +116,7 @@ impl Monitor {
     /// Takes in the waiting reports and writes out the HDR log and the record. Call it before exiting.
     /// It waits at most five seconds for each.
     pub fn flush(&self) -> io::Result<()> {
-        self.0.pipeline.refresh(Depth::Flush, &self.0.published);
+        self.0.pipeline.refresh(CollectMode::Flush, &self.0.published);
         self.0.sinks.flush()
     }
 }
@@ -143,7 +142,7 @@ impl Monitor {
         }
         let measured = steps.iter().map(|step| {
             let mut step = serde_json::to_value(step)?;
-            absent.iter().for_each(|figure| figure.remove_from_step(&mut step));
+            absent.iter().for_each(|measurement| measurement.remove_from_step(&mut step));
             Ok(step.to_string())
         });
         Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
@@ -170,16 +169,16 @@ impl Monitor {
         drop(published);
 
         let now = Instant::now();
-        let steps = |start, end| lock(&self.0.published).ledger.between(start, end);
+        let steps = |start, end| lock(&self.0.published).attributions.between(start, end);
         let latest = running.iter().filter(|request| request.has_id(id)).max_by_key(|request| request.arrived());
-        let explained = latest.and_then(|request| explain(&request.lives(), &self.0.books.budgets, steps, now));
+        let explained = latest.and_then(|request| explain(&request.timelines(), &self.0.registry.budgets, steps, now));
         let records = explained.map(|explained| explained.record).into_iter().chain(ended.map(Arc::unwrap_or_clone));
         records.max_by_key(|record| record.arrived)
     }
 
-    /// How each objective stands.
-    pub fn standings(&self) -> Vec<Standing> {
-        self.0.books.budgets.standings(Instant::now())
+    /// Each objective's counts and burn rates.
+    pub fn slo_statuses(&self) -> Vec<SloStatus> {
+        self.0.registry.budgets.slo_statuses(Instant::now())
     }
 
     /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
@@ -203,8 +202,8 @@ impl Monitor {
             absent: exporter.absent().into(),
             load: self.0.load.get(),
             dropped: self.0.counters.lost_reports.get(),
-            slos: self.0.books.budgets.standings(now),
-            goodput: self.0.books.budgets.goodput(),
+            slos: self.0.registry.budgets.slo_statuses(now),
+            goodput: self.0.registry.budgets.goodput(),
             current_step_age: self.0.steps.current_step_age(now),
         };
         drop(exporter);

@@ -4,6 +4,5 @@ pub(crate) mod aggregator;
 pub(crate) mod handle;
 pub(crate) mod overview;
 mod pipeline;
-mod published;
 mod state;
 pub(crate) mod writer;

@@ -6,18 +6,17 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::explain::finding::{Evidence, Finding, Misses, PRESENT};
+use crate::explain::finding::{Finding, FindingInputs, Misses, RECENT_WINDOW};
 use crate::explain::slow_steps::SlowStep;
-use crate::explain::stragglers::FEWEST_STEPS;
+use crate::explain::stragglers::MIN_STEPS;
 use crate::export::prometheus::Device;
 use crate::measure::{Phase, Snapshot, StepKind};
-use crate::metrics::figure::Figure;
-use crate::metrics::series::Reading;
-use crate::metrics::window::WINDOW;
-use crate::monitor::published::Published;
-use crate::requests::budget::{Counts, Standing};
+use crate::metrics::measurement::Measurement;
+use crate::metrics::window::{Reading, WINDOW};
+use crate::monitor::pipeline::Published;
+use crate::requests::budget::{Counts, SloStatus};
 use crate::requests::cause::Cause;
-use crate::requests::load::Load;
+use crate::requests::metrics::Load;
 use crate::requests::part::Parts;
 use crate::requests::record::RequestRecord;
 use crate::steps::history::Second;
@@ -48,11 +47,11 @@ pub struct Overview {
     current_step_ns: u64,
     dropped: u64,
     /// What the engine does not give. Those figures read zero here, and the page leaves them out.
-    absent: Vec<Figure>,
+    absent: Vec<Measurement>,
     history: Vec<Second>,
     ranks: Vec<RankView>,
     latencies: Vec<Reading>,
-    slos: Vec<Standing>,
+    slos: Vec<SloStatus>,
     goodput: Counts,
     slowest: Vec<SlowView>,
     misses: Vec<MissView>,
@@ -77,10 +76,10 @@ impl Overview {
         let slowest = published.slowest.all();
         let latencies = published.readings.clone();
         let history = published.history.read(now);
-        let mut present = published.recent.covering(PRESENT, FEWEST_STEPS);
+        let mut present = published.recent.covering(RECENT_WINDOW, MIN_STEPS);
         present.retain(|step| now - step.ended() < WINDOW);
         let span = present.first().zip(present.last()).map(|(first, last)| first.started..last.ended());
-        let present_totals = span.map(|span| published.ledger.between(span.start, span.end)).unwrap_or_default();
+        let present_totals = span.map(|span| published.attributions.between(span.start, span.end)).unwrap_or_default();
         let ended = published.requests.ended_since(|ended| now - ended < WINDOW);
         let running = published.requests.running();
         drop(published);
@@ -105,13 +104,13 @@ impl Overview {
             current_step_age,
         } = gauges;
         let steps = sample(latest, now);
-        let evidence = Evidence {
+        let evidence = FindingInputs {
             steps: &steps,
             present: &present,
             present_totals: &present_totals,
             misses: &misses,
             parts,
-            standings: &slos,
+            slo_statuses: &slos,
             current_step_age,
         };
         let fastest_ns = (0..devices.len()).filter_map(|rank| median_compute_ns(rank, &present)).min();
@@ -148,8 +147,8 @@ pub(crate) struct Gauges {
     pub devices: Vec<Device>,
     pub load: Load,
     pub dropped: u64,
-    pub absent: Vec<Figure>,
-    pub slos: Vec<Standing>,
+    pub absent: Vec<Measurement>,
+    pub slos: Vec<SloStatus>,
     pub goodput: Counts,
     pub current_step_age: Duration,
 }

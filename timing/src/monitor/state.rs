@@ -9,23 +9,21 @@ use prometheus::IntCounter;
 use prometheus::core::Desc;
 
 use crate::config::{MonitorConfig, MonitorError};
-use crate::event::RecentEvents;
 use crate::events::Stall;
 use crate::events::tracker::RequestTracker;
 use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
-use crate::explain::forecasts::Forecasts;
+use crate::explain::prediction_metrics::PredictionMetrics;
 use crate::export::prometheus::Exporter;
-use crate::export::record::chronicle::Chronicle;
+use crate::export::record::periodic::PeriodicLines;
 use crate::export::sinks::Sinks;
 use crate::health::Health;
+use crate::lifecycle::RecentEvents;
 use crate::measure::{RankInbox, RankRecorder, rank_channel};
 use crate::monitor::aggregator::PipelineSlot;
-use crate::monitor::pipeline::{Pipeline, Stages};
-use crate::monitor::published::Published;
+use crate::monitor::pipeline::{Pipeline, PipelineParts, Published};
 use crate::requests::budget::Budgets;
-use crate::requests::load::LoadGauges;
-use crate::requests::log::Books;
-use crate::requests::metrics::RequestMetrics;
+use crate::requests::log::RequestRegistry;
+use crate::requests::metrics::{LoadGauges, RequestMetrics};
 use crate::steps::inbox::StepInbox;
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recorder::StepRecorder;
@@ -50,7 +48,7 @@ pub struct MonitorState {
     /// Reports that found their channel full, or were lost before they came here.
     pub(super) dropped_reports: Arc<AtomicU64>,
 
-    pub(super) books: Arc<Books>,
+    pub(super) registry: Arc<RequestRegistry>,
     pub(super) requests: Mutex<RequestTracker>,
     pub(super) load: LoadGauges,
     pub(super) counters: Counters,
@@ -86,8 +84,9 @@ impl MonitorState {
         };
         let budgets = Arc::new(Budgets::new(&config, &mut catalog)?);
         let keeps_intervals = sinks.hdr_log.is_some();
-        let (books, notices) = Books::new(RequestMetrics::new(&mut catalog, keeps_intervals), Arc::clone(&budgets));
-        let books = Arc::new(books);
+        let (registry, notices) =
+            RequestRegistry::new(RequestMetrics::new(&mut catalog, keeps_intervals), Arc::clone(&budgets));
+        let registry = Arc::new(registry);
 
         let capacity = config.channel_capacity;
         let dropped_reports = Arc::new(AtomicU64::new(0));
@@ -98,18 +97,18 @@ impl MonitorState {
         let (threads, thread_watch) = WatchedThreads::new();
         let is_remote = Arc::new(AtomicBool::new(false));
         let published = Arc::new(Mutex::new(Published::new(&config.model)));
-        let pipeline = Pipeline::new(Stages {
+        let pipeline = Pipeline::new(PipelineParts {
             inbox: StepInbox::new(step_reports, rank_inboxes, Arc::clone(&dropped_reports), capacity),
             new_ranks: new_rank_inboxes,
             stalls: stall_inbox,
             is_remote: Arc::clone(&is_remote),
             metrics: StepMetrics::new(&mut catalog, ranks, keeps_intervals),
-            forecasts: Forecasts::new(&mut catalog),
-            books: Arc::clone(&books),
+            predictions: PredictionMetrics::new(&mut catalog),
+            registry: Arc::clone(&registry),
             notices,
             threads,
             hdr_log: sinks.hdr_log.clone(),
-            chronicle: sinks.recorder.clone().map(Chronicle::new),
+            periodic_lines: sinks.recorder.clone().map(PeriodicLines::new),
             sinks: Arc::clone(&sinks),
             lost_reports: counters.lost_reports.clone(),
             published: Arc::clone(&published),
@@ -128,8 +127,8 @@ impl MonitorState {
             stalls,
             thread_watch,
             dropped_reports,
-            requests: Mutex::new(RequestTracker::new(Arc::clone(&books))),
-            books,
+            requests: Mutex::new(RequestTracker::new(Arc::clone(&registry))),
+            registry,
             load,
             counters,
             health: Mutex::default(),

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
 
-use crate::event::{Event, EventKind};
 use crate::events::EngineEvent;
 use crate::events::tracker::RequestTracker;
 use crate::events::writer::{Destination, EventWriter};
@@ -12,15 +11,16 @@ use crate::explain::core_waits::ThreadWatch;
 use crate::export::prometheus::Device;
 use crate::export::record::line::Line;
 use crate::health::{Health, Position};
+use crate::lifecycle::{Event, EventKind};
 use crate::measure::RankRecorder;
-use crate::metrics::figure::Figure;
+use crate::metrics::measurement::Measurement;
 use crate::monitor::handle::Monitor;
-use crate::monitor::pipeline::Depth;
+use crate::monitor::pipeline::CollectMode;
 use crate::monitor::state::MonitorState;
 use crate::requests::info::RequestInfo;
-use crate::requests::life::Outcome;
-use crate::requests::load::Load;
 use crate::requests::log::RequestLog;
+use crate::requests::metrics::Load;
+use crate::requests::timeline::Outcome;
 use crate::steps::recorder::StepRecorder;
 use crate::sync::lock;
 
@@ -59,7 +59,7 @@ impl Monitor {
 
     /// Starts timing a request, or one choice of it. Choices have the same id and arrival, and make one account.
     pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
-        RequestLog::new(Arc::clone(&self.0.books), info, arrived)
+        RequestLog::new(Arc::clone(&self.0.registry), info, arrived)
     }
 
     /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
@@ -175,7 +175,7 @@ impl MonitorWriter {
     }
 
     /// Says which figures the engine does not give. The metrics and the page then leave them out.
-    pub(crate) fn set_absent(&self, absent: &[Figure]) {
+    pub(crate) fn set_absent(&self, absent: &[Measurement]) {
         lock(&self.0.exporter).set_absent(absent);
     }
 
@@ -184,7 +184,7 @@ impl MonitorWriter {
         // Held throughout, so that no scrape sees the ranks of two engines.
         let mut exporter = lock(&self.0.exporter);
         self.0.reopen_rank_channels(ranks);
-        self.0.pipeline.refresh(Depth::Collect, &self.0.published);
+        self.0.pipeline.refresh(CollectMode::Collect, &self.0.published);
         exporter.replace_ranks(ranks);
     }
 

@@ -65,7 +65,7 @@ impl fmt::Debug for RemoteConfig {
 }
 
 #[derive(Debug, Default)]
-struct Shared {
+struct LinkState {
     dropped: AtomicU32,
     /// Locked only to copy it.
     position: Mutex<Option<Position>>,
@@ -74,7 +74,7 @@ struct Shared {
 /// Dropping it sends what is left, and waits a second at most.
 #[derive(Debug)]
 pub struct Link {
-    shared: Arc<Shared>,
+    shared: Arc<LinkState>,
     reports: Sender<Message>,
     close: Option<Sender<()>>,
     closed: Receiver<()>,
@@ -96,7 +96,7 @@ impl Link {
             device: config.device,
             clock: config.device_clock.then_some(Clock::Device),
         };
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<LinkState>::default();
         let (reports, queue) = bounded(QUEUED_REPORTS);
         let (close, closing) = bounded(0);
         let (done, closed) = bounded(0);
@@ -135,7 +135,7 @@ impl Drop for Link {
 struct LinkThread {
     address: String,
     hello: Hello,
-    shared: Arc<Shared>,
+    shared: Arc<LinkState>,
     queue: Receiver<Message>,
     closing: Receiver<()>,
 }

@@ -10,9 +10,9 @@ use serde::Serialize;
 use crate::config::{MonitorConfig, MonitorError};
 use crate::metrics::catalog::{Catalog, TIER};
 use crate::requests::cause::Cause;
-use crate::requests::life::{Life, Outcome, Stretch};
 use crate::requests::slo::{Indicator, Slo};
 use crate::requests::tier::Tier;
+use crate::requests::timeline::{Interval, Outcome, RequestTimeline};
 use crate::sync::lock;
 use crate::units::{nanos, seconds};
 
@@ -22,12 +22,12 @@ const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 
 /// Good and bad events, counted with atomics alone: the step loop counts here too.
 #[derive(Debug)]
-pub(crate) struct Tally {
+pub(crate) struct EventCounters {
     good: IntCounter,
     bad: IntCounter,
 }
 
-impl Tally {
+impl EventCounters {
     fn new(events: &IntCounterVec, slo: &str, tier: Tier) -> Self {
         let series = |result| events.with_label_values(&[slo, result, tier.label()]);
         Self { good: series("good"), bad: series("bad") }
@@ -48,10 +48,10 @@ pub(crate) struct Counts {
     bad: u64,
 }
 
-/// How an objective stands. A burn of 1 spends the error budget exactly; `None` means no events.
+/// An objective's counts and burn rates. A burn of 1 spends the error budget exactly; `None` means no events.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Standing {
+pub struct SloStatus {
     /// The objective, as a flag writes it.
     pub slo: String,
     /// The share of events that must be good.
@@ -74,7 +74,7 @@ pub(crate) struct Budget {
     pub slo: Slo,
     /// The value of the `slo` label.
     pub label: String,
-    tally: Tally,
+    counters: EventCounters,
     /// By [`Cause`]. `step` has none, since it judges no request.
     misses: Vec<IntCounter>,
     unmeetable: Gauge,
@@ -94,7 +94,7 @@ impl Budget {
     fn burn(&self, now: Instant, window: Duration) -> Option<f64> {
         let samples = lock(&self.samples);
         let before = samples.iter().rfind(|(at, _)| now - *at >= window).map(|&(_, counts)| counts).unwrap_or_default();
-        let counts = self.tally.read();
+        let counts = self.counters.read();
         let good = counts.good - before.good;
         let bad = counts.bad - before.bad;
         (good + bad > 0).then(|| bad as f64 / (good + bad) as f64 / (1.0 - self.slo.objective()))
@@ -113,7 +113,7 @@ pub(crate) struct Budgets {
 pub(crate) struct TierBudgets {
     pub tier: Tier,
     all: Vec<Budget>,
-    pub goodput: Tally,
+    pub goodput: EventCounters,
 }
 
 struct Families {
@@ -147,7 +147,7 @@ impl Families {
         let causes = Cause::ALL.into_iter().filter(|_| slo.indicator != Indicator::Step);
         Budget {
             slo,
-            tally: Tally::new(&self.events, &label, slo.tier),
+            counters: EventCounters::new(&self.events, &label, slo.tier),
             misses: causes.map(|cause| self.misses.with_label_values(&[&label, cause.name(), tier])).collect(),
             unmeetable: self.unmeetable.with_label_values(&[&label, tier]),
             label,
@@ -198,7 +198,7 @@ impl Budgets {
         for budget in self.all() {
             let mut samples = lock(&budget.samples);
             if samples.back().is_none_or(|(at, _)| now - *at >= SAMPLE_EVERY) {
-                samples.push_back((now, budget.tally.read()));
+                samples.push_back((now, budget.counters.read()));
             }
             while samples.get(1).is_some_and(|(at, _)| now - *at >= LONG_WINDOW) {
                 samples.pop_front();
@@ -206,17 +206,17 @@ impl Budgets {
         }
     }
 
-    pub fn standings(&self, now: Instant) -> Vec<Standing> {
-        let standing = |budget: &Budget| Standing {
+    pub fn slo_statuses(&self, now: Instant) -> Vec<SloStatus> {
+        let status = |budget: &Budget| SloStatus {
             slo: budget.slo.to_string(),
             objective: budget.slo.objective(),
-            good: budget.tally.good.get(),
-            bad: budget.tally.bad.get(),
+            good: budget.counters.good.get(),
+            bad: budget.counters.bad.get(),
             is_unmeetable: budget.unmeetable.get() > 0.0,
             burn_5m: budget.burn(now, SHORT_WINDOW),
             burn_1h: budget.burn(now, LONG_WINDOW),
         };
-        self.all().map(standing).collect()
+        self.all().map(status).collect()
     }
 }
 
@@ -233,29 +233,33 @@ impl TierBudgets {
             all.push(families.budget(slo, label.to_owned()));
         }
         all.sort_by_key(|budget| budget.slo.indicator as usize);
-        Ok(Self { tier, all, goodput: Tally::new(&families.events, "goodput", tier) })
+        Ok(Self { tier, all, goodput: EventCounters::new(&families.events, "goodput", tier) })
     }
 
     /// Counts an event that took `ns`, for each objective on its latency.
     pub fn judge(&self, indicator: Indicator, ns: u64) {
-        self.on(indicator).for_each(|budget| budget.tally.count(budget.allows(ns)));
+        self.on(indicator).for_each(|budget| budget.counters.count(budget.allows(ns)));
     }
 
     /// Counts an event that was cut short after `ns`, for the objectives that it had missed by then.
     pub fn judge_if_bad(&self, indicator: Indicator, ns: u64) {
-        self.on(indicator).filter(|budget| !budget.allows(ns)).for_each(|budget| budget.tally.count(false));
+        self.on(indicator).filter(|budget| !budget.allows(ns)).for_each(|budget| budget.counters.count(false));
     }
 
-    /// The objectives that a request has missed, each with the stretch in which it was late. There is
+    /// The objectives that a request has missed, each with the interval in which it was late. There is
     /// none for an objective that it failed before it could meet.
-    pub fn missed_by<'a>(&'a self, life: &Life, now: Instant) -> impl Iterator<Item = (&'a Budget, Option<Stretch>)> {
+    pub fn missed_by<'a>(
+        &'a self,
+        timeline: &RequestTimeline,
+        now: Instant,
+    ) -> impl Iterator<Item = (&'a Budget, Option<Interval>)> {
         let judged =
-            |budget: &&Budget| budget.slo.indicator != Indicator::Step && life.outcome() != Some(Outcome::Invalid);
+            |budget: &&Budget| budget.slo.indicator != Indicator::Step && timeline.outcome() != Some(Outcome::Invalid);
         self.all.iter().filter(judged).filter_map(move |budget| {
             let indicator = budget.slo.indicator;
-            let late = life.stretch(indicator, now).filter(|stretch| !budget.allows(stretch.latency_ns()));
-            let has_failed = matches!(life.outcome(), Some(Outcome::Rejected | Outcome::Error));
-            let is_owed = has_failed && (indicator != Indicator::Ttft || life.output_tokens == 0);
+            let late = timeline.interval(indicator, now).filter(|interval| !budget.allows(interval.latency_ns()));
+            let has_failed = matches!(timeline.outcome(), Some(Outcome::Rejected | Outcome::Error));
+            let is_owed = has_failed && (indicator != Indicator::Ttft || timeline.output_tokens == 0);
             (late.is_some() || is_owed).then_some((budget, late))
         })
     }
@@ -279,8 +283,8 @@ mod tests {
             let now = start + Duration::from_secs(minute * 60);
             budgets.tiers[0].judge(Indicator::Itl, if minute < 10 { 1_000_000 } else { 999_999 });
             budgets.sample(now);
-            let standing = budgets.standings(now).remove(0);
-            burns.push((standing.burn_5m.unwrap(), standing.burn_1h.unwrap()));
+            let status = budgets.slo_statuses(now).remove(0);
+            burns.push((status.burn_5m.unwrap(), status.burn_1h.unwrap()));
         }
         assert_eq!([burns[9], burns[19], burns[70]], [(4.0, 4.0), (0.0, 2.0), (0.0, 0.0)]);
         assert_eq!(lock(&budgets.tiers[0].all[0].samples).len(), 61);

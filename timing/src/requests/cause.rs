@@ -13,7 +13,7 @@ pub enum Cause {
     LongPrompt,
     /// Its own answer, at the usual speed.
     LongAnswer,
-    /// Steps that read other requests' prompts.
+    /// Steps that prefill other requests' prompts.
     OtherPrompts,
     /// The batch had no room for it.
     BatchFull,

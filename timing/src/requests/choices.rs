@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::requests::life::{Life, Outcome};
 use crate::requests::part::Parts;
+use crate::requests::timeline::{Outcome, RequestTimeline};
 use crate::sync::lock;
 
 /// Beyond this many requests that wait for choices that were announced, the oldest ends without them.
@@ -19,7 +19,7 @@ type Key = (Instant, String);
 pub(crate) struct TrackedRequest {
     key: Key,
     /// One for each log, in the order of their opening. A log that was dropped unfinished leaves `None`.
-    lives: Mutex<Vec<Option<Life>>>,
+    timelines: Mutex<Vec<Option<RequestTimeline>>>,
 }
 
 impl TrackedRequest {
@@ -28,32 +28,38 @@ impl TrackedRequest {
     }
 
     pub fn has_id(&self, id: &str) -> bool {
-        lock(&self.lives).iter().flatten().any(|life| life.info.has_id(id))
+        lock(&self.timelines).iter().flatten().any(|timeline| timeline.info.has_id(id))
     }
 
     /// A copy, so that no token waits while they are explained.
-    pub fn lives(&self) -> Vec<Life> {
-        lock(&self.lives).iter().flatten().cloned().collect()
+    pub fn timelines(&self) -> Vec<RequestTimeline> {
+        lock(&self.timelines).iter().flatten().cloned().collect()
     }
 
     /// The parts that its record would have now.
     pub fn parts(&self, now: Instant) -> Parts {
-        let lives = lock(&self.lives);
-        lives.iter().flatten().map(|life| life.whole(now).parts).max_by_key(Parts::total_ns).unwrap_or_default()
+        let timelines = lock(&self.timelines);
+        timelines
+            .iter()
+            .flatten()
+            .map(|timeline| timeline.whole(now).parts)
+            .max_by_key(Parts::total_ns)
+            .unwrap_or_default()
     }
 
-    /// Changes the life that the log number `index` writes.
-    pub fn update<T>(&self, index: usize, change: impl FnOnce(&mut Life) -> T) -> T {
-        change(lock(&self.lives)[index].as_mut().expect("a life lasts as long as its log"))
+    /// Changes the timeline that the log number `index` writes.
+    pub fn update<T>(&self, index: usize, change: impl FnOnce(&mut RequestTimeline) -> T) -> T {
+        change(lock(&self.timelines)[index].as_mut().expect("a life lasts as long as its log"))
     }
 
     /// Whether [`RequestInfo::choices`](crate::RequestInfo::choices) announces more choices than have
     /// begun. One refusal stands for all of them.
     fn awaits_choices(&self) -> bool {
-        let lives = lock(&self.lives);
-        let choices = || lives.iter().flatten().filter(|life| life.is_choice);
-        let is_refused = choices().any(|life| matches!(life.outcome(), Some(Outcome::Rejected | Outcome::Invalid)));
-        !is_refused && choices().any(|life| lives.len() < life.info.choices)
+        let timelines = lock(&self.timelines);
+        let choices = || timelines.iter().flatten().filter(|timeline| timeline.is_choice);
+        let is_refused =
+            choices().any(|timeline| matches!(timeline.outcome(), Some(Outcome::Rejected | Outcome::Invalid)));
+        !is_refused && choices().any(|timeline| timelines.len() < timeline.info.choices)
     }
 }
 
@@ -67,21 +73,21 @@ pub(crate) struct OpenRequests {
 }
 
 impl OpenRequests {
-    /// Adds `life` to its request, and gives its index there. The request is new if that is 0.
-    pub fn open(&mut self, life: Life) -> (Arc<TrackedRequest>, usize) {
-        let key = (life.arrived, life.info.id.clone());
+    /// Adds `timeline` to its request, and gives its index there. The request is new if that is 0.
+    pub fn open(&mut self, timeline: RequestTimeline) -> (Arc<TrackedRequest>, usize) {
+        let key = (timeline.arrived, timeline.info.id.clone());
         self.incomplete.remove(&key);
-        let new = |key: &Key| (Arc::new(TrackedRequest { key: key.clone(), lives: Mutex::default() }), 0);
+        let new = |key: &Key| (Arc::new(TrackedRequest { key: key.clone(), timelines: Mutex::default() }), 0);
         let (request, open_logs) = self.requests.entry(key).or_insert_with_key(new);
         *open_logs += 1;
-        let mut lives = lock(&request.lives);
-        lives.push(Some(life));
-        (Arc::clone(request), lives.len() - 1)
+        let mut timelines = lock(&request.timelines);
+        timelines.push(Some(timeline));
+        (Arc::clone(request), timelines.len() - 1)
     }
 
     /// Closes the log number `index`, and gives the request that ends by that, if any does.
     pub fn close(&mut self, request: &TrackedRequest, index: usize) -> Option<Arc<TrackedRequest>> {
-        lock(&request.lives)[index].take_if(|life| life.ended.is_none());
+        lock(&request.timelines)[index].take_if(|timeline| timeline.ended.is_none());
         let (_, open_logs) = self.requests.get_mut(&request.key)?;
         *open_logs -= 1;
         if *open_logs > 0 {
@@ -101,7 +107,7 @@ impl OpenRequests {
     /// A request whose logs were all dropped unfinished has nothing to report.
     fn end(&mut self, key: &Key) -> Option<Arc<TrackedRequest>> {
         let (request, _) = self.requests.remove(key)?;
-        let has_lives = lock(&request.lives).iter().any(Option::is_some);
+        let has_lives = lock(&request.timelines).iter().any(Option::is_some);
         has_lives.then_some(request)
     }
 }

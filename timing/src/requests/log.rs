@@ -9,20 +9,20 @@ use crate::requests::budget::{Budgets, TierBudgets};
 use crate::requests::cause::Cause;
 use crate::requests::choices::{OpenRequests, TrackedRequest};
 use crate::requests::info::RequestInfo;
-use crate::requests::life::{Life, Outcome};
 use crate::requests::metrics::RequestMetrics;
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
 use crate::requests::tier::Tier;
+use crate::requests::timeline::{Outcome, RequestTimeline};
 use crate::sync::lock;
 use crate::units::nanos;
 
 /// How many arrivals and ends can wait between two collections.
-pub(crate) const NOTICES: usize = 16_384;
+pub(crate) const MAX_NOTICES: usize = 16_384;
 
 /// Tells the aggregator of a request, which it finds the cause for.
 #[derive(Debug)]
-pub(crate) enum Notice {
+pub(crate) enum RequestNotice {
     Arrived(Weak<TrackedRequest>),
     /// This keeps the request visible as a running one until it has been explained.
     Ended(Arc<TrackedRequest>),
@@ -30,26 +30,26 @@ pub(crate) enum Notice {
 
 /// Where every request's log counts.
 #[derive(Debug)]
-pub(crate) struct Books {
+pub(crate) struct RequestRegistry {
     pub metrics: RequestMetrics,
     pub budgets: Arc<Budgets>,
     open: Mutex<OpenRequests>,
-    notices: Sender<Notice>,
+    notices: Sender<RequestNotice>,
 }
 
-impl Books {
-    pub fn new(metrics: RequestMetrics, budgets: Arc<Budgets>) -> (Self, Receiver<Notice>) {
-        let (notices, inbox) = bounded(NOTICES);
+impl RequestRegistry {
+    pub fn new(metrics: RequestMetrics, budgets: Arc<Budgets>) -> (Self, Receiver<RequestNotice>) {
+        let (notices, inbox) = bounded(MAX_NOTICES);
         (Self { metrics, budgets, open: Mutex::default(), notices }, inbox)
     }
 
     fn report_end(&self, request: Arc<TrackedRequest>) {
-        if self.notices.try_send(Notice::Ended(Arc::clone(&request))).is_ok() {
+        if self.notices.try_send(RequestNotice::Ended(Arc::clone(&request))).is_ok() {
             return;
         }
         // A miss is counted even when nobody is there to find its cause.
-        for life in request.lives() {
-            for (budget, _) in self.budgets.of(life.info.tier).missed_by(&life, Instant::now()) {
+        for timeline in request.timelines() {
+            for (budget, _) in self.budgets.of(timeline.info.tier).missed_by(&timeline, Instant::now()) {
                 budget.count_miss(Cause::Unknown);
             }
         }
@@ -63,50 +63,50 @@ impl Books {
 /// `prefill` until its first token, and then in `decode`.
 #[derive(Debug)]
 pub struct RequestLog {
-    books: Arc<Books>,
+    registry: Arc<RequestRegistry>,
     request: Arc<TrackedRequest>,
-    /// Which of the request's lives this writes.
+    /// Which of the request's timelines this writes.
     index: usize,
     tier: Tier,
     engine_names_parts: bool,
 }
 
 impl RequestLog {
-    pub(crate) fn new(books: Arc<Books>, info: Arc<RequestInfo>, arrived: Instant) -> Self {
+    pub(crate) fn new(registry: Arc<RequestRegistry>, info: Arc<RequestInfo>, arrived: Instant) -> Self {
         let tier = info.tier;
-        let life = Life::new(info, arrived);
-        let (request, index) = lock(&books.open).open(life);
+        let timeline = RequestTimeline::new(info, arrived);
+        let (request, index) = lock(&registry.open).open(timeline);
         if index == 0 {
             // A full channel hides the request only until it ends.
-            let _ = books.notices.try_send(Notice::Arrived(Arc::downgrade(&request)));
+            let _ = registry.notices.try_send(RequestNotice::Arrived(Arc::downgrade(&request)));
         }
-        Self { books, request, index, tier, engine_names_parts: false }
+        Self { registry, request, index, tier, engine_names_parts: false }
     }
 
     /// This times work that the request waits for but that is none of its choices, such as the scoring
     /// of its prompt. The metrics count it, and the request's record leaves its tokens out.
     pub fn mark_auxiliary(&mut self) {
-        self.request.update(self.index, |life| life.is_choice = false);
+        self.request.update(self.index, |timeline| timeline.is_choice = false);
     }
 
     /// The request is in `part` from `at` on. That may be in the past, even before its latest token,
     /// but counts as no earlier than the previous call's.
     pub fn enter(&mut self, part: Part, at: Instant) {
         self.engine_names_parts = true;
-        self.request.update(self.index, |life| life.enter(part, at));
+        self.request.update(self.index, |timeline| timeline.enter(part, at));
     }
 
     /// The request left the queue. Call it once, even if the request is preempted later.
     pub fn admitted(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
-        self.request.update(self.index, |life| {
-            life.prompt_tokens = life.prompt_tokens.max(prompt_tokens);
-            life.admitted_tokens = prompt_tokens;
-            life.cached_tokens = cached_tokens;
+        self.request.update(self.index, |timeline| {
+            timeline.prompt_tokens = timeline.prompt_tokens.max(prompt_tokens);
+            timeline.admitted_tokens = prompt_tokens;
+            timeline.cached_tokens = cached_tokens;
             if !self.engine_names_parts {
-                life.enter(Part::Prefill, at);
+                timeline.enter(Part::Prefill, at);
             }
         });
-        let metrics = &self.books.metrics;
+        let metrics = &self.registry.metrics;
         metrics.queue.record(at, nanos(at - self.request.arrived()));
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.cached_tokens.inc_by(cached_tokens as u64);
@@ -114,12 +114,12 @@ impl RequestLog {
 
     /// The request got a token.
     pub fn token(&mut self, at: Instant) {
-        let metrics = &self.books.metrics;
-        let gap_ns = self.request.update(self.index, |life| {
-            if !self.engine_names_parts && life.output_tokens == 0 {
-                life.enter(Part::Decode, at);
+        let metrics = &self.registry.metrics;
+        let gap_ns = self.request.update(self.index, |timeline| {
+            if !self.engine_names_parts && timeline.output_tokens == 0 {
+                timeline.enter(Part::Decode, at);
             }
-            life.token(at)
+            timeline.token(at)
         });
         let (indicator, latency, ns) = match gap_ns {
             Some(gap_ns) => (Indicator::Itl, &metrics.itl, gap_ns),
@@ -132,41 +132,41 @@ impl RequestLog {
 
     /// The request ended.
     pub fn finish(self, outcome: Outcome, at: Instant) {
-        let life = self.request.update(self.index, |life| {
-            life.ended = Some((outcome, at));
-            life.clone()
+        let timeline = self.request.update(self.index, |timeline| {
+            timeline.ended = Some((outcome, at));
+            timeline.clone()
         });
         match outcome {
-            Outcome::Stop | Outcome::Length => self.complete(&life, at),
-            Outcome::Rejected | Outcome::Error => self.fail(&life),
-            Outcome::Cancelled => self.abandon(&life, at),
+            Outcome::Stop | Outcome::Length => self.complete(&timeline, at),
+            Outcome::Rejected | Outcome::Error => self.fail(&timeline),
+            Outcome::Cancelled => self.abandon(&timeline, at),
             Outcome::Invalid => {}
         }
-        let books = Arc::clone(&self.books);
+        let registry = Arc::clone(&self.registry);
         // Whoever sees the outcome counted must find the request among the ended ones.
         drop(self);
-        books.metrics.count_end(outcome, &life.whole(at).parts);
+        registry.metrics.count_end(outcome, &timeline.whole(at).parts);
     }
 
     fn budgets(&self) -> &TierBudgets {
-        self.books.budgets.of(self.tier)
+        self.registry.budgets.of(self.tier)
     }
 
-    fn complete(&self, life: &Life, at: Instant) {
-        let metrics = &self.books.metrics;
+    fn complete(&self, timeline: &RequestTimeline, at: Instant) {
+        let metrics = &self.registry.metrics;
         let budgets = self.budgets();
         for (indicator, latency) in [(Indicator::Tpot, &metrics.tpot), (Indicator::E2e, &metrics.e2e)] {
-            if let Some(stretch) = life.stretch(indicator, at) {
-                latency.record(at, stretch.latency_ns());
-                budgets.judge(indicator, stretch.latency_ns());
+            if let Some(interval) = timeline.interval(indicator, at) {
+                latency.record(at, interval.latency_ns());
+                budgets.judge(indicator, interval.latency_ns());
             }
         }
-        budgets.goodput.count(!self.misses_goodput(life, at));
+        budgets.goodput.count(!self.misses_goodput(timeline, at));
     }
 
-    fn fail(&self, life: &Life) {
+    fn fail(&self, timeline: &RequestTimeline) {
         let budgets = self.budgets();
-        let first = (life.output_tokens == 0).then_some(Indicator::Ttft);
+        let first = (timeline.output_tokens == 0).then_some(Indicator::Ttft);
         for owed in first.into_iter().chain([Indicator::Itl, Indicator::Tpot, Indicator::E2e]) {
             budgets.judge(owed, u64::MAX);
         }
@@ -174,33 +174,33 @@ impl RequestLog {
     }
 
     /// A client that gives up on a slow request has felt the miss. One that leaves in time says nothing.
-    fn abandon(&self, life: &Life, at: Instant) {
+    fn abandon(&self, timeline: &RequestTimeline, at: Instant) {
         let budgets = self.budgets();
         let waits = [
-            (Indicator::Ttft, life.stretch(Indicator::Ttft, at).filter(|_| life.output_tokens == 0)),
-            (Indicator::Itl, life.wait_for_token(at)),
-            (Indicator::Tpot, life.stretch(Indicator::Tpot, at)),
-            (Indicator::E2e, life.stretch(Indicator::E2e, at)),
+            (Indicator::Ttft, timeline.interval(Indicator::Ttft, at).filter(|_| timeline.output_tokens == 0)),
+            (Indicator::Itl, timeline.wait_for_token(at)),
+            (Indicator::Tpot, timeline.interval(Indicator::Tpot, at)),
+            (Indicator::E2e, timeline.interval(Indicator::E2e, at)),
         ];
         for (indicator, wait) in waits {
             wait.into_iter().for_each(|wait| budgets.judge_if_bad(indicator, wait.latency_ns()));
         }
-        if self.misses_goodput(life, at) {
+        if self.misses_goodput(timeline, at) {
             budgets.goodput.count(false);
         }
     }
 
     /// One long gap is a bad `itl` event, but does not make the request bad.
-    fn misses_goodput(&self, life: &Life, at: Instant) -> bool {
-        self.budgets().missed_by(life, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
+    fn misses_goodput(&self, timeline: &RequestTimeline, at: Instant) -> bool {
+        self.budgets().missed_by(timeline, at).any(|(budget, _)| budget.slo.indicator != Indicator::Itl)
     }
 }
 
 impl Drop for RequestLog {
     fn drop(&mut self) {
-        let ended = lock(&self.books.open).close(&self.request, self.index);
+        let ended = lock(&self.registry.open).close(&self.request, self.index);
         if let Some(request) = ended {
-            self.books.report_end(request);
+            self.registry.report_end(request);
         }
     }
 }

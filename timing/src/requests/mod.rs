@@ -1,12 +1,10 @@
-//! A request's `life`, which an engine writes through its `log`, and the objectives on it. Counts are
+//! A request's `timeline`, which an engine writes through its `log`, and the objectives on it. Counts are
 //! kept at the call, so they are never dropped.
 
 pub(crate) mod budget;
 pub(crate) mod cause;
 pub(crate) mod choices;
 pub(crate) mod info;
-pub(crate) mod life;
-pub(crate) mod load;
 pub(crate) mod log;
 pub(crate) mod metrics;
 pub(crate) mod part;
@@ -14,4 +12,5 @@ pub(crate) mod recent;
 pub(crate) mod record;
 pub(crate) mod slo;
 pub(crate) mod tier;
+pub(crate) mod timeline;
 pub(crate) mod trace_context;

@@ -16,15 +16,15 @@ pub enum Part {
     QueuedBatch,
     /// Waiting for KV pages or a state slot.
     QueuedMemory,
-    /// Waiting, admitted or not, while steps read other prompts.
+    /// Waiting, admitted or not, while steps prefill other prompts.
     QueuedPrompts,
     /// Waiting for another reason, or an unknown one.
     Queued,
-    /// In steps that read its prompt.
+    /// In steps that prefill its prompt.
     Prefill,
     /// In decode steps.
     Decode,
-    /// Decoding in steps that also read other requests' prompts.
+    /// Decoding in steps that also prefill other requests' prompts.
     BesidePrefill,
     /// Between a preemption and its next token, recomputation included.
     Preempted,

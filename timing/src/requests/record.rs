@@ -4,9 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::requests::cause::Cause;
 use crate::requests::info::RequestInfo;
-use crate::requests::life::Life;
-use crate::requests::life::Outcome;
 use crate::requests::part::Parts;
+use crate::requests::timeline::{Outcome, RequestTimeline};
 use crate::timestamp::Timestamp;
 
 /// Where one request's time went, and why. It serialises as `/debug/requests/ID`, and holds no text
@@ -125,5 +124,5 @@ pub(crate) struct EndedRequest<'a> {
     pub model: &'a str,
     pub info: &'a RequestInfo,
     pub record: &'a RequestRecord,
-    pub lives: &'a [Life],
+    pub timelines: &'a [RequestTimeline],
 }

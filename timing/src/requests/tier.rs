@@ -3,13 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
-const LONGEST_NAME: usize = 32;
+const MAX_NAME_BYTES: usize = 32;
 
 /// A tier's name, such as `chat` or `batch`. `default` and `auto` name the default tier.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Tier {
     /// Inline, so that an [`Slo`](crate::Slo) stays `Copy`. The default tier's is empty.
-    name: [u8; LONGEST_NAME],
+    name: [u8; MAX_NAME_BYTES],
     len: u8,
 }
 
@@ -32,7 +32,7 @@ impl Tier {
 
 /// Text that cannot name a [`Tier`].
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0:?} cannot name a tier: use 1 to {LONGEST_NAME} letters, digits, - and _")]
+#[error("{0:?} cannot name a tier: use 1 to {MAX_NAME_BYTES} letters, digits, - and _")]
 pub struct TierError(String);
 
 /// Case and surrounding spaces do not matter.
@@ -42,7 +42,7 @@ impl FromStr for Tier {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let name = text.trim().to_ascii_lowercase();
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.bytes().all(is_allowed) {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_allowed) {
             return Err(TierError(text.into()));
         }
         let mut tier = Self::default();

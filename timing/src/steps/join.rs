@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::measure::{RankReport, StepReport};
 
 /// How long a step waits for its missing reports once a later step is whole.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A step with a report from its loop and from every rank, in rank order.
 #[derive(Debug)]
@@ -57,7 +57,7 @@ impl Join {
     /// Gives up on steps that were overtaken a while ago. Age alone is no reason: the step that
     /// takes longest is the one most worth explaining.
     pub fn expire(&mut self, now: Instant) {
-        let expired = |_: &u64, partial: &mut Partial| now - *partial.overtaken.get_or_insert(now) >= PATIENCE;
+        let expired = |_: &u64, partial: &mut Partial| now - *partial.overtaken.get_or_insert(now) >= TIMEOUT;
         let lost: u64 = self.pending.extract_if(..self.newest_whole, expired).map(|(_, step)| step.reports()).sum();
         self.lost += lost;
     }
@@ -129,13 +129,13 @@ mod tests {
             assert!(add(&mut join, step, sender).is_none());
         }
         join.expire(start);
-        join.expire(start + PATIENCE * 100);
+        join.expire(start + TIMEOUT * 100);
         assert_eq!((0..=RANKS).filter_map(|sender| add(&mut join, 2, sender)).count(), 1);
 
-        join.expire(start + PATIENCE * 100);
+        join.expire(start + TIMEOUT * 100);
         assert!(add(&mut join, 0, RANKS).is_some());
         assert_eq!(join.lost(), 0);
-        join.expire(start + PATIENCE * 101);
+        join.expire(start + TIMEOUT * 101);
         assert_eq!((join.lost(), join.pending.len()), (2, 0));
     }
 

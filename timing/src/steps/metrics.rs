@@ -6,8 +6,7 @@ use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram};
 
 use crate::measure::{Phase, StepKind};
 use crate::metrics::catalog::{Catalog, PHASE_BOUNDS, STEP_BOUNDS};
-use crate::metrics::series::Series;
-use crate::metrics::window::Window;
+use crate::metrics::window::{Series, Window};
 use crate::steps::critical_path::PathPart;
 use crate::steps::record::{RankRecord, StepRecord};
 use crate::units::seconds;

@@ -1,7 +1,7 @@
 //! A step's reports leave the `inbox` through the `join`, become a `record` through `attribution`, and
 //! then feed `metrics`, `history` and `recent`. Reports may be dropped on the way.
 
-pub(crate) mod attribution;
+pub(crate) mod collectives;
 pub(crate) mod critical_path;
 pub(crate) mod history;
 pub(crate) mod inbox;

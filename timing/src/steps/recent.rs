@@ -53,10 +53,10 @@ impl RecentSteps {
         self.records.iter().skip(self.records.len().saturating_sub(last)).cloned().collect()
     }
 
-    /// The latest steps that together took `span`, and no fewer than `fewest`, oldest first.
-    pub fn covering(&self, span: Duration, fewest: usize) -> Vec<Arc<StepRecord>> {
+    /// The latest steps that together took `span`, and no fewer than `min_steps`, oldest first.
+    pub fn covering(&self, span: Duration, min_steps: usize) -> Vec<Arc<StepRecord>> {
         let before = self.records.iter().rev().scan(0, |ns, step| Some(std::mem::replace(ns, *ns + step.wall_ns)));
-        self.last(before.take_while(|&ns| ns < nanos(span)).count().max(fewest))
+        self.last(before.take_while(|&ns| ns < nanos(span)).count().max(min_steps))
     }
 
     /// The steps whose timelines are kept.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::measure::{
     Activity, DecodeStepTiming, Phase, RankReport, Snapshot, StepForecast, StepKind, StepReport, StepShape,
 };
-use crate::steps::attribution::{Attribution, attribute, time_in};
+use crate::steps::collectives::{CollectiveAttribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
 use crate::steps::join::Joined;
 use crate::timestamp::Timestamp;
@@ -151,7 +151,7 @@ fn compute_ns(report: &RankReport) -> u64 {
     if is_told_apart { time_in(&report.spans, |activity| activity.is_forward() && activity != collective) } else { 0 }
 }
 
-fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribution: &Attribution) {
+fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribution: &CollectiveAttribution) {
     let longest =
         |wanted: fn(Activity) -> bool| ranks.iter().map(|rank| time_in(&rank.spans, wanted)).max().unwrap_or(0);
     let logits_ns = attribution.gather_ns + longest(|activity| activity == Activity::Logits);

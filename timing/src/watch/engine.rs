@@ -8,11 +8,11 @@ use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
 use crate::events::{EngineEvent, RequestKey};
 use crate::health::{HangDetector, Health, MAX_CHECK_GAP, Position};
 use crate::measure::{Activity, Phase, Span};
-use crate::metrics::figure::Figure;
+use crate::metrics::measurement::Measurement;
 use crate::monitor::handle::Monitor;
 use crate::monitor::writer::MonitorWriter;
 use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage};
-use crate::requests::load::Load;
+use crate::requests::metrics::Load;
 
 const MAX_OPEN_REQUESTS: usize = 65_536;
 /// A request that nothing has mentioned for this long has lost its end.
@@ -25,7 +25,7 @@ pub(super) struct WatchedEngine {
     hang_detector: HangDetector,
     /// Events about requests, which may come from several processes.
     request_events: ReorderBuffer<EngineEvent>,
-    absent: Vec<Figure>,
+    absent: Vec<Measurement>,
     /// When the engine's first process came.
     since: Instant,
     last_tick: Instant,
@@ -36,14 +36,14 @@ impl WatchedEngine {
         let now = Instant::now();
         let writer = monitor.writer();
         writer.mark_remote();
-        writer.set_absent(&Figure::ALL);
+        writer.set_absent(&Measurement::ALL);
         Self {
             monitor,
             writer,
             peers: Peers::new(step_timeout),
             hang_detector: HangDetector::new(step_timeout, now),
             request_events: ReorderBuffer::default(),
-            absent: Figure::ALL.into(),
+            absent: Measurement::ALL.into(),
             since: now,
             last_tick: now,
         }
@@ -177,8 +177,8 @@ impl WatchedEngine {
     fn take_event(&mut self, sender: &Process, mut event: EngineEvent, bytes: usize, now: Instant) {
         let happened = match &mut event {
             EngineEvent::Load { kv_usage, state_usage, .. } => {
-                let usages = [kv_usage.map(|_| Figure::KvUsage), state_usage.map(|_| Figure::StateUsage)];
-                self.note_given(usages.into_iter().flatten().chain([Figure::Load]));
+                let usages = [kv_usage.map(|_| Measurement::KvUsage), state_usage.map(|_| Measurement::StateUsage)];
+                self.note_given(usages.into_iter().flatten().chain([Measurement::Load]));
                 return self.writer.send(event);
             }
             // A frontend runs no step, so its stalls explain none.
@@ -191,14 +191,14 @@ impl WatchedEngine {
                 // The ranks' halves of the step are not held, so neither is this one.
                 let report = step.report;
                 self.monitor.steps().record(report);
-                self.note_given((report.host_logits_ns > 0).then_some(Figure::Logits));
-                self.note_given((report.host_sample_ns > 0).then_some(Figure::Sample));
+                self.note_given((report.host_logits_ns > 0).then_some(Measurement::Logits));
+                self.note_given((report.host_sample_ns > 0).then_some(Measurement::Sample));
                 // At the end of its prep, so that it follows the admissions that made it.
                 report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns })
             }
             EngineEvent::Batch(batch) => batch.started,
             EngineEvent::Arrived(arrival) => {
-                self.note_given([Figure::Requests]);
+                self.note_given([Measurement::Requests]);
                 // Nothing comes before an arrival, so it is not held.
                 if self.make_room_for(&arrival.request, now) {
                     self.writer.send(event);
@@ -230,21 +230,21 @@ impl WatchedEngine {
         let Some(rank) = sender.rank() else { return };
         self.monitor.rank(rank).record_spans(step, spans.iter().map(|&(activity, ns)| Span { activity, ns }));
         let shown = spans.iter().map(|(activity, _)| match activity {
-            Activity::Phase(Phase::Nccl) => Figure::Collectives,
-            Activity::Phase(_) => Figure::Phases,
-            Activity::Gather | Activity::Logits => Figure::Logits,
-            Activity::Sample => Figure::Sample,
-            Activity::Forward => Figure::Ranks,
+            Activity::Phase(Phase::Nccl) => Measurement::Collectives,
+            Activity::Phase(_) => Measurement::Phases,
+            Activity::Gather | Activity::Logits => Measurement::Logits,
+            Activity::Sample => Measurement::Sample,
+            Activity::Forward => Measurement::Ranks,
         });
         // A lone rank has no collectives, so its zeros are true.
-        let alone = (self.peers.ranks == Some(1)).then_some(Figure::Collectives);
-        self.note_given(shown.chain(alone).chain([Figure::Ranks]));
+        let alone = (self.peers.ranks == Some(1)).then_some(Measurement::Collectives);
+        self.note_given(shown.chain(alone).chain([Measurement::Ranks]));
     }
 
-    fn note_given(&mut self, figures: impl IntoIterator<Item = Figure>) {
-        for figure in figures {
-            if self.absent.contains(&figure) {
-                self.absent.retain(|&absent| absent != figure);
+    fn note_given(&mut self, measurements: impl IntoIterator<Item = Measurement>) {
+        for measurement in measurements {
+            if self.absent.contains(&measurement) {
+                self.absent.retain(|&absent| absent != measurement);
                 self.writer.set_absent(&self.absent);
             }
         }

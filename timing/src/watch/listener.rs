@@ -41,9 +41,9 @@ impl Default for WatchConfig {
 /// Feeds a [`Monitor`] with one engine's reports, and collects them. Clones share everything, and it
 /// stops with the last.
 #[derive(Clone)]
-pub struct Watcher(Arc<Shared>);
+pub struct Watcher(Arc<Listener>);
 
-struct Shared {
+struct Listener {
     state: Arc<WatcherState>,
     address: SocketAddr,
     limiter: Arc<Mutex<ConnectionLimiter>>,
@@ -65,13 +65,13 @@ impl Watcher {
         let engine = Mutex::new(WatchedEngine::new(monitor.clone(), config.step_timeout));
         monitor.collect_in_background()?;
         let state = Arc::new(WatcherState { monitor, api_key: config.api_key, engine });
-        let shared = Arc::new(Shared { state, address: listener.local_addr()?, limiter: Arc::default() });
+        let server = Arc::new(Listener { state, address: listener.local_addr()?, limiter: Arc::default() });
 
-        let for_listener = Arc::downgrade(&shared);
+        let for_listener = Arc::downgrade(&server);
         thread::Builder::new().name("watch-accept".into()).spawn(move || accept(&listener, &for_listener))?;
-        let for_timer = Arc::downgrade(&shared);
+        let for_timer = Arc::downgrade(&server);
         thread::Builder::new().name("watch-timer".into()).spawn(move || keep_time(&for_timer))?;
-        Ok(Self(shared))
+        Ok(Self(server))
     }
 
     /// The address that was bound.
@@ -86,19 +86,19 @@ impl fmt::Debug for Watcher {
     }
 }
 
-fn accept(listener: &TcpListener, shared: &Weak<Shared>) {
+fn accept(listener: &TcpListener, server: &Weak<Listener>) {
     for stream in listener.incoming() {
-        let Some(shared) = shared.upgrade() else { return };
+        let Some(server) = server.upgrade() else { return };
         // As when too many files are open: others will close.
-        if stream.and_then(|stream| shared.serve(stream)).is_err() {
+        if stream.and_then(|stream| server.serve(stream)).is_err() {
             thread::sleep(Aggregator::PERIOD);
         }
     }
 }
 
-fn keep_time(shared: &Weak<Shared>) {
+fn keep_time(server: &Weak<Listener>) {
     let mut logged = Health::default();
-    while let Some(health) = shared.upgrade().map(|shared| shared.tick()) {
+    while let Some(health) = server.upgrade().map(|server| server.tick()) {
         match &health {
             _ if health == logged => {}
             Health::Hung(_) | Health::Failed { .. } => tracing::error!("{health}"),
@@ -109,7 +109,7 @@ fn keep_time(shared: &Weak<Shared>) {
     }
 }
 
-impl Shared {
+impl Listener {
     fn serve(&self, stream: TcpStream) -> io::Result<()> {
         let stream = Arc::new(stream);
         if !lock(&self.limiter).accept(&stream) {
@@ -137,7 +137,7 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Listener {
     fn drop(&mut self) {
         lock(&self.limiter).open.iter().for_each(close);
         // Wakes the thread that accepts, which then finds nobody.

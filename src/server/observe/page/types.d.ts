@@ -48,7 +48,7 @@ interface Counts {
   bad: number;
 }
 
-interface Standing extends Counts {
+interface SloStatus extends Counts {
   slo: string;
   burn_5m: number | null;
   burn_1h: number | null;
@@ -97,7 +97,7 @@ interface Overview {
   ranks: RankView[];
   /** The quantiles are 0.5, 0.9, 0.99, 0.999 and 1. */
   latencies: { name: string; quantiles_ns: number[] | null }[];
-  slos: Standing[];
+  slos: SloStatus[];
   goodput: Counts;
   slowest: SlowStep[];
   misses: { cause: string; clause: string; requests: number; example: string }[];

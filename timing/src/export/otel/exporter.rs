@@ -21,7 +21,7 @@ use super::span;
 use crate::requests::record::EndedRequest;
 
 /// All that a collector which hangs can add to an exit.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Spans {
     provider: SdkTracerProvider,
@@ -45,13 +45,13 @@ impl Spans {
             .with_timeout(settings.timeout)
             .build()
             .map_err(|error| error.to_string())?;
-        let tally = Arc::new(Tally { queued: AtomicUsize::new(0), capacity: settings.queued_spans, dropped });
+        let counts = Arc::new(QueueCounts { queued: AtomicUsize::new(0), capacity: settings.queued_spans, dropped });
         let batches = BatchSpanProcessor::new(
-            Counted { inner: otlp, tally: Arc::clone(&tally) },
-            BatchConfigBuilder::default().with_max_queue_size(tally.capacity).build(),
+            Counted { inner: otlp, counts: Arc::clone(&counts) },
+            BatchConfigBuilder::default().with_max_queue_size(counts.capacity).build(),
         );
         let provider = SdkTracerProvider::builder()
-            .with_span_processor(Counted { inner: batches, tally })
+            .with_span_processor(Counted { inner: batches, counts })
             .with_resource(resource())
             .build();
         let scope = InstrumentationScope::builder("stepwatch").with_version(env!("CARGO_PKG_VERSION")).build();
@@ -72,9 +72,9 @@ impl Spans {
         thread::Builder::new()
             .name("stepwatch-flush".into())
             .spawn(move || done.send(provider.force_flush()).is_ok())?;
-        match flushed.recv_timeout(FLUSH_PATIENCE) {
+        match flushed.recv_timeout(FLUSH_TIMEOUT) {
             Ok(Ok(())) => Ok(()),
-            _ => Err(io::Error::other(format!("the collector did not take the last spans within {FLUSH_PATIENCE:?}"))),
+            _ => Err(io::Error::other(format!("the collector did not take the last spans within {FLUSH_TIMEOUT:?}"))),
         }
     }
 }
@@ -98,7 +98,7 @@ fn resource() -> Resource {
 
 /// The SDK tells nobody of a span that finds its queue full, so the queue's length is kept here too.
 #[derive(Debug)]
-struct Tally {
+struct QueueCounts {
     queued: AtomicUsize,
     capacity: usize,
     dropped: IntCounter,
@@ -108,14 +108,14 @@ struct Tally {
 #[derive(Debug)]
 struct Counted<T> {
     inner: T,
-    tally: Arc<Tally>,
+    counts: Arc<QueueCounts>,
 }
 
 impl SpanProcessor for Counted<BatchSpanProcessor> {
     fn on_start(&self, _: &mut opentelemetry_sdk::trace::Span, _: &opentelemetry::Context) {}
 
     fn on_end(&self, span: SpanData) {
-        let Tally { queued, capacity, dropped } = &*self.tally;
+        let QueueCounts { queued, capacity, dropped } = &*self.counts;
         match queued.fetch_update(Ordering::AcqRel, Ordering::Acquire, |len| (len < *capacity).then_some(len + 1)) {
             Ok(_) => self.inner.on_end(span),
             Err(_) => dropped.inc(),
@@ -138,8 +138,8 @@ impl SpanProcessor for Counted<BatchSpanProcessor> {
 impl SpanExporter for Counted<opentelemetry_otlp::SpanExporter> {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let len = batch.len();
-        self.tally.queued.fetch_sub(len, Ordering::AcqRel);
-        self.inner.export(batch).await.inspect_err(|_| self.tally.dropped.inc_by(len as u64))
+        self.counts.queued.fetch_sub(len, Ordering::AcqRel);
+        self.inner.export(batch).await.inspect_err(|_| self.counts.dropped.inc_by(len as u64))
     }
 
     fn set_resource(&mut self, resource: &Resource) {

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use opentelemetry::trace::{Span, SpanContext, SpanKind, Status, TraceContextExt, TraceFlags, Tracer};
 use opentelemetry::{Array, Context, KeyValue, Value};
 
-use crate::requests::life::Outcome;
 use crate::requests::record::{EndedRequest, RequestRecord};
+use crate::requests::timeline::Outcome;
 use crate::requests::trace_context::TraceContext;
 use crate::units::seconds;
 
@@ -44,7 +44,8 @@ fn ended_as(record: &RequestRecord, outcomes: &[Outcome]) -> bool {
 
 /// Each choice's outcome, in the order of their ends. Choices that only echo have the request's.
 fn finish_reasons(request: &EndedRequest) -> Vec<String> {
-    let mut ends: Vec<_> = request.lives.iter().filter(|life| life.is_choice).filter_map(|life| life.ended).collect();
+    let mut ends: Vec<_> =
+        request.timelines.iter().filter(|timeline| timeline.is_choice).filter_map(|timeline| timeline.ended).collect();
     ends.sort_by_key(|&(_, at)| at);
     let mut reasons: Vec<String> = ends.iter().map(|(outcome, _)| outcome.name().to_owned()).collect();
     reasons.resize(request.record.choices as usize, request.record.outcome.clone());

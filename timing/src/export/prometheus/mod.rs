@@ -12,8 +12,8 @@ use serde::Serialize;
 
 use crate::config::MonitorConfig;
 use crate::metrics::catalog::{Catalog, NO_LABELS};
-use crate::metrics::figure::Figure;
-use crate::metrics::series::{QUANTILES, Reading};
+use crate::metrics::measurement::Measurement;
+use crate::metrics::window::{QUANTILES, Reading};
 
 const RECENT: (&str, &str) = ("stepwatch_recent_seconds", "Quantiles over the last 60 seconds.");
 
@@ -29,7 +29,7 @@ pub(crate) struct Exporter {
     catalog: Catalog,
     model: String,
     devices: Vec<Device>,
-    absent: Vec<Figure>,
+    absent: Vec<Measurement>,
     build_info: GaugeVec,
     /// It has a series only for an engine that is watched from outside.
     engine_up: GaugeVec,
@@ -92,11 +92,11 @@ impl Exporter {
         self.label_ranks();
     }
 
-    pub fn set_absent(&mut self, absent: &[Figure]) {
+    pub fn set_absent(&mut self, absent: &[Measurement]) {
         self.absent = absent.into();
     }
 
-    pub fn absent(&self) -> &[Figure] {
+    pub fn absent(&self) -> &[Measurement] {
         &self.absent
     }
 
@@ -134,7 +134,7 @@ impl Exporter {
         recent.set_field_type(MetricType::SUMMARY);
         recent.set_metric(readings.iter().map(summary).collect());
         families.push(recent);
-        families.retain_mut(|family| self.absent.iter().all(|&figure| keeps_series_without(family, figure)));
+        families.retain_mut(|family| self.absent.iter().all(|&measurement| keeps_series_without(family, measurement)));
         if self.has_vllm_names {
             families.extend(vllm::families(&families, &self.model));
         }
@@ -149,12 +149,13 @@ impl Exporter {
     }
 }
 
-/// Takes `figure` out of `family`, and says whether anything is left.
-fn keeps_series_without(family: &mut MetricFamily, figure: Figure) -> bool {
-    let is_of_figure =
-        |label: &LabelPair| ["phase", "stage", "series"].contains(&label.name()) && figure.covers_part(label.value());
-    family.mut_metric().retain(|series| !series.get_label().iter().any(is_of_figure));
-    !family.get_metric().is_empty() && !figure.families().contains(&family.name().trim_start_matches("stepwatch_"))
+/// Takes `measurement` out of `family`, and says whether anything is left.
+fn keeps_series_without(family: &mut MetricFamily, measurement: Measurement) -> bool {
+    let is_of_measurement = |label: &LabelPair| {
+        ["phase", "stage", "series"].contains(&label.name()) && measurement.covers_part(label.value())
+    };
+    family.mut_metric().retain(|series| !series.get_label().iter().any(is_of_measurement));
+    !family.get_metric().is_empty() && !measurement.families().contains(&family.name().trim_start_matches("stepwatch_"))
 }
 
 fn summary(reading: &Reading) -> Metric {

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde::Serialize;
 
-use crate::event::{Event, KEPT_EVENTS};
-use crate::export::record::brief::{Brief, Period, RequestLines, Standing};
+use crate::export::record::request_header::{LineSummary, Period, RequestHeader, RequestLines};
+use crate::lifecycle::{Event, KEPT_EVENTS};
 use crate::requests::cause::Cause;
 use crate::requests::record::RequestRecord;
 use crate::timestamp::Timestamp;
@@ -46,15 +46,15 @@ pub struct Digest {
 impl Digest {
     /// Sums up what a running monitor has kept.
     pub fn new(requests: &[RequestRecord], events: Vec<Event>, period: Period) -> Self {
-        let mut tally = Tally::new(period);
-        requests.iter().for_each(|request| tally.add_request(&Brief::of(request), request));
-        events.into_iter().for_each(|event| tally.add_event(event));
-        tally.finish(|request| Some(request.clone()))
+        let mut builder = DigestBuilder::new(period);
+        requests.iter().for_each(|request| builder.add_request(&RequestHeader::of(request), request));
+        events.into_iter().for_each(|event| builder.add_event(event));
+        builder.finish(|request| Some(request.clone()))
     }
 }
 
 /// A digest in the making. Of a request it keeps only a `Place`, from which it can be loaded.
-pub(crate) struct Tally<Place> {
+pub(crate) struct DigestBuilder<Place> {
     period: Period,
     digest: Digest,
     /// The requests that may yet get another line, by a hash of id and arrival. When the first
@@ -65,7 +65,7 @@ pub(crate) struct Tally<Place> {
     worst_unfinished: Worst<Place>,
 }
 
-impl<Place> Tally<Place> {
+impl<Place> DigestBuilder<Place> {
     pub fn new(period: Period) -> Self {
         Self {
             period,
@@ -77,13 +77,13 @@ impl<Place> Tally<Place> {
         }
     }
 
-    pub fn add_request(&mut self, brief: &Brief, place: Place) {
-        let standing = brief.standing();
-        let key = self.hasher.hash_one((&brief.id, standing.arrived));
+    pub fn add_request(&mut self, header: &RequestHeader, place: Place) {
+        let summary = header.summary();
+        let key = self.hasher.hash_one((&header.id, summary.arrived));
         let [newer, older] = &mut self.open;
         match newer.get_mut(&key).or_else(|| older.get_mut(&key)) {
-            Some(lines) => lines.add(standing, place),
-            None => drop(newer.insert(key, RequestLines::new(standing, place))),
+            Some(lines) => lines.add(summary, place),
+            None => drop(newer.insert(key, RequestLines::new(summary, place))),
         }
         if self.open[0].len() >= GENERATION {
             self.start_generation();
@@ -116,7 +116,7 @@ impl<Place> Tally<Place> {
     fn start_generation(&mut self) {
         self.open.swap(0, 1);
         for (key, lines) in std::mem::replace(&mut self.open[0], HashMap::with_capacity(GENERATION)) {
-            if lines.standing.is_running && self.open[0].len() < GENERATION / 2 {
+            if lines.summary.is_running && self.open[0].len() < GENERATION / 2 {
                 self.open[0].insert(key, lines);
             } else {
                 self.count(lines);
@@ -128,16 +128,16 @@ impl<Place> Tally<Place> {
         if !lines.is_in(self.period) {
             return;
         }
-        let standing = lines.standing;
+        let summary = lines.summary;
         let digest = &mut self.digest;
         digest.requests += 1;
-        digest.first_arrived = Some(digest.first_arrived.unwrap_or(standing.arrived).min(standing.arrived));
-        digest.last_arrived = digest.last_arrived.max(Some(standing.arrived));
-        if let Some(cause) = standing.cause {
+        digest.first_arrived = Some(digest.first_arrived.unwrap_or(summary.arrived).min(summary.arrived));
+        digest.last_arrived = digest.last_arrived.max(Some(summary.arrived));
+        if let Some(cause) = summary.cause {
             digest.missed += 1;
             *digest.misses_by_cause.entry(cause).or_default() += 1;
         }
-        if standing.is_running {
+        if summary.is_running {
             digest.unfinished += 1;
             self.worst_unfinished.offer(lines);
         } else {
@@ -157,8 +157,8 @@ struct Worst<Place>(Vec<RequestLines<Place>>);
 
 impl<Place> Worst<Place> {
     fn offer(&mut self, lines: RequestLines<Place>) {
-        let badness = |standing: &Standing| (standing.cause.is_some(), standing.felt_ns, standing.arrived);
-        let position = self.0.partition_point(|kept| badness(&kept.standing) >= badness(&lines.standing));
+        let badness = |summary: &LineSummary| (summary.cause.is_some(), summary.felt_ns, summary.arrived);
+        let position = self.0.partition_point(|kept| badness(&kept.summary) >= badness(&lines.summary));
         if position < LISTED {
             self.0.truncate(LISTED - 1);
             self.0.insert(position, lines);

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::export::record::line::FORMAT;
 
 /// A longer line is damage, such as the zeros that a power cut leaves.
-const LONGEST_LINE: u64 = 1 << 20;
+const MAX_LINE_BYTES: u64 = 1 << 20;
 const READ_SIZE: usize = 128 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -99,12 +99,12 @@ impl Lines {
         loop {
             let start = self.offset;
             self.line.clear();
-            let length = self.reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut self.line)? as u64;
+            let length = self.reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line)? as u64;
             if length == 0 {
                 return Ok(None);
             }
             self.offset += length;
-            if length == LONGEST_LINE && !self.line.ends_with(b"\n") {
+            if length == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
                 self.offset += self.reader.skip_until(b'\n')? as u64;
             }
             if !self.content().is_empty() {

@@ -8,16 +8,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::export::permissions::{append_privately, create_private_folder, make_private};
+use crate::export::files::{append_privately, append_whole, create_private_folder, make_private};
 use crate::export::record::file::starts_with_header;
 use crate::export::record::fsync::Syncer;
-use crate::export::writer::append_whole;
 use crate::timestamp::Timestamp;
 
 /// The record loses this fraction of itself at a time.
 const FILES_IN_LIMIT: u64 = 16;
 /// What a file takes of a disk, however little it holds.
-const SMALLEST_FILE: u64 = 4 << 10;
+const MIN_FILE_BYTES: u64 = 4 << 10;
 /// How often a writer looks at what others have added to the folder.
 const SURVEY_EVERY: Duration = Duration::from_secs(10);
 
@@ -83,7 +82,7 @@ impl Folder {
     }
 
     fn file_size(&self) -> u64 {
-        (self.limit / FILES_IN_LIMIT).max(SMALLEST_FILE)
+        (self.limit / FILES_IN_LIMIT).max(MIN_FILE_BYTES)
     }
 
     /// Beside a busy writer, a quiet one's file becomes the oldest, and its last lines would be the
@@ -120,7 +119,7 @@ impl Folder {
 
     /// Deletes the oldest of `files` until another fits within the limit.
     fn make_room(&self, files: &[StoredFile]) {
-        let size = |file: &StoredFile| file.length.max(SMALLEST_FILE);
+        let size = |file: &StoredFile| file.length.max(MIN_FILE_BYTES);
         let mut needed = self.file_size() + files.iter().map(size).sum::<u64>();
         for file in files {
             if needed > self.limit && file.delete_unless_in_use() {

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 
 use crate::config::MonitorConfig;
-use crate::event::Event;
 use crate::explain::slow_steps::SlowStep;
+use crate::lifecycle::Event;
 use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
 use crate::steps::critical_path::CriticalPath;

@@ -8,9 +8,9 @@ use memchr::memchr;
 use memchr::memmem::Finder;
 use serde::Deserialize;
 
-use crate::export::record::brief::{Brief, Period, RequestLines};
-use crate::export::record::digest::{Digest, Tally};
+use crate::export::record::digest::{Digest, DigestBuilder};
 use crate::export::record::file::{Lines, RecordError, read_header, type_of};
+use crate::export::record::request_header::{Period, RequestHeader, RequestLines};
 use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
 
@@ -83,12 +83,12 @@ impl RecordReader {
         self.scan(|r#type, line, place| {
             if matches!(r#type, Some("request" | "running"))
                 && may_have_id(line)
-                && let Some(brief) = Brief::parse(line).filter(|brief| brief.has_id(id))
+                && let Some(header) = RequestHeader::parse(line).filter(|header| header.has_id(id))
             {
-                let standing = brief.standing();
-                match candidates.get_mut(&standing.arrived) {
-                    Some(lines) => lines.add(standing, place),
-                    None => drop(candidates.insert(standing.arrived, RequestLines::new(standing, place))),
+                let summary = header.summary();
+                match candidates.get_mut(&summary.arrived) {
+                    Some(lines) => lines.add(summary, place),
+                    None => drop(candidates.insert(summary.arrived, RequestLines::new(summary, place))),
                 }
                 if candidates.len() > 2 * MAX_CANDIDATES {
                     candidates.retain(|_, lines| lines.is_in(period));
@@ -104,18 +104,20 @@ impl RecordReader {
 
     /// Sums up the requests and events of `period`.
     pub fn digest(&self, period: Period) -> Result<Digest, RecordError> {
-        let mut tally = Tally::new(period);
+        let mut builder = DigestBuilder::new(period);
         self.scan(|r#type, line, place| {
             let read = match r#type {
-                Some("request" | "running") => Brief::parse(line).map(|brief| tally.add_request(&brief, place)),
-                Some("event") => serde_json::from_slice(line).ok().map(|event| tally.add_event(event)),
+                Some("request" | "running") => {
+                    RequestHeader::parse(line).map(|header| builder.add_request(&header, place))
+                }
+                Some("event") => serde_json::from_slice(line).ok().map(|event| builder.add_event(event)),
                 other => other.map(drop),
             };
             if read.is_none() {
-                tally.add_unreadable_line();
+                builder.add_unreadable_line();
             }
         })?;
-        Ok(tally.finish(Place::load))
+        Ok(builder.finish(Place::load))
     }
 
     /// Visits every request that ended and every sum of steps, in the order written. Where an earlier

@@ -10,7 +10,7 @@ use crate::timestamp::Timestamp;
 pub(crate) const KEPT_EVENTS: usize = 256;
 
 /// A message can quote a panic or a driver, at any length.
-const LONGEST_MESSAGE: usize = 2_000;
+const MAX_MESSAGE_BYTES: usize = 2_000;
 
 /// The kinds of [`Event`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ impl Event {
     /// An event that happens now. Its message is cut at 2,000 bytes.
     pub fn new(kind: EventKind, message: impl Into<String>) -> Self {
         let mut message: String = message.into();
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self { at: Timestamp::now(), kind: kind.name().into(), message, version: None, flags: Vec::new(), lines: None }
     }
 

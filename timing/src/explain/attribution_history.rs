@@ -1,22 +1,22 @@
-//! The steps' verdicts over time, to be summed over any stretch of a request.
+//! The steps' attributions over time, to be summed over any interval of a request.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use crate::explain::judge::{Culprit, Verdict};
+use crate::explain::attributor::{Attribution, Culprit};
 use crate::measure::StepKind;
 use crate::steps::record::StepRecord;
 use crate::units::nanos;
 
 /// Half an hour of steady steps, and no fewer than this many however they vary.
-const MOST_ENTRIES: usize = 18_000;
+const MAX_ENTRIES: usize = 18_000;
 /// Steps that follow each other share an entry up to this long, if their times are this much alike.
-const LONGEST_RUN: Duration = Duration::from_millis(100);
+const MAX_ENTRY_SPAN: Duration = Duration::from_millis(100);
 const ALIKE: f64 = 1.5;
 
-/// Sums over some steps. Those that a stretch covers in part count in part.
+/// Sums over some steps. Those that an interval covers in part count in part.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Totals {
+pub(crate) struct StepTotals {
     pub steps: f64,
     pub wall_ns: f64,
     /// The steps that have any decode rows.
@@ -29,8 +29,8 @@ pub(crate) struct Totals {
     pub losses: Vec<(Culprit, f64)>,
 }
 
-impl Totals {
-    fn of(step: &StepRecord, verdict: Verdict) -> Self {
+impl StepTotals {
+    fn of(step: &StepRecord, attribution: Attribution) -> Self {
         Self {
             steps: 1.0,
             wall_ns: step.wall_ns as f64,
@@ -38,9 +38,9 @@ impl Totals {
             decode_rows: step.shape.decode_rows as f64,
             decode_context: step.shape.decode_context as f64,
             prompt_tokens: step.shape.prompt_tokens as f64,
-            prompt_ns: verdict.prompt_ns,
-            heavy_ns: verdict.heavy_ns,
-            losses: verdict.losses,
+            prompt_ns: attribution.prompt_ns,
+            heavy_ns: attribution.heavy_ns,
+            losses: attribution.losses,
         }
     }
 
@@ -79,39 +79,40 @@ struct Entry {
     start: Instant,
     end: Instant,
     kind: StepKind,
-    totals: Totals,
+    totals: StepTotals,
 }
 
 impl Entry {
     /// A step that stands out keeps an entry of its own, since it may be all of a request's longest gap.
     fn continues_with(&self, next: &Self) -> bool {
         let ratio = next.totals.wall_ns * self.totals.steps / self.totals.wall_ns;
-        self.kind == next.kind && next.end - self.start <= LONGEST_RUN && (1.0 / ALIKE..=ALIKE).contains(&ratio)
+        self.kind == next.kind && next.end - self.start <= MAX_ENTRY_SPAN && (1.0 / ALIKE..=ALIKE).contains(&ratio)
     }
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Ledger(VecDeque<Entry>);
+pub(crate) struct AttributionHistory(VecDeque<Entry>);
 
-impl Ledger {
-    pub fn add(&mut self, step: &StepRecord, verdict: Verdict) {
+impl AttributionHistory {
+    pub fn add(&mut self, step: &StepRecord, attribution: Attribution) {
         // Entries stay in order and apart, whatever times an engine reports.
         let start = self.0.back().map_or(step.started, |last| last.end.max(step.started));
-        let entry = Entry { start, end: step.ended().max(start), kind: step.kind, totals: Totals::of(step, verdict) };
+        let entry =
+            Entry { start, end: step.ended().max(start), kind: step.kind, totals: StepTotals::of(step, attribution) };
         if let Some(last) = self.0.back_mut().filter(|last| last.continues_with(&entry)) {
             last.end = entry.end;
             last.totals.add(&entry.totals, 1.0);
             return;
         }
-        if self.0.len() == MOST_ENTRIES {
+        if self.0.len() == MAX_ENTRIES {
             self.0.pop_front();
         }
         self.0.push_back(entry);
     }
 
-    pub fn between(&self, start: Instant, end: Instant) -> Totals {
+    pub fn between(&self, start: Instant, end: Instant) -> StepTotals {
         let first = self.0.partition_point(|entry| entry.end <= start);
-        let mut totals = Totals::default();
+        let mut totals = StepTotals::default();
         for entry in self.0.range(first..).take_while(|entry| entry.start < end) {
             let covered_ns = nanos(entry.end.min(end) - entry.start.max(start));
             totals.add(&entry.totals, covered_ns as f64 / nanos(entry.end - entry.start).max(1) as f64);

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use prometheus::IntCounter;
 
-use crate::config::{MonitorConfig, MonitorError, SMALLEST_RECORD};
-use crate::event::Event;
+use crate::config::{MIN_RECORD_BYTES, MonitorConfig, MonitorError};
 use crate::export::record::folder::Folder;
 use crate::export::record::fsync::{Syncer, sync_to_disk};
 use crate::export::record::line::{Header, Line};
 use crate::export::writer::Writer;
+use crate::lifecycle::Event;
 use crate::sync::lock;
 
 /// About 10 MB of requests can wait for the disk.
@@ -35,18 +35,18 @@ impl Losses {
 }
 
 /// Takes lines from any thread, and never waits for the disk.
-pub(crate) struct Recorder {
+pub(crate) struct RecordWriter {
     writer: Writer<Line>,
     syncer: Syncer,
     losses: Arc<Losses>,
     warned: Mutex<Option<Instant>>,
 }
 
-impl Recorder {
+impl RecordWriter {
     /// `None` if `config` asks for no record.
     pub fn open(ranks: usize, config: &MonitorConfig, dropped: IntCounter) -> Result<Option<Arc<Self>>, MonitorError> {
         let Some(path) = &config.record else { return Ok(None) };
-        if config.record_limit < SMALLEST_RECORD {
+        if config.record_limit < MIN_RECORD_BYTES {
             return Err(MonitorError::RecordLimit(config.record_limit));
         }
         let failed = |cause| MonitorError::Record { path: path.clone(), cause };
@@ -121,7 +121,7 @@ mod tests {
     use crossbeam_channel::{bounded, unbounded};
 
     use super::*;
-    use crate::event::EventKind;
+    use crate::lifecycle::EventKind;
 
     fn line(message: &str) -> Line {
         Line::Event(Event::new(EventKind::Ready, message).into())
@@ -145,7 +145,7 @@ mod tests {
             let _ = held.recv();
             Ok(1)
         };
-        let recorder = Recorder::spawn(dropped.clone(), Syncer::spawn(sync_to_disk).unwrap(), append).unwrap();
+        let recorder = RecordWriter::spawn(dropped.clone(), Syncer::spawn(sync_to_disk).unwrap(), append).unwrap();
         recorder.write(line("first"));
         assert_eq!(written.recv().unwrap().message, "first");
         (0..QUEUED_LINES + 7).for_each(|_| recorder.write(line("later")));

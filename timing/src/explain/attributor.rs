@@ -90,7 +90,7 @@ impl fmt::Display for Culprit {
 
 /// One step's wall time, divided. What is left is the time of the lightest decode step.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Verdict {
+pub(crate) struct Attribution {
     /// Time beyond the usual, and whose fault it is.
     pub losses: Vec<(Culprit, f64)>,
     /// What the baseline expected of the step before it ran, if it expected anything.
@@ -101,7 +101,7 @@ pub(crate) struct Verdict {
     pub heavy_ns: f64,
 }
 
-impl Verdict {
+impl Attribution {
     pub fn culprit(&self) -> Option<Culprit> {
         self.losses.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|&(culprit, _)| culprit)
     }
@@ -138,14 +138,14 @@ struct Waiting {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Judge {
+pub(crate) struct StepAttributor {
     baseline: Baseline,
     waiting: BTreeMap<Owner, Waiting>,
     /// The latest pause of each process.
     pauses: BTreeMap<Owner, Stall>,
 }
 
-impl Judge {
+impl StepAttributor {
     pub fn note_stall(&mut self, stall: Stall) {
         self.pauses.insert(stall.rank, stall);
     }
@@ -154,19 +154,19 @@ impl Judge {
         &self.baseline
     }
 
-    /// A verdict for each of `steps`, during which the threads had `waits`.
-    pub fn judge(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Vec<Verdict> {
+    /// An attribution for each of `steps`, during which the threads had `waits`.
+    pub fn attribute(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Vec<Attribution> {
         let starvation = self.starvation(steps, waits);
-        let verdict = |step: &&Arc<StepRecord>| {
+        let attribution = |step: &&Arc<StepRecord>| {
             let typical = self.baseline.typical_step(step.kind, &step.shape).map(Arc::new);
             let losses = match starvation {
                 Some(starvation) => self.starved_losses(step, starvation),
                 None => self.losses(step, typical.as_deref()),
             };
             let usual_ns = step.wall_ns as f64 - losses.iter().map(|(_, ns)| ns).sum::<f64>();
-            Verdict { losses, typical, ..self.divide_usual(&step.shape, usual_ns) }
+            Attribution { losses, typical, ..self.divide_usual(&step.shape, usual_ns) }
         };
-        steps.iter().map(verdict).collect()
+        steps.iter().map(attribution).collect()
     }
 
     fn overrun(&self, step: &StepRecord) -> Overrun {
@@ -251,7 +251,7 @@ impl Judge {
         Some((Culprit::Paused(rank), paused_ns as f64))
     }
 
-    fn divide_usual(&self, shape: &StepShape, usual_ns: f64) -> Verdict {
+    fn divide_usual(&self, shape: &StepShape, usual_ns: f64) -> Attribution {
         let lightest_ns = self.baseline.model().lightest_decode_ns();
         let decoding = self.baseline.expected(&shape.without_prefill());
         let decoding_ns = decoding.map(|usual| usual.ns);
@@ -264,7 +264,7 @@ impl Judge {
         let light_share =
             lightest_ns.map_or(1.0, |lightest_ns| lightest_ns / decoding_ns.unwrap_or(decode_ns).max(1.0));
         let heavy_ns = decode_ns * (1.0 - light_share).max(0.0);
-        Verdict { prompt_ns: usual_ns - decode_ns, heavy_ns, ..Verdict::default() }
+        Attribution { prompt_ns: usual_ns - decode_ns, heavy_ns, ..Attribution::default() }
     }
 }
 
@@ -294,19 +294,19 @@ mod tests {
     }
 
     /// The losses in milliseconds, when the two ranks and the step loop waited `waits_ms` for a core.
-    fn losses(judge: &mut Judge, step: &StepRecord, waits_ms: [u64; 3]) -> Vec<(Culprit, u64)> {
+    fn losses(attributor: &mut StepAttributor, step: &StepRecord, waits_ms: [u64; 3]) -> Vec<(Culprit, u64)> {
         let waits = [Some(0), Some(1), None].into_iter().zip(waits_ms.map(|ms| ms * MS)).collect();
-        let verdict = judge.judge(&[&Arc::new(step.clone())], &waits).remove(0);
-        verdict.losses.into_iter().map(|(culprit, ns)| (culprit, (ns / MS as f64).round() as u64)).collect()
+        let attribution = attributor.attribute(&[&Arc::new(step.clone())], &waits).remove(0);
+        attribution.losses.into_iter().map(|(culprit, ns)| (culprit, (ns / MS as f64).round() as u64)).collect()
     }
 
     /// It is used to steps of 10 ms, during which the threads wait `waits_ms`.
-    fn settled(waits_ms: [u64; 3]) -> Judge {
-        let mut judge = Judge::default();
+    fn settled(waits_ms: [u64; 3]) -> StepAttributor {
+        let mut attributor = StepAttributor::default();
         for _ in 0..100 {
-            assert_eq!(losses(&mut judge, &step([10, 10], 0), waits_ms), []);
+            assert_eq!(losses(&mut attributor, &step([10, 10], 0), waits_ms), []);
         }
-        judge
+        attributor
     }
 
     #[test]
@@ -323,24 +323,27 @@ mod tests {
 
     #[test]
     fn waits_that_calm_steps_have_too_explain_nothing() {
-        let mut judge = settled([3, 3, 9]);
-        assert_eq!(losses(&mut judge, &step([10, 20], 0), [6, 6, 19]), [(Culprit::Rank(1, Phase::Mlp.into()), 10)]);
-        assert_eq!(losses(&mut judge, &step([20, 20], 0), [6, 6, 19]), [(Culprit::Part(Phase::Mlp.into()), 10)]);
+        let mut attributor = settled([3, 3, 9]);
+        assert_eq!(
+            losses(&mut attributor, &step([10, 20], 0), [6, 6, 19]),
+            [(Culprit::Rank(1, Phase::Mlp.into()), 10)]
+        );
+        assert_eq!(losses(&mut attributor, &step([20, 20], 0), [6, 6, 19]), [(Culprit::Part(Phase::Mlp.into()), 10)]);
     }
 
     #[test]
     fn a_wait_that_was_sampled_before_its_step_ended_still_explains_it_but_no_later_one() {
-        let mut judge = settled([0; 3]);
-        assert_eq!(losses(&mut judge, &step([10, 10], 0), [0, 30, 0]), []);
-        assert_eq!(losses(&mut judge, &step([10, 40], 0), [0; 3]), [(Culprit::Starved(Some(1)), 30)]);
-        assert_eq!(losses(&mut judge, &step([10, 40], 0), [0; 3]), [(Culprit::Rank(1, Phase::Mlp.into()), 30)]);
+        let mut attributor = settled([0; 3]);
+        assert_eq!(losses(&mut attributor, &step([10, 10], 0), [0, 30, 0]), []);
+        assert_eq!(losses(&mut attributor, &step([10, 40], 0), [0; 3]), [(Culprit::Starved(Some(1)), 30)]);
+        assert_eq!(losses(&mut attributor, &step([10, 40], 0), [0; 3]), [(Culprit::Rank(1, Phase::Mlp.into()), 30)]);
     }
 
     #[test]
     fn an_engine_that_is_starved_from_its_first_step_never_finds_that_usual() {
-        let mut judge = Judge::default();
+        let mut attributor = StepAttributor::default();
         for _ in 0..100 {
-            assert_eq!(losses(&mut judge, &step([10, 10], 30), [0, 30, 0]), [(Culprit::Starved(Some(1)), 30)]);
+            assert_eq!(losses(&mut attributor, &step([10, 10], 30), [0, 30, 0]), [(Culprit::Starved(Some(1)), 30)]);
         }
     }
 
@@ -352,9 +355,9 @@ mod tests {
 
     #[test]
     fn a_pause_of_the_process_accuses_no_rank() {
-        let mut judge = settled([0; 3]);
+        let mut attributor = settled([0; 3]);
         let paused = step([10, 3_010], 0);
-        judge.note_stall(Stall::of_late_timer(paused.started, paused.started + Duration::from_secs(3)).unwrap());
-        assert_eq!(losses(&mut judge, &paused, [0; 3]), [(Culprit::Paused(None), 3_000)]);
+        attributor.note_stall(Stall::of_late_timer(paused.started, paused.started + Duration::from_secs(3)).unwrap());
+        assert_eq!(losses(&mut attributor, &paused, [0; 3]), [(Culprit::Paused(None), 3_000)]);
     }
 }

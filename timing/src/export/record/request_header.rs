@@ -33,7 +33,7 @@ impl Period {
 
 /// A few keys of a [`RequestRecord`], borrowed from its line.
 #[derive(Deserialize)]
-pub(crate) struct Brief<'a> {
+pub(crate) struct RequestHeader<'a> {
     #[serde(borrow)]
     pub id: Cow<'a, str>,
     #[serde(borrow)]
@@ -55,7 +55,7 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// What it takes to count and rank a line.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Standing {
+pub(crate) struct LineSummary {
     pub arrived: Timestamp,
     pub e2e_ns: u64,
     pub is_running: bool,
@@ -64,7 +64,7 @@ pub(crate) struct Standing {
     pub felt_ns: u64,
 }
 
-impl<'a> Brief<'a> {
+impl<'a> RequestHeader<'a> {
     pub fn parse(line: &'a [u8]) -> Option<Self> {
         // Checked once, this is quicker than for each string.
         serde_json::from_str(str::from_utf8(line).ok()?).ok()
@@ -88,13 +88,13 @@ impl<'a> Brief<'a> {
         self.id == id || self.response_id.as_ref().is_some_and(|Text(own)| own == id)
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn summary(&self) -> LineSummary {
         let felt_ns = match self.missed.first() {
             Some(Text(label)) if label.starts_with("ttft") => self.ttft_ns,
             Some(Text(label)) if label.starts_with("itl") => self.max_itl_ns,
             _ => None,
         };
-        Standing {
+        LineSummary {
             arrived: self.arrived,
             e2e_ns: self.e2e_ns,
             is_running: self.outcome == RequestRecord::RUNNING,
@@ -108,29 +108,29 @@ impl<'a> Brief<'a> {
 /// versions wrote an end for each choice, and those are merged as a monitor merges choices.
 pub(crate) struct RequestLines<Place> {
     /// That of the line which explains the request.
-    pub standing: Standing,
+    pub summary: LineSummary,
     longest_ns: u64,
     first: Place,
     further_choices: Vec<Place>,
 }
 
 impl<Place> RequestLines<Place> {
-    pub fn new(standing: Standing, place: Place) -> Self {
-        Self { standing, longest_ns: standing.e2e_ns, first: place, further_choices: Vec::new() }
+    pub fn new(summary: LineSummary, place: Place) -> Self {
+        Self { summary, longest_ns: summary.e2e_ns, first: place, further_choices: Vec::new() }
     }
 
     /// Takes a later line with the same id and arrival.
-    pub fn add(&mut self, line: Standing, place: Place) {
-        if !self.standing.is_running && !line.is_running {
+    pub fn add(&mut self, line: LineSummary, place: Place) {
+        if !self.summary.is_running && !line.is_running {
             self.add_choice(line, place);
         } else if !line.is_running || line.e2e_ns > self.longest_ns {
             *self = Self::new(line, place);
         }
     }
 
-    fn add_choice(&mut self, line: Standing, place: Place) {
-        if explanation_rank(line.cause, line.e2e_ns) >= explanation_rank(self.standing.cause, self.standing.e2e_ns) {
-            self.standing = line;
+    fn add_choice(&mut self, line: LineSummary, place: Place) {
+        if explanation_rank(line.cause, line.e2e_ns) >= explanation_rank(self.summary.cause, self.summary.e2e_ns) {
+            self.summary = line;
         }
         self.longest_ns = self.longest_ns.max(line.e2e_ns);
         if self.further_choices.len() < MAX_CHOICE_LINES {
@@ -139,7 +139,7 @@ impl<Place> RequestLines<Place> {
     }
 
     pub fn is_in(&self, period: Period) -> bool {
-        period.overlaps(self.standing.arrived, self.longest_ns)
+        period.overlaps(self.summary.arrived, self.longest_ns)
     }
 
     pub fn load(self, load: impl Fn(Place) -> Option<RequestRecord>) -> Option<RequestRecord> {

@@ -1,4 +1,4 @@
-//! One choice's life so far, as plain data.
+//! One choice's timeline so far, as plain data.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -42,14 +42,14 @@ impl Outcome {
 
 /// A moment, and the parts up to it.
 #[derive(Clone, Copy, Debug)]
-struct Milestone {
+struct Checkpoint {
     at: Instant,
     parts: Parts,
 }
 
 /// A span of a request's life, which one latency measures.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Stretch {
+pub(crate) struct Interval {
     pub start: Instant,
     pub end: Instant,
     pub parts: Parts,
@@ -57,8 +57,8 @@ pub(crate) struct Stretch {
     pub events: u64,
 }
 
-impl Stretch {
-    fn between(start: &Milestone, end: &Milestone) -> Self {
+impl Interval {
+    fn between(start: &Checkpoint, end: &Checkpoint) -> Self {
         Self { start: start.at, end: end.at, parts: end.parts.since(&start.parts), events: 1 }
     }
 
@@ -73,7 +73,7 @@ impl Stretch {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Life {
+pub(crate) struct RequestTimeline {
     pub info: Arc<RequestInfo>,
     pub arrived: Instant,
     /// Read once, so that all its records agree even if the clock is set.
@@ -88,14 +88,14 @@ pub(crate) struct Life {
     pub output_tokens: u64,
     pub ended: Option<(Outcome, Instant)>,
     /// The parts before `current`.
-    settled: Milestone,
+    settled: Checkpoint,
     current: Part,
-    first_token: Option<Milestone>,
-    latest_token: Option<Milestone>,
-    longest_gap: Option<Stretch>,
+    first_token: Option<Checkpoint>,
+    latest_token: Option<Checkpoint>,
+    longest_gap: Option<Interval>,
 }
 
-impl Life {
+impl RequestTimeline {
     pub fn new(info: Arc<RequestInfo>, arrived: Instant) -> Self {
         Self {
             prompt_tokens: info.prompt_tokens.unwrap_or(0),
@@ -107,7 +107,7 @@ impl Life {
             cached_tokens: 0,
             output_tokens: 0,
             ended: None,
-            settled: Milestone { at: arrived, parts: Parts::default() },
+            settled: Checkpoint { at: arrived, parts: Parts::default() },
             current: Part::Queued,
             first_token: None,
             latest_token: None,
@@ -117,19 +117,19 @@ impl Life {
 
     /// A time before the previous part began counts as that moment, so that the parts always add up.
     pub fn enter(&mut self, part: Part, at: Instant) {
-        self.settled = self.milestone(at);
+        self.settled = self.checkpoint(at);
         self.current = part;
     }
 
     /// Notes a token, and gives the gap before it unless it is the first.
     pub fn token(&mut self, at: Instant) -> Option<u64> {
-        let token = Milestone { at, ..self.milestone(at) };
+        let token = Checkpoint { at, ..self.checkpoint(at) };
         self.output_tokens += 1;
         self.first_token.get_or_insert(token);
         let previous = self.latest_token.replace(token)?;
         let gap_ns = nanos(at - previous.at);
         if self.longest_gap.is_none_or(|longest| longest.ns() < gap_ns) {
-            self.longest_gap = Some(Stretch::between(&previous, &token));
+            self.longest_gap = Some(Interval::between(&previous, &token));
         }
         Some(gap_ns)
     }
@@ -147,22 +147,22 @@ impl Life {
     }
 
     /// From its arrival to its end, or to `now` while it runs.
-    pub fn whole(&self, now: Instant) -> Stretch {
-        Stretch::between(&self.arrival(), &self.last(now))
+    pub fn whole(&self, now: Instant) -> Interval {
+        Interval::between(&self.arrival(), &self.last(now))
     }
 
     /// What `indicator` measures. Where the request is still waiting for a token, or was when it
     /// was cut short, that wait counts as if the token came at once.
-    pub fn stretch(&self, indicator: Indicator, now: Instant) -> Option<Stretch> {
+    pub fn interval(&self, indicator: Indicator, now: Instant) -> Option<Interval> {
         let last = self.last(now);
         let wait = self.wait_for_token(now);
         match indicator {
-            Indicator::Ttft => Some(Stretch::between(&self.arrival(), &self.first_token.unwrap_or(last))),
-            Indicator::Itl => self.longest_gap.into_iter().chain(wait).max_by_key(Stretch::ns),
+            Indicator::Ttft => Some(Interval::between(&self.arrival(), &self.first_token.unwrap_or(last))),
+            Indicator::Itl => self.longest_gap.into_iter().chain(wait).max_by_key(Interval::ns),
             Indicator::Tpot => {
                 let gaps = self.output_tokens.checked_sub(1)? + u64::from(wait.is_some());
                 let end = if wait.is_some() { last } else { self.latest_token? };
-                (gaps > 0).then_some(Stretch { events: gaps, ..Stretch::between(&self.first_token?, &end) })
+                (gaps > 0).then_some(Interval { events: gaps, ..Interval::between(&self.first_token?, &end) })
             }
             Indicator::E2e => Some(self.whole(now)),
             Indicator::Step => None,
@@ -170,22 +170,22 @@ impl Life {
     }
 
     /// Since its latest token, if another is or was owed.
-    pub fn wait_for_token(&self, now: Instant) -> Option<Stretch> {
+    pub fn wait_for_token(&self, now: Instant) -> Option<Interval> {
         let is_complete = matches!(self.outcome(), Some(Outcome::Stop | Outcome::Length));
-        Some(Stretch::between(&self.latest_token.filter(|_| !is_complete)?, &self.last(now)))
+        Some(Interval::between(&self.latest_token.filter(|_| !is_complete)?, &self.last(now)))
     }
 
-    fn arrival(&self) -> Milestone {
-        Milestone { at: self.arrived, parts: Parts::default() }
+    fn arrival(&self) -> Checkpoint {
+        Checkpoint { at: self.arrived, parts: Parts::default() }
     }
 
-    fn last(&self, now: Instant) -> Milestone {
-        self.milestone(self.ended.map_or(now, |(_, at)| at))
+    fn last(&self, now: Instant) -> Checkpoint {
+        self.checkpoint(self.ended.map_or(now, |(_, at)| at))
     }
 
-    fn milestone(&self, at: Instant) -> Milestone {
+    fn checkpoint(&self, at: Instant) -> Checkpoint {
         let mut parts = self.settled.parts;
         parts[self.current] += nanos(at - self.settled.at);
-        Milestone { at: at.max(self.settled.at), parts }
+        Checkpoint { at: at.max(self.settled.at), parts }
     }
 }

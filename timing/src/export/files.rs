@@ -1,7 +1,7 @@
-//! Files and folders that other users cannot read. Where there are no Unix modes, they inherit their folder's rights.
+//! Appending to files: for their owner alone, and in whole lines.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -48,5 +48,33 @@ fn make_private_if_open_to(mode_bits: u32, path: &Path) {
     {
         // It is another user's, or its file system has no modes. That is no reason not to serve.
         tracing::warn!("other users can read {}, and its mode cannot be changed: {cause}", path.display());
+    }
+}
+
+/// Appends all of `lines` or none. A disk that fills takes part of a write, and that part would be
+/// glued to the next line once there is room again.
+pub(crate) fn append_whole(file: &File, lines: &[u8]) -> io::Result<()> {
+    undo_on_failure(file, |mut file| file.write_all(lines))
+}
+
+fn undo_on_failure(file: &File, append: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    // A pipe cannot be cut back, and the write's own error is the one to report.
+    append(file).inspect_err(|_| drop(file.set_len(length)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_that_fails_halfway_leaves_no_half_line() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let file = File::options().append(true).open(&path).unwrap();
+        append_whole(&file, b"first\n").unwrap();
+        let fills_up = |mut file: &File| file.write_all(b"sec").and(Err(io::ErrorKind::StorageFull.into()));
+        assert_eq!(undo_on_failure(&file, fills_up).unwrap_err().kind(), io::ErrorKind::StorageFull);
+        append_whole(&file, b"third\n").unwrap();
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), "first\nthird\n");
     }
 }

@@ -14,14 +14,14 @@ use crate::units::readable;
 /// The window holds whole numbers.
 const MILLIONTHS: f64 = 1e6;
 
-pub(crate) struct Forecasts {
+pub(crate) struct PredictionMetrics {
     /// The scheduler's latest [`min_itl_ns`](crate::measure::StepForecast::min_itl_ns), or 0.
     min_itl_ns: f64,
     errors: Window<1>,
     median_error: Gauge,
 }
 
-impl Forecasts {
+impl PredictionMetrics {
     pub fn new(catalog: &mut Catalog) -> Self {
         let median_error = catalog.gauge("step_prediction_error_ratio", "The median error of a step's predicted time.");
         Self { min_itl_ns: 0.0, errors: Window::new([0.5]), median_error }

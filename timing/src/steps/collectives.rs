@@ -6,7 +6,7 @@
 use crate::measure::{Activity, Phase, RankReport, Snapshot, Span};
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Attribution {
+pub(crate) struct CollectiveAttribution {
     /// The phases of whichever rank held the others up, with `nccl` as transfer alone.
     pub path: Snapshot,
     /// The logits gather, without waiting.
@@ -17,9 +17,10 @@ pub(crate) struct Attribution {
     pub blame_ns: Vec<u64>,
 }
 
-pub(crate) fn attribute(ranks: &[RankReport]) -> Attribution {
+pub(crate) fn attribute(ranks: &[RankReport]) -> CollectiveAttribution {
     let zeros = vec![0; ranks.len()];
-    let mut result = Attribution { wait_ns: zeros.clone(), blame_ns: zeros, ..Attribution::default() };
+    let mut result =
+        CollectiveAttribution { wait_ns: zeros.clone(), blame_ns: zeros, ..CollectiveAttribution::default() };
     let mut rest: Vec<&[Span]> = ranks.iter().map(|rank| rank.spans.as_slice()).collect();
 
     // Ranks that disagree about their collectives cannot be paired up, so nobody is blamed.
@@ -33,7 +34,7 @@ pub(crate) fn attribute(ranks: &[RankReport]) -> Attribution {
         }
     }
 
-    // No collective ends the last stretch, so the step waits for the longest.
+    // No collective ends the last interval, so the step waits for the longest.
     let forward_ns = |spans: &&&[Span]| time_in(spans, Activity::is_forward);
     result.add_phases(rest.iter().max_by_key(forward_ns).copied().unwrap_or_default());
     let gathers = rest.iter().map(|spans| time_in(spans, |activity| activity == Activity::Gather));
@@ -47,14 +48,14 @@ pub(crate) fn time_in(spans: &[Span], wanted: impl Fn(Activity) -> bool) -> u64 
 }
 
 /// What one rank did since the previous collective, and its time in this one.
-struct Arrival<'a> {
-    stretch: &'a [Span],
+struct RankInterval<'a> {
+    interval: &'a [Span],
     collective: Span,
 }
 
-fn next_arrival<'a>(rest: &mut &'a [Span]) -> Option<Arrival<'a>> {
+fn next_arrival<'a>(rest: &mut &'a [Span]) -> Option<RankInterval<'a>> {
     let at = rest.iter().position(|span| span.activity.is_collective())?;
-    let arrival = Arrival { stretch: &rest[..at], collective: rest[at] };
+    let arrival = RankInterval { interval: &rest[..at], collective: rest[at] };
     *rest = &rest[at + 1..];
     Some(arrival)
 }
@@ -63,10 +64,10 @@ fn collectives(spans: &[Span]) -> impl Iterator<Item = Activity> {
     spans.iter().map(|span| span.activity).filter(|activity| activity.is_collective())
 }
 
-impl Attribution {
-    fn add_collective(&mut self, arrivals: &[Arrival], last: usize) {
+impl CollectiveAttribution {
+    fn add_collective(&mut self, arrivals: &[RankInterval], last: usize) {
         let transfer = arrivals[last].collective;
-        self.add_phases(arrivals[last].stretch);
+        self.add_phases(arrivals[last].interval);
         match transfer.activity {
             Activity::Gather => self.gather_ns += transfer.ns,
             _ => self.path.add(Phase::Nccl, transfer.ns),

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use crate::explain::slow_steps::SlowStep;
 use crate::export::record::line::{Line, SlowStepLine, StepSums};
-use crate::export::record::recorder::Recorder;
+use crate::export::record::record_writer::RecordWriter;
 use crate::measure::StepKind;
 use crate::requests::choices::TrackedRequest;
-use crate::requests::life::Life;
 use crate::requests::record::RequestRecord;
+use crate::requests::timeline::RequestTimeline;
 use crate::steps::record::StepRecord;
 
 /// A running request is written at this age, and whenever its age has doubled.
@@ -26,8 +26,8 @@ struct Running {
 }
 
 /// The aggregator's side of the record.
-pub(crate) struct Chronicle {
-    recorder: Arc<Recorder>,
+pub(crate) struct PeriodicLines {
+    recorder: Arc<RecordWriter>,
     running: Vec<Running>,
     /// The worst outlier that is not written yet, and how many others there were.
     worst: Option<(SlowStep, u64)>,
@@ -36,8 +36,8 @@ pub(crate) struct Chronicle {
     sums_due: Instant,
 }
 
-impl Chronicle {
-    pub fn new(recorder: Arc<Recorder>) -> Self {
+impl PeriodicLines {
+    pub fn new(recorder: Arc<RecordWriter>) -> Self {
         let now = Instant::now();
         Self {
             recorder,
@@ -70,7 +70,12 @@ impl Chronicle {
     }
 
     /// With `flush`, what is known of the steps is written whether it is due or not.
-    pub fn write_due(&mut self, now: Instant, flush: bool, explain: impl Fn(&[Life]) -> Option<RequestRecord>) {
+    pub fn write_due(
+        &mut self,
+        now: Instant,
+        flush: bool,
+        explain: impl Fn(&[RequestTimeline]) -> Option<RequestRecord>,
+    ) {
         self.write_running(now, explain);
         if let Some((worst, others)) = self.worst.take_if(|_| flush || now >= self.slow_step_due) {
             self.recorder.write(Line::SlowStep(SlowStepLine::new(&worst, others).into()));
@@ -84,13 +89,13 @@ impl Chronicle {
         }
     }
 
-    fn write_running(&mut self, now: Instant, explain: impl Fn(&[Life]) -> Option<RequestRecord>) {
+    fn write_running(&mut self, now: Instant, explain: impl Fn(&[RequestTimeline]) -> Option<RequestRecord>) {
         self.running.retain(|running| running.request.strong_count() > 0);
         for running in self.running.iter_mut().filter(|running| now - running.arrived >= running.due_at_age) {
             while running.due_at_age <= now - running.arrived {
                 running.due_at_age *= 2;
             }
-            let record = running.request.upgrade().and_then(|request| explain(&request.lives()));
+            let record = running.request.upgrade().and_then(|request| explain(&request.timelines()));
             if let Some(record) = record.filter(|record| record.outcome == RequestRecord::RUNNING) {
                 self.recorder.write(Line::Running(record.into()));
             }
@@ -105,7 +110,7 @@ mod tests {
 
     use super::*;
     use crate::config::MonitorConfig;
-    use crate::explain::ledger::Totals;
+    use crate::explain::attribution_history::StepTotals;
     use crate::explain::request::explain;
     use crate::measure::{DecodeStepTiming, StepReport};
     use crate::metrics::catalog::Catalog;
@@ -116,20 +121,25 @@ mod tests {
     const MS: u64 = 1_000_000;
 
     /// Collects every 250 ms for 20 s, and gives `key` of each line of one type.
-    fn written(wanted: &str, key: &str, mut before_collection: impl FnMut(&mut Chronicle, Instant, u64)) -> Vec<u64> {
+    fn written(
+        wanted: &str,
+        key: &str,
+        mut before_collection: impl FnMut(&mut PeriodicLines, Instant, u64),
+    ) -> Vec<u64> {
         let folder = tempfile::tempdir().unwrap();
         let config = MonitorConfig { record: Some(folder.path().into()), ..MonitorConfig::default() };
-        let recorder = Recorder::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
+        let recorder = RecordWriter::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
         let budgets = Budgets::new(&config, &mut Catalog::default()).unwrap();
-        let mut chronicle = Chronicle::new(recorder);
+        let mut periodic_lines = PeriodicLines::new(recorder);
         let start = Instant::now();
         for ms in (0..=20_000).step_by(250) {
             let now = start + Duration::from_millis(ms);
-            before_collection(&mut chronicle, now, ms);
-            chronicle
-                .write_due(now, false, |lives| Some(explain(lives, &budgets, |_, _| Totals::default(), now)?.record));
+            before_collection(&mut periodic_lines, now, ms);
+            periodic_lines.write_due(now, false, |timelines| {
+                Some(explain(timelines, &budgets, |_, _| StepTotals::default(), now)?.record)
+            });
         }
-        chronicle.recorder.flush().unwrap();
+        periodic_lines.recorder.flush().unwrap();
 
         let file = folder.path().read_dir().unwrap().next().unwrap().unwrap();
         let text = std::fs::read_to_string(file.path()).unwrap();
@@ -145,10 +155,10 @@ mod tests {
     #[test]
     fn a_running_request_is_written_at_doubling_ages_until_it_is_gone() {
         let mut request = None;
-        let ages = written("running", "e2e_ns", |chronicle, now, ms| match ms {
+        let ages = written("running", "e2e_ns", |periodic_lines, now, ms| match ms {
             0 => {
-                let (opened, _) = OpenRequests::default().open(Life::new(Arc::default(), now));
-                chronicle.add_running(&Arc::downgrade(request.insert(opened)));
+                let (opened, _) = OpenRequests::default().open(RequestTimeline::new(Arc::default(), now));
+                periodic_lines.add_running(&Arc::downgrade(request.insert(opened)));
             }
             15_000 => request = None,
             _ => {}
@@ -158,11 +168,11 @@ mod tests {
 
     #[test]
     fn the_first_slow_step_is_written_at_once_and_then_the_worst_of_each_interval() {
-        let stalls = |chronicle: &mut Chronicle, now, ms| {
+        let stalls = |periodic_lines: &mut PeriodicLines, now, ms| {
             if let Some(&wall_ms) = [5, 7, 900, 6, 8].get(ms as usize / 250) {
                 let traced = TracedStep { record: step(wall_ms), reports: Arc::default() };
                 let slow = SlowStep { step: traced, typical: step(1), ratio: wall_ms as f64, seen: now, culprit: None };
-                chronicle.add_step(&slow.step.record, Some(&slow));
+                periodic_lines.add_step(&slow.step.record, Some(&slow));
             }
         };
         assert_eq!(written("slow_step", "wall_ns", stalls), [5 * MS, 900 * MS, 8 * MS]);
@@ -171,9 +181,9 @@ mod tests {
 
     #[test]
     fn steps_are_summed_every_five_seconds_and_an_idle_engine_writes_nothing() {
-        let busy_at_first = |chronicle: &mut Chronicle, _, ms| {
+        let busy_at_first = |periodic_lines: &mut PeriodicLines, _, ms| {
             if (1..=7_000).contains(&ms) {
-                chronicle.add_step(&step(3), None);
+                periodic_lines.add_step(&step(3), None);
             }
         };
         assert_eq!(written("steps", "wall_ns", busy_at_first), [20 * 3 * MS, 8 * 3 * MS]);

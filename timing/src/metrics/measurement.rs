@@ -8,7 +8,7 @@ use crate::measure::Phase;
 /// A group of figures that is left out, rather than shown as zero, while an engine does not give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Figure {
+pub(crate) enum Measurement {
     /// Each rank's forward time, and so the barrier.
     Ranks,
     /// The phases that compute.
@@ -29,7 +29,7 @@ pub(crate) enum Figure {
     StateUsage,
 }
 
-impl Figure {
+impl Measurement {
     /// Every figure.
     pub const ALL: [Self; 9] = [
         Self::Ranks,
