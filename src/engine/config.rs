@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stepwatch_timing::{Indicator, MonitorConfig, Tier, profiling_from_env};
+use stepwatch_timing::{Indicator, MonitorConfig, Nanos, Tier, profiling_from_env};
 
 use super::error::EngineError;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
-use crate::scheduler::{Limits, Nanos, Policy, PriorityPolicy, SloPolicy, SloTargets};
+use crate::scheduler::{Limits, Policy, PriorityPolicy, SloPolicy, SloTargets};
 
 /// An engine's settings. Start from the default and set fields.
 #[derive(Clone, Debug)]

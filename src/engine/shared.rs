@@ -5,14 +5,13 @@ use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use ractor::ActorRef;
-use stepwatch_timing::Monitor;
+use stepwatch_timing::{Monitor, Nanos};
 
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::Delivery;
 use super::error::EngineError;
 use super::status::Status;
-use crate::scheduler::Nanos;
 
 pub(super) struct Shared {
     pub config: EngineConfig,

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::nanos::Nanos;
+use stepwatch_timing::Nanos;
+
 use super::pool::{Allocation, Pool};
 use super::sequence::{RequestId, Sequence};
 use crate::backend::{Row, StateSave, Step};

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use stepwatch_timing::{Part, StepForecast, StepKind, StepShape};
+use stepwatch_timing::{Nanos, Part, StepForecast, StepKind, StepShape};
 
 use super::batch::{Batch, PendingRow, Running};
 use super::constraint::MaskResult;
-use super::nanos::Nanos;
 use super::plan::{Plan, View};
 use super::policy::Policy;
 use super::pool::{Limits, Pool};

@@ -7,7 +7,6 @@
 mod batch;
 mod constraint;
 mod core;
-mod nanos;
 mod pages;
 mod plan;
 mod policy;
@@ -23,7 +22,6 @@ mod tests;
 pub(crate) use self::core::{Event, Roster, ScheduledStep, Scheduler};
 pub(crate) use constraint::{Constrained, MaskResult};
 pub use constraint::{Constraint, Forced};
-pub(crate) use nanos::Nanos;
 pub(crate) use policy::{Policy, PriorityPolicy};
 pub(crate) use pool::Limits;
 pub use sequence::Finish;

@@ -3,10 +3,9 @@
 use std::collections::{HashSet, btree_map, btree_set};
 use std::iter::Peekable;
 
-use stepwatch_timing::{Part, StepForecast, StepShape};
+use stepwatch_timing::{Nanos, Part, StepForecast, StepShape};
 
 use super::batch::Running;
-use super::nanos::Nanos;
 use super::pool::{Limits, PageTally, Pool};
 use super::queue::Queue;
 use super::sequence::{Order, RequestId, Sequence};

@@ -2,9 +2,8 @@
 
 use std::fmt::Debug;
 
-use stepwatch_timing::StepShape;
+use stepwatch_timing::{Nanos, StepShape};
 
-use super::nanos::Nanos;
 use super::plan::{Plan, StepBuilder, View};
 use super::sequence::Sequence;
 

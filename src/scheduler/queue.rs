@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, btree_map, btree_set};
 
-use super::nanos::Nanos;
+use stepwatch_timing::Nanos;
+
 use super::sequence::{Order, RequestId, Sequence};
 
 #[derive(Debug, Default)]

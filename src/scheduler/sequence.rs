@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use stepwatch_timing::Nanos;
+
 use super::constraint::Constrained;
-use super::nanos::Nanos;
 use super::slo_state::SloState;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
 use crate::random;

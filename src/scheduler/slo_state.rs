@@ -1,8 +1,6 @@
 //! A request's SLOs, and how long they allow the next step to take.
 
-use stepwatch_timing::{Indicator, Slo, Tier};
-
-use super::nanos::Nanos;
+use stepwatch_timing::{Indicator, Nanos, Slo, Tier};
 
 /// A request aims at this share of its `tpot`, since it may end on any token.
 const TPOT_MARGIN: f64 = 0.95;

@@ -61,7 +61,7 @@ pub use steps::critical_path::{CriticalPath, PathPart};
 pub use steps::record::{RankRecord, StepRecord};
 pub use steps::recorder::{StepClock, StepRecorder};
 pub use timestamp::Timestamp;
-pub use units::{DurationError, nanos, parse_duration, readable};
+pub use units::{DurationError, Nanos, nanos, parse_duration, readable};
 pub use watch::{WatchConfig, Watcher};
 
 /// Runs the README's example.

@@ -1,5 +1,9 @@
-//! Times as flags write them, as metrics count them and as people read them.
+//! Times as flags write them, as metrics count them, as formulas use them and as people read them.
 
+use std::cmp::Ordering;
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, AddAssign, Div, Mul, Sub};
 use std::time::Duration;
 
 /// A year. Every duration can then be added to the present, or counted in nanoseconds, without overflow.
@@ -38,6 +42,111 @@ pub fn readable(ns: u64) -> String {
     };
     let decimals = usize::from(value < 9.995) + usize::from(value < 99.95);
     format!("{value:.decimals$} {unit}")
+}
+
+/// A span of time for arithmetic. Unlike a [`Duration`] it can be fractional, negative for a deadline that has
+/// passed, and infinite where there is no SLO.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Nanos(pub f64);
+
+impl Nanos {
+    /// No time.
+    pub const ZERO: Self = Self(0.0);
+    /// Longer than any time.
+    pub const INFINITY: Self = Self(f64::INFINITY);
+
+    /// The shorter of the two.
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0.min(other.0))
+    }
+
+    /// The longer of the two.
+    pub fn max(self, other: Self) -> Self {
+        Self(self.0.max(other.0))
+    }
+
+    /// Whether it is a real time.
+    pub fn is_finite(self) -> bool {
+        self.0.is_finite()
+    }
+
+    /// This as a share or a multiple of `whole`, which counts as at least a nanosecond.
+    pub fn share_of(self, whole: Self) -> f64 {
+        self.0 / whole.0.max(1.0)
+    }
+
+    /// For sorting.
+    pub fn total_cmp(&self, other: &Self) -> Ordering {
+        self.0.total_cmp(&other.0)
+    }
+
+    /// Whole nanoseconds, for sorting and reporting. Infinity becomes `u64::MAX`.
+    pub fn whole(self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl From<Duration> for Nanos {
+    fn from(duration: Duration) -> Self {
+        Self(duration.as_nanos() as f64)
+    }
+}
+
+impl Add for Nanos {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+}
+
+impl AddAssign for Nanos {
+    fn add_assign(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+}
+
+impl Sub for Nanos {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 - other.0)
+    }
+}
+
+impl Mul<f64> for Nanos {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self(self.0 * factor)
+    }
+}
+
+impl Div<f64> for Nanos {
+    type Output = Self;
+
+    fn div(self, divisor: f64) -> Self {
+        Self(self.0 / divisor)
+    }
+}
+
+impl From<u64> for Nanos {
+    fn from(ns: u64) -> Self {
+        Self(ns as f64)
+    }
+}
+
+impl Sum for Nanos {
+    fn sum<I: Iterator<Item = Self>>(times: I) -> Self {
+        times.fold(Self::ZERO, Add::add)
+    }
+}
+
+/// As [`readable`] writes it.
+impl fmt::Display for Nanos {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&readable(self.whole()))
+    }
 }
 
 #[cfg(test)]

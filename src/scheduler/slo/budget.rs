@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use stepwatch_timing::{StepPredictor, StepShape};
+use stepwatch_timing::{Nanos, StepPredictor, StepShape};
 
 use crate::scheduler::batch::Running;
-use crate::scheduler::nanos::Nanos;
 use crate::scheduler::plan::{View, with_decode};
 use crate::scheduler::slo_state::StepLimit;
 

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use stepwatch_timing::StepShape;
+use stepwatch_timing::{Nanos, StepShape};
 
 use super::budget::{Costs, DecodeBudget};
-use crate::scheduler::nanos::Nanos;
 use crate::scheduler::plan::View;
 use crate::scheduler::sequence::Sequence;
 use crate::scheduler::slo_state::StepLimit;

@@ -6,11 +6,10 @@
 mod budget;
 mod deadlines;
 
-use stepwatch_timing::{StepForecast, StepShape};
+use stepwatch_timing::{Nanos, StepForecast, StepShape};
 
 use self::budget::{BACKGROUND_SHARE, Costs, DecodeBudget};
 use self::deadlines::{DuePrefill, TtftEstimator};
-use super::nanos::Nanos;
 use super::plan::{Plan, Prefill, StepBuilder, View, with_decode, with_prefill};
 use super::policy::{MIN_CHUNK, Policy};
 use super::sequence::Sequence;

@@ -1,11 +1,11 @@
 //! Who gets a row, who waits and who is preempted.
 
-use stepwatch_timing::StepKind;
+use stepwatch_timing::{Nanos, StepKind};
 
 use super::simulation::{HYBRID, PAGED, Simulation, VOCAB, prompt};
 use crate::backend::{Memory, Sampled};
 use crate::scheduler::plan::MAX_PASSES;
-use crate::scheduler::{Event, Nanos, PriorityPolicy, RequestId};
+use crate::scheduler::{Event, PriorityPolicy, RequestId};
 
 #[test]
 fn a_long_prompt_stalls_neither_a_running_stream_nor_a_short_prompt_behind_it() {

@@ -1,8 +1,10 @@
 //! Holding objectives, in virtual time.
 
+use stepwatch_timing::Nanos;
+
 use super::virtual_time::{LONE_STEP, MS, Mode, TOKEN, Visit, serve, traffic};
+use crate::scheduler::SloTargets;
 use crate::scheduler::slo::MIN_WAIT_FOR_PROMOTION;
-use crate::scheduler::{Nanos, SloTargets};
 
 const HOLD: Mode = Mode::Hold { sheds: false };
 const NONE: f64 = f64::INFINITY;

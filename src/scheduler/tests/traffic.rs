@@ -1,10 +1,11 @@
 //! Random traffic, cancellations and restarts on pools that are too small for it.
 
 use proptest::prelude::*;
+use stepwatch_timing::Nanos;
 
 use super::simulation::{Simulation, answer, constrain, prompt};
 use crate::backend::Memory;
-use crate::scheduler::{Nanos, RequestId, SloTargets};
+use crate::scheduler::{RequestId, SloTargets};
 
 const STOP: u32 = 7;
 

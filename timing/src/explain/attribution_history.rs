@@ -6,51 +6,52 @@ use std::time::{Duration, Instant};
 use crate::explain::attributor::{Attribution, Culprit};
 use crate::measure::StepKind;
 use crate::steps::record::StepRecord;
-use crate::units::nanos;
+use crate::units::Nanos;
 
 /// Half an hour of steady steps, and no fewer than this many however they vary.
 const MAX_ENTRIES: usize = 18_000;
-/// Steps that follow each other share an entry up to this long, if their times are this much alike.
+/// Steps that follow each other share an entry up to this long, if their times are within this ratio.
 const MAX_ENTRY_SPAN: Duration = Duration::from_millis(100);
-const ALIKE: f64 = 1.5;
+const MAX_RATIO_IN_ENTRY: f64 = 1.5;
 
 /// Sums over some steps. Those that an interval covers in part count in part.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct StepTotals {
     pub steps: f64,
-    pub wall_ns: f64,
+    pub wall: Nanos,
     /// The steps that have any decode rows.
     pub decoding_steps: f64,
     pub decode_rows: f64,
     pub decode_context: f64,
     pub prompt_tokens: f64,
-    pub prompt_ns: f64,
-    pub heavy_ns: f64,
-    pub losses: Vec<(Culprit, f64)>,
+    /// As in an [`Attribution`], and so are the next two.
+    pub prefill: Nanos,
+    pub heavy_decode: Nanos,
+    pub losses: Vec<(Culprit, Nanos)>,
 }
 
 impl StepTotals {
     fn of(step: &StepRecord, attribution: Attribution) -> Self {
         Self {
             steps: 1.0,
-            wall_ns: step.wall_ns as f64,
+            wall: step.wall_ns.into(),
             decoding_steps: f64::from(step.shape.decode_rows > 0),
             decode_rows: step.shape.decode_rows as f64,
             decode_context: step.shape.decode_context as f64,
             prompt_tokens: step.shape.prompt_tokens as f64,
-            prompt_ns: attribution.prompt_ns,
-            heavy_ns: attribution.heavy_ns,
+            prefill: attribution.prefill,
+            heavy_decode: attribution.heavy_decode,
             losses: attribution.losses,
         }
     }
 
     /// The time lost to the culprits that are `wanted`.
-    pub fn lost_ns(&self, wanted: impl Fn(Culprit) -> bool) -> f64 {
-        self.losses.iter().filter(|&&(culprit, _)| wanted(culprit)).map(|(_, ns)| ns).sum()
+    pub fn lost(&self, wanted: impl Fn(Culprit) -> bool) -> Nanos {
+        self.losses.iter().filter(|&&(culprit, _)| wanted(culprit)).map(|&(_, lost)| lost).sum()
     }
 
     /// The culprits that are `wanted`, the costliest first.
-    pub fn culprits(&self, wanted: impl Fn(Culprit) -> bool) -> Vec<(Culprit, f64)> {
+    pub fn culprits(&self, wanted: impl Fn(Culprit) -> bool) -> Vec<(Culprit, Nanos)> {
         let mut culprits: Vec<_> = self.losses.iter().copied().filter(|&(culprit, _)| wanted(culprit)).collect();
         culprits.sort_by(|a, b| b.1.total_cmp(&a.1));
         culprits
@@ -58,17 +59,17 @@ impl StepTotals {
 
     fn add(&mut self, other: &Self, share: f64) {
         self.steps += share * other.steps;
-        self.wall_ns += share * other.wall_ns;
+        self.wall += other.wall * share;
         self.decoding_steps += share * other.decoding_steps;
         self.decode_rows += share * other.decode_rows;
         self.decode_context += share * other.decode_context;
         self.prompt_tokens += share * other.prompt_tokens;
-        self.prompt_ns += share * other.prompt_ns;
-        self.heavy_ns += share * other.heavy_ns;
-        for &(culprit, ns) in &other.losses {
+        self.prefill += other.prefill * share;
+        self.heavy_decode += other.heavy_decode * share;
+        for &(culprit, lost) in &other.losses {
             match self.losses.iter_mut().find(|(known, _)| *known == culprit) {
-                Some((_, sum)) => *sum += share * ns,
-                None => self.losses.push((culprit, share * ns)),
+                Some((_, sum)) => *sum += lost * share,
+                None => self.losses.push((culprit, lost * share)),
             }
         }
     }
@@ -85,8 +86,10 @@ struct Entry {
 impl Entry {
     /// A step that stands out keeps an entry of its own, since it may be all of a request's longest gap.
     fn continues_with(&self, next: &Self) -> bool {
-        let ratio = next.totals.wall_ns * self.totals.steps / self.totals.wall_ns;
-        self.kind == next.kind && next.end - self.start <= MAX_ENTRY_SPAN && (1.0 / ALIKE..=ALIKE).contains(&ratio)
+        let ratio = next.totals.wall.share_of(self.totals.wall / self.totals.steps);
+        self.kind == next.kind
+            && next.end - self.start <= MAX_ENTRY_SPAN
+            && (1.0 / MAX_RATIO_IN_ENTRY..=MAX_RATIO_IN_ENTRY).contains(&ratio)
     }
 }
 
@@ -114,8 +117,8 @@ impl AttributionHistory {
         let first = self.0.partition_point(|entry| entry.end <= start);
         let mut totals = StepTotals::default();
         for entry in self.0.range(first..).take_while(|entry| entry.start < end) {
-            let covered_ns = nanos(entry.end.min(end) - entry.start.max(start));
-            totals.add(&entry.totals, covered_ns as f64 / nanos(entry.end - entry.start).max(1) as f64);
+            let covered = Nanos::from(entry.end.min(end) - entry.start.max(start));
+            totals.add(&entry.totals, covered.share_of((entry.end - entry.start).into()));
         }
         totals
     }

@@ -1,22 +1,31 @@
-//! Divides each step's time into what its shape usually takes, and what was lost to whom.
+//! Divides each step's wall time into the time that its shape should take, and losses with a culprit each.
+//!
+//! For one step:
+//!
+//! - `lag` is the slowest rank's compute time less the fastest one's, if it is a straggler's lag.
+//! - `slowdown` is `wall − lag − expected`, if `wall − lag` is over the baseline's limit, and otherwise 0.
+//! - `overrun` is `lag + slowdown`. It goes to a pause or to waits for a core where those were measured, and
+//!   otherwise `lag` goes to the lagging ranks and `slowdown` to the part of the step that grew.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::events::Stall;
 use crate::explain::baseline::Baseline;
 use crate::explain::core_waits::{CoreWaits, Owner};
+use crate::explain::cost_model::Expected;
 use crate::explain::stragglers::{lags, narrow};
 use crate::measure::{Activity, Phase, StepShape};
 use crate::steps::critical_path::PathPart;
 use crate::steps::record::StepRecord;
-use crate::units::nanos;
+use crate::units::Nanos;
 
-/// Threads that wait for a core this share of the time are starved, whatever is usual.
+/// Threads that wait for a core this share of the time are starved, even if no step overran.
 const STARVED_SHARE: f64 = 0.4;
-/// How quickly the usual share of waiting follows calm steps.
-const FOLLOW: f64 = 1.0 / 16.0;
+/// The weight of one sample in the moving average of a normal share of waiting.
+const WAIT_SMOOTHING: f64 = 1.0 / 16.0;
 
 /// Who or what cost a step time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,36 +97,36 @@ impl fmt::Display for Culprit {
     }
 }
 
-/// One step's wall time, divided. What is left is the time of the lightest decode step.
+/// One step's wall time, divided: `wall = Σ losses + prefill + heavy_decode + the lightest decode step's time`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Attribution {
-    /// Time beyond the usual, and whose fault it is.
-    pub losses: Vec<(Culprit, f64)>,
+    /// Time beyond the baseline, and whose fault it is.
+    pub losses: Vec<(Culprit, Nanos)>,
     /// What the baseline expected of the step before it ran, if it expected anything.
     pub typical: Option<Arc<StepRecord>>,
-    /// The usual time of reading its prompt tokens.
-    pub prompt_ns: f64,
-    /// The usual time of its decode rows and their contexts, beyond the lightest decode step.
-    pub heavy_ns: f64,
+    /// The normal cost of its prompt tokens.
+    pub prefill: Nanos,
+    /// The normal cost of its decode rows and their contexts, beyond the lightest decode step.
+    pub heavy_decode: Nanos,
 }
 
 impl Attribution {
+    /// The culprit of the largest loss.
     pub fn culprit(&self) -> Option<Culprit> {
         self.losses.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|&(culprit, _)| culprit)
     }
 }
 
-/// How much longer a step took than it should have.
+/// How much longer a step took than it should have. The module's documentation defines the terms.
 struct Overrun {
-    /// Behind the fastest rank.
-    lag_ns: f64,
-    /// Beyond the usual for its shape, the lag aside. `None` if nothing is usual yet.
-    slowdown_ns: Option<f64>,
+    lag: Nanos,
+    /// `None` if the baseline expects nothing of the step's shape.
+    slowdown: Option<Nanos>,
 }
 
 impl Overrun {
-    fn ns(&self) -> f64 {
-        self.lag_ns + self.slowdown_ns.unwrap_or(0.0)
+    fn total(&self) -> Nanos {
+        self.lag + self.slowdown.unwrap_or_default()
     }
 }
 
@@ -128,19 +137,33 @@ struct Starvation {
     share: f64,
 }
 
-/// An owner's waits for a core.
+/// What is remembered of one owner's waits for a core.
 #[derive(Clone, Copy, Debug, Default)]
-struct Waiting {
-    /// Its share of calm steps: threads that poll wait for each other's cores at no cost to a step.
-    usual_share: f64,
-    /// What the previous sample held beyond its steps' overruns. It may belong to the step then running.
-    unspent_ns: f64,
+struct WaitHistory {
+    /// Its share of steps that did not overrun. Threads that poll wait for each other's cores at no cost to a step.
+    normal_share: f64,
+    /// What the previous sample held beyond its steps' overruns. It may belong to the step that was then running.
+    carried: Nanos,
+}
+
+impl WaitHistory {
+    /// Takes in a sample, and gives the wait that is not normal: `max(0, waited − normal_share × wall) + carried`.
+    fn excess(&mut self, waited: Nanos, wall: Nanos, overrun: Nanos) -> Nanos {
+        let fresh = (waited - wall * self.normal_share).max(Nanos::ZERO);
+        let excess = fresh + self.carried;
+        self.carried = (fresh - overrun).max(Nanos::ZERO);
+        let share = waited.share_of(wall);
+        if overrun == Nanos::ZERO && share < STARVED_SHARE {
+            self.normal_share += WAIT_SMOOTHING * (share - self.normal_share);
+        }
+        excess
+    }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct StepAttributor {
     baseline: Baseline,
-    waiting: BTreeMap<Owner, Waiting>,
+    wait_histories: BTreeMap<Owner, WaitHistory>,
     /// The latest pause of each process.
     pauses: BTreeMap<Owner, Stall>,
 }
@@ -157,121 +180,115 @@ impl StepAttributor {
     /// An attribution for each of `steps`, during which the threads had `waits`.
     pub fn attribute(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Vec<Attribution> {
         let starvation = self.starvation(steps, waits);
-        let attribution = |step: &&Arc<StepRecord>| {
+        let attribute = |step: &&Arc<StepRecord>| {
             let typical = self.baseline.typical_step(step.kind, &step.shape).map(Arc::new);
             let losses = match starvation {
                 Some(starvation) => self.starved_losses(step, starvation),
                 None => self.losses(step, typical.as_deref()),
             };
-            let usual_ns = step.wall_ns as f64 - losses.iter().map(|(_, ns)| ns).sum::<f64>();
-            Attribution { losses, typical, ..self.divide_usual(&step.shape, usual_ns) }
+            let normal = Nanos::from(step.wall_ns) - losses.iter().map(|&(_, lost)| lost).sum();
+            let (prefill, heavy_decode) = self.divide_normal_time(&step.shape, normal);
+            Attribution { losses, typical, prefill, heavy_decode }
         };
-        steps.iter().map(attribution).collect()
+        steps.iter().map(attribute).collect()
     }
 
     fn overrun(&self, step: &StepRecord) -> Overrun {
-        let lag_ns = lags(step).map(|lag| lag.ns()).max().unwrap_or(0).min(step.wall_ns) as f64;
-        let rest_ns = step.wall_ns as f64 - lag_ns;
-        let usual = self.baseline.expected(&step.shape);
-        Overrun {
-            lag_ns,
-            slowdown_ns: usual.map(|usual| if rest_ns > usual.limit_ns { rest_ns - usual.ns } else { 0.0 }),
-        }
+        let lag = Nanos::from(lags(step).map(|lag| lag.ns()).max().unwrap_or(0).min(step.wall_ns));
+        let rest = Nanos::from(step.wall_ns) - lag;
+        let slowdown = |expected: Expected| if rest > expected.limit { rest - expected.time } else { Nanos::ZERO };
+        Overrun { lag, slowdown: self.baseline.expected(&step.shape).map(slowdown) }
     }
 
-    /// Waits for a core explain the steps if they cover half of their overruns, or are plainly large.
+    /// Waits for a core explain the steps if their excess covers half of the steps' overruns. Without an overrun,
+    /// they do if they are [`STARVED_SHARE`] of the time.
     fn starvation(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Option<Starvation> {
-        let wall_ns = steps.iter().map(|step| step.wall_ns as f64).sum::<f64>().max(1.0);
-        let overrun_ns: f64 = steps.iter().map(|step| self.overrun(step).ns()).sum();
-        let host_ns: f64 =
-            steps.iter().map(|step| step.wall_ns.saturating_sub(step.timing.slowest_rank_ns) as f64).sum();
-
+        let wall: Nanos = steps.iter().map(|step| Nanos::from(step.wall_ns)).sum();
+        let overrun: Nanos = steps.iter().map(|step| self.overrun(step).total()).sum();
         // The step loop's waits cost only the time for which no rank was working.
-        let waited_ns = |owner: &Owner| (waits[owner] as f64).min(if owner.is_none() { host_ns } else { f64::MAX });
+        let outside_ranks = steps.iter().map(|step| step.wall_ns.saturating_sub(step.timing.slowest_rank_ns)).sum();
+        let waited = |owner: Owner| Nanos::from(waits[&owner].min(owner.map_or(outside_ranks, |_| u64::MAX)));
 
-        let mut unusual: Vec<(Owner, f64)> = Vec::new();
+        let mut starved: Vec<(Owner, Nanos)> = Vec::new();
         for &owner in waits.keys() {
-            let waited_ns = waited_ns(&owner);
-            let share = waited_ns / wall_ns;
-            let waiting = self.waiting.entry(owner).or_default();
-            let fresh_ns = (waited_ns - waiting.usual_share * wall_ns).max(0.0);
-            let unusual_ns = fresh_ns + std::mem::replace(&mut waiting.unspent_ns, (fresh_ns - overrun_ns).max(0.0));
-            if overrun_ns == 0.0 && share < STARVED_SHARE {
-                waiting.usual_share += FOLLOW * (share - waiting.usual_share);
-            }
-            let explains = if overrun_ns > 0.0 { unusual_ns >= overrun_ns / 2.0 } else { share >= STARVED_SHARE };
-            if explains {
-                unusual.push((owner, unusual_ns));
+            let excess = self.wait_histories.entry(owner).or_default().excess(waited(owner), wall, overrun);
+            let explains =
+                if overrun > Nanos::ZERO { excess >= overrun / 2.0 } else { waited(owner) >= wall * STARVED_SHARE };
+            if explains && waited(owner) + excess > Nanos::ZERO {
+                starved.push((owner, excess));
             }
         }
-        unusual.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let (most_delayed, _) = unusual.first()?;
+        starved.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let &(most_starved, _) = starved.first()?;
 
-        // A starved rank is also what keeps the step loop waiting, so only ranks are compared.
-        let mut ranks = unusual.iter().filter_map(|&(owner, ns)| Some((owner?, ns)));
+        // A rank is named if it waited twice as long as any other. A starved rank also keeps the step loop
+        // waiting, so the loop is left out of that comparison.
+        let mut ranks = starved.iter().filter_map(|&(owner, excess)| Some((owner?, excess)));
         let has_peers = steps.iter().any(|step| step.ranks.len() > 1);
-        let alone = ranks.next().filter(|&(_, ns)| has_peers && ranks.all(|(_, others_ns)| ns >= 2.0 * others_ns));
-        Some(Starvation { rank: alone.map(|(rank, _)| rank), share: (waited_ns(most_delayed) / wall_ns).min(1.0) })
+        let alone = ranks.next().filter(|&(_, excess)| has_peers && ranks.all(|(_, other)| excess >= other * 2.0));
+        Some(Starvation { rank: alone.map(|(rank, _)| rank), share: waited(most_starved).share_of(wall).min(1.0) })
     }
 
-    /// Such a step teaches the model nothing. Where nothing is usual yet, the wait itself is the loss.
-    fn starved_losses(&self, step: &StepRecord, starvation: Starvation) -> Vec<(Culprit, f64)> {
+    /// The baseline learns nothing from such a step. Where it expects nothing yet, the wait itself is the loss.
+    fn starved_losses(&self, step: &StepRecord, starvation: Starvation) -> Vec<(Culprit, Nanos)> {
         let overrun = self.overrun(step);
-        let waited_ns = if overrun.slowdown_ns.is_none() { starvation.share * step.wall_ns as f64 } else { 0.0 };
-        let lost_ns = overrun.ns().max(waited_ns);
-        Vec::from_iter((lost_ns > 0.0).then_some((Culprit::Starved(starvation.rank), lost_ns)))
+        let waited = Nanos::from(step.wall_ns) * starvation.share;
+        let lost = if overrun.slowdown.is_none() { overrun.total().max(waited) } else { overrun.total() };
+        Vec::from_iter((lost > Nanos::ZERO).then_some((Culprit::Starved(starvation.rank), lost)))
     }
 
-    fn losses(&mut self, step: &Arc<StepRecord>, typical: Option<&StepRecord>) -> Vec<(Culprit, f64)> {
+    fn losses(&mut self, step: &Arc<StepRecord>, typical: Option<&StepRecord>) -> Vec<(Culprit, Nanos)> {
         let overrun = self.overrun(step);
-        if let Some(pause) = self.pause_in(step).filter(|_| overrun.slowdown_ns.is_none_or(|_| overrun.ns() > 0.0)) {
+        let is_on_time = overrun.slowdown.is_some() && overrun.total() == Nanos::ZERO;
+        if let Some(pause) = self.pause_in(step).filter(|_| !is_on_time) {
             return vec![pause];
         }
 
-        // The step waited for the slowest, but each of the lagging ranks would have held it up.
-        let all_lags_ns: f64 = lags(step).map(|lag| lag.ns() as f64).sum();
-        let mut losses: Vec<(Culprit, f64)> = lags(step)
-            .map(|lag| (Culprit::Rank(lag.slow.rank, lag.phase()), overrun.lag_ns * lag.ns() as f64 / all_lags_ns))
-            .collect();
-        if let Some(ns) = overrun.slowdown_ns.filter(|&ns| ns > 0.0) {
+        // The step waited for the slowest rank, but each lagging rank would have held it up. They share
+        // the lag in proportion to their own.
+        let all_lags: Nanos = lags(step).map(|lag| Nanos::from(lag.ns())).sum();
+        let share_of_lag = |ns: u64| overrun.lag * Nanos::from(ns).share_of(all_lags);
+        let mut losses: Vec<(Culprit, Nanos)> =
+            lags(step).map(|lag| (Culprit::Rank(lag.slow.rank, lag.phase()), share_of_lag(lag.ns()))).collect();
+        if let Some(slowdown) = overrun.slowdown.filter(|&slowdown| slowdown > Nanos::ZERO) {
             // With no step of its kind to compare with, the largest part is the best guess.
             let nothing = step.scaled_to(0);
-            losses.push((Culprit::of_growth(step, typical.unwrap_or(&nothing)), ns));
+            losses.push((Culprit::of_growth(step, typical.unwrap_or(&nothing)), slowdown));
         }
-        self.baseline.learn(step, overrun.lag_ns);
+        self.baseline.learn(step, overrun.lag);
         losses
     }
 
     /// The pause that took most of `step`, if one did. A rank is named only if no other process was paused with it.
-    fn pause_in(&self, step: &StepRecord) -> Option<(Culprit, f64)> {
-        let overlap_ns = |pause: &Stall| nanos(pause.ended().min(step.ended()) - pause.at.max(step.started));
-        let pauses: Vec<&Stall> = self.pauses.values().filter(|pause| overlap_ns(pause) > step.wall_ns / 2).collect();
-        let paused_ns = pauses.iter().copied().map(overlap_ns).max()?;
+    fn pause_in(&self, step: &StepRecord) -> Option<(Culprit, Nanos)> {
+        let overlap = |pause: &Stall| pause.ended().min(step.ended()) - pause.at.max(step.started);
+        let half = Duration::from_nanos(step.wall_ns / 2);
+        let pauses: Vec<&Stall> = self.pauses.values().filter(|pause| overlap(pause) > half).collect();
+        let paused = pauses.iter().copied().map(overlap).max()?;
         let rank = if let [only] = pauses[..] { only.rank } else { None };
-        Some((Culprit::Paused(rank), paused_ns as f64))
+        Some((Culprit::Paused(rank), paused.into()))
     }
 
-    fn divide_usual(&self, shape: &StepShape, usual_ns: f64) -> Attribution {
-        let lightest_ns = self.baseline.model().lightest_decode_ns();
-        let decoding = self.baseline.expected(&shape.without_prefill());
-        let decoding_ns = decoding.map(|usual| usual.ns);
-        let decode_ns = match shape {
-            StepShape { prompt_tokens: 0, .. } => usual_ns,
-            StepShape { decode_rows: 0, .. } => 0.0,
-            _ => decoding_ns.or(lightest_ns).unwrap_or(0.0).min(usual_ns),
+    /// Divides the `normal` time of a step, its wall time less its losses, into prefill and heavy decode:
+    ///
+    /// - `decode` is what the baseline expects of its decode rows alone, and `prefill = normal − decode`.
+    /// - `heavy_decode = decode × (1 − lightest decode step / expected decode)`. That share is the shape's and not
+    ///   this step's, so that a light step's jitter is not taken for weight.
+    fn divide_normal_time(&self, shape: &StepShape, normal: Nanos) -> (Nanos, Nanos) {
+        let lightest = self.baseline.model().lightest_decode_ns().map(Nanos);
+        let expected_decode = self.baseline.expected(&shape.without_prefill()).map(|expected| expected.time);
+        let decode = match shape {
+            StepShape { prompt_tokens: 0, .. } => normal,
+            StepShape { decode_rows: 0, .. } => Nanos::ZERO,
+            _ => expected_decode.or(lightest).unwrap_or_default().min(normal),
         };
-        // The share is the shape's, so that a light step's jitter is not taken for weight.
-        let light_share =
-            lightest_ns.map_or(1.0, |lightest_ns| lightest_ns / decoding_ns.unwrap_or(decode_ns).max(1.0));
-        let heavy_ns = decode_ns * (1.0 - light_share).max(0.0);
-        Attribution { prompt_ns: usual_ns - decode_ns, heavy_ns, ..Attribution::default() }
+        let light_share = lightest.map_or(1.0, |lightest| lightest.share_of(expected_decode.unwrap_or(decode)));
+        (normal - decode, decode * (1.0 - light_share).max(0.0))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::measure::{RankReport, Snapshot, Span, StepKind, StepReport};
     use crate::steps::join::Joined;
@@ -297,7 +314,7 @@ mod tests {
     fn losses(attributor: &mut StepAttributor, step: &StepRecord, waits_ms: [u64; 3]) -> Vec<(Culprit, u64)> {
         let waits = [Some(0), Some(1), None].into_iter().zip(waits_ms.map(|ms| ms * MS)).collect();
         let attribution = attributor.attribute(&[&Arc::new(step.clone())], &waits).remove(0);
-        attribution.losses.into_iter().map(|(culprit, ns)| (culprit, (ns / MS as f64).round() as u64)).collect()
+        attribution.losses.into_iter().map(|(culprit, ns)| (culprit, (ns.0 / MS as f64).round() as u64)).collect()
     }
 
     /// It is used to steps of 10 ms, during which the threads wait `waits_ms`.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crate::explain::cost_model::{CellKey, CostModel, Expected, cell_key};
 use crate::measure::{StepKind, StepShape};
 use crate::steps::record::StepRecord;
+use crate::units::Nanos;
 
 #[derive(Debug)]
 struct Reference {
@@ -41,19 +42,19 @@ impl Baseline {
         let expected = self.expected(shape)?;
         let latest_of_kind = || self.references.get(&self.latest_cells[kind as usize]?);
         let reference = self.references.get(&cell_key(shape)).or_else(latest_of_kind)?;
-        Some(reference.step.scaled_to(expected.ns.round() as u64))
+        Some(reference.step.scaled_to(expected.time.0.round() as u64))
     }
 
-    /// Takes in a step that nothing is known to have held up, but for a rank that lagged by `lag_ns`.
-    pub fn learn(&mut self, step: &Arc<StepRecord>, lag_ns: f64) {
-        let own_ns = step.wall_ns as f64 - lag_ns;
-        self.model.learn(&step.shape, own_ns);
+    /// Takes in a step that nothing is known to have held up, but for a rank that lagged by `lag`.
+    pub fn learn(&mut self, step: &Arc<StepRecord>, lag: Nanos) {
+        let without_lag = Nanos::from(step.wall_ns) - lag;
+        self.model.learn(&step.shape, without_lag.0);
         let key = cell_key(&step.shape);
-        let is_normal = self.expected(&step.shape).is_some_and(|expected| own_ns <= expected.limit_ns);
+        let is_normal = self.expected(&step.shape).is_some_and(|expected| without_lag <= expected.limit);
         if !is_normal || !self.model.has_cell(&key) {
             return;
         }
-        let candidate = Reference { step: Arc::clone(step), has_lag: lag_ns > 0.0 };
+        let candidate = Reference { step: Arc::clone(step), has_lag: lag > Nanos::ZERO };
         let is_better = self.references.get(&key).is_none_or(|current| self.fault(&candidate) <= self.fault(current));
         if is_better {
             self.references.insert(key, candidate);

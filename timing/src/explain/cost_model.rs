@@ -1,12 +1,16 @@
-//! What a step of a given shape usually takes, learnt from the steps as they run.
+//! What a step of a given shape normally takes, learnt from the steps as they run.
 //!
 //! Similar shapes share a cell, which follows their time. A linear fit through the cells, each with
-//! one vote however often it runs, gives the slope inside a cell and the time of a shape that has none.
+//! one vote however often it runs, gives the slope inside a cell and the time of a shape that has none:
+//!
+//! - `fit(shape) = c₀ + c₁ decode_rows + c₂ prompt_tokens + c₃ decode_context + c₄ prompt_context`, with no c below 0.
+//! - `time(shape) = cell.time × fit(shape) / fit(cell.shape)`, or `fit(shape)` where there is no cell.
 
 use std::collections::BTreeMap;
 
 use crate::explain::least_squares::LeastSquares;
 use crate::measure::StepShape;
+use crate::units::Nanos;
 
 const FEATURES: usize = 5;
 const MAX_CELLS: usize = 4096;
@@ -46,12 +50,12 @@ pub(crate) fn cell_key(shape: &StepShape) -> CellKey {
     ]
 }
 
-/// What a shape usually takes.
+/// What a step of some shape should take.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Expected {
-    pub ns: f64,
+    pub time: Nanos,
     /// A step is slow only beyond this.
-    pub limit_ns: f64,
+    pub limit: Nanos,
 }
 
 #[derive(Debug)]
@@ -67,11 +71,11 @@ struct Cell {
 pub(crate) struct Adaptation {
     /// It follows about this many of the latest.
     pub steps: f64,
-    /// Steps that stay slow become the usual over about this long.
+    /// Steps that stay slow become the expected ones over about this many nanoseconds.
     pub slowdown_ns: f64,
 }
 
-/// Long, so that an incident stays unusual while it lasts.
+/// A baseline adapts slowly, so that an incident is not taken for normal while it lasts.
 impl Default for Adaptation {
     fn default() -> Self {
         Self { steps: 32.0, slowdown_ns: 600e9 }
@@ -133,7 +137,7 @@ impl CostModel {
             None if self.reaches(&features) => (self.fit(&features), ROUGH_TOLERANCE),
             None => return None,
         };
-        Some(Expected { ns, limit_ns: ns * tolerance })
+        Some(Expected { time: Nanos(ns), limit: Nanos(ns * tolerance) })
     }
 
     /// The time of the lightest decode step that has run.
@@ -148,13 +152,13 @@ impl CostModel {
         let key = cell_key(shape);
         let features = features(shape);
         let expected = self.expected(shape);
-        let ratio = expected.map_or(1.0, |expected| ns / expected.ns);
-        let slow = expected.filter(|expected| ns > expected.limit_ns);
+        let ratio = expected.map_or(1.0, |expected| ns / expected.time.0);
+        let slow = expected.filter(|expected| ns > expected.limit.0);
 
         if let Some(cell) = self.cells.get_mut(&key) {
             cell.follow(self.adaptation, ratio, slow.is_some(), ns);
         } else if self.cells.len() < MAX_CELLS {
-            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |expected| expected.ns), steps: 1 });
+            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |expected| expected.time.0), steps: 1 });
             self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
             self.steps_until_refit = 0;
         }
@@ -188,7 +192,7 @@ impl CostModel {
 }
 
 impl Cell {
-    /// `ratio` is the step's time over the usual.
+    /// Moves the cell towards a step: `time ← time × min(ratio, 2)^rate`, where `ratio` is the step's time over the expected.
     fn follow(&mut self, adaptation: Adaptation, ratio: f64, is_slow: bool, step_ns: f64) {
         let rate = match self.steps {
             _ if is_slow => (step_ns / adaptation.slowdown_ns).min(1.0 / adaptation.steps),
@@ -238,8 +242,8 @@ pub(super) mod tests {
             let stalls = step % 50 == 49;
             let ns = true_ns(&shape) * if stalls { 20.0 } else { 1.0 };
             if let Some(expected) = model.expected(&shape).filter(|_| step >= 300) {
-                assert_eq!(ns > expected.limit_ns, stalls, "step {step}: {shape:?}");
-                errors.push((expected.ns / true_ns(&shape) - 1.0).abs());
+                assert_eq!(ns > expected.limit.0, stalls, "step {step}: {shape:?}");
+                errors.push((expected.time.0 / true_ns(&shape) - 1.0).abs());
             }
             model.learn(&shape, ns);
         }
@@ -252,7 +256,7 @@ pub(super) mod tests {
         let mut model = CostModel::default();
         model.learn(&shape(0, 8, 4), 6.0 * MS);
         (9..32).for_each(|context| model.learn(&shape(1, 0, context), 4.0 * MS));
-        assert_eq!(model.expected(&shape(1, 0, 200)).map(|expected| expected.ns), Some(4.0 * MS));
+        assert_eq!(model.expected(&shape(1, 0, 200)).map(|expected| expected.time.0), Some(4.0 * MS));
         assert_eq!(model.lightest_decode_ns(), Some(4.0 * MS));
     }
 
@@ -271,7 +275,7 @@ pub(super) mod tests {
         let mut model = CostModel::default();
         let mut run = |steps: usize, ms: f64| {
             (0..steps).for_each(|_| model.learn(&lone, ms * MS));
-            model.expected(&lone).unwrap().ns / MS
+            model.expected(&lone).unwrap().time.0 / MS
         };
         run(1, 300.0);
         assert!((run(5, 10.0) - 10.0).abs() < 0.01);

@@ -122,14 +122,14 @@ impl FindingInputs<'_> {
     }
 
     fn compares_ranks(&self) -> bool {
-        let is_enough = self.present.len() >= ENOUGH_STEPS || self.present_totals.wall_ns >= nanos(LONG_STEPS) as f64;
+        let is_enough = self.present.len() >= ENOUGH_STEPS || self.present_totals.wall >= LONG_STEPS.into();
         is_enough && self.present.last().is_some_and(|step| step.ranks.len() > 1 && step.ranks[0].compute_ns > 0)
     }
 
     /// The costliest of the `wanted` culprits and how many times slower steps are, if they matter together.
     fn slowed_by(&self, wanted: impl Fn(Culprit) -> bool + Copy) -> Option<(Culprit, f64)> {
         let totals = self.present_totals;
-        let share = totals.lost_ns(wanted) / totals.wall_ns;
+        let share = totals.lost(wanted).share_of(totals.wall);
         let &(culprit, _) = totals.culprits(wanted).first()?;
         (self.steps.len().max(self.present.len()) >= SLOWED_STEPS && share >= SLOWED_SHARE)
             .then_some((culprit, 1.0 / (1.0 - share).max(1e-6)))

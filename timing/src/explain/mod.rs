@@ -1,8 +1,8 @@
 //! What the steps and requests say about the engine.
 //!
-//! The `attributor` divides each step by what the `baseline`, the `stragglers` and the `core_waits`
-//! show. The `attributions` sums its attributions over an interval of a request, and the `diagnosis` turns that
-//! sum and the request's parts into a cause.
+//! The `attributor` divides each step's time by what the `baseline`, the `stragglers` and the `core_waits`
+//! show. The `attribution_history` sums that over an interval of a request, and the `diagnosis` turns
+//! the sum and the request's parts into a cause.
 
 pub(crate) mod attribution_history;
 pub(crate) mod attributor;

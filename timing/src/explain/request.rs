@@ -80,15 +80,17 @@ fn explain_choice<'a>(
     steps: impl Fn(Instant, Instant) -> StepTotals,
     now: Instant,
 ) -> Explained<'a> {
-    let diagnose = |indicator, interval: &Interval, allowed_ns| {
-        Evidence { timeline, indicator, interval, steps: &steps(interval.start, interval.end), allowed_ns }.diagnose()
+    let diagnose = |indicator, interval: &Interval, allowed| {
+        Evidence { timeline, indicator, interval, steps: &steps(interval.start, interval.end), allowed }.diagnose()
     };
     let budgets = budgets.of(timeline.info.tier);
     let whole = timeline.whole(now);
     let mut misses: Vec<Miss> = budgets.missed_by(timeline, now).map(|(budget, late)| Miss { budget, late }).collect();
     misses.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
     let diagnoses = misses.iter().map(|miss| match &miss.late {
-        Some(interval) => diagnose(miss.budget.slo.indicator, interval, Some(miss.threshold_ns() * interval.events)),
+        Some(interval) => {
+            diagnose(miss.budget.slo.indicator, interval, Some((miss.threshold_ns() * interval.events).into()))
+        }
         None => diagnose(Indicator::E2e, &whole, None),
     });
     let diagnoses: Vec<Diagnosis> = diagnoses.collect();
