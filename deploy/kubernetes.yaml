@@ -1,4 +1,4 @@
-# Replicas of one model, each with two GPUs. docs/deploy.md says what to change and what has been checked.
+# Replicas of one model, each with two GPUs. docs/deploy.md says what to change.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# vLLM with the watcher beside it. docs/deploy.md says what to change and what has been checked.
+# vLLM with the watcher beside it. docs/deploy.md says what to change.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

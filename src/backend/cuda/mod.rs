@@ -1,7 +1,7 @@
 //! The backend for NVIDIA GPUs of compute capability 8.0 and up.
 //!
 //! **It has not run on a GPU yet.** Its kernels compile with NVRTC, and its logic is tested on the
-//! host against stand-ins for the CUDA libraries. `docs/cuda.md` says what that does and does not show.
+//! host against stand-ins for the CUDA libraries. `CONTRIBUTING.md` says what that does and does not show.
 //!
 //! The driver, NVRTC, cuBLAS and, for several GPUs, NCCL are loaded at run time.
 
