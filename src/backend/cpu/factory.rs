@@ -1,14 +1,17 @@
-//! Choosing the kernels for a model, and building its ranks.
+//! The CPU backend's public handle: it chooses the kernels, builds the ranks and measures memory bandwidth.
 
+use std::hint::black_box;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::matmul::{Float, Integer};
+use super::matmul::{Float, Integer, PREFETCH_BYTES};
 use super::options::{CpuOptions, Kernels, Precision, Quantize};
 use super::pools::available_memory;
 use super::rank::{CpuRank, RankParts};
-use super::runtime::{Communicator, RankHandle, ThreadPool};
-use super::{bandwidth, simd};
+use super::runtime::{Buffer, Communicator, RankHandle, ThreadPool};
+use super::simd::math::vectors;
+use super::simd::{self, Simd, Vector, prefetch};
 use crate::backend::{Backend, BackendError, BackendFactory, RankGroup, RankSetup};
 use crate::model::Model;
 
@@ -75,7 +78,7 @@ impl Cpu {
     /// second and a gigabyte.
     pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
         let threads = start_threads(self.ranks * self.threads)?;
-        with_simd!(self.kernels, |simd| bandwidth::measure(simd, &threads))
+        with_simd!(self.kernels, |simd| measure_bandwidth(simd, &threads))
     }
 }
 
@@ -145,4 +148,51 @@ fn build_quantized(kernels: Kernels, quantize: Quantize, parts: RankParts) -> Re
 
 fn start_threads(count: usize) -> Result<ThreadPool, BackendError> {
     ThreadPool::new(count).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
+}
+
+/// The buffer that measures memory bandwidth is far larger than any cache.
+const BANDWIDTH_BYTES: usize = 1 << 30;
+const BANDWIDTH_TASK_BYTES: usize = 8 << 20;
+const BANDWIDTH_PASSES: usize = 3;
+
+/// Bytes a second, at the best of several passes and ways of reading.
+fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
+    let mut memory = Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), "measuring the memory bandwidth")?.streamed();
+    memory.fill(1.0);
+    let tasks: Vec<&[f32]> = memory.chunks_exact(BANDWIDTH_TASK_BYTES / size_of::<f32>()).collect();
+    let ways = [
+        read_streams::<S, 1, { PREFETCH_BYTES / 64 }>,
+        read_streams::<S, 2, 32>,
+        read_streams::<S, 4, 32>,
+        read_streams::<S, 4, 0>,
+        read_streams::<S, 8, 0>,
+    ];
+    let rates = ways.into_iter().cycle().take(BANDWIDTH_PASSES * ways.len()).map(|sum| {
+        let started = Instant::now();
+        threads.run(tasks.len(), |task| _ = black_box(sum(simd, tasks[task])));
+        BANDWIDTH_BYTES as f64 / started.elapsed().as_secs_f64()
+    });
+    Ok(rates.fold(0.0, f64::max))
+}
+
+/// Reads `STREAMS` runs side by side, asking for each `LEAD` cache lines ahead, if at all.
+fn read_streams<S: Simd, const STREAMS: usize, const LEAD: usize>(simd: S, values: &[f32]) -> f32 {
+    let lines = vectors(values);
+    let len = vectors(values).len() / STREAMS;
+    simd.enable(
+        #[inline(always)]
+        || {
+            let mut sums = [simd.splat(0.0); STREAMS];
+            for index in 0..len {
+                for (stream, sum) in sums.iter_mut().enumerate() {
+                    let line = &lines[stream * len + index];
+                    if LEAD > 0 {
+                        prefetch(std::ptr::from_ref(line).wrapping_add(LEAD));
+                    }
+                    *sum = *sum + simd.load(line);
+                }
+            }
+            sums.iter().map(|sum| sum.sum()).sum()
+        },
+    )
 }

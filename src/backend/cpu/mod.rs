@@ -9,7 +9,6 @@
 #![expect(clippy::needless_range_loop, reason = "loops over a register tile index several arrays by a constant")]
 
 mod activations;
-mod bandwidth;
 mod experts;
 mod factory;
 mod matmul;

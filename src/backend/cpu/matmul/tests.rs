@@ -4,14 +4,62 @@ use std::array::from_fn;
 use std::fs;
 
 use bytemuck::{Zeroable, bytes_of, cast};
+use half::bf16;
 use safetensors::SafeTensors;
 
 use super::{Float, Format, PackedInputs, PackedWeights, STRIP_ROWS};
 use crate::backend::cpu::runtime::{DisjointRows, ThreadPool};
-use crate::backend::cpu::simd::{EmulatedPalette, LANES, PAIRS, Portable, Simd, Slab, Stored, Vector};
+use crate::backend::cpu::simd::{
+    Array, Bytes, LANES, Lanes, PAIRS, Paletted, Portable, Simd, Slab, Stored, Unpack, Vector,
+};
 use crate::model::{Model, Weights};
 use crate::random;
 use crate::testing::lone_rank;
+
+/// [`Portable`] with [`Paletted`] weights, so that palettes are tested on processors without AVX-512.
+#[derive(Clone, Copy)]
+struct EmulatedPalette;
+
+impl Lanes for EmulatedPalette {
+    type Vector = Array;
+
+    fn splat(self, value: f32) -> Array {
+        Portable.splat(value)
+    }
+
+    fn load(self, values: &[f32; LANES]) -> Array {
+        Portable.load(values)
+    }
+
+    fn load_bf16(self, values: &[bf16; LANES]) -> Array {
+        Portable.load_bf16(values)
+    }
+}
+
+impl Simd for EmulatedPalette {
+    const TILE_ROWS: usize = 2;
+    const WIDE_TILE_ROWS: usize = 1;
+    type Operand = [f32; LANES];
+    type Slab = Paletted;
+
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
+impl Unpack for EmulatedPalette {
+    /// Byte by byte, what `vpshufb` and then `vpunpcklbw` and `vpunpckhbw` do in each 16-byte lane.
+    fn unpack<const SHIFT: u32>(self, palette: &[u8; 16], codes: &Bytes, low: &Bytes) -> [[f32; LANES]; 2] {
+        let high = codes.map(|code| palette[usize::from((code >> SHIFT) & 0x0f)]);
+        [0, 8].map(|half| {
+            let weights: [[u8; 2]; 32] = from_fn(|weight| {
+                let byte = weight / 8 * 16 + half + weight % 8;
+                [low[byte], high[byte]]
+            });
+            bytemuck::cast(weights)
+        })
+    }
+}
 
 /// Random low bytes, under exactly `highs` different high ones.
 fn slab(seed: u64, highs: usize) -> Slab {
@@ -109,7 +157,7 @@ fn a_matrix_that_partly_spills_gives_the_rows_and_products_of_a_plain_one() {
     assert!(paletted.rows == plain.rows);
     assert!(paletted.products == plain.products && plain.products.iter().any(|&product| product != 0.0));
 
-    let half = plain.rows.len() / 2 * size_of::<half::bf16>();
+    let half = plain.rows.len() / 2 * size_of::<bf16>();
     assert_eq!(plain.spilled_bytes, 0);
     assert!((half..2 * half).contains(&paletted.spilled_bytes), "{} bytes spilled", paletted.spilled_bytes);
 }

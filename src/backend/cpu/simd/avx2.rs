@@ -9,8 +9,7 @@ use bytemuck::{cast, pod_read_unaligned};
 use half::bf16;
 
 use super::dot::{Dot, panel_bytes};
-use super::family::Simd;
-use super::slab::Slab;
+use super::family::{Simd, Slab};
 use super::vector::{LANES, lanes};
 
 #[derive(Clone, Copy, Debug)]

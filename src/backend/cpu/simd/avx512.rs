@@ -8,9 +8,8 @@ use std::arch::x86_64::{
 use bytemuck::cast;
 use half::bf16;
 
-use super::family::{MAX_TILE_ROWS, Operand, Simd};
+use super::family::{MAX_TILE_ROWS, Operand, PAIRS, Simd, Slab};
 use super::palette::{Bytes, Paletted, Unpack};
-use super::slab::{PAIRS, Slab};
 use super::vector::{LANES, Lanes, lanes};
 
 #[derive(Clone, Copy, Debug)]

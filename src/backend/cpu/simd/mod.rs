@@ -11,14 +11,11 @@ mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod avx512_dot;
 pub mod dot;
-#[cfg(test)]
-mod emulated;
 mod family;
 pub mod math;
 #[cfg(any(target_arch = "x86_64", test))]
 mod palette;
 mod portable;
-mod slab;
 mod vector;
 
 #[cfg(target_arch = "x86_64")]
@@ -27,10 +24,11 @@ pub use avx2::Avx2;
 pub use avx512::{Avx512, Avx512Bf16};
 #[cfg(target_arch = "x86_64")]
 pub use avx512_dot::Avx512Dot;
-#[cfg(test)]
-pub use emulated::EmulatedPalette;
 pub(super) use family::with_tile;
-pub use family::{MAX_TILE_ROWS, Operand, Simd};
+pub use family::{MAX_TILE_ROWS, Operand, PAIRS, Simd, Slab, Stored};
+#[cfg(test)]
+pub use palette::{Bytes, Paletted, Unpack};
+#[cfg(test)]
+pub use portable::Array;
 pub use portable::Portable;
-pub use slab::{PAIRS, Slab, Stored};
 pub use vector::{LANES, Lanes, Vector, add_scaled, prefetch};

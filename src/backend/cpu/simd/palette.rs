@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_ref};
 
-use super::slab::{PAIRS, Slab, Stored};
+use super::family::{PAIRS, Slab, Stored};
 use super::vector::{LANES, Lanes};
 
 /// One byte from each weight of a column pair, in the order that unpacking leaves them: eight from

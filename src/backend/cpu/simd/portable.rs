@@ -6,8 +6,7 @@ use std::convert::identity as splat;
 use half::bf16;
 
 use super::dot::{Dot, read_code};
-use super::family::Simd;
-use super::slab::Slab;
+use super::family::{Simd, Slab};
 use super::vector::{LANES, lanes};
 
 #[derive(Clone, Copy, Debug)]

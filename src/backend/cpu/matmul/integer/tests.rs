@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::bf16;
 
 use super::Integer;
-use super::layout::InputGroup;
+use super::quantize::InputGroup;
 use crate::backend::cpu::matmul::format::{Format, Packer, STRIP_ROWS, Strip, Turn};
 use crate::backend::cpu::options::Quantize;
 use crate::backend::cpu::simd::dot::{Dot, GROUP};

@@ -1,12 +1,55 @@
-//! Choosing a strip's scales and codes, for sixteen rows at a time.
+//! Quantizing a strip of weights, sixteen rows at a time, and the layout of the result.
+//!
+//! Each row's group of 32 columns has two bytes beside its codes. With 8-bit codes they are a bf16
+//! scale, and `weight = scale · code`. With narrower ones they are a scale and a zero point, and
+//! `weight = row's scale · scale · (code − zero)`; the rows' scales, in bf16, open the strip.
 
-use bytemuck::{bytes_of, cast};
+use bytemuck::{Pod, Zeroable, bytes_of, cast};
 use half::bf16;
 
-use super::layout::{SCALE_BYTES, group_bytes, header_bytes, zero_unit};
-use crate::backend::cpu::simd::dot::{GROUP, panel_bytes};
+use crate::backend::cpu::simd::dot::{GROUP, panel_bytes, read_code};
 use crate::backend::cpu::simd::math::{ROUNDER, abs, round_within};
 use crate::backend::cpu::simd::{LANES, Lanes, PAIRS, Slab, Vector};
+
+/// The bytes of one panel's scales, for its rows or for a group.
+pub const SCALE_BYTES: usize = 2 * LANES;
+
+/// A group of a product's input: `scale · values`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct InputGroup {
+    pub values: [i8; GROUP],
+    pub scale: f32,
+    /// Of the `values`.
+    pub sum: f32,
+}
+
+pub const fn header_bytes(bits: usize) -> usize {
+    if bits == 8 { 0 } else { 2 * SCALE_BYTES }
+}
+
+/// A group of both panels, each its codes and then its scales.
+pub const fn group_bytes(bits: usize) -> usize {
+    2 * (panel_bytes(bits) + SCALE_BYTES)
+}
+
+/// What one unit of a stored zero point is worth, in codes.
+pub const fn zero_unit(bits: usize) -> f32 {
+    (1 << bits) as f32 / 256.0
+}
+
+/// The weight as the products see it.
+pub fn weight(strip: &[u8], bits: usize, row: usize, column: usize) -> f32 {
+    let lane = row % LANES;
+    let bf16_at = |bytes: &[u8], index: usize| bf16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]]).to_f32();
+    let panel = &strip[header_bytes(bits) + column / GROUP * group_bytes(bits) + row / LANES * group_bytes(bits) / 2..];
+    let code = f32::from(read_code(panel, bits, lane, column % GROUP));
+    let scales = &panel[panel_bytes(bits)..];
+    match bits {
+        8 => bf16_at(scales, lane) * code,
+        _ => bf16_at(strip, row) * f32::from(scales[lane]) * (code - f32::from(scales[LANES + lane]) * zero_unit(bits)),
+    }
+}
 
 /// The grids that are tried for a group: how many steps each puts between its least and largest
 /// weight, beyond those that there are.
