@@ -5,8 +5,7 @@
 //!
 //! The driver, NVRTC, cuBLAS and, for several GPUs, NCCL are loaded at run time.
 
-// Imports point one way: driver, clock, collectives, options, shared, pass, rank, group,
-// self_test, inspect, factory.
+// Imports point one way: driver, clock, collectives, options, group, pass, rank, self_test, factory.
 mod clock;
 mod collectives;
 #[cfg(test)]
@@ -14,14 +13,12 @@ mod disassembly;
 mod driver;
 mod factory;
 mod group;
-mod inspect;
 mod options;
 mod pass;
 mod rank;
 mod self_test;
-mod shared;
 
 pub use clock::DeviceClock;
 pub use factory::Cuda;
-pub(crate) use inspect::inspect;
+pub(crate) use factory::inspect;
 pub use options::CudaOptions;

@@ -1,4 +1,4 @@
-//! One rank: building it, and running steps on it.
+//! Building the ranks of a model, and running steps on one of them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,12 +8,12 @@ use cudarc::driver::sys::CUevent_flags;
 use half::bf16;
 use stepwatch_timing::Activity;
 
-use super::clock::most_readings;
+use super::clock::{DeviceMark, most_readings};
 use super::driver::{Result, library};
+use super::group::Shared;
 use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, enqueue_step, padded_sizes};
-use super::shared::Shared;
 use crate::Model;
-use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
+use crate::backend::{Backend, BackendError, BackendInfo, Mark, Probe, RankGroup, RankSetup, Sampled, Step};
 
 /// The step that is running, and the one that is planned meanwhile.
 const MAX_LAUNCHED: usize = 2;
@@ -197,5 +197,24 @@ impl Backend for Rank {
         self.idle.extend(self.launched.pop_front().map(|(_, staging)| staging));
         self.abort_guard.is_armed = !self.launched.is_empty();
         Ok(results)
+    }
+}
+
+pub struct Group {
+    pub shared: Arc<Shared>,
+    pub model: Model,
+}
+
+impl RankGroup for Group {
+    fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Rank::new(&self.shared, &self.model, setup).inspect_err(|_| self.abort())?))
+    }
+
+    fn abort(&self) {
+        self.shared.abort();
+    }
+
+    fn mark(&self, rank: usize) -> Option<Mark> {
+        self.shared.progress_mark(rank).map(DeviceMark::read)
     }
 }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::clock::{Stamp, Timer};
 use super::driver::{Buffer, Module, Result};
-use super::group::Group;
+use super::group::Shared;
 use super::options::CudaOptions;
 use super::pass::{experts_source, model_source};
-use super::shared::Shared;
+use super::rank::Group;
 use crate::backend::self_test::{Report, compare_with_cpu, on_ranks};
 use crate::backend::{BackendError, RankGroup};
 use crate::model::Config;

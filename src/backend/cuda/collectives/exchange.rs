@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use stepwatch_timing::nanos;
 
-use super::interface::Collectives;
+use super::Collectives;
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Module, Pinned, Result, Source, files};
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use super::interface::Collectives;
+use super::Collectives;
 use super::nccl_library::{Communicator, NcclLibrary, UniqueId};
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{Buffer, Gpu, Result};

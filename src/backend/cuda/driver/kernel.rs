@@ -10,11 +10,10 @@ use std::sync::Arc;
 use cudarc::driver::{result, sys};
 
 use super::cache::cached;
-use super::error::Result;
 use super::gpu::Gpu;
+use super::library::Result;
 use super::memory::Ptr;
-use super::nvrtc::Nvrtc;
-use super::source::Source;
+use super::nvrtc::{Nvrtc, Source};
 
 const MAX_PARAMETERS: usize = 10;
 

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use half::bf16;
 
-use super::shape::Shape;
 use super::splits::{Splitter, TILE, head_tile};
 use super::weights::DeviceStore;
-use super::workspace::Workspace;
+use super::workspace::{Shape, Workspace};
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
 use crate::model::{self, AttentionShape, Config};
 

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::shape::{Limits, Shape, padded};
 use super::splits::{Split, Splitter};
+use super::workspace::{Limits, Shape, padded};
 use crate::backend::cuda::driver::{Ptr, Result};
 use crate::backend::{self, BackendError, Logprobs, PAGE_TOKENS, Row, Sampled, Sampling, Step};
 

@@ -4,9 +4,8 @@
 
 use std::sync::Arc;
 
-use super::shape::{Limits, Shape};
 use super::weights::DeviceStore;
-use super::workspace::{BY_TOKEN, Workspace};
+use super::workspace::{BY_TOKEN, Limits, Shape, Workspace};
 use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
 use crate::model::{DeltaNet, DeltaShape};

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use half::bf16;
 
-use super::shape::{Limits, padded, stride};
 use super::splits::TILE;
 use super::weights::{MatrixArgument, Mixture};
-use super::workspace::{BY_TOKEN, Workspace};
+use super::workspace::{BY_TOKEN, Limits, Workspace, padded, stride};
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
 use crate::model::ExpertShape;
 

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use half::bf16;
 
 use super::blas::Blas;
-use super::shape::stride;
 use super::weights::Matrix;
-use super::workspace::Workspace;
+use super::workspace::{Workspace, stride};
 use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP, WIDE_BLOCK};
 

@@ -6,12 +6,12 @@ use super::delta::{self, Delta};
 use super::linear::{Norm, Output};
 use super::pools::Pools;
 use super::runner::Runner;
-use super::shape::{Shape, part_stride};
 use super::weights::{DeviceStore, Matrix, Mixture};
+use super::workspace::{Shape, part_stride};
 use crate::backend::cuda::clock::{Stamp, Stamps};
 use crate::backend::cuda::collectives::Collectives;
 use crate::backend::cuda::driver::{Argument, Buffer, Ptr, Result};
-use crate::backend::cuda::shared::Shared;
+use crate::backend::cuda::group::Shared;
 use crate::model::{self, Attention, DeltaNet, Device};
 
 /// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs. Returns

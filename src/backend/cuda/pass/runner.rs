@@ -2,22 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::attention::Attention;
-use super::delta::Delta;
+use super::attention::{self, Attention};
+use super::batch::most_words;
+use super::delta::{self, Delta};
 use super::experts::Experts;
 use super::linear::{Linear, Output};
-use super::program::{experts_source, model_source};
-use super::sampling::Sampler;
-use super::shape::{Limits, Shape, padded_sizes, part_stride};
+use super::sampling::{self, Sampler};
 use super::splits::Splitter;
 use super::weights::DeviceStore;
-use super::workspace::Workspace;
+use super::workspace::{Limits, Shape, Workspace, padded_sizes, part_stride};
 use crate::Model;
-use crate::backend::RankSetup;
 use crate::backend::cuda::clock::Timer;
-use crate::backend::cuda::driver::{Gpu, Kernel, Module, Result, WIDE_BLOCK};
-use crate::backend::cuda::shared::Shared;
-use crate::model::{LayerKind, Mlp, Shard, Weights};
+use crate::backend::cuda::driver::{Gpu, Kernel, Module, Result, Source, WIDE_BLOCK, files};
+use crate::backend::cuda::group::Shared;
+use crate::backend::{PAGE_TOKENS, RankSetup, Sampling};
+use crate::model::{Config, LayerKind, Mlp, Shard, Weights};
 
 pub struct Runner {
     pub setup: RankSetup,
@@ -56,7 +55,7 @@ impl Runner {
             linear: Linear::new(&module, config.hidden)?,
             attention: Attention::new(&module, config, &splitter)?,
             weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, config), setup)?,
-            work: Workspace::new(gpu, &shard, &limits, &splitter)?,
+            work: Workspace::new(gpu, &shard, &limits, most_words(&limits, &splitter))?,
             delta: has_delta.then(|| Delta::new(&module, config.delta, &limits)).transpose()?,
             experts: config.experts.as_ref().map(experts).transpose()?,
             sampler: Sampler::new(&module, &limits)?,
@@ -124,5 +123,29 @@ impl Runner {
         let head = weights.head.as_ref().unwrap_or(&weights.embedding);
         sizes(self.limits.rows).try_for_each(|size| linear.multiply(head, size, &work.normed, self.own_part(size)))?;
         Ok(self.gpu.stream.synchronize()?)
+    }
+}
+
+const BATCH_CONSTANTS: [(&str, usize); 2] = [("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)];
+
+/// It is the same for every model that has experts.
+pub fn experts_source() -> Source {
+    Source::new().with(&BATCH_CONSTANTS, files!("batch.cuh", "tile.cuh", "experts.cu"))
+}
+
+pub fn model_source(config: &Config) -> Source {
+    let source = Source::new()
+        .with_floats(&[
+            ("EPS", config.eps),
+            ("SCORE_SCALE", config.attention.score_scale),
+            ("ROPE_SCALE", config.rope_scale),
+        ])
+        .with(&BATCH_CONSTANTS, files!("batch.cuh"))
+        .with(&[], files!("stream.cu", "linear.cu"))
+        .with(&attention::constants(config), files!("tile.cuh", "attention.cu"))
+        .with(&sampling::CONSTANTS, files!("select.cuh", "sampling.cu"));
+    match config.delta.value_heads {
+        0 => source,
+        _ => source.with(&delta::constants(&config.delta), files!("delta.cu")),
     }
 }

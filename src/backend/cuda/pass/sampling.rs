@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::batch::Choice;
-use super::shape::{Limits, part_stride};
-use super::workspace::{BY_ROW, Workspace};
+use super::workspace::{BY_ROW, Limits, Workspace, part_stride};
 use crate::backend::Sampling;
 use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, Buffer, Kernel, Module, Ptr, Result, WIDE_BLOCK};

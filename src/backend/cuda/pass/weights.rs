@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
-use super::shape::stride;
+use super::workspace::stride;
 use crate::backend::cuda::driver::{Argument, Buffer, Gpu, Ptr, Result, gib};
 use crate::model::{Config, MatrixSource, MixtureSource, Store};
 

@@ -1,13 +1,56 @@
-//! The buffers through which a step's operations pass their results. They never move, so graphs can name them.
+//! A step's padded sizes, and the activation buffers that are sized for them. The buffers never move, so CUDA graphs
+//! can hold their addresses.
 
 use half::bf16;
 
-use super::batch::most_words;
-use super::shape::{Limits, padded, part_stride, stride};
-use super::splits::Splitter;
 use crate::backend::cuda::clock;
 use crate::backend::cuda::driver::{Buffer, Gpu, Result};
 use crate::model::Shard;
+
+/// The size of a step's grids and matrix products, padding included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub tokens: usize,
+    pub rows: usize,
+    pub splits: usize,
+    pub samples: usize,
+    /// Whether every row has one token.
+    pub is_decode: bool,
+}
+
+/// What a rank's buffers have room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub tokens: usize,
+    pub rows: usize,
+    pub context: usize,
+    pub vocab: usize,
+}
+
+/// Sizes are rounded up to a few, so that each can be tried at start-up and have a graph. From 64
+/// up, that adds at most an eighth.
+pub fn padded(size: usize) -> usize {
+    match size {
+        0 => 0,
+        1..=8 => size.next_power_of_two(),
+        _ => size.next_multiple_of((size.next_power_of_two() / 16).max(8)),
+    }
+}
+
+/// Every size that 1 to `most` are padded to.
+pub fn padded_sizes(most: usize) -> impl Iterator<Item = usize> + Clone {
+    std::iter::successors(Some(1), move |&size| (size < most).then(|| padded(size + 1)))
+}
+
+/// The length of a row of `len` entries, padded so that rows of bf16 start on 16 bytes.
+pub fn stride(len: usize) -> usize {
+    len.next_multiple_of(8)
+}
+
+/// The length of any rank's row of logits, padded.
+pub fn part_stride(shard: &Shard) -> usize {
+    stride(shard.total_vocab.div_ceil(shard.ranks))
+}
 
 /// What to do about a buffer that does not fit, by what its size follows.
 pub const BY_TOKEN: &str = "lower step_tokens";
@@ -31,7 +74,7 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(gpu: &Gpu, shard: &Shard, limits: &Limits, splitter: &Splitter) -> Result<Self> {
+    pub fn new(gpu: &Gpu, shard: &Shard, limits: &Limits, batch_words: usize) -> Result<Self> {
         let config = &shard.config;
         let tokens = padded(limits.tokens);
         let projected =
@@ -47,8 +90,23 @@ impl Workspace {
             mixed: Buffer::zeroed(gpu, tokens * mixed, BY_TOKEN)?,
             normed: Buffer::zeroed(gpu, tokens * config.hidden, BY_TOKEN)?,
             parts: Buffer::zeroed(gpu, shard.ranks * padded(limits.rows) * part_stride(shard), BY_ROW)?,
-            batch: Buffer::zeroed(gpu, most_words(limits, splitter), BY_ROW)?,
+            batch: Buffer::zeroed(gpu, batch_words, BY_ROW)?,
             times: Buffer::zeroed(gpu, clock::most_readings(config), BY_ROW)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_size_is_padded_to_one_that_was_tried_at_start_up() {
+        for most in [1, 3, 8, 9, 100, 512, 5000] {
+            let mut used: Vec<usize> = (1..=most).map(padded).collect();
+            used.dedup();
+            assert_eq!(padded_sizes(most).collect::<Vec<_>>(), used);
+        }
+        assert!((64..5000).all(|size| (size..=size + size / 8).contains(&padded(size))));
     }
 }
