@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::checkpoint::CheckpointReader;
 use super::config::ExpertShape;
-use super::error::ModelError;
+use super::files::ModelError;
 use super::folder::Model;
 use super::shard::Shard;
 use super::tensor::{MatrixSource, Tensor};

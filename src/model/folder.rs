@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::checkpoint::{self, Checkpoint};
+use super::checkpoint::{self, Checkpoint, Names};
 use super::config::Config;
-use super::error::ModelError;
-use super::names::Names;
+use super::files::ModelError;
 use super::parse::read_config;
 
 /// A model folder whose config and tensor headers have been checked. Ranks read the weights later,

@@ -5,27 +5,23 @@
 
 mod checkpoint;
 mod config;
-mod error;
 mod experts;
+mod files;
 mod folder;
 mod forward;
-mod json;
-mod keys;
-mod names;
 mod parse;
-mod rope;
 mod shard;
 mod tensor;
 mod weight_file;
 mod weights;
 
 pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
-pub use error::ModelError;
 pub(crate) use experts::MixtureSource;
+pub use files::ModelError;
+#[cfg(feature = "text")]
+pub(crate) use files::{read_json, read_json_if_present};
 pub use folder::Model;
 pub(crate) use forward::{Device, forward};
-#[cfg(feature = "text")]
-pub(crate) use json::{read_json, read_json_if_present};
 pub(crate) use shard::Shard;
 pub(crate) use tensor::MatrixSource;
 pub(crate) use weights::{Attention, DeltaNet, Mlp, Store, Weights};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::config::Config;
-use super::error::ModelError;
+use super::files::ModelError;
 
 /// One rank's slice of a model.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::error::ModelError;
+use super::files::ModelError;
 use super::weight_file::FileReader;
 use crate::random;
 

@@ -14,8 +14,7 @@ use std::time::SystemTime;
 
 use safetensors::tensor::Metadata;
 
-use super::error::ModelError;
-use super::json::refuse_lfs_pointer;
+use super::files::{ModelError, refuse_lfs_pointer};
 use super::shard::Shard;
 use crate::random;
 

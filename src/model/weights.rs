@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::checkpoint::CheckpointReader;
+use super::checkpoint::{CheckpointReader, Names};
 use super::config::LayerKind;
-use super::error::ModelError;
 use super::experts::{MixtureReader, MixtureSource};
+use super::files::ModelError;
 use super::folder::Model;
-use super::names::Names;
 use super::shard::Shard;
 use super::tensor::{MatrixSource, Tensor};
 use crate::backend::{BackendError, RankSetup};

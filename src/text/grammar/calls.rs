@@ -4,9 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::budget::check_size;
-use super::integers;
 use super::lark::{json_value, literal, regex};
+use super::{check_size, integers};
 use crate::text::tools::{CLOSE, CallFormat, OPEN, Tool, ToolChoice, ToolUse, resolved};
 
 const ANY_TEXT: &str = "/(?s:.*)/";

@@ -8,11 +8,10 @@ use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::json;
 
-use super::budget::{Budget, check_size};
 use super::guide::{Guide, Vocabulary};
 use super::lark::OutputFormat;
 use super::matcher::{MaskTimer, Matcher, describe, without_panic};
-use super::{calls, lark_cost, regex_cost};
+use super::{Budget, calls, check_size, lark_cost, regex_cost};
 use crate::Constraint;
 use crate::text::reasoning::{OPEN, ReasoningSplit};
 use crate::text::tokenizer::Tokenizer;

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::budget::Work;
 use super::lark::{Token, tokens};
-use super::{integers, regex_cost, schema_cost};
+use super::{Work, integers, regex_cost, schema_cost};
 
 /// Rules, groups, and the alternatives and operators in rules. The first two bound llguidance's recursion, and the
 /// others the parser's first row, which takes quadratic time.

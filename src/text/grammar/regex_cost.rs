@@ -3,7 +3,7 @@
 use llguidance::derivre::raw::ExprSet;
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 
-use super::budget::Work;
+use super::Work;
 
 const CAUSE: &str = "its regular expressions";
 /// A class such as `\w` or `\p{L}` is parsed into hundreds of ranges.

@@ -9,8 +9,7 @@ use std::collections::{BTreeSet, HashSet};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use super::budget::Work;
-use super::{integers, regex_cost};
+use super::{Work, integers, regex_cost};
 
 const CAUSE: &str = "its subschemas, once $ref, allOf, anyOf and oneOf are expanded,";
 const SUBSCHEMA_WORK: usize = 128;

@@ -4,9 +4,7 @@
 
 use serde_json::Value;
 
-use super::format::{CLOSE, CallFormat, OPEN};
-use super::request::{ToolCall, ToolUse};
-use super::xml;
+use super::{CLOSE, CallFormat, OPEN, ToolCall, ToolUse, xml};
 
 #[derive(Clone, Debug)]
 pub(crate) struct CallParser {

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::request::ToolUse;
+use super::ToolUse;
 
 /// References that go on for longer than this are a circle.
 const MAX_REFERENCES: usize = 16;
