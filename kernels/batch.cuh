@@ -70,7 +70,7 @@ struct Batch {
 };
 
 // The result for one sample.
-struct Choice {
+struct SampledToken {
     u32 id;  // NONE if the logits were not finite.
     float logprob;
     u32 top_ids[MAX_LOGPROBS];

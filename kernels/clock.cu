@@ -12,10 +12,10 @@ KERNEL(1) spin(Stamp stamp, u64 ns) {
 
 // The least step between two readings in a row, or 0 if the clock stood still or went back.
 KERNEL(1) measure_tick(u64* tick) {
-    constexpr u32 MOST_READINGS = 1 << 20, ENOUGH_STEPS = 64;
+    constexpr u32 MAX_READINGS = 1 << 20, ENOUGH_STEPS = 64;
     u64 least = 0;
     u64 previous = clock_ns();
-    for (u32 readings = 0, steps = 0; readings < MOST_READINGS && steps < ENOUGH_STEPS; readings++) {
+    for (u32 readings = 0, steps = 0; readings < MAX_READINGS && steps < ENOUGH_STEPS; readings++) {
         u64 now = clock_ns();
         if (now < previous) {
             least = 0;

@@ -49,7 +49,7 @@ struct Sampler {
     float *logits, *scores, *candidates;  // [sample][id]
     PieceSummary* summaries;              // [sample][piece]
     Selection* selections;
-    Choice* choices;
+    SampledToken* sampled_tokens;
     u32 vocab;
 
     // The rest is for this block's sample.
@@ -63,9 +63,9 @@ struct Sampler {
 
     __device__ void choose(u32 id) const {
         if (threadIdx.x != 0) return;
-        choices[blockIdx.x].id = id;
+        sampled_tokens[blockIdx.x].id = id;
         if (id == NONE || sample().logprobs == NONE) return;
-        choices[blockIdx.x].logprob = piece_of(logits, 0)[id] - selection().best_logit - selection().log_sum;
+        sampled_tokens[blockIdx.x].logprob = piece_of(logits, 0)[id] - selection().best_logit - selection().log_sum;
     }
 };
 
@@ -161,8 +161,8 @@ __device__ inline void write_logprobs(const Sampler& sampler, u32 alternatives) 
         key = greatest_under(key, gridDim.y * alternatives,
                              [&](u32 i) { return sampler.summary(i / alternatives).top_logits[i % alternatives]; });
         if (threadIdx.x != 0) continue;
-        sampler.choices[blockIdx.x].top_ids[n] = id_of(key);
-        sampler.choices[blockIdx.x].top_logprobs[n] = score_of(key) - best - log_sum;
+        sampler.sampled_tokens[blockIdx.x].top_ids[n] = id_of(key);
+        sampler.sampled_tokens[blockIdx.x].top_logprobs[n] = score_of(key) - best - log_sum;
     }
 }
 

@@ -2,7 +2,7 @@
 // multiplies is bf16.
 
 // A block for each token. Opens the step, and leaves each token's id in `inputs`.
-KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, volatile u32* step_number, const Choice* previous,
+KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, volatile u32* step_number, const SampledToken* previous,
                          Matrix table, float scale, u32 first_id, u32* inputs, float* stream, float* branch) {
     record(stamp);
     u64 token = blockIdx.x;

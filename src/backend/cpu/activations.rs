@@ -1,6 +1,6 @@
 //! The buffers between a step's operations.
 
-use super::matmul::{Format, PackedInputs, PackedWeights, STRIP_ROWS, Share};
+use super::matmul::{Format, PackedInputs, PackedWeights, RowGroup, STRIP_ROWS};
 use super::runtime::{Buffer, DisjointRows, nth};
 use super::simd::Lanes;
 use super::simd::math::vectors;
@@ -35,7 +35,7 @@ impl Activations {
         &self,
         inputs: &mut PackedInputs<F>,
         store: &PackedWeights,
-        shares: &[Share],
+        shares: &[RowGroup],
         row_of: &(dyn Fn(usize) -> usize + Sync),
     ) {
         let simd = inputs.simd();

@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::activations::{ACTIVATIONS, Activations};
-use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, Share};
+use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, RowGroup};
 use super::ops::Routing;
 use super::runtime::{ThreadPool, nth};
 use super::simd::math::{vectors, vectors_mut};
@@ -21,7 +21,7 @@ pub struct Experts<F: Format> {
     pub normed: Activations,
     scores: Activations,
     routing: Routing,
-    /// These three have a row for each choice of an expert.
+    /// These three have a row for each assignment of an expert.
     inputs: PackedInputs<F>,
     mixed: Activations,
     outputs: Activations,
@@ -49,18 +49,18 @@ impl<F: Format> Experts<F> {
         score(simd, &store.threads, &mixture.router, *hidden, tokens, normed, scores);
         routing.route(shape, (0..tokens).map(|token| scores.row(token)));
 
-        let inward = shares(&mixture.gates_and_ups, routing);
-        normed.pack(inputs, store, &inward, &|row| routing.tokens[row]);
-        inputs.multiply(store, &inward, mixed.disjoint_rows());
-        let outward = shares(&mixture.downs, routing);
-        mixed.pack(inputs, store, &outward, &|row| row);
-        inputs.multiply(store, &outward, outputs.disjoint_rows());
+        let gate_up_groups = row_groups(&mixture.gates_and_ups, routing);
+        normed.pack(inputs, store, &gate_up_groups, &|row| routing.tokens[row]);
+        inputs.multiply(store, &gate_up_groups, mixed.disjoint_rows());
+        let down_groups = row_groups(&mixture.downs, routing);
+        mixed.pack(inputs, store, &down_groups, &|row| row);
+        inputs.multiply(store, &down_groups, outputs.disjoint_rows());
 
         sum_outputs(simd, &store.threads, routing, tokens, outputs, branch);
     }
 }
 
-fn shares<'a>(matrices: &'a [Matrix], routing: &Routing) -> Vec<Share<'a>> {
+fn row_groups<'a>(matrices: &'a [Matrix], routing: &Routing) -> Vec<RowGroup<'a>> {
     matrices.iter().zip(routing.counts.iter().copied()).filter(|&(_, rows)| rows > 0).collect()
 }
 
@@ -114,9 +114,9 @@ fn sum_outputs<S: Simd>(
         simd.enable(
             #[inline(always)]
             || {
-                for choice in &routing.choices[nth(token, routing.choices.len() / tokens)] {
-                    let weight = simd.splat(choice.weight);
-                    for (sum, output) in vectors_mut(sums).iter_mut().zip(vectors(outputs.row(choice.row))) {
+                for assignment in &routing.assignments[nth(token, routing.assignments.len() / tokens)] {
+                    let weight = simd.splat(assignment.weight);
+                    for (sum, output) in vectors_mut(sums).iter_mut().zip(vectors(outputs.row(assignment.row))) {
                         *sum = simd.load(output).mul_add(weight, simd.load(sum)).to_array();
                     }
                 }

@@ -73,7 +73,7 @@ impl Kernels {
 
     /// The family expected to be fastest here.
     pub fn best() -> Self {
-        let suits = |&kernels: &Self| kernels.is_available() && (kernels != Self::Avx512Bf16 || bf16_pays());
+        let suits = |&kernels: &Self| kernels.is_available() && (kernels != Self::Avx512Bf16 || is_bf16_dot_faster());
         Self::ALL.into_iter().find(suits).unwrap_or(Self::Portable)
     }
 
@@ -92,7 +92,7 @@ impl Kernels {
 
 /// The bf16 dot product doubles the arithmetic rate on AMD's cores, but Intel's recent ones issue
 /// it so slowly that two plain multiply-adds are faster.
-fn bf16_pays() -> bool {
+fn is_bf16_dot_faster() -> bool {
     #[cfg(target_arch = "x86_64")]
     return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Genu";
     #[cfg(not(target_arch = "x86_64"))]

@@ -39,8 +39,8 @@ pub fn pool_sizes(config: &Config, setup: &RankSetup, precision: Precision, spar
     let affordable = (SNAPSHOT_BYTES / setup.ranks).min(budget / 3).checked_div(state_bytes);
     let snapshots = affordable.map(|count| if setup.prefix_cache { count.min(MAX_SNAPSHOTS) } else { 0 });
 
-    let longest = setup.max_context.unwrap_or(config.max_context).next_multiple_of(PAGE_TOKENS);
-    let wanted = (KV_BYTES / setup.ranks / token_bytes).clamp(longest, setup.max_batch * longest);
+    let max_context = setup.max_context.unwrap_or(config.max_context).next_multiple_of(PAGE_TOKENS);
+    let wanted = (KV_BYTES / setup.ranks / token_bytes).clamp(max_context, setup.max_batch * max_context);
     let fitting = (budget - snapshots.unwrap_or(0) * state_bytes) / token_bytes;
     let pages = setup.kv_tokens.unwrap_or(wanted.min(fitting.max(MIN_TOKENS))).div_ceil(PAGE_TOKENS);
     snapshots.map_or(Memory::Paged { pages }, |snapshots| Memory::Hybrid { pages, snapshots })

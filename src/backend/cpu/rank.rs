@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use stepwatch_timing::Activity;
 
-use super::matmul::{Format, PackedWeights, most_stored_bytes};
+use super::matmul::{Format, PackedWeights, max_stored_bytes};
 use super::ops::{KvCache, Sampler};
 use super::options::Precision;
 use super::pass::{Pass, Workspace};
@@ -42,7 +42,7 @@ impl<F: Format> CpuRank<F> {
         let RankParts { model, setup, precision, available_memory, threads, collectives, device } = parts;
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let config = &shard.config;
-        let spare = (available_memory / setup.ranks).saturating_sub(most_stored_bytes(&format, config));
+        let spare = (available_memory / setup.ranks).saturating_sub(max_stored_bytes(&format, config));
         let memory = pool_sizes(config, setup, precision, spare);
         let slots = memory.snapshots().map_or(0, |snapshots| setup.max_batch + snapshots);
         let kv = KvCache::new(config, memory.pages().unwrap_or(0), precision)?;

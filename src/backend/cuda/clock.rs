@@ -35,7 +35,7 @@ impl Stamp {
 
 /// A layer has up to five DeltaNet phases, an MLP and two all-reduces. Outside the layers are the
 /// embedding, its all-reduce, the head, the gather, the logits, the sampling and the end.
-pub fn most_readings(config: &Config) -> usize {
+pub fn max_readings(config: &Config) -> usize {
     8 * config.layers.len() + 7
 }
 

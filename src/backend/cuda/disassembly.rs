@@ -62,12 +62,12 @@ fn external_nvrtc_keeps_wide_loads_in_flight_and_uses_the_tensor_cores() {
     let of = |kernel: &str| instructions(cubin.path(), kernel);
 
     for product in ["project", "project_gated", "project_back"] {
-        for (tokens, least) in [(1, 8), (4, 4)] {
+        for (tokens, min_loads) in [(1, 8), (4, 4)] {
             // Only the weights come through the read-only cache once the norm's last barrier is passed.
             let instructions = of(&format!("{product}_{tokens}"));
             let after_norm = instructions.rsplit(|name| name.starts_with("BAR")).next().unwrap();
             let loads = loads_in_flight(after_norm, "LDG.E.128.CONSTANT");
-            assert!(loads >= least, "{product}_{tokens} has {loads} loads of weights in flight");
+            assert!(loads >= min_loads, "{product}_{tokens} has {loads} loads of weights in flight");
         }
     }
     assert!(loads_in_flight(&of("delta_decode"), "LDG.E.128") >= 8);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::collectives::{Collectives, Nccl, NcclLibrary};
 use super::driver::{self, Gpu, Nvrtc, Result, library, measure_bandwidth};
-use super::group::Shared;
+use super::group::GroupState;
 use super::options::CudaOptions;
 use super::pass::BlasLibrary;
 use super::rank::Group;
@@ -57,7 +57,7 @@ impl BackendFactory for Cuda {
     }
 
     fn group(&self) -> Result<Arc<dyn RankGroup>> {
-        Ok(Arc::new(Group { shared: Arc::new(Shared::open(&self.options)?), model: self.model.clone() }))
+        Ok(Arc::new(Group { state: Arc::new(GroupState::open(&self.options)?), model: self.model.clone() }))
     }
 }
 

@@ -8,7 +8,7 @@ use super::driver::{Gpu, Result};
 use super::options::CudaOptions;
 use crate::backend::BackendError;
 
-pub struct Shared {
+pub struct GroupState {
     pub options: CudaOptions,
     /// `None` for a single rank.
     pub collectives: Option<Box<dyn Collectives>>,
@@ -17,7 +17,7 @@ pub struct Shared {
     pub gpus: Vec<Gpu>,
 }
 
-impl Shared {
+impl GroupState {
     pub fn open(options: &CudaOptions) -> Result<Self> {
         let gpus: Vec<Gpu> = options.devices.iter().map(|&device| Gpu::open(device)).collect::<Result<_>>()?;
         let collectives: Option<Box<dyn Collectives>> = match (gpus.len(), options.distinct_devices().len()) {
@@ -69,7 +69,7 @@ pub struct Rendezvous {
 #[derive(Default)]
 struct RendezvousState {
     /// Every value so far. Each `ranks` of them are one round.
-    offers: Vec<usize>,
+    values: Vec<usize>,
     aborted: bool,
 }
 
@@ -79,20 +79,20 @@ impl Rendezvous {
     }
 
     pub fn wait(&self) -> Result {
-        self.least(0).map(drop)
+        self.min_over_ranks(0).map(drop)
     }
 
-    /// Waits for every rank's `offer`, and returns the least.
-    pub fn least(&self, offer: usize) -> Result<usize> {
+    /// Waits for every rank's `value`, and returns the least.
+    pub fn min_over_ranks(&self, value: usize) -> Result<usize> {
         let mut state = self.lock();
-        let start = state.offers.len() / self.ranks * self.ranks;
+        let start = state.values.len() / self.ranks * self.ranks;
         let round = start..start + self.ranks;
-        state.offers.push(offer);
+        state.values.push(value);
         self.changed.notify_all();
-        let waiting = |state: &mut RendezvousState| state.offers.len() < round.end && !state.aborted;
+        let waiting = |state: &mut RendezvousState| state.values.len() < round.end && !state.aborted;
         let state = self.changed.wait_while(state, waiting).unwrap_or_else(PoisonError::into_inner);
-        let offers = state.offers.get(round).filter(|_| !state.aborted);
-        offers.and_then(|offers| offers.iter().copied().min()).ok_or(BackendError::Aborted)
+        let values = state.values.get(round).filter(|_| !state.aborted);
+        values.and_then(|values| values.iter().copied().min()).ok_or(BackendError::Aborted)
     }
 
     pub fn abort(&self) {

@@ -8,9 +8,9 @@ use cudarc::driver::sys::CUevent_flags;
 use half::bf16;
 use stepwatch_timing::Activity;
 
-use super::clock::{DeviceMark, most_readings};
+use super::clock::{DeviceMark, max_readings};
 use super::driver::{Result, library};
-use super::group::Shared;
+use super::group::GroupState;
 use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, enqueue_step, padded_sizes};
 use crate::Model;
 use crate::backend::{Backend, BackendError, BackendInfo, Mark, Probe, RankGroup, RankSetup, Sampled, Step};
@@ -36,12 +36,12 @@ pub struct Rank {
     runner: Runner,
     info: BackendInfo,
     /// Last, since NCCL's communicators wait for the graphs.
-    group: Arc<Shared>,
+    group: Arc<GroupState>,
 }
 
 /// Aborts the group if its rank goes away while the others may be waiting for it.
 struct AbortGuard {
-    group: Arc<Shared>,
+    group: Arc<GroupState>,
     is_armed: bool,
 }
 
@@ -54,7 +54,7 @@ impl Drop for AbortGuard {
 }
 
 impl Rank {
-    pub fn new(group: &Arc<Shared>, model: &Model, setup: &RankSetup) -> Result<Self> {
+    pub fn new(group: &Arc<GroupState>, model: &Model, setup: &RankSetup) -> Result<Self> {
         let gpu = &group.gpus[setup.rank];
         gpu.context().bind_to_thread()?;
         let runner = Runner::new(group, model, setup)?;
@@ -149,21 +149,21 @@ impl Rank {
     }
 }
 
-fn graph_sizes(group: &Shared, setup: &RankSetup) -> impl Iterator<Item = usize> {
+fn graph_sizes(group: &GroupState, setup: &RankSetup) -> impl Iterator<Item = usize> {
     padded_sizes(setup.max_batch).filter(|_| group.options.graphs)
 }
 
 /// The least that any rank has, so that all size their pools alike.
-fn free_memory(group: &Shared, runner: &Runner) -> Result<FreeMemory> {
+fn free_memory(group: &GroupState, runner: &Runner) -> Result<FreeMemory> {
     // Ranks on one card must all have allocated before any looks, and all look before any goes on.
     group.rendezvous.wait()?;
     let (free, total) = runner.gpu.context().mem_get_info()?;
     let ranks_on_card = group.gpus.len() / group.options.distinct_devices().len();
     let kept_free = (total as f64 * (1.0 - group.options.memory_fraction)) as usize;
-    let phases = graph_sizes(group, &runner.setup).count() * most_readings(&runner.shard.config);
+    let phases = graph_sizes(group, &runner.setup).count() * max_readings(&runner.shard.config);
     Ok(FreeMemory {
-        all: group.rendezvous.least(free / ranks_on_card)?,
-        allowed: group.rendezvous.least(free.saturating_sub(kept_free) / ranks_on_card)?,
+        all: group.rendezvous.min_over_ranks(free / ranks_on_card)?,
+        allowed: group.rendezvous.min_over_ranks(free.saturating_sub(kept_free) / ranks_on_card)?,
         for_graphs: if phases > 0 { GRAPH_BYTES + phases * GRAPH_BYTES_PER_PHASE } else { 0 },
     })
 }
@@ -201,20 +201,20 @@ impl Backend for Rank {
 }
 
 pub struct Group {
-    pub shared: Arc<Shared>,
+    pub state: Arc<GroupState>,
     pub model: Model,
 }
 
 impl RankGroup for Group {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(Rank::new(&self.shared, &self.model, setup).inspect_err(|_| self.abort())?))
+        Ok(Box::new(Rank::new(&self.state, &self.model, setup).inspect_err(|_| self.abort())?))
     }
 
     fn abort(&self) {
-        self.shared.abort();
+        self.state.abort();
     }
 
     fn mark(&self, rank: usize) -> Option<Mark> {
-        self.shared.progress_mark(rank).map(DeviceMark::read)
+        self.state.progress_mark(rank).map(DeviceMark::read)
     }
 }

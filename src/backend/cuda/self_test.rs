@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::clock::{Stamp, Timer};
 use super::driver::{Buffer, Module, Result};
-use super::group::Shared;
+use super::group::GroupState;
 use super::options::CudaOptions;
 use super::pass::{experts_source, model_source};
 use super::rank::Group;
@@ -19,10 +19,10 @@ const SPIN: Duration = Duration::from_millis(2);
 
 /// For a model whose ranks have the shape `shard`. What passes goes into `report`.
 pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> Result {
-    let shared = Arc::new(Shared::open(options)?);
-    let ranks = shared.gpus.len();
+    let state = Arc::new(GroupState::open(options)?);
+    let ranks = state.gpus.len();
     // The model needs these very kernels, so compiling them is no cost of the test.
-    for gpu in &shared.gpus {
+    for gpu in &state.gpus {
         Module::load(gpu, &model_source(shard), options.kernel_cache.as_deref())?;
         if shard.experts.is_some() {
             Module::load(gpu, &experts_source(), options.kernel_cache.as_deref())?;
@@ -30,17 +30,17 @@ pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> 
     }
     let started = Instant::now();
     let mut run = || {
-        let tick = on_each_card(&shared, check_clock).map(|ticks| ticks.into_iter().max().unwrap_or_default());
+        let tick = on_each_card(&state, check_clock).map(|ticks| ticks.into_iter().max().unwrap_or_default());
         report.timer_tick_ns = tick.as_ref().ok().copied();
         report.note("the clock", tick.map(|ns| format!("a tick of {ns} ns")))?;
         if ranks > 1 {
-            let checked = on_each_card(&shared, check_collectives);
+            let checked = on_each_card(&state, check_collectives);
             report.note(
                 "the collectives",
                 checked.map(|_| format!("an all-reduce and an all-gather over {ranks} ranks are exact")),
             )?;
         }
-        let group_for = |model| Ok(Arc::new(Group { shared: Arc::clone(&shared), model }) as Arc<dyn RankGroup>);
+        let group_for = |model| Ok(Arc::new(Group { state: Arc::clone(&state), model }) as Arc<dyn RankGroup>);
         compare_with_cpu(shard, ranks, group_for, report)
     };
     run().map_err(BackendError::Fatal)?;
@@ -48,11 +48,14 @@ pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> 
     Ok(())
 }
 
-fn on_each_card<T: Send + 'static>(shared: &Arc<Shared>, check: fn(&Shared, usize) -> Result<T>) -> Result<Vec<T>> {
-    let for_ranks = Arc::clone(shared);
+fn on_each_card<T: Send + 'static>(
+    state: &Arc<GroupState>,
+    check: fn(&GroupState, usize) -> Result<T>,
+) -> Result<Vec<T>> {
+    let for_ranks = Arc::clone(state);
     on_ranks(
-        shared.gpus.len(),
-        || shared.abort(),
+        state.gpus.len(),
+        || state.abort(),
         move |rank| {
             for_ranks.gpus[rank].context().bind_to_thread()?;
             check(&for_ranks, rank)
@@ -61,9 +64,9 @@ fn on_each_card<T: Send + 'static>(shared: &Arc<Shared>, check: fn(&Shared, usiz
 }
 
 /// Returns its tick.
-fn check_clock(shared: &Shared, rank: usize) -> Result<u64> {
-    let gpu = &shared.gpus[rank];
-    let timer = Timer::new(gpu, shared.options.kernel_cache.as_deref())?;
+fn check_clock(state: &GroupState, rank: usize) -> Result<u64> {
+    let gpu = &state.gpus[rank];
+    let timer = Timer::new(gpu, state.options.kernel_cache.as_deref())?;
     let tick = timer.tick_ns()?.ok_or_else(|| BackendError::Fatal("it stands still or goes back".to_owned()))?;
 
     let readings = Buffer::<u64>::zeroed(gpu, 2, "free the card")?;
@@ -85,25 +88,25 @@ fn check_clock(shared: &Shared, rank: usize) -> Result<u64> {
     Ok(tick)
 }
 
-fn check_collectives(shared: &Shared, rank: usize) -> Result {
-    let collectives = shared.collectives.as_ref().expect("there are several ranks");
-    let ranks = shared.gpus.len();
+fn check_collectives(state: &GroupState, rank: usize) -> Result {
+    let collectives = state.collectives.as_ref().expect("there are several ranks");
+    let ranks = state.gpus.len();
     // Small whole numbers, whose sums are exact in any order.
     let entry = |rank: usize, index: usize| ((rank + 1) * (index % 101)) as f32;
     let part = |rank| (0..COLLECTIVE_ENTRIES).map(move |index| entry(rank, index));
     let own_alone = (0..ranks).flat_map(|other| part(other).map(move |entry| if other == rank { entry } else { -1.0 }));
-    let sums = Buffer::holding(&shared.gpus[rank], &part(rank).collect::<Vec<_>>(), "free the card")?;
-    let parts = Buffer::holding(&shared.gpus[rank], &own_alone.collect::<Vec<_>>(), "free the card")?;
+    let sums = Buffer::holding(&state.gpus[rank], &part(rank).collect::<Vec<_>>(), "free the card")?;
+    let parts = Buffer::holding(&state.gpus[rank], &own_alone.collect::<Vec<_>>(), "free the card")?;
 
     let exchange = || {
-        shared.rendezvous.wait()?;
+        state.rendezvous.wait()?;
         collectives.connect(rank)?;
         collectives.all_reduce(rank, &sums, COLLECTIVE_ENTRIES)?;
         collectives.all_gather(rank, &parts, COLLECTIVE_ENTRIES)?;
-        shared.wait_for_stream(rank)
+        state.wait_for_stream(rank)
     };
     // Dropping the buffers waits for the stream, and so perhaps for the other ranks.
-    exchange().inspect_err(|_| shared.abort())?;
+    exchange().inspect_err(|_| state.abort())?;
 
     let wrong = |which| Err(BackendError::Fatal(format!("the {which} gave rank {rank} wrong numbers")));
     if !sums

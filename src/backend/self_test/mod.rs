@@ -83,7 +83,7 @@ pub fn compare_with_cpu(
         let config = stage.model.config();
         let steps = script::steps(config, false);
         let results = group_for(stage.model.clone()).and_then(|group| run(group, ranks, config, index > 0));
-        let results = results.map_err(|error| stage.unsilenced(error));
+        let results = results.map_err(|error| stage.with_zeroed_suspect(error));
         report.note(stage.operation, results.clone().and_then(|results| compare_logits(&stage, &steps, &results)))?;
         if index == 0 {
             report.note("sampling", results.and_then(|results| compare_tokens(&steps, &results)))?;
@@ -139,7 +139,7 @@ fn compare_logits(stage: &Stage, steps: &[Step], results: &Results) -> Result<St
         for (result, reference) in results.iter().zip(reference) {
             let distance = relative_distance(logits(reference), logits(result));
             if !distance.is_finite() {
-                return Err(stage.unsilenced(format!("the logits of {step_is} are not finite")));
+                return Err(stage.with_zeroed_suspect(format!("the logits of {step_is} are not finite")));
             }
             if distance > TOLERANCE {
                 return Err(format!("the logits of {step_is} are {:.0}% from the CPU's", distance * 100.0));

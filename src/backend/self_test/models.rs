@@ -14,14 +14,14 @@ const LARGE_INTERMEDIATE: usize = 2156;
 pub struct Stage {
     pub operation: &'static str,
     /// An operation not yet tried that also runs, with its result multiplied by zero.
-    silenced: Option<&'static str>,
+    zeroed: Option<&'static str>,
     pub model: Model,
 }
 
 impl Stage {
     /// For a failure that a zero does not silence: a NaN, or an error of the device.
-    pub fn unsilenced(&self, cause: impl Display) -> String {
-        match self.silenced {
+    pub fn with_zeroed_suspect(&self, cause: impl Display) -> String {
+        match self.zeroed {
             Some(other) => format!("{cause}; the cause may also be {other}, which runs before it"),
             None => cause.to_string(),
         }
@@ -86,7 +86,7 @@ fn tiny(shard: &Config, ranks: usize, layer: Option<LayerKind>) -> Config {
 
 /// For what needs a model and does not run it.
 pub fn smallest_model(ranks: usize) -> Model {
-    Model::synthetic(tiny(&default_shape(), ranks, None), spread)
+    Model::synthetic(tiny(&default_shape(), ranks, None), weight_std)
 }
 
 /// The first stage has no layers, and a vocabulary large enough to try sampling on.
@@ -96,11 +96,11 @@ pub fn stages(shard: &Config, ranks: usize) -> Vec<Stage> {
     let (first_mixer, its_name) = mixers[0];
     let head = Config { hidden: LARGE_HIDDEN, vocab: LARGE_VOCAB, ..tiny(shard, ranks, None) };
     let mlp = Config { intermediate: LARGE_INTERMEDIATE * ranks, ..tiny(shard, ranks, Some(first_mixer)) };
-    let without_mixer = |name: &str, shape: &[usize]| if is_mixer_output(name) { 0.0 } else { spread(name, shape) };
+    let without_mixer = |name: &str, shape: &[usize]| if is_mixer_output(name) { 0.0 } else { weight_std(name, shape) };
 
     let mut stages = vec![
-        Stage { operation: "the embedding and the head", silenced: None, model: Model::synthetic(head, spread) },
-        Stage { operation: "the MLP", silenced: Some(its_name), model: Model::synthetic(mlp, without_mixer) },
+        Stage { operation: "the embedding and the head", zeroed: None, model: Model::synthetic(head, weight_std) },
+        Stage { operation: "the MLP", zeroed: Some(its_name), model: Model::synthetic(mlp, without_mixer) },
     ];
     if let Some(experts) = &shard.experts {
         // Every expert is chosen, since rounding may decide a near tie differently on each device.
@@ -114,12 +114,12 @@ pub fn stages(shard: &Config, ranks: usize) -> Vec<Stage> {
         };
         let config = Config { experts: Some(experts), ..tiny(shard, ranks, Some(first_mixer)) };
         let model = Model::synthetic(config, without_mixer);
-        stages.push(Stage { operation: "the experts", silenced: Some(its_name), model });
+        stages.push(Stage { operation: "the experts", zeroed: Some(its_name), model });
     }
     stages.extend(mixers.into_iter().map(|(kind, operation)| Stage {
         operation,
-        silenced: None,
-        model: Model::synthetic(tiny(shard, ranks, Some(kind)), spread),
+        zeroed: None,
+        model: Model::synthetic(tiny(shard, ranks, Some(kind)), weight_std),
     }));
     stages
 }
@@ -130,7 +130,7 @@ fn is_mixer_output(name: &str) -> bool {
 
 /// A tensor's standard deviation. Activations stay near 1, where every part of an operation shows
 /// in its result, and a mixer outweighs the embedding.
-fn spread(name: &str, shape: &[usize]) -> f32 {
+fn weight_std(name: &str, shape: &[usize]) -> f32 {
     let inputs = shape[shape.len() - 1];
     match shape {
         [_] => 0.3,

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::bf16;
 
-use super::format::{Format, Packer, Strip, Sums, Turn};
+use super::format::{Format, Packer, Strip, Sums, TilePass};
 use crate::backend::cpu::simd::{LANES, Operand, PAIRS, Simd, Slab, Stored, Vector, prefetch, with_tile};
 
 #[derive(Clone, Copy)]
@@ -43,8 +43,10 @@ impl<S: Simd> Format for Float<S> {
         S::Operand::new(self.0, vector(0))
     }
 
-    fn multiply_tile(self, strip: Strip, inputs: &[S::Operand], turn: Turn, sums: &mut [Sums]) {
-        with_tile!(S, sums.len(), |ROWS, PANELS| multiply_tile::<S, ROWS, PANELS>(self.0, strip, inputs, turn, sums));
+    fn multiply_tile(self, strip: Strip, inputs: &[S::Operand], tile_pass: TilePass, sums: &mut [Sums]) {
+        with_tile!(S, sums.len(), |ROWS, PANELS| multiply_tile::<S, ROWS, PANELS>(
+            self.0, strip, inputs, tile_pass, sums
+        ));
     }
 
     fn read_row(self, strip: Strip, row: usize, out: &mut [f32]) {
@@ -76,7 +78,7 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
     strip: Strip,
     inputs: &[S::Operand],
-    turn: Turn,
+    tile_pass: TilePass,
     out: &mut [Sums],
 ) {
     let slabs: &[S::Slab] = cast_slice(strip.bytes);
@@ -87,10 +89,10 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
             let inputs = inputs.as_chunks::<ROWS>().0;
             let passes = 2 / PANELS;
             for pass in 0..passes {
-                let turn = Turn { index: turn.index * passes + pass, count: turn.count * passes };
-                let mut from = turn.prefetch_from(strip.bytes);
+                let tile_pass = TilePass { index: tile_pass.index * passes + pass, count: tile_pass.count * passes };
+                let mut from = tile_pass.prefetch_from(strip.bytes);
                 // How far the prefetches move for each column pair multiplied.
-                let stride = size_of::<S::Slab>().div_ceil(PAIRS * turn.count);
+                let stride = size_of::<S::Slab>().div_ceil(PAIRS * tile_pass.count);
                 let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
                 for (slab, inputs) in slabs.iter().zip(inputs) {
                     slab.read(

@@ -28,12 +28,12 @@ pub struct Strip<'a> {
 
 /// A pass over a strip, of the `count` that its task makes.
 #[derive(Clone, Copy)]
-pub struct Turn {
+pub struct TilePass {
     pub index: usize,
     pub count: usize,
 }
 
-impl Turn {
+impl TilePass {
     /// Where to start asking for weights. A strip that is read in one pass is bound by memory, and
     /// runs a little ahead of itself. Otherwise each pass fetches its share of the next strip, so that
     /// memory is never idle.
@@ -67,7 +67,7 @@ pub trait Format: Packer + Copy + Send + 'static {
 
     /// Multiplies `strip` by a tile of as many rows as there are `sums`, packed as `[operand][row]`.
     /// Each sum sees the same operations whatever the tile's shape.
-    fn multiply_tile(self, strip: Strip, inputs: &[Self::Operand], turn: Turn, sums: &mut [Sums]);
+    fn multiply_tile(self, strip: Strip, inputs: &[Self::Operand], tile_pass: TilePass, sums: &mut [Sums]);
 
     /// Unpacks one of the strip's rows, for as many columns as `out` has.
     fn read_row(self, strip: Strip, row: usize, out: &mut [f32]);

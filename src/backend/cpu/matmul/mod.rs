@@ -11,5 +11,5 @@ mod tests;
 pub use float::Float;
 pub use format::{Format, PREFETCH_BYTES, STRIP_ROWS};
 pub use integer::Integer;
-pub use multiply::{PackedInputs, Share};
-pub use packed::{Matrix, Mixture, PackedWeights, most_stored_bytes};
+pub use multiply::{PackedInputs, RowGroup};
+pub use packed::{Matrix, Mixture, PackedWeights, max_stored_bytes};

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::format::{Format, STRIP_ROWS, Sums, Turn, VectorOf};
+use super::format::{Format, STRIP_ROWS, Sums, TilePass, VectorOf};
 use super::packed::{Matrix, PackedWeights};
 use crate::backend::BackendError;
 use crate::backend::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
@@ -20,7 +20,7 @@ const BLOCK_BYTES: usize = 384 << 10;
 const MIN_BLOCK_TILES: usize = 4;
 
 /// A matrix, and how many of the input rows are for it. Each takes the rows after the last one's.
-pub type Share<'a> = (&'a Matrix, usize);
+pub type RowGroup<'a> = (&'a Matrix, usize);
 
 /// The inputs of some products, packed tile by tile as `[operand][row]`.
 pub struct PackedInputs<F: Format> {
@@ -28,7 +28,7 @@ pub struct PackedInputs<F: Format> {
     packed: Buffer<F::Operand>,
     tiles: Vec<Tile>,
     blocks: Vec<Block>,
-    /// The shape that each share's matrix must have.
+    /// The shape that each group's matrix must have.
     vectors: Vec<usize>,
 }
 
@@ -39,9 +39,9 @@ struct Tile {
     vectors: usize,
 }
 
-/// Its tasks are one for each strip of its share's matrix.
+/// Its tasks are one for each strip of its group's matrix.
 struct Block {
-    share: usize,
+    group: usize,
     tiles: Range<usize>,
     tasks: Range<usize>,
 }
@@ -56,10 +56,10 @@ impl<F: Format> PackedInputs<F> {
         self.format.simd()
     }
 
-    /// Takes the rows of `shares`. `fill` is called once for each, in parallel, and gives its
+    /// Takes the rows of `groups`. `fill` is called once for each, in parallel, and gives its
     /// entries to the [`PackedRow`].
-    pub fn fill(&mut self, store: &PackedWeights, shares: &[Share], fill: impl Fn(usize, PackedRow<F>) + Sync) {
-        self.cut(shares);
+    pub fn fill(&mut self, store: &PackedWeights, groups: &[RowGroup], fill: impl Fn(usize, PackedRow<F>) + Sync) {
+        self.cut(groups);
         let format = self.format;
         let tiles = &self.tiles;
         let room = self.packed.len();
@@ -79,15 +79,15 @@ impl<F: Format> PackedInputs<F> {
         });
     }
 
-    fn cut(&mut self, shares: &[Share]) {
+    fn cut(&mut self, groups: &[RowGroup]) {
         self.tiles.clear();
         self.blocks.clear();
         self.vectors.clear();
-        let even_parts = |len: usize, most: usize| {
-            let count = len.div_ceil(most);
+        let even_parts = |len: usize, max_len: usize| {
+            let count = len.div_ceil(max_len);
             (0..count).map(move |part| len * part / count..len * (part + 1) / count)
         };
-        for (share, &(matrix, rows)) in shares.iter().enumerate() {
+        for (group, &(matrix, rows)) in groups.iter().enumerate() {
             let vectors = matrix.vectors;
             let operands = vectors.div_ceil(F::VECTORS);
             let first_tile = self.tiles.len();
@@ -99,15 +99,15 @@ impl<F: Format> PackedInputs<F> {
             let fitting = BLOCK_BYTES / (F::TILE_ROWS * operands * size_of::<F::Operand>());
             for part in even_parts(self.tiles.len() - first_tile, fitting.max(MIN_BLOCK_TILES)) {
                 let tasks = range_at(self.blocks.last().map_or(0, |last| last.tasks.end), matrix.strips());
-                self.blocks.push(Block { share, tiles: range_at(first_tile + part.start, part.len()), tasks });
+                self.blocks.push(Block { group, tiles: range_at(first_tile + part.start, part.len()), tasks });
             }
             self.vectors.push(vectors);
         }
     }
 
-    /// `out[row] = matrix · row`, for the `shares` that were filled. Rows of `out` have room for whole strips.
-    pub fn multiply(&self, store: &PackedWeights, shares: &[Share], out: DisjointRows<f32>) {
-        let is_as_filled = shares.iter().map(|(matrix, _)| &matrix.vectors).eq(&self.vectors);
+    /// `out[row] = matrix · row`, for the `groups` that were filled. Rows of `out` have room for whole strips.
+    pub fn multiply(&self, store: &PackedWeights, groups: &[RowGroup], out: DisjointRows<f32>) {
+        let is_as_filled = groups.iter().map(|(matrix, _)| &matrix.vectors).eq(&self.vectors);
         assert!(is_as_filled, "the inputs were filled for other matrices");
         let Self { format, tiles, blocks, .. } = self;
         let simd = format.simd();
@@ -116,13 +116,13 @@ impl<F: Format> PackedInputs<F> {
 
         store.threads.run(blocks.last().map_or(0, |last| last.tasks.end), |task| {
             let block = &blocks[blocks.partition_point(|block| block.tasks.end <= task)];
-            let (matrix, _) = shares[block.share];
+            let (matrix, _) = groups[block.group];
             let strip = task - block.tasks.start;
             let mut sums = [[[0.0; LANES]; 2]; MAX_TILE_ROWS];
             for (index, tile) in tiles[block.tiles.clone()].iter().enumerate() {
                 let sums = &mut sums[..tile.rows.len()];
-                let turn = Turn { index, count: block.tiles.len() };
-                format.multiply_tile(strips(matrix, strip), &packed[tile.operands.clone()], turn, sums);
+                let tile_pass = TilePass { index, count: block.tiles.len() };
+                format.multiply_tile(strips(matrix, strip), &packed[tile.operands.clone()], tile_pass, sums);
                 simd.enable(
                     #[inline(always)]
                     || {

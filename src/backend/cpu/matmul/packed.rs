@@ -58,7 +58,7 @@ pub struct PackedWeights {
 }
 
 /// About what `config`'s matrices take in this format, if every row is sensitive.
-pub fn most_stored_bytes(packer: &dyn Packer, config: &Config) -> usize {
+pub fn max_stored_bytes(packer: &dyn Packer, config: &Config) -> usize {
     let vectors = config.hidden / LANES;
     config.weight_bytes() / (vectors * size_of::<Slab>()) * packer.strip_bytes(vectors, true)
 }

@@ -4,18 +4,18 @@ use crate::model::ExpertShape;
 
 /// One of a token's experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Choice {
+pub struct Assignment {
     expert: usize,
     pub weight: f32,
-    /// Its place when all the step's choices are sorted by expert.
+    /// Its place when all the step's assignments are sorted by expert.
     pub row: usize,
 }
 
-/// A step's choices in one layer.
+/// A step's assignments in one layer.
 #[derive(Default)]
 pub struct Routing {
     /// Each token's, in the experts' order.
-    pub choices: Vec<Choice>,
+    pub assignments: Vec<Assignment>,
     /// The token of each row.
     pub tokens: Vec<usize>,
     /// Each expert's number of rows.
@@ -25,7 +25,7 @@ pub struct Routing {
 impl Routing {
     /// `scores` gives the router's output for each token.
     pub fn route<'a>(&mut self, shape: &ExpertShape, scores: impl Iterator<Item = &'a [f32]>) {
-        self.choices.clear();
+        self.assignments.clear();
         let mut order = Vec::with_capacity(shape.count);
         for scores in scores {
             order.clear();
@@ -42,7 +42,7 @@ impl Routing {
             };
             let routed = chosen.iter().map(|&expert| (expert, odds(expert) / total));
             let shared = (shape.count..shape.total()).map(|expert| (expert, 1.0 / (1.0 + (-scores[expert]).exp())));
-            self.choices.extend(routed.chain(shared).map(|(expert, weight)| Choice { expert, weight, row: 0 }));
+            self.assignments.extend(routed.chain(shared).map(|(expert, weight)| Assignment { expert, weight, row: 0 }));
         }
         self.group(shape);
     }
@@ -50,14 +50,14 @@ impl Routing {
     fn group(&mut self, shape: &ExpertShape) {
         self.counts.clear();
         self.counts.resize(shape.total(), 0);
-        self.choices.iter().for_each(|choice| self.counts[choice.expert] += 1);
+        self.assignments.iter().for_each(|assignment| self.counts[assignment.expert] += 1);
         let starts = self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)));
         let mut next_rows: Vec<usize> = starts.collect();
-        self.tokens.resize(self.choices.len(), 0);
-        for (index, choice) in self.choices.iter_mut().enumerate() {
-            choice.row = next_rows[choice.expert];
-            next_rows[choice.expert] += 1;
-            self.tokens[choice.row] = index / shape.per_token();
+        self.tokens.resize(self.assignments.len(), 0);
+        for (index, assignment) in self.assignments.iter_mut().enumerate() {
+            assignment.row = next_rows[assignment.expert];
+            next_rows[assignment.expert] += 1;
+            self.tokens[assignment.row] = index / shape.per_token();
         }
     }
 }
@@ -74,9 +74,11 @@ mod tests {
         routing.route(&shape, [&[1.0, 1.0, 1.0, 0.0][..], &[-5.0, 2.0, 2.0, 0.0]].into_iter());
         assert_eq!(routing.counts, [1, 2, 1, 2]);
         assert_eq!(routing.tokens, [0, 0, 1, 1, 0, 1]);
-        assert!(routing.choices.iter().all(|choice| choice.weight == 0.5));
+        assert!(routing.assignments.iter().all(|assignment| assignment.weight == 0.5));
 
         routing.route(&shape, [&[f32::NAN; 4][..]].into_iter());
-        assert!(routing.choices.len() == 3 && routing.choices.iter().all(|choice| choice.weight.is_nan()));
+        assert!(
+            routing.assignments.len() == 3 && routing.assignments.iter().all(|assignment| assignment.weight.is_nan())
+        );
     }
 }

@@ -35,10 +35,10 @@ pub fn exp<S: Lanes>(simd: S, x: S::Vector) -> S::Vector {
 /// Adding this rounds a small number to a whole one, which is left in the low bits in two's complement.
 pub const ROUNDER: f32 = 12_582_912.0;
 
-/// To the nearest whole number from `least` to `most`. NaN gives `least`.
+/// To the nearest whole number from `min` to `max`. NaN gives `min`.
 #[inline(always)]
-pub fn round_within<S: Lanes>(simd: S, x: S::Vector, least: f32, most: f32) -> S::Vector {
-    x.max(simd.splat(least)).min(simd.splat(most)) + simd.splat(ROUNDER) - simd.splat(ROUNDER)
+pub fn round_within<S: Lanes>(simd: S, x: S::Vector, min: f32, max: f32) -> S::Vector {
+    x.max(simd.splat(min)).min(simd.splat(max)) + simd.splat(ROUNDER) - simd.splat(ROUNDER)
 }
 
 #[inline(always)]

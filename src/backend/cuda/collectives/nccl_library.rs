@@ -12,7 +12,7 @@ use crate::backend::cuda::driver::library::{self, functions};
 use crate::backend::cuda::driver::{Ptr, Result};
 
 /// 2.14.0, the first with non-blocking communicators.
-const OLDEST: c_int = 21400;
+const MIN_VERSION: c_int = 21400;
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
 const FLOAT32: c_int = 7;
@@ -100,7 +100,7 @@ impl Communicator {
         let mut config = Config {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
-            version: OLDEST,
+            version: MIN_VERSION,
             blocking: 0,
             cga_cluster_size: UNDEFINED,
         };

@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaGraph, CudaStream, result};
 use super::library::{Result, driver_version};
 use crate::backend::BackendError;
 
-const OLDEST_CARD: (i32, i32) = (8, 0);
+const MIN_COMPUTE_CAPABILITY: (i32, i32) = (8, 0);
 
 pub fn device_count() -> Result<usize> {
     driver_version()?;
@@ -20,7 +20,7 @@ pub fn device_count() -> Result<usize> {
 /// Creates no context, which would take memory on the card.
 pub fn check_device(ordinal: usize) -> Result {
     let (major, minor) = compute_capability(ordinal)?;
-    if (major, minor) < OLDEST_CARD {
+    if (major, minor) < MIN_COMPUTE_CAPABILITY {
         let cause = format!("CUDA device {ordinal} has compute capability {major}.{minor}; 8.0 or later is needed");
         return Err(BackendError::Fatal(cause));
     }
@@ -89,13 +89,13 @@ impl Gpu {
     }
 
     /// To be held around a call that may wait for the whole device.
-    pub fn hold_off_captures(&self) -> Turn {
-        Turn::wait(self.context().ordinal(), Access::Synchronise)
+    pub fn hold_off_captures(&self) -> DeviceLock {
+        DeviceLock::acquire(self.context().ordinal(), Access::Synchronise)
     }
 
     /// Records what `enqueue` puts on the stream, without running it. It must not free memory.
     pub fn capture<T>(&self, enqueue: impl FnOnce() -> Result<T>) -> Result<(CudaGraph, T)> {
-        let _turn = Turn::wait(self.context().ordinal(), Access::Capture);
+        let _lock = DeviceLock::acquire(self.context().ordinal(), Access::Capture);
         // Thread-local, because other ranks allocate meanwhile.
         self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         // A capture that is left open would make the device refuse every later wait.
@@ -115,9 +115,9 @@ enum Access {
 }
 
 /// For each device that is in use: how, and by how many.
-type Holders = BTreeMap<usize, (Access, usize)>;
+type LockTable = BTreeMap<usize, (Access, usize)>;
 
-static HOLDERS: Mutex<Holders> = Mutex::new(BTreeMap::new());
+static LOCK_TABLE: Mutex<LockTable> = Mutex::new(BTreeMap::new());
 static RELEASED: Condvar = Condvar::new();
 
 /// Keeps graph captures and device-wide synchronisation apart, across every engine in the process. Such a wait
@@ -127,28 +127,28 @@ static RELEASED: Condvar = Condvar::new();
 /// Any number of threads may have the same kind of access. Unlike with a `RwLock`, none queues
 /// behind a thread that is itself waiting, which could close a circle through a collective.
 #[must_use]
-pub struct Turn {
+pub struct DeviceLock {
     device: usize,
 }
 
-impl Turn {
-    fn wait(device: usize, access: Access) -> Self {
-        let is_taken = |holders: &mut Holders| holders.get(&device).is_some_and(|&(held, _)| held != access);
-        let mut holders = RELEASED.wait_while(lock(), is_taken).unwrap_or_else(PoisonError::into_inner);
-        holders.entry(device).or_insert((access, 0)).1 += 1;
+impl DeviceLock {
+    fn acquire(device: usize, access: Access) -> Self {
+        let is_taken = |table: &mut LockTable| table.get(&device).is_some_and(|&(held, _)| held != access);
+        let mut table = RELEASED.wait_while(lock(), is_taken).unwrap_or_else(PoisonError::into_inner);
+        table.entry(device).or_insert((access, 0)).1 += 1;
         Self { device }
     }
 }
 
-impl Drop for Turn {
+impl Drop for DeviceLock {
     fn drop(&mut self) {
-        let mut holders = lock();
-        holders.entry(self.device).and_modify(|(_, count)| *count -= 1);
-        holders.retain(|_, (_, count)| *count > 0);
+        let mut table = lock();
+        table.entry(self.device).and_modify(|(_, count)| *count -= 1);
+        table.retain(|_, (_, count)| *count > 0);
         RELEASED.notify_all();
     }
 }
 
-fn lock() -> MutexGuard<'static, Holders> {
-    HOLDERS.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock() -> MutexGuard<'static, LockTable> {
+    LOCK_TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }

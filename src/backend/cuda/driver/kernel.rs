@@ -45,7 +45,7 @@ impl Module {
         let options = nvrtc.options(major * 10 + minor);
         let cubin = cached((source.text(), &options, nvrtc.version), cache, || nvrtc.compile(source, &options))?;
         gpu.context().bind_to_thread()?;
-        let _turn = gpu.hold_off_captures();
+        let _lock = gpu.hold_off_captures();
         // SAFETY: this is a whole cubin, and the cache keeps it for good.
         let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) }?;
         Ok(Arc::new(Self { handle, gpu: gpu.clone() }))
@@ -53,7 +53,7 @@ impl Module {
 
     pub fn kernel(self: &Arc<Self>, name: &str, threads: usize) -> Result<Kernel> {
         let name = CString::new(name).expect("a kernel's name holds no NUL");
-        let _turn = self.gpu.hold_off_captures();
+        let _lock = self.gpu.hold_off_captures();
         // SAFETY: the module is loaded.
         let function = unsafe { result::module::get_function(self.handle, name) }?;
         Ok(Kernel { function, threads, module: Arc::clone(self) })
@@ -64,7 +64,7 @@ impl Drop for Module {
     fn drop(&mut self) {
         // These fail only on a dead context.
         let _ = self.gpu.stream.synchronize();
-        let _turn = self.gpu.hold_off_captures();
+        let _lock = self.gpu.hold_off_captures();
         // SAFETY: no kernel is left to launch, and the stream that ran them is idle.
         let _ = unsafe { result::module::unload(self.handle) };
     }

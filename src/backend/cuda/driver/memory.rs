@@ -128,7 +128,7 @@ impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         // These fail only on a dead context, whose memory goes with the process.
         let _ = self.gpu.stream.synchronize();
-        let _turn = self.gpu.hold_off_captures();
+        let _lock = self.gpu.hold_off_captures();
         // SAFETY: the allocation is ours, and the stream that used it is idle.
         let _ = unsafe { result::free_sync(self.start.0) };
     }
@@ -185,7 +185,7 @@ impl<T> DerefMut for Pinned<T> {
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         let _ = self.gpu.stream.synchronize();
-        let _turn = self.gpu.hold_off_captures();
+        let _lock = self.gpu.hold_off_captures();
         // SAFETY: the allocation is ours, and the stream that used it is idle.
         let _ = unsafe { result::free_host(self.start.as_ptr().cast()) };
     }

@@ -53,7 +53,7 @@ pub struct Attention {
 impl Attention {
     pub fn new(module: &Arc<Module>, config: &Config, splitter: &Splitter) -> Result<Self> {
         let gpu = &module.gpu;
-        let blocks = splitter.most_partials() * splitter.head_groups;
+        let blocks = splitter.max_partials() * splitter.head_groups;
         Ok(Self {
             cache_tokens: module.kernel("cache_tokens", WARP)?,
             attend: module.kernel("attend", BLOCK)?,

@@ -10,11 +10,11 @@ use crate::backend::{self, BackendError, Logprobs, PAGE_TOKENS, Row, Sampled, Sa
 const NONE: u32 = u32::MAX;
 
 /// The size of the largest batch, without its adjustments.
-pub fn most_words(limits: &Limits, splitter: &Splitter) -> usize {
+pub fn max_batch_words(limits: &Limits, splitter: &Splitter) -> usize {
     let per_token = size_of::<Token>() + size_of::<Segment>();
     let page_table = limits.context.div_ceil(PAGE_TOKENS) * size_of::<u32>();
     let per_row = size_of::<Table>() + size_of::<Segment>() + size_of::<Sample>() + page_table;
-    let splits = splitter.most_splits(limits.tokens) * size_of::<Split>();
+    let splits = splitter.max_splits(limits.tokens) * size_of::<Split>();
     (size_of::<Header>() + limits.tokens * per_token + limits.rows * per_row + splits) / size_of::<u32>()
 }
 
@@ -75,14 +75,14 @@ struct Sample {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Choice {
+pub struct SampledToken {
     id: u32,
     logprob: f32,
     top_ids: [u32; Sampling::MAX_LOGPROBS],
     top_logprobs: [f32; Sampling::MAX_LOGPROBS],
 }
 
-impl Choice {
+impl SampledToken {
     pub fn sampled(&self, options: &Sampling, vocab: usize) -> Sampled {
         let top = |count| self.top_ids.into_iter().zip(self.top_logprobs).take(alternatives(count, vocab)).collect();
         let asked = options.logprobs.filter(|_| self.id != Sampled::NO_TOKEN);
@@ -156,7 +156,7 @@ impl Packer {
             samples: push(words, self.samples.iter().copied()),
         };
         words[..size_of::<Header>() / 4].copy_from_slice(bytemuck::cast_slice(&[header]));
-        require(words.len() <= most_words(&self.limits, &self.splitter), "size")?;
+        require(words.len() <= max_batch_words(&self.limits, &self.splitter), "size")?;
         Ok(Shape {
             tokens: padded(self.tokens.len()),
             rows: self.rows.len(),
@@ -239,7 +239,7 @@ mod tests {
     fn the_batch_buffer_holds_little_but_page_tables() {
         let limits = Limits { tokens: 512, rows: 64, context: 262_144, vocab: 248_320 };
         let page_tables = 64 * 262_144 / PAGE_TOKENS;
-        assert!(most_words(&limits, &splitter()) < page_tables + (1 << 14));
+        assert!(max_batch_words(&limits, &splitter()) < page_tables + (1 << 14));
     }
 
     #[test]

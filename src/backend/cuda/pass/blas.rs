@@ -14,7 +14,7 @@ use crate::backend::cuda::driver::{Buffer, Gpu, Ptr, Result};
 /// What NVIDIA recommends for Hopper. With a workspace of ours, cuBLAS allocates nothing in a graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-const AS_IT_IS: c_int = 0;
+const NOT_TRANSPOSED: c_int = 0;
 const TRANSPOSED: c_int = 1;
 const F32: c_int = 0;
 const BF16: c_int = 14;
@@ -78,7 +78,7 @@ impl Blas {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let library = BlasLibrary::get()?;
         let workspace = Buffer::new(gpu, WORKSPACE_BYTES, "free the card")?;
-        let _turn = gpu.hold_off_captures();
+        let _lock = gpu.hold_off_captures();
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
         library.check(unsafe { (library.0.cublasCreate_v2)(&mut handle) })?;
@@ -112,7 +112,7 @@ impl Blas {
             (self.library.0.cublasGemmEx)(
                 self.handle,
                 TRANSPOSED,
-                AS_IT_IS,
+                NOT_TRANSPOSED,
                 matrix.rows as c_int,
                 tokens as c_int,
                 stride,
@@ -136,7 +136,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        let _turn = self.gpu.hold_off_captures();
+        let _lock = self.gpu.hold_off_captures();
         // SAFETY: the handle is ours, and is not used again.
         unsafe { (self.library.0.cublasDestroy_v2)(self.handle) };
     }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::weights::DeviceStore;
-use super::workspace::{BY_TOKEN, Limits, Shape, Workspace};
+use super::workspace::{LOWER_STEP_TOKENS, Limits, Shape, Workspace};
 use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
 use crate::model::{DeltaNet, DeltaShape};
@@ -84,9 +84,9 @@ impl Delta {
             inputs: Buffer::zeroed(
                 &module.gpu,
                 limits.tokens * heads.value_heads * head_input_floats(&heads),
-                BY_TOKEN,
+                LOWER_STEP_TOKENS,
             )?,
-            outputs: Buffer::new(&module.gpu, limits.tokens * heads.mixed_width(), BY_TOKEN)?,
+            outputs: Buffer::new(&module.gpu, limits.tokens * heads.mixed_width(), LOWER_STEP_TOKENS)?,
             heads,
         })
     }

@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::splits::TILE;
 use super::weights::{MatrixArgument, Mixture};
-use super::workspace::{BY_TOKEN, Limits, Workspace, padded, stride};
+use super::workspace::{LOWER_STEP_TOKENS, Limits, Workspace, padded, stride};
 use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
 use crate::model::ExpertShape;
 
@@ -57,13 +57,13 @@ impl Experts {
             contract: module.kernel("contract_experts", BLOCK)?,
             sum: module.kernel("sum_experts", BLOCK)?,
             shape: shape.clone(),
-            scores: Buffer::new(gpu, tokens * shape.total(), BY_TOKEN)?,
-            arrivals: Buffer::zeroed(gpu, tokens, BY_TOKEN)?,
-            slots: Buffer::new(gpu, slots, BY_TOKEN)?,
-            lists: Buffer::new(gpu, tokens * shape.total(), BY_TOKEN)?,
-            counts: Buffer::zeroed(gpu, shape.total(), BY_TOKEN)?,
-            mixed: Buffer::new(gpu, slots * stride(shape.widest()), BY_TOKEN)?,
-            outputs: Buffer::new(gpu, slots * hidden, BY_TOKEN)?,
+            scores: Buffer::new(gpu, tokens * shape.total(), LOWER_STEP_TOKENS)?,
+            arrivals: Buffer::zeroed(gpu, tokens, LOWER_STEP_TOKENS)?,
+            slots: Buffer::new(gpu, slots, LOWER_STEP_TOKENS)?,
+            lists: Buffer::new(gpu, tokens * shape.total(), LOWER_STEP_TOKENS)?,
+            counts: Buffer::zeroed(gpu, shape.total(), LOWER_STEP_TOKENS)?,
+            mixed: Buffer::new(gpu, slots * stride(shape.widest()), LOWER_STEP_TOKENS)?,
+            outputs: Buffer::new(gpu, slots * hidden, LOWER_STEP_TOKENS)?,
         })
     }
 

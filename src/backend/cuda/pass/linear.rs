@@ -64,7 +64,7 @@ pub struct Linear {
     add_bias: Kernel,
     swiglu: Kernel,
     blas: Blas,
-    most_blocks: usize,
+    max_blocks: usize,
 }
 
 impl Linear {
@@ -84,7 +84,7 @@ impl Linear {
             add_bias: module.kernel("add_bias", WIDE_BLOCK)?,
             swiglu: module.kernel("swiglu", WIDE_BLOCK)?,
             blas: Blas::new(&module.gpu)?,
-            most_blocks: BLOCKS_PER_MULTIPROCESSOR * module.gpu.multiprocessors()?,
+            max_blocks: BLOCKS_PER_MULTIPROCESSOR * module.gpu.multiprocessors()?,
         })
     }
 
@@ -165,7 +165,7 @@ impl Linear {
 
     /// For warps that take `pairs` of rows in turn.
     fn grid(&self, pairs: usize) -> [usize; 3] {
-        [pairs.div_ceil(WIDE_BLOCK / WARP).min(self.most_blocks), 1, 1]
+        [pairs.div_ceil(WIDE_BLOCK / WARP).min(self.max_blocks), 1, 1]
     }
 }
 

@@ -11,14 +11,14 @@ use super::workspace::{Shape, part_stride};
 use crate::backend::cuda::clock::{Stamp, Stamps};
 use crate::backend::cuda::collectives::Collectives;
 use crate::backend::cuda::driver::{Argument, Buffer, Ptr, Result};
-use crate::backend::cuda::group::Shared;
+use crate::backend::cuda::group::GroupState;
 use crate::model::{self, Attention, DeltaNet, Device};
 
 /// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs. Returns
 /// the timed activities, in the room of `timed`.
 pub fn enqueue_step(
     runner: &Runner,
-    group: &Shared,
+    group: &GroupState,
     pools: &Pools,
     shape: Shape,
     timed: Vec<Activity>,
@@ -47,7 +47,7 @@ pub fn enqueue_step(
 
 struct Pass<'a> {
     runner: &'a Runner,
-    group: &'a Shared,
+    group: &'a GroupState,
     pools: &'a Pools,
     shape: Shape,
     stamps: Stamps<'a>,
@@ -149,7 +149,7 @@ impl Device<DeviceStore> for Pass<'_> {
             &self.stamp(),
             &work.batch.ptr(),
             &self.group.marks[shard.rank].step_number(),
-            &sampler.choices.ptr(),
+            &sampler.sampled_tokens.ptr(),
             &table.argument(),
             &shard.config.embedding_scale,
             &(shard.vocab_of(shard.rank).start as u32),

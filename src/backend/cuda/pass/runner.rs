@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::attention::{self, Attention};
-use super::batch::most_words;
+use super::batch::max_batch_words;
 use super::delta::{self, Delta};
 use super::experts::Experts;
 use super::linear::{Linear, Output};
@@ -14,7 +14,7 @@ use super::workspace::{Limits, Shape, Workspace, padded_sizes, part_stride};
 use crate::Model;
 use crate::backend::cuda::clock::Timer;
 use crate::backend::cuda::driver::{Gpu, Kernel, Module, Result, Source, WIDE_BLOCK, files};
-use crate::backend::cuda::group::Shared;
+use crate::backend::cuda::group::GroupState;
 use crate::backend::{PAGE_TOKENS, RankSetup, Sampling};
 use crate::model::{Config, LayerKind, Mlp, Shard, Weights};
 
@@ -37,7 +37,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(group: &Shared, model: &Model, setup: &RankSetup) -> Result<Self> {
+    pub fn new(group: &GroupState, model: &Model, setup: &RankSetup) -> Result<Self> {
         let gpu = &group.gpus[setup.rank];
         let cache = group.options.kernel_cache.as_deref();
         let shard = model.config().shard(setup.rank, setup.ranks)?;
@@ -55,7 +55,7 @@ impl Runner {
             linear: Linear::new(&module, config.hidden)?,
             attention: Attention::new(&module, config, &splitter)?,
             weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, config), setup)?,
-            work: Workspace::new(gpu, &shard, &limits, most_words(&limits, &splitter))?,
+            work: Workspace::new(gpu, &shard, &limits, max_batch_words(&limits, &splitter))?,
             delta: has_delta.then(|| Delta::new(&module, config.delta, &limits)).transpose()?,
             experts: config.experts.as_ref().map(experts).transpose()?,
             sampler: Sampler::new(&module, &limits)?,
@@ -69,7 +69,7 @@ impl Runner {
 
     /// Serves any decode step of up to `rows` rows.
     pub fn decode_shape(&self, rows: usize) -> Shape {
-        Shape { tokens: rows, rows, splits: self.splitter.most_splits(rows), samples: rows, is_decode: true }
+        Shape { tokens: rows, rows, splits: self.splitter.max_splits(rows), samples: rows, is_decode: true }
     }
 
     /// The clock's readings in the last step. Waits for the stream.
@@ -86,7 +86,7 @@ impl Runner {
     /// Runs each of cuBLAS's products and each collective once at every size. cuBLAS loads kernels
     /// and NCCL makes connections on first use, which would stall a request, take memory that the
     /// pools have been given, or wait for a rank on the same card that waits for this one.
-    pub fn warm_up(&self, group: &Shared) -> Result {
+    pub fn warm_up(&self, group: &GroupState) -> Result {
         self.warm_up_products()?;
         let Some(collectives) = &group.collectives else { return Ok(()) };
         let rank = self.shard.rank;
@@ -103,8 +103,8 @@ impl Runner {
 
     fn warm_up_products(&self) -> Result {
         let Self { weights, work, linear, .. } = self;
-        let sizes = |most| padded_sizes(most).filter(|&size| linear.uses_blas(size));
-        let _turn = self.gpu.hold_off_captures();
+        let sizes = |max| padded_sizes(max).filter(|&size| linear.uses_blas(size));
+        let _lock = self.gpu.hold_off_captures();
         let mut tried = BTreeSet::new();
         for layer in &weights.layers {
             let inward = |matrix| (matrix, &work.normed, &work.projected);

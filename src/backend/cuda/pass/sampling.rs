@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::batch::Choice;
-use super::workspace::{BY_ROW, Limits, Workspace, part_stride};
+use super::batch::SampledToken;
+use super::workspace::{LOWER_MAX_BATCH, Limits, Workspace, part_stride};
 use crate::backend::Sampling;
 use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, Buffer, Kernel, Module, Ptr, Result, WIDE_BLOCK};
@@ -31,7 +31,7 @@ struct Buffers {
     candidates: Ptr<f32>,
     summaries: Ptr<u64>,
     selections: Ptr<u64>,
-    choices: Ptr<Choice>,
+    sampled_tokens: Ptr<SampledToken>,
     vocab: u32,
 }
 
@@ -48,7 +48,7 @@ pub struct Sampler {
     candidates: Buffer<f32>,
     summaries: Buffer<u64>,
     selections: Buffer<u64>,
-    pub choices: Buffer<Choice>,
+    pub sampled_tokens: Buffer<SampledToken>,
     vocab: usize,
 }
 
@@ -61,12 +61,12 @@ impl Sampler {
             bin_scores: module.kernel("bin_scores", WIDE_BLOCK)?,
             find_cutoff: module.kernel("find_cutoff", WIDE_BLOCK)?,
             draw_tokens: module.kernel("draw_tokens", WIDE_BLOCK)?,
-            logits: Buffer::new(gpu, rows * vocab, BY_ROW)?,
-            scores: Buffer::new(gpu, rows * vocab, BY_ROW)?,
-            candidates: Buffer::new(gpu, rows * vocab, BY_ROW)?,
-            summaries: Buffer::new(gpu, rows * vocab.div_ceil(PIECE) * PIECE_SUMMARY_WORDS, BY_ROW)?,
-            selections: Buffer::zeroed(gpu, rows * SELECTION_WORDS, BY_ROW)?,
-            choices: Buffer::zeroed(gpu, rows, BY_ROW)?,
+            logits: Buffer::new(gpu, rows * vocab, LOWER_MAX_BATCH)?,
+            scores: Buffer::new(gpu, rows * vocab, LOWER_MAX_BATCH)?,
+            candidates: Buffer::new(gpu, rows * vocab, LOWER_MAX_BATCH)?,
+            summaries: Buffer::new(gpu, rows * vocab.div_ceil(PIECE) * PIECE_SUMMARY_WORDS, LOWER_MAX_BATCH)?,
+            selections: Buffer::zeroed(gpu, rows * SELECTION_WORDS, LOWER_MAX_BATCH)?,
+            sampled_tokens: Buffer::zeroed(gpu, rows, LOWER_MAX_BATCH)?,
             vocab,
         })
     }
@@ -99,7 +99,7 @@ impl Sampler {
             candidates: self.candidates.ptr(),
             summaries: self.summaries.ptr(),
             selections: self.selections.ptr(),
-            choices: self.choices.ptr(),
+            sampled_tokens: self.sampled_tokens.ptr(),
             vocab: self.vocab as u32,
         }
     }

@@ -65,12 +65,12 @@ impl Splitter {
     }
 
     /// The most splits in a step of `tokens`, whatever their contexts.
-    pub fn most_splits(&self, tokens: usize) -> usize {
+    pub fn max_splits(&self, tokens: usize) -> usize {
         (tokens + self.wave).min(tokens * MAX_SPLITS)
     }
 
     /// The most splits that leave a partial result.
-    pub fn most_partials(&self) -> usize {
+    pub fn max_partials(&self) -> usize {
         2 * self.wave
     }
 
@@ -197,7 +197,7 @@ mod tests {
         ) {
             let (rows, mut splits) = plan(&rows);
             let positions: Vec<usize> = rows.iter().flat_map(|row| row.position..row.position + row.tokens.len()).collect();
-            prop_assert!(splits.len() <= SPLITTER.most_splits(positions.len()));
+            prop_assert!(splits.len() <= SPLITTER.max_splits(positions.len()));
 
             splits.sort_by_key(|split| (split.first_token, split.index));
             let mut pages_seen = vec![0; positions.len()];
@@ -212,7 +212,7 @@ mod tests {
                     partials += 1;
                 }
             }
-            prop_assert!(partials as usize <= SPLITTER.most_partials());
+            prop_assert!(partials as usize <= SPLITTER.max_partials());
             prop_assert!(positions.iter().zip(pages_seen).all(|(position, seen)| position / PAGE_TOKENS + 1 == seen as usize));
         }
     }

@@ -3,7 +3,7 @@
 use cudarc::driver::CudaEvent;
 use stepwatch_timing::{Activity, Timeline};
 
-use super::batch::{Choice, Packed};
+use super::batch::{Packed, SampledToken};
 use super::runner::Runner;
 use crate::backend::cuda::clock;
 use crate::backend::cuda::driver::{Buffer, Gpu, Pinned, Result};
@@ -20,7 +20,7 @@ pub struct Staging {
     staged: Pinned<u32>,
     times: Pinned<u64>,
     /// Empty on ranks whose results are ignored, like `logits`.
-    choices: Pinned<Choice>,
+    sampled_tokens: Pinned<SampledToken>,
     logits: Pinned<f32>,
     /// The last is in use. The outgrown ones are kept, since freeing them would wait for the device.
     adjustments: Vec<Buffer<u32>>,
@@ -38,7 +38,7 @@ impl Staging {
         Ok(Self {
             staged: Pinned::new(gpu, PINNED_WORDS)?,
             times: Pinned::new(gpu, work.times.len())?,
-            choices: Pinned::new(gpu, rows)?,
+            sampled_tokens: Pinned::new(gpu, rows)?,
             logits: Pinned::new(gpu, rows * limits.vocab)?,
             adjustments: vec![Buffer::new(gpu, FIRST_ADJUSTMENT_WORDS, "free the card")?],
             packed: Packed::default(),
@@ -84,12 +84,12 @@ impl Staging {
     /// Until the step is done, only `is_done` may be used.
     pub unsafe fn download(&mut self, runner: &Runner, step: &Step) -> Result {
         let Runner { work, sampler, .. } = runner;
-        let samples = step.samples().take(self.choices.len());
+        let samples = step.samples().take(self.sampled_tokens.len());
         // SAFETY: the caller leaves the destinations alone.
         unsafe {
             work.times.start_read(0, &mut self.times[..=self.timed.len()])?;
             if let count @ 1.. = samples.clone().count() {
-                sampler.choices.start_read(0, &mut self.choices[..count])?;
+                sampler.sampled_tokens.start_read(0, &mut self.sampled_tokens[..count])?;
             }
             for (index, _) in samples.enumerate().filter(|(_, (_, sample))| sample.options.return_logits) {
                 sampler.logits.start_read(index * self.vocab, &mut self.logits[index * self.vocab..][..self.vocab])?;
@@ -104,10 +104,10 @@ impl Staging {
 
     pub fn results(&self, step: &Step, timeline: &mut Timeline) -> Vec<Sampled> {
         clock::add_spans(timeline, &self.timed, &self.times);
-        let answers = self.choices.iter().zip(self.logits.chunks(self.vocab));
-        let results = step.samples().zip(answers).map(|((_, sample), (choice, logits))| Sampled {
+        let answers = self.sampled_tokens.iter().zip(self.logits.chunks(self.vocab));
+        let results = step.samples().zip(answers).map(|((_, sample), (token, logits))| Sampled {
             logits: sample.options.return_logits.then(|| logits.to_vec()),
-            ..choice.sampled(&sample.options, self.vocab)
+            ..token.sampled(&sample.options, self.vocab)
         });
         results.collect()
     }

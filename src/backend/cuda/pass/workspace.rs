@@ -28,7 +28,7 @@ pub struct Limits {
 }
 
 /// Sizes are rounded up to a few, so that each can be tried at start-up and have a graph. From 64
-/// up, that adds at most an eighth.
+/// up, that adds at max an eighth.
 pub fn padded(size: usize) -> usize {
     match size {
         0 => 0,
@@ -37,9 +37,9 @@ pub fn padded(size: usize) -> usize {
     }
 }
 
-/// Every size that 1 to `most` are padded to.
-pub fn padded_sizes(most: usize) -> impl Iterator<Item = usize> + Clone {
-    std::iter::successors(Some(1), move |&size| (size < most).then(|| padded(size + 1)))
+/// Every size that 1 to `max` are padded to.
+pub fn padded_sizes(max: usize) -> impl Iterator<Item = usize> + Clone {
+    std::iter::successors(Some(1), move |&size| (size < max).then(|| padded(size + 1)))
 }
 
 /// The length of a row of `len` entries, padded so that rows of bf16 start on 16 bytes.
@@ -53,8 +53,8 @@ pub fn part_stride(shard: &Shard) -> usize {
 }
 
 /// What to do about a buffer that does not fit, by what its size follows.
-pub const BY_TOKEN: &str = "lower step_tokens";
-pub const BY_ROW: &str = "lower max_batch";
+pub const LOWER_STEP_TOKENS: &str = "lower step_tokens";
+pub const LOWER_MAX_BATCH: &str = "lower max_batch";
 
 /// Each has a row for each token or sample, as wide as its current use. The first four are those
 /// of [`Device`](crate::model::Device).
@@ -80,18 +80,18 @@ impl Workspace {
         let projected =
             config.attention.projected_width().max(config.delta.projected_width()).max(2 * config.intermediate);
         let mixed = config.attention.mixed_width().max(config.delta.mixed_width()).max(stride(config.intermediate));
-        let stream = || Buffer::new(gpu, tokens * config.hidden, BY_TOKEN);
+        let stream = || Buffer::new(gpu, tokens * config.hidden, LOWER_STEP_TOKENS);
         Ok(Self {
             streams: [stream()?, stream()?],
-            projected: Buffer::new(gpu, tokens * projected, BY_TOKEN)?,
-            inputs: Buffer::new(gpu, tokens, BY_TOKEN)?,
+            projected: Buffer::new(gpu, tokens * projected, LOWER_STEP_TOKENS)?,
+            inputs: Buffer::new(gpu, tokens, LOWER_STEP_TOKENS)?,
             // The warm-up reads the rest before any step has written them. A batch of zeros is empty.
-            branch: Buffer::zeroed(gpu, tokens * config.hidden, BY_TOKEN)?,
-            mixed: Buffer::zeroed(gpu, tokens * mixed, BY_TOKEN)?,
-            normed: Buffer::zeroed(gpu, tokens * config.hidden, BY_TOKEN)?,
-            parts: Buffer::zeroed(gpu, shard.ranks * padded(limits.rows) * part_stride(shard), BY_ROW)?,
-            batch: Buffer::zeroed(gpu, batch_words, BY_ROW)?,
-            times: Buffer::zeroed(gpu, clock::most_readings(config), BY_ROW)?,
+            branch: Buffer::zeroed(gpu, tokens * config.hidden, LOWER_STEP_TOKENS)?,
+            mixed: Buffer::zeroed(gpu, tokens * mixed, LOWER_STEP_TOKENS)?,
+            normed: Buffer::zeroed(gpu, tokens * config.hidden, LOWER_STEP_TOKENS)?,
+            parts: Buffer::zeroed(gpu, shard.ranks * padded(limits.rows) * part_stride(shard), LOWER_MAX_BATCH)?,
+            batch: Buffer::zeroed(gpu, batch_words, LOWER_MAX_BATCH)?,
+            times: Buffer::zeroed(gpu, clock::max_readings(config), LOWER_MAX_BATCH)?,
         })
     }
 }
@@ -102,10 +102,10 @@ mod tests {
 
     #[test]
     fn every_size_is_padded_to_one_that_was_tried_at_start_up() {
-        for most in [1, 3, 8, 9, 100, 512, 5000] {
-            let mut used: Vec<usize> = (1..=most).map(padded).collect();
+        for max in [1, 3, 8, 9, 100, 512, 5000] {
+            let mut used: Vec<usize> = (1..=max).map(padded).collect();
             used.dedup();
-            assert_eq!(padded_sizes(most).collect::<Vec<_>>(), used);
+            assert_eq!(padded_sizes(max).collect::<Vec<_>>(), used);
         }
         assert!((64..5000).all(|size| (size..=size + size / 8).contains(&padded(size))));
     }

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use bytemuck::{cast, pod_read_unaligned};
 
 use self::quantize::{InputGroup, SCALE_BYTES, group_bytes, header_bytes, round_strip, weight, zero_unit};
-use super::format::{Format, Packer, Strip, Sums, Turn};
+use super::format::{Format, Packer, Strip, Sums, TilePass};
 use crate::backend::cpu::options::Quantize;
 use crate::backend::cpu::simd::dot::{Dot, GROUP, STEPS, VectorOf, panel_bytes};
 use crate::backend::cpu::simd::math::{ROUNDER, abs};
@@ -58,13 +58,13 @@ impl<D: Dot> Format for Integer<D> {
         round_inputs(self.simd(), [vector(0), vector(1)])
     }
 
-    fn multiply_tile(self, strip: Strip, inputs: &[InputGroup], turn: Turn, sums: &mut [Sums]) {
+    fn multiply_tile(self, strip: Strip, inputs: &[InputGroup], tile_pass: TilePass, sums: &mut [Sums]) {
         let kernels = match self.bits(strip.is_sensitive) {
             4 => by_rows::<D, 4>(),
             6 => by_rows::<D, 6>(),
             _ => by_rows::<D, 8>(),
         };
-        kernels[sums.len() - 1](self.dot, strip.bytes, inputs, turn, sums);
+        kernels[sums.len() - 1](self.dot, strip.bytes, inputs, tile_pass, sums);
     }
 
     fn read_row(self, strip: Strip, row: usize, out: &mut [f32]) {
@@ -73,7 +73,7 @@ impl<D: Dot> Format for Integer<D> {
     }
 }
 
-type Kernel<D> = fn(D, &[u8], &[InputGroup], Turn, &mut [Sums]);
+type Kernel<D> = fn(D, &[u8], &[InputGroup], TilePass, &mut [Sums]);
 
 fn by_rows<D: Dot, const BITS: usize>() -> [Kernel<D>; 4] {
     [multiply_tile::<D, BITS, 1>, multiply_tile::<D, BITS, 2>, multiply_tile::<D, BITS, 3>, multiply_tile::<D, BITS, 4>]
@@ -108,7 +108,7 @@ fn multiply_tile<D: Dot, const BITS: usize, const ROWS: usize>(
     dot: D,
     strip: &[u8],
     inputs: &[InputGroup],
-    turn: Turn,
+    tile_pass: TilePass,
     out: &mut [Sums],
 ) {
     let (row_scales, groups) = strip.split_at(header_bytes(BITS));
@@ -116,7 +116,7 @@ fn multiply_tile<D: Dot, const BITS: usize, const ROWS: usize>(
     dot.enable_dot(
         #[inline(always)]
         || {
-            let mut ahead = Prefetcher::new(strip, group_bytes(BITS) / 2, turn);
+            let mut ahead = Prefetcher::new(strip, group_bytes(BITS) / 2, tile_pass);
             let mut sums = [[simd.splat(0.0); ROWS]; 2];
             for (group, inputs) in groups.chunks_exact(group_bytes(BITS)).zip(inputs.as_chunks::<ROWS>().0) {
                 // A tile of few rows waits on memory, which is quickest when it is read in order.
@@ -152,9 +152,9 @@ struct Prefetcher {
 
 impl Prefetcher {
     #[inline(always)]
-    fn new(strip: &[u8], panel_bytes: usize, turn: Turn) -> Self {
+    fn new(strip: &[u8], panel_bytes: usize, tile_pass: TilePass) -> Self {
         let lines = panel_bytes.div_ceil(LINE_BYTES);
-        Self { from: turn.prefetch_from(strip), lines, stride: panel_bytes.div_ceil(lines * turn.count) }
+        Self { from: tile_pass.prefetch_from(strip), lines, stride: panel_bytes.div_ceil(lines * tile_pass.count) }
     }
 
     #[inline(always)]

@@ -188,22 +188,22 @@ fn write_narrow<S: Lanes>(
 fn best_grid<S: Lanes>(simd: S, group: &Group<S>, bits: usize) -> Grid<S::Vector> {
     let top = ((1 << bits) - 1) as f32;
     let zero = simd.splat(0.0);
-    let mut least = zero;
-    let mut most = zero;
+    let mut min = zero;
+    let mut max = zero;
     let mut mean_size = simd.splat(TINY);
     for &column in group {
-        least = column.min(least);
-        most = column.max(most);
+        min = column.min(min);
+        max = column.max(max);
         mean_size = abs(simd, column).mul_add(simd.splat(1.0 / GROUP as f32), mean_size);
     }
     // Weights are measured from the least in units of the range, so that no size overflows.
-    let range = (most - least).max(simd.splat(TINY));
+    let range = (max - min).max(simd.splat(TINY));
     let mut points = [[zero; 2]; GROUP];
     let mut total = zero;
     let mut mean = zero;
     for (&column, point) in group.iter().zip(&mut points) {
         let importance = abs(simd, column) / mean_size + simd.splat(1.25);
-        *point = [(column - least) / range, importance];
+        *point = [(column - min) / range, importance];
         total = total + importance;
         mean = point[0].mul_add(importance, mean);
     }
@@ -214,12 +214,12 @@ fn best_grid<S: Lanes>(simd: S, group: &Group<S>, bits: usize) -> Grid<S::Vector
         let fit = refit(simd, &points, total, mean, top, extra);
         for lane in 0..LANES {
             let is_better = fit[0][lane] > best[0][lane];
-            for figure in 0..3 {
-                best[figure][lane] = if is_better { fit[figure][lane] } else { best[figure][lane] };
+            for field in 0..3 {
+                best[field][lane] = if is_better { fit[field][lane] } else { best[field][lane] };
             }
         }
     }
-    Grid { scale: simd.load(&best[1]) * range, offset: zero - simd.load(&best[2]).mul_add(range, least) }
+    Grid { scale: simd.load(&best[1]) * range, offset: zero - simd.load(&best[2]).mul_add(range, min) }
 }
 
 /// The variance that the fit explains, its slope and its intercept.

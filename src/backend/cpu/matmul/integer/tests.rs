@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::Integer;
 use super::quantize::InputGroup;
-use crate::backend::cpu::matmul::format::{Format, Packer, STRIP_ROWS, Strip, Turn};
+use crate::backend::cpu::matmul::format::{Format, Packer, STRIP_ROWS, Strip, TilePass};
 use crate::backend::cpu::options::Quantize;
 use crate::backend::cpu::simd::dot::{Dot, GROUP};
 use crate::backend::cpu::simd::{LANES, Lanes, Portable, Slab};
@@ -43,7 +43,7 @@ fn input(row: usize, column: usize) -> f32 {
     }
 }
 
-fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, usual_error: f32) {
+fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_error: f32) {
     let format = Integer { dot, quantize };
     let simd = dot.simd();
     let weight = |vector, pair, panel, lane, half| {
@@ -63,7 +63,8 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, usual_error: f3
         let norm =
             |of: &dyn Fn(usize) -> f32| (0..COLUMNS).map(|column| f64::from(of(column)).powi(2)).sum::<f64>().sqrt();
         let error = norm(&|column| stored[column] - original(row, column));
-        let allowed = f64::from(usual_error) * if row == 4 { 2.0 } else { 1.0 } * norm(&|column| original(row, column));
+        let allowed =
+            f64::from(max_relative_error) * if row == 4 { 2.0 } else { 1.0 } * norm(&|column| original(row, column));
         assert!(error <= allowed + 1e-16, "{} bits, row {row}: {error} against {allowed}", format.bits(is_sensitive));
     }
 
@@ -74,7 +75,7 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, usual_error: f3
         let inputs: Vec<InputGroup> =
             (0..COLUMNS.div_ceil(GROUP)).flat_map(|at| rows.clone().map(move |row| group(row, at))).collect();
         let mut sums = vec![[[0.0; LANES]; 2]; rows.len()];
-        format.multiply_tile(strip, &inputs, Turn { index: 0, count: 1 }, &mut sums);
+        format.multiply_tile(strip, &inputs, TilePass { index: 0, count: 1 }, &mut sums);
         sums
     };
     let together = multiply(0..4);
