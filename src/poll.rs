@@ -4,32 +4,32 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Between yields: about as long as a yield takes.
-const SPINS: usize = 16;
+const SPINS_PER_YIELD: usize = 16;
 
 /// A yield that takes this long gave the core to other work for a whole time slice.
-const LOST_CORE: Duration = Duration::from_millis(1);
+const MIN_DESCHEDULED_TIME: Duration = Duration::from_millis(1);
 
-/// Losing the core again this soon means a crowded machine, and not a passing scrape or request.
-const AGAIN_WITHIN: Duration = Duration::from_millis(10);
+/// Losing the core again this soon means a contended machine, and not a passing scrape or request.
+const CONTENTION_INTERVAL: Duration = Duration::from_millis(10);
 
 /// For how long a thread then does not yield.
 const BACK_OFF: Duration = Duration::from_millis(80);
 
 /// How long it spins instead, before it gives up.
-const CROWDED_WINDOW: Duration = Duration::from_micros(10);
+const CONTENDED_WINDOW: Duration = Duration::from_micros(10);
 
 thread_local! {
-    static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+    static CONTENDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Polls `ready` for up to `window`. If it stays false, the caller should sleep until woken.
 ///
 /// It yields between looks, because the thread that it waits for may need this very core. On a
-/// crowded machine it gives up early: there a yielding thread waits out another's time slice, while
+/// contended machine it gives up early: there a yielding thread waits out another's time slice, while
 /// a sleeping one runs as soon as it is woken.
 pub(crate) fn poll(window: Duration, ready: impl Fn() -> bool) -> bool {
     let spin = || {
-        (0..SPINS).any(|_| {
+        (0..SPINS_PER_YIELD).any(|_| {
             std::hint::spin_loop();
             ready()
         })
@@ -40,16 +40,16 @@ pub(crate) fn poll(window: Duration, ready: impl Fn() -> bool) -> bool {
     let started = Instant::now();
     while !spin() {
         let now = Instant::now();
-        let crowded = CROWDED_UNTIL.get().is_some_and(|until| now < until);
-        if now - started >= if crowded { window.min(CROWDED_WINDOW) } else { window } {
+        let contended = CONTENDED_UNTIL.get().is_some_and(|until| now < until);
+        if now - started >= if contended { window.min(CONTENDED_WINDOW) } else { window } {
             return false;
         }
-        if !crowded {
+        if !contended {
             std::thread::yield_now();
             let back = Instant::now();
-            if back - now > LOST_CORE {
-                let again = CROWDED_UNTIL.get().is_some_and(|until| now < until + AGAIN_WITHIN);
-                CROWDED_UNTIL.set(Some(if again { back + BACK_OFF } else { back }));
+            if back - now > MIN_DESCHEDULED_TIME {
+                let again = CONTENDED_UNTIL.get().is_some_and(|until| now < until + CONTENTION_INTERVAL);
+                CONTENDED_UNTIL.set(Some(if again { back + BACK_OFF } else { back }));
             }
         }
     }

@@ -54,7 +54,7 @@ impl Failure {
         move |cause| Self::Cache { path: path.to_owned(), cause }
     }
 
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Unreachable(_) | Self::Broken(_) | Self::FalseNotFound => true,
             Self::Status { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
@@ -72,29 +72,29 @@ impl Failure {
 
 /// How long to keep trying when the Hub is in trouble.
 #[derive(Clone, Copy)]
-pub(super) enum Patience {
+pub(super) enum RetryPolicy {
     /// The model cannot start without the file.
-    Full,
+    Persistent,
     /// A cached model can start anyway, and an outage must not hold it up.
-    Brief,
+    FailFast,
 }
 
-impl Patience {
+impl RetryPolicy {
     /// Repeats `attempt` with growing pauses, or after the wait that the Hub asks for.
     pub fn retry<T>(self, name: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
-        let (retries, longest_wait) = match self {
+        let (retries, max_wait) = match self {
             // The Hub counts requests in windows of five minutes.
-            Self::Full => (5, Duration::from_secs(600)),
-            Self::Brief => (2, Duration::from_secs(2)),
+            Self::Persistent => (5, Duration::from_secs(600)),
+            Self::FailFast => (2, Duration::from_secs(2)),
         };
-        let is_worth_it = |failure: &Failure| match (self, failure) {
-            (Self::Brief, Failure::Unreachable(_)) => false,
-            _ => failure.may_pass() && failure.requested_wait() <= longest_wait,
+        let should_retry = |failure: &Failure| match (self, failure) {
+            (Self::FailFast, Failure::Unreachable(_)) => false,
+            _ => failure.is_transient() && failure.requested_wait() <= max_wait,
         };
         let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(500)).with_max_times(retries);
         for pause in backoff.build() {
             let failure = match attempt() {
-                Err(failure) if is_worth_it(&failure) => failure,
+                Err(failure) if should_retry(&failure) => failure,
                 outcome => return outcome,
             };
             let pause = pause.max(failure.requested_wait());

@@ -49,12 +49,12 @@ impl Lookup {
 fn ask_for_evidence(client: &Client, commit: &str) -> Result<Evidence, Failure> {
     match client.file_names(commit) {
         Ok(names) if !names.is_empty() => return Ok(Evidence::FileList(names)),
-        Err(failure) if failure.may_pass() => return Err(failure),
+        Err(failure) if failure.is_transient() => return Err(failure),
         _ => {}
     }
     match client.metadata(commit, ABSENT_FILE) {
         Err(Failure::NoSuchFile) => Ok(Evidence::ErrorCodes),
-        Err(failure) if failure.may_pass() => Err(failure),
+        Err(failure) if failure.is_transient() => Err(failure),
         _ => Ok(Evidence::Nothing),
     }
 }

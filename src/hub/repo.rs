@@ -8,7 +8,7 @@ use indicatif::{MultiProgress, ProgressDrawTarget};
 
 use super::cache::{Cache, is_commit, is_file_name};
 use super::client::{Client, Metadata};
-use super::failure::{Failure, Patience};
+use super::failure::{Failure, RetryPolicy};
 use super::lookup::Lookup;
 use super::settings::Settings;
 use super::transfer::Transfer;
@@ -82,7 +82,7 @@ impl Repo {
     pub fn fetch(&self, ranks: usize) -> Result<PathBuf, ModelError> {
         if let Some(commit) = self.cached_commit() {
             match self.missing_weights(&commit).map(|names| names.into_iter().next()) {
-                Ok(None) => return self.top_up(&commit),
+                Ok(None) => return self.fetch_missing_side_files(&commit),
                 Ok(Some(name)) if self.offline => return Err(self.error(&name, Failure::Offline)),
                 Err(error) if self.offline => return Err(error),
                 _ => {}
@@ -101,7 +101,7 @@ impl Repo {
     /// As [`fetch`](Self::fetch), but only the config and the tokenizer, which is all that random weights need.
     pub fn fetch_without_weights(&self) -> Result<PathBuf, ModelError> {
         if let Some(commit) = self.cached_commit() {
-            return self.top_up(&commit);
+            return self.fetch_missing_side_files(&commit);
         }
         let commit = self.fetch_small_files()?;
         self.fetch_if_present(&commit, INDEX)?;
@@ -120,14 +120,14 @@ impl Repo {
 
     /// Another program may have cached the weights and not the side files. Those come from the same commit. An outage
     /// of the Hub does not stop the model, but a proxy that hides one of its files does.
-    fn top_up(&self, commit: &str) -> Result<PathBuf, ModelError> {
+    fn fetch_missing_side_files(&self, commit: &str) -> Result<PathBuf, ModelError> {
         let is_settled = |name: &&str| self.cache.has(commit, name) || self.cache.is_marked_absent(commit, name);
         if self.offline || SIDE_FILES.iter().all(is_settled) {
             return Ok(self.cache.snapshot(commit));
         }
-        let mut fetched = self.fetch_config(commit, Patience::Brief).map(drop);
+        let mut fetched = self.fetch_config(commit, RetryPolicy::FailFast).map(drop);
         for name in SIDE_FILES {
-            fetched = fetched.and_then(|()| self.fetch_optional(commit, name, Patience::Brief).map(drop));
+            fetched = fetched.and_then(|()| self.fetch_optional(commit, name, RetryPolicy::FailFast).map(drop));
             if let Err(failure @ (Failure::FalseNotFound | Failure::Corrupt)) = fetched {
                 return Err(self.error(name, failure));
             }
@@ -142,8 +142,9 @@ impl Repo {
     /// Gives the commit that the revision stands for. All files come from that commit, even if the
     /// model is updated meanwhile.
     fn fetch_small_files(&self) -> Result<String, ModelError> {
-        let commit =
-            self.fetch_config(&self.revision, Patience::Full).map_err(|failure| self.error(CONFIG, failure))?;
+        let commit = self
+            .fetch_config(&self.revision, RetryPolicy::Persistent)
+            .map_err(|failure| self.error(CONFIG, failure))?;
         for name in SIDE_FILES {
             self.fetch_if_present(&commit, name)?;
         }
@@ -151,31 +152,31 @@ impl Repo {
     }
 
     /// Gives the commit. It asks even if the config is cached, which shows that a later 404 is not about the model.
-    fn fetch_config(&self, revision: &str, patience: Patience) -> Result<String, Failure> {
+    fn fetch_config(&self, revision: &str, retry_policy: RetryPolicy) -> Result<String, Failure> {
         if self.offline {
             return Err(Failure::Offline);
         }
-        let metadata = patience.retry(CONFIG, || self.client.metadata(revision, CONFIG))?;
+        let metadata = retry_policy.retry(CONFIG, || self.client.metadata(revision, CONFIG))?;
         let commit = metadata.commit.clone().ok_or(Failure::NotAHub("it has no X-Repo-Commit header"))?;
         if is_commit(revision) && commit != revision {
             return Err(Failure::NotAHub("it is for another commit than the one asked for"));
         }
-        self.download(&commit, CONFIG, &metadata, patience)?;
+        self.download(&commit, CONFIG, &metadata, retry_policy)?;
         Ok(commit)
     }
 
     /// As `fetch_optional`, for a model that cannot start until the answer is known.
     fn fetch_if_present(&self, commit: &str, name: &str) -> Result<bool, ModelError> {
-        self.fetch_optional(commit, name, Patience::Full).map_err(|failure| self.error(name, failure))
+        self.fetch_optional(commit, name, RetryPolicy::Persistent).map_err(|failure| self.error(name, failure))
     }
 
     /// Whether the model has this file.
-    fn fetch_optional(&self, commit: &str, name: &str, patience: Patience) -> Result<bool, Failure> {
+    fn fetch_optional(&self, commit: &str, name: &str, retry_policy: RetryPolicy) -> Result<bool, Failure> {
         let is_cached = self.cache.has(commit, name);
         if is_cached || self.cache.is_marked_absent(commit, name) {
             return Ok(is_cached);
         }
-        match patience.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
+        match retry_policy.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
             Err(Failure::NoSuchFile) => {
                 self.cache.mark_absent(commit, name);
                 Ok(false)
@@ -184,7 +185,7 @@ impl Repo {
                 tracing::warn!(file = name, "going on without it: the mirror answers 404, and has no list of files");
                 Ok(false)
             }
-            metadata => self.download(commit, name, &metadata?, patience).map(|()| true),
+            metadata => self.download(commit, name, &metadata?, retry_policy).map(|()| true),
         }
     }
 
@@ -206,16 +207,22 @@ impl Repo {
     }
 
     fn fetch_weight_file(&self, commit: &str, name: &str) -> Result<(), ModelError> {
-        let fetched = match Patience::Full.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
+        let fetched = match RetryPolicy::Persistent.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
             Err(Failure::NoSuchFile) => {
                 return Err(self.error(name, "the model has no such file; weights must be safetensors"));
             }
-            metadata => metadata.and_then(|metadata| self.download(commit, name, &metadata, Patience::Full)),
+            metadata => metadata.and_then(|metadata| self.download(commit, name, &metadata, RetryPolicy::Persistent)),
         };
         fetched.map_err(|failure| self.error(name, failure))
     }
 
-    fn download(&self, commit: &str, name: &str, metadata: &Metadata, patience: Patience) -> Result<(), Failure> {
+    fn download(
+        &self,
+        commit: &str,
+        name: &str,
+        metadata: &Metadata,
+        retry_policy: RetryPolicy,
+    ) -> Result<(), Failure> {
         if self.cache.has(commit, name) {
             return Ok(());
         }
@@ -223,7 +230,7 @@ impl Repo {
             let gigabytes = size as f64 / 1e9;
             return Err(Failure::TooLarge { gigabytes, id: self.id.clone(), commit: commit.to_owned() });
         }
-        let transfer = Transfer { client: &self.client, bars: &self.bars, patience, commit, name, metadata };
+        let transfer = Transfer { client: &self.client, bars: &self.bars, retry_policy, commit, name, metadata };
         self.cache.add(commit, name, &metadata.etag, |partial| transfer.complete(partial))?;
         self.cache.unmark_absent(commit, name);
         Ok(())

@@ -9,7 +9,7 @@ use ureq::http::{HeaderValue, Uri};
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People write huge timeouts to mean none, and those would overflow a deadline.
-const LONGEST_TIMEOUT_SECONDS: f64 = 86_400.0;
+const MAX_TIMEOUT_SECONDS: f64 = 86_400.0;
 
 pub(super) struct Settings {
     pub cache: PathBuf,
@@ -88,7 +88,7 @@ fn timeout(name: &str) -> Result<Duration, String> {
     let Some(value) = text(&[name]) else { return Ok(DEFAULT_TIMEOUT) };
     match value.parse::<f64>() {
         Ok(0.0) => Ok(DEFAULT_TIMEOUT),
-        Ok(seconds) if seconds > 0.0 => Ok(Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT_SECONDS))),
+        Ok(seconds) if seconds > 0.0 => Ok(Duration::from_secs_f64(seconds.min(MAX_TIMEOUT_SECONDS))),
         _ => Err(format!("{name} must be a number of seconds, not {value:?}")),
     }
 }

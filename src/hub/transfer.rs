@@ -8,14 +8,14 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Checksum, Client, Metadata};
-use super::failure::{Failure, Patience};
+use super::failure::{Failure, RetryPolicy};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
 pub(super) struct Transfer<'a> {
     pub client: &'a Client,
     pub bars: &'a MultiProgress,
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
     pub commit: &'a str,
     pub name: &'a str,
     pub metadata: &'a Metadata,
@@ -53,7 +53,7 @@ impl Transfer<'_> {
         let mut is_whole = self.metadata.size == Some(partial.len);
         while !is_whole {
             let furthest = partial.len;
-            is_whole = self.patience.retry(self.name, || match self.append(partial, bar) {
+            is_whole = self.retry_policy.retry(self.name, || match self.append(partial, bar) {
                 Err(failure @ Failure::Broken(_)) if partial.len > furthest => {
                     tracing::info!(file = self.name, cached = partial.len, "{failure}; resuming");
                     Ok(false)

@@ -25,8 +25,8 @@ pub(super) enum Checkpoint {
         /// Each with the index of its file.
         tensors: HashMap<String, (usize, TensorInfo)>,
     },
-    /// Without `spread`, every tensor has that of a model before training.
-    Random { spread: Option<fn(&str, &[usize]) -> f32> },
+    /// Without `weight_std`, every tensor has that of a model before training.
+    Random { weight_std: Option<fn(&str, &[usize]) -> f32> },
 }
 
 impl Checkpoint {
@@ -94,7 +94,9 @@ impl CheckpointReader<'_> {
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
         let (listing, tensors) = match self.checkpoint {
             Checkpoint::Stored { listing, tensors, .. } => (listing, tensors),
-            Checkpoint::Random { spread } => return Ok(Tensor::random(name, shape, spread.map(|of| of(name, shape)))),
+            Checkpoint::Random { weight_std } => {
+                return Ok(Tensor::random(name, shape, weight_std.map(|of| of(name, shape))));
+            }
         };
         let (file, info) = tensors.get(name).ok_or_else(|| {
             let nearest = wrapped_name(name, tensors.keys().map(String::as_str));

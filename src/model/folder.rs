@@ -27,12 +27,12 @@ impl Model {
 
     /// Takes the shape from the folder's `config.json` and makes the weights up, for benchmarks.
     pub fn random(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        Self::new(read_config(folder.as_ref())?, Checkpoint::Random { spread: None })
+        Self::new(read_config(folder.as_ref())?, Checkpoint::Random { weight_std: None })
     }
 
-    /// Random weights, with the standard deviation that `spread` gives for each tensor's name and shape.
-    pub(crate) fn synthetic(config: Config, spread: fn(&str, &[usize]) -> f32) -> Self {
-        Self::new(config, Checkpoint::Random { spread: Some(spread) }).expect("nothing is read")
+    /// Random weights, with the standard deviation that `weight_std` gives for each tensor's name and shape.
+    pub(crate) fn synthetic(config: Config, weight_std: fn(&str, &[usize]) -> f32) -> Self {
+        Self::new(config, Checkpoint::Random { weight_std: Some(weight_std) }).expect("nothing is read")
     }
 
     fn new(mut config: Config, checkpoint: Checkpoint) -> Result<Self, ModelError> {

@@ -211,7 +211,7 @@ impl Rope {
         if rotated > head_dim || !rotated.is_multiple_of(2) {
             return Err(format!("partial_rotary_factor {share} must select an even part of head_dim {head_dim}"));
         }
-        let plain = Plain { theta: number("rope_theta", 10_000.0)?, rotated: rotated as f64, positions };
+        let plain = UnscaledRope { theta: number("rope_theta", 10_000.0)?, rotated: rotated as f64, positions };
         let original = || {
             const KEY: &str = "original_max_position_embeddings";
             text.positive(KEY, Some(rope.positive(KEY, Some(positions as f64))?))
@@ -219,8 +219,8 @@ impl Rope {
 
         match rope.optional::<String>("rope_type")?.or(rope.optional("type")?).as_deref() {
             // Dynamic scaling starts only past `positions`, where the context ends.
-            None | Some("default" | "dynamic") => Ok(plain.slowed(1.0, |_, _| 1.0)),
-            Some("linear") => Ok(plain.slowed(rope.positive("factor", None)?, |_, _| 0.0)),
+            None | Some("default" | "dynamic") => Ok(plain.scaled(1.0, |_, _| 1.0)),
+            Some("linear") => Ok(plain.scaled(rope.positive("factor", None)?, |_, _| 0.0)),
             Some("llama3") => plain.llama3(rope, original()?),
             Some("yarn") => plain.yarn(rope, original()?),
             Some(other) => {
@@ -231,15 +231,15 @@ impl Rope {
 }
 
 /// RoPE before any scaling.
-struct Plain {
+struct UnscaledRope {
     theta: f64,
     rotated: f64,
     positions: usize,
 }
 
-impl Plain {
+impl UnscaledRope {
     /// Divides the frequencies by `factor`, but for the share of each that is `kept`, by its pair and its value.
-    fn slowed(&self, factor: f64, kept: impl Fn(f64, f64) -> f64) -> Rope {
+    fn scaled(&self, factor: f64, kept: impl Fn(f64, f64) -> f64) -> Rope {
         let frequency = |pair: usize| {
             let plain = self.theta.powf(-2.0 * pair as f64 / self.rotated);
             let kept = kept(pair as f64, plain).clamp(0.0, 1.0);
@@ -259,7 +259,7 @@ impl Plain {
             return Err(format!("high_freq_factor ({high}) must be above low_freq_factor ({low})"));
         }
         Ok(self
-            .slowed(rope.positive("factor", None)?, |_, frequency| (original * frequency / TAU - low) / (high - low)))
+            .scaled(rope.positive("factor", None)?, |_, frequency| (original * frequency / TAU - low) / (high - low)))
     }
 
     fn yarn(&self, rope: Keys, original: f64) -> Result<Rope, String> {
@@ -285,7 +285,7 @@ impl Plain {
             scale: rope.positive("attention_factor", Some(implied))? as f32,
             // Qwen's model cards turn YaRN on and leave `max_position_embeddings` as it was.
             context: ((original * factor) as usize).clamp(self.positions, Config::MAX_CONTEXT),
-            ..self.slowed(factor, |pair, _| 1.0 - (pair - first) / ramp)
+            ..self.scaled(factor, |pair, _| 1.0 - (pair - first) / ramp)
         })
     }
 }
@@ -319,8 +319,8 @@ impl Keys<'_> {
         self.whole_vectors(key, default, Config::MAX_HEAD_DIM)
     }
 
-    fn whole_vectors(self, key: &str, default: Option<usize>, most: usize) -> Result<usize, String> {
-        match self.size(key, default, 16..=most)? {
+    fn whole_vectors(self, key: &str, default: Option<usize>, max: usize) -> Result<usize, String> {
+        match self.size(key, default, 16..=max)? {
             size if size.is_multiple_of(16) => Ok(size),
             size => Err(format!("{key} is {size}; it must be a multiple of 16")),
         }

@@ -25,9 +25,9 @@ enum Data {
     Random { seed: u64, scale: f32 },
 }
 
-const NOISE_SPREAD: f32 = 0.02;
+const NOISE_STD: f32 = 0.02;
 
-/// Each row of a random tensor is a window on this, scaled. Its standard deviation is [`NOISE_SPREAD`].
+/// Each row of a random tensor is a window on this, scaled. Its standard deviation is [`NOISE_STD`].
 static NOISE: LazyLock<Vec<bf16>> =
     LazyLock::new(|| (0..1 << 20).map(|index| bf16::from_f32((random::uniform(0, index) - 0.5) * 0.07)).collect());
 
@@ -47,13 +47,13 @@ impl Tensor {
         Ok(Self::new(name, shape, Data::Stored { file, dtype, offset: info.data_offsets.0 }))
     }
 
-    pub fn random(name: &str, shape: &[usize], spread: Option<f32>) -> Self {
+    pub fn random(name: &str, shape: &[usize], weight_std: Option<f32>) -> Self {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         Self::new(
             name,
             shape,
-            Data::Random { seed: hasher.finish(), scale: spread.map_or(1.0, |spread| spread / NOISE_SPREAD) },
+            Data::Random { seed: hasher.finish(), scale: weight_std.map_or(1.0, |weight_std| weight_std / NOISE_STD) },
         )
     }
 

@@ -29,19 +29,19 @@ const CHANGED: &str = "the file has changed since the model was opened; open the
 pub(super) struct WeightFile {
     path: PathBuf,
     file: File,
-    opened_as: Stamp,
+    opened_as: FileVersion,
     data_start: u64,
     /// By rank and rank count, the checksum of what that shard first read here.
     checksums: Mutex<HashMap<(usize, usize), u64>>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Stamp {
+struct FileVersion {
     len: u64,
     modified: SystemTime,
 }
 
-impl Stamp {
+impl FileVersion {
     fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         Ok(Self { len: metadata.len(), modified: metadata.modified()? })
@@ -54,7 +54,7 @@ impl WeightFile {
         let unreadable = |cause| ModelError::file(path, cause);
         let invalid = |cause: &dyn Display| ModelError::file(path, format!("not a valid safetensors file: {cause}"));
         let file = File::open(path).map_err(unreadable)?;
-        let opened_as = Stamp::of(&file).map_err(unreadable)?;
+        let opened_as = FileVersion::of(&file).map_err(unreadable)?;
 
         let mut start = Vec::new();
         (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
@@ -103,11 +103,11 @@ impl FileReader {
     /// Checks that the pass read the file as it was opened. A shard's first pass has only the
     /// file's length and time to go by. Later ones must read the same bytes, whatever those say.
     pub fn verify(&self, shard: &Shard) -> Result<(), ModelError> {
-        let stamp = Stamp::of(&self.source.file).map_err(|cause| self.error(cause))?;
+        let version = FileVersion::of(&self.source.file).map_err(|cause| self.error(cause))?;
         let checksum = self.checksum.load(Ordering::Relaxed);
         let key = (shard.rank, shard.ranks);
         let mut checksums = self.source.checksums.lock().expect("nothing panics while it is held");
-        if !checksums.get(&key).map_or(stamp == self.source.opened_as, |&first| first == checksum) {
+        if !checksums.get(&key).map_or(version == self.source.opened_as, |&first| first == checksum) {
             return Err(self.error(CHANGED));
         }
         checksums.insert(key, checksum);

@@ -17,7 +17,7 @@ impl Chat {
         let mut variables = self.variables.clone();
         let mut messages = self.messages.clone();
         if CallFormat::of(tokenizer) == Some(CallFormat::Listed) {
-            messages = in_words(messages, &self.tools);
+            messages = with_tools_as_text(messages, &self.tools);
         } else if !self.tools.offered.is_empty() {
             variables.insert("tools".into(), self.tools.offered.iter().map(|tool| tool.definition.clone()).collect());
         }
@@ -50,7 +50,7 @@ fn with_one_system_message(messages: Vec<Value>) -> Vec<Value> {
 }
 
 /// Rewrites tools, calls and results as plain messages, for a template that supports none of them.
-fn in_words(messages: Vec<Value>, tools: &ToolUse) -> Vec<Value> {
+fn with_tools_as_text(messages: Vec<Value>, tools: &ToolUse) -> Vec<Value> {
     let awaits_answer = messages.last().is_some_and(|last| last["role"] == "tool");
     let mut plain: Vec<Value> = Vec::new();
     let mut follows_result = false;

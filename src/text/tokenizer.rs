@@ -42,9 +42,9 @@ pub enum TextError {
 
 /// A model's vocabulary, chat template and generation defaults. Clones share them.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Shared>);
+pub struct Tokenizer(Arc<TokenizerData>);
 
-struct Shared {
+struct TokenizerData {
     vocabulary: tokenizers::Tokenizer,
     encoding: TokenEncoding,
     special: BTreeSet<u32>,
@@ -95,7 +95,7 @@ impl Tokenizer {
         let added = vocabulary.get_added_tokens_decoder().into_iter();
         let (special, texts): (_, Vec<_>) =
             added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).unzip();
-        Self(Arc::new(Shared {
+        Self(Arc::new(TokenizerData {
             vocabulary,
             encoding,
             special,
@@ -208,10 +208,10 @@ impl Tokenizer {
     /// context does. The margin covers the tokens that the blocks' edges split.
     pub(crate) fn refuse_if_too_long(&self, text: &str, context: usize) -> Result<(), TextError> {
         const BLOCK: usize = 32 * 1024;
-        const USUAL_TOKEN_BYTES: usize = 6;
+        const TYPICAL_TOKEN_BYTES: usize = 6;
         // Tokenising a text whole takes some hundreds of bytes for each token, so a longer one is counted first.
         const MAX_UNCOUNTED_BYTES: usize = 1 << 20;
-        if text.len() <= context.saturating_mul(USUAL_TOKEN_BYTES).min(MAX_UNCOUNTED_BYTES).max(context) {
+        if text.len() <= context.saturating_mul(TYPICAL_TOKEN_BYTES).min(MAX_UNCOUNTED_BYTES).max(context) {
             return Ok(());
         }
         let mut rest = text;

@@ -116,7 +116,7 @@ fn xml_option(schema: &Value, kind: Option<&Value>, root: &Value) -> Result<Stri
             json_value(fields.fold(schema.clone(), |schema, (key, value)| with(schema, key, value)))
         }
         (_, Some(pattern), _) => regex(pattern.trim_start_matches('^').trim_end_matches('$')),
-        (_, _, Some(most)) => format!("/[^<\\n]{{{},{most}}}/", schema["minLength"].as_u64().unwrap_or(0)),
+        (_, _, Some(max_len)) => format!("/[^<\\n]{{{},{max_len}}}/", schema["minLength"].as_u64().unwrap_or(0)),
         _ => return Ok("value".into()),
     };
     Ok(format!(r#"{content} "\n</parameter>""#))

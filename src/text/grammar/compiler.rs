@@ -66,7 +66,7 @@ impl GrammarCompiler {
         let is_blank_lines = |id: &u32| matches!(&spellings[*id as usize][..], b"\n" | b"\n\n");
         let vocabulary = Vocabulary {
             tokenizer: tokenizer.clone(),
-            opener: own_opener(tokenizer),
+            think_token: think_token(tokenizer),
             blank_lines: ids.filter(is_blank_lines).collect(),
             environment,
         };
@@ -141,7 +141,7 @@ impl GrammarCompiler {
 }
 
 /// The token with which the model opens its reasoning, if its template leaves that to it.
-fn own_opener(tokenizer: &Tokenizer) -> Option<u32> {
+fn think_token(tokenizer: &Tokenizer) -> Option<u32> {
     let variables = [("enable_thinking".into(), true.into())].into_iter().collect();
     let rendered = tokenizer.render(&[json!({"role": "user", "content": "Hello"})], &variables).ok()?;
     tokenizer.token_id(OPEN).filter(|_| tokenizer.can_think() && !rendered.text.trim_end().ends_with(OPEN))

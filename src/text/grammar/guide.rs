@@ -15,7 +15,7 @@ pub(super) struct Vocabulary {
     pub tokenizer: Tokenizer,
     pub environment: TokEnv,
     /// The token with which the model may open its reasoning.
-    pub opener: Option<u32>,
+    pub think_token: Option<u32>,
     pub blank_lines: Vec<u32>,
 }
 
@@ -34,7 +34,7 @@ impl Guide {
     /// The tokens that may come before the answer, beside those that start it.
     fn preamble(&self) -> &[u32] {
         match self.split {
-            ReasoningSplit::Undecided(_) => self.vocabulary.opener.as_slice(),
+            ReasoningSplit::Undecided(_) => self.vocabulary.think_token.as_slice(),
             ReasoningSplit::Closed => &self.vocabulary.blank_lines,
             ReasoningSplit::Reasoning(_) | ReasoningSplit::Answering => &[],
         }

@@ -107,13 +107,16 @@ fn find(text: &str, from_end: bool, arguments: &[Value]) -> Result<Option<usize>
 }
 
 fn split<'a>(text: &'a str, from_end: bool, arguments: &[Value]) -> Result<Vec<&'a str>, Error> {
-    let (separator, most, named): (Option<&str>, Option<isize>, Kwargs) = from_args(arguments)?;
+    let (separator, max_splits, named): (Option<&str>, Option<isize>, Kwargs) = from_args(arguments)?;
     let separator = separator.or(named.get("sep")?);
-    let most = most.or(named.get("maxsplit")?).and_then(|most| usize::try_from(most).ok()).unwrap_or(text.len());
+    let max_splits = max_splits
+        .or(named.get("maxsplit")?)
+        .and_then(|max_splits| usize::try_from(max_splits).ok())
+        .unwrap_or(text.len());
     let is_space = |character| is_stripped(character, None);
     let mut parts: Vec<&str> = match separator {
-        Some(separator) if from_end => text.rsplitn(most + 1, separator).collect(),
-        Some(separator) => text.splitn(most + 1, separator).collect(),
+        Some(separator) if from_end => text.rsplitn(max_splits + 1, separator).collect(),
+        Some(separator) => text.splitn(max_splits + 1, separator).collect(),
         None => {
             let mut parts = Vec::new();
             let mut rest = text;
@@ -121,7 +124,7 @@ fn split<'a>(text: &'a str, from_end: bool, arguments: &[Value]) -> Result<Vec<&
                 rest = if from_end { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
                 let halves =
                     if from_end { rest.rsplit_once(is_space).map(|(a, b)| (b, a)) } else { rest.split_once(is_space) };
-                let Some((word, others)) = halves.filter(|_| parts.len() < most) else { break };
+                let Some((word, others)) = halves.filter(|_| parts.len() < max_splits) else { break };
                 parts.push(word);
                 rest = others;
             }
