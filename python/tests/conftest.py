@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pytest
 from fake_watcher import FakeWatcher
-from stepwatch import _log, _loop, _process, _rank, _sender
+from stepwatch import _environment, _loop, _process, _rank, _sender
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     for name in [name for name in os.environ if name.startswith(("STEPWATCH_", "SMILE_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(_log, "_said", set())
+    monkeypatch.setattr(_environment, "_said", set())
     monkeypatch.setattr(_sender, "RETRY_SECONDS", 0.05)
     yield
     _process._close_all()

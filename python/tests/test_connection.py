@@ -4,7 +4,7 @@ import time
 
 import pytest
 from fake_watcher import FakeWatcher, wait_until
-from stepwatch import Frontend, Loop, Rank, _backlog, _sender
+from stepwatch import Frontend, Loop, Rank, _sender
 from stepwatch.cuda import CudaRank
 
 
@@ -85,7 +85,7 @@ def test_the_http_port_is_told_from_the_reports_port(watcher: FakeWatcher, caplo
 def test_reports_for_an_absent_watcher_expire_and_are_counted(
     watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(_backlog, "MOST_SECONDS", 0.1)
+    monkeypatch.setattr(_sender, "MAX_BACKLOG_SECONDS", 0.1)
     watcher.stop()
     rank = Rank()
     for number in range(50):
@@ -99,7 +99,7 @@ def test_reports_for_an_absent_watcher_expire_and_are_counted(
 def test_a_watcher_that_stops_reading_costs_only_whole_counted_reports(
     watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(_backlog, "MOST_BYTES", 1 << 16)
+    monkeypatch.setattr(_sender, "MAX_BACKLOG_BYTES", 1 << 16)
     loop = Loop()
     loop.connect()
     watcher.wait_for("alive")

@@ -5,7 +5,7 @@ import socket
 import time
 from contextlib import suppress
 
-from ._settings import Address
+from ._environment import Address
 from ._wire import Fields, encode
 
 OPEN_SECONDS = 2.0

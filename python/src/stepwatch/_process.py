@@ -8,7 +8,7 @@ from types import CodeType, ModuleType
 from typing import Protocol
 from weakref import WeakSet
 
-from ._log import warn_once
+from ._environment import warn_once
 
 EXIT_SECONDS = 0.9
 # The ids of sys.monitoring that are not set aside for debuggers, coverage, profilers or optimisers.

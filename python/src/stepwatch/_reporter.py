@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from . import _settings
+from . import _environment
 from ._sender import Sender
 from ._wire import VERSION, Fields
 
@@ -13,13 +13,13 @@ class Reporter:
     def __init__(self, hello: Fields, engine: str | None) -> None:
         self._sender: Sender | None = None
         self._dropped_at_close = 0
-        address = _settings.address()
+        address = _environment.address()
         if address is None:
             return
         shared = {
             "version": VERSION,
-            "engine": engine or _settings.variable("STEPWATCH_ENGINE"),
-            "key": _settings.report_key(),
+            "engine": engine or _environment.variable("STEPWATCH_ENGINE"),
+            "key": _environment.report_key(),
         }
         self._sender = Sender(address, shared | hello, self._poll)
 

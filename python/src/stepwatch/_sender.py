@@ -7,10 +7,8 @@ from collections import deque
 from collections.abc import Callable
 
 from . import _process
-from ._backlog import Backlog
 from ._connection import Connection, Refused
-from ._log import warn_once
-from ._settings import Address
+from ._environment import Address, warn_once
 from ._wire import Fields, Message, encode, encode_stall
 
 BATCH_SECONDS = 0.05
@@ -22,9 +20,38 @@ MAX_CPU_SHARE_IN_PAUSE = 0.5
 # The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
 MOST_VALUES = 1 << 18
 VALUES_PER_REPORT = 8
+MAX_BACKLOG_BYTES = 4 << 20
+# Enough to ride out a reconnection. Older steps would be taken for the present.
+MAX_BACKLOG_SECONDS = 3.0
 
 # A function leaves the work of building its message to the sender's thread.
 Report = Message | Callable[[], Message]
+
+
+class Backlog:
+    """Encoded lines that wait for the watcher, bounded in size and in age."""
+
+    def __init__(self) -> None:
+        self._lines: deque[tuple[float, bytes]] = deque()
+        self._bytes = 0
+
+    def add(self, line: bytes) -> None:
+        self._lines.append((time.monotonic(), line))
+        self._bytes += len(line)
+
+    def trim(self) -> int:
+        """Drops the oldest lines that are beyond the bounds, and says how many."""
+        before = len(self._lines)
+        expired = time.monotonic() - MAX_BACKLOG_SECONDS
+        while self._lines and (self._bytes > MAX_BACKLOG_BYTES or self._lines[0][0] < expired):
+            self._bytes -= len(self._lines.popleft()[1])
+        return before - len(self._lines)
+
+    def take(self) -> bytes:
+        lines = b"".join(line for _, line in self._lines)
+        self._lines.clear()
+        self._bytes = 0
+        return lines
 
 
 class Sender:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Final
 
-from ._log import warn_once
+from ._environment import warn_once
 from ._wire import HOUR_NS, MOST_SPANS, Fields, Message
 
 PHASES = ("embed", "full_attn", "linear_attn", "mlp", "nccl", "lm_head")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ._log import warn_once
+from ._environment import warn_once
 
 VERSION = 1
 MOST_LINE_BYTES = 1 << 20

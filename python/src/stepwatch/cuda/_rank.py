@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from .._log import warn_once
+from .._environment import warn_once
 from .._rank import Rank
 from .._wire import Fields
 from ._ring import MarkedStep

@@ -1,6 +1,6 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes."""
 
-from .. import _settings
+from .. import _environment
 
 _registered = False
 
@@ -8,7 +8,7 @@ _registered = False
 def register() -> None:
     """Without an address, nothing of vLLM's is imported or changed."""
     global _registered
-    if _registered or _settings.address() is None:
+    if _registered or _environment.address() is None:
         return
     _registered = True
 

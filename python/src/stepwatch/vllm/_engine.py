@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from .._log import warn_once
-from .._settings import variable
+from .._environment import variable, warn_once
 
 # vLLM's own `instance_id` is drawn again in some of its processes.
 INHERITED_ID = "STEPWATCH_VLLM_ENGINE"

@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any
 
-from .._log import warn_once
+from .._environment import warn_once
 from .._requests import Frontend, Outcome
 from ._engine import engine_id
 from ._hooks import Figure

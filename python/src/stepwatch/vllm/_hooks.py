@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._log import warn_once
+from .._environment import warn_once
 
 _Result = TypeVar("_Result")
 Hook = Callable[..., object]

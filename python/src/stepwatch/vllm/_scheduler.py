@@ -3,9 +3,8 @@
 from time import monotonic_ns
 from typing import Any
 
-from .._log import warn_once
+from .._environment import variable, warn_once
 from .._loop import Loop, Waiting
-from .._settings import variable
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
 from ._hooks import Figure
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from .._environment import variable
 from .._rank import Rank
-from .._settings import variable
 from ..cuda import CudaRank
 from . import _phases
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks

@@ -1,13 +1,26 @@
-"""What the environment says."""
+"""What the host process provides: its environment variables, and its log for warnings that cannot flood it."""
 
 import hmac
+import logging
 import os
 import re
 from typing import NamedTuple
 
-from ._log import warn_once
-
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\[\]\s]+)\]|(?P<host>[^\[\]\s:/]+)):(?P<port>[0-9]{1,5})")
+
+MOST_WARNINGS = 100
+
+_logger = logging.getLogger("stepwatch")
+_said: set[str] = set()
+
+
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Logs the first message on a topic. By default a message is its own topic."""
+    topic = topic or message
+    if topic in _said or len(_said) >= MOST_WARNINGS:
+        return
+    _said.add(topic)
+    _logger.warning("stepwatch: %s", message)
 
 
 class Address(NamedTuple):
