@@ -4,7 +4,7 @@
 //!
 //! Without a model, only the aggregator is measured.
 
-mod made_up;
+mod synthetic;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -161,7 +161,7 @@ fn aggregating() -> Result<()> {
     const STEPS: u32 = 10 * PER_SECOND;
 
     let monitor = Monitor::new(RANKS, MonitorConfig::default())?;
-    let mut ranks = made_up::Ranks::new(&monitor, RANKS, 64);
+    let mut ranks = synthetic::Ranks::new(&monitor, RANKS, 64);
     let started = Instant::now();
     let mut busy = Duration::ZERO;
     thread::scope(|scope| {

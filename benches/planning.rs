@@ -1,8 +1,8 @@
 //! What holding objectives adds to a step, at batch 128 with 1,000 requests waiting.
 
-mod nothing;
+mod null_backend;
 
-use nothing::Nothing;
+use null_backend::NullBackend;
 use stepwatch::backend::RankSetup;
 use stepwatch::{Engine, EngineConfig, Request};
 
@@ -21,7 +21,7 @@ fn step_micros(holds: bool) -> f64 {
     config.max_batch = BATCH;
     config.hold_slos = holds;
     config.monitor.slos = ["ttft<60s@99%", "tpot<50ms@99%"].map(|slo| slo.parse().unwrap()).into();
-    let engine = Engine::start(|_: &RankSetup| Ok(Nothing), config).unwrap();
+    let engine = Engine::start(|_: &RankSetup| Ok(NullBackend), config).unwrap();
     let requests = (0..BATCH + WAITING).map(|index| Request::new(vec![index as u32 % 1000; 16], STEPS));
     let mut generations = engine.submit_all(requests.collect()).unwrap();
     generations.remove(0).wait().unwrap();

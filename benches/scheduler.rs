@@ -1,11 +1,11 @@
 //! The host's cost of a step: the whole engine, with a backend that does nothing.
 
-mod nothing;
+mod null_backend;
 
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use nothing::Nothing;
+use null_backend::NullBackend;
 use stepwatch::backend::RankSetup;
 use stepwatch::{Engine, EngineConfig, Request};
 
@@ -36,7 +36,7 @@ fn step(criterion: &mut Criterion) {
         config.max_batch = batch;
         config.step_tokens = batch * PROMPT;
         config.profile = true;
-        let engine = Engine::start(|_: &RankSetup| Ok(Nothing), config).unwrap();
+        let engine = Engine::start(|_: &RankSetup| Ok(NullBackend), config).unwrap();
         for (name, measure) in
             [("median_step", median_step as fn(&Engine, usize) -> Duration), ("with_readers", with_readers)]
         {

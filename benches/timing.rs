@@ -1,14 +1,14 @@
 //! The timing path, piece by piece: `cargo bench --bench timing`.
 
-mod made_up;
+mod synthetic;
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use made_up::{Ranks, hybrid_walk};
 use stepwatch::timing::Timeline;
 use stepwatch::{Monitor, MonitorConfig};
+use synthetic::{Ranks, hybrid_walk};
 
 /// Qwen3.5-0.8B's.
 const LAYERS: usize = 24;

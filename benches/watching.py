@@ -59,16 +59,16 @@ def send_steps(address: str, ranks: int, rate: int, layers: int, seconds: int) -
     return sent
 
 
-def figure(text: str, pattern: str) -> float:
+def find_number(text: str, pattern: str) -> float:
     return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
 
 
 def report(url: str, pid: int, sent: int, seconds: float, cpu_seconds: float) -> None:
     with OPENER.open(f"{url}/metrics") as response:
         metrics = str(response.read(), "utf-8")
-    whole = figure(metrics, r"^stepwatch_step_seconds_count\S* (\S+)$")
-    dropped = figure(metrics, r"^stepwatch_timing_dropped_total (\S+)$")
-    peak_mib = figure(Path(f"/proc/{pid}/status").read_text(), r"^VmHWM:\s+(\d+)") / 1024
+    whole = find_number(metrics, r"^stepwatch_step_seconds_count\S* (\S+)$")
+    dropped = find_number(metrics, r"^stepwatch_timing_dropped_total (\S+)$")
+    peak_mib = find_number(Path(f"/proc/{pid}/status").read_text(), r"^VmHWM:\s+(\d+)") / 1024
     print(f"{whole:.0f} of {sent} steps joined and {dropped:.0f} reports dropped, in {seconds:.1f} s")
     print(f"{cpu_seconds / seconds:.0%} of one core, and {peak_mib:.0f} MiB")
 

@@ -10,20 +10,20 @@ KERNEL(1) spin(Stamp stamp, u64 ns) {
     for (u64 started = clock_ns(); clock_ns() - started < ns;) __nanosleep(100);
 }
 
-// The least step between two readings in a row, or 0 if the clock stood still or went back.
+// The smallest step between two readings in a row, or 0 if the clock stood still or went back.
 KERNEL(1) measure_tick(u64* tick) {
     constexpr u32 MAX_READINGS = 1 << 20, ENOUGH_STEPS = 64;
-    u64 least = 0;
+    u64 min_step = 0;
     u64 previous = clock_ns();
     for (u32 readings = 0, steps = 0; readings < MAX_READINGS && steps < ENOUGH_STEPS; readings++) {
         u64 now = clock_ns();
         if (now < previous) {
-            least = 0;
+            min_step = 0;
             break;
         }
         if (now == previous) continue;
-        if (steps++ == 0 || now - previous < least) least = now - previous;
+        if (steps++ == 0 || now - previous < min_step) min_step = now - previous;
         previous = now;
     }
-    *tick = least;
+    *tick = min_step;
 }

@@ -25,7 +25,7 @@ Body = dict[str, Any]
 
 MODEL = Path(__file__).parent / "fixtures/qwen3_5_text"
 MAX_TOKENS = 24
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 # A pool this small makes requests wait for pages, and this many clients overflow the queue.
 SIZES = ["--tp=2", "--threads=1", "--max-batch=16", "--max-queue=24", "--kv-tokens=256", "--step-tokens=64"]
 CLIENTS = 48
@@ -71,7 +71,7 @@ def serving(binary: str, flags: list[str]) -> Iterator[Server]:
                 time.sleep(0.05)
             yield Server(int(re.findall(r"listening on \S+:(\d+)", text)[0]), process)
             process.terminate()
-            assert process.wait(PATIENCE_SECONDS) == 0
+            assert process.wait(TIMEOUT_SECONDS) == 0
         except BaseException:
             print("The end of the server's log:", Path(log.name).read_text()[-3000:], sep="\n")
             raise
@@ -89,7 +89,7 @@ class Soak:
 
     async def client(self, numbers: Iterator[int], total: int) -> None:
         for number in numbers:
-            outcome = await asyncio.wait_for(self.request(), PATIENCE_SECONDS)
+            outcome = await asyncio.wait_for(self.request(), TIMEOUT_SECONDS)
             self.seen[outcome] += 1
             if outcome == "rejected":
                 await asyncio.sleep(self.dice.random())

@@ -35,7 +35,7 @@ Record = dict[str, Any]
 MODEL = Path(__file__).parent.parent / "benches/shapes/small-llama"
 VOCABULARY = 4096
 LAYERS = 6
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 MIN_RIGHT = 0.95
 MAX_WRONG = 0.02
 MIN_QUICK_INCIDENTS = 0.8
@@ -53,7 +53,7 @@ class Server:
     sent: list[str] = field(default_factory=list)
 
     def call(self, path: str, body: Record | None = None, request_id: str = "probe") -> Any:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)
         headers = {"content-type": "application/json", "x-request-id": request_id}
         connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
         answer = json.load(connection.getresponse())

@@ -11,7 +11,7 @@ from stepwatch import _environment, _loop, _process, _rank, _sender
 def fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     for name in [name for name in os.environ if name.startswith(("STEPWATCH_", "SMILE_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(_environment, "_said", set())
+    monkeypatch.setattr(_environment, "_warned_topics", set())
     monkeypatch.setattr(_sender, "RETRY_SECONDS", 0.05)
     yield
     _process._close_all()

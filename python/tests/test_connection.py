@@ -115,13 +115,13 @@ def test_a_watcher_that_stops_reading_costs_only_whole_counted_reports(
 
 
 def test_the_queue_is_bounded_while_the_thread_is_held_up_and_close_gives_up(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("stepwatch._connection.OPEN_SECONDS", 60)
+    monkeypatch.setattr("stepwatch._connection.CONNECT_TIMEOUT_SECONDS", 60)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         monkeypatch.setenv("STEPWATCH_ADDR", f"127.0.0.1:{mute.getsockname()[1]}")
         rank = Rank()
         for number in range(1000):
             step(rank, number, marks=1000)
-        assert 1000 - rank.dropped <= _sender.MOST_VALUES // 1000 + 1
+        assert 1000 - rank.dropped <= _sender.MAX_VALUES // 1000 + 1
         started = time.monotonic()
         rank.close()
         # Far above the second that it takes, and far below the wait for an answer.

@@ -11,7 +11,7 @@ from fake_watcher import FakeWatcher
 from stepwatch import Frontend, Loop
 from stepwatch.vllm._engine import INHERITED_ID, engine_id
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
-from stepwatch.vllm._hooks import Figure
+from stepwatch.vllm._hooks import Instrument
 from stepwatch.vllm._scheduler import SchedulerWatch
 
 
@@ -37,7 +37,7 @@ def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture) -> Non
 
 def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture) -> None:
     owner = SimpleNamespace(invert=lambda number: 1 / number)
-    Figure("inverses").watch(owner, "invert", before=lambda number: number.missing)
+    Instrument("inverses").watch(owner, "invert", before=lambda number: number.missing)
     assert [owner.invert(2), owner.invert(number=4)] == [0.5, 0.25]
     with pytest.raises(ZeroDivisionError):
         owner.invert(0)

@@ -11,7 +11,7 @@ use stepwatch::backend::{Backend, BackendError, BackendFactory, Memory, PAGE_TOK
 use stepwatch::conformance;
 
 use crate::stand_in::LARGE_DEVICE;
-use crate::target::{Target, made_up};
+use crate::target::{Target, random_model};
 
 /// Of 16 KiB each: 16 GiB, whose halves are 2^32 bf16 entries apart.
 const PAGES: usize = 1 << 20;
@@ -47,7 +47,7 @@ impl RankGroup for LargePools<Arc<dyn RankGroup>> {
 }
 
 pub fn pages_and_states_beyond_4_gib_hold_their_own_numbers(target: Target) {
-    let model = made_up(&json!({"model_type": "qwen3_5_text", "vocab_size": 101, "hidden_size": 16,
+    let model = random_model(&json!({"model_type": "qwen3_5_text", "vocab_size": 101, "hidden_size": 16,
         "intermediate_size": 8, "num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 2,
         "num_key_value_heads": 2, "head_dim": 128, "linear_num_key_heads": 1, "linear_num_value_heads": 8,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,

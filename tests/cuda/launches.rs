@@ -7,7 +7,7 @@ use stepwatch::{Engine, Model, Request};
 
 use crate::model::odd_hybrid;
 use crate::stand_in::{STAND_IN, private_device};
-use crate::target::{Target, fixture, greedy, made_up, prompt, small_config};
+use crate::target::{Target, fixture, greedy, prompt, random_model, small_config};
 
 pub fn decode_steps_replay_graphs_unless_told_not_to() {
     for (graphs, launches) in [(true, 4), (false, 0)] {
@@ -28,11 +28,11 @@ fn with_layers_of(shape: &str) -> Model {
     for key in ["hidden_size", "num_hidden_layers", "layer_types"] {
         config[key] = real["text_config"][key].clone();
     }
-    made_up(&config)
+    random_model(&config)
 }
 
 pub fn a_decode_step_takes_five_launches_a_layer() {
-    for (shape, layers, most) in [("qwen3.5-0.8b", 24, 130), ("qwen3.5-4b", 32, 170)] {
+    for (shape, layers, max_launches) in [("qwen3.5-0.8b", 24, 130), ("qwen3.5-4b", 32, 170)] {
         let device = private_device();
         let mut config = small_config();
         config.max_batch = 1;
@@ -40,7 +40,7 @@ pub fn a_decode_step_takes_five_launches_a_layer() {
         greedy(&Target::Host.start(with_layers_of(shape), &[device], config), 1, 1).unwrap();
         let launches = STAND_IN.last_graph_nodes(device);
         assert_eq!(launches, 5 * layers + 8, "{shape}");
-        assert!(launches <= most);
+        assert!(launches <= max_launches);
     }
 }
 

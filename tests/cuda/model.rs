@@ -7,7 +7,7 @@ use stepwatch::{Engine, EngineError, Model, Request, conformance};
 
 use crate::edited::with_edited_matrices;
 use crate::reference::{Reference, Tolerance};
-use crate::target::{Target, fixture, made_up, prompt, small_config};
+use crate::target::{Target, fixture, prompt, random_model, small_config};
 
 const FIXTURES: [&str; 6] = ["llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_real_heads", "qwen3_5_text"];
 
@@ -44,8 +44,8 @@ pub fn references_on_a_shared_card(target: Target) {
 
 pub fn references_over_nccl(target: Target) {
     target.load_libraries();
-    let most = &[0, 1, 2, 3][..if Cuda::device_count().unwrap() < 4 { 2 } else { 4 }];
-    check_references(target, [(most, true, 8), (&[1, 0], false, 8)]);
+    let devices = &[0, 1, 2, 3][..if Cuda::device_count().unwrap() < 4 { 2 } else { 4 }];
+    check_references(target, [(devices, true, 8), (&[1, 0], false, 8)]);
 }
 
 /// Long prompts give an expert more than one tile of tokens, and three cases at once leave a padding row.
@@ -81,7 +81,7 @@ pub fn odd_hybrid() -> Value {
 }
 
 fn check_odd_shapes(target: Target, devices: &[usize]) {
-    for model in [odd_llama(), odd_hybrid()].iter().map(made_up) {
+    for model in [odd_llama(), odd_hybrid()].iter().map(random_model) {
         let cpu = Cpu::new(model.clone(), CpuOptions::default()).unwrap();
         conformance::check_sharding(cpu, target.cuda(model.clone(), devices), 0.01).unwrap();
         conformance::check(target.cuda(model, devices), 0.01).unwrap();
@@ -102,7 +102,7 @@ pub fn a_long_context_beside_short_ones_matches_the_cpu(target: Target) {
     let mut shape = odd_hybrid();
     shape["max_position_embeddings"] = json!(2 * LONG);
     shape["layer_types"] = json!(["full_attention", "linear_attention"]);
-    let model = made_up(&shape);
+    let model = random_model(&shape);
     let mut config = small_config();
     config.step_tokens = 512;
     config.kv_tokens = Some(2 * LONG as usize);

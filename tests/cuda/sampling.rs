@@ -11,7 +11,7 @@ use stepwatch::backend::{
 use stepwatch::{Constraint, Engine, Request};
 
 use crate::reference::Tolerance;
-use crate::target::{Target, made_up, prompt, small_config};
+use crate::target::{Target, prompt, random_model, small_config};
 
 /// Each choice that a rank made, with whether its input was carried, and what the choice was based on.
 type Log = Arc<Mutex<Vec<(bool, Sample, Sampled)>>>;
@@ -119,7 +119,7 @@ impl Constraint for Sparse {
 }
 
 fn choices(target: Target, vocab: usize, devices: &[usize], tokens: usize) -> Vec<(bool, Sample, Sampled)> {
-    let model = made_up(&json!({"model_type": "llama", "vocab_size": vocab, "hidden_size": 32,
+    let model = random_model(&json!({"model_type": "llama", "vocab_size": vocab, "hidden_size": 32,
         "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}));
     let log = Log::default();
     let mut config = small_config();

@@ -5,7 +5,7 @@ use stepwatch::{Engine, Model};
 
 use crate::model::{odd_hybrid, odd_llama};
 use crate::stand_in::{STAND_IN, private_device};
-use crate::target::{Target, fixture, greedy, made_up, small_config};
+use crate::target::{Target, fixture, greedy, random_model, small_config};
 
 fn proved(target: Target, model: Model, devices: &[usize]) -> Result<Cuda, String> {
     let mut options = target.options(devices);
@@ -14,7 +14,7 @@ fn proved(target: Target, model: Model, devices: &[usize]) -> Result<Cuda, Strin
 }
 
 pub fn a_proved_backend_answers_as_an_unproved_one(target: Target) {
-    let model = made_up(&odd_hybrid());
+    let model = random_model(&odd_hybrid());
     let proved = Engine::start(proved(target, model.clone(), &[0, 0]).unwrap(), small_config()).unwrap();
     let answer = greedy(&proved, 4, 4).unwrap();
     proved.shutdown();
@@ -37,15 +37,15 @@ pub fn the_self_test_covers_experts(target: Target) {
 }
 
 pub fn the_self_test_passes_over_nccl(target: Target) {
-    proved(target, made_up(&odd_llama()), &[0, 1]).unwrap();
+    proved(target, random_model(&odd_llama()), &[0, 1]).unwrap();
 }
 
 pub fn the_self_test_launches_every_kernel() {
     let device = private_device();
     // The first has DeltaNet, and the second biases.
-    proved(Target::Host, made_up(&odd_hybrid()), &[device; 2]).unwrap();
+    proved(Target::Host, random_model(&odd_hybrid()), &[device; 2]).unwrap();
     assert_eq!(STAND_IN.idle_kernels(device), "add_bias");
-    proved(Target::Host, made_up(&odd_llama()), &[device]).unwrap();
+    proved(Target::Host, random_model(&odd_llama()), &[device]).unwrap();
     assert_eq!(STAND_IN.idle_kernels(device), "");
 }
 
@@ -61,7 +61,7 @@ pub fn a_broken_kernel_is_caught_and_its_operation_named() {
         ("delta_decode", 1, "DeltaNet"),
     ] {
         STAND_IN.break_kernel(device, kernel);
-        let message = proved(Target::Host, made_up(&odd_hybrid()), &vec![device; ranks]).unwrap_err();
+        let message = proved(Target::Host, random_model(&odd_hybrid()), &vec![device; ranks]).unwrap_err();
         assert!(message.starts_with(&format!("the self-test failed in {operation}: ")), "{kernel}: {message}");
     }
 }

@@ -59,7 +59,7 @@ pub fn fixture(name: &str) -> Model {
 }
 
 /// Random weights in the shape that `config` gives.
-pub fn made_up(config: &Value) -> Model {
+pub fn random_model(config: &Value) -> Model {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Model::random(folder.path()).unwrap()

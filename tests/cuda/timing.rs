@@ -60,11 +60,11 @@ pub fn a_delay_shows_in_its_phase_on_its_rank(target: Target) {
     config.faults = vec![format!("slow,rank=1,phase=delta_gate,us={}", DELAY_NS / 1000).parse().unwrap()];
     let steps = steps(target, &[0, 0], config);
     // The least over the steps, since a busy machine can only add time. The fixture has three DeltaNet layers.
-    let least =
+    let min_ns =
         |rank: usize, phase| steps.iter().map(|step| step.ranks[rank].profile.unwrap().get(phase)).min().unwrap();
-    assert!(least(1, Phase::DeltaGate) >= 3 * DELAY_NS);
+    assert!(min_ns(1, Phase::DeltaGate) >= 3 * DELAY_NS);
     for (rank, phase) in [(0, Phase::DeltaGate), (1, Phase::DeltaConv), (1, Phase::DeltaRecurrent)] {
-        assert!(least(rank, phase) < 3 * DELAY_NS, "{phase} on rank {rank}");
+        assert!(min_ns(rank, phase) < 3 * DELAY_NS, "{phase} on rank {rank}");
     }
     assert!(steps.iter().any(|step| step.ranks[1].blame_ns >= DELAY_NS), "{steps:?}");
 }

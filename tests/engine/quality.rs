@@ -17,10 +17,10 @@ fn external_rounding_moves_smollm2_s_predictions_little() {
     let exact = predict(&model, None, &windows);
     let bf16_bytes = 2.0 * 134_515_008.0;
     // The limits are a fifth above the measured divergences.
-    for (quantize, most_nats, most_bits) in [(Quantize::Int8, 0.009, 8.5), (Quantize::Int4, 0.3, 5.2)] {
+    for (quantize, max_nats, max_bits) in [(Quantize::Int8, 0.009, 8.5), (Quantize::Int4, 0.3, 5.2)] {
         let rounded = predict(&model, Some(quantize), &windows);
         let nats = mean_divergence(&exact.logits, &rounded.logits);
         let bits = 16.0 * rounded.weight_bytes as f64 / bf16_bytes;
-        assert!(nats > 0.0 && nats < most_nats && bits <= most_bits, "{quantize}: {nats} nats at {bits} bits a weight");
+        assert!(nats > 0.0 && nats < max_nats && bits <= max_bits, "{quantize}: {nats} nats at {bits} bits a weight");
     }
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Server:
 
     def get(self, path: str) -> str:
         """The text of a route that needs no key."""
-        with urllib.request.urlopen(self.url + path, timeout=PATIENCE_SECONDS) as response:
+        with urllib.request.urlopen(self.url + path, timeout=TIMEOUT_SECONDS) as response:
             return str(response.read(), "utf-8")
 
 
@@ -68,7 +68,7 @@ def serve(tmp_path: Path) -> Iterator[Serve]:
         with log.open("w") as stderr:
             process = subprocess.Popen(command, stderr=stderr, env=os.environ | (env or {}))
         processes.append(process)
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while until not in (text := log.read_text()):
             assert process.poll() is None and time.monotonic() < deadline, text
             time.sleep(0.02)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from conftest import PATIENCE_SECONDS, Serve, Server
+from conftest import TIMEOUT_SECONDS, Serve, Server
 from traffic import complete, under_load
 
 ROOT = Path(__file__).parents[2]
@@ -74,7 +74,7 @@ def prometheus(folder: Path, server: Server) -> Iterator[Query]:
 
 
 def wait_for_data(query: Query, expressions: list[str]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while expressions := [expression for expression in expressions if not query(expression)]:
         assert time.monotonic() < deadline, expressions
         time.sleep(1)

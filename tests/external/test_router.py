@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from conftest import Serve, Server
-from watcher import PATIENCE_SECONDS, direct, eventually, free_port, total
+from watcher import TIMEOUT_SECONDS, direct, eventually, free_port, total
 
 TOKENS = 6
 
@@ -17,14 +17,14 @@ def complete(url: str) -> str:
     body = {"prompt": "Hello", "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
-    with direct.open(request, timeout=PATIENCE_SECONDS) as response:
+    with direct.open(request, timeout=TIMEOUT_SECONDS) as response:
         answer = json.load(response)
     assert answer["usage"]["completion_tokens"] == TOKENS
     return str(answer["choices"][0]["text"])
 
 
 def is_ready(url: str) -> bool:
-    with suppress(OSError), direct.open(f"{url}/health", timeout=PATIENCE_SECONDS):
+    with suppress(OSError), direct.open(f"{url}/health", timeout=TIMEOUT_SECONDS):
         return True
     return False
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 from collector import Collector, as_dict
-from conftest import PATIENCE_SECONDS, Server
+from conftest import TIMEOUT_SECONDS, Server
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 Serve = Callable[..., Server]
@@ -43,14 +43,14 @@ def ask(server: Server, request_id: str, headers: dict[str, str] | None = None, 
     body = json.dumps({"prompt": "a", "max_tokens": 3, "ignore_eos": True} | fields).encode()
     request = urllib.request.Request(server.url + path, body, {"X-Request-Id": request_id} | (headers or {}))
     try:
-        with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
             return str(response.read().decode())
     except urllib.error.HTTPError as error:
         return error.read().decode()
 
 
 def wait_until(holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -58,7 +58,7 @@ def wait_until(holds: Callable[[], object]) -> None:
 
 def stop(server: Server) -> None:
     server.process.terminate()
-    assert server.process.wait(PATIENCE_SECONDS) == 0
+    assert server.process.wait(TIMEOUT_SECONDS) == 0
 
 
 def dropped(server: Server) -> int:
@@ -148,7 +148,7 @@ def test_a_request_that_the_engine_fails_is_an_error_sent_before_the_server_dies
     flags = ["--inject", "panic,rank=0,step=1", "--max-restarts", "0", "--exit-grace", "1s"]
     server = serve(*flags, env=to(collector.url) | NOT_BEFORE_EXIT)
     ask(server, "failed")
-    assert server.process.wait(PATIENCE_SECONDS) != 0
+    assert server.process.wait(TIMEOUT_SECONDS) != 0
     span = collector.spans()["failed"]
     assert [span.status.code, as_dict(span.attributes)["error.type"]] == [Status.STATUS_CODE_ERROR, "error"]
 
@@ -198,7 +198,7 @@ def test_a_hanging_collector_holds_up_neither_requests_nor_the_exit(serve: Serve
     limits = {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600000", "OTEL_BSP_MAX_QUEUE_SIZE": "4"}
     server = serve(env=to(collector.url) | AT_ONCE | limits)
     ask(server, "stuck")
-    assert collector.contacted.wait(PATIENCE_SECONDS)
+    assert collector.contacted.wait(TIMEOUT_SECONDS)
     for count in range(10):
         assert "choices" in ask(server, str(count))
     wait_until(lambda: dropped(server) == 6)

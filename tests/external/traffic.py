@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from conftest import PATIENCE_SECONDS, Server
+from conftest import TIMEOUT_SECONDS, Server
 
 
 def complete(server: Server, tokens: int, key: str | None = None, request_id: str | None = None) -> None:
@@ -18,7 +18,7 @@ def complete(server: Server, tokens: int, key: str | None = None, request_id: st
     if request_id:
         headers["X-Request-Id"] = request_id
     request = urllib.request.Request(server.url + "/v1/completions", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
+    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
         assert json.load(response)["usage"]["completion_tokens"] == tokens
 
 

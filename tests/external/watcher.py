@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 Value = TypeVar("Value")
 
@@ -23,7 +23,7 @@ direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(read: Callable[[], Value], holds: Callable[[Value], object] = bool) -> Value:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not holds(value := read()):
         assert time.monotonic() < deadline, f"it stayed {str(value)[:2000]}"
         time.sleep(0.05)
@@ -54,7 +54,7 @@ class Watcher:
     def get(self, path: str) -> tuple[int, str]:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            response = direct.open(urllib.request.Request(self.url + path, headers=headers), timeout=PATIENCE_SECONDS)
+            response = direct.open(urllib.request.Request(self.url + path, headers=headers), timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
             response = error
         with response:

@@ -14,7 +14,7 @@ from typing import Any
 
 from watcher import direct, free_port, total
 
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 ENVIRONMENT = {
     # Without these it looks for the network.
     "VLLM_HOST_IP": "127.0.0.1",
@@ -61,7 +61,7 @@ class Vllm:
     def open(self, path: str, body: object = None, request_id: str | None = None) -> Any:
         headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
         data = None if body is None else json.dumps(body).encode()
-        return direct.open(urllib.request.Request(self.url + path, data, headers), timeout=PATIENCE_SECONDS)
+        return direct.open(urllib.request.Request(self.url + path, data, headers), timeout=TIMEOUT_SECONDS)
 
     def post(self, path: str, body: dict[str, Any], request_id: str | None = None) -> Any:
         with self.open(path, {"temperature": 0} | body, request_id) as response:
@@ -105,7 +105,7 @@ def serving(log: Path, address: str, flags: Sequence[str], env: dict[str, str]) 
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
         vllm = Vllm(f"http://127.0.0.1:{port}", log)
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not vllm.is_ready():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
             time.sleep(0.5)

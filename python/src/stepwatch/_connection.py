@@ -8,8 +8,8 @@ from contextlib import suppress
 from ._environment import Address
 from ._wire import Fields, encode
 
-OPEN_SECONDS = 2.0
-MOST_ANSWER_BYTES = 4096
+CONNECT_TIMEOUT_SECONDS = 2.0
+MAX_ANSWER_BYTES = 4096
 
 
 class Refused(ConnectionError):
@@ -26,11 +26,11 @@ class Connection:
         return self._socket is not None
 
     def open(self, address: Address, hello: Fields) -> None:
-        self._socket = socket.create_connection(address, OPEN_SECONDS)
+        self._socket = socket.create_connection(address, CONNECT_TIMEOUT_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(encode(("hello", hello | {"now": time.monotonic_ns()})))
         answer = b""
-        while not answer.endswith(b"\n") and len(answer) < MOST_ANSWER_BYTES:
+        while not answer.endswith(b"\n") and len(answer) < MAX_ANSWER_BYTES:
             # By the byte, so that a later refusal stays in the socket.
             byte = self._socket.recv(1)
             if not byte:
@@ -46,7 +46,7 @@ class Connection:
         self.unsent += lines
         with suppress(BlockingIOError):
             # After its welcome, the watcher speaks only to end the connection.
-            raise _failure(self._socket.recv(MOST_ANSWER_BYTES))
+            raise _failure(self._socket.recv(MAX_ANSWER_BYTES))
         with suppress(BlockingIOError):
             while self.unsent:
                 self.unsent = self.unsent[self._socket.send(self.unsent) :]

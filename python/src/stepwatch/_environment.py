@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\[\]\s]+)\]|(?P<host>[^\[\]\s:/]+)):(?P<port>[0-9]{1,5})")
 
-MOST_WARNINGS = 100
+MAX_WARNINGS = 100
 
 _logger = logging.getLogger("stepwatch")
-_said: set[str] = set()
+_warned_topics: set[str] = set()
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
     """Logs the first message on a topic. By default a message is its own topic."""
     topic = topic or message
-    if topic in _said or len(_said) >= MOST_WARNINGS:
+    if topic in _warned_topics or len(_warned_topics) >= MAX_WARNINGS:
         return
-    _said.add(topic)
+    _warned_topics.add(topic)
     _logger.warning("stepwatch: %s", message)
 
 

@@ -11,9 +11,9 @@ from ._wire import Fields
 Kind = Literal["decode", "prefill", "mixed"]
 Waiting = Literal["queued_batch", "queued_memory", "queued_prompts", "queued"]
 
-MOST_IN_FLIGHT = 64
+MAX_IN_FLIGHT = 64
 # A shorter gap between two steps is the loop's own turn-around, and not idling.
-LEAST_IDLE_NS = 1_000_000
+MIN_IDLE_NS = 1_000_000
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ class Loop(RequestReporter):
         # Prep that came to nothing is no step.
         if self._in_flight and self._in_flight[-1].dispatched is None:
             self._in_flight.pop()
-        if len(self._in_flight) >= MOST_IN_FLIGHT:
+        if len(self._in_flight) >= MAX_IN_FLIGHT:
             self._drop(1)
         self._in_flight.append(_Step(step, shape, len(prefill) + len(decode), began, busy))
 
@@ -129,7 +129,7 @@ class Loop(RequestReporter):
             self._sender.count_dropped(oldest)
 
     def _started(self, step: _Step) -> int:
-        idled = not step.busy and step.began - self._last_end >= LEAST_IDLE_NS
+        idled = not step.busy and step.began - self._last_end >= MIN_IDLE_NS
         return step.began if idled or self._last_number is None else self._last_end
 
     def _times(self, step: _Step, end: int) -> Fields:

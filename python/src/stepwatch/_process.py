@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from ._environment import warn_once
 
-EXIT_SECONDS = 0.9
+EXIT_TIMEOUT_SECONDS = 0.9
 # The ids of sys.monitoring that are not set aside for debuggers, coverage, profilers or optimisers.
 MONITORING_TOOL_IDS = (4, 3)
 
@@ -89,7 +89,7 @@ def _has_crashed() -> bool:
 
 
 def _close_all() -> None:
-    deadline = time.monotonic() + EXIT_SECONDS
+    deadline = time.monotonic() + EXIT_TIMEOUT_SECONDS
     senders = list(_senders)
     _senders.clear()
     for sender in senders:

@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic_ns
 
 from ._reporter import Reporter
-from ._spans import BEGIN, LEAVE, MOST_MARKS, PAUSE, Mark, Namer
+from ._spans import BEGIN, LEAVE, MAX_MARKS, PAUSE, Mark, SpanBuilder
 from ._wire import Fields
 
 
@@ -20,17 +20,17 @@ class Rank(Reporter):
     def __init__(self, rank: int = 0, ranks: int = 1, *, engine: str | None = None, device: str | None = None) -> None:
         hello = {"role": "rank", "rank": rank, "ranks": ranks, "device": device, "clock": self._CLOCK}
         super().__init__(hello, engine)
-        self._namer = Namer()
+        self._span_builder = SpanBuilder()
         self._marks: list[Mark] | None = None
         # One value, so that the sender's thread never sees a step with another's marks.
         self._latest: tuple[int, list[Mark] | None] | None = None
 
     def set_layout(self, phases: Sequence[str]) -> None:
-        """Names the stretches around a step's `nccl` collectives, for a compiled model with no marks between them.
+        """Names the segments around a step's `nccl` collectives, for a compiled model with no marks between them.
 
-        A step with another number of stretches stays `forward`.
+        A step with another number of segments stays `forward`.
         """
-        self._namer.layout = tuple(phases)
+        self._span_builder.layout = tuple(phases)
 
     def begin(self, step: int) -> None:
         """Starts a step, in `forward`. One that has not ended is dropped."""
@@ -45,7 +45,7 @@ class Rank(Reporter):
     def enter(self, activity: str) -> None:
         """Ends the activity in progress and starts this one, with one reading of the clock."""
         marks = self._marks
-        if marks is not None and len(marks) < MOST_MARKS:
+        if marks is not None and len(marks) < MAX_MARKS:
             marks.append((activity, monotonic_ns()))
 
     def leave(self) -> None:
@@ -65,10 +65,10 @@ class Rank(Reporter):
         if self._sender is not None and self._latest is not None:
             step = self._latest[0]
             self._latest = (step, None)
-            self._sender.put(partial(self._namer.report, step, marks), len(marks))
+            self._sender.put(partial(self._span_builder.report, step, marks), len(marks))
 
     def _poll(self) -> Fields | None:
         if self._latest is None:
             return None
         step, marks = self._latest
-        return {"step": step, "done": True} if marks is None else self._namer.position(step, marks.copy())
+        return {"step": step, "done": True} if marks is None else self._span_builder.position(step, marks.copy())

@@ -13,12 +13,12 @@ from ._wire import Fields, Message, encode, encode_stall
 
 BATCH_SECONDS = 0.05
 RETRY_SECONDS = 1.0
-CLOSE_SECONDS = 0.9
+CLOSE_TIMEOUT_SECONDS = 0.9
 MIN_PAUSE_NS = 500_000_000
 # Other threads may work until the pause begins, and again before this one wakes.
 MAX_CPU_SHARE_IN_PAUSE = 0.5
 # The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
-MOST_VALUES = 1 << 18
+MAX_VALUES = 1 << 18
 VALUES_PER_REPORT = 8
 MAX_BACKLOG_BYTES = 4 << 20
 # Enough to ride out a reconnection. Older steps would be taken for the present.
@@ -99,7 +99,7 @@ class Sender:
 
     def put(self, report: Report, values: int = 0) -> None:
         self.start()
-        if self._values >= MOST_VALUES:
+        if self._values >= MAX_VALUES:
             self._unqueued += 1
             return
         self._values += VALUES_PER_REPORT + values
@@ -114,7 +114,7 @@ class Sender:
             self._says_bye = bye
             self._stopping.set()
 
-    def join(self, seconds: float = CLOSE_SECONDS) -> None:
+    def join(self, seconds: float = CLOSE_TIMEOUT_SECONDS) -> None:
         if self._thread is not None:
             self._thread.join(seconds)
 
@@ -169,7 +169,7 @@ class Sender:
         position = self._collect()
         self._connect()
         bye = encode(("bye", {})) if self._says_bye else b""
-        self._connection.finish(self._backlog.take() + self._alive(position) + bye, CLOSE_SECONDS)
+        self._connection.finish(self._backlog.take() + self._alive(position) + bye, CLOSE_TIMEOUT_SECONDS)
 
     def _connect(self) -> None:
         if not self._connection.is_open and time.monotonic() >= self._retry_at:

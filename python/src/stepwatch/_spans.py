@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Final
 
 from ._environment import warn_once
-from ._wire import HOUR_NS, MOST_SPANS, Fields, Message
+from ._wire import HOUR_NS, MAX_SPANS, Fields, Message
 
 PHASES = ("embed", "full_attn", "linear_attn", "mlp", "nccl", "lm_head")
 DELTA_PHASES = ("delta_proj", "delta_conv", "delta_gate", "delta_recurrent", "delta_out")
@@ -17,9 +17,9 @@ BEGIN: Final = "<begin>"
 LEAVE: Final = "<leave>"
 PAUSE: Final = "<pause>"
 
-MOST_MARKS = 2 * MOST_SPANS
+MAX_MARKS = 2 * MAX_SPANS
 # Between `begin` and an `enter` that follows at once, there is only the cost of the calls.
-LEAST_LEAD_NS = 20_000
+MIN_LEAD_NS = 20_000
 
 # What starts, and the clock's reading.
 Mark = tuple[str, int]
@@ -35,11 +35,11 @@ def known(activity: object) -> str:
     return "forward"
 
 
-class Namer:
+class SpanBuilder:
     """Names the time after each mark.
 
-    `layout` gives the phase of each stretch between a step's `nccl` collectives. It names what is otherwise only
-    `forward`, in steps that have just that many stretches before their logits.
+    `layout` gives the phase of each segment between a step's `nccl` collectives. It names what is otherwise only
+    `forward`, in steps that have just that many segments before their logits.
     """
 
     def __init__(self, layout: Sequence[str] = ()) -> None:
@@ -51,13 +51,13 @@ class Namer:
         total_ns = marks[-1][1] - marks[0][1]
         if total_ns > HOUR_NS:
             raise ValueError("a step took over an hour")
-        self._last_step_fitted = bool(self.layout) and _stretches(marks) == len(self.layout)
+        self._last_step_fitted = bool(self.layout) and _count_segments(marks) == len(self.layout)
         names = self._names(marks)
         spans = [(name, end - start) for name, ((_, start), (_, end)) in zip(names, pairwise(marks)) if name != PAUSE]
-        if len(spans) > 1 and spans[0][1] < LEAST_LEAD_NS:
+        if len(spans) > 1 and spans[0][1] < MIN_LEAD_NS:
             del spans[0]
-        if len(spans) > MOST_SPANS or len(marks) > MOST_MARKS:
-            warn_once(f"a step with over {MOST_SPANS} spans is reported as one")
+        if len(spans) > MAX_SPANS or len(marks) > MAX_MARKS:
+            warn_once(f"a step with over {MAX_SPANS} spans is reported as one")
             spans = [("forward", total_ns)]
         return "spans", {"step": step, "spans": spans}
 
@@ -71,21 +71,21 @@ class Namer:
         layout = self.layout if self._last_step_fitted else ()
         names = []
         computing = "forward"
-        stretch = 0
+        segment = 0
         for name, _ in marks:
             if type(name) is str and name in _PLAIN:
                 computing = name
             elif name in COLLECTIVES:
-                stretch += name == "nccl"
+                segment += name == "nccl"
             else:
                 if name != LEAVE:
                     computing = "forward" if name == BEGIN else known(name)
-                name = known(layout[stretch]) if computing == "forward" and stretch < len(layout) else computing
+                name = known(layout[segment]) if computing == "forward" and segment < len(layout) else computing
             names.append(name)
         return names
 
 
-def _stretches(marks: Sequence[Mark]) -> int:
+def _count_segments(marks: Sequence[Mark]) -> int:
     names = [name for name, _ in marks]
     before_logits = names[: names.index("lm_head")] if "lm_head" in names else names
     return before_logits.count("nccl") + 1

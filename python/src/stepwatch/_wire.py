@@ -9,9 +9,9 @@ from typing import Any
 from ._environment import warn_once
 
 VERSION = 1
-MOST_LINE_BYTES = 1 << 20
-MOST_NAME_BYTES = 256
-MOST_SPANS = 2048
+MAX_LINE_BYTES = 1 << 20
+MAX_NAME_BYTES = 256
+MAX_SPANS = 2048
 MAX_HEADER_CHARACTERS = 1024
 HOUR_NS = 3600 * 10**9
 
@@ -26,7 +26,7 @@ def encode(message: Message) -> bytes:
     kind, fields = message
     checked = {key: _CHECKS[key](value) for key, value in fields.items() if value is not None}
     line = _to_json({kind: checked}).encode() + b"\n"
-    if len(line) > MOST_LINE_BYTES:
+    if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"a line of {len(line)} bytes is too long")
     return line
 
@@ -38,26 +38,26 @@ def encode_stall(kind: str, at: int, ns: int) -> bytes:
 
 def _name(value: object) -> str:
     text = str(value)
-    if text.isascii() and len(text) <= MOST_NAME_BYTES:
+    if text.isascii() and len(text) <= MAX_NAME_BYTES:
         return text
     encoded = text.encode(errors="backslashreplace")
     # A digest keeps long keys distinct, where cutting them short would not.
-    return encoded.decode() if len(encoded) <= MOST_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
+    return encoded.decode() if len(encoded) <= MAX_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
 
 
 def _names(values: Sequence[Any]) -> Sequence[str]:
     # A batch's keys are nearly always fit as they are, which is far quicker to check all at once.
     with suppress(TypeError):
-        if "".join(values).isascii() and max(map(len, values), default=0) <= MOST_NAME_BYTES:
+        if "".join(values).isascii() and max(map(len, values), default=0) <= MAX_NAME_BYTES:
             return values
     return [_name(value) for value in values]
 
 
-def _up_to(most: int) -> Callable[[Any], int]:
+def _up_to(limit: int) -> Callable[[Any], int]:
     def check(value: Any) -> int:
         number = int(value)
-        if not 0 <= number <= most:
-            raise ValueError(f"{number} is not from 0 to {most}")
+        if not 0 <= number <= limit:
+            raise ValueError(f"{number} is not from 0 to {limit}")
         return number
 
     return check

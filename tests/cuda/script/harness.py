@@ -129,11 +129,11 @@ class Part:
     limit: float
 
 
-def note_target(results: dict[str, Any], figure: str, *, at_least: float = -math.inf, under: float = math.inf) -> None:
+def note_target(results: dict[str, Any], key: str, *, at_least: float = -math.inf, under: float = math.inf) -> None:
     """A missed target is a finding, and no failure."""
-    verdict = "meets" if at_least <= results[figure] < under else "misses"
+    outcome = "meets" if at_least <= results[key] < under else "misses"
     target = f"at least {at_least:g}" if math.isfinite(at_least) else f"under {under:g}"
-    results.setdefault("targets", []).append(f"{figure} {results[figure]:.4g} {verdict} {target}")
+    results.setdefault("targets", []).append(f"{key} {results[key]:.4g} {outcome} {target}")
 
 
 def run_part(name: str, part: Part, machine: Machine, log: TextIO) -> dict[str, Any]:

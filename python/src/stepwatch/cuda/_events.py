@@ -9,7 +9,7 @@ import torch
 from .._spans import BEGIN, PAUSE
 from ._ring import MarkedStep
 
-MOST_PENDING = 1024
+MAX_PENDING = 1024
 CAPTURE_MODE_RELAXED = 2
 
 
@@ -27,7 +27,7 @@ class EventClock:
         """An event inside a graph cannot time each of its replays."""
 
     def end(self) -> None:
-        if self._open is not None and len(self._pending) < MOST_PENDING:
+        if self._open is not None and len(self._pending) < MAX_PENDING:
             self._pending.append((*self._open, _record()))
         self._open = None
 

@@ -73,10 +73,10 @@ class CudaRank(Rank):
             return None
         ended, current = self._call(self._clock.read) or ([], None)
         for step, marks in ended:
-            sender.put(partial(self._namer.report, step, marks), len(marks))
+            sender.put(partial(self._span_builder.report, step, marks), len(marks))
             self._last_step = step
         if current is not None:
-            return self._namer.position(*current)
+            return self._span_builder.position(*current)
         return None if self._last_step is None else {"step": self._last_step, "done": True}
 
 

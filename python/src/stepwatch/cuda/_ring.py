@@ -5,7 +5,7 @@ A stamp is one 64-bit word, so it is never seen half written: the writer's lap, 
 
 from collections.abc import Sequence
 
-from .._spans import ACTIVITIES, BEGIN, LEAVE, MOST_MARKS, PAUSE, Mark
+from .._spans import ACTIVITIES, BEGIN, LEAVE, MAX_MARKS, PAUSE, Mark
 
 SLOTS = 1 << 16
 CODE_SHIFT = 48
@@ -62,5 +62,5 @@ class RingReader:
             marks.append((PAUSE, self._last_time))
             ended.append(self.current)
             self.current = None
-        elif len(marks) < MOST_MARKS:
+        elif len(marks) < MAX_MARKS:
             marks.append((name, self._last_time))

@@ -8,7 +8,7 @@ from typing import Any
 from .._environment import warn_once
 from .._requests import Frontend, Outcome
 from ._engine import engine_id
-from ._hooks import Figure
+from ._hooks import Instrument
 
 ENGINES = ("vllm.v1.engine.async_llm:AsyncLLM", "vllm.v1.engine.llm_engine:LLMEngine")
 # vLLM's other reasons, and a stop string, are all a stop.
@@ -27,7 +27,7 @@ def install() -> None:
         FrontendWatch(engine.output_processor, Frontend(engine=engine_id(engine.vllm_config))).attach(engine)
 
     for path in ENGINES:
-        requests = Figure(f"the requests of {path.partition(':')[2]}")
+        requests = Instrument(f"the requests of {path.partition(':')[2]}")
         requests.watch(requests.find(path), "__init__", after=attach)
 
 
@@ -46,19 +46,19 @@ class FrontendWatch:
         self._processor = processor
         self._frontend = frontend
         self._open: set[str] = set()
-        self._handed_on: list[str] = []
+        self._delivered: list[str] = []
         self._wall_clock_offset = 0
 
     def attach(self, engine: Any) -> None:
         # These stand or fall together: a request whose tokens or end go unreported would count as a miss.
-        requests = Figure("requests", on_failure=self._frontend.close)
+        requests = Instrument("requests", on_failure=self._frontend.close)
         requests.watch(self._processor, "add_request", after=self._added)
         requests.watch(self._processor, "process_outputs", before=self._processing, after=self._processed)
         requests.watch(self._processor, "abort_requests", after=self._aborted)
-        Figure("failed requests").watch(self._processor, "propagate_error", before=self._engine_failed)
+        Instrument("failed requests").watch(self._processor, "propagate_error", before=self._engine_failed)
         # Only the asynchronous engine refuses requests.
         if hasattr(engine, "check_admission"):
-            Figure("rejected requests").watch(engine, "check_admission", failed=self._rejected)
+            Instrument("rejected requests").watch(engine, "check_admission", failed=self._rejected)
 
     def _added(self, _result: None, request: Any, *_: Any, **__: Any) -> None:
         key = request.request_id
@@ -86,7 +86,7 @@ class FrontendWatch:
 
     def _processing(self, engine_core_outputs: Any, *_: Any, **__: Any) -> None:
         # Counted now, as vLLM does: it goes on to cut off those after a stop string.
-        self._handed_on = [
+        self._delivered = [
             output.request_id
             for output in engine_core_outputs
             if output.request_id in self._open
@@ -95,7 +95,7 @@ class FrontendWatch:
 
     def _processed(self, _result: Any, engine_core_outputs: Any, *_: Any, **__: Any) -> None:
         now = time.monotonic_ns()
-        self._frontend.tokens(self._handed_on, at=now)
+        self._frontend.tokens(self._delivered, at=now)
         states = self._processor.request_states
         for output in engine_core_outputs:
             if output.request_id not in states:

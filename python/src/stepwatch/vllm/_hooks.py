@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 Hook = Callable[..., object]
 
 
-class Figure:
+class Instrument:
     """Something that is reported. At its first failure it is left out for good, with one warning."""
 
     def __init__(self, name: str, on_failure: Callable[[], None] | None = None) -> None:

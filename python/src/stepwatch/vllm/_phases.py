@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._rank import Rank
-from ._hooks import Figure
+from ._hooks import Instrument
 
 MIXERS = {
     "self_attn": "full_attn",
@@ -22,14 +22,14 @@ class Layer(NamedTuple):
     phase: str
 
 
-def attach(worker: Any, rank: Rank, on_cpu: bool, figure: Figure) -> None:
+def attach(worker: Any, rank: Rank, on_cpu: bool, instrument: Instrument) -> None:
     config = worker.vllm_config
     decoder, layers = _find_layers(worker.get_model(), config.model_config.hf_text_config.num_hidden_layers)
     if on_cpu and not config.compilation_config.mode:
-        _mark_modules(decoder, layers, rank, figure)
+        _mark_modules(decoder, layers, rank, instrument)
         return
     # No Python runs in a compiled model, but an all-reduce ends the embedding, each mixer and each MLP.
-    # The first stretch also holds the building of the inputs, so it has no phase.
+    # The first segment also holds the building of the inputs, so it has no phase.
     rank.set_layout(["forward", *(phase for layer in layers for phase in (layer.phase, "mlp")), "lm_head"])
 
 
@@ -54,13 +54,13 @@ def _as_layer(module: Any) -> Layer | None:
     return Layer(module, children[mixers[0]], MIXERS[mixers[0]])
 
 
-def _mark_modules(decoder: Any, layers: list[Layer], rank: Rank, figure: Figure) -> None:
+def _mark_modules(decoder: Any, layers: list[Layer], rank: Rank, instrument: Instrument) -> None:
     def mark(phase: str) -> Callable[..., None]:
         return lambda *_, **__: rank.enter(phase)
 
-    figure.watch(decoder, "forward", before=mark("embed"))
+    instrument.watch(decoder, "forward", before=mark("embed"))
     for layer in layers:
         # From the layer's start, and from the mixer's end, so that each phase has its input norm.
         final_norm = mark("lm_head") if layer is layers[-1] else None
-        figure.watch(layer.module, "forward", before=mark(layer.phase), after=final_norm)
-        figure.watch(layer.mixer, "forward", after=mark("mlp"))
+        instrument.watch(layer.module, "forward", before=mark(layer.phase), after=final_norm)
+        instrument.watch(layer.mixer, "forward", after=mark("mlp"))

@@ -6,7 +6,7 @@ from typing import Any
 from .._environment import variable, warn_once
 from .._loop import Loop, Waiting
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
-from ._hooks import Figure
+from ._hooks import Instrument
 
 LOAD_STEPS = 16
 
@@ -21,7 +21,7 @@ def install(workers_report: bool) -> None:
             loop = Loop(ranks, engine=engine_id(config), model=config.model_config.served_model_name)
             SchedulerWatch(scheduler, loop).attach()
 
-    steps = Figure("steps")
+    steps = Instrument("steps")
     steps.watch(steps.find("vllm.v1.core.sched.scheduler:Scheduler"), "__init__", after=attach)
 
 
@@ -29,13 +29,13 @@ class SchedulerWatch:
     def __init__(self, scheduler: Any, loop: Loop) -> None:
         self._scheduler = scheduler
         self._loop = loop
-        self._steps = Figure("steps", on_failure=loop.abandon)
-        self._requests_in_steps = Figure("the requests in each step")
-        self._reasons = Figure("the reasons for queueing")
-        self._admissions = Figure("admissions")
-        self._preemptions = Figure("preemptions")
-        self._load = Figure("the load")
-        self._kv_usage = Figure("the KV cache's usage")
+        self._steps = Instrument("steps", on_failure=loop.abandon)
+        self._requests_in_steps = Instrument("the requests in each step")
+        self._reasons = Instrument("the reasons for queueing")
+        self._admissions = Instrument("admissions")
+        self._preemptions = Instrument("preemptions")
+        self._load = Instrument("the load")
+        self._kv_usage = Instrument("the KV cache's usage")
         self._next_step = 0
         self._prep_began = 0
         self._busy = False
@@ -46,7 +46,7 @@ class SchedulerWatch:
         # On the object, so that a subclass's methods are timed whole.
         self._steps.watch(self._scheduler, "schedule", before=self._scheduling, after=self._scheduled)
         self._steps.watch(self._scheduler, "update_from_output", before=self._replied, after=self._applied)
-        Figure("a clean shutdown").watch(self._scheduler, "shutdown", after=self._shut_down)
+        Instrument("a clean shutdown").watch(self._scheduler, "shutdown", after=self._shut_down)
         self._reasons.run(self._watch_allocations)
         self._loop.connect()
         self._load.run(self._report_load)

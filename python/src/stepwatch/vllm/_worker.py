@@ -7,14 +7,14 @@ from .._rank import Rank
 from ..cuda import CudaRank
 from . import _phases
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
-from ._hooks import Figure
+from ._hooks import Instrument
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_gatherv", "gather", "reduce_scatter", "reduce_scatterv")
 
 
 def install() -> bool:
     """Says whether ranks can report, so that the loop does not wait for those that cannot."""
-    ranks = Figure("ranks")
+    ranks = Instrument("ranks")
 
     def initialised(_: None, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         worker = wrapper.worker
@@ -55,30 +55,30 @@ class WorkerWatch:
         self._collective_depth = 0
 
     def attach_steps(self) -> None:
-        steps = Figure("this rank's steps", on_failure=self._rank.end)
+        steps = Instrument("this rank's steps", on_failure=self._rank.end)
         steps.watch(self._worker, "execute_model", before=self._executing, after=self._executed)
         steps.watch(self._worker, "sample_tokens", before=self._sampling, after=self._end)
 
     def attach_profile(self, on_cpu: bool) -> None:
-        collectives = Figure("collectives")
+        collectives = Instrument("collectives")
         collectives.run(self._watch_collectives, collectives)
-        logits = Figure("the logits' time")
+        logits = Instrument("the logits' time")
         logits.run(self._watch_logits, logits)
         # Without the collectives, their waiting would pass for a phase.
         if collectives.works:
-            phases = Figure("the layers' phases")
+            phases = Instrument("the layers' phases")
             phases.run(_phases.attach, self._worker, self._rank, on_cpu, phases)
 
-    def _watch_logits(self, figure: Figure) -> None:
+    def _watch_logits(self, instrument: Instrument) -> None:
         from torch.compiler import is_compiling
 
         model = self._worker.get_model()
         # A pooling model has no logits.
         if self._worker.vllm_config.model_config.runner_type != "pooling":
             hooks = {"before": self._computing_logits, "after": self._computed_logits}
-            figure.watch(model, "compute_logits", unless=is_compiling, **hooks)
+            instrument.watch(model, "compute_logits", unless=is_compiling, **hooks)
 
-    def _watch_collectives(self, figure: Figure) -> None:
+    def _watch_collectives(self, instrument: Instrument) -> None:
         from torch.compiler import is_compiling
         from vllm.distributed.parallel_state import get_tp_group
 
@@ -106,7 +106,7 @@ class WorkerWatch:
         communicator = group.device_communicator
         for method in COLLECTIVES:
             if method == "all_reduce" or hasattr(communicator, method):
-                figure.watch(communicator, method, before=entering, after=left, failed=left, unless=is_compiling)
+                instrument.watch(communicator, method, before=entering, after=left, failed=left, unless=is_compiling)
 
     def _executing(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)

@@ -2,9 +2,9 @@
 
 use stepwatch::backend::{Backend, BackendError, BackendInfo, Memory, Probe, Sampled, Step};
 
-pub struct Nothing;
+pub struct NullBackend;
 
-impl Backend for Nothing {
+impl Backend for NullBackend {
     fn info(&self) -> BackendInfo {
         let mut info = BackendInfo::new(1000, 4096);
         info.memory = Memory::Paged { pages: 1 << 14 };
