@@ -1,6 +1,6 @@
 // Kernels that do nothing but read the clock.
 
-// A boundary that none of our other kernels starts at.
+// Records the start of a phase whose first kernel takes no stamp.
 KERNEL(1) timestamp(Stamp stamp) { record(stamp); }
 
 // An injected delay. The fence lets the host see the progress mark for as long as the delay lasts.

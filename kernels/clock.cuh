@@ -21,7 +21,7 @@ __device__ inline void record(Stamp stamp) {
     if (stamp.progress) *stamp.progress = stamp.mark;
 }
 
-// Records when the last block gets here. What an earlier step left in `time` is lower.
+// Records when the last block gets here. `atomicMax` is safe because an earlier step's time is always lower.
 __device__ inline void record_last(Stamp stamp) {
     if (threadIdx.x == 0 && stamp.time) atomicMax(stamp.time, clock_ns());
     if (is_first_thread() && stamp.progress) *stamp.progress = stamp.mark;

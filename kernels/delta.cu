@@ -1,5 +1,5 @@
-// Gated DeltaNet. A decode step takes one kernel from the projection to the normed output, and a
-// step with prompts one for each phase. Both are made of the functions that come first.
+// Gated DeltaNet. A decode step runs one fused kernel from the projection to the normed output, and a prefill step runs
+// one kernel for each phase. Both use the device functions at the top of this file.
 //
 // Every value head convolves its own copy of the query and key that it shares, and keeps its own
 // history of them. So no block reads what another writes.
@@ -48,8 +48,8 @@ template <class Input> __device__ float convolve(const DeltaNet& layer, u32 chan
     return silu(sum);
 }
 
-// All that touches the history of a head's channel `i` in one row: gives `store` the outputs of the
-// first TAPS − 1 tokens, and saves the history at the end of each segment.
+// Convolves the tokens of one row that need the history of a head's channel `i`. It passes the outputs of the first
+// TAPS − 1 tokens to `store`, and saves the history at the end of each segment.
 template <class Store>
 __device__ void convolve_with_history(const DeltaNet& layer, Table<Segment> segments, u32 head, u32 i, Store store) {
     constexpr u32 PAST = TAPS - 1;
@@ -162,7 +162,7 @@ KERNEL(HEAD_BLOCK) delta_decode(Stamp conv, Stamp gate, Stamp recurrent, Stamp o
     __shared__ HeadInput input;
     __shared__ float outputs[VALUE_DIM];
 
-    // Asked for first, so that it arrives during the next two phases.
+    // The state is loaded first, so that the load overlaps with the next two phases.
     StateColumn own = {head, threadIdx.x / COLUMN_LANES, threadIdx.x % COLUMN_LANES};
     own.load(layer, batch->get(segments, 0).from);
     for (u32 i = threadIdx.x; i < HEAD_CHANNELS; i += HEAD_BLOCK) {

@@ -3,7 +3,7 @@
 // thread, so a waiting rank never keeps the others off the card.
 
 struct Mailbox {
-    // Barriers that each rank has reached. They pick the side: a rank can post for the next round
+    // The number of barriers that each rank has reached. Its parity picks the buffer: a rank can write the next round
     // while others still read the last, but it cannot get further ahead than that.
     u32 rounds[RANKS];
     float sides[2][RANKS][EXCHANGE_PIECE];
@@ -38,7 +38,7 @@ KERNEL(1) barrier(volatile Mailbox* mailbox, u32 rank, volatile Signals* signals
     __threadfence();
 }
 
-// In rank order, so that every rank gets the same bits.
+// Sums the parts in rank order, so that every rank gets the same bits.
 KERNEL(BLOCK) sum_parts(const Mailbox* mailbox, u32 rank, float* sums, u32 count) {
     u32 i = blockIdx.x * BLOCK + threadIdx.x;
     if (i >= count) return;

@@ -1,8 +1,8 @@
 // A mixture of experts, routed on the device so that a graph can hold it.
 //
-// A token has a *slot* for each expert that it passes through. `route` fills the slots and lists each
-// expert's. Every TILE-th slot of a list then multiplies that expert's weights by itself and those that
-// follow it, so the grids depend on the number of tokens alone.
+// A token has a *slot* for each expert that it is routed to. `route` fills the slots, and builds each expert's list of
+// slots. The block of every TILE-th slot in a list then multiplies that expert's weights by the next TILE slots, so the
+// grid sizes depend only on the number of tokens.
 
 // Eight-entry loads of each row that a lane issues before it uses the first.
 constexpr u32 LOADS_IN_FLIGHT = 4;
@@ -88,7 +88,7 @@ struct Group {
     u32 expert, len;
     const u32* slots;
 
-    // Past the end it gives the last again.
+    // An index past the end gives the last slot.
     __device__ u32 slot(u32 index) const { return slots[min(index, len - 1)]; }
 };
 

@@ -1,4 +1,4 @@
-// What has no meaning in plain C++. The tests' stand-in compiler replaces this file and no other.
+// GPU intrinsics that have no equivalent in plain C++. The tests' stand-in compiler replaces only this file.
 
 __device__ inline u64 clock_ns() {
     u64 now;

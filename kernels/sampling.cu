@@ -1,19 +1,19 @@
 // Choosing tokens, as src/backend/sampling.rs defines it.
 //
-// Blocks are (sample, piece of the vocabulary), and in each kernel the last of a sample's blocks
-// draws the conclusion. `score_logits` applies bias, penalties and the mask, and finishes a greedy choice.
-// For top-k and top-p, `bin_scores` finds the histogram's bin that holds the cut-off, and `find_cutoff`
-// searches the few scores that are left. `draw_tokens` then draws.
+// Blocks are (sample, piece of the vocabulary), and in each kernel the last of a sample's blocks combines their
+// results. `score_logits` applies bias, penalties and the mask, and finishes greedy sampling. For top-k and top-p,
+// `bin_scores` finds the histogram bin that holds the cut-off, and `find_cutoff` searches the few scores that are left.
+// `draw_tokens` then draws the token.
 //
 // Every rank runs this on the same logits and feeds its own result to the next step, so nothing may
 // depend on which block comes first. Weights are therefore integers, whose sums have no order.
 
 // The likeliest token's weight. A whole vocabulary of them fits in 62 bits.
 constexpr float FULL_WEIGHT = float(u64(1) << 40);
-// So many temperatures under the best score, a weight is 0.
+// A score that is this many temperatures below the best has a weight of 0.
 constexpr float SCORE_RANGE = 29.0f;
 
-// Greater for a likelier token, and for the lower id among equals.
+// A sort key, which is greater for a likelier token and, among equals, for the lower id.
 __device__ inline u64 sort_key(float score, u32 id) { return u64(ordered(score)) << 32 | ~id; }
 __device__ inline float score_of(u64 key) { return from_ordered(key >> 32); }
 __device__ inline u32 id_of(u64 key) { return ~u32(key); }
@@ -28,7 +28,7 @@ struct PieceSummary {
 };
 static_assert(sizeof(PieceSummary) == 8 * PIECE_SUMMARY_WORDS);
 
-// What one kernel leaves for the next about a sample.
+// The state of one sample that passes from one kernel to the next.
 struct Selection {
     u64 bins[BINS];  // From the best score down: tokens under top-k, else their weights.
     Crossing border;
@@ -52,7 +52,7 @@ struct Sampler {
     SampledToken* sampled_tokens;
     u32 vocab;
 
-    // The rest is for this block's sample.
+    // The methods below refer to this block's sample.
     __device__ bool is_padding() const { return blockIdx.x >= batch->samples.count; }
     __device__ Sample sample() const { return batch->get(batch->samples, blockIdx.x); }
     __device__ Selection& selection() const { return selections[blockIdx.x]; }
@@ -127,7 +127,7 @@ __device__ inline void apply_mask(const Batch* batch, Table<u32> allowed, u32 fi
     for (u32 i = threadIdx.x; i < length; i += WIDE_BLOCK) {
         u32 id = first_id + i;
         bool is_allowed = id / 32 < allowed.count && (batch->get_adjustment(allowed, id / 32) >> id % 32 & 1);
-        // An allowed token must beat the others even with the largest bias against it.
+        // An allowed token must score above every masked one, even with the largest bias against it.
         scores[i] = is_allowed ? fmaxf(scores[i], 0.5f * LOWEST) : LOWEST;
     }
     __syncthreads();
@@ -166,7 +166,7 @@ __device__ inline void write_logprobs(const Sampler& sampler, u32 alternatives) 
     }
 }
 
-// Makes the choice if it takes no draw, and otherwise prepares the `Selection`.
+// Picks the token if sampling is greedy, and otherwise prepares the `Selection`.
 __device__ inline void open_selection(const Sampler& sampler, const Sample& sample) {
     u32 pieces = gridDim.y;
     bool is_finite =
@@ -201,7 +201,7 @@ KERNEL(WIDE_BLOCK) score_logits(Stamp stamp, Sampler sampler, const u32* inputs)
 
     __shared__ float scores[PIECE];
     const float* logits = sampler.piece_of(sampler.logits, blockIdx.y);
-    // Times zero, only infinity and NaN leave something.
+    // Multiplying by zero gives NaN for an infinite or NaN logit, and zero otherwise.
     float nan_unless_finite =
         reduce_list(length, 0.0f, Sum{}, [&](u32 i) { return (scores[i] = __ldg(logits + i)) * 0.0f; });
     if (sample.logprobs != NONE) summarise_logits(scores, first_id, length, sample.logprobs, summary);

@@ -11,7 +11,7 @@ use super::simd::{Simd, Vector};
 use crate::backend::BackendError;
 use crate::model::ExpertShape;
 
-/// The router's rows in one task.
+/// The number of router rows that one task scores.
 const ROUTER_ROWS: usize = 16;
 
 pub struct Experts<F: Format> {
@@ -21,7 +21,7 @@ pub struct Experts<F: Format> {
     pub normed: Activations,
     scores: Activations,
     routing: Routing,
-    /// These three have a row for each assignment of an expert.
+    /// `inputs`, `mixed` and `outputs` have a row for each assignment of a token to an expert.
     inputs: PackedInputs<F>,
     mixed: Activations,
     outputs: Activations,
@@ -42,7 +42,7 @@ impl<F: Format> Experts<F> {
         })
     }
 
-    /// From `normed` to `branch`.
+    /// Routes the tokens in `normed`, and writes the weighted sum of their experts' outputs to `branch`.
     pub fn mix(&mut self, store: &PackedWeights, mixture: &Mixture, tokens: usize, branch: &mut Activations) {
         let Self { shape, hidden, normed, scores, routing, inputs, mixed, outputs } = self;
         let simd = inputs.simd().plain();
@@ -97,7 +97,7 @@ fn score<S: Simd>(
     });
 }
 
-/// A token's outputs are added in the experts' order, whatever else the step holds.
+/// A token's outputs are added in expert order, so the sum does not depend on the rest of the batch.
 fn sum_outputs<S: Simd>(
     simd: S,
     threads: &ThreadPool,

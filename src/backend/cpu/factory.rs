@@ -46,7 +46,7 @@ pub struct Cpu {
     precision: Precision,
     quantize: Option<Quantize>,
     kernels: Kernels,
-    /// Taken once, so that rebuilt ranks size their pools as the first did.
+    /// Measured once, so that a rebuilt rank gets pools of the same size as before.
     available_memory: usize,
 }
 
@@ -155,7 +155,7 @@ const BANDWIDTH_BYTES: usize = 1 << 30;
 const BANDWIDTH_TASK_BYTES: usize = 8 << 20;
 const BANDWIDTH_PASSES: usize = 3;
 
-/// Bytes a second, at the best of several passes and ways of reading.
+/// Returns bytes per second: the best of several passes and access patterns.
 fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
     let mut memory = Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), "measuring the memory bandwidth")?.streamed();
     memory.fill(1.0);
@@ -175,7 +175,7 @@ fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, Back
     Ok(rates.fold(0.0, f64::max))
 }
 
-/// Reads `STREAMS` runs side by side, asking for each `LEAD` cache lines ahead, if at all.
+/// Reads `STREAMS` ranges side by side, and prefetches `LEAD` cache lines ahead in each.
 fn read_streams<S: Simd, const STREAMS: usize, const LEAD: usize>(simd: S, values: &[f32]) -> f32 {
     let lines = vectors(values);
     let len = vectors(values).len() / STREAMS;

@@ -1,10 +1,9 @@
 //! The CPU backend: bf16 or integer weights, kernels chosen at run time, and ranks that share memory.
 //!
-//! For one kernel family, precision and rank count, a request's logits are the same bits in any
-//! batch, however its prompt was cut, and on any number of threads.
+//! For one kernel family, precision and rank count, a request's logits are the same bits in any batch, with any
+//! chunking of its prefill, and on any number of threads.
 
-// Each of these imports only from those before it: `simd` (vectors and kernel families), `runtime`
-// (threads, memory and collectives), `options`, `matmul`, `ops` (the other operations), `pass`, `rank`, `factory`.
+// Imports point one way: simd, runtime, options, matmul, ops, pass, rank, factory.
 
 #![expect(clippy::needless_range_loop, reason = "loops over a register tile index several arrays by a constant")]
 

@@ -14,7 +14,7 @@ use super::driver::{Argument, Buffer, Gpu, Kernel, Module, Pinned, Ptr, Result, 
 use crate::backend::{BackendError, Mark};
 use crate::model::Config;
 
-/// What the first kernel after a boundary records. The layout is that of `kernels/clock.cuh`.
+/// Tells the first kernel of a phase where to record its start. The layout is that of `kernels/clock.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Stamp {
@@ -33,8 +33,8 @@ impl Stamp {
     }
 }
 
-/// A layer has up to five DeltaNet phases, an MLP and two all-reduces. Outside the layers are the
-/// embedding, its all-reduce, the head, the gather, the logits, the sampling and the end.
+/// The maximum number of clock readings in a step. A layer has up to five DeltaNet phases, an MLP and two all-reduces.
+/// Outside the layers are the embedding, its all-reduce, the head, the gather, the logits, the sampling and the end.
 pub fn max_readings(config: &Config) -> usize {
     8 * config.layers.len() + 7
 }
@@ -60,7 +60,7 @@ impl DeviceMark {
         Mark::unpack(self.0[0].load(Ordering::Relaxed))
     }
 
-    /// Back to before the first step. The device must be idle.
+    /// Resets the mark to before the first step. The device must be idle.
     pub fn reset(&self) {
         self.0[0].store(0, Ordering::Relaxed);
     }
@@ -81,12 +81,12 @@ pub struct Stamps<'a> {
     progress: Ptr<u32>,
     profiling: bool,
     passed: u64,
-    /// What starts at each reading but the last.
+    /// The activity that starts at each clock reading but the last.
     pub timed: Vec<Activity>,
 }
 
 impl<'a> Stamps<'a> {
-    /// Lists the activities in `timed`, whose room is reused.
+    /// `timed` is cleared, and its allocation is reused for this step's activities.
     pub fn new(
         times: &'a Buffer<u64>,
         mark: Option<&'a DeviceMark>,
@@ -136,7 +136,7 @@ impl Timer {
     /// # Safety
     /// What `stamp` points to must stay allocated until the kernel has run.
     pub unsafe fn record(&self, stamp: Stamp) -> Result {
-        // SAFETY: the caller answers for the stamp.
+        // SAFETY: the caller guarantees the stamp.
         unsafe { self.timestamp.launch([1; 3], &[&stamp]) }
     }
 
@@ -145,7 +145,7 @@ impl Timer {
     /// # Safety
     /// As for [`record`](Self::record).
     pub unsafe fn spin(&self, stamp: Stamp, delay: Duration) -> Result {
-        // SAFETY: the caller answers for the stamp.
+        // SAFETY: the caller guarantees the stamp.
         unsafe { self.spin.launch([1; 3], &[&stamp, &nanos(delay)]) }
     }
 
@@ -193,7 +193,7 @@ pub struct DeviceClock {
     gpu: Gpu,
 }
 
-/// What a captured reading uses each time its graph runs.
+/// The resources that a captured graph uses each time it is replayed.
 #[derive(Debug)]
 struct OnDevice {
     /// Zero until the device has written them.

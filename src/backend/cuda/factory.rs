@@ -71,7 +71,7 @@ fn prepare(config: &Config, options: &CudaOptions, report: &mut Report) -> Resul
         driver::check_device(device)
     });
 
-    // All are looked for, so that one report names all that is missing.
+    // Every library is looked for, so that one report names all that are missing.
     let mut libraries = vec![
         library::describe_driver(),
         Nvrtc::get().map(Nvrtc::describe),
@@ -96,7 +96,7 @@ pub fn inspect(config: &Config, options: &CudaOptions, report: &mut Report) -> R
     prepare(config, options, report)?;
     report.bandwidth_bytes_per_second = Some(copy_rate(options)?);
     if options.distinct_devices().len() == 1 {
-        // One card needs no NCCL, so what is wrong with it is no failure.
+        // One GPU does not need NCCL, so a problem with NCCL is reported but is not a failure.
         if let Err(error) = try_nccl_alone(options.devices[0], report) {
             report.missing.push(format!("for several GPUs: {error}"));
         }
@@ -109,7 +109,7 @@ fn copy_rate(options: &CudaOptions) -> Result<f64> {
     options.distinct_devices().into_iter().map(|device| measure_bandwidth(&Gpu::open(device)?)).sum()
 }
 
-/// A lone rank's collectives return without launching anything, so none is tried.
+/// Only connects to NCCL, because a single rank's collectives return without launching anything.
 fn try_nccl_alone(device: usize, report: &mut Report) -> Result {
     report.libraries.push(NcclLibrary::get()?.describe()?);
     let connected = Nccl::new(slice::from_ref(&Gpu::open(device)?))?.connect(0);

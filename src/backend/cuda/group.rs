@@ -68,7 +68,7 @@ pub struct Rendezvous {
 
 #[derive(Default)]
 struct RendezvousState {
-    /// Every value so far. Each `ranks` of them are one round.
+    /// Every value given so far. Each run of `ranks` values is one round.
     values: Vec<usize>,
     aborted: bool,
 }
@@ -82,7 +82,7 @@ impl Rendezvous {
         self.min_over_ranks(0).map(drop)
     }
 
-    /// Waits for every rank's `value`, and returns the least.
+    /// Waits for every rank's `value`, and returns the minimum.
     pub fn min_over_ranks(&self, value: usize) -> Result<usize> {
         let mut state = self.lock();
         let start = state.values.len() / self.ranks * self.ranks;

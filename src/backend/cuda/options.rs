@@ -24,7 +24,7 @@ pub struct CudaOptions {
     /// Where compiled kernels are kept, if anywhere. The default is `stepwatch/kernels` under
     /// `XDG_CACHE_HOME` or `~/.cache`.
     pub kernel_cache: Option<PathBuf>,
-    /// Whether the backend first proves itself on these cards, against the CPU. The default is true.
+    /// Whether the backend first tests its kernels on these GPUs against the CPU. The default is true.
     pub self_test: bool,
 }
 

@@ -15,18 +15,18 @@ use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, 
 use crate::Model;
 use crate::backend::{Backend, BackendError, BackendInfo, Mark, Probe, RankGroup, RankSetup, Sampled, Step};
 
-/// The step that is running, and the one that is planned meanwhile.
+/// Two steps can be in flight: the running one, and the next.
 const MAX_LAUNCHED: usize = 2;
 
-/// The driver does not say what graphs will take, so these are allowances: for them all, and for
-/// each phase in each graph.
+/// The driver does not report the memory that graphs need, so these are estimates: a fixed part, and a part for each
+/// phase of each graph.
 const GRAPH_BYTES: usize = 32 << 20;
 const GRAPH_BYTES_PER_PHASE: usize = 16 << 10;
 
 pub struct Rank {
-    /// First, so that a failing rank releases the others before anything waits for the device.
+    /// Dropped first, so that a failing rank releases the others before anything waits for the device.
     abort_guard: AbortGuard,
-    /// By padded batch size, each with what it times.
+    /// The decode graph for each padded batch size, with the activities that it times.
     graphs: BTreeMap<usize, (CudaGraph, Vec<Activity>)>,
     /// Steps by number, oldest first.
     launched: VecDeque<(u64, Staging)>,
@@ -35,7 +35,7 @@ pub struct Rank {
     pools: Pools,
     runner: Runner,
     info: BackendInfo,
-    /// Last, since NCCL's communicators wait for the graphs.
+    /// Dropped last, because dropping NCCL's communicators waits until the graphs are gone.
     group: Arc<GroupState>,
 }
 
@@ -90,7 +90,7 @@ impl Rank {
             rank.graphs.insert(size, graph);
         }
         group.wait_for_stream(setup.rank)?;
-        // A collective must not start while a rank on the same card may still wait for the whole of it.
+        // A collective must not start while another rank on the same GPU may still synchronise the whole device.
         group.rendezvous.wait()?;
         if group.options.self_test {
             rank.replay_graphs()?;
@@ -153,9 +153,9 @@ fn graph_sizes(group: &GroupState, setup: &RankSetup) -> impl Iterator<Item = us
     padded_sizes(setup.max_batch).filter(|_| group.options.graphs)
 }
 
-/// The least that any rank has, so that all size their pools alike.
+/// The minimum over the ranks, so that all of them size their pools alike.
 fn free_memory(group: &GroupState, runner: &Runner) -> Result<FreeMemory> {
-    // Ranks on one card must all have allocated before any looks, and all look before any goes on.
+    // Ranks on one GPU must all finish allocating before any measures, and all measure before any allocates again.
     group.rendezvous.wait()?;
     let (free, total) = runner.gpu.context().mem_get_info()?;
     let ranks_on_card = group.gpus.len() / group.options.distinct_devices().len();

@@ -1,4 +1,4 @@
-//! What the backend proves on a set of cards before it uses them.
+//! The start-up self-test of the GPUs: the clock, the collectives, and then each operation of the model.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,15 +13,15 @@ use crate::backend::self_test::{Report, compare_with_cpu, on_ranks};
 use crate::backend::{BackendError, RankGroup};
 use crate::model::Config;
 
-/// Entries from each rank: more than ranks on one card exchange at a time.
+/// Entries from each rank. It is more than ranks on one GPU exchange at a time, so that splitting a message is tested.
 const COLLECTIVE_ENTRIES: usize = 70_000;
 const SPIN: Duration = Duration::from_millis(2);
 
-/// For a model whose ranks have the shape `shard`. What passes goes into `report`.
+/// Tests the GPUs for a model whose ranks have the shape `shard`, and notes each check that passes in `report`.
 pub fn self_test(shard: &Config, options: &CudaOptions, report: &mut Report) -> Result {
     let state = Arc::new(GroupState::open(options)?);
     let ranks = state.gpus.len();
-    // The model needs these very kernels, so compiling them is no cost of the test.
+    // The model needs these same kernels, so compiling them is not counted in the self-test's time.
     for gpu in &state.gpus {
         Module::load(gpu, &model_source(shard), options.kernel_cache.as_deref())?;
         if shard.experts.is_some() {
@@ -63,7 +63,7 @@ fn on_each_card<T: Send + 'static>(
     )
 }
 
-/// Returns its tick.
+/// Checks the GPU's clock against the host's, and returns its resolution in nanoseconds.
 fn check_clock(state: &GroupState, rank: usize) -> Result<u64> {
     let gpu = &state.gpus[rank];
     let timer = Timer::new(gpu, state.options.kernel_cache.as_deref())?;

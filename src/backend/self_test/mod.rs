@@ -30,7 +30,7 @@ pub struct Report {
     pub missing: Vec<String>,
     /// The operations that gave the right result, in the order in which they were tried.
     pub passed: Vec<Passed>,
-    /// How long those took, without compiling the kernels.
+    /// How long the self-test took, without compiling the kernels.
     pub self_test_seconds: Option<f64>,
     /// The resolution of a GPU's clock; of several, the coarsest.
     pub timer_tick_ns: Option<u64>,
@@ -101,7 +101,7 @@ pub fn describe(factory: &impl BackendFactory) -> Result<String, BackendError> {
     Ok(on_ranks(ranks, || group.abort(), device)?.swap_remove(0))
 }
 
-/// A token is carried from one step to the next only if `trusts_sampling`.
+/// Runs the script on every rank. A step takes its input from the previous step's sample only if `trusts_sampling`.
 fn run(
     group: Arc<dyn RankGroup>,
     ranks: usize,
@@ -218,7 +218,7 @@ pub fn on_ranks<T: Send + 'static>(
         let work = Arc::clone(&work);
         thread::spawn(move || {
             let result = work(rank);
-            // What it holds must be gone when the caller goes on.
+            // Drop the closure first, so that the resources it captured are freed before the caller continues.
             drop(work);
             let _ = sender.send((rank, result));
         });
@@ -230,7 +230,7 @@ pub fn on_ranks<T: Send + 'static>(
     let failure = loop {
         match results.recv_deadline(deadline) {
             Ok((rank, Ok(value))) => done.push((rank, value)),
-            // The rank that is to blame has yet to say why.
+            // This rank was aborted by another's failure, whose error is still to come.
             Ok((_, Err(BackendError::Aborted))) => {}
             Ok((_, Err(error))) => break error,
             Err(RecvTimeoutError::Timeout) => break BackendError::Fatal(format!("it did not end within {TIMEOUT:?}")),

@@ -1,25 +1,25 @@
-//! Tiny models, each of which adds one operation to those before it, so that a mismatch has a name.
+//! Tiny models that each add one operation to those before, so that a mismatch names the operation at fault.
 
 use std::fmt::Display;
 
 use crate::Model;
 use crate::model::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
 
-/// Over a GPU's piece of the vocabulary, and over the rows that it multiplies in one round.
+/// Larger than one GPU block's part of the vocabulary, and than the rows that a GPU multiplies in one iteration.
 const LARGE_VOCAB: usize = 4501;
-/// These two are a little over what a GPU's loop over a row takes in one round.
+/// These two widths are a little larger than one iteration of a GPU kernel's loop over a row.
 const LARGE_HIDDEN: usize = 1040;
 const LARGE_INTERMEDIATE: usize = 2156;
 
 pub struct Stage {
     pub operation: &'static str,
-    /// An operation not yet tried that also runs, with its result multiplied by zero.
+    /// An untested operation that also runs in this model, with its output weights set to zero.
     zeroed: Option<&'static str>,
     pub model: Model,
 }
 
 impl Stage {
-    /// For a failure that a zero does not silence: a NaN, or an error of the device.
+    /// Names the zeroed operation as a suspect too, since zero weights do not hide its NaN or its device error.
     pub fn with_zeroed_suspect(&self, cause: impl Display) -> String {
         match self.zeroed {
             Some(other) => format!("{cause}; the cause may also be {other}, which runs before it"),
@@ -59,7 +59,7 @@ pub fn default_shape() -> Config {
     }
 }
 
-/// Each rank's heads are as large as in `shard`, and as many of them share a key.
+/// A tiny model with the head sizes of `shard`, and the same number of query heads per KV head.
 fn tiny(shard: &Config, ranks: usize, layer: Option<LayerKind>) -> Config {
     let Config { attention, delta, .. } = *shard;
     let kv_heads = 2 * ranks;
@@ -84,7 +84,7 @@ fn tiny(shard: &Config, ranks: usize, layer: Option<LayerKind>) -> Config {
     }
 }
 
-/// For what needs a model and does not run it.
+/// A model for callers that need one but never run it.
 pub fn smallest_model(ranks: usize) -> Model {
     Model::synthetic(tiny(&default_shape(), ranks, None), weight_std)
 }

@@ -6,8 +6,8 @@ use crate::backend::{PAGE_TOKENS, RankSetup, Row, Sample, Sampling, SeenToken, S
 use crate::model::{Config, LayerKind};
 use crate::random;
 
-/// Each step's rows, as (sequence, tokens). Sequence 0 grows long enough for its attention to be
-/// split. The decode steps take each size of product and graph, with padding and without.
+/// Each step's rows, as (sequence, tokens). Sequence 0 grows long enough for its attention to be split. The decode
+/// steps cover each batch size that has its own kernel or graph, with and without padding.
 const STEPS: [&[(usize, usize)]; 7] = [
     &[(0, 29), (1, 1), (2, 2)],
     &[(0, 26), (FORK, 6)],
@@ -24,7 +24,7 @@ const FORK: usize = 3;
 const SNAPSHOT: u32 = SEQUENCES as u32;
 /// A bias makes this sequence choose the last token of the vocabulary.
 const BIASED: usize = 4;
-/// This step's one input is what that sequence chose in the step before.
+/// This step's only input is the token that the `BIASED` sequence sampled in the step before.
 const CARRYING_STEP: usize = 3;
 
 pub fn setup(rank: usize, ranks: usize) -> RankSetup {

@@ -1,4 +1,4 @@
-//! Weights that keep every bit of their bf16, in the form that their kernel family chooses.
+//! Matrix products with unquantized bf16 weights, in the layout that their kernel family chooses.
 
 use std::sync::Mutex;
 
@@ -72,7 +72,7 @@ impl<S: Simd> Format for Float<S> {
     }
 }
 
-/// It makes a pass for every `PANELS` panels.
+/// Multiplies a strip by a tile of inputs, `PANELS` of the strip's two panels at a time.
 #[inline(never)]
 fn multiply_tile<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,

@@ -1,4 +1,4 @@
-//! What sets one way of holding weights apart. Tiling and threading are the same for all.
+//! The interface of a weight format. Tiling and threading are the same for every format.
 
 use std::sync::Mutex;
 
@@ -8,7 +8,7 @@ use crate::backend::cpu::simd::{LANES, Lanes, Simd, Slab};
 
 pub const STRIP_ROWS: usize = 2 * LANES;
 
-/// How far ahead a lone pass asks for its weights.
+/// The prefetch distance for a strip that is read only once.
 pub const PREFETCH_BYTES: usize = 8 << 10;
 
 /// One input row's products with a strip, by panel.
@@ -16,17 +16,17 @@ pub type Sums = [[f32; LANES]; 2];
 
 pub type VectorOf<F> = <<F as Format>::Simd as Lanes>::Vector;
 
-/// A strip of weights at rest.
+/// A strip of weights in its stored format.
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
     pub bytes: &'a [u8],
-    /// Whether it holds rows whose errors matter more than most.
+    /// Whether the strip has rows that are sensitive to quantization, and so get more bits.
     pub is_sensitive: bool,
     /// The slabs of any strip that did not fit the format.
     pub spilled: &'a [Slab],
 }
 
-/// A pass over a strip, of the `count` that its task makes.
+/// One of the `count` passes that a task makes over a strip. Each pass multiplies one tile of inputs.
 #[derive(Clone, Copy)]
 pub struct TilePass {
     pub index: usize,
@@ -34,9 +34,9 @@ pub struct TilePass {
 }
 
 impl TilePass {
-    /// Where to start asking for weights. A strip that is read in one pass is bound by memory, and
-    /// runs a little ahead of itself. Otherwise each pass fetches its share of the next strip, so that
-    /// memory is never idle.
+    /// The address at which this pass starts to prefetch. A strip that is read in one pass is memory-bound, so it
+    /// prefetches its own later bytes. Otherwise each pass prefetches a part of the next strip, so that memory is never
+    /// idle.
     pub fn prefetch_from(self, strip: &[u8]) -> *const u8 {
         let offset = if self.count == 1 { PREFETCH_BYTES } else { strip.len() + strip.len() * self.index / self.count };
         strip.as_ptr().wrapping_add(offset)
@@ -45,19 +45,19 @@ impl TilePass {
 
 /// Puts strips into a format as they are loaded.
 pub trait Packer: Sync {
-    /// For rows of this many vectors. It is a whole number of cache lines.
+    /// The size of a strip whose rows are `vectors` long. It is a whole number of cache lines.
     fn strip_bytes(&self, vectors: usize, is_sensitive: bool) -> usize;
 
     fn pack(&self, slabs: &[Slab], is_sensitive: bool, out: &mut [u8], spilled: &Mutex<Vec<Slab>>);
 }
 
 pub trait Format: Packer + Copy + Send + 'static {
-    /// The family for everything around the products.
+    /// The kernel family for the element-wise work around the products.
     type Simd: Simd;
     /// [`VECTORS`](Self::VECTORS) neighbouring vectors of a product's input.
     type Operand: Pod + Send + Sync;
     const VECTORS: usize;
-    /// The most input rows in a tile.
+    /// The maximum number of input rows in a tile.
     const TILE_ROWS: usize;
 
     fn simd(self) -> Self::Simd;

@@ -19,7 +19,8 @@ const BLOCK_BYTES: usize = 384 << 10;
 /// With fewer tiles than this in a block, reading the weights again costs more than the cache saves.
 const MIN_BLOCK_TILES: usize = 4;
 
-/// A matrix, and how many of the input rows are for it. Each takes the rows after the last one's.
+/// A matrix, and the number of consecutive input rows that it multiplies. Each group's rows follow the previous
+/// group's.
 pub type RowGroup<'a> = (&'a Matrix, usize);
 
 /// The inputs of some products, packed tile by tile as `[operand][row]`.
@@ -28,18 +29,18 @@ pub struct PackedInputs<F: Format> {
     packed: Buffer<F::Operand>,
     tiles: Vec<Tile>,
     blocks: Vec<Block>,
-    /// The shape that each group's matrix must have.
+    /// The row length, in vectors, that each group's matrix must have.
     vectors: Vec<usize>,
 }
 
 struct Tile {
     rows: Range<usize>,
     operands: Range<usize>,
-    /// In a row.
+    /// The length of a row, in vectors.
     vectors: usize,
 }
 
-/// Its tasks are one for each strip of its group's matrix.
+/// Tiles that fit in the L2 cache together. A block has one task for each strip of its matrix.
 struct Block {
     group: usize,
     tiles: Range<usize>,
@@ -56,8 +57,7 @@ impl<F: Format> PackedInputs<F> {
         self.format.simd()
     }
 
-    /// Takes the rows of `groups`. `fill` is called once for each, in parallel, and gives its
-    /// entries to the [`PackedRow`].
+    /// Packs the input rows of `groups`. `fill` is called in parallel, once for each row, and writes that row.
     pub fn fill(&mut self, store: &PackedWeights, groups: &[RowGroup], fill: impl Fn(usize, PackedRow<F>) + Sync) {
         self.cut(groups);
         let format = self.format;
@@ -165,7 +165,7 @@ impl<F: Format> PackedRow<'_, F> {
     }
 }
 
-/// Adds the bias to one row of a strip's sums, and joins a gate with its up.
+/// Adds the bias to one row of a strip's sums, and computes `silu(gate) · up` if the matrix is gated.
 #[inline(always)]
 fn epilogue<S: Lanes>(simd: S, matrix: &Matrix, strip: usize, sums: &Sums, out: &mut [[f32; LANES]]) {
     let mut first = simd.load(&sums[0]);

@@ -1,9 +1,9 @@
 //! Weights, packed at load time into the order in which a product reads them.
 //!
-//! A *panel* is sixteen rows, stored two columns to a cache line. A *strip* is two panels: 32
-//! rows of a plain matrix, or the same sixteen of a gate and an up matrix. Their lines alternate,
-//! so that a thread reads one unbroken stream, which memory delivers faster than two short ones.
-//! That is how a strip is staged, in [`Slab`]s; a [`Packer`] then gives it its form at rest.
+//! A *panel* is sixteen rows, stored two columns to a cache line. A *strip* is two panels: 32 rows of a plain matrix,
+//! or the same sixteen rows of a gate and an up matrix. The panels' cache lines alternate, because memory delivers one
+//! long stream faster than two short ones. A strip is first read into [`Slab`]s, and a [`Packer`] then converts it to
+//! the stored format.
 
 use std::sync::{Mutex, OnceLock};
 
@@ -16,15 +16,15 @@ use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool};
 use crate::backend::cpu::simd::{LANES, Slab};
 use crate::model::{Config, ExpertShape, MatrixSource, MixtureSource, Store};
 
-/// A place in a [`PackedWeights`]. Rows and columns beyond the source's are zero.
+/// A matrix's location in a [`PackedWeights`]. Padding rows and columns are zero.
 pub struct Matrix {
     /// Where each strip starts, and where the last ends.
     offsets: Vec<usize>,
     sensitive: Vec<bool>,
-    /// Vectors in a row.
+    /// The length of a row, in vectors.
     pub vectors: usize,
     pub gated: bool,
-    /// One for each panel, or none at all.
+    /// One vector for each panel, or empty if the matrix has no bias.
     pub bias: Vec<[f32; LANES]>,
 }
 
@@ -40,7 +40,7 @@ impl Matrix {
 
 /// A layer's experts. Each kind of matrix lies in the experts' order, as a step reads them.
 pub struct Mixture {
-    /// Row by row, and never rounded: a small error in it chooses another expert.
+    /// Row-major and never quantized, because a small error in the router chooses another expert.
     pub router: Vec<bf16>,
     pub gates_and_ups: Vec<Matrix>,
     pub downs: Vec<Matrix>,
@@ -49,7 +49,7 @@ pub struct Mixture {
 /// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
 pub struct PackedWeights {
     bytes: Buffer<u8>,
-    /// The format is no type parameter, so that code which only passes the store along is compiled once.
+    /// A trait object and not a type parameter, so that code which only passes the store along is compiled once.
     packer: Box<dyn Packer>,
     used: usize,
     /// The few slabs that do not fit the format.
@@ -57,7 +57,7 @@ pub struct PackedWeights {
     pub threads: ThreadPool,
 }
 
-/// About what `config`'s matrices take in this format, if every row is sensitive.
+/// Estimates the bytes of `config`'s matrices in this format, assuming that every row is sensitive.
 pub fn max_stored_bytes(packer: &dyn Packer, config: &Config) -> usize {
     let vectors = config.hidden / LANES;
     config.weight_bytes() / (vectors * size_of::<Slab>()) * packer.strip_bytes(vectors, true)
@@ -69,7 +69,7 @@ impl PackedWeights {
         let expert_widths = experts.map_or([0, 0], |experts| [experts.width, experts.shared_width]);
         let widths = [config.hidden, config.intermediate, config.attention.mixed_width(), config.delta.mixed_width()];
         let widths = widths.into_iter().chain(expert_widths).filter(|&columns| columns > 0);
-        // A matrix gains under a strip of rows and a vector of columns; what is not used is never touched.
+        // Padding adds less than a strip of rows and a vector of columns to a matrix. Unused room costs no memory.
         let matrices = (4 + 2 * experts.map_or(0, ExpertShape::total)) * config.layers.len() + 2;
         let padding = matrices * (STRIP_ROWS + 1) * (widths.clone().sum::<usize>() + LANES) * size_of::<bf16>();
         let slabs = (config.weight_bytes() + padding) / size_of::<Slab>();
@@ -80,12 +80,11 @@ impl PackedWeights {
         Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
     }
 
-    /// What all the matrices take.
     pub fn stored_bytes(&self) -> usize {
         self.used + size_of_val(&*self.spilled)
     }
 
-    /// Gives each of a matrix's strips by its number, on any thread.
+    /// Returns a function that any thread can use to look up a matrix's strip by index.
     pub fn strips<'a>(&'a self) -> impl Fn(&Matrix, usize) -> Strip<'a> + Sync {
         let bytes = &self.bytes[..];
         let spilled = &self.spilled[..];

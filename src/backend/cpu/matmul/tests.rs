@@ -61,7 +61,7 @@ impl Unpack for EmulatedPalette {
     }
 }
 
-/// Random low bytes, under exactly `highs` different high ones.
+/// A slab with random low bytes and exactly `highs` distinct high bytes.
 fn slab(seed: u64, highs: usize) -> Slab {
     let mut every: Vec<u8> = (0..=u8::MAX).collect();
     every.sort_by_key(|&high| random::hash(seed, high.into()));
@@ -120,7 +120,7 @@ fn model_that_spills() -> Model {
     Model::open(folder.path()).unwrap()
 }
 
-/// What a family makes of a model's embedding.
+/// A model's embedding as one kernel family stores and multiplies it.
 struct Embedding {
     rows: Vec<f32>,
     products: Vec<f32>,

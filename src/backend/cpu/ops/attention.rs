@@ -1,8 +1,8 @@
 //! Causal attention over paged keys and values.
 //!
-//! A context is always cut into the same fixed *partitions*. Each gives a [`Partial`] softmax, and those
-//! are merged in order. So a decode row can give each partition to another thread and still get the very
-//! bits that a prompt's tile gets by walking them alone.
+//! A context is always cut into the same fixed *partitions*. Each gives a [`Partial`] softmax, and those are merged in
+//! order. A decode row therefore gets the same bits, with its partitions on several threads, as a prefill tile that
+//! computes them on one.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -17,14 +17,13 @@ use crate::model::{AttentionShape, Config};
 const PARTITION_PAGES: usize = 16;
 const PARTITION: usize = PARTITION_PAGES * PAGE_TOKENS;
 
-/// Vectors in the largest head.
 const HEAD_VECTORS: usize = Config::MAX_HEAD_DIM / LANES;
 
 /// Queries of one row that share a KV head, few enough for the registers.
 struct Tile {
     row: usize,
     kv_head: usize,
-    /// Counted token by token through the query heads that share `kv_head`.
+    /// Query `i` belongs to token `i / n` and to head `i % n` of the `n` query heads that share `kv_head`.
     queries: Range<usize>,
     /// Its tasks, in the order of their partitions.
     tasks: Range<usize>,
@@ -51,7 +50,7 @@ pub struct AttentionPlan {
     partials: Vec<[f32; LANES]>,
 }
 
-/// What one layer attends with.
+/// The inputs of one layer's attention.
 pub struct AttentionPass<'a, S> {
     pub simd: S,
     pub threads: &'a ThreadPool,
@@ -59,11 +58,11 @@ pub struct AttentionPass<'a, S> {
     /// Its index among the attention layers.
     pub layer: usize,
     pub projected: &'a [f32],
-    /// From one token's projection to the next.
+    /// The stride between tokens in `projected`.
     pub width: usize,
 }
 
-/// What a task works in. Clearing it for each task would take longer than a short context does.
+/// A thread's scratch memory. Clearing it for each task would take longer than attending over a short context.
 #[derive(bytemuck::Zeroable)]
 #[repr(align(64))]
 struct Scratch {
@@ -230,7 +229,7 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
     }
 }
 
-/// Each query's dot product with each key of `pages`. It fetches the next keys and these values meanwhile.
+/// Computes each query's dot product with each key in `pages`, while prefetching their values and the next keys.
 fn score_keys<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
     simd: S,
     cache: &HeadCache<E>,
@@ -251,7 +250,7 @@ fn score_keys<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
                     for lane in 0..LANES {
                         let mut loaded = [simd.splat(0.0); WIDE];
                         for next in 0..WIDE {
-                            // Two lanes share a cache line, so they take turns between keys and values.
+                            // Two lanes share a cache line, so even lanes prefetch keys and odd lanes prefetch values.
                             prefetch(wanted[next][lane % 2].as_ptr().wrapping_add(vector * LANES + lane));
                             loaded[next] = E::load(simd, &keys[next][lane]);
                         }

@@ -1,4 +1,4 @@
-//! Gated DeltaNet, always by its recurrence, so that a prompt may be cut anywhere.
+//! Gated DeltaNet. Prefill uses the same recurrence as decode, so chunking a prompt does not change the result.
 //!
 //! A slot holds, for each layer, the conv history `[tap][channel]` and then the state
 //! `[head][column vector][key dimension]`. Columns evolve apart, so sixteen of them at a time stay in
@@ -13,7 +13,7 @@ use crate::backend::cpu::simd::{LANES, Simd, Vector, prefetch};
 use crate::backend::{BackendError, StateSegment, Step};
 use crate::model::{Config, DeltaNet, DeltaShape};
 
-/// Conv channels in a task.
+/// The number of convolution channels in one task.
 const CHANNELS: usize = 1024;
 
 /// Fixed by the architecture, unlike the norms' epsilon.
@@ -34,7 +34,7 @@ pub struct DeltaPass<'a, S> {
     pub step: &'a Step,
     pub layer: &'a DeltaNet<PackedWeights>,
     pub projected: &'a mut [f32],
-    /// From one token's projection to the next.
+    /// The stride between tokens in `projected`.
     pub width: usize,
 }
 
@@ -185,7 +185,7 @@ impl DeltaState {
     }
 }
 
-/// Part of the slot that `segment` ends in, holding what the segment starts from.
+/// Copies `place` from the slot that `segment` starts in to the slot that it ends in, and returns the copy.
 ///
 /// # Safety
 /// The caller alone may use this part of that slot, and nobody may write it in the slot started from.

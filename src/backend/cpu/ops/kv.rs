@@ -19,11 +19,11 @@ use crate::model::{Attention, AttentionShape, Config};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
-/// Unused entries after each page. Pages are often a multiple of 64 KiB, which would put one head of
-/// every page in the same few cache sets.
+/// Padding entries after each page. A page is often a multiple of 64 KiB, so without padding the same head of every
+/// page would map to the same few cache sets.
 const PAGE_SKEW: usize = 17 * 32;
 
-/// What keys and values are kept as.
+/// The element type of the KV cache.
 pub trait KvElement: Pod + Send + Sync {
     fn round(value: f32) -> Self;
     fn load<S: Lanes>(simd: S, entries: &[Self; LANES]) -> S::Vector;
@@ -53,7 +53,7 @@ impl KvElement for bf16 {
     }
 }
 
-/// A pool of either precision. It is no type parameter, so that only attention is compiled twice.
+/// The KV cache in either precision. It is an enum and not a type parameter, so that only attention is compiled twice.
 pub enum KvCache {
     Bf16(KvPool<bf16>),
     F32(KvPool<f32>),
@@ -131,7 +131,7 @@ impl<'a, E> HeadCache<'a, E> {
         self.part(page, self.starts[1])
     }
 
-    /// Beyond the last page it gives that one again, which spares tiles and prefetches a special case.
+    /// An index past the last page gives the last page, so that tiles and prefetches need no special case.
     #[inline(always)]
     fn part(&self, page: usize, start: usize) -> &'a [[E; LANES]] {
         let page = self.pages[page.min(self.pages.len() - 1)] as usize;
@@ -154,7 +154,7 @@ impl<E: KvElement> KvPool<E> {
         })
     }
 
-    /// Works out what all layers of `step` have in common.
+    /// Computes the RoPE rotations and the page writes, which are the same for every layer of `step`.
     pub fn begin(&mut self, step: &Step) {
         self.rotations.clear();
         self.writes.clear();

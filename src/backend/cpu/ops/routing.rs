@@ -2,19 +2,19 @@
 
 use crate::model::ExpertShape;
 
-/// One of a token's experts.
+/// The assignment of a token to one expert.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Assignment {
     expert: usize,
     pub weight: f32,
-    /// Its place when all the step's assignments are sorted by expert.
+    /// The row of this assignment when all of the step's assignments are sorted by expert.
     pub row: usize,
 }
 
-/// A step's assignments in one layer.
+/// The routing of a step's tokens in one layer.
 #[derive(Default)]
 pub struct Routing {
-    /// Each token's, in the experts' order.
+    /// Sorted by token, and then by expert.
     pub assignments: Vec<Assignment>,
     /// The token of each row.
     pub tokens: Vec<usize>,

@@ -12,10 +12,10 @@ use crate::poll::poll;
 /// After polling this long, a waiting rank sleeps.
 const SPIN_WINDOW: Duration = Duration::from_millis(5);
 
-/// What a group's ranks share for their collectives.
+/// The shared memory through which a group's ranks run collectives.
 pub struct Communicator {
-    /// Two for each rank, used in turn. A rank can be at most one round ahead of another, so it
-    /// never writes one that is still being read.
+    /// Each rank alternates between two buffers. A rank can be at most one round ahead of another, so it never writes a
+    /// buffer that is still being read.
     send_buffers: Vec<[RwLock<Vec<f32>>; 2]>,
     arrivals: AtomicUsize,
     aborted: AtomicBool,
@@ -35,7 +35,7 @@ impl Communicator {
 
     pub fn abort(&self) {
         self.aborted.store(true, Ordering::Relaxed);
-        // Orders this among the arrivals: a rank either is woken here or sees the flag.
+        // This orders the abort among the arrivals, so a rank either is woken below or sees the flag.
         self.arrivals.fetch_add(0, Ordering::AcqRel);
         self.wake_all();
     }

@@ -15,7 +15,7 @@ pub struct Buffer<T> {
 }
 
 impl<T: Pod> Buffer<T> {
-    /// `purpose` completes "cannot reserve so many bytes for".
+    /// `purpose` ends the error message "cannot reserve N GB for".
     pub fn new(len: usize, purpose: &str) -> Result<Self, BackendError> {
         let bytes = len.saturating_mul(size_of::<T>());
         let map = MmapMut::map_anon(bytes).map_err(|cause| {
@@ -24,7 +24,7 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { map, entries: PhantomData })
     }
 
-    /// Asks for huge pages, which spare memory that is streamed a TLB miss every 4 KiB.
+    /// Asks for huge pages, so that streaming through the buffer does not miss the TLB every 4 KiB.
     pub fn streamed(self) -> Self {
         #[cfg(target_os = "linux")]
         let _ = self.map.advise(memmap2::Advice::HugePage);

@@ -1,8 +1,8 @@
-//! One rank's threads, handed work hundreds of times a step.
+//! One rank's thread pool, which runs hundreds of jobs in each step.
 //!
-//! Each thread starts on its own contiguous run of the tasks, so that it streams memory in order,
-//! and then steals from the others. The caller never waits for a thread that has not joined in, so one
-//! that is asleep or has lost its core costs only its help.
+//! Each thread starts on its own contiguous range of the tasks, so that it reads memory in order, and then steals from
+//! the others. The caller never waits for a worker that has not joined the job, so a sleeping or descheduled worker
+//! cannot stall it.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -20,7 +20,8 @@ use crate::poll::poll;
 /// How long a worker stays awake for more work: longer than the gap between two steps.
 const SPIN_WINDOW: Duration = Duration::from_millis(2);
 
-/// [`JobSlot::state`] is the job's number, then whether workers may join it, then how many have.
+/// [`JobSlot::state`] holds the job's number in bits 32 and up, this flag for whether workers may join the job, and
+/// below it the number of workers that have joined.
 const OPEN: u64 = 1 << 31;
 const NEXT_JOB: u64 = 1 << 32;
 
@@ -84,7 +85,7 @@ impl ThreadPool {
         }
         slot.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         slot.state.fetch_add(NEXT_JOB + OPEN, Release);
-        // One atomic swap for a worker that is awake.
+        // Unparking a worker that is already awake costs only one atomic swap.
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
 
         slot.work(0, job);

@@ -127,7 +127,7 @@ impl Dot for Avx2 {
     }
 }
 
-/// Keeps the compiler from regrouping a sum of integers, which holds all its terms at once and spills them.
+/// Stops the compiler from reassociating an integer sum, which would keep every term live and spill registers.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn opaque(mut sum: __m256i) -> __m256i {

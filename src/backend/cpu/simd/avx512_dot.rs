@@ -112,7 +112,7 @@ fn rotated_halves(bytes: &[u8], [first, second]: [i32; 2]) -> __m512i {
     _mm512_rorv_epi32(both, cast([[first; 8], [second; 8]]))
 }
 
-/// Keeps the compiler from regrouping a sum of integers, which holds all its terms at once and spills them.
+/// Stops the compiler from reassociating an integer sum, which would keep every term live and spill registers.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn opaque(mut sum: __m512i) -> __m512i {

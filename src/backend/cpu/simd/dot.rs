@@ -42,9 +42,9 @@ pub type VectorOf<D> = <<D as Dot>::Simd as Lanes>::Vector;
 
 /// A family's integer products. All of them are exact, so every family gives the same sums.
 pub trait Dot: Copy + Send + Sync + 'static {
-    /// The family for everything else.
+    /// The kernel family for floating-point work.
     type Simd: Simd;
-    /// One step's codes.
+    /// The codes of four columns of a panel.
     type Codes: Copy;
     type Sums: Copy;
     /// Whether the registers hold a tile's sums for both panels at once.

@@ -1,4 +1,4 @@
-//! What sets one kernel family apart: its register tile, and how it holds inputs and weights.
+//! Kernel families, which differ in their register tile and in how they store inputs and weights.
 
 use bytemuck::Pod;
 use half::bf16;
@@ -12,15 +12,15 @@ pub const MAX_TILE_ROWS: usize = 12;
 pub trait Simd: Lanes {
     /// How many rows of sums, one vector wide, fit in the registers.
     const TILE_ROWS: usize;
-    /// How many fit when they are two vectors wide.
+    /// How many rows of sums fit in the registers when each is two vectors wide.
     const WIDE_TILE_ROWS: usize;
 
     /// How matrix products hold their inputs.
     type Operand: Operand<Self>;
-    /// How they hold their weights.
+    /// How matrix products store their weights.
     type Slab: Stored<Self>;
 
-    /// The family for everything but matrix products, so that those kernels are compiled once.
+    /// The family to use outside matrix products, so that related families share one copy of those kernels.
     fn plain(self) -> impl Simd {
         self
     }
@@ -103,13 +103,14 @@ pub type WeightPairs = [[bf16; 2]; LANES];
 /// One vector of columns of a strip, as `[pair][panel]`.
 pub type Slab = [[WeightPairs; 2]; PAIRS];
 
-/// A slab at rest, for the family `S`.
+/// The form in which the family `S` stores a slab. Decode is memory-bound, so a family that can unpack weights cheaply
+/// compresses them.
 pub trait Stored<S: Lanes>: Pod + Send + Sync {
     /// `spill` keeps a slab that does not fit this form, and returns its place among the spilled.
     fn new(slab: &Slab, spill: impl FnOnce() -> usize) -> Self;
 
-    /// Gives `each`, which must be `#[inline(always)]`, every column pair in order: the very bits
-    /// that `new` was given, for `PANELS` panels from `first`.
+    /// Calls `each`, which must be `#[inline(always)]`, with every column pair of `PANELS` panels from `first`, in
+    /// order. The weights are bit for bit those that `new` was given.
     fn read<const PANELS: usize>(
         &self,
         simd: S,

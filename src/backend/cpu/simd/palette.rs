@@ -1,4 +1,4 @@
-//! Slabs in 77% of their bytes, with every bit kept.
+//! Lossless compression of bf16 weights to 77% of their size.
 //!
 //! A bf16's high byte is its sign and most of its exponent. The weights of a slab use about a dozen
 //! of its 256 values, so four bits can name one in a palette, and a byte shuffle looks them up
@@ -16,10 +16,10 @@ pub type Bytes = [u8; 64];
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Paletted {
-    /// Zero, or one more than the place of a slab that has too many high bytes for a palette.
+    /// Zero, or one plus the slab's index among the spilled slabs if it has too many high bytes for a palette.
     spilled: u32,
     palette: [u8; 16],
-    /// Places in the palette: an even pair's in the low four bits, and the next pair's above them.
+    /// Palette indices. An even column pair's are in the low four bits, and the next pair's in the high four.
     codes: [Bytes; PAIRS / 2],
     low: [Bytes; PAIRS],
 }
@@ -69,7 +69,7 @@ impl<S: Unpack> Stored<S> for Paletted {
             std::hint::cold_path();
             return spilled[place as usize].read(simd, &[], first, each);
         }
-        // Straight from memory to the registers, where the shuffles hide among the multiplications.
+        // Weights are unpacked straight into registers, so that the shuffles overlap with the multiplications.
         for even in (0..PAIRS).step_by(2) {
             each(even, self.unpack::<S, 0, PANELS>(simd, even, first));
             each(even + 1, self.unpack::<S, 4, PANELS>(simd, even + 1, first));

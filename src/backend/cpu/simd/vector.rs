@@ -55,7 +55,7 @@ pub fn add_scaled<V: Vector, const N: usize>(sums: &mut [V; N], vectors: &[V; N]
     }
 }
 
-/// Asks for the cache line at `address` to be brought near. Any address will do.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

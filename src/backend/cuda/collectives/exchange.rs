@@ -10,9 +10,9 @@ use super::Collectives;
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Module, Pinned, Result, Source, files};
 
-/// Entries that a rank posts at a time.
+/// The number of entries that a rank writes to the mailbox at a time.
 const PIECE: usize = 1 << 16;
-/// Frees the card even if nobody aborts. The engine's watchdog usually does so much sooner.
+/// A barrier gives up after this long even if nobody aborts it. The engine's watchdog usually aborts much sooner.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[repr(C)]
@@ -30,7 +30,7 @@ struct Kernels {
 }
 
 pub struct Exchange {
-    /// For each rank. First, since dropping them waits for every rank's stream.
+    /// One entry for each rank. This field is dropped first, because that waits for every rank's stream.
     kernels: Vec<Kernels>,
     mailbox: Buffer<u32>,
     signals: Pinned<Signals>,

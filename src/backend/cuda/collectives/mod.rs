@@ -23,6 +23,6 @@ pub trait Collectives: Send + Sync {
     /// Fails if anything that `rank` has enqueued may have ended without the other ranks.
     fn check(&self, rank: usize) -> Result;
 
-    /// Lets every collective end, now and later. Does not wait.
+    /// Makes every running and future collective return. It does not wait for them.
     fn abort(&self);
 }

@@ -87,7 +87,7 @@ impl Collectives for Nccl {
         self.with(rank, Communicator::is_ready).map(drop)
     }
 
-    /// A thread for each, since one abort can wait for another rank's, and for the graphs.
+    /// Aborts each communicator on its own thread, because one abort can wait for another rank's and for the graphs.
     fn abort(&self) {
         let mut threads = lock(&self.abort_threads);
         if !self.aborted.swap(true, Ordering::SeqCst) {

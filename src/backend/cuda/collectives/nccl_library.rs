@@ -125,7 +125,7 @@ impl Communicator {
     /// `data` must hold `count` entries until the collective has run.
     pub unsafe fn all_reduce(&self, data: Ptr<f32>, count: usize, stream: CUstream) -> Result {
         let all_reduce = self.library.0.ncclAllReduce;
-        // SAFETY: the handle is live, and the caller answers for the rest.
+        // SAFETY: the handle is live, and the caller guarantees the rest.
         self.library.check(unsafe { all_reduce(data.0, data.0, count, FLOAT32, SUM, *self.handle, stream) })
     }
 
@@ -133,7 +133,7 @@ impl Communicator {
     /// `own` must hold `count` entries, and `parts` as many for each rank, until the collective has run.
     pub unsafe fn all_gather(&self, own: Ptr<f32>, parts: Ptr<f32>, count: usize, stream: CUstream) -> Result {
         let all_gather = self.library.0.ncclAllGather;
-        // SAFETY: the handle is live, and the caller answers for the rest.
+        // SAFETY: the handle is live, and the caller guarantees the rest.
         self.library.check(unsafe { all_gather(own.0, parts.0, count, FLOAT32, *self.handle, stream) })
     }
 }

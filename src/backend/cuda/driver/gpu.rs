@@ -17,7 +17,7 @@ pub fn device_count() -> Result<usize> {
     Ok(CudaContext::device_count()? as usize)
 }
 
-/// Creates no context, which would take memory on the card.
+/// Checks the compute capability without creating a context, which would take GPU memory.
 pub fn check_device(ordinal: usize) -> Result {
     let (major, minor) = compute_capability(ordinal)?;
     if (major, minor) < MIN_COMPUTE_CAPABILITY {
@@ -27,7 +27,7 @@ pub fn check_device(ordinal: usize) -> Result {
     Ok(())
 }
 
-/// Likewise creates no context.
+/// Describes the device without creating a context.
 pub fn describe_device(ordinal: usize) -> Result<String> {
     let (major, minor) = compute_capability(ordinal)?;
     let device = result::device::get(ordinal as i32)?;
@@ -88,7 +88,7 @@ impl Gpu {
         Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
     }
 
-    /// To be held around a call that may wait for the whole device.
+    /// Hold the result around any call that may synchronise the whole device.
     pub fn hold_off_captures(&self) -> DeviceLock {
         DeviceLock::acquire(self.context().ordinal(), Access::Synchronise)
     }
@@ -114,7 +114,7 @@ enum Access {
     Synchronise,
 }
 
-/// For each device that is in use: how, and by how many.
+/// For each locked device, the kind of access and the number of threads that have it.
 type LockTable = BTreeMap<usize, (Access, usize)>;
 
 static LOCK_TABLE: Mutex<LockTable> = Mutex::new(BTreeMap::new());
@@ -124,8 +124,8 @@ static RELEASED: Condvar = Condvar::new();
 /// invalidates any capture that is open on the device, whichever thread began it. Freeing memory, loading or unloading
 /// kernels, and cuBLAS's set-up and tear-down may all synchronise.
 ///
-/// Any number of threads may have the same kind of access. Unlike with a `RwLock`, none queues
-/// behind a thread that is itself waiting, which could close a circle through a collective.
+/// Any number of threads may have the same kind of access. Unlike with a `RwLock`, no thread queues behind one that is
+/// itself waiting, which could deadlock through a collective.
 #[must_use]
 pub struct DeviceLock {
     device: usize,

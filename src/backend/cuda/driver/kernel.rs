@@ -88,7 +88,7 @@ impl Kernel {
     /// The arguments must match the kernel's parameters, and what it touches on a grid of this
     /// size must stay allocated until it has run.
     pub unsafe fn launch(&self, grid: [usize; 3], arguments: &[&dyn Argument]) -> Result {
-        // SAFETY: the caller answers for it.
+        // SAFETY: the caller guarantees it.
         unsafe { self.launch_with_shared(grid, 0, arguments) }
     }
 
@@ -107,7 +107,7 @@ impl Kernel {
         let grid = (x as u32, y as u32, z as u32);
         let block = (self.threads as u32, 1, 1);
         let stream = self.module.gpu.stream.cu_stream();
-        // SAFETY: the driver copies the arguments before it returns. The caller answers for the rest.
+        // SAFETY: the driver copies the arguments before it returns. The caller guarantees the rest.
         Ok(unsafe { result::launch_kernel(self.function, grid, block, bytes as u32, stream, &mut parameters) }?)
     }
 }

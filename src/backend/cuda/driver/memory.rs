@@ -50,7 +50,7 @@ pub struct Buffer<T> {
 }
 
 impl<T: Pod> Buffer<T> {
-    /// Undefined contents. If the card is full, the error ends with `advice`.
+    /// Allocates uninitialised memory. If the GPU is full, the error ends with `advice`.
     pub fn new(gpu: &Gpu, len: usize, advice: &str) -> Result<Self> {
         gpu.context().bind_to_thread()?;
         // SAFETY: the memory is freed once, in `drop`. The driver refuses a size of zero.
@@ -111,7 +111,7 @@ impl<T: Pod> Buffer<T> {
     /// # Safety
     /// `values` must stay in place and unchanged until the stream has passed the copy.
     pub unsafe fn start_write(&self, at: usize, values: &[T]) -> Result {
-        // SAFETY: `span` checks the device's side, and the caller answers for the host's.
+        // SAFETY: `span` checks the device's side, and the caller guarantees the host's.
         Ok(unsafe { result::memcpy_htod_async(self.span(at, values.len()).0, values, self.gpu.stream.cu_stream()) }?)
     }
 
@@ -119,7 +119,7 @@ impl<T: Pod> Buffer<T> {
     /// `values` must stay in place and untouched until the stream has passed the copy.
     pub unsafe fn start_read(&self, at: usize, values: &mut [T]) -> Result {
         let from = self.span(at, values.len());
-        // SAFETY: `span` checks the device's side, and the caller answers for the host's.
+        // SAFETY: `span` checks the device's side, and the caller guarantees the host's.
         Ok(unsafe { result::memcpy_dtoh_async(values, from.0, self.gpu.stream.cu_stream()) }?)
     }
 }
@@ -191,13 +191,13 @@ impl<T> Drop for Pinned<T> {
     }
 }
 
-/// Many times any card's L2 cache.
+/// The copy that measures bandwidth is many times larger than any GPU's L2 cache.
 const COPY_BYTES: usize = 1 << 30;
-/// Enough in a row to hide the launch and the wait.
+/// Enough copies in a row to hide the cost of launching and waiting.
 const COPIES: usize = 8;
 const TRIES: usize = 3;
 
-/// The best rate of a few tries, in bytes read and written a second.
+/// Measures device-to-device copies, and returns the best of a few tries in bytes read and written per second.
 pub fn measure_bandwidth(gpu: &Gpu) -> Result<f64> {
     let bytes = COPY_BYTES.min(gpu.context().mem_get_info()?.0 / 4 / 4096 * 4096);
     let buffer = Buffer::<u8>::zeroed(gpu, 2 * bytes, "there is no room to measure its bandwidth")?;

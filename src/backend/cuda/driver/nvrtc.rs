@@ -24,7 +24,7 @@ pub(crate) use files;
 pub struct Source(String);
 
 impl Source {
-    /// What every module starts with.
+    /// Starts a source with the constants and headers that every module needs.
     pub fn new() -> Self {
         let constants = [("WARP", WARP), ("BLOCK", BLOCK), ("WIDE_BLOCK", WIDE_BLOCK)];
         Self(String::new()).with(&constants, files!("common.cuh", "hardware.cuh", "clock.cuh"))
@@ -91,7 +91,7 @@ impl Nvrtc {
         library::describe("NVRTC", format!("{major}.{minor}"), self.functions.nvrtcVersion as _)
     }
 
-    /// For machine code. Unlike PTX, that also runs on a driver a few minor versions older than NVRTC.
+    /// The options that compile to machine code. Unlike PTX, that also runs on a driver a little older than NVRTC.
     pub fn options(&self, architecture: i32) -> Vec<String> {
         let mut options = vec![format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".to_owned()];
         // Profilers and the sanitizer name source lines with it, but NVRTC 12.0 crashes.
@@ -136,7 +136,7 @@ impl Nvrtc {
         get: unsafe extern "C" fn(Program, *mut u8) -> c_int,
     ) -> Result<Vec<u8>> {
         let mut size = 0;
-        // SAFETY: the caller answers for this call and the next.
+        // SAFETY: the caller guarantees this call and the next.
         self.check(unsafe { get_size(program, &mut size) })?;
         let mut bytes = vec![0; size];
         // SAFETY: as above.

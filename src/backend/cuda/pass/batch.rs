@@ -1,4 +1,4 @@
-//! A step as the kernels read it, and their answers. The layouts are those of `kernels/batch.cuh`.
+//! The layout of a step's inputs and sampled tokens on the device, which matches `kernels/batch.cuh`.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -188,7 +188,7 @@ impl Packer {
         row.sample.as_ref().map_or(Ok(()), |sample| self.pack_sample(sample, &mut packed.adjustments))
     }
 
-    /// For the token that was packed last.
+    /// Packs the sampling options for the last token that was packed.
     fn pack_sample(&mut self, sample: &backend::Sample, adjustments: &mut Vec<u32>) -> Result {
         let options = &*sample.options;
         let vocab = self.limits.vocab;

@@ -107,7 +107,7 @@ impl Blas {
     ) -> Result {
         let stride = matrix.stride as c_int;
         // cuBLAS is column-major: it sees the matrix transposed, and a token as a column.
-        // SAFETY: the matrix has this shape, the scalars are read at once, and the caller answers for the rest.
+        // SAFETY: the matrix has this shape, the scalars are read at once, and the caller guarantees the rest.
         self.library.check(unsafe {
             (self.library.0.cublasGemmEx)(
                 self.handle,

@@ -1,6 +1,6 @@
 //! Gated DeltaNet between its two projections.
 //!
-//! The kernels keep to the batch, which `Packer` has held to the buffers and the pools.
+//! The kernels access only what the batch names, and `Packer` has checked the batch's bounds.
 
 use std::sync::Arc;
 
@@ -12,9 +12,9 @@ use crate::model::{DeltaNet, DeltaShape};
 
 /// Lanes that share a column of the recurrent state.
 const COLUMN_LANES: usize = 4;
-/// Columns in a block that walks a prompt. Every value head has a multiple of this.
+/// The state columns that one block computes during prefill. Every value head has a multiple of this many.
 const STATE_COLUMNS: usize = 16;
-/// Tokens that a thread convolves.
+/// The number of tokens that one thread convolves.
 const CONV_RUN: usize = 8;
 
 pub fn constants(shape: &DeltaShape) -> [(&'static str, usize); 8] {
@@ -112,7 +112,7 @@ impl Delta {
         }
     }
 
-    /// All four of the operations below, with the stamps that each would take, for rows of one token.
+    /// Runs `conv`, `gate`, `recur` and `norm` as one fused kernel, for a decode step. It takes the stamp of each.
     pub fn decode(
         &self,
         work: &Workspace,

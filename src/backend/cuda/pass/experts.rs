@@ -67,7 +67,7 @@ impl Experts {
         })
     }
 
-    /// From `normed` to `branch`.
+    /// Routes the tokens in `normed`, and writes the weighted sum of their experts' outputs to `branch`.
     pub fn enqueue(&self, work: &Workspace, tokens: usize, mixture: &Mixture) -> Result {
         let shape = &self.shape;
         let layer = Layer {

@@ -14,9 +14,9 @@ use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr,
 
 /// The padded numbers of tokens that have their own kernels.
 const FUSED_TOKENS: [usize; 3] = [1, 2, 4];
-/// For the normed tokens: what any card gives a block unasked, less the kernels' own.
+/// Shared memory for the normed tokens: the 48 KiB that any GPU gives a block by default, less the kernels' own use.
 const SHARED_BYTES: usize = 47 << 10;
-/// Every block norms the tokens, so there are only enough to fill the card.
+/// Every block repeats the norm, so the grid has only enough blocks to fill the GPU.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
 /// The layout is that of `kernels/stream.cu`.
@@ -163,7 +163,7 @@ impl Linear {
         self.fused.iter().find(|fused| fused.tokens == tokens)
     }
 
-    /// For warps that take `pairs` of rows in turn.
+    /// The grid for a kernel whose warps loop over `pairs` pairs of rows.
     fn grid(&self, pairs: usize) -> [usize; 3] {
         [pairs.div_ceil(WIDE_BLOCK / WARP).min(self.max_blocks), 1, 1]
     }

@@ -14,8 +14,8 @@ use crate::backend::cuda::driver::{Argument, Buffer, Ptr, Result};
 use crate::backend::cuda::group::GroupState;
 use crate::model::{self, Attention, DeltaNet, Device};
 
-/// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs. Returns
-/// the timed activities, in the room of `timed`.
+/// Enqueues a step of `shape`, which reads whatever batch the workspace holds when it runs. Returns the timed
+/// activities, reusing the allocation of `timed`.
 pub fn enqueue_step(
     runner: &Runner,
     group: &GroupState,
@@ -51,11 +51,11 @@ struct Pass<'a> {
     pools: &'a Pools,
     shape: Shape,
     stamps: Stamps<'a>,
-    /// A boundary that no kernel has recorded yet.
+    /// The start of a phase that no kernel has recorded yet.
     pending: Option<Stamp>,
     /// If DeltaNet is one kernel, the stamps of its first three operations, which wait for the fourth.
     fused_stamps: Option<[Stamp; 3]>,
-    /// Which of the workspace's two holds the residual stream.
+    /// Which of the workspace's two `streams` holds the residual stream.
     stream: usize,
 }
 
@@ -157,7 +157,7 @@ impl Device<DeviceStore> for Pass<'_> {
             &work.streams[self.stream].ptr(),
             &work.branch.ptr(),
         ];
-        // SAFETY: the kernel keeps to the table and to the batch, which `Packer` has held to the buffers.
+        // SAFETY: the kernel accesses only the table and the batch, whose bounds `Packer` has checked.
         unsafe { embed.launch([self.shape.tokens, 1, 1], &arguments) }
     }
 

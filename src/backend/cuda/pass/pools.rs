@@ -1,4 +1,4 @@
-//! What sequences keep between steps, sized from the memory that is left.
+//! The KV cache and the recurrent states, sized from the GPU memory that is left.
 
 use half::bf16;
 
@@ -10,7 +10,7 @@ use crate::model::{Config, LayerKind};
 /// A small model would fill a large card with pages that only cost the scheduler memory.
 const MAX_PAGES: usize = 1 << 20;
 const SNAPSHOTS_PER_ROW: usize = 4;
-/// Snapshots take at most one part in this many of what they share with the KV pool.
+/// Snapshots take at most `1 / SNAPSHOT_SHARE` of the memory that they share with the KV cache.
 const SNAPSHOT_SHARE: usize = 4;
 
 /// One rank's share of what is left on its card, in bytes.
@@ -41,8 +41,8 @@ pub struct PoolSizes {
 impl PoolSizes {
     pub fn new(free: FreeMemory, config: &Config, setup: &RankSetup) -> Result<Self> {
         if setup.is_rebuild {
-            // Requests were accepted against the first pool. If another process has grown since,
-            // that promise comes before the fraction.
+            // Requests were admitted against the first pool's size, so a rebuilt pool keeps that size even if another
+            // process has grown since and the memory fraction is exceeded.
             let pages = setup.kv_tokens.unwrap_or(0).div_ceil(PAGE_TOKENS);
             let promised = Self { pages, slots: setup.max_batch }.bytes(config);
             return Self::within(promised.max(free.allowed).min(free.all), config, setup);
@@ -117,7 +117,7 @@ impl<T: bytemuck::Pod> PerLayer<T> {
     }
 }
 
-/// None is cleared: a position is written before it is read, and a fresh row ignores its slot.
+/// The pools are not zeroed, because a KV position is written before it is read and a new sequence ignores its slot.
 pub struct Pools {
     pub kv: PerLayer<bf16>,
     pub states: PerLayer<f32>,

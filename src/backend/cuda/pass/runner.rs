@@ -1,4 +1,4 @@
-//! What a rank has on its card, but for the pools, which are sized from what this leaves.
+//! A rank's weights, kernels and buffers on its GPU. The pools are allocated later, from the memory that these leave.
 
 use std::collections::BTreeSet;
 
@@ -67,7 +67,7 @@ impl Runner {
         })
     }
 
-    /// Serves any decode step of up to `rows` rows.
+    /// A shape that fits any decode step of up to `rows` rows.
     pub fn decode_shape(&self, rows: usize) -> Shape {
         Shape { tokens: rows, rows, splits: self.splitter.max_splits(rows), samples: rows, is_decode: true }
     }
@@ -77,7 +77,7 @@ impl Runner {
         self.work.times.read()
     }
 
-    /// Where this rank's logits go among the parts.
+    /// Where this rank writes its logits in the all-gather's buffer.
     pub(super) fn own_part(&self, samples: usize) -> Output<'_> {
         let stride = part_stride(&self.shard);
         Output { buffer: &self.work.parts, at: self.shard.rank * samples * stride, stride }
@@ -128,7 +128,7 @@ impl Runner {
 
 const BATCH_CONSTANTS: [(&str, usize); 2] = [("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)];
 
-/// It is the same for every model that has experts.
+/// The source of the expert kernels, which is the same for every model.
 pub fn experts_source() -> Source {
     Source::new().with(&BATCH_CONSTANTS, files!("batch.cuh", "tile.cuh", "experts.cu"))
 }

@@ -9,7 +9,7 @@ use crate::backend::cuda::clock::Stamp;
 use crate::backend::cuda::driver::{Argument, Buffer, Kernel, Module, Ptr, Result, WIDE_BLOCK};
 use crate::model::Shard;
 
-/// Tokens of the vocabulary for each block.
+/// The number of vocabulary entries that one block handles.
 const PIECE: usize = 4096;
 const BINS: usize = 1024;
 const PIECE_SUMMARY_WORDS: usize = Sampling::MAX_LOGPROBS + 4;
@@ -75,14 +75,14 @@ impl Sampler {
         let stride = part_stride(shard);
         let parts = work.parts.span(0, shard.ranks * samples * stride);
         let grid = [samples, stride.div_ceil(PIECE), shard.ranks];
-        // SAFETY: the kernel keeps to the batch's samples, which `Packer` has held to the buffers.
+        // SAFETY: the kernel accesses only the batch's samples, whose bounds `Packer` has checked.
         unsafe { self.join_logits.launch(grid, &[&stamp, &self.buffers(work), &parts, &(stride as u32)]) }
     }
 
     pub fn sample(&self, work: &Workspace, samples: usize, stamp: Stamp) -> Result {
         let buffers = self.buffers(work);
         let grid = [samples, self.vocab.div_ceil(PIECE), 1];
-        // SAFETY: the kernels keep to the batch's samples, which `Packer` has held to the buffers.
+        // SAFETY: the kernels access only the batch's samples, whose bounds `Packer` has checked.
         unsafe {
             self.score_logits.launch(grid, &[&stamp, &buffers, &work.inputs.ptr()])?;
             self.bin_scores.launch(grid, &[&buffers])?;

@@ -1,4 +1,4 @@
-//! Sharing a step's attention among blocks, by the length of each row's context.
+//! Split-KV attention: dividing a step's attention among blocks by the length of each row's context.
 
 use std::cmp::Reverse;
 
@@ -9,11 +9,11 @@ use crate::model::AttentionShape;
 
 /// The queries that a block attends with at once: the rows of a tensor-core tile.
 pub const TILE: usize = 16;
-/// What the attention kernel's registers allow.
+/// The attention kernel's register use allows this many resident blocks.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
-/// One for each of a block's warps.
+/// A split has at least one page for each of a block's warps.
 const MIN_PAGES: usize = 4;
-/// One block merges them all, so more would cost more than they save.
+/// One block merges all the splits of a context, so more splits would cost more than they save.
 const MAX_SPLITS: usize = 64;
 
 /// Query heads that attend together and so read a key once.
@@ -64,18 +64,18 @@ impl Splitter {
         Self { head_groups, tokens_per_tile: TILE / head_tile(shape), wave }
     }
 
-    /// The most splits in a step of `tokens`, whatever their contexts.
+    /// The maximum number of splits in a step of `tokens`, whatever their contexts.
     pub fn max_splits(&self, tokens: usize) -> usize {
         (tokens + self.wave).min(tokens * MAX_SPLITS)
     }
 
-    /// The most splits that leave a partial result.
+    /// The maximum number of splits that write a partial result.
     pub fn max_partials(&self) -> usize {
         2 * self.wave
     }
 
-    /// Cuts each context that is longer than a split may be. The longest splits come first, so that
-    /// none of them starts when the card is running out of others.
+    /// Splits each context that is too long for one block. The longest splits come first, so that the GPU does not end
+    /// the step waiting for one long split.
     pub fn plan(&self, rows: &[Row], splits: &mut Vec<Split>) {
         let split_pages = self.split_pages(rows);
         let mut partials = 0;
@@ -97,8 +97,9 @@ impl Splitter {
         splits.sort_unstable_by_key(|split| Reverse(split.end_page - split.first_page));
     }
 
-    /// The most pages in a split: the least that lets all splits run in one wave. Splits of an even share of the work
-    /// take at most two waves, so if one wave needs more than twice that share, the even share is quicker.
+    /// The maximum pages in a split: the smallest number that lets all splits run in one wave. Splits of `even_share =
+    /// total pages / wave` take at most two waves, so that size is quicker when one wave would need splits over twice
+    /// as long.
     fn split_pages(&self, rows: &[Row]) -> usize {
         let total: usize = self.all_queries(rows).map(|queries| queries.pages).sum();
         let even_share = total.div_ceil(self.wave).max(MIN_PAGES);
@@ -125,8 +126,8 @@ impl Splitter {
         rows.iter().flat_map(|row| self.queries(row))
     }
 
-    /// A tile stays within one page. A masked value is multiplied by 0, so a token that overflows
-    /// spoils the earlier ones of its tile, and those must not be in a page that others can share.
+    /// Cuts a row into tiles that each stay within one page. A masked value is multiplied by 0, so one infinite value
+    /// turns the earlier tokens of its tile into NaN, and those must not be in a page that the prefix cache shares.
     fn queries(&self, row: &Row) -> impl Iterator<Item = Queries> {
         let mut done = 0;
         std::iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! The host's side of a step that is on the device: its input, and the room for its results.
+//! Host memory for a step in flight: its input, and the room for its results.
 
 use cudarc::driver::CudaEvent;
 use stepwatch_timing::{Activity, Timeline};
@@ -9,7 +9,7 @@ use crate::backend::cuda::clock;
 use crate::backend::cuda::driver::{Buffer, Gpu, Pinned, Result};
 use crate::backend::{Sampled, Step};
 
-/// Holds any ordinary batch. A larger one is copied from pageable memory, for which the driver may
+/// The pinned buffer holds any ordinary batch. A larger one is copied from pageable memory, for which the driver may
 /// wait until the previous step has ended.
 const PINNED_WORDS: usize = 1 << 20;
 const FIRST_ADJUSTMENT_WORDS: usize = 1 << 16;
@@ -22,7 +22,7 @@ pub struct Staging {
     /// Empty on ranks whose results are ignored, like `logits`.
     sampled_tokens: Pinned<SampledToken>,
     logits: Pinned<f32>,
-    /// The last is in use. The outgrown ones are kept, since freeing them would wait for the device.
+    /// Only the last buffer is in use. Smaller ones are kept, because freeing them would synchronise the device.
     adjustments: Vec<Buffer<u32>>,
     pub packed: Packed,
     pub timed: Vec<Activity>,

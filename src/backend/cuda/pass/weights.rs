@@ -7,7 +7,7 @@ use super::workspace::stride;
 use crate::backend::cuda::driver::{Argument, Buffer, Gpu, Ptr, Result, gib};
 use crate::model::{Config, MatrixSource, MixtureSource, Store};
 
-/// Entries that pass through the host at a time.
+/// The number of weights that are staged in host memory at a time.
 const UPLOAD_ENTRIES: usize = 8 << 20;
 
 /// Row-major bf16, with rows padded with zeros to `stride`.
@@ -54,7 +54,7 @@ pub struct Mixture {
     pub router: Matrix,
     /// For each expert, a [`MatrixArgument`] for its gate and up, and one for its down.
     pub table: Buffer<MatrixArgument>,
-    /// What the table points into: few allocations, since the driver rounds each one up.
+    /// The matrices that `table` points into. Experts are stacked because the driver rounds each allocation up.
     _stacks: Vec<Matrix>,
 }
 
@@ -70,7 +70,7 @@ impl DeviceStore {
         Self { gpu: gpu.clone(), advice }
     }
 
-    /// Matrices of one width, one under another.
+    /// Uploads matrices of the same width as one matrix, stacked by rows.
     fn stack(&mut self, sources: &[&MatrixSource]) -> Result<Matrix> {
         let columns = sources[0].columns();
         let stride = stride(sources[0].columns());

@@ -27,8 +27,8 @@ pub struct Limits {
     pub vocab: usize,
 }
 
-/// Sizes are rounded up to a few, so that each can be tried at start-up and have a graph. From 64
-/// up, that adds at max an eighth.
+/// Pads a batch size to one of a few sizes, so that each can be warmed up and have a CUDA graph. From 64 up, padding
+/// adds at most an eighth.
 pub fn padded(size: usize) -> usize {
     match size {
         0 => 0,
@@ -52,12 +52,12 @@ pub fn part_stride(shard: &Shard) -> usize {
     stride(shard.total_vocab.div_ceil(shard.ranks))
 }
 
-/// What to do about a buffer that does not fit, by what its size follows.
+/// The advice in an out-of-memory error, by the setting that the buffer's size depends on.
 pub const LOWER_STEP_TOKENS: &str = "lower step_tokens";
 pub const LOWER_MAX_BATCH: &str = "lower max_batch";
 
-/// Each has a row for each token or sample, as wide as its current use. The first four are those
-/// of [`Device`](crate::model::Device).
+/// Each buffer has a row for each token or sample, as wide as its current use needs. [`Device`](crate::model::Device)
+/// describes the first four.
 pub struct Workspace {
     /// Each norm reads one and writes the other.
     pub streams: [Buffer<f32>; 2],

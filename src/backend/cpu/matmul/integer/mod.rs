@@ -119,7 +119,7 @@ fn multiply_tile<D: Dot, const BITS: usize, const ROWS: usize>(
             let mut ahead = Prefetcher::new(strip, group_bytes(BITS) / 2, tile_pass);
             let mut sums = [[simd.splat(0.0); ROWS]; 2];
             for (group, inputs) in groups.chunks_exact(group_bytes(BITS)).zip(inputs.as_chunks::<ROWS>().0) {
-                // A tile of few rows waits on memory, which is quickest when it is read in order.
+                // A tile of few rows is memory-bound, so it reads the panels one after the other, in address order.
                 if D::HOLDS_BOTH_PANELS && ROWS > 2 {
                     add_group::<D, BITS, ROWS, 2>(dot, group, inputs, &mut ahead, &mut sums);
                     continue;
@@ -143,7 +143,7 @@ fn multiply_tile<D: Dot, const BITS: usize, const ROWS: usize>(
     );
 }
 
-/// Asks for a fixed number of lines for each panel, which costs less than a loop over only those that are needed.
+/// Prefetches a fixed number of cache lines per panel, which costs less than working out which lines are needed.
 struct Prefetcher {
     from: *const u8,
     lines: usize,

@@ -20,7 +20,7 @@ pub const SCALE_BYTES: usize = 2 * LANES;
 pub struct InputGroup {
     pub values: [i8; GROUP],
     pub scale: f32,
-    /// Of the `values`.
+    /// The sum of `values`, which the zero point multiplies.
     pub sum: f32,
 }
 
@@ -28,7 +28,7 @@ pub const fn header_bytes(bits: usize) -> usize {
     if bits == 8 { 0 } else { 2 * SCALE_BYTES }
 }
 
-/// A group of both panels, each its codes and then its scales.
+/// The size of a group in both panels. Each panel stores its codes and then its scales.
 pub const fn group_bytes(bits: usize) -> usize {
     2 * (panel_bytes(bits) + SCALE_BYTES)
 }
@@ -38,7 +38,7 @@ pub const fn zero_unit(bits: usize) -> f32 {
     (1 << bits) as f32 / 256.0
 }
 
-/// The weight as the products see it.
+/// Dequantizes one weight.
 pub fn weight(strip: &[u8], bits: usize, row: usize, column: usize) -> f32 {
     let lane = row % LANES;
     let bf16_at = |bytes: &[u8], index: usize| bf16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]]).to_f32();
@@ -51,8 +51,8 @@ pub fn weight(strip: &[u8], bits: usize, row: usize, column: usize) -> f32 {
     }
 }
 
-/// The grids that are tried for a group: how many steps each puts between its least and largest
-/// weight, beyond those that there are.
+/// Each entry is a candidate grid, which divides a group's range into `2^bits − 1 + extra` steps. A positive entry
+/// clips the extreme weights in return for finer steps.
 const EXTRA_STEPS: [f32; 7] = [0.0, -0.8, -0.4, 0.3, 0.6, 0.9, 1.3];
 /// Keeps a group of zeros from dividing by zero.
 const TINY: f32 = 1e-18;
@@ -66,7 +66,7 @@ struct Grid<V> {
     offset: V,
 }
 
-/// It must run inside the family's `enable`.
+/// Quantizes a strip into `out`. It must run inside [`Simd::enable`](crate::backend::cpu::simd::Simd::enable).
 #[inline(always)]
 pub fn round_strip<S: Lanes>(simd: S, bits: usize, slabs: &[Slab], out: &mut [u8]) {
     let (row_scales, groups) = out.split_at_mut(header_bytes(bits));
@@ -93,7 +93,7 @@ pub fn round_strip<S: Lanes>(simd: S, bits: usize, slabs: &[Slab], out: &mut [u8
     }
 }
 
-/// A group of one panel, with zeros for a second slab that is not there.
+/// Widens one panel's group of columns to f32. If the row ends after one slab, the rest are zeros.
 #[inline(always)]
 fn columns<S: Lanes>(simd: S, slabs: &[Slab], panel: usize) -> Group<S> {
     let mut columns = [simd.splat(0.0); GROUP];
@@ -110,7 +110,7 @@ fn rounded_up<V: Vector>(positive: V) -> [bf16; LANES] {
     positive.to_array().map(|value| bf16::from_bits(value.to_bits().div_ceil(1 << 16) as u16))
 }
 
-/// Each lane's whole number, from 0 to 255 or in two's complement.
+/// The low byte of each lane's integer value, in two's complement if it is negative.
 #[inline(always)]
 fn low_bytes<S: Lanes>(simd: S, whole: S::Vector) -> [u32; LANES] {
     cast::<_, [u32; LANES]>((whole + simd.splat(ROUNDER)).to_array()).map(|bits| bits & 0xff)
@@ -182,8 +182,8 @@ fn write_narrow<S: Lanes>(
     ));
 }
 
-/// Of a few grids, each refitted by least squares to the codes that it gives, the one with the least
-/// error. A large weight's error counts for more: those tend to meet the large inputs.
+/// Refits each candidate grid by least squares to the codes that it gives, and returns the grid with the smallest
+/// error. Errors in large weights count for more, because those weights tend to multiply large inputs.
 #[inline(always)]
 fn best_grid<S: Lanes>(simd: S, group: &Group<S>, bits: usize) -> Grid<S::Vector> {
     let top = ((1 << bits) - 1) as f32;
@@ -196,7 +196,7 @@ fn best_grid<S: Lanes>(simd: S, group: &Group<S>, bits: usize) -> Grid<S::Vector
         max = column.max(max);
         mean_size = abs(simd, column).mul_add(simd.splat(1.0 / GROUP as f32), mean_size);
     }
-    // Weights are measured from the least in units of the range, so that no size overflows.
+    // Weights are normalised to `(weight − min) / range`, so that sums of squares cannot overflow.
     let range = (max - min).max(simd.splat(TINY));
     let mut points = [[zero; 2]; GROUP];
     let mut total = zero;
@@ -222,7 +222,7 @@ fn best_grid<S: Lanes>(simd: S, group: &Group<S>, bits: usize) -> Grid<S::Vector
     Grid { scale: simd.load(&best[1]) * range, offset: zero - simd.load(&best[2]).mul_add(range, min) }
 }
 
-/// The variance that the fit explains, its slope and its intercept.
+/// Fits the weights to their codes, and returns the explained variance, the slope and the intercept.
 #[inline(always)]
 fn refit<S: Lanes>(
     simd: S,
@@ -232,7 +232,7 @@ fn refit<S: Lanes>(
     top: f32,
     extra: f32,
 ) -> [[f32; LANES]; 3] {
-    // Codes are counted from their middle, which keeps the sums' digits.
+    // Codes are centred on zero, which avoids cancellation in the sums.
     let middle = (top + 1.0) / 2.0;
     let mut codes = simd.splat(0.0);
     let mut squares = simd.splat(0.0);

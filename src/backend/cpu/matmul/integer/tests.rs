@@ -12,7 +12,7 @@ use crate::backend::cpu::simd::dot::{Dot, GROUP};
 use crate::backend::cpu::simd::{LANES, Lanes, Portable, Slab};
 use crate::random;
 
-/// An odd number, so that the last group is half empty.
+/// The number is odd, so that the last group is half empty.
 const VECTORS: usize = 9;
 const COLUMNS: usize = VECTORS * LANES;
 
@@ -34,7 +34,7 @@ fn original(row: usize, column: usize) -> f32 {
     bf16::from_f32(value).to_f32()
 }
 
-/// The first is as large as an input can be everywhere, to catch sums that saturate.
+/// Row 0 quantizes to the largest code in every column, to catch sums that saturate.
 fn input(row: usize, column: usize) -> f32 {
     match (row, column) {
         (_, COLUMNS..) => 0.0,
