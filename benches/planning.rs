@@ -1,4 +1,4 @@
-//! What holding objectives adds to a step, at batch 128 with 1,000 requests waiting.
+//! What the SLO policy adds to a step, at batch 128 with 1,000 requests waiting.
 
 mod null_backend;
 

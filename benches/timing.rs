@@ -10,7 +10,7 @@ use stepwatch::timing::Timeline;
 use stepwatch::{Monitor, MonitorConfig};
 use synthetic::{Ranks, hybrid_walk};
 
-/// Qwen3.5-0.8B's.
+/// The number in Qwen3.5-0.8B.
 const LAYERS: usize = 24;
 
 fn monitor(ranks: usize) -> Monitor {

@@ -1,21 +1,21 @@
-//! Staying awake for another thread that is expected soon, because waking costs tens of microseconds.
+//! Spinning briefly before sleeping, because waking a thread costs tens of microseconds.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// Between yields: about as long as a yield takes.
+/// This many spins take about as long as a yield.
 const SPINS_PER_YIELD: usize = 16;
 
 /// A yield that takes this long gave the core to other work for a whole time slice.
 const MIN_DESCHEDULED_TIME: Duration = Duration::from_millis(1);
 
-/// Losing the core again this soon means a contended machine, and not a passing scrape or request.
+/// Being descheduled twice within this time means that the cores are contended, and not just briefly busy.
 const CONTENTION_INTERVAL: Duration = Duration::from_millis(10);
 
-/// For how long a thread then does not yield.
+/// How long a thread stops yielding once it finds the cores contended.
 const BACK_OFF: Duration = Duration::from_millis(80);
 
-/// How long it spins instead, before it gives up.
+/// How long a thread spins in that time before `poll` gives up.
 const CONTENDED_WINDOW: Duration = Duration::from_micros(10);
 
 thread_local! {
@@ -24,9 +24,9 @@ thread_local! {
 
 /// Polls `ready` for up to `window`. If it stays false, the caller should sleep until woken.
 ///
-/// It yields between looks, because the thread that it waits for may need this very core. On a
-/// contended machine it gives up early: there a yielding thread waits out another's time slice, while
-/// a sleeping one runs as soon as it is woken.
+/// It yields between checks, because the thread that it waits for may need the same core. When the cores are contended
+/// it gives up early: a yielding thread would wait out another's time slice, while a sleeping one runs as soon as it is
+/// woken.
 pub(crate) fn poll(window: Duration, ready: impl Fn() -> bool) -> bool {
     let spin = || {
         (0..SPINS_PER_YIELD).any(|_| {

@@ -159,7 +159,7 @@ async def main(binary: str, requests: int, seed: int) -> None:
     dice, started = random.Random(seed), time.monotonic()
     with serving(binary, []) as server:
         answers = await undisturbed_answers(server, dice)
-    # The run takes more steps than half its requests, so all of these strike.
+    # The run takes more steps than half its requests, so every one of these faults is triggered.
     steps = range(100, requests // 2, 500)
     faults = [f"--inject=panic,rank={index % 2},step={step}" for index, step in enumerate(steps)]
     with serving(binary, [*faults, f"--max-restarts={len(faults)}"]) as server:

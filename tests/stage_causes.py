@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Stages each cause of a slow request on a real server, and prints what the server put the misses down to.
+"""Stages each cause of a slow request on a real server, and prints the causes that the server gave for the misses.
 
 Prompts, pools, queues and busy neighbours are real; only a rank's delay or panic is injected. Objectives are set from
 this machine's own speed. It passes if 95% of the missed requests get the staged cause, under 2% get a wrong one, every
@@ -39,7 +39,7 @@ TIMEOUT_SECONDS = 300
 MIN_RIGHT = 0.95
 MAX_WRONG = 0.02
 MIN_QUICK_INCIDENTS = 0.8
-# Each warm-up request is one step for its prompt and one for each further token.
+# Each warm-up request takes one prefill step, and one decode step for each further token.
 WARM_UP_REQUESTS = 3
 ANSWER = 24
 WARM_UP_STEPS = WARM_UP_REQUESTS * ANSWER

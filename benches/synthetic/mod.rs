@@ -15,7 +15,7 @@ pub fn hybrid_walk(layers: usize) -> Vec<Activity> {
     phases.into_iter().map(Activity::from).chain([Activity::Gather, Activity::Logits, Activity::Sample]).collect()
 }
 
-/// Speaks for every rank and for the step loop.
+/// Writes the reports of every rank and of the step loop.
 pub struct Ranks {
     recorders: Vec<RankRecorder>,
     steps: StepRecorder,

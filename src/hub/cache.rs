@@ -82,7 +82,7 @@ impl Cache {
 
     pub fn mark_absent(&self, commit: &str, name: &str) {
         let path = self.absence_mark(commit, name);
-        // The mark only saves a request, and the cache may be read-only.
+        // A failure is ignored, because the mark only saves a request and the cache may be read-only.
         let _ = create_parent(&path).and_then(|_| fs::write(&path, CONFIRMED_ABSENT));
     }
 
@@ -95,8 +95,8 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(name)
     }
 
-    /// Adds a file to a snapshot. Unless its blob is there already, or another process brings it
-    /// meanwhile, `complete` must make the file at the path that it is given whole.
+    /// Adds a file to a snapshot. If its blob is not in the cache, `complete` must finish downloading the partial file
+    /// whose path it is given.
     pub fn add(
         &self,
         commit: &str,
@@ -111,7 +111,7 @@ impl Cache {
         while !blob.exists() && !self.has(commit, name) {
             let earlier = self.partials(etag);
             let partial = new_partial(&blob, etag, &earlier).map_err(Failure::in_cache(&blob))?;
-            // Only once, or two downloads that no lock keeps apart could undo each other for ever.
+            // Remove them only once. Where locks do not work, two downloads could otherwise undo each other for ever.
             if std::mem::take(&mut is_first_try) {
                 remove_files(&earlier);
             }
@@ -173,7 +173,7 @@ fn publish(partial: &Path, blob: &Path) -> io::Result<()> {
     if blob.exists() { Ok(()) } else { fs::rename(partial, blob) }
 }
 
-/// One that cannot be removed only takes up room.
+/// Failures are ignored, because a leftover partial file only takes up room.
 fn remove_files(paths: &[PathBuf]) {
     for path in paths {
         let _ = fs::remove_file(path);
@@ -186,7 +186,7 @@ fn create_parent(path: &Path) -> io::Result<&Path> {
     Ok(parent)
 }
 
-/// Waits for as long as the holder works. The system frees the lock of one that dies.
+/// Waits for the lock with no timeout. The system releases the lock of a process that dies.
 fn lock(path: &Path, name: &str) -> io::Result<File> {
     create_parent(path)?;
     loop {

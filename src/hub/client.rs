@@ -240,7 +240,7 @@ fn unreachable(error: ureq::Error) -> Failure {
         _ => None,
     };
     match tls_error {
-        // The second is how a system with no root certificates shows.
+        // rustls reports a system with no root certificates as `General`.
         Some(cause @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => {
             Failure::Untrusted(cause.to_string())
         }

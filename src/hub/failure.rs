@@ -1,4 +1,4 @@
-//! What can go wrong with a download, and what is worth another try.
+//! Download errors, and which of them are retried.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -12,13 +12,13 @@ const ABSENT_FILE: &str = "stepwatch-absent-file";
 /// transformers saves this file with every tokenizer, and it names the chat template and the special tokens.
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
-/// What an endpoint offers to check a 404 against.
+/// The evidence that an endpoint gives for whether a 404 means that a file is absent.
 enum Evidence {
     /// The commit has these files.
     FileList(Vec<String>),
     /// It gives the Hub's error code for an absent file, so a 404 without that code is a proxy's.
     ErrorCodes,
-    /// It is a mirror with neither.
+    /// The endpoint is a mirror that gives neither a file list nor error codes.
     Nothing,
 }
 

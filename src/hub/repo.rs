@@ -151,7 +151,8 @@ impl Repo {
         Ok(commit)
     }
 
-    /// Gives the commit. It asks even if the config is cached, which shows that a later 404 is not about the model.
+    /// Fetches the config and returns its commit. It asks the Hub even if the config is cached, to establish that the
+    /// model exists before any later 404.
     fn fetch_config(&self, revision: &str, retry_policy: RetryPolicy) -> Result<String, Failure> {
         if self.offline {
             return Err(Failure::Offline);

@@ -1,4 +1,4 @@
-//! Bringing one file's bytes: from wherever an earlier try stopped, and checked at the end.
+//! Downloading one file, resuming where an earlier attempt stopped, and verifying its checksum.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -22,8 +22,8 @@ pub(super) struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// Makes the file at `path`, which may hold the start of it, whole. After a failure it keeps
-    /// what a later run can go on from.
+    /// Finishes downloading the partial file at `path`. After a failure, the file keeps the bytes that a later run can
+    /// resume from.
     pub fn complete(&self, path: &Path) -> Result<(), Failure> {
         let mut partial = Partial::open(path)?;
         if self.metadata.checksum.is_none() {
@@ -47,8 +47,8 @@ impl Transfer<'_> {
         Err(Failure::Corrupt)
     }
 
-    /// Retries are counted afresh whenever the file gets further than ever before, so a long
-    /// download outlasts any number of breaks, and one that gets nowhere ends.
+    /// The retry count starts again whenever the file grows past its previous length, so a long download survives any
+    /// number of broken connections, and one that makes no progress fails.
     fn fill(&self, partial: &mut Partial, bar: &ProgressBar) -> Result<(), Failure> {
         let mut is_whole = self.metadata.size == Some(partial.len);
         while !is_whole {
@@ -104,7 +104,7 @@ impl Transfer<'_> {
     }
 }
 
-/// The start of a file.
+/// A partly downloaded file.
 struct Partial<'a> {
     path: &'a Path,
     file: File,

@@ -22,10 +22,11 @@ pub(super) enum Checkpoint {
     Stored {
         listing: PathBuf,
         files: Vec<Arc<WeightFile>>,
-        /// Each with the index of its file.
+        /// Each tensor by name, with the index of its file.
         tensors: HashMap<String, (usize, TensorInfo)>,
     },
-    /// Without `weight_std`, every tensor has that of a model before training.
+    /// `weight_std` gives a tensor's standard deviation from its name and shape. The default is that of an untrained
+    /// model.
     Random { weight_std: Option<fn(&str, &[usize]) -> f32> },
 }
 
@@ -84,7 +85,7 @@ impl Checkpoint {
     }
 }
 
-/// One shard's pass over a checkpoint. What it reads counts only once it is [verified](Self::verify).
+/// Reads one shard's weights from a checkpoint. They must not be used until they are [verified](Self::verify).
 pub(super) struct CheckpointReader<'a> {
     checkpoint: &'a Checkpoint,
     files: Vec<Arc<FileReader>>,
@@ -142,7 +143,7 @@ pub(super) fn weight_files(folder: &Path) -> Result<Vec<String>, ModelError> {
     Ok(names.into_iter().collect())
 }
 
-/// Judged by name: the Hub's cache makes every file a link to a place outside the folder.
+/// Checks the name and does not follow links, because the Hub's cache links every file to a place outside the folder.
 fn refuse_outside(named_in: &Path, name: &str) -> Result<(), ModelError> {
     if Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Ok(());
@@ -188,7 +189,7 @@ impl Names {
     }
 }
 
-/// A stored name that has all the parts of `wanted`, in order, and more: as after an adapter that was not merged.
+/// Finds a stored name that contains all the parts of `wanted` in order, as the names of an unmerged adapter do.
 fn wrapped_name<'a>(wanted: &str, stored: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let wraps = |name: &&str| {
         let mut parts = name.split('.');

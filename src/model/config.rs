@@ -1,4 +1,4 @@
-//! A decoder's shape, with the differences between families reduced to plain facts.
+//! A decoder's shape. The differences between model families are reduced to fields.
 
 use crate::backend::Traffic;
 
@@ -43,8 +43,8 @@ pub(crate) struct ExpertShape {
     /// How many a token is given to.
     pub active: usize,
     pub width: usize,
-    /// Of one more expert that takes every token, or 0 if there is none. It comes after the others,
-    /// and its weight is the sigmoid of its row of the router.
+    /// The width of the shared expert, which takes every token, or 0 if there is none. It comes after the routed
+    /// experts, and its weight is the sigmoid of its router score.
     pub shared_width: usize,
     /// Whether the weights are a softmax over the chosen experts alone, or over all.
     pub renormalizes: bool,
@@ -55,7 +55,7 @@ pub(crate) struct ExpertShape {
 impl ExpertShape {
     pub const MAX_COUNT: usize = 1024;
 
-    /// Experts, with the shared one.
+    /// The number of experts, including the shared one.
     pub fn total(&self) -> usize {
         self.count + usize::from(self.shared_width > 0)
     }
@@ -69,7 +69,7 @@ impl ExpertShape {
         self.width.max(self.shared_width)
     }
 
-    /// The rows of the hidden size in a layer's router, its shared expert and `routed` others.
+    /// The number of hidden-sized weight rows in a layer's router, its shared expert and `routed` other experts.
     fn rows(&self, routed: usize) -> usize {
         self.total() + 3 * (routed * self.width + self.shared_width)
     }
@@ -92,7 +92,7 @@ pub(crate) struct AttentionShape {
 }
 
 impl AttentionShape {
-    /// From one query head to the next.
+    /// The stride between query heads in a token's projection.
     pub fn query_stride(&self) -> usize {
         self.head_dim * if self.gated { 2 } else { 1 }
     }
@@ -213,7 +213,7 @@ impl Config {
         self.matrix_bytes(|experts| experts.count) + if self.tied { 0 } else { self.vocab * self.hidden * 2 }
     }
 
-    /// Of the head and the layers, counting `routed` experts in each.
+    /// The bytes of the head's and the layers' bf16 matrices, counting `routed` experts in each layer.
     fn matrix_bytes(&self, routed: fn(&ExpertShape) -> usize) -> usize {
         let mixer = |kind: &LayerKind| match kind {
             LayerKind::Attention => self.attention.projected_width() + self.attention.mixed_width(),

@@ -10,7 +10,7 @@ use super::folder::Model;
 use super::shard::Shard;
 use super::tensor::{MatrixSource, Tensor};
 
-/// The names that each tensor has had, under its layer. The first is the one that an error gives.
+/// The names that checkpoints use for each tensor, relative to its layer. Errors give the first.
 const ROUTER: &[&str] = &["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"];
 const FUSED_GATES_AND_UPS: &[&str] =
     &["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"];
@@ -66,7 +66,7 @@ impl MixtureReader<'_> {
         })
     }
 
-    /// One tensor has each expert's gate and then its up, and another all the downs.
+    /// Reads fused experts: one tensor holds each expert's gate and up projections, and another the down projections.
     fn fused(&self, shape: &ExpertShape) -> Result<Vec<ExpertSource>, ModelError> {
         let hidden = self.model.config().hidden;
         let inward = self.tensor(FUSED_GATES_AND_UPS, &[shape.count, 2 * shape.width, hidden])?;

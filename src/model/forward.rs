@@ -1,4 +1,4 @@
-//! The walk over the layers, with its phase marks.
+//! The forward pass, written once for every device, with the start of each phase marked.
 
 use stepwatch_timing::Phase;
 

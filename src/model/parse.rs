@@ -175,8 +175,9 @@ fn experts(text: Keys, family: Family, layers: usize) -> Result<ExpertShape, Str
     Ok(shape)
 }
 
-/// Granite scales every layer's addition to the stream. Only norms read the stream, so dividing all
-/// of it by that scale gives the same model, in which only the embedding is scaled.
+/// Granite multiplies every layer's output by `residual_multiplier`. Only RMS norms read the residual stream, so
+/// dividing the whole stream by that multiplier gives an equivalent model in which only the embedding and epsilon are
+/// scaled.
 fn with_multipliers(mut config: Config, text: Keys) -> Result<Config, String> {
     let multiplier = |key| text.positive(key, Some(1.0)).map(|number| number as f32);
     let residual = multiplier("residual_multiplier")?;
@@ -196,7 +197,7 @@ struct Rope {
 }
 
 impl Rope {
-    /// `positions` is the config's `max_position_embeddings`. With `is_partial`, only part of a head turns.
+    /// `positions` is the config's `max_position_embeddings`. With `is_partial`, RoPE rotates only part of each head.
     fn read(text: Keys, head_dim: usize, positions: usize, is_partial: bool) -> Result<Self, String> {
         // Older files keep theta at the top level and the rest under `rope_scaling`, which transformers
         // prefers when a file has both.
@@ -238,7 +239,7 @@ struct UnscaledRope {
 }
 
 impl UnscaledRope {
-    /// Divides the frequencies by `factor`, but for the share of each that is `kept`, by its pair and its value.
+    /// Scales each frequency `f` to `f · (k + (1 − k) / factor)`, where `k = kept(pair, f)` is clamped to 0..=1.
     fn scaled(&self, factor: f64, kept: impl Fn(f64, f64) -> f64) -> Rope {
         let frequency = |pair: usize| {
             let plain = self.theta.powf(-2.0 * pair as f64 / self.rotated);

@@ -27,7 +27,7 @@ enum Data {
 
 const NOISE_STD: f32 = 0.02;
 
-/// Each row of a random tensor is a window on this, scaled. Its standard deviation is [`NOISE_STD`].
+/// Each row of a random tensor is a scaled slice of this noise, whose standard deviation is [`NOISE_STD`].
 static NOISE: LazyLock<Vec<bf16>> =
     LazyLock::new(|| (0..1 << 20).map(|index| bf16::from_f32((random::uniform(0, index) - 0.5) * 0.07)).collect());
 
@@ -65,7 +65,7 @@ impl Tensor {
         matches!(self.data, Data::Random { .. })
     }
 
-    /// Every entry, exactly. For the small tensors.
+    /// Reads the whole tensor without rounding. It is meant for small tensors, such as norms and biases.
     pub fn to_f32(&self) -> Result<Vec<f32>, ModelError> {
         let values: Vec<f32> = match &self.data {
             Data::Stored { file, dtype, offset } => read_widened(file, *dtype, *offset, self.len)?,
@@ -77,7 +77,7 @@ impl Tensor {
         Ok(values)
     }
 
-    /// Whether another of the same shape gives the same weights.
+    /// Whether `other`, which has the same shape, holds the same weights in bf16.
     pub fn equals(&self, other: &Self) -> Result<bool, ModelError> {
         let mut own_row = vec![bf16::ZERO; self.width];
         let mut other_row = own_row.clone();
@@ -146,7 +146,7 @@ pub(crate) struct MatrixSource {
     pieces: Vec<(Arc<Tensor>, Range<usize>)>,
     columns: Range<usize>,
     bias: Vec<f32>,
-    /// The rows whose errors matter more than most, for a device that rounds.
+    /// The rows that are most sensitive to quantization, for a device that quantizes.
     sensitive: Vec<Range<usize>>,
 }
 

@@ -18,7 +18,7 @@ use super::files::{ModelError, refuse_lfs_pointer};
 use super::shard::Shard;
 use crate::random;
 
-/// The format's own limit.
+/// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 const TRUNCATED: &str = "the file is truncated or its length is not what its header says; download it again";
@@ -77,7 +77,7 @@ impl WeightFile {
     }
 }
 
-/// One shard's pass over a file.
+/// Reads one shard's weights from a file, and keeps a checksum of what it read.
 pub(super) struct FileReader {
     source: Arc<WeightFile>,
     /// A sum, so that the order in which threads read does not matter.
@@ -100,8 +100,8 @@ impl FileReader {
         Ok(())
     }
 
-    /// Checks that the pass read the file as it was opened. A shard's first pass has only the
-    /// file's length and time to go by. Later ones must read the same bytes, whatever those say.
+    /// Checks that the file has not changed since it was opened. A shard's first load compares the file's length and
+    /// modification time. Later loads compare their checksum with the first load's instead.
     pub fn verify(&self, shard: &Shard) -> Result<(), ModelError> {
         let version = FileVersion::of(&self.source.file).map_err(|cause| self.error(cause))?;
         let checksum = self.checksum.load(Ordering::Relaxed);

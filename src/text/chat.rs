@@ -31,7 +31,7 @@ impl Chat {
 }
 
 impl Tokenizer {
-    /// Whether its template can be asked to think.
+    /// Whether the chat template supports reasoning.
     pub(crate) fn can_think(&self) -> bool {
         ["enable_thinking", "reasoning_effort", "<think>"].iter().any(|word| self.template_source().contains(word))
     }

@@ -1,4 +1,4 @@
-//! Telling a thinking model's reasoning from its answer.
+//! Separating a model's reasoning from its answer.
 
 use super::detokenizer::Detokenizer;
 use super::stop::StopMatcher;
@@ -16,7 +16,7 @@ pub(crate) struct ChatText {
     pub calls: Vec<ToolCall>,
 }
 
-/// Where in its output a model is.
+/// The state of the reasoning parser.
 #[derive(Clone, Debug)]
 pub(crate) enum ReasoningSplit {
     /// All the output so far, held because it may still become the opening tag.
@@ -28,7 +28,8 @@ pub(crate) enum ReasoningSplit {
 }
 
 impl ReasoningSplit {
-    /// Some templates open the reasoning themselves. With the others, only the output's start can.
+    /// The state after `prompt`. Some templates end the prompt with the opening tag. Otherwise, only the start of the
+    /// output can open the reasoning.
     pub fn after_prompt(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
         let mut detokenizer = Detokenizer::new(tokenizer).keep_tags(true);
         // A tag may be spelt a character at a time.

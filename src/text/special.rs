@@ -12,9 +12,10 @@ use serde_json::Value;
 pub(super) const MARK: char = '\u{fdd0}';
 
 pub(super) struct SpecialTokenGuard {
-    /// Sorted, and none starts with another, so a text can start only with the last that is not above it.
+    /// Sorted, and none is a prefix of another, so a binary search finds the only token that a text can start with.
     tokens: Vec<String>,
-    /// Random, so no message holds it, and without letters, so a filter such as `upper` keeps it.
+    /// The mark is random, so that no message contains it, and has no letters, so that a filter such as `upper` keeps
+    /// it.
     mark: String,
 }
 

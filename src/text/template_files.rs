@@ -36,7 +36,7 @@ struct NamedSource {
 type Tokens = BTreeMap<String, String>;
 
 impl Templates {
-    /// As in transformers, files of their own outrank the tokenizer's config, and that a processor's.
+    /// As in transformers, `.jinja` files come first, then the tokenizer's config, and then the processor's file.
     pub fn read(folder: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
         let [default, tool_use] = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"].map(|name| {
             let path = folder.join(name);
@@ -55,7 +55,7 @@ impl Templates {
         Ok(Self { default: Some(from_file(path, tokens)?), tool_use: None })
     }
 
-    /// A chat is its messages, one a line.
+    /// A template that writes each message on a line, for a model with no files.
     pub fn plain() -> Self {
         let source = "{% for message in messages %}{{ message.content }}\n{% endfor %}";
         Self { default: Some(ChatTemplate::new(source, &Tokens::new()).expect("it is valid")), tool_use: None }

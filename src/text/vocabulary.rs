@@ -108,7 +108,7 @@ impl Listed {
             let id = id.parse().map_err(|_| format!("added_tokens_decoder has {id:?} for an id"))?;
             by_id.insert(id, token("added_tokens_decoder", value, false)?);
         }
-        // Switches such as `add_bos_token` are named alike.
+        // Flags such as `add_bos_token` have names that end in `_token` too.
         let is_token =
             |(key, value): &(&String, &Value)| key.ends_with("_token") && !value.is_null() && !value.is_boolean();
         let named = config.iter().filter(is_token).chain(entries("extra_special_tokens"));
@@ -121,7 +121,7 @@ impl Listed {
         })
     }
 
-    /// Those that are new get the next ids, so the ones whose ids are known go first.
+    /// New tokens get the next free ids, so the tokens whose ids are known must be added first.
     fn add_to(self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         let mut special: Vec<AddedToken> = self.named.into_iter().map(|(_, token)| token).collect();
         special.extend(self.other_special);
@@ -139,8 +139,8 @@ impl Listed {
     }
 }
 
-/// transformers' `LlamaTokenizer` ignores the file's way with spaces. Unless it is `legacy`, only the
-/// start of the whole text gains one, and not the text after each special token.
+/// transformers' `LlamaTokenizer` ignores how the file handles spaces. Unless it is `legacy`, it adds a space only at
+/// the start of the whole text, and not after each special token.
 fn space_as_llama(tokenizer: &mut tokenizers::Tokenizer, config: &Map<String, Value>) -> tokenizers::Result<()> {
     let flag = |name| config.get(name).and_then(Value::as_bool);
     let scheme = match (flag("add_prefix_space"), flag("legacy")) {

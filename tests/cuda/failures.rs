@@ -114,7 +114,7 @@ pub fn engines_that_start_and_stop_leave_anothers_capture_alone() {
         wait_until("a capture is open", || STAND_IN.open_captures(device) > 0);
         let starting = scope.spawn(start);
         scope.spawn(|| stopping.shutdown());
-        // Time to do harm. On a busy machine it may be too little, but never too much.
+        // This gives the fault time to show. On a busy machine it may be too short, but it is never too long.
         thread::sleep(Duration::from_millis(500));
         STAND_IN.hold_captures(device, false);
         for started in [capturing, starting] {

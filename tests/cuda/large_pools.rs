@@ -13,9 +13,9 @@ use stepwatch::conformance;
 use crate::stand_in::LARGE_DEVICE;
 use crate::target::{Target, random_model};
 
-/// Of 16 KiB each: 16 GiB, whose halves are 2^32 bf16 entries apart.
+/// Pages are 16 KiB each, so the pool is 16 GiB and its halves are 2^32 bf16 entries apart.
 const PAGES: usize = 1 << 20;
-/// Of 512 KiB each: 8 GiB.
+/// Snapshots are 512 KiB each, so the pool is 8 GiB.
 const SNAPSHOTS: usize = 1 << 14;
 
 /// Builds every rank with those pools, whatever the engine asks for. It wraps a factory, or one of its groups.

@@ -13,7 +13,7 @@ use stepwatch::{Constraint, Engine, Request};
 use crate::reference::Tolerance;
 use crate::target::{Target, prompt, random_model, small_config};
 
-/// Each choice that a rank made, with whether its input was carried, and what the choice was based on.
+/// Each token that a rank sampled, with whether its input was carried and with its sampling options.
 type Log = Arc<Mutex<Vec<(bool, Sample, Sampled)>>>;
 
 /// A factory, group or backend that logs its choices.

@@ -1,4 +1,4 @@
-//! The proof that the backend gives at start-up.
+//! The backend's start-up self-test.
 
 use stepwatch::backend::cuda::Cuda;
 use stepwatch::{Engine, Model};

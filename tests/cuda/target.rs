@@ -36,7 +36,7 @@ impl Target {
         if self == Self::Host {
             options.kernel_cache = Some(STAND_IN.folder.join("stepwatch/kernels"));
         }
-        // It has its own tests, and would hide what the others say of a fault.
+        // The self-test has its own tests, and would catch a fault before the test that is looking for it.
         options.self_test = false;
         options
     }

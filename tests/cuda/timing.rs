@@ -11,7 +11,7 @@ use stepwatch::{EngineConfig, Phase};
 
 use crate::target::{Target, fixture, greedy, small_config, wait_until};
 
-/// A prompt's step, then decode steps from a graph.
+/// Runs a prefill step, and then decode steps from a graph.
 fn steps(target: Target, devices: &[usize], config: EngineConfig) -> Vec<StepRecord> {
     let engine = target.start(fixture("qwen3_5_text"), devices, config);
     greedy(&engine, 9, 6).unwrap();
@@ -59,7 +59,7 @@ pub fn a_delay_shows_in_its_phase_on_its_rank(target: Target) {
     let mut config = small_config();
     config.faults = vec![format!("slow,rank=1,phase=delta_gate,us={}", DELAY_NS / 1000).parse().unwrap()];
     let steps = steps(target, &[0, 0], config);
-    // The least over the steps, since a busy machine can only add time. The fixture has three DeltaNet layers.
+    // Take the minimum over the steps, since a busy machine can only add time. The fixture has three DeltaNet layers.
     let min_ns =
         |rank: usize, phase| steps.iter().map(|step| step.ranks[rank].profile.unwrap().get(phase)).min().unwrap();
     assert!(min_ns(1, Phase::DeltaGate) >= 3 * DELAY_NS);

@@ -31,7 +31,7 @@ class Connection:
         self._socket.sendall(encode(("hello", hello | {"now": time.monotonic_ns()})))
         answer = b""
         while not answer.endswith(b"\n") and len(answer) < MAX_ANSWER_BYTES:
-            # By the byte, so that a later refusal stays in the socket.
+            # Read one byte at a time, so that a later refusal stays in the socket.
             byte = self._socket.recv(1)
             if not byte:
                 break

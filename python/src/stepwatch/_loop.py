@@ -12,7 +12,7 @@ Kind = Literal["decode", "prefill", "mixed"]
 Waiting = Literal["queued_batch", "queued_memory", "queued_prompts", "queued"]
 
 MAX_IN_FLIGHT = 64
-# A shorter gap between two steps is the loop's own turn-around, and not idling.
+# A shorter gap between two steps counts as the loop's overhead, and not as idle time.
 MIN_IDLE_NS = 1_000_000
 
 
@@ -77,7 +77,7 @@ class Loop(RequestReporter):
             "decode_context": decode_context,
             "prompt_context": prompt_context,
         }
-        # Prep that came to nothing is no step.
+        # A step that was begun and never dispatched is discarded.
         if self._in_flight and self._in_flight[-1].dispatched is None:
             self._in_flight.pop()
         if len(self._in_flight) >= MAX_IN_FLIGHT:

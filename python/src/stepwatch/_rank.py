@@ -22,7 +22,7 @@ class Rank(Reporter):
         super().__init__(hello, engine)
         self._span_builder = SpanBuilder()
         self._marks: list[Mark] | None = None
-        # One value, so that the sender's thread never sees a step with another's marks.
+        # The step and its marks are one tuple, so that the sender's thread never sees a step with another's marks.
         self._latest: tuple[int, list[Mark] | None] | None = None
 
     def set_layout(self, phases: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""What ranks, loops and frontends share: a connection's life."""
+"""The base class of ranks, loops and frontends, which owns the connection to the watcher."""
 
 from typing import TypeVar
 
@@ -57,5 +57,5 @@ class Reporter:
         self.close()
 
     def _poll(self) -> Fields | None:
-        """Where this reporter is. It runs on the sender's thread."""
+        """The step and activity in progress. It runs on the sender's thread."""
         return None

@@ -1,4 +1,4 @@
-"""Requests' lives, reported by the loop or by a process that faces clients."""
+"""Request events, reported by the loop or by a process that faces clients."""
 
 from collections.abc import Iterable
 from time import monotonic_ns
@@ -30,7 +30,7 @@ class RequestReporter(Reporter):
     ) -> None:
         """`id` is what the client knows it by. `submitted` is when it had been read and tokenised.
 
-        `tier` names the objectives that judge it, and the last two are its W3C Trace Context headers.
+        `tier` names the SLOs that apply to it, and the last two are its W3C Trace Context headers.
         """
         fields = {
             "request": request,
@@ -52,7 +52,7 @@ class RequestReporter(Reporter):
         )
 
     def tokens(self, requests: Iterable[Key], *, at: int | None = None) -> None:
-        """Tokens were handed on: a request's key once for each."""
+        """Reports delivered tokens. `requests` has a request's key once for each of its tokens."""
         if self._sender is None:
             return
         keys = as_keys(requests)

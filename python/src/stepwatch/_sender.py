@@ -15,13 +15,13 @@ BATCH_SECONDS = 0.05
 RETRY_SECONDS = 1.0
 CLOSE_TIMEOUT_SECONDS = 0.9
 MIN_PAUSE_NS = 500_000_000
-# Other threads may work until the pause begins, and again before this one wakes.
+# A paused process uses no CPU, but other threads may run just before the pause and just after it.
 MAX_CPU_SHARE_IN_PAUSE = 0.5
 # The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
 MAX_VALUES = 1 << 18
 VALUES_PER_REPORT = 8
 MAX_BACKLOG_BYTES = 4 << 20
-# Enough to ride out a reconnection. Older steps would be taken for the present.
+# This is long enough to cover a reconnection. The watcher would mistake older steps for current ones.
 MAX_BACKLOG_SECONDS = 3.0
 
 # A function leaves the work of building its message to the sender's thread.
@@ -76,7 +76,7 @@ class Sender:
         self._unstarted = threading.Lock()
         self._stopping = threading.Event()
         self._says_bye = True
-        # Reporters count in one and the thread in the other, so that neither needs a lock.
+        # Reporters increment `_unqueued` and the sender's thread increments `_unsent`, so that neither needs a lock.
         self._unqueued = 0
         self._unsent = 0
         self._dropped_told = 0
@@ -139,7 +139,7 @@ class Sender:
         self._stopping.wait(BATCH_SECONDS)
         waited = time.monotonic_ns() - started
         if waited >= MIN_PAUSE_NS and time.process_time_ns() - cpu_before < waited * MAX_CPU_SHARE_IN_PAUSE:
-            # It goes before the queue, so that the watcher knows of the pause when it judges the step that was paused.
+            # The stall is sent ahead of the queue, so that the watcher knows of it before it sees the paused step.
             self._backlog.add(encode_stall("paused", started, waited))
 
     def _attempt(self, send: Callable[[], None]) -> None:

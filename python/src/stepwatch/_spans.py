@@ -18,10 +18,10 @@ LEAVE: Final = "<leave>"
 PAUSE: Final = "<pause>"
 
 MAX_MARKS = 2 * MAX_SPANS
-# Between `begin` and an `enter` that follows at once, there is only the cost of the calls.
+# A first span shorter than this is only the cost of calling `begin` and then `enter`, and is dropped.
 MIN_LEAD_NS = 20_000
 
-# What starts, and the clock's reading.
+# The activity that starts, and the clock's reading in nanoseconds.
 Mark = tuple[str, int]
 
 _PLAIN = frozenset(ACTIVITIES) - {*COLLECTIVES, "forward"} | {PAUSE}
@@ -36,7 +36,7 @@ def known(activity: object) -> str:
 
 
 class SpanBuilder:
-    """Names the time after each mark.
+    """Turns marks into spans, by naming the activity after each mark.
 
     `layout` gives the phase of each segment between a step's `nccl` collectives. It names what is otherwise only
     `forward`, in steps that have just that many segments before their logits.

@@ -107,7 +107,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "spans": list,
     "position": _position,
     "kv_usage": _ratio,
-    # A step gives the reason, and the load the number.
+    # In a step report `waiting` is the reason for queueing, and in a load report it is the queue's length.
     "waiting": lambda value: _reason(value) if isinstance(value, str) else _count(value),
     "kind": _one_of("decode", "prefill", "mixed", otherwise="mixed"),
     "outcome": _one_of("stop", "length", "cancelled", "rejected", "invalid", "error", otherwise="error"),

@@ -10,7 +10,8 @@ use crate::text::tools::{CLOSE, CallFormat, OPEN, Tool, ToolChoice, ToolUse, res
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// `answer` is what the answer must be if it is no call. Only the `enforced` tools' arguments are held to their schemas.
+/// `answer` is the grammar of an answer that calls no tool. Only the `enforced` tools' arguments must match their
+/// schemas.
 pub fn grammar(
     format: CallFormat,
     tools: &ToolUse,
@@ -92,7 +93,7 @@ fn xml_parameters(root: &Value) -> Result<String, String> {
     join(parameters, " ")
 }
 
-/// With its closing tag. Strings are bare, and all else is JSON.
+/// The grammar of a parameter's value and its closing tag. A string is written bare, and any other value as JSON.
 fn xml_value(schema: &Value, root: &Value) -> Result<String, String> {
     let schema = resolved(schema, root);
     match (schema["anyOf"].as_array(), schema["type"].as_array()) {

@@ -24,7 +24,7 @@ const MAX_FIRST_BYTE_FUEL: u64 = 4_000_000;
 const MAX_CHOICE_LEXER_BYTES: usize = 128 << 20;
 const MAX_REQUEST_LEXER_BYTES: usize = 1 << 30;
 
-/// It takes a while to make, for a large vocabulary, and serves every request.
+/// Compiles grammars for one vocabulary. It is slow to build, so all requests share one.
 pub(crate) struct GrammarCompiler {
     factory: ParserFactory,
     timer: MaskTimer,
@@ -37,7 +37,7 @@ pub(crate) struct Grammar {
 }
 
 impl Grammar {
-    /// For one choice, whose output starts at `split`.
+    /// The constraint for one choice of a request, whose output starts in the state `split`.
     pub fn guide(&self, split: ReasoningSplit) -> Box<dyn Constraint> {
         Box::new(Guide::new(self.matcher.deep_clone(), Arc::clone(&self.vocabulary), split))
     }

@@ -1,4 +1,4 @@
-//! One choice's way through a grammar, which starts after its reasoning.
+//! The grammar's state for one choice of a request. The grammar applies only after the model's reasoning.
 
 use std::sync::Arc;
 
@@ -45,7 +45,7 @@ impl Constraint for Guide {
     fn allowed(&mut self) -> Result<Option<TokenMask>, String> {
         let trie = self.vocabulary.environment.tok_trie();
         let mut allowed = if matches!(self.split, ReasoningSplit::Reasoning(_)) {
-            // The answer is still owed.
+            // Reasoning may use any token but a stop token, because the answer must still follow.
             let mut all = SimpleVob::alloc_ones(trie.vocab_size());
             trie.eos_tokens().iter().for_each(|&end| all.disallow_token(end));
             all

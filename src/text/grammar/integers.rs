@@ -7,7 +7,7 @@ const MAX_SAFE: f64 = (1_u64 << 53) as f64;
 /// derivre keeps `10 * remainder + 9 * 10^decimals` in a `u32`, which these keep from overflowing.
 const MAX_DIVISOR_DIGITS: f64 = 3e8;
 const MAX_DIVISOR_DECIMALS: usize = 8;
-/// Each bound, and the sign of a value that leaves it facing away from zero.
+/// Each bound's keyword, with the sign of the values that make the range wider.
 const BOUNDS: [(&str, f64); 4] =
     [("minimum", -1.0), ("exclusiveMinimum", -1.0), ("maximum", 1.0), ("exclusiveMaximum", 1.0)];
 const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];

@@ -16,7 +16,7 @@ pub(crate) enum OutputFormat {
 }
 
 impl OutputFormat {
-    /// An expression that matches it.
+    /// The Lark expression that matches this format.
     pub(super) fn to_lark(&self) -> String {
         match self {
             Self::Json(schema) => json_value(schema.clone()),
@@ -40,7 +40,8 @@ pub(super) fn regex(pattern: &str) -> String {
     format!("/{}/", llguidance::regex_to_lark(pattern, ""))
 }
 
-/// Its spacing is fixed, since a model that may write blank space for ever sometimes does.
+/// The grammar of a JSON value. Whitespace is fixed, because a model that is allowed endless whitespace sometimes
+/// writes it.
 pub(super) fn json_value(schema: Value) -> String {
     let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
     schema["x-guidance"] = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});

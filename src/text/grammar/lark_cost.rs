@@ -10,7 +10,7 @@ use super::{Work, integers, regex_cost, schema_cost};
 const MAX_PARTS: usize = 20_000;
 /// A counted repetition becomes many rules.
 const REPETITION_PARTS: usize = 10;
-/// A terminal is copied into each that names it, so a few lines can double it many times.
+/// A terminal is copied into every terminal that names it, so a few lines can grow exponentially.
 const MAX_EXPANDED_BYTES: usize = 1 << 20;
 
 /// A rule, a terminal or a directive.

@@ -10,8 +10,8 @@ use llguidance::{CancellationHandle, TokenParser};
 
 /// llguidance counts the items of a mask but not the work of finding them, which an ambiguous grammar makes cubic.
 const MASK_TIMEOUT: Duration = Duration::from_secs(2);
-/// Without these, a grammar could take nearly the timeout for every token. Each mask earns the first, and an answer's
-/// masks may fall behind what they have earned by the second.
+/// These limit the average time of a mask, since a grammar could otherwise take nearly the timeout for every token. An
+/// answer's masks may exceed `TIME_PER_MASK` each by at most `MAX_OVERRUN` in total.
 const TIME_PER_MASK: Duration = Duration::from_millis(50);
 const MAX_OVERRUN: Duration = Duration::from_secs(5);
 /// llguidance's errors can quote the whole grammar.

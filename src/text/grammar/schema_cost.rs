@@ -19,7 +19,7 @@ const PATTERN_WORK: usize = 2 << 10;
 const MAX_DEPTH: usize = 512;
 /// The sum of the definitions' depths, which bounds llguidance's recursion through references.
 const MAX_TOTAL_DEPTH: usize = 10_000;
-/// Any of them may come next, so each mask's work grows with the square of their number.
+/// Any optional property may come next, so each mask's work grows with the square of their number.
 const MAX_OPTIONAL_PROPERTIES: usize = 2_000;
 
 const APPLICATORS: &[&str] = &["$ref", "allOf", "anyOf", "oneOf", "const", "enum"];
@@ -64,7 +64,7 @@ pub fn check(root: &Value, work: &mut Work) -> Result<(), String> {
     Ok(())
 }
 
-/// All that applies to one value of the answer.
+/// All the subschemas that apply to one value of the answer.
 #[derive(Clone, Default)]
 struct Intersection<'a> {
     assertions: Vec<&'a Fields>,

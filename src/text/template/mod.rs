@@ -13,7 +13,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-/// It has no file extension, which leaves HTML escaping off.
+/// The template's name has no file extension, which leaves HTML escaping off.
 const NAME: &str = "chat_template";
 
 /// A request's variables can drive a template's loops. A unit of minijinja's fuel is one instruction, or 64

@@ -93,7 +93,7 @@ fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<V
     }))
 }
 
-/// Places count characters, as slices do.
+/// Python's `str.find`, whose indices count characters and not bytes.
 fn find(text: &str, from_end: bool, arguments: &[Value]) -> Result<Option<usize>, Error> {
     let (wanted, start, end): (&str, Option<isize>, Option<isize>) = from_args(arguments)?;
     let offset = |place: isize| {

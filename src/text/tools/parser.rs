@@ -1,4 +1,4 @@
-//! Takes the calls out of an answer as it comes.
+//! Parsing tool calls out of a streamed answer.
 //!
 //! A call is given out only when it is whole, since one that turns out malformed goes back as text.
 
@@ -68,7 +68,7 @@ impl CallParser {
         self.held += piece;
         let mut text = String::new();
         let mut calls = Vec::new();
-        // Blank space settles nothing, and a long run of it would be searched again for each piece.
+        // Whitespace cannot start or end a call, and a long run of it would be searched again for each piece.
         if !is_last && self.format_holds_blanks() && piece.trim().is_empty() {
             return (text, calls);
         }
@@ -94,7 +94,7 @@ impl CallParser {
         (text, calls)
     }
 
-    /// Llama's calls come before any text, so after text it holds nothing back.
+    /// Whether whitespace must be held back. Llama's calls come before any text, so after text nothing is held.
     fn format_holds_blanks(&self) -> bool {
         self.format != CallFormat::Llama || !self.has_text
     }

@@ -4,13 +4,13 @@ use serde_json::{Map, Value};
 
 use super::ToolUse;
 
-/// References that go on for longer than this are a circle.
+/// A longer chain of references is taken to be a cycle.
 const MAX_REFERENCES: usize = 16;
 /// These two bound the work of finding one parameter's type, which is done for every parameter of an answer.
 const MAX_REFERENCE_BYTES: usize = 512;
 const MAX_OPTIONS: usize = 256;
 
-/// Its name and arguments, if `body` is one whole function element.
+/// Returns the call's name and arguments, if `body` is one whole function element.
 pub fn parse(body: &str, tools: &ToolUse) -> Option<(String, Value)> {
     let (name, mut rest) = body.trim().strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')?;
     let schema = &tools.callable().find(|tool| tool.name == name)?.parameters;

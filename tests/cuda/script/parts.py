@@ -47,7 +47,7 @@ def expect_one_pass(run: Run, command: Command) -> None:
 
 
 def run_tests(run: Run, module: str) -> None:
-    """A process for each, since a fault of the device is for good in the process that it happens in."""
+    """A process for each, since a device fault breaks CUDA for the rest of its process."""
     for name in test_names(run, module):
         with run.step(name):
             expect_one_pass(run, test_command(run, module, name))
@@ -152,7 +152,7 @@ def serving(run: Run, flags: Command) -> Iterator[Client]:
 
 
 def time_per_token(run: Run, client: Client, options: dict[str, Any]) -> float:
-    """The median over 32 streams, in nanoseconds, once every prompt has been read."""
+    """The median over 32 streams, in nanoseconds, once every prefill has ended."""
     streams, prompt_len, tokens = map(run.machine.scaled, (32, 128, 128))
     bodies = [
         {"prompt": [stream] * prompt_len, "max_tokens": tokens, "seed": stream} | options for stream in range(streams)

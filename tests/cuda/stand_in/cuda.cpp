@@ -329,7 +329,7 @@ Status cuEventRecord(Event* event, Stream* stream) {
     return event->queue = stream->queue, event->place = stream->queue->enqueued, status;
 }
 
-// It dozes a little, so that a polling rank leaves the cores to the streams.
+// It sleeps briefly, so that a polling rank leaves the cores to the streams.
 Status cuEventQuery(Event* event) {
     auto is_passed = [&] { return event->queue->finished >= event->place; };
     if (!is_passed()) usleep(500);

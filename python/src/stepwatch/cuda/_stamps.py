@@ -46,7 +46,7 @@ class StampClock:
             self.enter(LEAVE)
         start = torch.cuda.Event(enable_timing=True)
         end = torch.cuda.Event(enable_timing=True)
-        # The rest is queued behind this, so the host's pace is in neither time.
+        # The timed work is queued behind this sleep, so that launch latency is in neither measurement.
         torch.cuda._sleep(CHECK_CYCLES)
         start.record()
         self.begin(0)

@@ -29,7 +29,7 @@ def is_first_replica(config: Any) -> bool:
 
 
 def reporting_ranks(config: Any) -> int:
-    """All of them or none."""
+    """How many ranks report their steps: all of them, or 0 if they cannot."""
     from vllm.platforms import current_platform
 
     if config.parallel_config.pipeline_parallel_size > 1:

@@ -50,7 +50,7 @@ class FrontendWatch:
         self._wall_clock_offset = 0
 
     def attach(self, engine: Any) -> None:
-        # These stand or fall together: a request whose tokens or end go unreported would count as a miss.
+        # One instrument covers all three hooks, because a request with unreported tokens or end would miss its SLO.
         requests = Instrument("requests", on_failure=self._frontend.close)
         requests.watch(self._processor, "add_request", after=self._added)
         requests.watch(self._processor, "process_outputs", before=self._processing, after=self._processed)
@@ -85,7 +85,7 @@ class FrontendWatch:
         return max(round(wall_seconds * 1e9) - self._wall_clock_offset, 0)
 
     def _processing(self, engine_core_outputs: Any, *_: Any, **__: Any) -> None:
-        # Counted now, as vLLM does: it goes on to cut off those after a stop string.
+        # Count the tokens now, as vLLM does, before it cuts off those after a stop string.
         self._delivered = [
             output.request_id
             for output in engine_core_outputs

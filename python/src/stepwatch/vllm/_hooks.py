@@ -12,7 +12,7 @@ Hook = Callable[..., object]
 
 
 class Instrument:
-    """Something that is reported. At its first failure it is left out for good, with one warning."""
+    """The hooks behind one measurement. Their first failure turns them all off, with one warning."""
 
     def __init__(self, name: str, on_failure: Callable[[], None] | None = None) -> None:
         self._name = name

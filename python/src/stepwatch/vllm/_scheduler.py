@@ -43,7 +43,7 @@ class SchedulerWatch:
         self._last_load: tuple[int, int, float | None] | None = None
 
     def attach(self) -> None:
-        # On the object, so that a subclass's methods are timed whole.
+        # Wrap the object and not the class, so that a subclass's overrides are timed whole.
         self._steps.watch(self._scheduler, "schedule", before=self._scheduling, after=self._scheduled)
         self._steps.watch(self._scheduler, "update_from_output", before=self._replied, after=self._applied)
         Instrument("a clean shutdown").watch(self._scheduler, "shutdown", after=self._shut_down)
@@ -83,7 +83,8 @@ class SchedulerWatch:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
         if step is not None:
             self._loop.replied(step)
-        # Not when it is decided: the previous step's token is then still on its way, and would seem to end it.
+        # Preemptions are reported here and not at scheduling, when the previous step's token is still on its way and
+        # would seem to end the preemption.
         self._preemptions.run(self._report_preemptions, scheduler_output)
 
     def _applied(self, _result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
@@ -105,7 +106,7 @@ class SchedulerWatch:
             request = requests[key]
             # The count already includes this step.
             context = request.num_computed_tokens - tokens
-            # After a preemption, generated tokens are read again like a prompt.
+            # After a preemption, generated tokens are recomputed as prefill.
             if context < request.num_prompt_tokens or context < request.num_tokens - 1:
                 prefill.append(key)
                 prompt_context += tokens * context + tokens * (tokens - 1) // 2

@@ -64,7 +64,7 @@ class WorkerWatch:
         collectives.run(self._watch_collectives, collectives)
         logits = Instrument("the logits' time")
         logits.run(self._watch_logits, logits)
-        # Without the collectives, their waiting would pass for a phase.
+        # Without marks for the collectives, the time spent waiting in them would count towards a phase.
         if collectives.works:
             phases = Instrument("the layers' phases")
             phases.run(_phases.attach, self._worker, self._rank, on_cpu, phases)
