@@ -13,7 +13,6 @@ const SNAPSHOT_BYTES: usize = 2 << 30;
 const MAX_SNAPSHOTS: usize = 64;
 /// The least default pool, for a machine whose memory the weights already fill.
 const MIN_TOKENS: usize = 512;
-const LIMIT_FILES: [&str; 2] = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
 
 /// The bytes that this process could still take, within its container's limit and the machine's.
 pub fn available_memory() -> usize {
@@ -22,12 +21,11 @@ pub fn available_memory() -> usize {
     let pid = sysinfo::get_current_pid().ok();
     let itself = ProcessesToUpdate::Some(pid.as_slice());
     system.refresh_processes_specifics(itself, false, ProcessRefreshKind::nothing());
-    let limits = [pid.and_then(|pid| system.process(pid)?.cgroup_limits()), system.cgroup_limits()];
-    // A group's own figure for free memory counts the page cache as used.
-    let within_limits = limits.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    // sysinfo reports nothing for a group that has a limit and no statistics.
-    let bare_limits = LIMIT_FILES.iter().filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
-    within_limits.chain(bare_limits).fold(system.available_memory(), u64::min) as usize
+    // This is the tightest limit of the process's cgroup and its ancestors, in cgroup v1 or v2.
+    let cgroup = pid.and_then(|pid| system.process(pid)?.cgroup_limits());
+    // The cgroup's `free_memory` counts the page cache as used, so the resident memory is subtracted instead.
+    let within_limit = cgroup.map_or(u64::MAX, |cgroup| cgroup.total_memory.saturating_sub(cgroup.rss));
+    system.available_memory().min(within_limit) as usize
 }
 
 /// `spare` is this rank's share of the memory, less its weights. By default the pools take at most half
