@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use stepwatch_timing::StepKind;
 
+use stepwatch_timing::Nanos;
+
 use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
 use crate::scheduler::plan::View;
 use crate::scheduler::{
-    Constrained, Constraint, Event, Limits, MaskJob, Nanos, Policy, PriorityPolicy, RequestId, ScheduledStep,
-    Scheduler, Sequence, SloPolicy, SloState, SloTargets, group_equal_prompts,
+    Constrained, Constraint, Event, Limits, MaskJob, Policy, PriorityPolicy, RequestId, ScheduledStep, Scheduler,
+    Sequence, SloPolicy, SloState, SloTargets, group_equal_prompts,
 };
 
 pub const VOCAB: u32 = 50;

@@ -2,10 +2,12 @@
 
 use stepwatch_timing::StepShape;
 
+use stepwatch_timing::Nanos;
+
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
 use crate::scheduler::{
-    Event, Limits, Nanos, Policy, PriorityPolicy, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
+    Event, Limits, Policy, PriorityPolicy, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
 };
 
 pub const MS: f64 = 1e6;
