@@ -20,7 +20,7 @@ mod model;
 mod poll;
 mod random;
 mod scheduler;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod server;
 #[cfg(test)]
 mod testing;

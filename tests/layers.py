@@ -24,6 +24,8 @@ LAYERS = {
         "watch",
     ],
     "src": [
+        "server/http",
+        "server/operations",
         "backend",
         "model",
         "backend/cpu",
@@ -36,6 +38,9 @@ LAYERS = {
         "hub",
         "text",
         "server",
+        "server/completion",
+        "server/openai",
+        "server/mod.rs",
         "cli",
     ],
 }

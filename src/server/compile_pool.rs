@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::error::ApiError;
+use super::http::ApiError;
 use crate::text::COMPILE_STACK_BYTES;
 
 const MAX_THREADS: usize = 4;

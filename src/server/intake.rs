@@ -3,11 +3,9 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use stepwatch_timing::{Monitor, Outcome, Part, RequestInfo, RequestLog, Tier};
+use stepwatch_timing::{Monitor, Outcome, RequestInfo, RequestLog, Tier};
 
-use super::access::Caller;
-use super::arrival::Arrival;
-use super::error::ApiError;
+use super::http::{ApiError, Caller, RequestHead, start_request_log};
 use super::memory::{MemoryPool, Reservation};
 use crate::{Engine, Generation, Request, SubmitError};
 
@@ -26,8 +24,8 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub fn begin(monitor: &Monitor, arrival: Arrival, caller: Caller) -> Self {
-        let Arrival { mut info, at: arrived } = arrival;
+    pub fn begin(monitor: &Monitor, head: RequestHead, caller: Caller) -> Self {
+        let RequestHead { mut info, arrived } = head;
         info.tier = caller.tier(Tier::default()).unwrap_or_default();
         let mut intake = Self {
             info,
@@ -100,10 +98,7 @@ impl Intake {
     }
 
     fn start_log(&mut self) {
-        let mut log = self.monitor.request_with(Arc::new(self.info.clone()), self.arrived);
-        log.mark_auxiliary();
-        log.enter(Part::Intake, self.arrived);
-        self.log = Some(log);
+        self.log = Some(start_request_log(&self.monitor, self.info.clone(), self.arrived));
     }
 
     fn finish(&mut self, outcome: Outcome) {

@@ -7,14 +7,19 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::body::Bytes;
-use axum::http::header;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::http::{ApiError, discard, unreadable};
 use crate::EngineError;
+
+/// Room for 262,144 tokens as ids, or as text with every character escaped.
+const MAX_BODY_BYTES: usize = 4 << 20;
 
 /// Each request may hold this much outside the pool, so that short ones are served when large ones have filled it.
 const FREE_BYTES: usize = 64 << 10;
@@ -75,6 +80,32 @@ impl Reservation {
 
     pub fn shrink(&self, less: usize) {
         self.0.shrink(less);
+    }
+
+    /// Reads a request's body, and charges its bytes as they arrive.
+    pub async fn read_body(&self, body: Body) -> Result<Vec<u8>, ApiError> {
+        let announced = body.size_hint().lower();
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(unreadable)?;
+            let room = if announced > MAX_BODY_BYTES as u64 || bytes.len() + chunk.len() > MAX_BODY_BYTES {
+                Err(ApiError::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("the body is over {} MiB", MAX_BODY_BYTES >> 20),
+                ))
+            } else {
+                self.grow(chunk.len()).map_err(ApiError::from)
+            };
+            if let Err(refusal) = room {
+                self.shrink(bytes.len());
+                drop(bytes);
+                discard(Body::from_stream(chunks)).await;
+                return Err(refusal);
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
     }
 
     /// A reply of `value` as JSON. Its bytes are charged by themselves, until the client has read them.

@@ -1,15 +1,46 @@
-//! What the handlers share.
+//! The settings of the OpenAI routes, and the state that their handlers share.
 
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use stepwatch_timing::Tier;
 
 use super::compile_pool::CompilePool;
-use super::config::ServerConfig;
-use super::error::ApiError;
+use super::http::ApiError;
 use super::memory::MemoryPool;
 use crate::text::{GrammarCompiler, Tokenizer};
-use crate::{Engine, EngineInfo};
+use crate::{Engine, EngineError, EngineInfo};
+
+/// How the routes present the model, and who may use them.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ServerConfig {
+    /// The name that `/v1/models` lists and answers carry.
+    pub model_name: String,
+    /// Where the model came from: its `root` in `/v1/models`. Requests may use either name.
+    pub model_root: String,
+    /// If set, `/v1` and `/debug` need `Authorization: Bearer` with this key.
+    pub api_key: Option<String>,
+    /// Further keys for `/v1`. A request with one is of its tier, whatever its `service_tier` and `priority` say.
+    /// A tier that has a key is reached only with it, or with `api_key`.
+    pub tier_keys: Vec<(Tier, String)>,
+    /// The bytes that all requests together may hold in bodies and unread answers. 1 GiB by default.
+    pub request_memory: usize,
+}
+
+impl ServerConfig {
+    /// Serves under this name, with no key.
+    pub fn new(model_name: impl Into<String>) -> Self {
+        let model_name = model_name.into();
+        Self {
+            model_root: model_name.clone(),
+            model_name,
+            api_key: None,
+            tier_keys: Vec::new(),
+            request_memory: 1 << 30,
+        }
+    }
+}
 
 pub(super) struct AppState {
     pub engine: Engine,
@@ -39,5 +70,18 @@ impl AppState {
             return Ok(());
         }
         Err(ApiError::no_such_model(asked, &self.config.model_name))
+    }
+}
+
+impl From<EngineError> for ApiError {
+    fn from(error: EngineError) -> Self {
+        let status = match error {
+            EngineError::Stopped => StatusCode::SERVICE_UNAVAILABLE,
+            EngineError::NoMemory => StatusCode::TOO_MANY_REQUESTS,
+            // The request's own grammar is at fault, so sending it again would not help.
+            EngineError::Constraint(_) => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
     }
 }

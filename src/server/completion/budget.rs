@@ -2,7 +2,7 @@
 
 use super::request::{CompletionRequest, Prompt};
 use crate::Request;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::server::memory::size_of_json;
 use crate::text::{OutputFormat, ToolUse};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::request::CompletionRequest;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::server::state::AppState;
 use crate::text::{Budget, CallFormat, Grammar, GrammarCompiler, Tokenizer};
 

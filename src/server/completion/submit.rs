@@ -8,7 +8,7 @@ use super::compile::call_format;
 use super::echo::Echo;
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
 use crate::text::{CallParser, Grammar, ReasoningSplit, TextError, Tokenizer};

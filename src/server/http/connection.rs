@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::body::Body;
@@ -20,14 +20,10 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 
-use super::activity::Activity;
-use super::request_body::RequestBody;
-use super::socket::Socket;
-use crate::server::access::Caller;
-use crate::server::arrival::Arrival;
-use crate::server::body::{self, Interrupted};
-use crate::server::error::ApiError;
-use crate::server::intake::Intake;
+use super::body::{self, Interrupted, RequestBody};
+use super::error::ApiError;
+use super::head::{RequestHead, start_request_log};
+use super::socket::{Activity, Socket};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
@@ -83,8 +79,8 @@ impl Handler {
     async fn respond(self: Arc<Self>, request: Request<Incoming>, activity: Activity) -> Result<Response, Infallible> {
         activity.record_request();
         let mut request = request.map(|body| Body::new(RequestBody::new(body, Arc::clone(&self).interruption())));
-        let arrival = Arrival::of(&mut request);
-        Ok(arrival.stamp(self.route(request, activity).await?))
+        let head = RequestHead::of(&mut request);
+        Ok(head.stamp(self.route(request, activity).await?))
     }
 
     async fn route(&self, request: Request<Body>, activity: Activity) -> Result<Response, Infallible> {
@@ -106,7 +102,8 @@ impl Handler {
 
     async fn refuse(&self, mut request: Request<Body>) -> Response {
         let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many requests are open; try again shortly");
-        Intake::begin(&self.monitor, Arrival::of(&mut request), Caller::default()).refuse(&error);
+        let head = RequestHead::of(&mut request);
+        start_request_log(&self.monitor, head.info, head.arrived).finish(error.outcome(), Instant::now());
         body::discard(request.into_body()).await;
         ([(header::CONNECTION, "close")], error).into_response()
     }

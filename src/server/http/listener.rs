@@ -13,9 +13,9 @@ use tokio::net::{TcpListener, TcpSocket, ToSocketAddrs, lookup_host};
 use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::activity::Activity;
 use super::connection::Handler;
 use super::sites::Sites;
+use super::socket::Activity;
 
 /// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
 const BACKLOG: u32 = 4096;

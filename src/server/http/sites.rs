@@ -16,9 +16,9 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::server::arrival::REQUEST_ID;
-use crate::server::body;
-use crate::server::error::ApiError;
+use super::body;
+use super::error::ApiError;
+use super::head::REQUEST_ID;
 
 /// In either list, `*` allows all.
 pub(super) struct Sites {

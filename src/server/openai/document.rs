@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 pub(super) const MAX_VALUES: usize = 100_000;
 

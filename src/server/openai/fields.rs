@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
 
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 /// A longer name is near none of ours.
 const MAX_NAME_BYTES: usize = 64;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::document::{MAX_VALUES, count_values};
 use super::fields::Fields;
 use super::unsupported::is_empty;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::text::OutputFormat;
 
 /// Each top-level field, and the key of `structured_outputs` that it stands for.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::document::{MAX_VALUES, count_values};
 use super::fields::Fields;
 use super::unsupported::is_empty;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 const MAX_CALLS: usize = 1024;
 

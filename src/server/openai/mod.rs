@@ -19,30 +19,65 @@ mod tokens;
 mod tools;
 mod unsupported;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::extract::{OriginalUri, Path, Request, State};
 use axum::http::{Method, StatusCode};
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use stepwatch_timing::{Health, Monitor};
 
 use self::document::Document;
 use self::endpoint::Endpoint;
 use self::reply::Reply;
 use self::response::ResponseBuilder;
 use self::schema::{ModelCard, ModelList, random_id, unix_time};
-use super::arrival::Arrival;
-use super::blocking::run_blocking;
 use super::completion::{Completion, CompletionRequest};
-use super::error::ApiError;
+use super::http::{ApiError, Keys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
 use super::intake::Intake;
 use super::memory::{Reservation, size_of_json};
-use super::state::AppState;
-use super::{body, completion};
-use crate::text::Grammar;
+use super::state::{AppState, ServerConfig};
+use super::{completion, operations};
+use crate::Engine;
+use crate::text::{Grammar, Tokenizer};
 
-pub(super) fn routes(state: Arc<AppState>) -> Router {
+/// `/v1`, `/tokenize`, `/detokenize`, `/health`, `/live`, `/metrics`, `/debug` and the live page. The router has no fallback
+/// outside `/v1`, so it can be merged or nested. The engine may still be loading.
+///
+/// ```no_run
+/// use stepwatch::server::{ServerConfig, routes};
+/// use stepwatch::text::Tokenizer;
+///
+/// # fn app(engine: stepwatch::Engine) -> Result<axum::Router, stepwatch::ModelError> {
+/// let llm = routes(engine, Tokenizer::open("models/SmolLM2-135M-Instruct")?, ServerConfig::new("smol"));
+/// let app = axum::Router::new().nest("/llm", llm);
+/// # Ok(app)
+/// # }
+/// ```
+pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Router {
+    routes_while_loading(engine, Arc::new(OnceLock::from(tokenizer)), config)
+}
+
+/// As [`routes`], for a tokenizer that is set later. Until then `/health` and completions answer 503.
+pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Router {
+    let monitor = engine.monitor().clone();
+    let keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
+    let check_key = from_fn_with_state(keys, require_key);
+    let state = Arc::new(AppState::new(engine, Arc::clone(&tokenizer), config));
+    let health = move |monitor: &Monitor| match monitor.health() {
+        Health::Ready if tokenizer.get().is_none() => Health::Starting("loading the tokenizer".to_owned()),
+        health => health,
+    };
+    let routes = operations::routes(monitor.clone(), state.config.api_key.clone(), health)
+        .merge(operations::live_route(monitor))
+        .nest("/v1", v1_routes(Arc::clone(&state)).layer(check_key.clone()))
+        .merge(token_routes(state).route_layer(check_key));
+    with_ids_and_json_errors(routes)
+}
+
+fn v1_routes(state: Arc<AppState>) -> Router {
     let started = unix_time();
     let models = move |State(state): State<Arc<AppState>>| async move {
         Json(ModelList { object: "list", data: [model_card(&state, started)] }).into_response()
@@ -61,11 +96,11 @@ pub(super) fn routes(state: Arc<AppState>) -> Router {
         .with_state(state)
 }
 
-pub(super) fn token_routes(state: Arc<AppState>) -> Router {
+fn token_routes(state: Arc<AppState>) -> Router {
     let route = |answer: fn(&AppState, Document, &Reservation) -> Result<Response, ApiError>| {
         post(move |State(state): State<Arc<AppState>>, request: Request| async move {
             let memory = state.memory.reservation();
-            let body = body::read(request.into_body(), &memory).await?;
+            let body = memory.read_body(request.into_body()).await?;
             let permit = state.memory.parsing_permit(body.len()).await;
             run_blocking(move || {
                 let _permit = permit;
@@ -122,13 +157,13 @@ async fn take_in<R: Send + 'static>(
     mut request: Request,
     parse: impl FnOnce(&AppState, &[u8], &mut Intake) -> Result<(CompletionRequest, R), ApiError> + Send + 'static,
 ) -> Result<(Completion, R), ApiError> {
-    let mut arrival = Arrival::of(&mut request);
-    arrival.info.operation = Some(endpoint.operation());
+    let mut head = RequestHead::of(&mut request);
+    head.info.operation = Some(endpoint.operation());
     let caller = request.extensions_mut().remove().expect("the key's check has run");
-    let mut intake = Intake::begin(state.engine.monitor(), arrival, caller);
+    let mut intake = Intake::begin(state.engine.monitor(), head, caller);
     let _connected = intake.watch_client();
     intake.charge_to(&state.memory);
-    let body = body::read(request.into_body(), &intake.memory).await;
+    let body = intake.memory.read_body(request.into_body()).await;
     let body = body.inspect_err(|error| intake.refuse(error))?;
     let body_bytes = body.len();
     let permit = state.memory.parsing_permit(body_bytes).await;

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::fields::whole;
 use crate::server::completion::Prompt;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 /// Prompts times `n`.
 pub(super) const MAX_CHOICES: usize = 512;

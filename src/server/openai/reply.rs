@@ -6,9 +6,8 @@ use futures_util::{Stream, StreamExt, stream};
 
 use super::request::ReplyOptions;
 use super::response::ResponseBuilder;
-use crate::server::blocking::run_blocking;
 use crate::server::completion::{Completion, Delta};
-use crate::server::error::ApiError;
+use crate::server::http::{ApiError, run_blocking};
 
 /// It has a comment after 15 s of silence, which keeps a proxy from cutting off a request that is queued.
 pub(super) fn event_stream(events: impl Stream<Item = Result<Event, axum::Error>> + Send + 'static) -> Response {

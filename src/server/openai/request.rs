@@ -11,7 +11,7 @@ use super::fields::{Fields, whole};
 use super::{formats, messages, prompts, tools, unsupported};
 use crate::backend::Sampling;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::text::Chat;
 
 const MAX_N: usize = 128;

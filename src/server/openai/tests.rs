@@ -11,7 +11,7 @@ use super::request::{self, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
 use super::responses;
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 const ENDPOINTS: &[Endpoint] = &[Endpoint::Completions, Endpoint::Chat];
 

@@ -7,7 +7,7 @@ use super::document::Document;
 use super::fields::{Fields, whole};
 use super::{request, unsupported};
 use crate::server::completion::encode;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::server::memory::Reservation;
 use crate::server::state::AppState;
 use crate::text::Detokenizer;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 use crate::text::{Tool, ToolChoice, ToolUse};
 
 const MAX_TOOLS: usize = 256;

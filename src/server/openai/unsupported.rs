@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::endpoint::Endpoint;
 use super::fields::{Fields, is_blank};
-use crate::server::error::ApiError;
+use crate::server::http::ApiError;
 
 const SAMPLER: &str = "this way of sampling";
 const LORA: &str = "a LoRA adapter";

@@ -7,9 +7,8 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::items::{Item, Items, Status};
-use crate::server::blocking::run_blocking;
 use crate::server::completion::Completion;
-use crate::server::error::ApiError;
+use crate::server::http::{ApiError, run_blocking};
 use crate::server::openai::reply::event_stream;
 use crate::server::openai::schema::unix_time;
 use crate::{EngineError, Finish};

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
-use crate::server::error::{ApiError, UNKNOWN_PARAMETER};
+use crate::server::http::{ApiError, UNKNOWN_PARAMETER};
 use crate::server::openai::document::Document;
 use crate::server::openai::endpoint::Endpoint;
 use crate::server::openai::fields::Fields;

@@ -1,20 +1,21 @@
-//! The routes that show what a [`Monitor`] knows.
+//! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`Monitor`], so they serve our own
+//! engine and a watched one alike.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderName, StatusCode, header};
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
-use stepwatch_timing::Monitor;
+use stepwatch_timing::{Health, Monitor};
 use tokio::sync::Semaphore;
 
-use super::arrival::identify;
-use super::blocking::run_blocking;
-use super::error::ApiError;
+use super::http::{ApiError, Keys, identify, require_key, run_blocking, with_ids_and_json_errors};
 
 /// One document, so that the page works wherever the router is nested.
 const PAGE: &str = concat!(
@@ -78,15 +79,54 @@ impl Reader {
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
 pub fn monitor_routes(monitor: Monitor) -> Router {
-    metrics_routes(monitor.clone()).merge(debug_routes(monitor)).layer(axum::middleware::from_fn(identify))
+    metrics_routes(monitor.clone()).merge(debug_routes(monitor)).layer(from_fn(identify))
+}
+
+/// [`monitor_routes`] with `/health` and `/live`, for an engine in other processes. With an `api_key`, `/debug` needs it.
+pub fn watch_routes(monitor: Monitor, api_key: Option<String>) -> Router {
+    // `/live` is the watcher's own, because restarting the watcher would not cure a hung engine.
+    let live = get(async || probe_reply(true, "watching"));
+    with_ids_and_json_errors(routes(monitor, api_key, Monitor::health).route("/live", live))
+}
+
+/// Every operations route but `/live`. `/health` answers with what `health` says.
+pub(super) fn routes(
+    monitor: Monitor,
+    api_key: Option<String>,
+    health: impl Fn(&Monitor) -> Health + Clone + Send + Sync + 'static,
+) -> Router {
+    let ready = move |State(monitor): State<Monitor>| async move {
+        let health = health(&monitor);
+        probe_reply(health.is_ready(), health)
+    };
+    Router::new()
+        .route("/health", get(ready))
+        .with_state(monitor.clone())
+        .merge(debug_routes(monitor.clone()).route_layer(from_fn_with_state(Keys::only(api_key), require_key)))
+        .merge(metrics_routes(monitor))
+}
+
+/// `/live` for an engine in this process, which a restart of the process can cure.
+#[cfg(feature = "server")]
+pub(super) fn live_route(monitor: Monitor) -> Router {
+    let live = async |State(monitor): State<Monitor>| {
+        let health = monitor.health();
+        probe_reply(health.is_live(), health)
+    };
+    Router::new().route("/live", get(live)).with_state(monitor)
+}
+
+fn probe_reply(is_good: bool, reason: impl Display) -> (StatusCode, String) {
+    let status = if is_good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, format!("{reason}\n"))
 }
 
 /// `/metrics` and the page, which holds no data of its own.
-pub(crate) fn metrics_routes(monitor: Monitor) -> Router {
+fn metrics_routes(monitor: Monitor) -> Router {
     Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(Reader::new(monitor))
 }
 
-pub(crate) fn debug_routes(monitor: Monitor) -> Router {
+fn debug_routes(monitor: Monitor) -> Router {
     Router::new()
         .route("/debug/steps", get(steps))
         .route("/debug/requests", get(requests))

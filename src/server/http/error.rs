@@ -11,13 +11,11 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use stepwatch_timing::Outcome;
 
-use crate::EngineError;
-
-pub(super) const UNKNOWN_PARAMETER: &str = "unknown_parameter";
+pub const UNKNOWN_PARAMETER: &str = "unknown_parameter";
 const INCOMPLETE_BODY: &str = "incomplete_body";
 
 #[derive(Debug)]
-pub(super) struct ApiError {
+pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     /// The field at fault, as a path such as `messages[0].content`.
@@ -28,7 +26,7 @@ pub(super) struct ApiError {
 }
 
 #[derive(Serialize)]
-pub(super) struct ErrorBody<'a> {
+pub struct ErrorBody<'a> {
     error: ErrorObject<'a>,
 }
 
@@ -108,19 +106,6 @@ impl ApiError {
     }
 }
 
-impl From<EngineError> for ApiError {
-    fn from(error: EngineError) -> Self {
-        let status = match error {
-            EngineError::Stopped => StatusCode::SERVICE_UNAVAILABLE,
-            EngineError::NoMemory => StatusCode::TOO_MANY_REQUESTS,
-            // The request's own grammar is at fault, so sending it again would not help.
-            EngineError::Constraint(_) => StatusCode::BAD_REQUEST,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        Self::new(status, error)
-    }
-}
-
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let advice = match self.status {
@@ -135,7 +120,7 @@ impl IntoResponse for ApiError {
 }
 
 /// The middleware that gives the router's own refusals, which are bare or plain text, the same shape.
-pub(super) async fn as_json(request: Request, next: Next) -> Response {
+pub async fn as_json(request: Request, next: Next) -> Response {
     let asked = format!("{} {}", request.method(), request.uri().path());
     let response = next.run(request).await;
     let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
@@ -148,4 +133,11 @@ pub(super) async fn as_json(request: Request, next: Next) -> Response {
     let cause = if text.is_empty() { head.status.to_string() } else { String::from_utf8_lossy(&text).into() };
     let allowed = head.headers.get(header::ALLOW).cloned().map(|methods| [(header::ALLOW, methods)]);
     (allowed, ApiError::new(head.status, format!("{asked}: {cause}"))).into_response()
+}
+
+/// Runs `work` off the threads that write streams, which parsing, tokenising or writing a long answer would stall.
+/// A panic in it becomes a 500.
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed on this request");
+    tokio::task::spawn_blocking(work).await.map_err(failed)
 }

@@ -18,7 +18,7 @@ const CREDENTIAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", 
 
 /// Without an `api_key`, a request needs no key, unless its tier has one.
 #[derive(Default)]
-pub(super) struct Keys {
+pub struct Keys {
     pub api_key: Option<String>,
     pub tier_keys: Vec<(Tier, String)>,
 }
@@ -61,7 +61,7 @@ enum Role {
 
 /// The sender of a request that was let in. It is kept in the request's extensions.
 #[derive(Clone, Default)]
-pub(super) struct Caller {
+pub struct Caller {
     role: Role,
     /// A digest of the credentials that it sent, whether or not they were checked.
     credential: Option<u128>,
@@ -98,7 +98,7 @@ impl Caller {
     }
 }
 
-pub(super) async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, next: Next) -> Response {
+pub async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, next: Next) -> Response {
     let Some(role) = keys.role_of(request.headers().get(AUTHORIZATION).and_then(bearer)) else {
         return ApiError::bad_key().into_response();
     };

@@ -1,31 +1,32 @@
 //! What a request's head says of it: its id, which the reply repeats, and its caller's trace.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
-use stepwatch_timing::{RequestInfo, TraceContext};
+use stepwatch_timing::{Monitor, Part, RequestInfo, RequestLog, TraceContext};
 
-pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Kept in a request's extensions.
 #[derive(Clone)]
-pub(super) struct Arrival {
+pub struct RequestHead {
     pub info: RequestInfo,
-    pub at: Instant,
+    pub arrived: Instant,
 }
 
-impl Arrival {
+impl RequestHead {
     /// The first layer to ask makes it, so that all give one id.
     pub fn of(request: &mut Request) -> Self {
         if let Some(known) = request.extensions().get::<Self>() {
             return known.clone();
         }
-        let arrival = Self { at: Instant::now(), info: read(request.headers()) };
-        request.extensions_mut().insert(arrival.clone());
-        arrival
+        let head = Self { arrived: Instant::now(), info: read(request.headers()) };
+        request.extensions_mut().insert(head.clone());
+        head
     }
 
     pub fn stamp(&self, mut response: Response) -> Response {
@@ -35,10 +36,18 @@ impl Arrival {
     }
 }
 
-/// The middleware that gives each request its [`Arrival`], and each reply its id.
-pub(super) async fn identify(mut request: Request, next: Next) -> Response {
-    let arrival = Arrival::of(&mut request);
-    arrival.stamp(next.run(request).await)
+/// The middleware that gives each request its [`RequestHead`], and each reply its id.
+pub async fn identify(mut request: Request, next: Next) -> Response {
+    let head = RequestHead::of(&mut request);
+    head.stamp(next.run(request).await)
+}
+
+/// Starts the log of a request that no engine has yet. It is recorded only if it is finished.
+pub fn start_request_log(monitor: &Monitor, info: RequestInfo, arrived: Instant) -> RequestLog {
+    let mut log = monitor.request_with(Arc::new(info), arrived);
+    log.mark_auxiliary();
+    log.enter(Part::Intake, arrived);
+    log
 }
 
 fn read(headers: &HeaderMap) -> RequestInfo {
