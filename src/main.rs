@@ -1,5 +1,9 @@
 //! The `stepwatch` binary. It uses only the library's public interface.
+//!
+//! [`cli`] parses flags and prints. The work of `why` and `compare` is in [`analysis`], and that of `bench` in `bench`.
 
+mod analysis;
+mod bench;
 mod cli;
 
 fn main() {

@@ -26,6 +26,7 @@ LAYERS = {
     "src": [
         "server/http",
         "server/operations",
+        "analysis",
         "backend",
         "model",
         "backend/cpu",
@@ -41,6 +42,7 @@ LAYERS = {
         "server/completion",
         "server/openai",
         "server/mod.rs",
+        "bench",
         "cli",
     ],
 }

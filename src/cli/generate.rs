@@ -12,8 +12,8 @@ use stepwatch::text::{Detokenizer, TextError, Tokenizer};
 use stepwatch::{Engine, EngineConfig, Request};
 use stepwatch_timing::StepKind;
 
-use super::breakdown::{Breakdown, StepLog};
 use super::options::Options;
+use crate::bench::breakdown::{Breakdown, StepLog};
 
 #[derive(Args)]
 pub struct Generate {

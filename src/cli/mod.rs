@@ -1,7 +1,6 @@
 //! The command line.
 
 mod bench;
-mod breakdown;
 mod check;
 mod compare;
 mod device;
@@ -17,8 +16,6 @@ mod options;
 mod serve;
 mod signals;
 mod source;
-mod spread;
-mod terminal;
 mod watch;
 mod why;
 

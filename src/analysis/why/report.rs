@@ -7,7 +7,7 @@ use stepwatch_timing::{Cause, Digest, Event, Outcome, Period, RequestRecord, rea
 
 use super::moment::{describe, local};
 use super::remedy::remedies;
-use crate::cli::terminal::text;
+use crate::analysis::printable;
 
 const BAR_WIDTH: f64 = 30.0;
 /// The rest of a digest's events are in its JSON.
@@ -18,7 +18,7 @@ pub struct RequestReport<'a>(pub &'a RequestRecord);
 impl Display for RequestReport<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let request = self.0;
-        writeln!(f, "{}\n", text(&request.explanation))?;
+        writeln!(f, "{}\n", printable(&request.explanation))?;
         for (part, ns) in request.parts.iter().filter(|&(_, ns)| ns > 0) {
             writeln!(f, "  {:<16}{:>9}{}", part.name(), readable(ns), share(ns, request.e2e_ns))?;
         }
@@ -34,7 +34,7 @@ impl Display for RequestReport<'_> {
 impl RequestReport<'_> {
     fn facts(&self, f: &mut Formatter) -> fmt::Result {
         let request = self.0;
-        let mut fact = |name: &str, value: &str| writeln!(f, "  {name:<9}{}", text(value));
+        let mut fact = |name: &str, value: &str| writeln!(f, "  {name:<9}{}", printable(value));
         fact("id", &request.id)?;
         fact("arrived", &local(request.arrived))?;
         match request.outcome.as_str() {
@@ -126,9 +126,9 @@ fn table(f: &mut Formatter, heading: &str, requests: &[RequestRecord]) -> fmt::R
             &latency(request.ttft_ns),
             &latency(request.max_itl_ns),
             &readable(request.e2e_ns),
-            &text(request.missed.first().map_or("-", String::as_str)),
+            &printable(request.missed.first().map_or("-", String::as_str)),
             request.factor.name(),
-            &text(&request.id),
+            &printable(&request.id),
         ])?;
     }
     Ok(())
@@ -142,7 +142,7 @@ fn events(f: &mut Formatter, events: &[Event]) -> fmt::Result {
     }
     for event in &events[events.len().saturating_sub(SHOWN_EVENTS)..] {
         let details = format!("{} {}", event.message, event.flags.join(" "));
-        writeln!(f, "  {}  {:<8} {}", local(event.at), text(&event.kind), text(details.trim_end()))?;
+        writeln!(f, "  {}  {:<8} {}", local(event.at), printable(&event.kind), printable(details.trim_end()))?;
     }
     Ok(())
 }

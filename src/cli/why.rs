@@ -1,23 +1,17 @@
-//! `stepwatch why`: what made a request slow, or what went wrong in a period.
-
-mod moment;
-mod remedy;
-mod remote;
-mod report;
+//! `stepwatch why`.
 
 use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgGroup, ArgMatches, Args};
 use serde::Serialize;
-use stepwatch_timing::{Digest, Period, RecordReader, RequestRecord, Timestamp};
+use stepwatch_timing::{Period, RecordReader, Timestamp};
 
-use self::remote::Remote;
-use self::report::{DigestReport, RequestReport};
-use super::terminal;
+use crate::analysis::why::{DigestReport, Remote, RequestReport, Source, moment};
+use crate::analysis::{printable, printable_json};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").args(["url", "record"]).required(true).multiple(true))]
@@ -50,15 +44,10 @@ pub struct Why {
     json: bool,
 }
 
-enum Source {
-    Record(RecordReader),
-    Server(Remote),
-}
-
 impl Why {
     pub fn run(self, matches: &ArgMatches) -> Result<()> {
         // An error can quote a server, a file's name or an id.
-        let answer = self.answer(matches).map_err(|error| anyhow!(terminal::text(&format!("{error:#}"))))?;
+        let answer = self.answer(matches).map_err(|error| anyhow!(printable(&format!("{error:#}"))))?;
         Ok(stdout().write_all(answer.as_bytes())?)
     }
 
@@ -94,25 +83,6 @@ impl Why {
     }
 
     fn render(&self, value: &impl Serialize, for_people: impl Display) -> Result<String> {
-        Ok(if self.json { terminal::json(value)? } else { for_people.to_string() })
-    }
-}
-
-impl Source {
-    fn find(&self, id: &str, period: Period) -> Result<RequestRecord> {
-        let (found, limit) = match self {
-            Self::Record(record) => (record.find(id, period)?, "the record loses its oldest files at its limit"),
-            Self::Server(server) => {
-                (server.find(id, period)?, "a server keeps its latest 10,000 until it stops; try --record")
-            }
-        };
-        found.with_context(|| format!("no request{} has the id {id}; {limit}", moment::describe(period)))
-    }
-
-    fn digest(&self, period: Period) -> Result<Digest> {
-        match self {
-            Self::Record(record) => Ok(record.digest(period)?),
-            Self::Server(server) => server.digest(period),
-        }
+        Ok(if self.json { printable_json(value)? } else { for_people.to_string() })
     }
 }

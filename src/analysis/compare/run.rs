@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use stepwatch_timing::{Part, Phase, RecordError, RecordReader, RequestRecord, StepKind, StepSummary};
 
-use crate::cli::spread::Mean;
+use crate::analysis::spread::Mean;
 
 const LARGEST_FILE: u64 = 16 << 20;
 

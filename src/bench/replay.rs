@@ -1,22 +1,15 @@
 //! Replays a trace's arrivals and lengths against the clock, at one rate or in search of the highest.
 
-use std::io::{Write, stdout};
-use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use clap::Args;
-use clap::builder::BoolishValueParser;
-use stepwatch::{Engine, EngineConfig, EngineInfo, Generation, Request, SubmitError};
-use stepwatch_timing::{RequestInfo, Slo};
+use anyhow::{Result, ensure};
+use stepwatch::{Engine, EngineInfo, Generation, Request, SubmitError};
+use stepwatch_timing::RequestInfo;
 
+use super::Subject;
 use super::goodput::Goodput;
-use super::subject::Subject;
-use super::trace::{Arrival, MOST_REQUESTS, Trace};
-use crate::cli::holding::Holding;
-use crate::cli::options::Options;
+use super::trace::{Arrival, Trace};
 
 /// The search ends when the rates that hold and fail are this close, or after this many replays.
 const PRECISION: f64 = 1.08;
@@ -26,92 +19,8 @@ const LIGHTEST_LOAD: f64 = 0.05;
 const HEAVIEST_LOAD: f64 = 16.0;
 const WARM_UP_REQUESTS: usize = 8;
 
-#[derive(Args)]
-#[command(next_help_heading = "Replaying a trace")]
-pub struct Replay {
-    /// Replay the arrivals and lengths of an Azure CSV, Mooncake JSON lines or a --record folder
-    #[arg(long, env = "STEPWATCH_TRACE", value_name = "FILE")]
-    pub trace: Option<PathBuf>,
-
-    /// Requests a second, to which the trace's times are scaled [default: the trace's own]
-    #[arg(long, env = "STEPWATCH_RATE", value_name = "R", requires = "trace", value_parser = rate)]
-    rate: Option<f64>,
-
-    /// Find the highest rate at which every objective holds
-    #[arg(long, env = "STEPWATCH_FIND_RATE", requires_all = ["trace", "slo"], conflicts_with = "rate", value_parser = BoolishValueParser::new())]
-    find_rate: bool,
-
-    /// Replay only this many of the first requests [default: all, up to 10000]
-    #[arg(long, env = "STEPWATCH_REQUESTS", value_name = "N", requires = "trace")]
-    requests: Option<NonZeroUsize>,
-
-    /// Divide every length by this, to try a trace on a small machine
-    #[arg(long, env = "STEPWATCH_SHRINK", value_name = "N", default_value = "1")]
-    shrink: NonZeroUsize,
-
-    /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long, env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
-    slo: Vec<Slo>,
-
-    #[command(flatten)]
-    holding: Holding,
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|rate| (1e-6..=1e9).contains(rate))
-        .ok_or("write a number of requests a second, above 0")
-}
-
-impl Replay {
-    pub fn run(&self, path: &Path, options: &Options, json: bool) -> Result<()> {
-        let wanted = self.requests.map_or(MOST_REQUESTS, NonZeroUsize::get);
-        ensure!(wanted <= MOST_REQUESTS, "--requests can be {MOST_REQUESTS} at most");
-        let trace = Trace::read(path, wanted, self.shrink.get()).with_context(|| path.display().to_string())?;
-        let is_spread_out = trace.rate().is_finite();
-        ensure!(
-            is_spread_out || !(self.find_rate || self.rate.is_some()),
-            "the requests all arrive at once, so they have no rate"
-        );
-
-        let Options { source, hardware, engine: flags } = options;
-        let mut config = flags.over(EngineConfig::default());
-        config.monitor.slos.clone_from(&self.slo);
-        self.holding.apply(&mut config);
-        let engine = Engine::start(hardware.open(source.model(&source.folder(hardware.ranks()?)?)?)?, config)?;
-        let mut player = Player { engine: &engine, trace: &trace, subject: Subject::of(options), replays: 0 };
-        player.check_lengths()?;
-        let capacity = player.warm_up()?;
-
-        let mut out = stdout().lock();
-        let mut results = Vec::new();
-        let mut search = Search { holds: 0.0, fails: f64::INFINITY, capacity };
-        let mut next = if self.find_rate { search.next() } else { Some(self.rate.unwrap_or(trace.rate())) };
-        while let Some(rate) = next {
-            let result = player.replay(rate)?;
-            if !json {
-                writeln!(out, "{result}")?;
-            }
-            *(if result.holds { &mut search.holds } else { &mut search.fails }) = rate;
-            results.push(result);
-            next = search.next().filter(|_| self.find_rate && results.len() < MOST_REPLAYS);
-        }
-        if self.find_rate {
-            results.iter_mut().for_each(|result| result.highest_rate = Some(search.holds));
-        }
-        match (json, self.find_rate) {
-            (true, _) => writeln!(out, "{:#}", serde_json::to_value(results)?)?,
-            (false, true) => writeln!(out, "{}", search.conclusion())?,
-            (false, false) => {}
-        }
-        Ok(())
-    }
-}
-
 /// The highest rate known to hold the objectives, and the lowest known to fail them.
-struct Search {
+pub struct Search {
     holds: f64,
     fails: f64,
     capacity: f64,
@@ -129,7 +38,7 @@ impl Search {
         (LIGHTEST_LOAD..=HEAVIEST_LOAD).contains(&(rate / self.capacity)).then_some(rate)
     }
 
-    fn conclusion(&self) -> String {
+    pub fn conclusion(&self) -> String {
         let Self { holds, fails, .. } = self;
         match (*holds > 0.0, fails.is_finite()) {
             (false, _) => format!("No rate holds the objectives: they fail even at {fails:.3} requests a second."),
@@ -141,15 +50,47 @@ impl Search {
     }
 }
 
-struct Player<'a> {
+pub struct Player<'a> {
     engine: &'a Engine,
     trace: &'a Trace,
     subject: Subject,
     /// Each has its own prompts, so that none finds another's in the cache.
     replays: u64,
+    /// Roughly the requests a second that the engine can serve.
+    capacity: f64,
 }
 
-impl Player<'_> {
+impl<'a> Player<'a> {
+    /// Checks that the engine can hold the trace's requests, and warms it up.
+    pub fn new(engine: &'a Engine, trace: &'a Trace, subject: Subject) -> Result<Self> {
+        let mut player = Self { engine, trace, subject, replays: 0, capacity: 0.0 };
+        player.check_lengths()?;
+        player.capacity = player.warm_up()?;
+        Ok(player)
+    }
+
+    /// Searches for the highest rate that meets the SLOs. `report` is given each replay as it ends.
+    pub fn find_rate(&mut self, mut report: impl FnMut(&Goodput) -> Result<()>) -> Result<(Search, Vec<Goodput>)> {
+        let mut search = Search { holds: 0.0, fails: f64::INFINITY, capacity: self.capacity };
+        let mut results = Vec::new();
+        while results.len() < MOST_REPLAYS
+            && let Some(rate) = search.next()
+        {
+            let result = self.replay(rate)?;
+            report(&result)?;
+            if result.holds {
+                search.holds = rate;
+            } else {
+                search.fails = rate;
+            }
+            results.push(result);
+        }
+        for result in &mut results {
+            result.highest_rate = Some(search.holds);
+        }
+        Ok((search, results))
+    }
+
     fn info(&self) -> &EngineInfo {
         self.engine.info().expect("a started engine is loaded")
     }
@@ -175,7 +116,7 @@ impl Player<'_> {
         Ok(served.max(1) as f64 / started.elapsed().as_secs_f64())
     }
 
-    fn replay(&mut self, rate: f64) -> Result<Goodput> {
+    pub fn replay(&mut self, rate: f64) -> Result<Goodput> {
         let stretch = if rate.is_finite() { self.trace.rate() / rate } else { 0.0 };
         tracing::info!("replaying {} requests over {:.1} s", self.trace.arrivals.len(), self.trace.seconds() * stretch);
         let before = self.engine.monitor().slo_statuses();

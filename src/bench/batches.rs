@@ -1,50 +1,32 @@
 //! The engine's speed at fixed batch sizes, read from its own step records.
 
 use std::collections::BTreeMap;
-use std::io::{Write, stdout};
-use std::num::NonZeroU32;
+use std::fmt;
 
-use anyhow::{Context, Result, ensure};
-use clap::Args;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use stepwatch::backend::PAGE_TOKENS;
 use stepwatch::{Engine, EngineConfig, EngineInfo, Request};
 use stepwatch_timing::{Phase, Snapshot, StepKind, StepRecord};
 
-use super::subject::Subject;
-use crate::cli::breakdown::{Breakdown, StepLog};
-use crate::cli::options::Options;
-use crate::cli::spread::interquartile_range;
+use super::Subject;
+use super::breakdown::{Breakdown, StepLog};
+use crate::analysis::spread::interquartile_range;
 
 const WARM_UP_PROMPT: usize = 16;
 const WARM_UP_STEPS: usize = 4;
 
-#[derive(Args)]
-pub struct Batches {
-    /// The batch sizes to measure
-    #[arg(long, env = "STEPWATCH_BATCH", value_name = "N,…", value_delimiter = ',', default_value = "1,8")]
-    batch: Vec<NonZeroU32>,
-
-    /// Tokens in each sequence's prompt
-    #[arg(long, env = "STEPWATCH_PROMPT_LEN", value_name = "N", default_value = "128")]
-    prompt_len: NonZeroU32,
-
-    /// Decode steps to time, with every sequence running
-    #[arg(long, env = "STEPWATCH_STEPS", value_name = "N", default_value = "128")]
-    steps: NonZeroU32,
-}
-
 /// One batch of equal sequences.
 #[derive(Clone, Copy)]
-struct Workload {
-    batch: usize,
-    prompt_len: usize,
-    steps: usize,
-    step_tokens: usize,
+pub struct Workload {
+    pub batch: usize,
+    pub prompt_len: usize,
+    pub steps: usize,
+    pub step_tokens: usize,
 }
 
 #[derive(Serialize)]
-struct Figures {
+pub struct Figures {
     batch: usize,
     prefill_tokens_per_second: f64,
     decode_tokens_per_second: f64,
@@ -60,56 +42,42 @@ struct Figures {
     #[serde(flatten)]
     subject: Subject,
     spread: BTreeMap<String, Option<f64>>,
+    #[serde(skip)]
+    decode: Vec<StepRecord>,
 }
 
-impl Batches {
-    pub fn run(&self, options: &Options, json: bool) -> Result<()> {
-        let Options { source, hardware, engine: flags } = options;
-        let step_tokens = flags.over(EngineConfig::default()).step_tokens;
-        let prompt_len = self.prompt_len.get() as usize;
-        let steps = self.steps.get() as usize;
-        let workload = |batch: &NonZeroU32| Workload { batch: batch.get() as usize, prompt_len, steps, step_tokens };
-        let largest = workload(self.batch.iter().max().context("--batch is empty")?);
-        ensure!(largest.batch <= step_tokens, "a batch of {} needs as many --step-tokens", largest.batch);
-
+impl Workload {
+    /// An engine that has just the room for this workload, or for a smaller batch of it.
+    pub fn engine_config(&self) -> Result<EngineConfig> {
+        ensure!(self.batch <= self.step_tokens, "a batch of {} needs as many --step-tokens", self.batch);
         let mut config = EngineConfig::default();
-        config.max_batch = largest.batch;
-        config.kv_tokens = Some(largest.batch.saturating_mul(largest.context().next_multiple_of(PAGE_TOKENS)));
-        config.max_queue = largest.batch;
+        config.max_batch = self.batch;
+        config.kv_tokens = Some(self.batch.saturating_mul(self.context().next_multiple_of(PAGE_TOKENS)));
+        config.max_queue = self.batch;
         config.prefix_cache = false;
-        let opened = hardware.open(source.model(&source.folder(hardware.ranks()?)?)?)?;
-        let bandwidth = opened.memory_bandwidth()?;
-        let engine = Engine::start(opened, flags.over(config))?;
-        let info = engine.info().expect("a started engine is loaded");
-        let needed = largest.context();
-        let context = info.max_context;
+        Ok(config)
+    }
+
+    pub fn check_context(&self, engine: &Engine) -> Result<()> {
+        let needed = self.context();
+        let context = engine.info().expect("a started engine is loaded").max_context;
         ensure!(
             needed <= context,
             "--prompt-len and --steps need a context of {needed} tokens, but it holds {context}"
         );
-
-        let mut out = stdout().lock();
-        let mut log = StepLog::new(engine.monitor());
-        let mut results = Vec::new();
-        for workload in self.batch.iter().map(workload) {
-            let warm_up =
-                Workload { prompt_len: prompt_len.min(WARM_UP_PROMPT), steps: steps.min(WARM_UP_STEPS), ..workload };
-            warm_up.run(&engine, info, &mut log)?;
-            let (prefill, decode) = workload.run(&engine, info, &mut log)?;
-            let figures = workload.figures(&prefill, &decode, info, bandwidth, Subject::of(options));
-            if !json {
-                writeln!(out, "{figures}\n{}", Breakdown(&decode))?;
-            }
-            results.push(figures);
-        }
-        if json {
-            writeln!(out, "{:#}", serde_json::to_value(results)?)?;
-        }
         Ok(())
     }
-}
 
-impl Workload {
+    /// Warms up, and then times the workload. `bandwidth` is the device's, in bytes a second.
+    pub fn measure(&self, engine: &Engine, log: &mut StepLog, bandwidth: f64, subject: Subject) -> Result<Figures> {
+        let info = engine.info().expect("a started engine is loaded");
+        let warm_up =
+            Self { prompt_len: self.prompt_len.min(WARM_UP_PROMPT), steps: self.steps.min(WARM_UP_STEPS), ..*self };
+        warm_up.run(engine, info, log)?;
+        let (prefill, decode) = self.run(engine, info, log)?;
+        Ok(self.figures(&prefill, decode, info, bandwidth, subject))
+    }
+
     /// The first sequences decode while later prompts are read, and must still be running at the
     /// end. One more token makes sure that the last timed step has been recorded.
     fn max_tokens(&self) -> usize {
@@ -150,30 +118,31 @@ impl Workload {
     fn figures(
         &self,
         prefill: &[StepRecord],
-        decode: &[StepRecord],
+        decode: Vec<StepRecord>,
         info: &EngineInfo,
         bandwidth: f64,
         subject: Subject,
     ) -> Figures {
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.wall_ns).sum::<u64>() as f64 / 1e9;
-        let median = percentile(decode, 50, |step| step.wall_ns);
+        let median = percentile(&decode, 50, |step| step.wall_ns);
         let rows = self.batch as u64;
         let mean_context = (self.prompt_len + self.steps / 2) as u64;
         let bytes_per_step = info.ranks.iter().map(|rank| rank.traffic.bytes_per_step(rows, mean_context)).sum();
         Figures {
             batch: self.batch,
             prefill_tokens_per_second: (self.batch * self.prompt_len) as f64 / seconds(prefill),
-            decode_tokens_per_second: (self.batch * self.steps) as f64 / seconds(decode),
+            decode_tokens_per_second: (self.batch * self.steps) as f64 / seconds(&decode),
             step_p50_ns: median.wall_ns,
-            step_p99_ns: percentile(decode, 99, |step| step.wall_ns).wall_ns,
-            tp_barrier_p50_ns: percentile(decode, 50, |step| step.timing.tp_barrier_ns).timing.tp_barrier_ns,
+            step_p99_ns: percentile(&decode, 99, |step| step.wall_ns).wall_ns,
+            tp_barrier_p50_ns: percentile(&decode, 50, |step| step.timing.tp_barrier_ns).timing.tp_barrier_ns,
             bytes_per_step,
             bandwidth_bytes_per_second: bandwidth,
             bandwidth_share: bytes_per_step as f64 / (median.wall_ns as f64 / 1e9) / bandwidth,
             device: info.ranks[0].device.clone(),
             profile: median.timing.profile,
             subject,
-            spread: spreads(prefill, decode),
+            spread: spreads(prefill, &decode),
+            decode,
         }
     }
 }
@@ -203,8 +172,8 @@ fn percentile(steps: &[StepRecord], percent: usize, key: fn(&StepRecord) -> u64)
     sorted[(steps.len() * percent).div_ceil(100) - 1]
 }
 
-impl std::fmt::Display for Figures {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+impl fmt::Display for Figures {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let ms = |nanos: u64| nanos as f64 / 1e6;
         writeln!(f, "Batch {} on {}", self.batch, self.device)?;
         writeln!(f, "  prefill  {:.1} tokens a second", self.prefill_tokens_per_second)?;
@@ -216,6 +185,7 @@ impl std::fmt::Display for Figures {
             self.bytes_per_step as f64 / 1e6,
             self.bandwidth_share * 100.0,
             self.bandwidth_bytes_per_second / 1e9
-        )
+        )?;
+        write!(f, "\n{}", Breakdown(&self.decode))
     }
 }

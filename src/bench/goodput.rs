@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Serialize;
 use stepwatch_timing::{Cause, Part, RequestRecord, SloStatus, readable};
 
-use super::subject::Subject;
-use crate::cli::spread::Mean;
+use super::Subject;
+use crate::analysis::spread::Mean;
 
 type Latency = fn(&RequestRecord) -> Option<u64>;
 

@@ -1,0 +1,127 @@
+//! What changed between two runs, and whether that is beyond the noise.
+
+mod run;
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use stepwatch_timing::readable;
+
+use self::run::{Figure, Kind};
+use super::printable;
+
+/// A part's change is worth naming if it is this share of the whole.
+const NOTABLE_SHARE: f64 = 0.02;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    WithinNoise,
+    Better,
+    Worse,
+}
+
+#[derive(Serialize)]
+struct Change {
+    group: String,
+    figure: String,
+    #[serde(skip)]
+    kind: Kind,
+    before: f64,
+    after: f64,
+    /// A change of up to this much says nothing.
+    noise: f64,
+    verdict: Verdict,
+    is_regression: bool,
+}
+
+/// Each figure that two runs have in common. It displays as a table.
+#[derive(Serialize)]
+pub struct Comparison(Vec<Change>);
+
+impl Comparison {
+    /// Each path is a file from `bench --json`, or a record. A change of up to `tolerance` percent counts as none.
+    pub fn of(before: &Path, after: &Path, tolerance: f64) -> Result<Self> {
+        let read = |path: &Path| run::read(path).with_context(|| path.display().to_string());
+        let changes = changes(&read(before)?, &read(after)?, tolerance);
+        ensure!(!changes.is_empty(), "the two runs have no batch size, rate or kind of step in common");
+        Ok(Self(changes))
+    }
+
+    /// A phrase that names what got worse beyond the noise, if anything did.
+    pub fn regression(&self) -> Option<String> {
+        let regressions = self.0.iter().filter(|change| change.is_regression);
+        let names: Vec<String> = regressions.map(|change| format!("{} of {}", change.figure, change.group)).collect();
+        (!names.is_empty()).then(|| format!("a regression in {}", names.join(", ")))
+    }
+}
+
+fn changes(before: &[Figure], after: &[Figure], tolerance: f64) -> Vec<Change> {
+    let mut changes = Vec::new();
+    let mut whole = 0.0;
+    for old in before {
+        let Some(new) = after.iter().find(|new| new.group == old.group && new.name == old.name) else { continue };
+        if old.kind == Kind::Time {
+            whole = old.value;
+        }
+        if old.value != 0.0 || new.value != 0.0 {
+            changes.push(change(old, new, tolerance, if old.kind == Kind::Part { NOTABLE_SHARE * whole } else { 0.0 }));
+        }
+    }
+    changes
+}
+
+fn change(old: &Figure, new: &Figure, tolerance: f64, least_noise: f64) -> Change {
+    let spread = (old.spread.unwrap_or(0.0) + new.spread.unwrap_or(0.0)) / 2.0;
+    let noise = spread.max(old.value * tolerance / 100.0).max(least_noise);
+    let gain = if matches!(old.kind, Kind::Rate | Kind::Share) { new.value - old.value } else { old.value - new.value };
+    let verdict = match gain {
+        _ if gain.abs() <= noise => Verdict::WithinNoise,
+        0.0.. => Verdict::Better,
+        _ => Verdict::Worse,
+    };
+    Change {
+        group: old.group.clone(),
+        figure: old.name.clone(),
+        kind: old.kind,
+        before: old.value,
+        after: new.value,
+        noise,
+        verdict,
+        is_regression: verdict == Verdict::Worse && old.kind != Kind::Part,
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for group in self.0.chunk_by(|a, b| a.group == b.group) {
+            writeln!(f, "{:<26}{:>11}{:>11}{:>9}{:>12}", group[0].group, "before", "after", "change", "noise")?;
+            writeln!(f, "{}", group.iter().map(row).collect::<String>())?;
+        }
+        writeln!(f, "There is {}.", self.regression().as_deref().unwrap_or("no regression"))
+    }
+}
+
+fn row(change: &Change) -> String {
+    let Change { figure, kind, before, after, noise, verdict, .. } = change;
+    let show = |value: f64| match kind {
+        Kind::Rate => format!("{value:.1}"),
+        Kind::Share => format!("{:.1}%", 100.0 * value),
+        Kind::Time | Kind::Part => readable(value as u64),
+    };
+    let name = format!("{}{}", if *kind == Kind::Part { "    " } else { "  " }, printable(figure));
+    let relative = if *before == 0.0 { "new".into() } else { format!("{:+.1}%", 100.0 * (after / before - 1.0)) };
+    let verdict = match verdict {
+        Verdict::WithinNoise => "",
+        Verdict::Better => "  better",
+        Verdict::Worse => "  worse",
+    };
+    format!(
+        "{name:<26}{:>11}{:>11}{relative:>9}{:>12}{verdict}\n",
+        show(*before),
+        show(*after),
+        format!("±{}", show(*noise))
+    )
+}
