@@ -13,8 +13,7 @@ use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::Slo;
 
 use super::device::Opened;
-use super::holding::Holding;
-use super::options::Options;
+use super::options::{Holding, Options};
 use crate::bench::Subject;
 use crate::bench::batches::Workload;
 use crate::bench::breakdown::StepLog;

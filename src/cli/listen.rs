@@ -1,4 +1,4 @@
-//! The HTTP side of a command that serves routes: its flags, and its life from bind to close.
+//! What `serve` and `watch` share as servers: the HTTP flags, the listener, and the signals that stop it.
 
 use std::io;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use axum::http::Uri;
 use clap::Args;
 use stepwatch::server::{HttpConfig, HttpServer};
 use stepwatch_timing::{Monitor, parse_duration};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -126,4 +127,24 @@ fn raise_open_file_limit() -> io::Result<usize> {
         limit = raised;
     }
     Ok(limit.rlim_cur.try_into().unwrap_or(usize::MAX))
+}
+
+/// SIGTERM and SIGINT, for a command that shuts down in order.
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    /// The number of the next SIGTERM or SIGINT.
+    pub async fn next(&mut self) -> i32 {
+        tokio::select! {
+            _ = self.terminate.recv() => libc::SIGTERM,
+            _ = self.interrupt.recv() => libc::SIGINT,
+        }
+    }
 }

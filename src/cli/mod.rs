@@ -6,15 +6,12 @@ mod compare;
 mod device;
 mod flag_names;
 mod generate;
-mod given_flags;
-mod holding;
 mod listen;
 mod log_queue;
 mod logging;
 mod monitoring;
 mod options;
 mod serve;
-mod signals;
 mod source;
 mod watch;
 mod why;
@@ -23,7 +20,7 @@ use std::io::{self, Write};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::given_flags::given_flags;
+use self::monitoring::given_flags;
 
 /// A tensor-parallel LLM decode engine that says where every step's time went.
 #[derive(Parser)]
@@ -66,7 +63,7 @@ pub fn run() -> i32 {
     let (name, matches) = matches.subcommand().expect("a command is required");
     let definition = definition.find_subcommand(name).expect("it was parsed");
     if !matches!(cli.command, Command::Serve(_) | Command::Watch(_)) {
-        signals::exit_on_signals_as_pid_1();
+        exit_on_signals_as_pid_1();
     }
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
@@ -99,6 +96,21 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 /// A reader such as `head` has seen enough.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// For a command that has nothing to finish. Any other process ends on these signals by default, but
+/// the kernel drops them for PID 1, as in a container, unless it has a handler.
+fn exit_on_signals_as_pid_1() {
+    extern "C" fn exit(signal: libc::c_int) {
+        // SAFETY: `_exit` may be called in a signal handler.
+        unsafe { libc::_exit(128 + signal) }
+    }
+    if std::process::id() == 1 {
+        for signal in [libc::SIGTERM, libc::SIGINT] {
+            // SAFETY: the handler has the right signature, and does only what a handler may.
+            unsafe { libc::signal(signal, exit as extern "C" fn(libc::c_int) as libc::sighandler_t) };
+        }
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The flags that all three commands take.
+//! The flags of the commands that run a model: `serve`, `generate` and `bench`.
 
 use std::num::NonZeroUsize;
 
@@ -65,5 +65,24 @@ impl EngineFlags {
         config.profile = !self.no_profile && profiling_from_env().unwrap_or(true);
         config.faults.clone_from(&self.inject);
         config
+    }
+}
+
+// The flags that make the scheduler act on the SLOs.
+#[derive(Args)]
+pub struct Holding {
+    /// Plan steps so that the objectives hold, rather than only count them
+    #[arg(long, env = "STEPWATCH_HOLD_SLOS", value_parser = BoolishValueParser::new())]
+    hold_slos: bool,
+
+    /// With --hold-slos, refuse a request that cannot meet its ttft, rather than serve it late
+    #[arg(long, env = "STEPWATCH_SHED", value_parser = BoolishValueParser::new())]
+    shed: bool,
+}
+
+impl Holding {
+    pub fn apply(&self, config: &mut EngineConfig) {
+        config.hold_slos = self.hold_slos;
+        config.shed = self.shed;
     }
 }

@@ -14,12 +14,10 @@ use stepwatch_timing::{Event, EventKind, Health, Tier, parse_duration};
 use tokio::time::{Instant, sleep};
 
 use super::device::Opened;
-use super::holding::Holding;
-use super::listen::{Listen, Listening, api_key};
+use super::listen::{Listen, Listening, Signals, api_key};
 use super::logging::Log;
 use super::monitoring::Monitoring;
-use super::options::Options;
-use super::signals::Signals;
+use super::options::{Holding, Options};
 
 /// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
 const BLOCKING_THREADS: usize = 16;

@@ -8,10 +8,9 @@ use clap::Args;
 use stepwatch::server::watch_routes;
 use stepwatch_timing::{Event, EventKind, Monitor, WatchConfig, Watcher, parse_duration};
 
-use super::listen::Listen;
+use super::listen::{Listen, Signals};
 use super::logging::Log;
 use super::monitoring::Monitoring;
-use super::signals::Signals;
 
 /// Reporters may be a second apart in saying that they are alive.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::document::{MAX_VALUES, count_values};
-use super::fields::Fields;
+use super::fields::{Fields, MAX_VALUES, count_values};
 use super::unsupported::is_empty;
 use crate::server::http::ApiError;
 

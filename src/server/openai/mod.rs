@@ -1,14 +1,10 @@
-//! OpenAI's dialect, under `/v1`. [`request`] reads a body into a completion request, [`response`]
-//! writes its deltas in the shapes of [`schema`], and [`reply`] sends them.
+//! OpenAI's dialect, under `/v1`. [`request`] reads a body into a completion request, and [`response`]
+//! sends its deltas in the shapes of [`schema`].
 
-mod document;
-mod endpoint;
 mod fields;
 mod formats;
 mod logprobs;
 mod messages;
-mod prompts;
-mod reply;
 mod request;
 mod response;
 mod responses;
@@ -29,11 +25,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use stepwatch_timing::{Health, Monitor};
 
-use self::document::Document;
-use self::endpoint::Endpoint;
-use self::reply::Reply;
-use self::response::ResponseBuilder;
-use self::schema::{ModelCard, ModelList, random_id, unix_time};
+use self::fields::Document;
+use self::response::{Reply, ResponseBuilder};
+use self::schema::{Endpoint, ModelCard, ModelList, random_id, unix_time};
 use super::completion::{Completion, CompletionRequest};
 use super::http::{ApiError, Keys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
 use super::intake::Intake;

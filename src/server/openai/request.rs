@@ -1,20 +1,22 @@
 //! A request's body, checked as far as can be without the model. The engine checks the sampling
 //! ranges, the token ids and the prompt's length.
 
+use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use stepwatch_timing::RequestInfo;
 
-use super::document::Document;
-use super::endpoint::Endpoint;
-use super::fields::{Fields, whole};
-use super::{formats, messages, prompts, tools, unsupported};
+use super::fields::{Document, Fields, whole};
+use super::schema::Endpoint;
+use super::{formats, messages, tools, unsupported};
 use crate::backend::Sampling;
 use crate::server::completion::{CompletionRequest, Prompt, StopConditions};
 use crate::server::http::ApiError;
 use crate::text::Chat;
 
 const MAX_N: usize = 128;
+/// Prompts times `n`.
+pub(super) const MAX_CHOICES: usize = 512;
 pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASED_TOKENS: usize = 1024;
@@ -61,7 +63,7 @@ pub(super) fn read(
     let request = CompletionRequest {
         model: fields.string("model")?,
         id: request_id(fields)?,
-        prompts: if is_chat { vec![chat(fields, effort.as_deref())?] } else { prompts::read(prompt, n)? },
+        prompts: if is_chat { vec![chat(fields, effort.as_deref())?] } else { prompts(prompt, n)? },
         n,
         max_tokens,
         min_tokens: fields.count("min_tokens", 0..=max_tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
@@ -214,4 +216,36 @@ fn reply_options(fields: &mut Fields) -> Result<ReplyOptions, ApiError> {
     };
     stream_options.refuse_misspelt()?;
     Ok(options)
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "serde_json::Number")]
+struct TokenId(u32);
+
+impl TryFrom<serde_json::Number> for TokenId {
+    type Error = &'static str;
+
+    fn try_from(number: serde_json::Number) -> Result<Self, Self::Error> {
+        whole(&Value::Number(number)).map(Self).ok_or("not a token id")
+    }
+}
+
+/// A completion's `prompt` is a string, a list of token ids, or a list of either.
+fn prompts(json: Option<&RawValue>, n: usize) -> Result<Vec<Prompt>, ApiError> {
+    let malformed = || ApiError::invalid("prompt", "must be a string, a list of token ids, or a list of either");
+    let json = json.ok_or_else(malformed)?;
+    let is_batch = json.get().strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '[']));
+    let prompts = if is_batch { serde_json::from_str(json.get()).map_err(|_| malformed())? } else { vec![json] };
+    if prompts.len() * n > MAX_CHOICES {
+        return Err(ApiError::invalid("prompt", format!("prompts times n must be at most {MAX_CHOICES}")));
+    }
+    prompts.iter().map(|json| prompt(json.get()).map_err(|_| malformed())).collect()
+}
+
+fn prompt(json: &str) -> serde_json::Result<Prompt> {
+    if json.starts_with('"') {
+        return serde_json::from_str(json).map(Prompt::Text);
+    }
+    let ids: Vec<TokenId> = serde_json::from_str(json)?;
+    Ok(Prompt::Ids(ids.into_iter().map(|TokenId(id)| id).collect()))
 }

@@ -1,4 +1,4 @@
-//! The JSON of replies. Keys are written in the order of the fields.
+//! The endpoints, and the JSON of their replies. Keys are written in the order of the fields.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
@@ -129,4 +129,21 @@ pub(super) struct Usage {
 #[derive(Serialize)]
 pub(super) struct PromptTokensDetails {
     pub cached_tokens: usize,
+}
+
+/// The two ways to ask for a completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Endpoint {
+    Completions,
+    Chat,
+}
+
+impl Endpoint {
+    /// Its name in OpenTelemetry's GenAI conventions.
+    pub fn operation(self) -> &'static str {
+        match self {
+            Self::Completions => "text_completion",
+            Self::Chat => "chat",
+        }
+    }
 }

@@ -5,10 +5,9 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
-use super::endpoint::Endpoint;
-use super::prompts::MAX_CHOICES;
-use super::request::{self, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
+use super::request::{self, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, ReplyOptions};
 use super::responses;
+use super::schema::Endpoint;
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
 use crate::server::http::ApiError;

@@ -3,8 +3,7 @@
 use axum::response::Response;
 use serde::Serialize;
 
-use super::document::Document;
-use super::fields::{Fields, whole};
+use super::fields::{Document, Fields, whole};
 use super::{request, unsupported};
 use crate::server::completion::encode;
 use crate::server::http::ApiError;

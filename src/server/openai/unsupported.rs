@@ -5,8 +5,8 @@
 
 use serde_json::Value;
 
-use super::endpoint::Endpoint;
 use super::fields::{Fields, is_blank};
+use super::schema::Endpoint;
 use crate::server::http::ApiError;
 
 const SAMPLER: &str = "this way of sampling";

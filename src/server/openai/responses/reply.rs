@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::items::{Item, Items, Status};
 use crate::server::completion::Completion;
 use crate::server::http::{ApiError, run_blocking};
-use crate::server::openai::reply::event_stream;
+use crate::server::openai::response::event_stream;
 use crate::server::openai::schema::unix_time;
 use crate::{EngineError, Finish};
 

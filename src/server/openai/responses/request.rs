@@ -5,10 +5,9 @@ use serde_json::{Map, Value, json};
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
 use crate::server::http::{ApiError, UNKNOWN_PARAMETER};
-use crate::server::openai::document::Document;
-use crate::server::openai::endpoint::Endpoint;
-use crate::server::openai::fields::Fields;
+use crate::server::openai::fields::{Document, Fields};
 use crate::server::openai::request::{self, ReplyOptions};
+use crate::server::openai::schema::Endpoint;
 use crate::server::openai::unsupported::is_empty;
 
 const STATE: &str = "keeping state on the server (send the earlier items in input)";
