@@ -8,8 +8,8 @@
 //! | time your own engine | [`Monitor`] and [`timing::Timeline`] |
 //! | read the timings | [`Snapshot`], [`DecodeStepTiming`] and [`Monitor::recent_steps`] |
 //!
-//! The features `server`, `text`, `hub` and `cuda` each add the module of that name. The crate
-//! installs no logger and no signal handler.
+//! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `http` adds the part of
+//! `server` that needs no tokenizer. The crate installs no logger and no signal handler.
 
 pub mod backend;
 pub mod conformance;

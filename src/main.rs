@@ -3,6 +3,7 @@
 //! [`cli`] parses flags and prints. The work of `why` and `compare` is in [`analysis`], and that of `bench` in `bench`.
 
 mod analysis;
+#[cfg(feature = "cli")]
 mod bench;
 mod cli;
 

@@ -101,11 +101,13 @@ impl Listen {
 }
 
 /// Routes that are served until this is closed or dropped.
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only `serve` waits for its replies"))]
 pub struct Listening {
     close: Option<oneshot::Sender<()>>,
     task: JoinHandle<()>,
 }
 
+#[cfg(feature = "cli")]
 impl Listening {
     /// Takes no more requests, and waits at most `patience` for the replies that are owed.
     pub async fn close(&mut self, patience: Duration) {

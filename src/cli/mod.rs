@@ -1,17 +1,24 @@
 //! The command line.
 
+#[cfg(feature = "cli")]
 mod bench;
+#[cfg(feature = "cli")]
 mod check;
 mod compare;
+#[cfg(feature = "cli")]
 mod device;
 mod flag_names;
+#[cfg(feature = "cli")]
 mod generate;
 mod listen;
 mod log_queue;
 mod logging;
 mod monitoring;
+#[cfg(feature = "cli")]
 mod options;
+#[cfg(feature = "cli")]
 mod serve;
+#[cfg(feature = "cli")]
 mod source;
 mod watch;
 mod why;
@@ -35,18 +42,22 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the OpenAI API, Prometheus metrics and the live page
+    #[cfg(feature = "cli")]
     Serve(Box<serve::Serve>),
     /// Take another engine's reports, and serve its metrics, its live page and its record
     Watch(watch::Watch),
     /// Answer one prompt, then show where the time went
+    #[cfg(feature = "cli")]
     Generate(generate::Generate),
     /// Measure prefill and decode speed at some batch sizes, or replay a trace
+    #[cfg(feature = "cli")]
     Bench(Box<bench::Bench>),
     /// Say what changed between two benchmarks or records, and whether that is beyond the noise
     Compare(compare::Compare),
     /// Say why a request was slow, or what went wrong lately
     Why(why::Why),
     /// Test the device, and print what a bug report needs
+    #[cfg(feature = "cli")]
     Check(check::Check),
     /// Print a script that completes these commands in a shell
     Completions {
@@ -62,17 +73,21 @@ pub fn run() -> i32 {
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (name, matches) = matches.subcommand().expect("a command is required");
     let definition = definition.find_subcommand(name).expect("it was parsed");
-    if !matches!(cli.command, Command::Serve(_) | Command::Watch(_)) {
+    if !matches!(name, "serve" | "watch") {
         exit_on_signals_as_pid_1();
     }
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
+        #[cfg(feature = "cli")]
         Command::Serve(serve) => serve.run(&log, given_flags(definition, matches)),
         Command::Watch(watch) => watch.run(&log, given_flags(definition, matches)),
+        #[cfg(feature = "cli")]
         Command::Generate(generate) => generate.run(),
+        #[cfg(feature = "cli")]
         Command::Bench(bench) => bench.run(),
         Command::Compare(compare) => compare.run(),
         Command::Why(why) => why.run(matches),
+        #[cfg(feature = "cli")]
         Command::Check(check) => check.run(),
         Command::Completions { shell } => print_completions(shell),
     };
@@ -133,6 +148,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg(feature = "cli")]
     fn the_kubernetes_manifest_passes_arguments_that_parse() {
         let manifest = include_str!("../../deploy/kubernetes.yaml");
         let flags =
