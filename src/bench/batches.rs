@@ -26,7 +26,7 @@ pub struct Workload {
 }
 
 #[derive(Serialize)]
-pub struct Figures {
+pub struct BatchResult {
     batch: usize,
     prefill_tokens_per_second: f64,
     decode_tokens_per_second: f64,
@@ -69,13 +69,13 @@ impl Workload {
     }
 
     /// Warms up, and then times the workload. `bandwidth` is the device's, in bytes a second.
-    pub fn measure(&self, engine: &Engine, log: &mut StepLog, bandwidth: f64, subject: Subject) -> Result<Figures> {
+    pub fn measure(&self, engine: &Engine, log: &mut StepLog, bandwidth: f64, subject: Subject) -> Result<BatchResult> {
         let info = engine.info().expect("a started engine is loaded");
         let warm_up =
             Self { prompt_len: self.prompt_len.min(WARM_UP_PROMPT), steps: self.steps.min(WARM_UP_STEPS), ..*self };
         warm_up.run(engine, info, log)?;
         let (prefill, decode) = self.run(engine, info, log)?;
-        Ok(self.figures(&prefill, decode, info, bandwidth, subject))
+        Ok(self.result(&prefill, decode, info, bandwidth, subject))
     }
 
     /// The first sequences decode while later prompts are read, and must still be running at the
@@ -115,20 +115,20 @@ impl Workload {
         Ok((prefill, decode))
     }
 
-    fn figures(
+    fn result(
         &self,
         prefill: &[StepRecord],
         decode: Vec<StepRecord>,
         info: &EngineInfo,
         bandwidth: f64,
         subject: Subject,
-    ) -> Figures {
+    ) -> BatchResult {
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.wall_ns).sum::<u64>() as f64 / 1e9;
         let median = percentile(&decode, 50, |step| step.wall_ns);
         let rows = self.batch as u64;
         let mean_context = (self.prompt_len + self.steps / 2) as u64;
         let bytes_per_step = info.ranks.iter().map(|rank| rank.traffic.bytes_per_step(rows, mean_context)).sum();
-        Figures {
+        BatchResult {
             batch: self.batch,
             prefill_tokens_per_second: (self.batch * self.prompt_len) as f64 / seconds(prefill),
             decode_tokens_per_second: (self.batch * self.steps) as f64 / seconds(&decode),
@@ -172,7 +172,7 @@ fn percentile(steps: &[StepRecord], percent: usize, key: fn(&StepRecord) -> u64)
     sorted[(steps.len() * percent).div_ceil(100) - 1]
 }
 
-impl fmt::Display for Figures {
+impl fmt::Display for BatchResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let ms = |nanos: u64| nanos as f64 / 1e6;
         writeln!(f, "Batch {} on {}", self.batch, self.device)?;

@@ -20,7 +20,7 @@ const LATENCIES: [(&str, Latency); 4] = [
 ];
 
 #[derive(Serialize)]
-pub struct Goodput {
+pub struct ReplayResult {
     /// Infinite, and so null, if all arrive at once.
     rate: f64,
     requests: usize,
@@ -60,7 +60,7 @@ fn is_good(request: &RequestRecord) -> bool {
     is_served(request) && request.missed.iter().all(|objective| objective.starts_with("itl"))
 }
 
-impl Goodput {
+impl ReplayResult {
     pub fn new(
         subject: Subject,
         rate: f64,
@@ -122,7 +122,7 @@ impl Goodput {
     }
 }
 
-impl fmt::Display for Goodput {
+impl fmt::Display for ReplayResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let pace = if self.rate.is_finite() { format!("{:.3} a second", self.rate) } else { "once".into() };
         writeln!(

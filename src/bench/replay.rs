@@ -8,25 +8,25 @@ use stepwatch::{Engine, EngineInfo, Generation, Request, SubmitError};
 use stepwatch_timing::RequestInfo;
 
 use super::Subject;
-use super::goodput::Goodput;
-use super::trace::{Arrival, Trace};
+use super::goodput::ReplayResult;
+use super::trace::{Trace, TraceRequest};
 
 /// The search ends when the rates that hold and fail are this close, or after this many replays.
 const PRECISION: f64 = 1.08;
-const MOST_REPLAYS: usize = 12;
+const MAX_REPLAYS: usize = 12;
 /// It gives up at this share of the rate that the engine can work off, or this multiple of it.
-const LIGHTEST_LOAD: f64 = 0.05;
-const HEAVIEST_LOAD: f64 = 16.0;
+const MIN_LOAD: f64 = 0.05;
+const MAX_LOAD: f64 = 16.0;
 const WARM_UP_REQUESTS: usize = 8;
 
 /// The highest rate known to hold the objectives, and the lowest known to fail them.
-pub struct Search {
+pub struct RateSearch {
     holds: f64,
     fails: f64,
     capacity: f64,
 }
 
-impl Search {
+impl RateSearch {
     fn next(&self) -> Option<f64> {
         let rate = match (self.holds > 0.0, self.fails.is_finite()) {
             (false, false) => self.capacity,
@@ -35,7 +35,7 @@ impl Search {
             (true, true) if self.fails / self.holds <= PRECISION => return None,
             (true, true) => (self.holds * self.fails).sqrt(),
         };
-        (LIGHTEST_LOAD..=HEAVIEST_LOAD).contains(&(rate / self.capacity)).then_some(rate)
+        (MIN_LOAD..=MAX_LOAD).contains(&(rate / self.capacity)).then_some(rate)
     }
 
     pub fn conclusion(&self) -> String {
@@ -50,7 +50,7 @@ impl Search {
     }
 }
 
-pub struct Player<'a> {
+pub struct Replayer<'a> {
     engine: &'a Engine,
     trace: &'a Trace,
     subject: Subject,
@@ -60,20 +60,23 @@ pub struct Player<'a> {
     capacity: f64,
 }
 
-impl<'a> Player<'a> {
+impl<'a> Replayer<'a> {
     /// Checks that the engine can hold the trace's requests, and warms it up.
     pub fn new(engine: &'a Engine, trace: &'a Trace, subject: Subject) -> Result<Self> {
-        let mut player = Self { engine, trace, subject, replays: 0, capacity: 0.0 };
-        player.check_lengths()?;
-        player.capacity = player.warm_up()?;
-        Ok(player)
+        let mut replayer = Self { engine, trace, subject, replays: 0, capacity: 0.0 };
+        replayer.check_lengths()?;
+        replayer.capacity = replayer.warm_up()?;
+        Ok(replayer)
     }
 
     /// Searches for the highest rate that meets the SLOs. `report` is given each replay as it ends.
-    pub fn find_rate(&mut self, mut report: impl FnMut(&Goodput) -> Result<()>) -> Result<(Search, Vec<Goodput>)> {
-        let mut search = Search { holds: 0.0, fails: f64::INFINITY, capacity: self.capacity };
+    pub fn find_rate(
+        &mut self,
+        mut report: impl FnMut(&ReplayResult) -> Result<()>,
+    ) -> Result<(RateSearch, Vec<ReplayResult>)> {
+        let mut search = RateSearch { holds: 0.0, fails: f64::INFINITY, capacity: self.capacity };
         let mut results = Vec::new();
-        while results.len() < MOST_REPLAYS
+        while results.len() < MAX_REPLAYS
             && let Some(rate) = search.next()
         {
             let result = self.replay(rate)?;
@@ -96,7 +99,7 @@ impl<'a> Player<'a> {
     }
 
     fn check_lengths(&self) -> Result<()> {
-        let longest = self.trace.arrivals.iter().map(|arrival| arrival.prompt_tokens + arrival.output_tokens).max();
+        let longest = self.trace.requests.iter().map(|entry| entry.prompt_tokens + entry.output_tokens).max();
         let longest = longest.unwrap_or(0);
         let room = self.info().max_context.min(self.info().kv_tokens);
         ensure!(
@@ -108,31 +111,35 @@ impl<'a> Player<'a> {
 
     /// Gives roughly the requests a second that the engine can work off.
     fn warm_up(&mut self) -> Result<f64> {
-        let arrivals = &self.trace.arrivals[..WARM_UP_REQUESTS.min(self.trace.arrivals.len())];
+        let requests = &self.trace.requests[..WARM_UP_REQUESTS.min(self.trace.requests.len())];
         let started = Instant::now();
-        let generations: Result<Vec<_>> = arrivals.iter().map(|arrival| self.submit(self.request(arrival))).collect();
+        let generations: Result<Vec<_>> = requests.iter().map(|entry| self.submit(self.request(entry))).collect();
         let served = wait_for_all(generations?)?;
         self.replays += 1;
         Ok(served.max(1) as f64 / started.elapsed().as_secs_f64())
     }
 
-    pub fn replay(&mut self, rate: f64) -> Result<Goodput> {
-        let stretch = if rate.is_finite() { self.trace.rate() / rate } else { 0.0 };
-        tracing::info!("replaying {} requests over {:.1} s", self.trace.arrivals.len(), self.trace.seconds() * stretch);
+    pub fn replay(&mut self, rate: f64) -> Result<ReplayResult> {
+        let time_scale = if rate.is_finite() { self.trace.rate() / rate } else { 0.0 };
+        tracing::info!(
+            "replaying {} requests over {:.1} s",
+            self.trace.requests.len(),
+            self.trace.seconds() * time_scale
+        );
         let before = self.engine.monitor().slo_statuses();
         let started = Instant::now();
         let mut generations = Vec::new();
-        for arrival in &self.trace.arrivals {
-            let mut request = self.request(arrival);
+        for entry in &self.trace.requests {
+            let mut request = self.request(entry);
             // Its latencies count from when it was due, however late this thread wakes.
-            request.arrived = started + Duration::from_secs_f64(arrival.seconds * stretch);
+            request.arrived = started + Duration::from_secs_f64(entry.seconds * time_scale);
             std::thread::sleep(request.arrived.saturating_duration_since(Instant::now()));
             generations.push(self.submit(request)?);
         }
         wait_for_all(generations)?;
         self.replays += 1;
-        let requests = self.engine.monitor().recent_requests(self.trace.arrivals.len());
-        Ok(Goodput::new(
+        let requests = self.engine.monitor().recent_requests(self.trace.requests.len());
+        Ok(ReplayResult::new(
             self.subject.clone(),
             rate,
             started.elapsed(),
@@ -142,11 +149,11 @@ impl<'a> Player<'a> {
         ))
     }
 
-    fn request(&self, arrival: &Arrival) -> Request {
-        let mut request = Request::new(arrival.prompt(self.replays, self.info().vocab_size), arrival.output_tokens);
+    fn request(&self, entry: &TraceRequest) -> Request {
+        let mut request = Request::new(entry.prompt(self.replays, self.info().vocab_size), entry.output_tokens);
         let mut info = RequestInfo::default();
-        info.tier = arrival.tier;
-        info.prompt_tokens = Some(arrival.prompt_tokens);
+        info.tier = entry.tier;
+        info.prompt_tokens = Some(entry.prompt_tokens);
         request.info = Some(Arc::new(info));
         request
     }

@@ -13,12 +13,12 @@ use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::Slo;
 
 use super::device::Opened;
-use super::options::{Holding, Options};
+use super::options::{Options, SloFlags};
 use crate::bench::Subject;
 use crate::bench::batches::Workload;
 use crate::bench::breakdown::StepLog;
-use crate::bench::replay::Player;
-use crate::bench::trace::{MOST_REQUESTS, Trace};
+use crate::bench::replay::Replayer;
+use crate::bench::trace::{MAX_REQUESTS, Trace};
 
 #[derive(Args)]
 pub struct Bench {
@@ -79,7 +79,7 @@ struct ReplayFlags {
     slo: Vec<Slo>,
 
     #[command(flatten)]
-    holding: Holding,
+    slo_flags: SloFlags,
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {
@@ -125,23 +125,23 @@ impl Bench {
 
     fn replay_trace(&self, path: &Path) -> Result<()> {
         let flags = &self.replay;
-        let wanted = flags.requests.map_or(MOST_REQUESTS, NonZeroUsize::get);
-        ensure!(wanted <= MOST_REQUESTS, "--requests can be {MOST_REQUESTS} at most");
+        let wanted = flags.requests.map_or(MAX_REQUESTS, NonZeroUsize::get);
+        ensure!(wanted <= MAX_REQUESTS, "--requests can be {MAX_REQUESTS} at most");
         let trace = Trace::read(path, wanted, flags.shrink.get()).with_context(|| path.display().to_string())?;
         let needs_rate = flags.find_rate || flags.rate.is_some();
         ensure!(trace.rate().is_finite() || !needs_rate, "the requests all arrive at once, so they have no rate");
 
         let mut config = self.options.engine.over(EngineConfig::default());
         config.monitor.slos.clone_from(&flags.slo);
-        flags.holding.apply(&mut config);
+        flags.slo_flags.apply(&mut config);
         let engine = Engine::start(self.open()?, config)?;
-        let mut player = Player::new(&engine, &trace, self.subject())?;
+        let mut replayer = Replayer::new(&engine, &trace, self.subject())?;
         if flags.find_rate {
-            let (search, results) = player.find_rate(|result| self.print_text(result))?;
+            let (search, results) = replayer.find_rate(|result| self.print_text(result))?;
             self.print_text(&search.conclusion())?;
             return self.print_json(&results);
         }
-        let result = player.replay(flags.rate.unwrap_or(trace.rate()))?;
+        let result = replayer.replay(flags.rate.unwrap_or(trace.rate()))?;
         self.print_text(&result)?;
         self.print_json(&[result])
     }

@@ -10,7 +10,7 @@ use serde_json::json;
 use stepwatch::Model;
 use stepwatch::backend::check::{self, Report};
 
-use super::device::{Choice, Hardware};
+use super::device::{DeviceChoice, Hardware};
 
 #[derive(Args)]
 pub struct Check {
@@ -35,9 +35,9 @@ impl Check {
         let mut cuda = None;
         let mut cpu = None;
         match self.hardware.choice()? {
-            Choice::Cpu { .. } => cpu = Some(check_cpu()),
-            Choice::Gpus(gpus) => cuda = Some(self.hardware.check_cuda(model.as_ref(), gpus)),
-            Choice::AnyGpus(count) => {
+            DeviceChoice::Cpu { .. } => cpu = Some(check_cpu()),
+            DeviceChoice::Gpus(gpus) => cuda = Some(self.hardware.check_cuda(model.as_ref(), gpus)),
+            DeviceChoice::AnyGpus(count) => {
                 let report = cuda.insert(self.hardware.check_cuda(model.as_ref(), (0..count).collect()));
                 cpu = report.failure.is_some().then(check_cpu);
             }

@@ -83,7 +83,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 /// What the flags ask for.
-pub enum Choice {
+pub enum DeviceChoice {
     /// With the reason, if `--device auto` chose it.
     Cpu {
         because: Option<String>,
@@ -107,7 +107,7 @@ impl Hardware {
         Ok(tp.or(listed).unwrap_or(1))
     }
 
-    pub fn choice(&self) -> Result<Choice> {
+    pub fn choice(&self) -> Result<DeviceChoice> {
         let ranks = self.ranks()?;
         let cpu_flags = [
             (self.threads.is_some(), "--threads"),
@@ -117,19 +117,21 @@ impl Hardware {
         ];
         let cpu_flag = cpu_flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
         Ok(match (&self.device, cpu_flag) {
-            (Device::Cpu, _) => Choice::Cpu { because: None },
-            (Device::Cuda(gpus), _) => Choice::Gpus(gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
-            (Device::Auto, Some(flag)) => Choice::Cpu { because: Some(format!("{flag} is for the CPU")) },
-            (Device::Auto, None) => Choice::AnyGpus(ranks),
+            (Device::Cpu, _) => DeviceChoice::Cpu { because: None },
+            (Device::Cuda(gpus), _) => DeviceChoice::Gpus(gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
+            (Device::Auto, Some(flag)) => DeviceChoice::Cpu { because: Some(format!("{flag} is for the CPU")) },
+            (Device::Auto, None) => DeviceChoice::AnyGpus(ranks),
         })
     }
 
     pub fn open(&self, model: Model) -> Result<Opened> {
         match self.choice()? {
-            Choice::Gpus(gpus) => return self.open_cuda(model, gpus),
-            Choice::Cpu { because: None } => {}
-            Choice::Cpu { because: Some(reason) } => tracing::info!("--device auto chose the CPU, because {reason}"),
-            Choice::AnyGpus(count) => match self.open_any_gpus(&model, count) {
+            DeviceChoice::Gpus(gpus) => return self.open_cuda(model, gpus),
+            DeviceChoice::Cpu { because: None } => {}
+            DeviceChoice::Cpu { because: Some(reason) } => {
+                tracing::info!("--device auto chose the CPU, because {reason}")
+            }
+            DeviceChoice::AnyGpus(count) => match self.open_any_gpus(&model, count) {
                 Ok(opened) => return Ok(opened),
                 Err(cause) => tracing::info!("--device auto chose the CPU, because no GPU can be used: {cause}"),
             },

@@ -109,10 +109,10 @@ pub struct Listening {
 
 #[cfg(feature = "cli")]
 impl Listening {
-    /// Takes no more requests, and waits at most `patience` for the replies that are owed.
-    pub async fn close(&mut self, patience: Duration) {
+    /// Takes no more requests, and waits at most `limit` for the replies that are owed.
+    pub async fn close(&mut self, limit: Duration) {
         self.close = None;
-        let _ = timeout(patience, &mut self.task).await;
+        let _ = timeout(limit, &mut self.task).await;
     }
 }
 

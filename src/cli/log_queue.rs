@@ -44,9 +44,9 @@ impl LogQueue {
         }
     }
 
-    /// Waits until the lines so far are written, but for no longer than `patience`.
-    pub fn flush(&self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    /// Waits until the lines so far are written, but for no longer than `timeout`.
+    pub fn flush(&self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
         let (done, written) = bounded(0);
         if self.messages.send_deadline(Message::Flush(done), deadline).is_ok() {
             let _ = written.recv_deadline(deadline);

@@ -15,10 +15,10 @@ use super::flag_names::with_flags;
 use super::log_queue::LogQueue;
 
 /// How long an exit waits for standard error to take the last lines.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The same for a panic, which may end the process but is usually caught.
-const PANIC_PATIENCE: Duration = Duration::from_millis(200);
+const PANIC_FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 #[command(next_help_heading = "Logs")]
@@ -84,7 +84,7 @@ impl Log {
 
     /// To be called before the process exits.
     pub fn flush(&self) {
-        self.queue.flush(EXIT_PATIENCE);
+        self.queue.flush(EXIT_FLUSH_TIMEOUT);
     }
 
     fn report_panic(&self, panic: &PanicHookInfo) {
@@ -98,6 +98,6 @@ impl Log {
             Format::Text => self.queue.push(message + "\n"),
             Format::Json => tracing::error!("{message}"),
         }
-        self.queue.flush(PANIC_PATIENCE);
+        self.queue.flush(PANIC_FLUSH_TIMEOUT);
     }
 }

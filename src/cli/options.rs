@@ -70,7 +70,7 @@ impl EngineFlags {
 
 // The flags that make the scheduler act on the SLOs.
 #[derive(Args)]
-pub struct Holding {
+pub struct SloFlags {
     /// Plan steps so that the objectives hold, rather than only count them
     #[arg(long, env = "STEPWATCH_HOLD_SLOS", value_parser = BoolishValueParser::new())]
     hold_slos: bool,
@@ -80,7 +80,7 @@ pub struct Holding {
     shed: bool,
 }
 
-impl Holding {
+impl SloFlags {
     pub fn apply(&self, config: &mut EngineConfig) {
         config.hold_slos = self.hold_slos;
         config.shed = self.shed;

@@ -17,7 +17,7 @@ use super::device::Opened;
 use super::listen::{Listen, Listening, Signals, api_key};
 use super::logging::Log;
 use super::monitoring::Monitoring;
-use super::options::{Holding, Options};
+use super::options::{Options, SloFlags};
 
 /// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
 const BLOCKING_THREADS: usize = 16;
@@ -49,7 +49,7 @@ pub struct Serve {
     monitoring: Monitoring,
 
     #[command(flatten)]
-    holding: Holding,
+    slo_flags: SloFlags,
 
     /// A key whose requests are of this tier, whatever they ask for. Repeat the flag, or put commas between them
     #[arg(long, env = "STEPWATCH_TIER_KEY", hide_env_values = true, value_name = "TIER:KEY", value_delimiter = ',')]
@@ -194,7 +194,7 @@ impl Serve {
         config.monitor = self.monitoring.config();
         config.monitor.model = self.model_name();
         config.monitor.vllm_metrics = self.vllm_metrics;
-        self.holding.apply(&mut config);
+        self.slo_flags.apply(&mut config);
         Ok(config)
     }
 

@@ -13,7 +13,7 @@ use super::logging::Log;
 use super::monitoring::Monitoring;
 
 /// Reporters may be a second apart in saying that they are alive.
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
+const MIN_STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 #[command(
@@ -62,7 +62,7 @@ impl Watch {
     }
 
     fn start_watcher(&self, monitor: Monitor) -> Result<Watcher> {
-        ensure!(self.step_timeout >= SHORTEST_TIMEOUT, "--step-timeout must be at least 1s");
+        ensure!(self.step_timeout >= MIN_STEP_TIMEOUT, "--step-timeout must be at least 1s");
         let listen = self.listen.trim();
         let resolved = listen.to_socket_addrs().with_context(|| format!("--listen {listen:?} is no HOST:PORT"))?;
         let addresses: Vec<_> = resolved.collect();

@@ -10,7 +10,7 @@ use clap::{ArgGroup, ArgMatches, Args};
 use serde::Serialize;
 use stepwatch_timing::{Period, RecordReader, Timestamp};
 
-use crate::analysis::why::{DigestReport, Remote, RequestReport, Source, moment};
+use crate::analysis::why::{DigestReport, Remote, RequestReport, Source, time};
 use crate::analysis::{printable, printable_json};
 
 #[derive(Args)]
@@ -28,11 +28,11 @@ pub struct Why {
     record: Option<PathBuf>,
 
     /// Leave out what ended before this: 10m (ago), 07:30, '2026-12-27 07:30', or RFC 3339
-    #[arg(long, env = "STEPWATCH_SINCE", value_name = "T", allow_hyphen_values = true, value_parser = moment::parse)]
+    #[arg(long, env = "STEPWATCH_SINCE", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
     since: Option<Timestamp>,
 
     /// Leave out what arrived after this
-    #[arg(long, env = "STEPWATCH_UNTIL", value_name = "T", allow_hyphen_values = true, value_parser = moment::parse)]
+    #[arg(long, env = "STEPWATCH_UNTIL", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
     until: Option<Timestamp>,
 
     /// The server's key, for --url
@@ -54,7 +54,7 @@ impl Why {
     fn answer(&self, matches: &ArgMatches) -> Result<String> {
         let period = Period { since: self.since, until: self.until };
         if let Some((since, until)) = self.since.zip(self.until) {
-            ensure!(since <= until, "--since {} is after --until {}", moment::local(since), moment::local(until));
+            ensure!(since <= until, "--since {} is after --until {}", time::local(since), time::local(until));
         }
         let source = self.source(matches)?;
         match self.id.as_deref().map(str::trim) {

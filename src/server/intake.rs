@@ -60,7 +60,7 @@ impl Intake {
     }
 
     /// The request asks for a tier, which its key may overrule or forbid.
-    pub fn ask_for(&mut self, asked: Tier) -> Result<(), ApiError> {
+    pub fn set_tier(&mut self, asked: Tier) -> Result<(), ApiError> {
         let tier = self.caller.tier(asked)?;
         if tier != self.info.tier {
             self.info.tier = tier;
@@ -70,7 +70,7 @@ impl Intake {
     }
 
     /// The client chose the reply's `id`, so that finds the request from now on, even if it is refused.
-    pub fn name_reply(&mut self, id: &str) {
+    pub fn set_response_id(&mut self, id: &str) {
         self.info.response_id = Some(id.to_owned());
         self.start_log();
     }

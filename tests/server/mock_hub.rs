@@ -73,7 +73,7 @@ pub struct Script {
     storage: String,
 }
 
-type Shared = Arc<Mutex<Script>>;
+type SharedScript = Arc<Mutex<Script>>;
 
 impl Script {
     fn note(&mut self, name: &str, headers: &HeaderMap, is_download: bool, is_at_storage: bool) {
@@ -141,7 +141,7 @@ fn etag(name: &str, bytes: &[u8]) -> String {
 }
 
 async fn resolve(
-    State(script): State<Shared>,
+    State(script): State<SharedScript>,
     Path((model, revision, name)): Path<(String, String, String)>,
     method: Method,
     headers: HeaderMap,
@@ -190,7 +190,7 @@ async fn resolve(
     }
 }
 
-async fn file_list(State(script): State<Shared>) -> Response<Body> {
+async fn file_list(State(script): State<SharedScript>) -> Response<Body> {
     let script = script.lock().unwrap();
     if script.has_no_file_list {
         return empty(404, &[]);
@@ -201,7 +201,7 @@ async fn file_list(State(script): State<Shared>) -> Response<Body> {
 }
 
 async fn content(
-    State(script): State<Shared>,
+    State(script): State<SharedScript>,
     Path((place, name)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Response<Body> {
@@ -215,14 +215,14 @@ pub struct Hub {
     pub address: SocketAddr,
     pub home: TempDir,
     pub files: TempDir,
-    script: Shared,
+    script: SharedScript,
     _runtime: Runtime,
 }
 
 impl Hub {
     pub fn start() -> Self {
         let runtime = Runtime::new().unwrap();
-        let script = Shared::default();
+        let script = SharedScript::default();
         let app = Router::new()
             .route("/acme/{model}/resolve/{revision}/{*name}", get(resolve))
             .route("/api/models/acme/{model}/revision/{revision}", get(file_list))

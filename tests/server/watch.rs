@@ -10,7 +10,7 @@ use stepwatch::Phase;
 use stepwatch::monitor::Outcome;
 use stepwatch::timing::{RemoteConfig, RemoteLoop, RemoteRank, StepKind, StepReport};
 
-use crate::client::{PATIENCE, wait_for, with};
+use crate::client::{TIMEOUT, wait_for, with};
 use crate::process::{Server, assert_fails, send_signal};
 
 const MS: u64 = 1_000_000;
@@ -35,7 +35,7 @@ struct Reporter(BufReader<TcpStream>);
 impl Reporter {
     fn open(address: &str) -> Self {
         let stream = TcpStream::connect(address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(BufReader::new(stream))
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use stepwatch_timing::readable;
 
-use self::run::{Figure, Kind};
+use self::run::{Kind, Measurement};
 use super::printable;
 
 /// A part's change is worth naming if it is this share of the whole.
@@ -17,7 +17,7 @@ const NOTABLE_SHARE: f64 = 0.02;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Verdict {
+enum Direction {
     WithinNoise,
     Better,
     Worse,
@@ -33,7 +33,7 @@ struct Change {
     after: f64,
     /// A change of up to this much says nothing.
     noise: f64,
-    verdict: Verdict,
+    verdict: Direction,
     is_regression: bool,
 }
 
@@ -58,7 +58,7 @@ impl Comparison {
     }
 }
 
-fn changes(before: &[Figure], after: &[Figure], tolerance: f64) -> Vec<Change> {
+fn changes(before: &[Measurement], after: &[Measurement], tolerance: f64) -> Vec<Change> {
     let mut changes = Vec::new();
     let mut whole = 0.0;
     for old in before {
@@ -73,14 +73,14 @@ fn changes(before: &[Figure], after: &[Figure], tolerance: f64) -> Vec<Change> {
     changes
 }
 
-fn change(old: &Figure, new: &Figure, tolerance: f64, least_noise: f64) -> Change {
+fn change(old: &Measurement, new: &Measurement, tolerance: f64, min_noise: f64) -> Change {
     let spread = (old.spread.unwrap_or(0.0) + new.spread.unwrap_or(0.0)) / 2.0;
-    let noise = spread.max(old.value * tolerance / 100.0).max(least_noise);
+    let noise = spread.max(old.value * tolerance / 100.0).max(min_noise);
     let gain = if matches!(old.kind, Kind::Rate | Kind::Share) { new.value - old.value } else { old.value - new.value };
     let verdict = match gain {
-        _ if gain.abs() <= noise => Verdict::WithinNoise,
-        0.0.. => Verdict::Better,
-        _ => Verdict::Worse,
+        _ if gain.abs() <= noise => Direction::WithinNoise,
+        0.0.. => Direction::Better,
+        _ => Direction::Worse,
     };
     Change {
         group: old.group.clone(),
@@ -90,7 +90,7 @@ fn change(old: &Figure, new: &Figure, tolerance: f64, least_noise: f64) -> Chang
         after: new.value,
         noise,
         verdict,
-        is_regression: verdict == Verdict::Worse && old.kind != Kind::Part,
+        is_regression: verdict == Direction::Worse && old.kind != Kind::Part,
     }
 }
 
@@ -114,9 +114,9 @@ fn row(change: &Change) -> String {
     let name = format!("{}{}", if *kind == Kind::Part { "    " } else { "  " }, printable(figure));
     let relative = if *before == 0.0 { "new".into() } else { format!("{:+.1}%", 100.0 * (after / before - 1.0)) };
     let verdict = match verdict {
-        Verdict::WithinNoise => "",
-        Verdict::Better => "  better",
-        Verdict::Worse => "  worse",
+        Direction::WithinNoise => "",
+        Direction::Better => "  better",
+        Direction::Worse => "  worse",
     };
     format!(
         "{name:<26}{:>11}{:>11}{relative:>9}{:>12}{verdict}\n",

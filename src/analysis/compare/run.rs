@@ -10,7 +10,7 @@ use stepwatch_timing::{Part, Phase, RecordError, RecordReader, RequestRecord, St
 
 use crate::analysis::spread::Mean;
 
-const LARGEST_FILE: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -23,7 +23,7 @@ pub enum Kind {
     Part,
 }
 
-pub struct Figure {
+pub struct Measurement {
     pub group: String,
     pub name: String,
     pub kind: Kind,
@@ -31,7 +31,7 @@ pub struct Figure {
     pub spread: Option<f64>,
 }
 
-pub fn read(path: &Path) -> Result<Vec<Figure>> {
+pub fn read(path: &Path) -> Result<Vec<Measurement>> {
     let figures = match RecordReader::open(path) {
         Err(RecordError::NotARecord(_)) if path.is_file() => of_bench(path)?,
         opened => of_record(&opened?)?,
@@ -40,9 +40,9 @@ pub fn read(path: &Path) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
-fn of_bench(path: &Path) -> Result<Vec<Figure>> {
+fn of_bench(path: &Path) -> Result<Vec<Measurement>> {
     let not_bench = "it is neither what `stepwatch bench --json` prints nor a record";
-    ensure!(fs::metadata(path)?.len() <= LARGEST_FILE, not_bench);
+    ensure!(fs::metadata(path)?.len() <= MAX_FILE_BYTES, not_bench);
     let runs: Vec<Value> = serde_json::from_str(&encoding_rs::UTF_8.decode(&fs::read(path)?).0).context(not_bench)?;
     let mut figures = Vec::new();
     for run in &runs {
@@ -53,7 +53,7 @@ fn of_bench(path: &Path) -> Result<Vec<Figure>> {
         }
     }
     if let Some(value) = runs.first().and_then(|run| run["highest_rate"].as_f64()) {
-        figures.push(Figure {
+        figures.push(Measurement {
             group: "the search".into(),
             name: "highest rate".into(),
             kind: Kind::Rate,
@@ -65,14 +65,14 @@ fn of_bench(path: &Path) -> Result<Vec<Figure>> {
 }
 
 /// A figure with no spread of its own, as in a file of the first release, is taken to vary as the step does.
-fn of_batch(batch: u64, run: &Value) -> Vec<Figure> {
+fn of_batch(batch: u64, run: &Value) -> Vec<Measurement> {
     let step = |key: &str| run[key].as_f64().unwrap_or(f64::NAN);
     let step_spread =
         run["spread"]["step_p50_ns"].as_f64().unwrap_or((step("step_p99_ns") - step("step_p50_ns")) / 2.0);
     let figure = |name: &str, kind, holder: &Value, key: &str| {
         let value = holder[key].as_f64()?;
         let spread = run["spread"][key].as_f64().unwrap_or(value * step_spread / step("step_p50_ns"));
-        Some(Figure {
+        Some(Measurement {
             group: format!("batch {batch}"),
             name: name.into(),
             kind,
@@ -90,10 +90,10 @@ fn of_batch(batch: u64, run: &Value) -> Vec<Figure> {
     totals.into_iter().chain(phases).flatten().collect()
 }
 
-fn of_replay(run: &Value) -> Vec<Figure> {
+fn of_replay(run: &Value) -> Vec<Measurement> {
     let group = run["rate"].as_f64().map_or("all at once".into(), |rate| format!("{rate:.3} requests a second"));
     let figure = |name: &str, kind, value: &Value| {
-        Some(Figure {
+        Some(Measurement {
             group: group.clone(),
             name: name.into(),
             kind,
@@ -109,11 +109,11 @@ fn of_replay(run: &Value) -> Vec<Figure> {
 /// By group, kind, place in its group, and name.
 type Means = BTreeMap<(&'static str, Kind, usize, String), Mean>;
 
-fn of_record(record: &RecordReader) -> Result<Vec<Figure>> {
+fn of_record(record: &RecordReader) -> Result<Vec<Measurement>> {
     let mut of_requests = Means::new();
     let mut of_steps = Means::new();
     record.visit(|request| add_request(&mut of_requests, &request), |steps| add_steps(&mut of_steps, &steps))?;
-    let figures = of_requests.into_iter().chain(of_steps).map(|((group, kind, _, name), mean)| Figure {
+    let figures = of_requests.into_iter().chain(of_steps).map(|((group, kind, _, name), mean)| Measurement {
         group: group.into(),
         name,
         kind,

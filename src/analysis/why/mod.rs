@@ -1,9 +1,9 @@
 //! What made a request slow, or what went wrong in a period, from a record or from a running server.
 
-pub mod moment;
 mod remedy;
 mod remote;
 mod report;
+pub mod time;
 
 use anyhow::{Context, Result};
 use stepwatch_timing::{Digest, Period, RecordReader, RequestRecord};
@@ -24,7 +24,7 @@ impl Source {
                 (server.find(id, period)?, "a server keeps its latest 10,000 until it stops; try --record")
             }
         };
-        found.with_context(|| format!("no request{} has the id {id}; {limit}", moment::describe(period)))
+        found.with_context(|| format!("no request{} has the id {id}; {limit}", time::describe(period)))
     }
 
     pub fn digest(&self, period: Period) -> Result<Digest> {

@@ -10,11 +10,11 @@ use ureq::Agent;
 use ureq::http::StatusCode;
 use ureq::tls::{RootCerts, TlsConfig};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// All that a server keeps.
 const ALL_REQUESTS: &str = "/debug/requests?last=10000";
 /// Several times the answer to that.
-const LONGEST_ANSWER: u64 = 64 << 20;
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 pub struct Remote {
     agent: Agent,
@@ -33,7 +33,7 @@ impl Remote {
             .unversioned_rustls_crypto_provider(cryptography.into());
         // The key goes to the address that was given and to no other.
         let config = Agent::config_builder().proxy(None).max_redirects(0);
-        let config = config.tls_config(tls.build()).timeout_global(Some(PATIENCE)).http_status_as_error(false);
+        let config = config.tls_config(tls.build()).timeout_global(Some(TIMEOUT)).http_status_as_error(false);
         Self {
             agent: config.build().into(),
             base: if url.contains("://") { url.to_owned() } else { format!("http://{url}") },
@@ -77,7 +77,7 @@ impl Remote {
             StatusCode::UNAUTHORIZED => bail!("{base} wants a key; give --api-key, or set STEPWATCH_API_KEY"),
             status => bail!("{base}{path} answers {status}"),
         }
-        let body = response.body_mut().with_config().limit(LONGEST_ANSWER).read_to_vec().with_context(unreachable)?;
+        let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec().with_context(unreachable)?;
         serde_json::from_slice(&body)
             .map(Some)
             .with_context(|| format!("{base}{path} does not answer as stepwatch does"))

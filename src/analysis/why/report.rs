@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 
 use stepwatch_timing::{Cause, Digest, Event, Outcome, Period, RequestRecord, readable};
 
-use super::moment::{describe, local};
 use super::remedy::remedies;
+use super::time::{describe, local};
 use crate::analysis::printable;
 
 const BAR_WIDTH: f64 = 30.0;

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::arrival::{Arrival, MOONCAKE_BLOCK_TOKENS};
 use super::columns::{self, Columns, Publisher};
+use super::request::{MOONCAKE_BLOCK_TOKENS, TraceRequest};
 use super::times;
 
 const BAILIAN_BLOCK_TOKENS: usize = 16;
@@ -21,14 +21,14 @@ fn is_comment(line: &str) -> bool {
     ["#", "//"].iter().any(|mark| line.trim_start().starts_with(mark))
 }
 
-pub fn parse(text: &str) -> Result<Vec<Arrival>> {
+pub fn parse(text: &str) -> Result<Vec<TraceRequest>> {
     // Comments become empty lines, so that errors name the right line.
     let text: String = text.lines().flat_map(|line| [if is_comment(line) { "" } else { line }, "\n"]).collect();
     let mut first_columns: Option<Columns> = None;
     let mut moments = Vec::new();
-    let mut arrivals = Vec::new();
+    let mut requests = Vec::new();
     for (line, object) in objects(&text)? {
-        let (columns, moment, arrival) = read(object).with_context(|| format!("line {line}"))?;
+        let (columns, moment, request) = read(object).with_context(|| format!("line {line}"))?;
         let units = |columns: &Columns| (columns.unit_seconds, columns.publisher);
         let own_units = units(&columns);
         let first = first_columns.get_or_insert(columns);
@@ -37,13 +37,13 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
             "line {line}: its keys are another kind of trace's than the first request's"
         );
         moments.push((line, moment));
-        arrivals.push(arrival);
+        requests.push(request);
     }
-    let Some(columns) = first_columns else { return Ok(arrivals) };
+    let Some(columns) = first_columns else { return Ok(requests) };
 
     let block_tokens = match columns.publisher {
         Some(Publisher::Bailian) => BAILIAN_BLOCK_TOKENS,
-        _ => block_tokens(&arrivals),
+        _ => block_tokens(&requests),
     };
     let has_fractions = moments.iter().any(|(_, moment)| moment.parse::<f64>().is_ok_and(|time| time.fract() != 0.0));
     let unit_seconds = columns.unit_seconds.or(match columns.publisher {
@@ -53,11 +53,11 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         Some(Publisher::Bailian | Publisher::BurstGpt) => Some(1.0),
         None => None,
     });
-    for (arrival, seconds) in arrivals.iter_mut().zip(times::seconds(&moments, unit_seconds)?) {
-        arrival.seconds = seconds;
-        arrival.block_tokens = block_tokens;
+    for (request, seconds) in requests.iter_mut().zip(times::seconds(&moments, unit_seconds)?) {
+        request.seconds = seconds;
+        request.block_tokens = block_tokens;
     }
-    Ok(arrivals)
+    Ok(requests)
 }
 
 /// The text of each request, with the line on which it starts.
@@ -79,8 +79,8 @@ fn objects(text: &str) -> Result<Vec<(u64, &str)>> {
 }
 
 /// Mooncake's size, halved until no prompt has more hashes than blocks.
-fn block_tokens(arrivals: &[Arrival]) -> usize {
-    let fits = |size: usize| arrivals.iter().all(|arrival| arrival.blocks.len() <= arrival.prompt_tokens / size + 1);
+fn block_tokens(requests: &[TraceRequest]) -> usize {
+    let fits = |size: usize| requests.iter().all(|request| request.blocks.len() <= request.prompt_tokens / size + 1);
     let mut size = MOONCAKE_BLOCK_TOKENS;
     while size > 1 && !fits(size) {
         size /= 2;
@@ -88,7 +88,7 @@ fn block_tokens(arrivals: &[Arrival]) -> usize {
     size
 }
 
-fn read(object: &str) -> Result<(Columns, String, Arrival)> {
+fn read(object: &str) -> Result<(Columns, String, TraceRequest)> {
     let object: Value = serde_json::from_str(object)?;
     let fields = object.as_object().context("it is not an object")?;
     let columns = columns::find(fields.keys().map(String::as_str))
@@ -97,10 +97,10 @@ fn read(object: &str) -> Result<(Columns, String, Arrival)> {
     let [time, prompt, output] =
         columns.places.map(|place| values[place].as_str().map_or_else(|| values[place].to_string(), Into::into));
     let count = |text: &str| columns::count(text).with_context(|| format!("{text:?} is not a number of tokens"));
-    let mut arrival = Arrival::new(0.0, count(&prompt)?, count(&output)?);
-    arrival.blocks = object["hash_ids"].as_array().into_iter().flatten().map(block_id).collect();
-    arrival.tier = object["tier"].as_str().and_then(|name| name.parse().ok()).unwrap_or_default();
-    Ok((columns, time, arrival))
+    let mut request = TraceRequest::new(0.0, count(&prompt)?, count(&output)?);
+    request.blocks = object["hash_ids"].as_array().into_iter().flatten().map(block_id).collect();
+    request.tier = object["tier"].as_str().and_then(|name| name.parse().ok()).unwrap_or_default();
+    Ok((columns, time, request))
 }
 
 /// Hashes may be negative numbers, or text.

@@ -3,14 +3,14 @@
 use anyhow::{Context, Result, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use super::arrival::Arrival;
+use super::request::TraceRequest;
 use super::{columns, times};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// Titles and notes may come before the header.
 const HEADER_WITHIN_ROWS: usize = 50;
 
-pub fn parse(text: &str) -> Result<Vec<Arrival>> {
+pub fn parse(text: &str) -> Result<Vec<TraceRequest>> {
     let (separator, header, columns) = SEPARATORS
         .into_iter()
         .find_map(|separator| {
@@ -22,7 +22,7 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         )?;
 
     let mut moments = Vec::new();
-    let mut arrivals = Vec::new();
+    let mut requests = Vec::new();
     for row in rows(text, separator).skip(header + 1) {
         let row = row?;
         let line = row.position().map_or(0, |position| line_of(text, position));
@@ -35,7 +35,7 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
         let count = |cell: &str| {
             columns::count(cell).with_context(|| format!("line {line}: {cell:?} is not a number of tokens"))
         };
-        arrivals.push(Arrival::new(0.0, count(prompt)?, count(output)?));
+        requests.push(TraceRequest::new(0.0, count(prompt)?, count(output)?));
         moments.push((line, time.to_owned()));
     }
     ensure!(
@@ -44,10 +44,10 @@ pub fn parse(text: &str) -> Result<Vec<Arrival>> {
          or name the column timestamp_seconds if they are seconds"
     );
     let unit_seconds = columns.unit_seconds.or(Some(1.0));
-    for (arrival, seconds) in arrivals.iter_mut().zip(times::seconds(&moments, unit_seconds)?) {
-        arrival.seconds = seconds;
+    for (request, seconds) in requests.iter_mut().zip(times::seconds(&moments, unit_seconds)?) {
+        request.seconds = seconds;
     }
-    Ok(arrivals)
+    Ok(requests)
 }
 
 /// A spreadsheet's errors, such as `#DIV/0!` and `#N/A`, start as comments do, but stand for a value.

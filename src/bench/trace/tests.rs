@@ -5,8 +5,8 @@ use super::*;
 fn read(text: &str) -> Result<Vec<(u64, usize, usize)>> {
     let trace = Trace::new(parse(text)?, 10, 1)?;
     let plain =
-        |arrival: &Arrival| ((arrival.seconds * 1e3).round() as u64, arrival.prompt_tokens, arrival.output_tokens);
-    Ok(trace.arrivals.iter().map(plain).collect())
+        |request: &TraceRequest| ((request.seconds * 1e3).round() as u64, request.prompt_tokens, request.output_tokens);
+    Ok(trace.requests.iter().map(plain).collect())
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn prompts_share_the_blocks_that_the_trace_says_they_do_and_nothing_else() {
     let trace =
         Trace::new(parse(&[line(0, "[7, 8]"), line(1, "[7, 9]"), line(2, "[]")].concat()).unwrap(), 3, 8).unwrap();
     let shared = |a: usize, b: usize, seed| {
-        let [a, b] = [trace.arrivals[a].prompt(0, 1 << 30), trace.arrivals[b].prompt(seed, 1 << 30)];
+        let [a, b] = [trace.requests[a].prompt(0, 1 << 30), trace.requests[b].prompt(seed, 1 << 30)];
         a.iter().zip(&b).take_while(|(a, b)| a == b).count()
     };
     assert_eq!([shared(0, 0, 0), shared(0, 1, 0), shared(0, 2, 0), shared(0, 0, 1)], [150, 64, 0, 0]);
@@ -124,7 +124,7 @@ fn bailian_counts_seconds_and_blocks_are_as_small_as_their_number_shows() {
         for (shrink, shared_tokens) in [(1, 64), (10, 6), (32, 2)] {
             let trace = Trace::new(parse(&text).unwrap(), 2, shrink).unwrap();
             assert_eq!(trace.seconds(), 0.5);
-            let [a, b] = [0, 1].map(|number| trace.arrivals[number].prompt(0, 1 << 30));
+            let [a, b] = [0, 1].map(|number| trace.requests[number].prompt(0, 1 << 30));
             assert_eq!(a.iter().zip(&b).take_while(|(a, b)| a == b).count(), shared_tokens);
         }
     }

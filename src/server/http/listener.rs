@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use super::connection::Handler;
-use super::sites::Sites;
+use super::sites::AllowedSites;
 use super::socket::Activity;
 
 /// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
@@ -90,7 +90,8 @@ impl HttpServer {
         let HttpConfig { max_connections, client_timeout, allowed_origins, mut allowed_hosts, has_key } = config;
         let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
         allowed_hosts.extend(sysinfo::System::host_name());
-        let routes = Sites { origins: allowed_origins, hosts: allowed_hosts }.apply(routes, is_loopback && !has_key);
+        let routes =
+            AllowedSites { origins: allowed_origins, hosts: allowed_hosts }.apply(routes, is_loopback && !has_key);
         let permits = max_connections - max_connections.div_ceil(16);
         let handler = Arc::new(Handler::new(routes, monitor, permits, client_timeout));
         let mut connections = Connections::default();

@@ -21,13 +21,13 @@ use super::error::ApiError;
 use super::head::REQUEST_ID;
 
 /// In either list, `*` allows all.
-pub(super) struct Sites {
+pub(super) struct AllowedSites {
     pub origins: Vec<String>,
     /// Names for this server besides `localhost` and the loopback addresses.
     pub hosts: Vec<String>,
 }
 
-impl Sites {
+impl AllowedSites {
     /// Lets the allowed origins read the routes' answers. With `refuses_others`, no other site reaches the routes.
     pub fn apply(self, mut routes: Router, refuses_others: bool) -> Router {
         let sites = Arc::new(self);
@@ -74,7 +74,7 @@ fn is_listed(allowed: &[String], name: &str) -> bool {
 }
 
 /// It answers preflights itself, which carry no key.
-fn cors(sites: Arc<Sites>) -> CorsLayer {
+fn cors(sites: Arc<AllowedSites>) -> CorsLayer {
     let is_allowed =
         move |origin: &HeaderValue, _: &_| origin.to_str().is_ok_and(|origin| is_listed(&sites.origins, origin));
     CorsLayer::new()
@@ -84,7 +84,7 @@ fn cors(sites: Arc<Sites>) -> CorsLayer {
         .expose_headers([RETRY_AFTER, REQUEST_ID])
 }
 
-async fn refuse_other_sites(State(sites): State<Arc<Sites>>, request: Request, next: Next) -> Response {
+async fn refuse_other_sites(State(sites): State<Arc<AllowedSites>>, request: Request, next: Next) -> Response {
     let Err(reason) = sites.check(request.headers()) else { return next.run(request).await };
     body::discard(request.into_body()).await;
     ApiError::new(StatusCode::FORBIDDEN, reason).into_response()

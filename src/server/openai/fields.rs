@@ -127,16 +127,16 @@ impl Fields {
         Self::nested(self.path(name), self.take(name).unwrap_or_else(|| Map::new().into()))
     }
 
-    /// Up to `most` items, of which a single one may come without the brackets.
+    /// Up to `max_items` items, of which a single one may come without the brackets.
     pub fn list<T>(
         &mut self,
         name: &str,
-        most: usize,
+        max_items: usize,
         items: &str,
         read: impl FnMut(Value) -> Option<T>,
     ) -> Result<Vec<T>, ApiError> {
-        let list = self.read(name, &format!("a list of at most {most} {items}"), |value| match value {
-            Value::Array(list) if list.len() > most => None,
+        let list = self.read(name, &format!("a list of at most {max_items} {items}"), |value| match value {
+            Value::Array(list) if list.len() > max_items => None,
             Value::Array(list) => list.into_iter().map(read).collect(),
             single => [single].into_iter().map(read).collect(),
         });

@@ -119,7 +119,7 @@ async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) ->
         let builder = ResponseBuilder::new(endpoint, id, options, &state.config.model_name, tokenizer);
         Ok((request, (options, builder)))
     };
-    let (completion, (options, builder)) = take_in(endpoint, state, request, parse).await?;
+    let (completion, (options, builder)) = submit_request(endpoint, state, request, parse).await?;
     Reply { options, builder, completion }.send().await
 }
 
@@ -132,8 +132,9 @@ async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, Api
         identify(&mut request, &id, options.stream, intake)?;
         Ok((request, (id, settings, options.stream)))
     };
-    let (completion, (id, settings, is_streamed)) =
-        take_in(Endpoint::Chat, Arc::clone(&state), request, parse).await.map_err(responses::in_own_words)?;
+    let (completion, (id, settings, is_streamed)) = submit_request(Endpoint::Chat, Arc::clone(&state), request, parse)
+        .await
+        .map_err(responses::rename_error_fields)?;
     responses::Reply::new(id, &state.config.model_name, settings, completion).send(is_streamed).await
 }
 
@@ -145,7 +146,7 @@ enum Parsed {
 
 /// Reads, parses and submits a request, off the threads that write streams. A refusal is recorded.
 /// `parse` also gives what the reply will need.
-async fn take_in<R: Send + 'static>(
+async fn submit_request<R: Send + 'static>(
     endpoint: Endpoint,
     state: Arc<AppState>,
     mut request: Request,
@@ -195,13 +196,13 @@ async fn take_in<R: Send + 'static>(
 
 fn reply_id(request: &CompletionRequest, prefix: &str, intake: &mut Intake) -> String {
     let Some(id) = &request.id else { return random_id(prefix) };
-    intake.name_reply(id);
+    intake.set_response_id(id);
     id.clone()
 }
 
 /// Applies what the caller's key allows to the request, and notes the request for its record.
 fn identify(request: &mut CompletionRequest, id: &str, is_streamed: bool, intake: &mut Intake) -> Result<(), ApiError> {
-    intake.ask_for(request.tier)?;
+    intake.set_tier(request.tier)?;
     request.priority = intake.caller.priority(request.priority);
     request.cache_salt = intake.caller.cache_salt(request.cache_salt.as_deref());
     intake.info.response_id = Some(id.to_owned());

@@ -7,8 +7,8 @@ use futures_util::{Stream, StreamExt, stream};
 use super::logprobs::{ChatLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
-    Call, Choice, CompletionResponse, Endpoint, FinishReason, Function, Message, Output, PromptTokensDetails, Usage,
-    random_id, unix_time,
+    Call, CompletionResponse, Endpoint, FinishReason, Function, Message, Output, PromptTokensDetails, ResponseChoice,
+    Usage, random_id, unix_time,
 };
 use crate::Finish;
 use crate::server::completion::{Completion, Delta, TokenCounts};
@@ -54,7 +54,7 @@ impl ResponseBuilder {
         }
     }
 
-    fn choice<'a>(&'a self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> Choice<'a> {
+    fn choice<'a>(&'a self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> ResponseChoice<'a> {
         let text_logprobs =
             self.options.logprobs.then_some(TextLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
         let chat_logprobs =
@@ -68,7 +68,7 @@ impl ResponseBuilder {
             }
             Endpoint::Chat => Output::Chat { message: message(delta, false), logprobs: chat_logprobs },
         };
-        Choice {
+        ResponseChoice {
             index: delta.index,
             output,
             finish_reason: finish_reason(delta),

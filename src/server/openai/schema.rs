@@ -41,7 +41,7 @@ pub(super) struct CompletionResponse<'a> {
     pub object: &'static str,
     pub created: u64,
     pub model: &'a str,
-    pub choices: Vec<Choice<'a>>,
+    pub choices: Vec<ResponseChoice<'a>>,
     pub usage: Option<Usage>,
     /// vLLM puts a chat's prompt here, and a completion's in its choice.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,7 +49,7 @@ pub(super) struct CompletionResponse<'a> {
 }
 
 #[derive(Serialize)]
-pub(super) struct Choice<'a> {
+pub(super) struct ResponseChoice<'a> {
     pub index: usize,
     #[serde(flatten)]
     pub output: Output<'a>,

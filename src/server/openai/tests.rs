@@ -133,7 +133,7 @@ fn another_spelling_that_is_acted_on_gives_the_same_request() {
         let body = json!({"input": "Hi", name: value}).to_string();
         responses::parse(body.as_bytes(), &Sampling::default())
             .map(|(request, ..)| request)
-            .map_err(responses::in_own_words)
+            .map_err(responses::rename_error_fields)
     };
     assert_eq!(respond("max_tokens", json!(5)).unwrap(), respond("max_output_tokens", json!(5)).unwrap());
     assert_eq!(

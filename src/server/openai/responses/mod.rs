@@ -5,4 +5,4 @@ mod reply;
 mod request;
 
 pub(super) use reply::Reply;
-pub(super) use request::{in_own_words, parse};
+pub(super) use request::{parse, rename_error_fields};

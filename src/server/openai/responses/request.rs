@@ -69,7 +69,7 @@ pub fn parse(
 }
 
 /// With the field at fault under this API's name.
-pub fn in_own_words(mut error: ApiError) -> ApiError {
+pub fn rename_error_fields(mut error: ApiError) -> ApiError {
     let Some(param) = error.param.clone().filter(|_| error.code != Some(UNKNOWN_PARAMETER)) else { return error };
     if let Some((_, own)) = RENAMED.iter().find(|(chat, _)| param.starts_with(chat)) {
         error.message = error.message.replacen(&param, own, 1);

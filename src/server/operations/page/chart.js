@@ -1,6 +1,6 @@
 // The critical path, stacked over time.
 
-const SHORTEST_SPAN = 30;
+const MIN_SPAN = 30;
 const NARROWEST_TICK = 70;
 const MARGIN = { left: 56, top: 8, bottom: 20 };
 
@@ -45,7 +45,7 @@ function drawChart(seconds) {
     return;
   }
 
-  const span = Math.max(SHORTEST_SPAN, seconds[0].seconds_ago + 1);
+  const span = Math.max(MIN_SPAN, seconds[0].seconds_ago + 1);
   const tallest = Math.max(1e3, ...seconds.map((second) => total(second.critical_path)));
   const step = gridStep(tallest);
   const lines = Math.ceil(tallest / step);

@@ -8,7 +8,7 @@ use stepwatch_timing::Tier;
 pub const MOONCAKE_BLOCK_TOKENS: usize = 512;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Arrival {
+pub struct TraceRequest {
     pub seconds: f64,
     pub prompt_tokens: usize,
     pub output_tokens: usize,
@@ -21,7 +21,7 @@ pub struct Arrival {
     shrink: usize,
 }
 
-impl Arrival {
+impl TraceRequest {
     pub fn new(seconds: f64, prompt_tokens: usize, output_tokens: usize) -> Self {
         let tier = Tier::default();
         Self {
