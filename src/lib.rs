@@ -12,6 +12,7 @@
 //! `server` that needs no tokenizer. The crate installs no logger and no signal handler.
 
 pub mod backend;
+mod config_error;
 pub mod conformance;
 mod engine;
 #[cfg(feature = "hub")]
@@ -27,6 +28,7 @@ mod testing;
 #[cfg(feature = "text")]
 pub mod text;
 
+pub use config_error::ConfigError;
 pub use engine::{Engine, EngineConfig, EngineError, EngineInfo, Generation, Request, StopWhen, SubmitError, Token};
 pub use model::{Model, ModelError};
 pub use scheduler::{Constraint, Finish, Forced};

@@ -110,6 +110,9 @@ pub enum BackendError {
     /// This rank failed in a way that only a new process cures, such as a poisoned CUDA context.
     #[error("{0}")]
     Fatal(String),
+    /// The settings cannot work on this device, for example because a pool does not fit in its memory.
+    #[error(transparent)]
+    Config(#[from] crate::ConfigError),
     /// The group was aborted, because of another rank.
     #[error("released from a collective because another rank failed")]
     Aborted,

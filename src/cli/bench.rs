@@ -63,7 +63,7 @@ struct ReplayFlags {
     rate: Option<f64>,
 
     /// Find the highest rate at which every objective holds
-    #[arg(long, env = "STEPWATCH_FIND_RATE", requires_all = ["trace", "slo"], conflicts_with = "rate", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "STEPWATCH_FIND_RATE", requires_all = ["trace", "slos"], conflicts_with = "rate", value_parser = BoolishValueParser::new())]
     find_rate: bool,
 
     /// Replay only this many of the first requests [default: all, up to 10000]
@@ -75,8 +75,8 @@ struct ReplayFlags {
     shrink: NonZeroUsize,
 
     /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long, env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
-    slo: Vec<Slo>,
+    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
+    slos: Vec<Slo>,
 
     #[command(flatten)]
     slo_flags: SloFlags,
@@ -132,7 +132,7 @@ impl Bench {
         ensure!(trace.rate().is_finite() || !needs_rate, "the requests all arrive at once, so they have no rate");
 
         let mut config = self.options.engine.over(EngineConfig::default());
-        config.monitor.slos.clone_from(&flags.slo);
+        config.monitor.slos.clone_from(&flags.slos);
         flags.slo_flags.apply(&mut config);
         let engine = Engine::start(self.open()?, config)?;
         let mut replayer = Replayer::new(&engine, &trace, self.subject())?;

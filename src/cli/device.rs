@@ -42,8 +42,8 @@ pub struct Hardware {
     kernels: Option<Kernels>,
 
     /// The share of each GPU's memory to use
-    #[arg(long, env = "STEPWATCH_GPU_MEMORY_FRACTION", value_name = "F", default_value = "0.9", value_parser = share)]
-    gpu_memory_fraction: f64,
+    #[arg(long = "gpu-memory-fraction", env = "STEPWATCH_GPU_MEMORY_FRACTION", value_name = "F", default_value = "0.9", value_parser = share)]
+    memory_fraction: f64,
 
     /// Leave out the GPU's progress marks, to measure their cost; a hang's phase is then not named
     #[arg(long, env = "STEPWATCH_NO_PROGRESS_MARKS", value_parser = BoolishValueParser::new())]
@@ -155,7 +155,7 @@ impl Hardware {
     fn cuda_options(&self, gpus: Vec<usize>) -> CudaOptions {
         let mut options = CudaOptions::default();
         options.devices = gpus;
-        options.memory_fraction = self.gpu_memory_fraction;
+        options.memory_fraction = self.memory_fraction;
         options.graphs = !self.no_graphs;
         options.progress_marks = !self.no_progress_marks;
         options

@@ -11,7 +11,6 @@ use stepwatch_timing::Monitor;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use super::flag_names::with_flags;
 use super::log_queue::LogQueue;
 
 /// How long an exit waits for standard error to take the last lines.
@@ -74,8 +73,7 @@ impl Log {
     }
 
     /// Says in one line why the command failed.
-    pub fn report_error(&self, error: &anyhow::Error) {
-        let message = with_flags(&format!("{error:#}"));
+    pub fn report_error(&self, message: &str) {
         match self.format {
             Format::Text => self.queue.push(format!("error: {message}\n")),
             Format::Json => tracing::error!("{message}"),

@@ -7,7 +7,6 @@ mod check;
 mod compare;
 #[cfg(feature = "cli")]
 mod device;
-mod flag_names;
 #[cfg(feature = "cli")]
 mod generate;
 mod listen;
@@ -26,6 +25,8 @@ mod why;
 use std::io::{self, Write};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use stepwatch::backend::BackendError;
+use stepwatch::{ConfigError, EngineError, SubmitError};
 
 use self::monitoring::given_flags;
 
@@ -93,7 +94,7 @@ pub fn run() -> i32 {
     };
     let code = match result {
         Err(error) if !is_broken_pipe(&error) => {
-            log.report_error(&error);
+            log.report_error(&describe(&error, definition));
             1
         }
         _ => 0,
@@ -108,7 +109,28 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
-/// A reader such as `head` has seen enough.
+/// The error in one line, with the flags of `command` that set the fields at fault. A flag's id is its field's name.
+fn describe(error: &anyhow::Error, command: &clap::Command) -> String {
+    let flag = |field: &&str| command.get_arguments().find(|flag| flag.get_id() == field)?.get_long();
+    let flags: Vec<&str> = fields_at_fault(error).iter().filter_map(flag).collect();
+    if flags.is_empty() { format!("{error:#}") } else { format!("{error:#} (see --{})", flags.join(", --")) }
+}
+
+fn fields_at_fault(error: &anyhow::Error) -> &[&'static str] {
+    if let Some(EngineError::Config(cause)) = error.downcast_ref() {
+        return &cause.fields;
+    }
+    if let Some(BackendError::Config(cause)) = error.downcast_ref() {
+        return &cause.fields;
+    }
+    if let Some(SubmitError::Invalid { field, .. }) = error.downcast_ref() {
+        return std::slice::from_ref(field);
+    }
+    let in_io_error = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref();
+    error.downcast_ref::<ConfigError>().or_else(in_io_error).map_or(&[], |cause| &cause.fields)
+}
+
+/// A reader such as `head` has closed the pipe, which is no failure of the command.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
@@ -144,6 +166,18 @@ mod tests {
             assert_eq!(flag.get_env(), Some(variable.as_ref()));
             assert!(docs.contains(&format!("`--{name}")), "docs/cli.md lacks --{name}");
             assert!(flag.is_hide_env_values_set() || !name.ends_with("key"), "--{name} would reach the record");
+        }
+    }
+
+    #[test]
+    #[cfg(feature = "cli")]
+    fn each_field_that_errors_name_is_the_id_of_a_flag() {
+        let cli = Cli::command();
+        let serve = cli.find_subcommand("serve").unwrap();
+        let fields = "access_log client_timeout faults hdr_log hold_slos host kv_tokens max_batch max_connections \
+                      max_context memory_fraction record record_limit shed slos step_timeout step_tokens";
+        for field in fields.split(' ') {
+            assert!(serve.get_arguments().any(|flag| flag.get_id() == field), "{field}");
         }
     }
 

@@ -11,8 +11,8 @@ use stepwatch_timing::{MonitorConfig, Slo};
 #[derive(Args)]
 pub struct Monitoring {
     /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long, env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
-    pub slo: Vec<Slo>,
+    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
+    pub slos: Vec<Slo>,
 
     /// Write the latency histograms to this HdrHistogram interval log
     #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]
@@ -35,7 +35,7 @@ impl Monitoring {
     pub fn config(&self) -> MonitorConfig {
         let mut config = MonitorConfig::default();
         config.process_start = Some(SystemTime::now());
-        config.slos.clone_from(&self.slo);
+        config.slos.clone_from(&self.slos);
         config.hdr_log.clone_from(&self.hdr_log);
         config.access_log.clone_from(&self.access_log);
         config.traces = true;

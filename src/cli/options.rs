@@ -50,8 +50,8 @@ pub struct EngineFlags {
 
     /// Rehearse an incident: slow,rank=1,phase=mlp,us=300 or panic,rank=1,step=50 or hang,rank=1,step=50 or
     /// aggregator,step=50. Repeat the flag, or put semicolons between faults
-    #[arg(long, env = "STEPWATCH_INJECT", value_name = "FAULT", value_delimiter = ';')]
-    inject: Vec<Fault>,
+    #[arg(long = "inject", env = "STEPWATCH_INJECT", value_name = "FAULT", value_delimiter = ';')]
+    faults: Vec<Fault>,
 }
 
 impl EngineFlags {
@@ -63,7 +63,7 @@ impl EngineFlags {
         config.step_tokens = self.step_tokens.map_or(config.step_tokens, NonZeroUsize::get);
         config.prefix_cache &= !self.no_prefix_cache;
         config.profile = !self.no_profile && profiling_from_env().unwrap_or(true);
-        config.faults.clone_from(&self.inject);
+        config.faults.clone_from(&self.faults);
         config
     }
 }

@@ -225,7 +225,7 @@ impl Serve {
         }
         for (tier, _) in &bound {
             ensure!(
-                self.monitoring.slo.iter().any(|slo| slo.tier() == *tier),
+                self.monitoring.slos.iter().any(|slo| slo.tier() == *tier),
                 "--tier-key names the tier {tier}, which has no objective; add one, as in --slo '{tier}:ttft<1s@99%'"
             );
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use stepwatch::ConfigError;
 use stepwatch::server::watch_routes;
 use stepwatch_timing::{Event, EventKind, Monitor, WatchConfig, Watcher, parse_duration};
 
@@ -39,7 +40,7 @@ pub struct Watch {
 impl Watch {
     /// `flags` are for the record.
     pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
-        let monitor = Monitor::new(0, self.monitoring.config())?;
+        let monitor = Monitor::new(0, self.monitoring.config()).map_err(ConfigError::from)?;
         log.count_drops_in(&monitor);
         monitor.writer().note(Event::start("stepwatch watch", env!("CARGO_PKG_VERSION"), flags));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -7,6 +7,7 @@ use stepwatch_timing::{Indicator, MonitorConfig, Nanos, Tier, profiling_from_env
 
 use super::error::EngineError;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
+use crate::config_error::ConfigError;
 use crate::scheduler::{Limits, Policy, PriorityPolicy, SloPolicy, SloTargets};
 
 /// An engine's settings. Start from the default and set fields.
@@ -69,10 +70,10 @@ impl Default for EngineConfig {
 }
 
 impl EngineConfig {
-    pub(super) fn checked(mut self, ranks: usize) -> Result<Self, EngineError> {
+    pub(super) fn checked(mut self, ranks: usize) -> Result<Self, ConfigError> {
         // The upper limits are far beyond real use, and keep every size and index from overflowing.
         let sizes = [
-            ("the rank count", Some(ranks), 1..=1 << 10),
+            ("ranks", Some(ranks), 1..=1 << 10),
             ("max_batch", Some(self.max_batch), 1..=1 << 16),
             ("step_tokens", Some(self.step_tokens), 1..=1 << 20),
             ("max_context", self.max_context, 2..=1 << 30),
@@ -81,24 +82,29 @@ impl EngineConfig {
         for (name, size, allowed) in sizes {
             if let Some(size) = size.filter(|size| !allowed.contains(size)) {
                 let (least, most) = allowed.into_inner();
-                return Err(EngineError::Config(format!("{name} is {size}; it must be from {least} to {most}")));
+                return Err(ConfigError::new(&[name], format!("{name} is {size}; it must be from {least} to {most}")));
             }
         }
         if self.step_timeout.is_zero() {
-            return Err(EngineError::Config("step_timeout must be more than 0".to_owned()));
+            return Err(ConfigError::new(&["step_timeout"], "step_timeout must be more than 0"));
         }
         if let Some(rank) = self.faults.iter().filter_map(Fault::rank).find(|&rank| rank >= ranks) {
             let last = ranks - 1;
-            return Err(EngineError::Config(format!("a fault names rank {rank}, but ranks run from 0 to {last}")));
+            return Err(ConfigError::new(
+                &["faults"],
+                format!("a fault names rank {rank}, but ranks run from 0 to {last}"),
+            ));
         }
         if self.hold_slos && self.monitor.slos.iter().all(|slo| slo.indicator() == Indicator::Step) {
-            return Err(EngineError::Config(
-                "hold_slos needs an objective on ttft, itl, tpot or e2e in slos".to_owned(),
+            return Err(ConfigError::new(
+                &["hold_slos", "slos"],
+                "hold_slos needs an objective on ttft, itl, tpot or e2e in slos",
             ));
         }
         if self.shed && !(self.hold_slos && self.tightest_ttft().is_finite()) {
-            return Err(EngineError::Config(
-                "shed needs hold_slos, and an objective on ttft or e2e in slos".to_owned(),
+            return Err(ConfigError::new(
+                &["shed", "hold_slos", "slos"],
+                "shed needs hold_slos, and an objective on ttft or e2e in slos",
             ));
         }
         self.max_batch = self.max_batch.min(self.step_tokens);
@@ -182,7 +188,7 @@ impl EngineInfo {
         let mut max_context = config.max_context.unwrap_or(first.max_context);
         if max_context > first.max_context {
             let cause = format!("max_context is {max_context}, but the model takes {} tokens", first.max_context);
-            return Err(EngineError::Config(cause));
+            return Err(ConfigError::new(&["max_context"], cause).into());
         }
         let kv_tokens =
             memory.pages().map_or(max_context.saturating_mul(config.max_batch), |pages| pages * PAGE_TOKENS);

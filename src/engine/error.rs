@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use stepwatch_timing::{Hang, Health};
 
+use crate::backend::BackendError;
+use crate::config_error::ConfigError;
+
 /// Why an engine could not start, stopped, or ended a request early.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum EngineError {
     /// A setting cannot work.
-    #[error("{0}")]
-    Config(String),
+    #[error(transparent)]
+    Config(#[from] ConfigError),
     /// The ranks could not be built.
     #[error("{0}")]
     Load(String),
@@ -39,12 +42,20 @@ pub enum EngineError {
 }
 
 impl EngineError {
+    /// The error of an engine whose ranks could not be built.
+    pub(super) fn from_load(cause: BackendError) -> Self {
+        match cause {
+            BackendError::Config(error) => Self::Config(error),
+            cause => Self::Load(cause.to_string()),
+        }
+    }
+
     /// The health of an engine that this has ended. An error's own words can name files, so they are only its detail.
     pub(super) fn as_health(&self) -> Health {
         let reason = match self {
             Self::Stopped => return Health::Stopped,
             Self::Hung(hang) => return Health::Hung(hang.clone()),
-            Self::Load(_) => "the model could not be loaded",
+            Self::Config(_) | Self::Load(_) => "the model could not be loaded",
             Self::Ranks(_) => "a rank failed, and the ranks cannot be restarted",
             _ => "the engine has failed",
         };

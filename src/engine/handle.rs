@@ -18,6 +18,7 @@ use super::shared::{Loaded, Shared, StopOnDrop};
 use super::status::{State, Status};
 use super::supervisor::supervise;
 use crate::backend::BackendFactory;
+use crate::config_error::ConfigError;
 use crate::scheduler::{SloState, group_equal_prompts};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
@@ -44,8 +45,7 @@ impl Engine {
     /// loads. See [`ready`](Self::ready).
     pub fn spawn(factory: impl BackendFactory, config: EngineConfig) -> Result<Self, EngineError> {
         let config = config.checked(factory.ranks())?;
-        let monitor = Monitor::new(factory.ranks(), config.monitor.clone())
-            .map_err(|cause| EngineError::Config(cause.to_string()))?;
+        let monitor = Monitor::new(factory.ranks(), config.monitor.clone()).map_err(ConfigError::from)?;
 
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
         let status = Status::new(monitor.writer());

@@ -84,7 +84,7 @@ impl RankActors {
         while !self.builds.is_empty() {
             match tokio::time::timeout(CHECK_EVERY, self.builds.join_next()).await {
                 Ok(Some(Ok((rank, Some(info))))) => infos[rank] = Some(info),
-                Ok(_) => return Err(EngineError::Load(self.first_failure(timeout).await?.cause.to_string())),
+                Ok(_) => return Err(EngineError::from_load(self.first_failure(timeout).await?.cause)),
                 Err(_) => {
                     let marks = self.progress.iter().map(|progress| progress.read());
                     let positions = positions(0, marks, |rank| infos[rank].is_some());

@@ -198,7 +198,7 @@ impl SupervisorActor {
 
         let factory = Arc::clone(&self.factory);
         let group = off_thread("connecting the ranks", stall_limit, move || factory.group()).await?;
-        let group = group.map_err(|error| EngineError::Load(error.to_string()))?;
+        let group = group.map_err(EngineError::from_load)?;
         let (mut ranks, executor) =
             RankActors::spawn(group, self.factory.ranks(), &config, promised.is_some(), monitor, myself.clone())?;
         let infos = ranks.built(stall_limit, config.step_timeout).await?;

@@ -35,7 +35,7 @@ impl Checkpoint {
         let listing = listing(folder)?;
         if listing.ends_with(SINGLE_FILE) && !listing.exists() {
             let cause = format!(
-                "not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files, and quantize can round them"
+                "not found, nor is {INDEX}; weights must be safetensors, not GGUF or PyTorch files, and --quantize can round them"
             );
             return Err(ModelError::file(&listing, cause));
         }

@@ -79,7 +79,7 @@ fn refuse_unsupported(keys: Keys) -> Result<(), String> {
     if !quantisation.is_null() {
         let method = quantisation["quant_method"].as_str().unwrap_or("quantization_config");
         return Err(format!(
-            "the model is quantised ({method:?}); give its bf16, f16 or f32 release, which quantize can round"
+            "the model is quantised ({method:?}); give its bf16, f16 or f32 release, which --quantize can round"
         ));
     }
     if keys.flag("use_sliding_window")? {

@@ -36,7 +36,7 @@ impl Tensor {
         let dtype = info.dtype;
         if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
             let cause = format!(
-                "tensor {name} is {dtype:?}; give the model's bf16, f16 or f32 release, which quantize can round"
+                "tensor {name} is {dtype:?}; give the model's bf16, f16 or f32 release, which --quantize can round"
             );
             return Err(file.error(cause));
         }

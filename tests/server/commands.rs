@@ -73,8 +73,9 @@ fn flags_that_cannot_work_together_say_why() {
         ("--tp 3", "rank counts that work"),
         ("--device cuda:0,1 --tp 4 --precision bf16", "lists 2 GPUs"),
         ("--device cuda --precision f32", "needs --device cpu"),
-        ("--max-context 5000", "max_context (--max-context) is 5000"),
-        ("--inject panic,rank=1,step=0", "rank 1"),
+        ("--max-context 5000", "max_context is 5000, but the model takes 4096 tokens (see --max-context)"),
+        ("--step-tokens 9999999", "(see --step-tokens)"),
+        ("--inject panic,rank=1,step=0", "names rank 1, but ranks run from 0 to 0 (see --inject)"),
         ("--prompt-len 4000 --steps 200 --batch 1", "holds 4096"),
         ("--batch 4 --max-batch 2 --prompt-len 2 --steps 2", "raise --max-batch"),
     ] {

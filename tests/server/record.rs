@@ -194,7 +194,10 @@ fn mistakes_get_one_line_that_names_the_remedy() {
     assert_fails(&mut why_in(&fixture("qwen3"), &[]), &["qwen3 is no record"]);
 
     let folder = TempDir::new().unwrap();
-    assert_fails(&mut recording(folder.path(), "--record-limit 1kB"), &["(--record-limit) is 1000 bytes"]);
+    assert_fails(
+        &mut recording(folder.path(), "--record-limit 1kB"),
+        &["record_limit is 1000 bytes", "(see --record-limit)"],
+    );
     assert_fails(&mut recording(&fixture("qwen3/config.json"), ""), &["cannot keep a record in", "config.json"]);
 }
 

@@ -5,9 +5,10 @@ use super::runtime::{Buffer, DisjointRows, nth};
 use super::simd::Lanes;
 use super::simd::math::vectors;
 use crate::backend::BackendError;
+use crate::config_error::Advice;
 
 /// What an error says of a buffer that does not fit.
-pub const ACTIVATIONS: &str = "activations; lower step_tokens";
+pub const ACTIVATIONS: Advice = Advice::new("activations; lower step_tokens", &["step_tokens"]);
 
 /// A row of numbers for each token, with room for whole strips.
 pub struct Activations {

@@ -13,6 +13,7 @@ use super::runtime::{Buffer, Communicator, RankHandle, ThreadPool};
 use super::simd::math::vectors;
 use super::simd::{self, Simd, Vector, prefetch};
 use crate::backend::{Backend, BackendError, BackendFactory, RankGroup, RankSetup};
+use crate::config_error::Advice;
 use crate::model::Model;
 
 const MAX_THREADS: usize = 1024;
@@ -157,7 +158,8 @@ const BANDWIDTH_PASSES: usize = 3;
 
 /// Returns bytes per second: the best of several passes and access patterns.
 fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
-    let mut memory = Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), "measuring the memory bandwidth")?.streamed();
+    let mut memory =
+        Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), Advice::new("measuring the memory bandwidth", &[]))?.streamed();
     memory.fill(1.0);
     let tasks: Vec<&[f32]> = memory.chunks_exact(BANDWIDTH_TASK_BYTES / size_of::<f32>()).collect();
     let ways = [

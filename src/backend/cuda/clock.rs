@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use stepwatch_timing::{Activity, Timeline, nanos};
 
-use super::driver::{Argument, Buffer, Gpu, Kernel, Module, Pinned, Ptr, Result, Source, files};
+use super::driver::{Argument, Buffer, FREE_THE_CARD, Gpu, Kernel, Module, Pinned, Ptr, Result, Source, files};
 use crate::backend::{BackendError, Mark};
 use crate::model::Config;
 
@@ -151,7 +151,7 @@ impl Timer {
 
     /// The clock's resolution, or `None` if it stood still or went back.
     pub fn tick_ns(&self) -> Result<Option<u64>> {
-        let tick = Buffer::<u64>::zeroed(&self.gpu, 1, "free the card")?;
+        let tick = Buffer::<u64>::zeroed(&self.gpu, 1, FREE_THE_CARD)?;
         // SAFETY: the kernel writes one word, and `tick` waits for the stream when it is dropped.
         unsafe { self.measure_tick.launch([1; 3], &[&tick.ptr()]) }?;
         Ok(tick.read()?.pop().filter(|&ns| ns > 0))

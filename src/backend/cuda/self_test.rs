@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::clock::{Stamp, Timer};
-use super::driver::{Buffer, Module, Result};
+use super::driver::{Buffer, FREE_THE_CARD, Module, Result};
 use super::group::GroupState;
 use super::options::CudaOptions;
 use super::pass::{experts_source, model_source};
@@ -69,7 +69,7 @@ fn check_clock(state: &GroupState, rank: usize) -> Result<u64> {
     let timer = Timer::new(gpu, state.options.kernel_cache.as_deref())?;
     let tick = timer.tick_ns()?.ok_or_else(|| BackendError::Fatal("it stands still or goes back".to_owned()))?;
 
-    let readings = Buffer::<u64>::zeroed(gpu, 2, "free the card")?;
+    let readings = Buffer::<u64>::zeroed(gpu, 2, FREE_THE_CARD)?;
     let started = Instant::now();
     // SAFETY: `readings` waits for the stream when it is dropped.
     unsafe {
@@ -95,8 +95,8 @@ fn check_collectives(state: &GroupState, rank: usize) -> Result {
     let entry = |rank: usize, index: usize| ((rank + 1) * (index % 101)) as f32;
     let part = |rank| (0..COLLECTIVE_ENTRIES).map(move |index| entry(rank, index));
     let own_alone = (0..ranks).flat_map(|other| part(other).map(move |entry| if other == rank { entry } else { -1.0 }));
-    let sums = Buffer::holding(&state.gpus[rank], &part(rank).collect::<Vec<_>>(), "free the card")?;
-    let parts = Buffer::holding(&state.gpus[rank], &own_alone.collect::<Vec<_>>(), "free the card")?;
+    let sums = Buffer::holding(&state.gpus[rank], &part(rank).collect::<Vec<_>>(), FREE_THE_CARD)?;
+    let parts = Buffer::holding(&state.gpus[rank], &own_alone.collect::<Vec<_>>(), FREE_THE_CARD)?;
 
     let exchange = || {
         state.rendezvous.wait()?;

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 use super::connection::Handler;
 use super::sites::AllowedSites;
 use super::socket::Activity;
+use crate::config_error::ConfigError;
 
 /// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
 const BACKLOG: u32 = 4096;
@@ -64,14 +65,17 @@ pub struct HttpServer {
 impl HttpServer {
     /// Listens on the first of `address`'s addresses that can be bound.
     pub async fn bind(address: impl ToSocketAddrs, config: HttpConfig) -> io::Result<Self> {
-        let invalid = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
+        let invalid = |field, message| io::Error::new(io::ErrorKind::InvalidInput, ConfigError::new(&[field], message));
         if !(2..=1 << 24).contains(&config.max_connections) {
-            return Err(invalid("max_connections must be from 2 to 16777216"));
+            return Err(invalid("max_connections", "max_connections must be from 2 to 16777216"));
         }
         if config.client_timeout.is_zero() || Instant::now().checked_add(config.client_timeout).is_none() {
-            return Err(invalid("client_timeout must be more than 0, and a time that the clock can hold"));
+            return Err(invalid(
+                "client_timeout",
+                "client_timeout must be more than 0, and a time that the clock can hold",
+            ));
         }
-        let mut listener = Err(invalid("the name has no address"));
+        let mut listener = Err(invalid("host", "the name has no address"));
         for address in lookup_host(address).await? {
             listener = listener.or_else(|_| listen(address));
         }

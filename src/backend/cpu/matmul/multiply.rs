@@ -12,6 +12,7 @@ use crate::backend::BackendError;
 use crate::backend::cpu::runtime::{Buffer, DisjointRows, nth, range_at};
 use crate::backend::cpu::simd::math::{silu, vectors_mut};
 use crate::backend::cpu::simd::{LANES, Lanes, MAX_TILE_ROWS, Simd, Vector};
+use crate::config_error::Advice;
 
 /// A block's inputs stay in the second-level cache beside two strips.
 const BLOCK_BYTES: usize = 384 << 10;
@@ -48,7 +49,7 @@ struct Block {
 }
 
 impl<F: Format> PackedInputs<F> {
-    pub fn new(format: F, rows: usize, columns: usize, purpose: &str) -> Result<Self, BackendError> {
+    pub fn new(format: F, rows: usize, columns: usize, purpose: Advice) -> Result<Self, BackendError> {
         let packed = Buffer::new(rows * columns.div_ceil(LANES * F::VECTORS), purpose)?;
         Ok(Self { format, packed, tiles: Vec::new(), blocks: Vec::new(), vectors: Vec::new() })
     }

@@ -14,6 +14,7 @@ use super::format::{Packer, STRIP_ROWS, Strip};
 use crate::backend::BackendError;
 use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool};
 use crate::backend::cpu::simd::{LANES, Slab};
+use crate::config_error::Advice;
 use crate::model::{Config, ExpertShape, MatrixSource, MixtureSource, Store};
 
 /// A matrix's location in a [`PackedWeights`]. Padding rows and columns are zero.
@@ -76,7 +77,7 @@ impl PackedWeights {
         // The narrower a row, the more its padding and its scales add.
         let slab_bytes = |vectors: usize| packer.strip_bytes(vectors, true).div_ceil(vectors);
         let slab_bytes = widths.map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
-        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), "the weights")?.streamed();
+        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), Advice::new("the weights", &[]))?.streamed();
         Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
     }
 

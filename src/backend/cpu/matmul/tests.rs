@@ -139,7 +139,8 @@ fn embedding<S: Simd>(simd: S, model: &Model) -> Embedding {
         Float(simd).read_row(store.strips()(&matrix, row / STRIP_ROWS), row % STRIP_ROWS, out);
     }
 
-    let mut inputs = PackedInputs::new(Float(simd), INPUTS, config.hidden, "inputs").unwrap();
+    let mut inputs =
+        PackedInputs::new(Float(simd), INPUTS, config.hidden, crate::config_error::Advice::new("inputs", &[])).unwrap();
     inputs.fill(&store, &[(&matrix, INPUTS)], |row, packed_row| {
         packed_row.set(|at| simd.load(&from_fn(|lane| random::uniform(row as u64, (at * LANES + lane) as u64))));
     });

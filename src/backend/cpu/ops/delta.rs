@@ -11,6 +11,7 @@ use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_
 use crate::backend::cpu::simd::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
 use crate::backend::cpu::simd::{LANES, Simd, Vector, prefetch};
 use crate::backend::{BackendError, StateSegment, Step};
+use crate::config_error::Advice;
 use crate::model::{Config, DeltaNet, DeltaShape};
 
 /// The number of convolution channels in one task.
@@ -43,9 +44,13 @@ impl DeltaState {
         let slot_len = config.state_entries_per_slot();
         Ok(Self {
             shape: config.delta,
-            slots: Buffer::new(slots * slot_len, "recurrent state; lower max_batch")?.streamed(),
+            slots: Buffer::new(slots * slot_len, Advice::new("recurrent state; lower max_batch", &["max_batch"]))?
+                .streamed(),
             slot_len,
-            convolved: Buffer::new(step_tokens * config.delta.channels(), "activations; lower step_tokens")?,
+            convolved: Buffer::new(
+                step_tokens * config.delta.channels(),
+                Advice::new("activations; lower step_tokens", &["step_tokens"]),
+            )?,
         })
     }
 

@@ -15,6 +15,7 @@ use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_
 use crate::backend::cpu::simd::math::{rms_norm, scale};
 use crate::backend::cpu::simd::{LANES, Lanes, Simd};
 use crate::backend::{BackendError, PAGE_TOKENS, Step};
+use crate::config_error::Advice;
 use crate::model::{Attention, AttentionShape, Config};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
@@ -143,7 +144,8 @@ impl<E: KvElement> KvPool<E> {
     pub fn new(config: &Config, pages: usize) -> Result<Self, BackendError> {
         let page_len = PAGE_TOKENS * config.kv_entries_per_token() + PAGE_SKEW;
         Ok(Self {
-            entries: Buffer::new(pages * page_len, "the KV pool; lower kv_tokens")?.streamed(),
+            entries: Buffer::new(pages * page_len, Advice::new("the KV pool; lower kv_tokens", &["kv_tokens"]))?
+                .streamed(),
             page_len,
             shape: config.attention,
             eps: config.eps,

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use memmap2::MmapMut;
 
 use crate::backend::BackendError;
+use crate::config_error::{Advice, ConfigError};
 
 /// Zeroed, page-aligned memory that costs nothing until it is written.
 pub struct Buffer<T> {
@@ -16,10 +17,11 @@ pub struct Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     /// `purpose` ends the error message "cannot reserve N GB for".
-    pub fn new(len: usize, purpose: &str) -> Result<Self, BackendError> {
+    pub fn new(len: usize, purpose: Advice) -> Result<Self, BackendError> {
         let bytes = len.saturating_mul(size_of::<T>());
         let map = MmapMut::map_anon(bytes).map_err(|cause| {
-            BackendError::Failed(format!("cannot reserve {:.1} GB for {purpose}: {cause}", bytes as f64 / 1e9))
+            let message = format!("cannot reserve {:.1} GB for {}: {cause}", bytes as f64 / 1e9, purpose.text);
+            ConfigError::new(purpose.fields, message)
         })?;
         Ok(Self { map, entries: PhantomData })
     }

@@ -8,7 +8,7 @@ use stepwatch_timing::nanos;
 
 use super::Collectives;
 use crate::backend::BackendError;
-use crate::backend::cuda::driver::{BLOCK, Buffer, Gpu, Kernel, Module, Pinned, Result, Source, files};
+use crate::backend::cuda::driver::{BLOCK, Buffer, FREE_THE_CARD, Gpu, Kernel, Module, Pinned, Result, Source, files};
 
 /// The number of entries that a rank writes to the mailbox at a time.
 const PIECE: usize = 1 << 16;
@@ -52,7 +52,7 @@ impl Exchange {
             })
         };
         let kernels = gpus.iter().map(load).collect::<Result<_>>()?;
-        let mailbox = Buffer::zeroed(&gpus[0], gpus.len() * (1 + 2 * PIECE), "free the card")?;
+        let mailbox = Buffer::zeroed(&gpus[0], gpus.len() * (1 + 2 * PIECE), FREE_THE_CARD)?;
         gpus[0].stream.synchronize()?;
         Ok(Self { kernels, mailbox, signals: Pinned::new(&gpus[0], 1)? })
     }

@@ -15,6 +15,10 @@ use cudarc::driver::{DriverError, result};
 use super::gpu::Gpu;
 use super::library::Result;
 use crate::backend::BackendError;
+use crate::config_error::{Advice, ConfigError};
+
+/// The advice for a buffer whose size no setting changes.
+pub const FREE_THE_CARD: Advice = Advice::new("free the card", &[]);
 
 /// An address that kernels can use.
 #[repr(transparent)]
@@ -51,26 +55,27 @@ pub struct Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     /// Allocates uninitialised memory. If the GPU is full, the error ends with `advice`.
-    pub fn new(gpu: &Gpu, len: usize, advice: &str) -> Result<Self> {
+    pub fn new(gpu: &Gpu, len: usize, advice: Advice) -> Result<Self> {
         gpu.context().bind_to_thread()?;
         // SAFETY: the memory is freed once, in `drop`. The driver refuses a size of zero.
         match unsafe { result::malloc_sync((len * size_of::<T>()).max(1)) } {
             Ok(address) => Ok(Self { start: Ptr(address, PhantomData), len, gpu: gpu.clone() }),
             Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                Err(BackendError::Failed(format!("{} is out of memory: {advice}", gpu.name()?)))
+                let message = format!("{} is out of memory: {}", gpu.name()?, advice.text);
+                Err(BackendError::Config(ConfigError::new(advice.fields, message)))
             }
             Err(error) => Err(error.into()),
         }
     }
 
-    pub fn zeroed(gpu: &Gpu, len: usize, advice: &str) -> Result<Self> {
+    pub fn zeroed(gpu: &Gpu, len: usize, advice: Advice) -> Result<Self> {
         let buffer = Self::new(gpu, len, advice)?;
         // SAFETY: that many bytes have just been allocated.
         unsafe { result::memset_d8_async(buffer.start.0, 0, len * size_of::<T>(), gpu.stream.cu_stream()) }?;
         Ok(buffer)
     }
 
-    pub fn holding(gpu: &Gpu, values: &[T], advice: &str) -> Result<Self> {
+    pub fn holding(gpu: &Gpu, values: &[T], advice: Advice) -> Result<Self> {
         let buffer = Self::new(gpu, values.len(), advice)?;
         buffer.write(0, values)?;
         Ok(buffer)
@@ -200,7 +205,7 @@ const TRIES: usize = 3;
 /// Measures device-to-device copies, and returns the best of a few tries in bytes read and written per second.
 pub fn measure_bandwidth(gpu: &Gpu) -> Result<f64> {
     let bytes = COPY_BYTES.min(gpu.context().mem_get_info()?.0 / 4 / 4096 * 4096);
-    let buffer = Buffer::<u8>::zeroed(gpu, 2 * bytes, "there is no room to measure its bandwidth")?;
+    let buffer = Buffer::<u8>::zeroed(gpu, 2 * bytes, Advice::new("there is no room to measure its bandwidth", &[]))?;
     let from = buffer.span(0, bytes);
     let to = buffer.span(bytes, bytes);
     let mut best = 0f64;

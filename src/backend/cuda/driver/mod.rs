@@ -11,6 +11,6 @@ pub use cache::default_cache;
 pub use gpu::{Gpu, check_device, describe_device, device_count, gib};
 pub use kernel::{Argument, Kernel, Module};
 pub use library::Result;
-pub use memory::{Buffer, Pinned, Ptr, measure_bandwidth};
+pub use memory::{Buffer, FREE_THE_CARD, Pinned, Ptr, measure_bandwidth};
 pub(crate) use nvrtc::files;
 pub use nvrtc::{BLOCK, Nvrtc, Source, WARP, WIDE_BLOCK};

@@ -7,7 +7,7 @@ use half::bf16;
 use super::splits::{Splitter, TILE, head_tile};
 use super::weights::DeviceStore;
 use super::workspace::{Shape, Workspace};
-use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, Kernel, Module, Ptr, Result, WARP};
+use crate::backend::cuda::driver::{Argument, BLOCK, Buffer, FREE_THE_CARD, Kernel, Module, Ptr, Result, WARP};
 use crate::model::{self, AttentionShape, Config};
 
 pub fn constants(config: &Config) -> [(&'static str, usize); 5] {
@@ -57,9 +57,9 @@ impl Attention {
         Ok(Self {
             cache_tokens: module.kernel("cache_tokens", WARP)?,
             attend: module.kernel("attend", BLOCK)?,
-            frequencies: Buffer::holding(gpu, &config.rope_frequencies, "free the card")?,
-            partials: Buffer::new(gpu, blocks * TILE * partial_floats(&config.attention), "free the card")?,
-            arrivals: Buffer::zeroed(gpu, blocks, "free the card")?,
+            frequencies: Buffer::holding(gpu, &config.rope_frequencies, FREE_THE_CARD)?,
+            partials: Buffer::new(gpu, blocks * TILE * partial_floats(&config.attention), FREE_THE_CARD)?,
+            arrivals: Buffer::zeroed(gpu, blocks, FREE_THE_CARD)?,
             heads: config.attention,
             head_groups: splitter.head_groups,
         })

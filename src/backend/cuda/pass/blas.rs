@@ -9,7 +9,7 @@ use half::bf16;
 use super::weights::Matrix;
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::library::{self, functions};
-use crate::backend::cuda::driver::{Buffer, Gpu, Ptr, Result};
+use crate::backend::cuda::driver::{Buffer, FREE_THE_CARD, Gpu, Ptr, Result};
 
 /// What NVIDIA recommends for Hopper. With a workspace of ours, cuBLAS allocates nothing in a graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -77,7 +77,7 @@ pub struct Blas {
 impl Blas {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let library = BlasLibrary::get()?;
-        let workspace = Buffer::new(gpu, WORKSPACE_BYTES, "free the card")?;
+        let workspace = Buffer::new(gpu, WORKSPACE_BYTES, FREE_THE_CARD)?;
         let _lock = gpu.hold_off_captures();
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a live handle.

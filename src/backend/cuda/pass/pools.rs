@@ -5,6 +5,7 @@ use half::bf16;
 use super::delta::history_len;
 use crate::backend::cuda::driver::{Buffer, Gpu, Ptr, Result, gib};
 use crate::backend::{BackendError, Memory, PAGE_TOKENS, RankSetup};
+use crate::config_error::{Advice, ConfigError};
 use crate::model::{Config, LayerKind};
 
 /// A small model would fill a large card with pages that only cost the scheduler memory.
@@ -55,7 +56,7 @@ impl PoolSizes {
                 gib(left),
                 gib(free.for_graphs)
             );
-            return Err(BackendError::Failed(format!("{cause}; lower memory_fraction")));
+            return Err(ConfigError::new(&["memory_fraction"], format!("{cause}; lower memory_fraction")).into());
         }
         Ok(sizes)
     }
@@ -67,24 +68,23 @@ impl PoolSizes {
     fn within(spare: usize, config: &Config, setup: &RankSetup) -> Result<Self> {
         let slot_bytes = slot_bytes(config);
         let page_bytes = page_bytes(config);
-        let take = |from: usize, bytes: usize, what: String, remedy: &str| {
+        let take = |from: usize, bytes: usize, what: String, lower: &[&'static str]| {
             from.checked_sub(bytes).ok_or_else(|| {
                 let sizes = format!("{what} needs {} of GPU memory, and {} is left", gib(bytes), gib(from));
-                BackendError::Failed(format!("{sizes}; {remedy}, or raise memory_fraction"))
+                let message = format!("{sizes}; lower {}, or raise memory_fraction", lower.join(" or "));
+                BackendError::Config(ConfigError::new(&[lower, &["memory_fraction"]].concat(), message))
             })
         };
 
         let states = format!("the recurrent state of {} sequences", setup.max_batch);
-        let shared = take(spare, setup.max_batch * slot_bytes, states, "lower max_batch")?;
+        let shared = take(spare, setup.max_batch * slot_bytes, states, &["max_batch"])?;
         let asked = setup.kv_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
         let for_snapshots = match asked {
             Some(pages) => {
                 let pool = format!("a KV pool of {} tokens", pages.saturating_mul(PAGE_TOKENS));
-                take(shared, pages.saturating_mul(page_bytes), pool, "lower kv_tokens")?
+                take(shared, pages.saturating_mul(page_bytes), pool, &["kv_tokens"])?
             }
-            None => {
-                take(shared, page_bytes, "the KV pool".to_owned(), "lower max_batch or step_tokens")? / SNAPSHOT_SHARE
-            }
+            None => take(shared, page_bytes, "the KV pool".to_owned(), &["max_batch", "step_tokens"])? / SNAPSHOT_SHARE,
         };
         let wanted = if setup.prefix_cache { SNAPSHOTS_PER_ROW * setup.max_batch } else { 0 };
         let snapshots = for_snapshots.checked_div(slot_bytes).unwrap_or(0).min(wanted);
@@ -109,7 +109,8 @@ pub struct PerLayer<T> {
 
 impl<T: bytemuck::Pod> PerLayer<T> {
     fn new(gpu: &Gpu, layers: usize, share: usize) -> Result<Self> {
-        Ok(Self { buffer: Buffer::new(gpu, layers * share, "lower memory_fraction or kv_tokens")?, share })
+        let advice = Advice::new("lower memory_fraction or kv_tokens", &["memory_fraction", "kv_tokens"]);
+        Ok(Self { buffer: Buffer::new(gpu, layers * share, advice)?, share })
     }
 
     pub fn of(&self, layer: usize) -> Ptr<T> {

@@ -6,8 +6,9 @@ use stepwatch_timing::{Activity, Timeline};
 use super::batch::{Packed, SampledToken};
 use super::runner::Runner;
 use crate::backend::cuda::clock;
-use crate::backend::cuda::driver::{Buffer, Gpu, Pinned, Result};
+use crate::backend::cuda::driver::{Buffer, FREE_THE_CARD, Gpu, Pinned, Result};
 use crate::backend::{Sampled, Step};
+use crate::config_error::Advice;
 
 /// The pinned buffer holds any ordinary batch. A larger one is copied from pageable memory, for which the driver may
 /// wait until the previous step has ended.
@@ -40,7 +41,7 @@ impl Staging {
             times: Pinned::new(gpu, work.times.len())?,
             sampled_tokens: Pinned::new(gpu, rows)?,
             logits: Pinned::new(gpu, rows * limits.vocab)?,
-            adjustments: vec![Buffer::new(gpu, FIRST_ADJUSTMENT_WORDS, "free the card")?],
+            adjustments: vec![Buffer::new(gpu, FIRST_ADJUSTMENT_WORDS, FREE_THE_CARD)?],
             packed: Packed::default(),
             timed: Vec::with_capacity(work.times.len()),
             done: gpu.context().new_event(None)?,
@@ -57,7 +58,11 @@ impl Staging {
         let needed = self.packed.adjustments.len();
         if self.adjustments.iter().all(|buffer| buffer.len() < needed) {
             let advice = "there is no room for the step's logit biases and penalties; lower memory_fraction";
-            self.adjustments.push(Buffer::new(&self.gpu, needed.next_power_of_two(), advice)?);
+            self.adjustments.push(Buffer::new(
+                &self.gpu,
+                needed.next_power_of_two(),
+                Advice::new(advice, &["memory_fraction"]),
+            )?);
         }
         let adjustments = self.adjustments.last().expect("there is one from the start");
         self.packed.point_at(adjustments.ptr());

@@ -5,6 +5,7 @@ use half::bf16;
 
 use super::workspace::stride;
 use crate::backend::cuda::driver::{Argument, Buffer, Gpu, Ptr, Result, gib};
+use crate::config_error::Advice;
 use crate::model::{Config, MatrixSource, MixtureSource, Store};
 
 /// The number of weights that are staged in host memory at a time.
@@ -75,7 +76,7 @@ impl DeviceStore {
         let columns = sources[0].columns();
         let stride = stride(sources[0].columns());
         let rows: Vec<_> = sources.iter().flat_map(|source| (0..source.rows()).map(move |row| (source, row))).collect();
-        let entries = Buffer::new(&self.gpu, rows.len() * stride, &self.advice)?;
+        let entries = Buffer::new(&self.gpu, rows.len() * stride, Advice::new(&self.advice, &[]))?;
 
         let rows_at_a_time = UPLOAD_ENTRIES.div_ceil(stride).min(rows.len());
         let mut staged = vec![bf16::ZERO; rows_at_a_time * stride];
@@ -106,7 +107,7 @@ impl Store for DeviceStore {
     }
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Buffer<f32>> {
-        Buffer::holding(&self.gpu, &values, &self.advice)
+        Buffer::holding(&self.gpu, &values, Advice::new(&self.advice, &[]))
     }
 
     fn mixture(&mut self, MixtureSource { router, experts }: &MixtureSource) -> Result<Mixture> {
@@ -120,7 +121,7 @@ impl Store for DeviceStore {
             );
             stacks.extend([inward, outward]);
         }
-        let table = Buffer::holding(&self.gpu, &table, &self.advice)?;
+        let table = Buffer::holding(&self.gpu, &table, Advice::new(&self.advice, &[]))?;
         Ok(Mixture { router: self.matrix(router)?, table, _stacks: stacks })
     }
 }

@@ -5,6 +5,7 @@ use half::bf16;
 
 use crate::backend::cuda::clock;
 use crate::backend::cuda::driver::{Buffer, Gpu, Result};
+use crate::config_error::Advice;
 use crate::model::Shard;
 
 /// The size of a step's grids and matrix products, padding included.
@@ -53,8 +54,8 @@ pub fn part_stride(shard: &Shard) -> usize {
 }
 
 /// The advice in an out-of-memory error, by the setting that the buffer's size depends on.
-pub const LOWER_STEP_TOKENS: &str = "lower step_tokens";
-pub const LOWER_MAX_BATCH: &str = "lower max_batch";
+pub const LOWER_STEP_TOKENS: Advice = Advice::new("lower step_tokens", &["step_tokens"]);
+pub const LOWER_MAX_BATCH: Advice = Advice::new("lower max_batch", &["max_batch"]);
 
 /// Each buffer has a row for each token or sample, as wide as its current use needs. [`Device`](crate::model::Device)
 /// describes the first four.
