@@ -48,14 +48,15 @@ fn a_slower_phase_is_named_and_fails_a_job_only_when_asked_to() {
 }
 
 #[test]
-fn a_change_within_the_spread_or_the_tolerance_is_noise_in_files_of_the_first_release_too() {
+fn a_change_within_the_spread_or_the_tolerance_is_noise() {
     let folder = TempDir::new().unwrap();
-    let run =
-        |name, p50: u64, p99: u64| saved(&folder, name, json!([{"batch": 1, "step_p50_ns": p50, "step_p99_ns": p99}]));
-    let before = run("before", 1_000, 1_010);
-    assert_eq!(judged(&before, &run("steady", 1_200, 1_210), "worse"), ["step"]);
-    assert_eq!(judged(&before, &run("slight", 1_090, 1_100), "within_noise"), ["step"]);
-    assert_eq!(judged(&before, &run("noisy", 1_200, 2_200), "within_noise"), ["step"]);
+    let run = |name, p50: u64, spread: u64| {
+        saved(&folder, name, json!([{"batch": 1, "step_p50_ns": p50, "spread": {"step_p50_ns": spread}}]))
+    };
+    let before = run("before", 1_000, 5);
+    assert_eq!(judged(&before, &run("steady", 1_200, 5), "worse"), ["step"]);
+    assert_eq!(judged(&before, &run("slight", 1_090, 5), "within_noise"), ["step"]);
+    assert_eq!(judged(&before, &run("noisy", 1_200, 500), "within_noise"), ["step"]);
 }
 
 #[test]

@@ -64,21 +64,15 @@ fn of_bench(path: &Path) -> Result<Vec<Measurement>> {
     Ok(figures)
 }
 
-/// A figure with no spread of its own, as in a file of the first release, is taken to vary as the step does.
+/// A measurement of fewer than three steps, as a prefill's often is, has no spread of its own. It is taken to vary by
+/// the same share as the decode step does.
 fn of_batch(batch: u64, run: &Value) -> Vec<Measurement> {
-    let step = |key: &str| run[key].as_f64().unwrap_or(f64::NAN);
-    let step_spread =
-        run["spread"]["step_p50_ns"].as_f64().unwrap_or((step("step_p99_ns") - step("step_p50_ns")) / 2.0);
+    let step = run["spread"]["step_p50_ns"].as_f64().zip(run["step_p50_ns"].as_f64());
+    let relative_spread = step.map(|(spread, median)| spread / median).filter(|share| share.is_finite());
     let figure = |name: &str, kind, holder: &Value, key: &str| {
         let value = holder[key].as_f64()?;
-        let spread = run["spread"][key].as_f64().unwrap_or(value * step_spread / step("step_p50_ns"));
-        Some(Measurement {
-            group: format!("batch {batch}"),
-            name: name.into(),
-            kind,
-            value,
-            spread: Some(spread).filter(|spread| spread.is_finite()),
-        })
+        let spread = run["spread"][key].as_f64().or(relative_spread.map(|share| share * value));
+        Some(Measurement { group: format!("batch {batch}"), name: name.into(), kind, value, spread })
     };
     let totals = [
         figure("prefill tokens/s", Kind::Rate, run, "prefill_tokens_per_second"),
