@@ -1,6 +1,5 @@
 //! What `serve` and `watch` share as servers: the HTTP flags, the listener, and the signals that stop it.
 
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -74,15 +73,16 @@ fn host_name(text: &str) -> Result<String, &'static str> {
 impl Listen {
     /// Serves `routes` in the background.
     pub async fn start(&self, routes: Router, monitor: Monitor) -> Result<Listening> {
-        let open_files = raise_open_file_limit().context("cannot read the limit on open files")?;
+        // The soft limit is often 1,024, so it is raised to the hard one.
+        let open_files = rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
         let mut config = HttpConfig::default();
         config.client_timeout = self.client_timeout;
         config.has_key = self.api_key.is_some();
         config.allowed_origins.clone_from(&self.allow_origin);
         config.allowed_hosts.clone_from(&self.allow_host);
         config.allowed_hosts.push(self.host.clone());
-        // The rest is for weights, logs, and the GPU's driver and collectives.
-        config.max_connections = self.max_connections.min(open_files / 4 * 3);
+        // A quarter of the files is left for weights, logs, and the GPU's driver and collectives.
+        config.max_connections = self.max_connections.min((open_files / 4 * 3) as usize);
         if config.max_connections < self.max_connections {
             tracing::info!("the limit of {open_files} open files allows {} connections", config.max_connections);
         }
@@ -114,21 +114,6 @@ impl Listening {
         self.close = None;
         let _ = timeout(limit, &mut self.task).await;
     }
-}
-
-/// Raises the soft limit, which is often 1,024, to the hard one, and gives the limit now in force.
-fn raise_open_file_limit() -> io::Result<usize> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live `rlimit`.
-    if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
-    // SAFETY: as above.
-    if unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raw const raised) } == 0 {
-        limit = raised;
-    }
-    Ok(limit.rlim_cur.try_into().unwrap_or(usize::MAX))
 }
 
 /// SIGTERM and SIGINT, for a command that shuts down in order.
