@@ -1,23 +1,26 @@
-//! Logs, which go to standard error.
+//! The log. It reaches standard error through a bounded queue, so a pipe that nobody reads blocks only one thread.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
-use std::io::{self, IsTerminal, stderr};
+use std::io::{self, IsTerminal, Write, stderr};
 use std::panic::PanicHookInfo;
-use std::sync::Arc;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use stepwatch_timing::Monitor;
+use stepwatch_timing::{Monitor, QueuedWriter};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use super::log_queue::LogQueue;
+const QUEUE_LINES: usize = 1024;
 
 /// How long an exit waits for standard error to take the last lines.
 const EXIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The same for a panic, which may end the process but is usually caught.
+/// How long a panic waits for its message to be written. It may end the process, but is usually caught.
 const PANIC_FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
+
+static LOG: OnceLock<Log> = OnceLock::new();
 
 #[derive(Args)]
 #[command(next_help_heading = "Logs")]
@@ -38,51 +41,87 @@ enum Format {
 }
 
 impl Logging {
-    pub fn install(&self) -> io::Result<Log> {
-        let queue = LogQueue::spawn()?;
+    pub fn install(&self) -> io::Result<&'static Log> {
+        let queue = QueuedWriter::spawn("the log", QUEUE_LINES, |line: Vec<u8>| {
+            LOG.wait().write_out(&line);
+            Ok(())
+        })?;
+        let log = LOG.get_or_init(|| Log {
+            queue,
+            format: self.log_format,
+            unreported_drops: AtomicU64::new(0),
+            monitor: OnceLock::new(),
+        });
         // Other crates stay at warnings, because the tokenizer's trace messages quote the prompt.
         let others = self.log_level.min(LevelFilter::WARN);
         let filter = Targets::new().with_default(others).with_target("stepwatch", self.log_level);
-        // What it logs, it also returns as an error.
+        // The certificate verifier returns everything that it logs as an error too.
         let filter = filter.with_target("rustls_platform_verifier", LevelFilter::OFF);
-        let lines = tracing_subscriber::fmt::layer().with_writer(Arc::clone(&queue));
+        let lines = tracing_subscriber::fmt::layer().with_writer(move || log);
         let lines = match self.log_format {
             Format::Text => lines.with_target(false).with_ansi(stderr().is_terminal()).boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
         };
         tracing_subscriber::registry().with(lines).with(filter).init();
 
-        let log = Log { queue, format: self.log_format };
         // The default hook would block on standard error, and with it the rank that is to be restarted.
-        let for_panics = log.clone();
-        std::panic::set_hook(Box::new(move |panic| for_panics.report_panic(panic)));
+        std::panic::set_hook(Box::new(move |panic| log.report_panic(panic)));
         Ok(log)
     }
 }
 
 /// The installed log.
-#[derive(Clone)]
 pub struct Log {
-    queue: Arc<LogQueue>,
+    queue: QueuedWriter<Vec<u8>>,
     format: Format,
+    /// The lines dropped since the log last said so.
+    unreported_drops: AtomicU64,
+    monitor: OnceLock<Monitor>,
 }
 
 impl Log {
+    /// Counts dropped lines in `monitor`'s metrics from now on.
     pub fn count_drops_in(&self, monitor: &Monitor) {
-        self.queue.count_drops_in(monitor);
+        self.monitor.get_or_init(|| monitor.clone());
     }
 
     /// Says in one line why the command failed.
     pub fn report_error(&self, message: &str) {
         match self.format {
-            Format::Text => self.queue.push(format!("error: {message}\n")),
+            Format::Text => self.push(format!("error: {message}\n").into()),
             Format::Json => tracing::error!("{message}"),
         }
     }
 
-    /// To be called before the process exits.
-    pub fn flush(&self) {
-        self.queue.flush(EXIT_FLUSH_TIMEOUT);
+    /// Waits a short time for the queued lines. Call it before the process exits.
+    pub fn finish(&self) {
+        let _ = self.queue.flush_within(EXIT_FLUSH_TIMEOUT);
+    }
+
+    fn push(&self, line: Vec<u8>) {
+        if !self.queue.offer(line) {
+            self.count_drop();
+        }
+    }
+
+    /// Runs on the queue's thread.
+    fn write_out(&self, line: &[u8]) {
+        if stderr().write_all(line).is_err() {
+            return self.count_drop();
+        }
+        // The report of drops is queued like any other line, so it waits until the queue has room to spare.
+        if self.queue.backlog() <= QUEUE_LINES / 2
+            && let dropped @ 1.. = self.unreported_drops.swap(0, Ordering::Relaxed)
+        {
+            tracing::warn!("dropped {dropped} log lines that standard error did not take");
+        }
+    }
+
+    fn count_drop(&self) {
+        self.unreported_drops.fetch_add(1, Ordering::Relaxed);
+        if let Some(monitor) = self.monitor.get() {
+            monitor.writer().count_dropped_log_lines(1);
+        }
     }
 
     fn report_panic(&self, panic: &PanicHookInfo) {
@@ -93,9 +132,21 @@ impl Log {
             message += &format!("\n{backtrace}");
         }
         match self.format {
-            Format::Text => self.queue.push(message + "\n"),
+            Format::Text => self.push((message + "\n").into()),
             Format::Json => tracing::error!("{message}"),
         }
-        self.queue.flush(PANIC_FLUSH_TIMEOUT);
+        let _ = self.queue.flush_within(PANIC_FLUSH_TIMEOUT);
+    }
+}
+
+/// tracing's formatter gives each event in one write.
+impl Write for &Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push(line.to_vec());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -10,7 +10,6 @@ mod device;
 #[cfg(feature = "cli")]
 mod generate;
 mod listen;
-mod log_queue;
 mod logging;
 mod monitoring;
 #[cfg(feature = "cli")]
@@ -80,8 +79,8 @@ pub fn run() -> i32 {
     let log = cli.logging.install().expect("a thread can be started");
     let result = match cli.command {
         #[cfg(feature = "cli")]
-        Command::Serve(serve) => serve.run(&log, given_flags(definition, matches)),
-        Command::Watch(watch) => watch.run(&log, given_flags(definition, matches)),
+        Command::Serve(serve) => serve.run(log, given_flags(definition, matches)),
+        Command::Watch(watch) => watch.run(log, given_flags(definition, matches)),
         #[cfg(feature = "cli")]
         Command::Generate(generate) => generate.run(),
         #[cfg(feature = "cli")]
@@ -99,7 +98,7 @@ pub fn run() -> i32 {
         }
         _ => 0,
     };
-    log.flush();
+    log.finish();
     code
 }
 

@@ -34,6 +34,8 @@ pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
 pub use export::record::reader::{RecordReader, StepSummary};
 pub use export::record::request_header::Period;
+#[doc(hidden)]
+pub use export::writer::Writer as QueuedWriter;
 pub use health::{Hang, HangDetector, Health, Position, Positions};
 pub use lifecycle::{Event, EventKind};
 pub use measure::{

@@ -16,7 +16,7 @@ enum Job<T> {
 
 /// A bounded queue to a thread that writes. The thread ends after the last clone is dropped.
 #[derive(Debug)]
-pub(crate) struct Writer<T> {
+pub struct Writer<T> {
     jobs: Sender<Job<T>>,
     what: &'static str,
 }
@@ -79,13 +79,20 @@ impl<T: Send + 'static> Writer<T> {
         self.jobs.try_send(Job::Write(item)).is_ok()
     }
 
-    /// Waits for what is queued, and gives the result of the last write, as "cannot write `what`".
-    pub fn flush(&self) -> io::Result<()> {
-        self.last_result().map_err(|cause| io::Error::new(cause.kind(), format!("cannot write {}: {cause}", self.what)))
+    /// How many items wait to be written.
+    pub fn backlog(&self) -> usize {
+        self.jobs.len()
     }
 
-    fn last_result(&self) -> io::Result<()> {
-        let deadline = Instant::now() + FLUSH_TIMEOUT;
+    /// Waits for what is queued, and gives the result of the last write, as "cannot write `what`".
+    pub fn flush(&self) -> io::Result<()> {
+        self.flush_within(FLUSH_TIMEOUT)
+            .map_err(|cause| io::Error::new(cause.kind(), format!("cannot write {}: {cause}", self.what)))
+    }
+
+    /// Waits up to `timeout` for what is queued, and gives the result of the last write.
+    pub fn flush_within(&self, timeout: Duration) -> io::Result<()> {
+        let deadline = Instant::now() + timeout;
         let (done, result) = bounded(1);
         self.jobs.send_deadline(Job::Flush(done), deadline).map_err(|_| io::ErrorKind::TimedOut)?;
         result.recv_deadline(deadline).map_err(|_| io::ErrorKind::TimedOut)?
