@@ -6,7 +6,8 @@ use std::time::Instant;
 use stepwatch_timing::{Monitor, Outcome, RequestInfo, RequestLog, Tier};
 
 use super::http::{ApiError, Caller, RequestHead, start_request_log};
-use super::memory::{MemoryPool, Reservation};
+use super::memory::Reservation;
+use super::state::AppState;
 use crate::{Engine, Generation, Request, SubmitError};
 
 pub(super) struct Intake {
@@ -15,48 +16,30 @@ pub(super) struct Intake {
     arrived: Instant,
     monitor: Monitor,
     pub caller: Caller,
-    /// What the request holds. Until [`charge_to`](Self::charge_to), it has no pool to draw on.
     pub memory: Reservation,
-    /// Set by [`watch_client`](Self::watch_client), and dangling once the client has left.
-    client: Option<Weak<()>>,
+    /// This dangles once the client has left.
+    client: Weak<()>,
     /// `None` once the request has ended, or is the engine's to record.
     log: Option<RequestLog>,
 }
 
 impl Intake {
-    pub fn begin(monitor: &Monitor, head: RequestHead, caller: Caller) -> Self {
+    /// The handler keeps the second value for as long as it runs. A client that leaves drops the handler, but not
+    /// the work on another thread, which learns of it from [`check_client`](Self::check_client).
+    pub fn begin(state: &AppState, head: RequestHead, caller: Caller) -> (Self, Arc<()>) {
         let RequestHead { mut info, arrived } = head;
         info.tier = caller.tier(Tier::default()).unwrap_or_default();
-        let mut intake = Self {
-            info,
-            arrived,
-            monitor: monitor.clone(),
-            caller,
-            memory: MemoryPool::new(0).reservation(),
-            client: None,
-            log: None,
-        };
-        intake.start_log();
-        intake
-    }
-
-    pub fn charge_to(&mut self, pool: &Arc<MemoryPool>) {
-        self.memory = pool.reservation();
-    }
-
-    /// The handler keeps what this returns. A client that leaves drops the handler, but not work on another thread.
-    pub fn watch_client(&mut self) -> Arc<()> {
+        let monitor = state.engine.monitor().clone();
+        let log = Some(start_request_log(&monitor, info.clone(), arrived));
+        let memory = state.memory.reservation();
         let connected = Arc::new(());
-        self.client = Some(Arc::downgrade(&connected));
-        connected
+        let client = Arc::downgrade(&connected);
+        (Self { info, arrived, monitor, caller, memory, client, log }, connected)
     }
 
     /// Fails once the client has left, so that no more work is done for it.
     pub fn check_client(&self) -> Result<(), ApiError> {
-        match &self.client {
-            Some(client) if client.strong_count() == 0 => Err(ApiError::client_left("the client has left")),
-            _ => Ok(()),
-        }
+        if self.client.strong_count() == 0 { Err(ApiError::client_left("the client has left")) } else { Ok(()) }
     }
 
     /// The request asks for a tier, which its key may overrule or forbid.

@@ -155,9 +155,7 @@ async fn submit_request<R: Send + 'static>(
     let mut head = RequestHead::of(&mut request);
     head.info.operation = Some(endpoint.operation());
     let caller = request.extensions_mut().remove().expect("the key's check has run");
-    let mut intake = Intake::begin(state.engine.monitor(), head, caller);
-    let _connected = intake.watch_client();
-    intake.charge_to(&state.memory);
+    let (mut intake, _connected) = Intake::begin(&state, head, caller);
     let body = intake.memory.read_body(request.into_body()).await;
     let body = body.inspect_err(|error| intake.refuse(error))?;
     let body_bytes = body.len();
