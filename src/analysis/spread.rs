@@ -3,7 +3,7 @@
 /// A run is cut into this many blocks, and up to twice as many.
 const BLOCKS: usize = 8;
 
-/// `None` for fewer than three values.
+/// Returns `None` for fewer than three values.
 pub fn interquartile_range(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut sorted: Vec<f64> = values.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
@@ -11,10 +11,10 @@ pub fn interquartile_range(values: impl IntoIterator<Item = f64>) -> Option<f64>
     (sorted.len() >= 3).then(|| sorted[sorted.len() - 1 - quarter] - sorted[quarter])
 }
 
-/// A weighted mean over a run of any length, and how it varies between stretches of the run.
+/// A weighted mean over a run of any length. Its spread is the interquartile range of the means of the run's blocks.
 #[derive(Default)]
 pub struct Mean {
-    /// The sum and the weight of each.
+    /// The sum and the weight of each block of consecutive samples.
     blocks: Vec<(f64, f64)>,
     samples: usize,
     /// A block holds two to the power of this many samples.

@@ -37,7 +37,7 @@ pub struct BatchResult {
     bandwidth_bytes_per_second: f64,
     bandwidth_share: f64,
     device: String,
-    /// That of the median step.
+    /// The phase times of the median step.
     profile: Option<Snapshot>,
     #[serde(flatten)]
     subject: Subject,
@@ -78,8 +78,8 @@ impl Workload {
         Ok(self.result(&prefill, decode, info, bandwidth, subject))
     }
 
-    /// The first sequences decode while later prompts are read, and must still be running at the
-    /// end. One more token makes sure that the last timed step has been recorded.
+    /// The tokens that each sequence must generate. The first sequences decode while later prompts are prefilled, and
+    /// must still be running at the end. One more token makes sure that the last timed step has been recorded.
     fn max_tokens(&self) -> usize {
         let left_for_prompts = self.step_tokens - (self.batch - 1);
         ((self.batch - 1) * self.prompt_len).div_ceil(left_for_prompts) + 1 + self.steps + 2
@@ -89,10 +89,10 @@ impl Workload {
         self.prompt_len + self.max_tokens()
     }
 
-    /// The steps that read the prompts, and the timed steps after them.
+    /// Returns the prefill steps, and the timed decode steps after them.
     fn run(&self, engine: &Engine, info: &EngineInfo, log: &mut StepLog) -> Result<(Vec<StepRecord>, Vec<StepRecord>)> {
         let token = |position: usize| (position.wrapping_mul(2_654_435_761) % info.vocab_size) as u32;
-        // Each starts with a different token: equal prompts would be read once.
+        // Each prompt starts with a different token, because equal prompts would be prefilled only once.
         let prompt = |row: usize| (row..).take(self.prompt_len).map(token).collect();
         let requests = (0..self.batch).map(|row| Request::new(prompt(row), self.max_tokens())).collect();
         for mut generation in engine.submit_all(requests)? {
@@ -165,7 +165,7 @@ fn spreads(prefill: &[StepRecord], decode: &[StepRecord]) -> BTreeMap<String, Op
     spreads
 }
 
-/// The step of nearest rank.
+/// The step at a percentile of `key`, by the nearest-rank method.
 fn percentile(steps: &[StepRecord], percent: usize, key: fn(&StepRecord) -> u64) -> &StepRecord {
     let mut sorted: Vec<&StepRecord> = steps.iter().collect();
     sorted.sort_by_key(|step| key(step));

@@ -70,7 +70,7 @@ impl Breakdown<'_> {
                 self.row(f, 3, part.name(), |step| step.timing.profile.map_or(0, |profile| profile.get(part)))?;
             }
         }
-        // Mostly ranks that are slow to leave a collective, as when they share cores.
+        // This time comes mostly from ranks that are slow to leave a collective, as when they share cores.
         self.row(f, 2, "unattributed", |step| {
             let phases = Phase::TOP_LEVEL.iter().map(|phase| step.critical_path.get(phase.name())).sum();
             step.timing.slowest_rank_ns.saturating_sub(phases)

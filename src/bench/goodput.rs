@@ -21,21 +21,21 @@ const LATENCIES: [(&str, Latency); 4] = [
 
 #[derive(Serialize)]
 pub struct ReplayResult {
-    /// Infinite, and so null, if all arrive at once.
+    /// Requests a second. If all arrive at once, this is infinite, which JSON writes as null.
     rate: f64,
     requests: usize,
     refused: usize,
     /// The share of requests that were served and met their `ttft`, `tpot` and `e2e` objectives.
     goodput: f64,
-    /// Whether every objective got its share.
+    /// Whether every SLO was met.
     pub holds: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub highest_rate: Option<f64>,
     tokens_per_second: f64,
-    /// Each one's share of good events, if it had any.
+    /// Each SLO's share of good events, if it had any events.
     objectives: BTreeMap<String, Option<f64>>,
     latencies: BTreeMap<&'static str, Quantiles>,
-    /// A request's mean nanoseconds in each.
+    /// The mean nanoseconds that a request spent in each part.
     parts: BTreeMap<&'static str, f64>,
     misses_by_cause: BTreeMap<Cause, usize>,
     #[serde(flatten)]

@@ -11,10 +11,11 @@ use super::Subject;
 use super::goodput::ReplayResult;
 use super::trace::{Trace, TraceRequest};
 
-/// The search ends when the rates that hold and fail are this close, or after this many replays.
+/// The search ends when the lowest rate that fails is within this factor of the highest that holds, or after
+/// `MAX_REPLAYS`.
 const PRECISION: f64 = 1.08;
 const MAX_REPLAYS: usize = 12;
-/// It gives up at this share of the rate that the engine can work off, or this multiple of it.
+/// The search tries only rates between these multiples of the engine's estimated capacity.
 const MIN_LOAD: f64 = 0.05;
 const MAX_LOAD: f64 = 16.0;
 const WARM_UP_REQUESTS: usize = 8;
@@ -54,7 +55,7 @@ pub struct Replayer<'a> {
     engine: &'a Engine,
     trace: &'a Trace,
     subject: Subject,
-    /// Each has its own prompts, so that none finds another's in the cache.
+    /// The number of replays so far. It seeds the prompts, so that no replay finds another's in the prefix cache.
     replays: u64,
     /// Roughly the requests a second that the engine can serve.
     capacity: f64,
@@ -109,7 +110,7 @@ impl<'a> Replayer<'a> {
         Ok(())
     }
 
-    /// Gives roughly the requests a second that the engine can work off.
+    /// Runs the first few requests at once, and returns roughly the requests a second that the engine can serve.
     fn warm_up(&mut self) -> Result<f64> {
         let requests = &self.trace.requests[..WARM_UP_REQUESTS.min(self.trace.requests.len())];
         let started = Instant::now();
@@ -167,7 +168,7 @@ impl<'a> Replayer<'a> {
     }
 }
 
-/// Gives how many there were.
+/// Waits for the requests that were accepted, and returns how many those were.
 fn wait_for_all(generations: Vec<Option<Generation>>) -> Result<usize> {
     generations.into_iter().flatten().try_fold(0, |served, generation| Ok(generation.wait().map(|_| served + 1)?))
 }

@@ -84,7 +84,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 
 /// What the flags ask for.
 pub enum DeviceChoice {
-    /// With the reason, if `--device auto` chose it.
+    /// The CPU, with the reason if `--device auto` chose it.
     Cpu {
         because: Option<String>,
     },

@@ -44,12 +44,13 @@ pub struct Listen {
     client_timeout: Duration,
 }
 
-/// A secret made with `echo` ends in a newline, and one that is missing must not open the server.
+/// Trims a key, because a secret made with `echo` ends in a newline. An empty key is refused, so that it cannot open
+/// the server.
 pub fn api_key(text: &str) -> Result<String, &'static str> {
     Some(text.trim()).filter(|key| !key.is_empty()).map(str::to_owned).ok_or("the key is empty")
 }
 
-/// An address bar adds a slash that a browser's `Origin` never has.
+/// Trims the slash that an address bar adds, which a browser's `Origin` header never has.
 fn origin(text: &str) -> Result<String, &'static str> {
     let origin = text.trim().trim_end_matches('/');
     let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains('/'));
@@ -60,7 +61,7 @@ fn origin(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// A refusal quotes the name with its port, and people paste whole URLs, so both are taken.
+/// Takes a name alone, with a port, or in a whole URL, since people paste all three.
 fn host_name(text: &str) -> Result<String, &'static str> {
     if text.trim() == "*" {
         return Ok("*".to_owned());

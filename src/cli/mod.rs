@@ -134,8 +134,8 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// For a command that has nothing to finish. Any other process ends on these signals by default, but
-/// the kernel drops them for PID 1, as in a container, unless it has a handler.
+/// Makes SIGTERM and SIGINT end a command that has nothing to finish. They do so by default, but the kernel drops them
+/// for PID 1, as in a container, unless it has a handler.
 fn exit_on_signals_as_pid_1() {
     extern "C" fn exit(signal: libc::c_int) {
         // SAFETY: `_exit` may be called in a signal handler.

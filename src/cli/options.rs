@@ -55,7 +55,7 @@ pub struct EngineFlags {
 }
 
 impl EngineFlags {
-    /// A command's own choices, with the flags that were given in their place.
+    /// Returns `config` with each setting that a flag gave replaced.
     pub fn over(&self, mut config: EngineConfig) -> EngineConfig {
         config.max_batch = self.max_batch.map_or(config.max_batch, NonZeroUsize::get);
         config.max_context = self.max_context.map(NonZeroUsize::get).or(config.max_context);
@@ -68,7 +68,6 @@ impl EngineFlags {
     }
 }
 
-// The flags that make the scheduler act on the SLOs.
 #[derive(Args)]
 pub struct SloFlags {
     /// Plan steps so that the objectives hold, rather than only count them

@@ -19,10 +19,10 @@ use super::logging::Log;
 use super::monitoring::Monitoring;
 use super::options::{Options, SloFlags};
 
-/// Parsing and tokenising run on these, so this bounds the memory that large requests can take.
+/// Parsing and tokenising run on the blocking threads, so their number bounds the memory that large requests can take.
 const BLOCKING_THREADS: usize = 16;
 
-/// The least time that streams get to send their last event.
+/// Streams get at least this long to send their last event.
 const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -80,7 +80,7 @@ pub struct Serve {
 }
 
 impl Serve {
-    /// `flags` are for the record.
+    /// Runs the command. `flags` are written to the record.
     pub fn run(mut self, log: &Log, mut flags: Vec<String>) -> Result<()> {
         if let Some(model) = self.named_model.take() {
             flags.push(format!("--model={model}"));
@@ -129,7 +129,7 @@ impl Serve {
                 number = signals.next() => std::process::exit(128 + number),
             }
         };
-        // A failure comes first, since it also ends a drain.
+        // A failure is checked first, because it also ends a drain and must not look like a clean stop.
         let failure = tokio::select! {
             biased;
             failure = engine.failed() => Some(failure),
@@ -206,7 +206,7 @@ impl Serve {
         Ok(config)
     }
 
-    /// Not left to clap, whose errors would quote the key.
+    /// The keys are parsed here and not by clap, whose errors would quote them.
     fn tier_keys(&self) -> Result<Vec<(Tier, String)>> {
         let mut bound: Vec<(Tier, String)> = Vec::new();
         for given in &self.tier_key {
@@ -233,7 +233,7 @@ impl Serve {
     }
 }
 
-/// Says why the process ends, unless the engine has, and writes out what a shutdown has not.
+/// Records why the process ends, unless the engine already has, and flushes the record.
 fn close_record(engine: &Engine, result: &Result<()>) {
     let monitor = engine.monitor();
     match (engine.health(), result) {

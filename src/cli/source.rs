@@ -66,7 +66,7 @@ impl Source {
             Some(template) => Tokenizer::open_with_template(folder, template),
             None => Tokenizer::open(folder),
         };
-        // Parsing it frees many megabytes in small pieces, which glibc would keep.
+        // Parsing a tokenizer frees many megabytes in small pieces, which glibc would otherwise keep.
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         // SAFETY: it has no preconditions.
         unsafe {

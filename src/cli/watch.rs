@@ -13,7 +13,7 @@ use super::listen::{Listen, Signals};
 use super::logging::Log;
 use super::monitoring::Monitoring;
 
-/// Reporters may be a second apart in saying that they are alive.
+/// Reporters may send a heartbeat only once a second, so a shorter timeout would report false hangs.
 const MIN_STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -38,7 +38,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// `flags` are for the record.
+    /// Runs the command. `flags` are written to the record.
     pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
         let monitor = Monitor::new(0, self.monitoring.config()).map_err(ConfigError::from)?;
         log.count_drops_in(&monitor);

@@ -70,7 +70,8 @@ impl Why {
         }
     }
 
-    /// A server's container may well set `STEPWATCH_RECORD`, so a flag outranks the other's variable.
+    /// A typed flag outranks the other flag's environment variable, because a server's container often sets
+    /// `STEPWATCH_RECORD`.
     fn source(&self, matches: &ArgMatches) -> Result<Source> {
         let is_typed = |flag| matches.value_source(flag) == Some(ValueSource::CommandLine);
         let url = self.url.as_ref().filter(|_| is_typed("url") || !is_typed("record"));

@@ -9,7 +9,7 @@ use super::http::ApiError;
 use crate::text::COMPILE_STACK_BYTES;
 
 const MAX_THREADS: usize = 4;
-/// The compiles that run or wait.
+/// The most compiles that may run or wait at once.
 const MAX_COMPILES: usize = 256;
 
 pub(super) struct CompilePool {
@@ -18,7 +18,7 @@ pub(super) struct CompilePool {
 }
 
 impl CompilePool {
-    /// It takes at most half the cores, so that compiles leave room for decoding.
+    /// The pool takes at most half the cores, so that compiles leave room for decoding.
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self::with_limits((cores / 2).clamp(1, MAX_THREADS), MAX_COMPILES)
@@ -38,7 +38,7 @@ impl CompilePool {
         let _place = self.places.try_acquire().map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, full))?;
         let thread = Arc::clone(&self.threads).acquire_owned().await.map_err(failed)?;
         let (sender, receiver) = oneshot::channel();
-        // A thread for each compile gives back the stack that a deep grammar touched.
+        // Each compile gets a new thread, so that the stack that a deep grammar touched is freed afterwards.
         let builder = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK_BYTES);
         let work = move || {
             let compiled = compile(&|| sender.is_closed());

@@ -11,7 +11,7 @@ use super::state::AppState;
 use crate::{Engine, Generation, Request, SubmitError};
 
 pub(super) struct Intake {
-    /// What the engine will be told. It grows as the request is read.
+    /// The engine is given this with the request. It is filled in as the body is parsed.
     pub info: RequestInfo,
     arrived: Instant,
     monitor: Monitor,
@@ -19,7 +19,7 @@ pub(super) struct Intake {
     pub memory: Reservation,
     /// This dangles once the client has left.
     client: Weak<()>,
-    /// `None` once the request has ended, or is the engine's to record.
+    /// This is `None` once the request has ended, or once the engine has taken over recording it.
     log: Option<RequestLog>,
 }
 
@@ -52,16 +52,16 @@ impl Intake {
         Ok(())
     }
 
-    /// The client chose the reply's `id`, so that finds the request from now on, even if it is refused.
+    /// Sets an id that the client chose, so that `why` finds the request by it even if it is refused.
     pub fn set_response_id(&mut self, id: &str) {
         self.info.response_id = Some(id.to_owned());
         self.start_log();
     }
 
-    /// Gives the engine the request's choices. It records them, or its own refusal.
+    /// Submits the request's choices. From here on the engine records the request, even if it refuses it.
     pub fn submit(&mut self, engine: &Engine, mut choices: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         if choices.is_empty() {
-            // Nothing is generated, so this log is the whole account, and needs all that is now known.
+            // The engine never sees a request with no choices, so it is recorded here, with all that is now known.
             self.start_log();
             self.finish(Outcome::Length);
         }
@@ -75,7 +75,7 @@ impl Intake {
         generations
     }
 
-    /// Records the error, unless it was the engine's.
+    /// Records the request as refused. This does nothing if the engine has already recorded it.
     pub fn refuse(&mut self, error: &ApiError) {
         self.finish(error.outcome());
     }
@@ -91,7 +91,7 @@ impl Intake {
     }
 }
 
-/// A client that leaves drops the handler that holds this.
+/// Records the request as cancelled, because a client that leaves drops the handler that holds its intake.
 impl Drop for Intake {
     fn drop(&mut self) {
         self.finish(if std::thread::panicking() { Outcome::Error } else { Outcome::Cancelled });

@@ -18,7 +18,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::http::{ApiError, discard, unreadable};
 use crate::EngineError;
 
-/// Room for 262,144 tokens as ids, or as text with every character escaped.
+/// This leaves room for 262,144 tokens as ids, or as text with every character escaped.
 const MAX_BODY_BYTES: usize = 4 << 20;
 
 /// Each request may hold this much outside the pool, so that short ones are served when large ones have filled it.
@@ -26,10 +26,10 @@ const FREE_BYTES: usize = 64 << 10;
 
 /// Tokenising takes over a hundred times a text's size, so only this many bytes of larger bodies are worked on at once.
 const MAX_PARSING_BYTES: usize = 6 << 20;
-/// A larger body counts as at least this, which leaves most of the blocking threads to small ones.
+/// A body over [`FREE_BYTES`] counts as at least this much, which leaves most of the blocking threads to small ones.
 const MIN_PARSING_BYTES: usize = 1 << 20;
 
-/// A `Value`, with its key and its place in a map.
+/// The estimated size of one `Value`, including its key and its entry in a map.
 const VALUE_BYTES: usize = 160;
 
 pub(super) struct MemoryPool {
@@ -57,7 +57,7 @@ impl MemoryPool {
     }
 }
 
-/// What one request holds. Clones share it, and the last to be dropped gives it back.
+/// The memory that one request is charged for. Clones share the charge, and the last to be dropped returns it.
 #[derive(Clone)]
 pub(super) struct Reservation(Arc<Held>);
 
@@ -108,10 +108,11 @@ impl Reservation {
         Ok(bytes)
     }
 
-    /// A reply of `value` as JSON. Its bytes are charged by themselves, until the client has read them.
+    /// Serialises `value` as a reply. Its bytes have a reservation of their own, which lasts until the client has read
+    /// them.
     pub fn json_reply(&self, value: &impl Serialize) -> Result<Response, EngineError> {
         let mut body = JsonBody { bytes: Vec::new(), memory: self.0.pool.reservation() };
-        // Replies have no key but strings, so only the writer can fail.
+        // Every map in a reply has keys that JSON allows, so only the writer can fail.
         let mut writer = io::BufWriter::new(&mut body);
         serde_json::to_writer(&mut writer, value).map_err(|_| EngineError::NoMemory)?;
         writer.into_inner().map_err(|_| EngineError::NoMemory)?;

@@ -47,7 +47,7 @@ pub(super) struct AppState {
     pub memory: Arc<MemoryPool>,
     pub tokenizer: Arc<OnceLock<Tokenizer>>,
     pub config: ServerConfig,
-    /// Made for the first request that needs it.
+    /// The compiler is built when the first request needs a grammar.
     pub grammar_compiler: OnceLock<Result<GrammarCompiler, String>>,
     pub compile_pool: CompilePool,
 }
@@ -63,7 +63,7 @@ impl AppState {
         loaded.ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading"))
     }
 
-    /// A shell completes a folder's name with a slash that the client's copy of it may lack.
+    /// Refuses a request for another model. A trailing slash is ignored, because a shell adds one to a folder's name.
     pub fn check_model(&self, asked: &str) -> Result<(), ApiError> {
         let names = [self.config.model_name.as_str(), &self.config.model_root, ""];
         if names.iter().any(|name| name.trim_end_matches('/') == asked.trim_end_matches('/')) {

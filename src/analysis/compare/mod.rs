@@ -12,7 +12,7 @@ use stepwatch_timing::readable;
 use self::run::{Kind, Measurement};
 use super::printable;
 
-/// A part's change is worth naming if it is this share of the whole.
+/// A change in a part counts as noise unless it exceeds this share of the whole time.
 const NOTABLE_SHARE: f64 = 0.02;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -31,7 +31,7 @@ struct Change {
     kind: Kind,
     before: f64,
     after: f64,
-    /// A change of up to this much says nothing.
+    /// A change of up to this much is noise. It is the larger of the two runs' mean spread and the tolerance.
     noise: f64,
     verdict: Direction,
     is_regression: bool,

@@ -19,7 +19,7 @@ pub enum Kind {
     Share,
     /// Nanoseconds, of which fewer are better.
     Time,
-    /// A part of the group's last time. It explains a change, and is no regression by itself.
+    /// A part of the `Time` that precedes it in its group. It explains a change, but is not a regression by itself.
     Part,
 }
 
@@ -100,7 +100,7 @@ fn of_replay(run: &Value) -> Vec<Measurement> {
     [figure("goodput", Kind::Share, &run["goodput"])].into_iter().chain(latencies).chain(parts).flatten().collect()
 }
 
-/// By group, kind, place in its group, and name.
+/// The key is the group, the kind, the position in the group, and the name.
 type Means = BTreeMap<(&'static str, Kind, usize, String), Mean>;
 
 fn of_record(record: &RecordReader) -> Result<Vec<Measurement>> {
@@ -128,7 +128,7 @@ fn add_request(means: &mut Means, request: &RequestRecord) {
     request.parts.iter().for_each(|(part, ns)| add(Kind::Part, part as usize, part.name(), ns));
 }
 
-/// Steps that read prompts differ too much in size to be compared whole.
+/// Prefill steps differ too much in size to be compared whole, so they are compared per token.
 fn add_steps(means: &mut Means, steps: &StepSummary) {
     let (group, name, weight) = match steps.kind {
         StepKind::Decode => ("the mean decode step", "step", steps.steps),

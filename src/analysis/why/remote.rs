@@ -11,9 +11,9 @@ use ureq::http::StatusCode;
 use ureq::tls::{RootCerts, TlsConfig};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// All that a server keeps.
+/// This asks for all the requests that a server keeps.
 const ALL_REQUESTS: &str = "/debug/requests?last=10000";
-/// Several times the answer to that.
+/// This is several times the size of the answer to [`ALL_REQUESTS`].
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 pub struct Remote {
@@ -23,7 +23,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `url` may lack its scheme, or be the one that OpenAI's clients take.
+    /// `url` may lack its scheme, or end in `/v1` as the base URL of an OpenAI client does.
     pub fn new(url: &str, api_key: Option<&str>) -> Self {
         let url = url.trim().trim_end_matches('/').trim_end_matches("/v1");
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
@@ -61,7 +61,7 @@ impl Remote {
         self.get(path)?.with_context(missing)
     }
 
-    /// `None` for a 404.
+    /// Returns `None` for a 404.
     fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let base = &self.base;
         let mut request = self.agent.get(format!("{base}{path}"));

@@ -1,4 +1,4 @@
-//! A request or a digest, for a person. Every string in them may be somebody else's text.
+//! The text reports of one request and of a period. Any string in them may come from a client, so each is escaped.
 
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
@@ -10,7 +10,7 @@ use super::time::{describe, local};
 use crate::analysis::printable;
 
 const BAR_WIDTH: f64 = 30.0;
-/// The rest of a digest's events are in its JSON.
+/// The report shows only the latest events. The JSON has all of them.
 const SHOWN_EVENTS: usize = 20;
 
 pub struct RequestReport<'a>(pub &'a RequestRecord);

@@ -36,12 +36,12 @@ fn parse_at(text: &str, now: &DateTime<impl TimeZone>) -> Result<SystemTime, &'s
     }
 }
 
-/// In the local zone, in a form that [`parse`] reads.
+/// Formats `time` in the local zone, in a form that [`parse`] reads.
 pub fn local(time: Timestamp) -> String {
     DateTime::<Local>::from(SystemTime::from(time)).format("%F %T %:z").to_string()
 }
 
-/// A clause with a space before it, or nothing for all time.
+/// Returns " since … until …", or nothing if the period has no bounds.
 pub fn describe(period: Period) -> String {
     let bounds = [("since", period.since), ("until", period.until)];
     bounds.into_iter().filter_map(|(word, time)| Some(format!(" {word} {}", local(time?)))).collect()

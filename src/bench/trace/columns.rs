@@ -18,7 +18,7 @@ pub enum Publisher {
 
 #[derive(PartialEq)]
 pub struct Columns {
-    /// Of the time, the prompt's length and the output's.
+    /// The column numbers of the time, the prompt's length and the output's length.
     pub places: [usize; 3],
     /// The seconds in the unit that the time's name states.
     pub unit_seconds: Option<f64>,

@@ -47,7 +47,8 @@ pub fn parse(text: &str) -> Result<Vec<TraceRequest>> {
     };
     let has_fractions = moments.iter().any(|(_, moment)| moment.parse::<f64>().is_ok_and(|time| time.fract() != 0.0));
     let unit_seconds = columns.unit_seconds.or(match columns.publisher {
-        // It has Mooncake's keys, but neither its blocks nor its whole milliseconds.
+        // This trace has Mooncake's keys, but neither its block size nor its whole milliseconds, so its unit is
+        // unknown.
         Some(Publisher::Mooncake) if block_tokens != MOONCAKE_BLOCK_TOKENS && has_fractions => None,
         Some(Publisher::Mooncake) => Some(1e-3),
         Some(Publisher::Bailian | Publisher::BurstGpt) => Some(1.0),
@@ -78,7 +79,7 @@ fn objects(text: &str) -> Result<Vec<(u64, &str)>> {
     Ok(objects)
 }
 
-/// Mooncake's size, halved until no prompt has more hashes than blocks.
+/// The tokens in a hashed block. This is Mooncake's size, halved until no prompt has more hashes than blocks.
 fn block_tokens(requests: &[TraceRequest]) -> usize {
     let fits = |size: usize| requests.iter().all(|request| request.blocks.len() <= request.prompt_tokens / size + 1);
     let mut size = MOONCAKE_BLOCK_TOKENS;

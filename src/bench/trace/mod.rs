@@ -18,14 +18,15 @@ use stepwatch_timing::{RecordError, RecordReader, RequestRecord};
 
 pub use self::request::TraceRequest;
 
-/// As many as a monitor keeps.
+/// The results are read from the monitor, which keeps this many recent requests.
 pub const MAX_REQUESTS: usize = 10_000;
 const MAX_FILE_BYTES: u64 = 256 << 20;
-/// Where the day of a date such as 23/11/16 is taken for its year, a trace jumps by more than this at midnight.
+/// The longest span of a trace. If the day in a date such as 23/11/16 is misread as its year, the trace jumps by more
+/// than this at midnight.
 const MAX_SECONDS: f64 = 360.0 * 86_400.0;
 
 pub struct Trace {
-    /// In order, and the first at 0.
+    /// The requests in order of arrival. The first arrives at 0 seconds.
     pub requests: Vec<TraceRequest>,
 }
 
@@ -83,7 +84,7 @@ fn parse(text: &str) -> Result<Vec<TraceRequest>> {
     if json_lines::is_json(text) { json_lines::parse(text) } else { table::parse(text) }
 }
 
-/// Each choice is replayed at the mean length of its request's. Requests that got no token have no lengths to replay.
+/// Each of a request's choices is replayed at their mean length. Requests that got no token are left out.
 fn read_record(record: &RecordReader, wanted: usize) -> Result<Vec<TraceRequest>> {
     let mut requests = Vec::new();
     let add = |recorded: RequestRecord| {
@@ -104,7 +105,7 @@ fn read_record(record: &RecordReader, wanted: usize) -> Result<Vec<TraceRequest>
     Ok(requests)
 }
 
-/// Ties go by length, so that the order of the rows does not matter.
+/// Keeps the `wanted` earliest requests. Ties are broken by length, so that the order of the rows does not matter.
 fn keep_earliest(requests: &mut Vec<TraceRequest>, wanted: usize) {
     let lengths = |request: &TraceRequest| (request.prompt_tokens, request.output_tokens);
     requests.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(lengths(a).cmp(&lengths(b))));

@@ -17,7 +17,7 @@ pub struct TraceRequest {
     pub blocks: Vec<u64>,
     pub(super) block_tokens: usize,
     number: u64,
-    /// What its lengths have been divided by.
+    /// The factor that the request's lengths have been divided by.
     shrink: usize,
 }
 
@@ -45,7 +45,7 @@ impl TraceRequest {
         }
     }
 
-    /// Made-up tokens, which differ with the `seed`.
+    /// Returns a prompt of pseudo-random tokens, which differ with the `seed`.
     pub fn prompt(&self, seed: u64, vocab_size: usize) -> Vec<u32> {
         let token = |position: usize| {
             let mut hasher = DefaultHasher::new();

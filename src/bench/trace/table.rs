@@ -56,7 +56,7 @@ fn is_comment(first_cell: &str) -> bool {
     first_cell.starts_with('#') && !errors.contains(&first_cell)
 }
 
-/// The reader places a row before the line ends that precede it.
+/// The line on which a row starts. The CSV reader's position is before any blank lines that precede the row.
 fn line_of(text: &str, position: &csv::Position) -> u64 {
     let ends = text.bytes().skip(position.byte() as usize).take_while(|byte| b"\r\n".contains(byte));
     position.line() + ends.filter(|&byte| byte == b'\n').count() as u64

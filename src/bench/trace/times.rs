@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, Datelike, Utc};
 
-/// A count since 1970 that is larger than this is of a unit a thousand times smaller.
+/// A Unix time beyond the year 5000 must be in a smaller unit than seconds, such as milliseconds.
 const YEAR_5000: f64 = 1e11;
 const YEAR_2001: f64 = 1e9;
 const SERIAL_DATES_OF_THIS_CENTURY: std::ops::Range<f64> = 36_526.0..73_051.0;
@@ -15,8 +15,8 @@ enum Order {
     DayFirst,
 }
 
-/// The seconds of each of `moments`, which have their lines' numbers, after the first. Plain numbers count
-/// `unit_seconds`, unless they are large enough to count from 1970.
+/// Converts each of `moments`, a line number and a time, to seconds after the first. Plain numbers are in units of
+/// `unit_seconds`, unless they are large enough to be Unix times.
 pub fn seconds(moments: &[(u64, String)], unit_seconds: Option<f64>) -> Result<Vec<f64>> {
     let Some((first_line, first)) = moments.first() else { return Ok(Vec::new()) };
     if let Some(start) = number(first) {
@@ -89,7 +89,7 @@ fn moment(text: &str, order: Option<Order>) -> Option<DateTime<Utc>> {
     let leading = leading_day_or_month(text);
     let text = respell(text, leading.map_or('/', |(_, separator)| separator))?;
     let time = qsv_dateparser::parse_with_preference(&text, order == Some(Order::DayFirst)).ok()?;
-    // It swaps the day and the month where they fit no other way, but a column has one order.
+    // The library swaps the day and the month if they fit no other way, but all dates in a column must have one order.
     let expected = order.map(|order| if order == Order::DayFirst { time.day() } else { time.month() });
     (leading.map(|(number, _)| number) == expected).then_some(time)
 }

@@ -32,7 +32,7 @@ impl Keys {
         self.tier_keys.iter().any(|&(keyed, _)| keyed == tier)
     }
 
-    /// `None` if the caller may not come in.
+    /// Returns `None` if the caller is not authorised.
     fn role_of(self: &Arc<Self>, bearer: Option<&[u8]>) -> Option<Role> {
         let matches = |key: &str| bearer.is_some_and(|bearer| bearer.ct_eq(key.as_bytes()).into());
         if let Some(&(tier, _)) = self.tier_keys.iter().find(|(_, key)| matches(key)) {
@@ -41,7 +41,7 @@ impl Keys {
         match &self.api_key {
             Some(key) => matches(key).then_some(Role::Unrestricted),
             None if self.tier_keys.is_empty() => Some(Role::Unrestricted),
-            // Any unknown name leads to the default tier, so a key for that one closes the server.
+            // A request for an unknown tier gets the default one, so if that has a key, every request needs a key.
             None if self.has_key_for(Tier::default()) => None,
             None => Some(Role::Anonymous(Arc::clone(self))),
         }
@@ -59,7 +59,7 @@ enum Role {
     Anonymous(Arc<Keys>),
 }
 
-/// The sender of a request that was let in. It is kept in the request's extensions.
+/// The sender of an authorised request. It is kept in the request's extensions.
 #[derive(Clone, Default)]
 pub struct Caller {
     role: Role,
@@ -82,7 +82,8 @@ impl Caller {
         }
     }
 
-    /// Only the main key may put a request ahead of those of a tier that has a key.
+    /// The priority of a request that asks for `asked`. Lower runs sooner, and only the main key may overtake a tier
+    /// that has a key.
     pub fn priority(&self, asked: i64) -> i64 {
         match self.role {
             Role::Unrestricted => asked,
@@ -91,7 +92,7 @@ impl Caller {
         }
     }
 
-    /// The salt that keeps the prefix cache between requests with the same credential and the same `cache_salt`.
+    /// The prefix cache's salt. Only requests with the same credential and the same `cache_salt` share cached prefixes.
     pub fn cache_salt(&self, asked: Option<&str>) -> Option<String> {
         let is_salted = self.credential.is_some() || asked.is_some();
         is_salted.then(|| format!("{:x}", digest(&(self.credential, asked))))

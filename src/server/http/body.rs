@@ -58,7 +58,7 @@ fn is_hang_up(error: &(dyn Error + 'static)) -> bool {
 
 pub(super) struct RequestBody {
     incoming: Incoming,
-    /// `None` once it has happened.
+    /// This is `None` once the body has been interrupted.
     interruption: Option<BoxFuture<'static, Interrupted>>,
 }
 

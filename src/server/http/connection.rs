@@ -92,7 +92,7 @@ impl Handler {
         };
         let busy = activity.hold(permit);
         let response = self.routes.call(request).await?;
-        // The closure changes nothing, but lives as long as a stream does.
+        // The closure passes frames through. It owns `busy`, so the permit is held until a streamed reply ends.
         let stay_busy = move |frame| {
             let _ = &busy;
             frame

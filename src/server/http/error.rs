@@ -21,7 +21,7 @@ pub struct ApiError {
     /// The field at fault, as a path such as `messages[0].content`.
     pub param: Option<String>,
     pub code: Option<&'static str>,
-    /// For a 429 or a 503.
+    /// The `Retry-After` header of a 429 or a 503.
     retry_after_seconds: u32,
 }
 
@@ -53,7 +53,7 @@ impl ApiError {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, format!("{what} is not supported")) }
     }
 
-    /// The field `param` is not read here, and `meant` is what does its job.
+    /// Refuses the unknown field `param`, and suggests `meant` in its place.
     pub fn misnamed(param: &str, meant: &str) -> Self {
         Self {
             code: Some(UNKNOWN_PARAMETER),
@@ -61,7 +61,7 @@ impl ApiError {
         }
     }
 
-    /// With the code and the words by which clients know to try a model with a longer context.
+    /// Adds OpenAI's code and wording for a prompt that is too long, which clients match to fall back to another model.
     pub fn for_context(self, context: usize) -> Self {
         let message = format!("{}. This model's maximum context length is {context} tokens.", self.message);
         Self { message, code: Some("context_length_exceeded"), ..self }
@@ -124,7 +124,7 @@ pub async fn as_json(request: Request, next: Next) -> Response {
     let asked = format!("{} {}", request.method(), request.uri().path());
     let response = next.run(request).await;
     let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
-    // The probes' 503s are a line for people.
+    // The 503s of `/health` and `/live` stay plain text.
     if is_json || response.status().as_u16() < 400 || response.status() == StatusCode::SERVICE_UNAVAILABLE {
         return response;
     }

@@ -11,7 +11,7 @@ use stepwatch_timing::{Monitor, Part, RequestInfo, RequestLog, TraceContext};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Kept in a request's extensions.
+/// A request's id, trace context and time of arrival. It is kept in the request's extensions.
 #[derive(Clone)]
 pub struct RequestHead {
     pub info: RequestInfo,
@@ -19,7 +19,7 @@ pub struct RequestHead {
 }
 
 impl RequestHead {
-    /// The first layer to ask makes it, so that all give one id.
+    /// The first call reads the headers and later calls return the same head, so every layer sees one id.
     pub fn of(request: &mut Request) -> Self {
         if let Some(known) = request.extensions().get::<Self>() {
             return known.clone();
@@ -51,7 +51,7 @@ pub fn start_request_log(monitor: &Monitor, info: RequestInfo, arrived: Instant)
 }
 
 fn read(headers: &HeaderMap) -> RequestInfo {
-    // Repeated headers count as one with commas, which leaves two `traceparent`s malformed, as they should be.
+    // Repeated headers are joined with commas. Two `traceparent`s are then malformed, as W3C Trace Context requires.
     let joined = |name| headers.get_all(name).iter().flat_map(HeaderValue::to_str).collect::<Vec<_>>().join(",");
     let given_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let mut info = given_id.and_then(RequestInfo::with_id).unwrap_or_default();

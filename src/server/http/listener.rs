@@ -18,21 +18,23 @@ use super::sites::AllowedSites;
 use super::socket::Activity;
 use crate::config_error::ConfigError;
 
-/// A burst of clients waits here, where a probe behind them loses no packet. The kernel may lower it.
+/// The length of the kernel's accept queue. It is long so that a burst of clients does not make a health probe's SYN be
+/// dropped. The kernel may lower it.
 const BACKLOG: u32 = 4096;
 
-/// A connection is closed for another only after this much silence, in which a new one can send its request.
+/// A connection must be idle for this long before it is closed to make room, so that a new one has time to send its
+/// request.
 const MIN_IDLE: Duration = Duration::from_millis(250);
 
 /// An [`HttpServer`]'s limits, and the sites that may use it. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HttpConfig {
-    /// The most connections, and at least 2. A sixteenth of them are kept from `POST` requests. The
-    /// process must be allowed to open more files than this. Default 10,000.
+    /// The most connections, which must be at least 2. A sixteenth of them are reserved for requests other than `POST`.
+    /// The process must be allowed to open more files than this. Default 10,000.
     pub max_connections: usize,
-    /// How long a client may stay idle or take over a request's head, take over its body, or leave
-    /// a reply unread. Default 30 s.
+    /// How long a client may stay idle, take to send a request's head or its body, or leave a reply unread. Default 30
+    /// s.
     pub client_timeout: Duration,
     /// The origins, such as `http://localhost:3000`, whose pages may call the routes; `*` is any.
     pub allowed_origins: Vec<String>,

@@ -1,8 +1,7 @@
 //! Which web pages may reach the server through a visitor's browser.
 //!
-//! A server on loopback with no key is for this machine's users, but their browser lends its position to
-//! every page that it shows. Such a page gives itself away by its `Origin`, or, if it has pointed its own
-//! name at this address, by the `Host`.
+//! A server on loopback with no key is meant for this machine's users, but any page in their browser can send it
+//! requests. A cross-site request is recognised by its `Origin` header, and DNS rebinding by its `Host` header.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -43,7 +42,7 @@ impl AllowedSites {
     fn check(&self, headers: &HeaderMap) -> Result<(), String> {
         let text = |name| headers.get(name).map(|value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()));
         let host = text(HOST).unwrap_or_default();
-        // Only a client that is no browser sends no host.
+        // Browsers always send a host, so a request without one is not from a web page.
         if !host.is_empty() && !self.allows_host(&host) {
             return Err(format!(
                 "{host:?} is not a name of this machine; if a proxy forwards it, allow it with --allow-host, or set --api-key"
@@ -73,7 +72,7 @@ fn is_listed(allowed: &[String], name: &str) -> bool {
     allowed.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(name))
 }
 
-/// It answers preflights itself, which carry no key.
+/// The layer answers preflight requests itself, before the key is checked, because they carry no key.
 fn cors(sites: Arc<AllowedSites>) -> CorsLayer {
     let is_allowed =
         move |origin: &HeaderValue, _: &_| origin.to_str().is_ok_and(|origin| is_listed(&sites.origins, origin));

@@ -15,13 +15,13 @@ pub(super) struct Socket {
     stream: TcpStream,
     activity: Activity,
     write_timeout: Duration,
-    /// Runs while a write is blocked.
+    /// This timer runs while a write is blocked.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream, activity: Activity, write_timeout: Duration) -> Self {
-        // Without this a token's chunk can wait for the acknowledgement of the one before.
+        // Nagle's algorithm would hold a token's chunk back until the one before it is acknowledged.
         let _ = stream.set_nodelay(true);
         Self { stream, activity, write_timeout, stall: None }
     }
@@ -67,7 +67,7 @@ impl AsyncWrite for Socket {
 pub(super) struct Activity(Arc<Mutex<State>>);
 
 struct State {
-    /// The latest of the accept, a request's head and a write. Part of a head does not count.
+    /// When the connection was last accepted, sent a whole request head, or was written to.
     last_active: Instant,
     has_had_request: bool,
     permits: usize,
@@ -103,7 +103,7 @@ impl Activity {
         self.state().has_had_request
     }
 
-    /// `None` while it is busy.
+    /// Returns `None` while a `POST` request is being answered.
     pub fn idle_since(&self) -> Option<Instant> {
         let state = self.state();
         (state.permits == 0).then_some(state.last_active)

@@ -13,9 +13,9 @@ use crate::server::http::ApiError;
 
 /// The most JSON values in a body, besides its prompt.
 pub(super) const MAX_VALUES: usize = 100_000;
-/// A longer name is near none of ours.
+/// A longer name cannot be a misspelling of any field of ours, so it is not compared with them.
 const MAX_NAME_BYTES: usize = 64;
-/// Gateways' own fields whose names are close to ours.
+/// Gateways add these fields, which must not be taken for misspellings of ours.
 const GATEWAY_FIELDS: [&str; 1] = ["models"];
 
 /// A JSON object in which null counts as absent and every error names its field.

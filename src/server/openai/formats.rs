@@ -18,7 +18,7 @@ const ALIASES: [(&str, &str); 8] = [
     ("grammar", "grammar"),
     ("ebnf", "grammar"),
 ];
-/// These say only how another server should go about it.
+/// These keys only tune another server's grammar engine, so they are ignored.
 const HINTS: [&str; 3] = ["disable_fallback", "disable_any_whitespace", "backend"];
 
 pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, OutputFormat)>, ApiError> {

@@ -1,5 +1,5 @@
-//! OpenAI's dialect, under `/v1`. [`request`] reads a body into a completion request, and [`response`]
-//! sends its deltas in the shapes of [`schema`].
+//! The OpenAI API. A request takes this path: `submit_request` reads its body and has `request` parse it, `completion`
+//! tokenises and submits it, and `response` sends its deltas in the shapes of `schema`.
 
 mod fields;
 mod formats;

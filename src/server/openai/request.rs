@@ -15,7 +15,7 @@ use crate::server::http::ApiError;
 use crate::text::Chat;
 
 const MAX_N: usize = 128;
-/// Prompts times `n`.
+/// The most choices in one request, which is its prompts times `n`.
 pub(super) const MAX_CHOICES: usize = 512;
 pub(super) const MAX_STOPS: usize = 64;
 pub(super) const MAX_STOP_BYTES: usize = 1024;

@@ -111,7 +111,7 @@ fn usage(counts: TokenCounts) -> Usage {
     }
 }
 
-/// It has a comment after 15 s of silence, which keeps a proxy from cutting off a request that is queued.
+/// An SSE reply. It sends a comment after 15 s of silence, so that a proxy does not cut off a request that is queued.
 pub(super) fn event_stream(events: impl Stream<Item = Result<Event, axum::Error>> + Send + 'static) -> Response {
     // nginx would otherwise hold the chunks back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()

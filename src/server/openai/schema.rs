@@ -89,7 +89,7 @@ pub(super) struct Message<'a> {
     pub tool_calls: Vec<Call<'a>>,
     #[serde(skip_serializing_if = "str::is_empty")]
     pub reasoning: &'a str,
-    /// The same again: clients know it by one name or the other.
+    /// This repeats `reasoning`, because clients know it by one name or the other.
     #[serde(skip_serializing_if = "str::is_empty")]
     pub reasoning_content: &'a str,
 }

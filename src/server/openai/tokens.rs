@@ -11,7 +11,7 @@ use crate::server::memory::Reservation;
 use crate::server::state::AppState;
 use crate::text::Detokenizer;
 
-/// Clients ask in order to learn whether a text fits, so this is beyond any context.
+/// Clients tokenise a text to learn whether it fits, so this limit is larger than any context.
 const MAX_TOKENS: usize = 1 << 20;
 
 #[derive(Serialize)]

@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use super::http::{ApiError, Keys, identify, require_key, run_blocking, with_ids_and_json_errors};
 
-/// One document, so that the page works wherever the router is nested.
+/// The page is one document, so that it works wherever the router is nested.
 const PAGE: &str = concat!(
     include_str!("page/index.html"),
     "<style>\n",
@@ -41,7 +41,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 
 const JSON: [(HeaderName, &str); 2] = [(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")];
 
-/// Reads at once, for `/metrics` and again for `/debug`. The others wait without a thread.
+/// The most concurrent reads for `/metrics`, and as many again for `/debug`. The others wait without taking a thread.
 const MAX_READS: usize = 2;
 
 /// Reads a monitor on threads that may block. A read waits for the aggregator and can run to megabytes, so it

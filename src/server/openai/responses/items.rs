@@ -97,7 +97,7 @@ pub struct Items {
     pub done: Vec<Item>,
     /// The id and the text so far of the item that is being written.
     open: Option<(Voice, String, String)>,
-    /// With their types. They are the stream's to take.
+    /// The events that the stream has yet to send, each with its type.
     pub events: Vec<(&'static str, ItemEvent)>,
 }
 
@@ -108,7 +108,7 @@ impl Items {
         text.calls.into_iter().for_each(|call| self.add_call(call));
     }
 
-    /// An answer with nothing in it still has its message.
+    /// Even an empty answer gets a message item.
     pub fn finish(&mut self, status: Status) {
         if self.done.is_empty() && self.open.is_none() {
             self.start_text(Voice::Answer);

@@ -32,7 +32,7 @@ const RENAMED: [(&str, &str); 4] = [
     ("reasoning_effort", "reasoning.effort"),
 ];
 
-/// The last value is the request's settings, which the reply repeats.
+/// Parses a body. The third value holds the request's settings, which the reply repeats.
 pub fn parse(
     body: &[u8],
     defaults: &Sampling,
@@ -68,7 +68,7 @@ pub fn parse(
     Ok((request, options, settings))
 }
 
-/// With the field at fault under this API's name.
+/// Renames the field that `error` blames from the chat API's name to the Responses API's.
 pub fn rename_error_fields(mut error: ApiError) -> ApiError {
     let Some(param) = error.param.clone().filter(|_| error.code != Some(UNKNOWN_PARAMETER)) else { return error };
     if let Some((_, own)) = RENAMED.iter().find(|(chat, _)| param.starts_with(chat)) {
@@ -99,7 +99,7 @@ fn settings(body: &Value) -> Map<String, Value> {
     defaults.as_object().into_iter().flatten().map(given).collect()
 }
 
-/// A chat keeps under the key `kind` what this API puts beside an object's type.
+/// Nests an object's fields under the key `kind`, as the chat API does. The Responses API puts them beside `type`.
 fn nested(flat: &Value, kind: &str) -> Value {
     let Some(mut fields) = flat.as_object().filter(|_| flat["type"] == kind).cloned() else { return flat.clone() };
     fields.retain(|key, value| key != "type" && !value.is_null());
@@ -156,7 +156,7 @@ fn messages(instructions: &Value, input: Value) -> Result<Vec<Value>, ApiError> 
     Ok(messages)
 }
 
-/// The assistant's turn that is under way, or a new one if that has its `key` already.
+/// Returns the last assistant message, or starts a new one if that message already has `key`.
 fn assistant<'a>(messages: &'a mut Vec<Value>, key: &str) -> &'a mut Value {
     if !messages.last().is_some_and(|last| last["role"] == "assistant" && last[key].is_null()) {
         messages.push(json!({"role": "assistant"}));
