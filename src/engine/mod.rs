@@ -26,6 +26,5 @@ pub use config::{EngineConfig, EngineInfo};
 pub use error::{EngineError, SubmitError};
 pub use generation::Generation;
 pub use handle::Engine;
-#[cfg(feature = "server")]
 pub use request::{Request, StopWhen};
 pub use token::Token;
