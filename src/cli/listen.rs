@@ -11,7 +11,6 @@ use stepwatch_timing::{Monitor, parse_duration};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 
 #[derive(Args)]
 pub struct Listen {
@@ -113,7 +112,7 @@ impl Listening {
     /// Takes no more requests, and waits at most `limit` for the replies that are owed.
     pub async fn close(&mut self, limit: Duration) {
         self.close = None;
-        let _ = timeout(limit, &mut self.task).await;
+        let _ = tokio::time::timeout(limit, &mut self.task).await;
     }
 }
 
