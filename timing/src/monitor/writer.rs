@@ -68,6 +68,11 @@ impl Monitor {
         self.request(now).finish(outcome, now);
     }
 
+    /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
+    pub fn note_event(&self, event: Event) {
+        self.writer().note(event);
+    }
+
     /// Sets the load gauges. It takes no lock, so every step can call it.
     pub fn set_load(&self, load: Load) {
         self.0.load.set(load);
