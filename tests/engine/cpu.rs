@@ -1,5 +1,6 @@
 //! The CPU backend against the references, and against itself under any traffic.
 
+use half::bf16;
 use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
 use stepwatch::{Engine, EngineConfig, Model, Phase, Request, SubmitError, Token, conformance};
 
@@ -58,28 +59,63 @@ fn conforms_bit_for_bit(name: &str) {
     conformance::check_sharding(exact(1), exact(4), 1e-4).unwrap();
 }
 
-#[test]
-fn quantized_weights_conform_bit_for_bit_and_stay_near_the_unrounded_on_any_ranks() {
-    let first_logits = |cpu: Cpu| {
+/// Checks the relative L2 error that `quantize` causes in a prompt's logits, with every kernel family on 1 and 4 ranks.
+fn assert_quantization_error_below(limit: f64, name: &str, model: &Model, quantize: Quantize) {
+    let logits = |cpu: Cpu| {
         let engine = Engine::start(cpu, uncached()).unwrap();
         engine.submit(seeded(0..24, 1)).unwrap().wait().unwrap().remove(0).logits.unwrap()
     };
-    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
-    for name in ["qwen2", "qwen3_5"] {
-        let exact = first_logits(cpu(name, |_| ()));
-        for (quantize, allowed) in [(Quantize::Int8, INT8.worst_distance as f32), (Quantize::Int4, 0.5)] {
-            conformance::check(cpu(name, |options| options.quantize = Some(quantize)), 0.0).unwrap();
-            for (kernels, ranks) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, 1), (kernels, 4)]) {
-                let rounded = first_logits(cpu(name, |options| {
-                    options.quantize = Some(quantize);
-                    options.kernels = Some(kernels);
-                    options.ranks = ranks;
-                }));
-                let error =
-                    norm(&mut exact.iter().zip(&rounded).map(|(a, b)| a - b)) / norm(&mut exact.iter().copied());
-                assert!(error > 0.0 && error < allowed, "{name}, {quantize}, {kernels}, {ranks} ranks: {error}");
-            }
+    let norm = |values: &[f32]| values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let exact = logits(open(model.clone(), |_| ()));
+    for kernels in Kernels::available() {
+        for ranks in [1, 4] {
+            let quantized = logits(open(model.clone(), |options| {
+                options.quantize = Some(quantize);
+                options.kernels = Some(kernels);
+                options.ranks = ranks;
+            }));
+            let differences: Vec<f32> = exact.iter().zip(&quantized).map(|(a, b)| a - b).collect();
+            let error = norm(&differences) / norm(&exact);
+            assert!(error > 0.0 && error < limit, "{name}, {quantize}, {kernels}, {ranks} ranks: {error}");
         }
+    }
+}
+
+/// A 4-bit step leaves an error of 7.9% in each weight, which a deeper model amplifies more. The measured errors in the
+/// logits are up to 0.111 for qwen2 and 0.345 for qwen3_5, and vary by 7% with the kernels and the ranks. int4's limits
+/// are a fifth above those. Doubling the step gives 0.23 and 0.57.
+#[test]
+fn quantized_weights_conform_bit_for_bit_and_stay_near_the_unrounded_on_any_ranks() {
+    for (name, int4_limit) in [("qwen2", 0.135), ("qwen3_5", 0.42)] {
+        let model = Model::open(fixture(name)).unwrap();
+        for (quantize, limit) in [(Quantize::Int8, INT8.worst_distance), (Quantize::Int4, int4_limit)] {
+            conformance::check(cpu(name, |options| options.quantize = Some(quantize)), 0.0).unwrap();
+            assert_quantization_error_below(limit, name, &model, quantize);
+        }
+    }
+}
+
+/// Rounding to 4 bits is noisy enough to hide a small fault, so this test leaves it nothing to round. Every weight is
+/// -3, -1, 1 or 3 units, which are the codes 0, 5, 10 and 15 in 4 bits, and 0, 21, 42 and 63 in 6 bits. The error that
+/// remains comes from the 8-bit inputs and scales, so int8's limit for a mean applies.
+#[test]
+fn int4_is_as_close_as_int8_on_weights_that_it_can_hold_exactly() {
+    for name in ["qwen2", "qwen3_5_text"] {
+        let model = with_edited_matrices(name, |_, _, entries| snap_to_four_levels(entries));
+        assert_quantization_error_below(INT8.mean_distance, name, &model, Quantize::Int4);
+    }
+}
+
+/// Keeps the signs and the root mean square, and makes the four levels about equally common.
+fn snap_to_four_levels(entries: &mut [[u8; 2]]) {
+    let weights: Vec<f32> = entries.iter().map(|&entry| bf16::from_le_bytes(entry).to_f32()).collect();
+    let rms = (weights.iter().map(|weight| weight * weight).sum::<f32>() / weights.len() as f32).sqrt();
+    let unit = rms / 5f32.sqrt();
+    // This is the median magnitude of a normal distribution.
+    let threshold = 0.674 * rms;
+    for (entry, weight) in entries.iter_mut().zip(weights) {
+        let magnitude = if weight.abs() < threshold { unit } else { 3.0 * unit };
+        *entry = bf16::from_f32(magnitude.copysign(weight)).to_le_bytes();
     }
 }
 

@@ -98,6 +98,9 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_er
     );
 }
 
+/// Rounding to steps of size `s` has an RMS error of `s / √12`. A group of 32 normal weights spans about 4.1σ, and its
+/// largest magnitude is about 2.35σ. So the expected errors are 2.35 / 127 / √12 = 0.0053 in 8 bits, 4.1 / 63 / √12 =
+/// 0.019 in 6 bits and 4.1 / 15 / √12 = 0.079 in 4 bits. The limits add room for a row being only five groups.
 fn check_every_width<D: Dot>(dot: D) {
     check(dot, Quantize::Int8, false, 0.007);
     check(dot, Quantize::Int4, true, 0.022);
