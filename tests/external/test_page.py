@@ -14,13 +14,13 @@ from conftest import FIXTURES, Serve, Server
 from playwright.sync_api import Browser, Error, Locator, Page, Route, expect, sync_playwright
 from traffic import abandon, complete, under_load
 
-PATIENCE_MS = 120_000
+TIMEOUT_MS = 120_000
 SLOW_RANK = ("--tp", 2, "--inject", "slow,rank=1,phase=mlp,us=10000")
 # Steps of a fifth of a second or more, so that a long request outlasts any test.
 SLOW_STEPS = ("--inject", "slow,rank=0,phase=lm_head,us=200000")
 LONG_ANSWER = 480
 
-expect.set_options(timeout=PATIENCE_MS)
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def browser() -> Iterator[Browser]:
 @pytest.fixture
 def page(browser: Browser) -> Iterator[Page]:
     page = browser.new_page()
-    page.set_default_timeout(PATIENCE_MS)
+    page.set_default_timeout(TIMEOUT_MS)
     errors: list[Error] = []
     page.on("pageerror", lambda error: errors.append(error))
     yield page
