@@ -60,7 +60,7 @@ fn a_drain_timeout_may_be_in_minutes_or_hours_and_one_beyond_the_clock_is_refuse
         assert_eq!(server.exit_code(), Some(0));
     }
     for flag in ["--drain-timeout", "--step-timeout", "--exit-grace", "--client-timeout"] {
-        let output = stepwatch("serve", "missing", &format!("{flag} 1e19s")).output().unwrap();
+        let output = stepwatch("serve", "missing", &format!("{flag} 10000000000000000000s")).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(2), "{message}");
         assert!(message.contains(flag) && message.contains("too long"), "{message}");
