@@ -10,6 +10,8 @@
 //!
 //! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `http` adds the part of
 //! `server` that needs no tokenizer. The crate installs no logger and no signal handler.
+//!
+//! Items that are hidden from this reference exist only for the `stepwatch` binary, and may change in any release.
 
 pub mod backend;
 mod config_error;

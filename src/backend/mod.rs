@@ -4,6 +4,7 @@
 //! builds one [`Backend`] on each rank's own thread, so a backend need not be `Send`. Every rank
 //! then runs the same [`Step`]s in the same order. No tensor type crosses the seam.
 
+#[doc(hidden)]
 pub mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]

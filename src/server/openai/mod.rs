@@ -55,6 +55,7 @@ pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Rou
 }
 
 /// As [`routes`], for a tokenizer that is set later. Until then `/health` and completions answer 503.
+#[doc(hidden)]
 pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Router {
     let monitor = engine.monitor().clone();
     let keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });

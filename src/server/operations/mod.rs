@@ -83,6 +83,7 @@ pub fn monitor_routes(monitor: Monitor) -> Router {
 }
 
 /// [`monitor_routes`] with `/health` and `/live`, for an engine in other processes. With an `api_key`, `/debug` needs it.
+#[doc(hidden)]
 pub fn watch_routes(monitor: Monitor, api_key: Option<String>) -> Router {
     // `/live` is the watcher's own, because restarting the watcher would not cure a hung engine.
     let live = get(async || probe_reply(true, "watching"));
