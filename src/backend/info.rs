@@ -73,6 +73,13 @@ pub struct BackendInfo {
     /// Whether it honours [`Sample::allowed`](super::Sample::allowed), as [`Sampler`](crate::backend::Sampler) does.
     /// If not, it is given a bias against every other token, which is slower.
     pub masks: bool,
+    /// Whether a row may ask for the logits of several positions. Such a backend honours
+    /// [`Row::earlier_samples`](super::Row::earlier_samples), and [`Sample::target`](super::Sample::target) as
+    /// [`Sampler`](crate::backend::Sampler) does. Any other refuses requests for prompt logprobs.
+    pub multi_position: bool,
+    /// Whether it counts a [carried](super::Row::carried) input as generated once more than
+    /// [`Sample::seen`](super::Sample::seen) says. If not, steps do not overlap while a request has penalties.
+    pub penalises_carried: bool,
     /// The device, in words, for logs and the `device` label.
     pub device: String,
     /// The GPU's UUID, to join with other exporters' metrics.
@@ -90,6 +97,8 @@ impl BackendInfo {
             memory: Memory::Unpaged,
             overlaps: false,
             masks: false,
+            multi_position: false,
+            penalises_carried: false,
             device: "custom".to_owned(),
             gpu_uuid: None,
             traffic: Traffic::default(),

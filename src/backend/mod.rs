@@ -28,7 +28,7 @@ pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;
 pub(crate) use sampling::PenaltyHistory;
-pub use sampling::{Logprobs, Sample, Sampled, Sampling, SeenToken};
+pub use sampling::{Logprobs, Sample, Sampled, Sampling, ScoredToken, SeenToken};
 pub use step::{PAGE_TOKENS, Row, StateSave, StateSegment, Step};
 
 /// One rank's share of a model.
@@ -45,7 +45,7 @@ pub trait Backend {
 
     /// Runs `step` to its end, telling `probe` where the time goes.
     ///
-    /// Rank 0 returns one [`Sampled`] for each row that has a [`Sample`], in row order. What the
+    /// Rank 0 returns one [`Sampled`] for each of [`Step::samples`], in that order. What the
     /// other ranks return is ignored.
     fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError>;
 }

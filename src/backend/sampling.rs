@@ -1,8 +1,6 @@
 //! How a token is to be chosen, and the choice.
 
-use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::mask::TokenMask;
 
@@ -88,104 +86,45 @@ pub struct Sample {
     /// A number in `[0, 1)` derived from the request's seed and the position. The token chosen is
     /// the first, in id order, at which the kept probabilities add up to more than this.
     pub draw: f32,
-    /// The distinct tokens of the sequence in id order, if there are penalties. A
-    /// [carried](super::Row::carried) input is not in here yet, and counts as generated once more.
-    /// [`Sampler`](crate::backend::Sampler) sees to that, unless the backend has added it.
+    /// The distinct tokens of the sequence in id order, if there are penalties. It is complete, except on
+    /// a backend that [penalises a carried token](super::BackendInfo::penalises_carried) itself.
     pub seen: Vec<SeenToken>,
     /// The only tokens that may be chosen. It is set only for a backend that [takes masks](super::BackendInfo::masks).
     pub allowed: Option<TokenMask>,
-    /// Where this choice is left for the sequence's next sample, if there are penalties.
-    choice: Option<Choice>,
-    carried: Option<Carried>,
-}
-
-/// A token that is being chosen while the next step is planned. The channels between a sequence's
-/// steps order each write before its read.
-#[derive(Clone, Debug)]
-struct Choice(Arc<AtomicU32>);
-
-impl Choice {
-    fn pending() -> Self {
-        Self(Arc::new(AtomicU32::new(Sampled::NO_TOKEN)))
-    }
-
-    fn set(&self, token: u32) {
-        self.0.store(token, Ordering::Relaxed);
-    }
-
-    fn get(&self) -> u32 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-#[derive(Clone, Debug)]
-struct Carried {
-    token: Choice,
-    /// How many outputs [`Sample::seen`] counts without it.
-    outputs_before: u32,
+    /// The next token, where the prompt already gives it. Nothing is chosen: the result is this token, with
+    /// its [`logprobs`](Sampled::logprobs) and [`rank`](Sampled::rank). Only a
+    /// [multi-position](super::BackendInfo::multi_position) backend sees it.
+    pub target: Option<u32>,
 }
 
 impl Sample {
     pub(crate) fn new(options: Arc<Sampling>, draw: f32) -> Self {
-        Self { options, draw, seen: Vec::new(), allowed: None, choice: None, carried: None }
-    }
-
-    /// The seen tokens, with a carried input counted once.
-    pub(crate) fn seen_with_carried(&self) -> Cow<'_, [SeenToken]> {
-        let mut seen = Cow::Borrowed(&self.seen[..]);
-        if let Some(carried) = &self.carried
-            && carried.outputs_before == outputs(&seen)
-        {
-            count_output(seen.to_mut(), carried.token.get());
-        }
-        seen
-    }
-
-    /// Tells the next sample, which a backend may take before the engine has heard of this one.
-    pub(crate) fn record_choice(&self, token: u32) {
-        self.choice.iter().for_each(|choice| choice.set(token));
+        Self { options, draw, seen: Vec::new(), allowed: None, target: None }
     }
 }
 
 /// The tokens of one sequence, as its penalties need them.
 #[derive(Debug)]
-pub(crate) struct PenaltyHistory {
-    seen: Vec<SeenToken>,
-    next: Choice,
-    after_next: Choice,
-}
+pub(crate) struct PenaltyHistory(Vec<SeenToken>);
 
 impl PenaltyHistory {
     pub fn new(prompt: &[u32]) -> Self {
         let mut distinct = prompt.to_vec();
         distinct.sort_unstable();
         distinct.dedup();
-        let seen = distinct.into_iter().map(|token| SeenToken { token, generated: 0 }).collect();
-        Self { seen, next: Choice::pending(), after_next: Choice::pending() }
+        Self(distinct.into_iter().map(|token| SeenToken { token, generated: 0 }).collect())
     }
 
-    /// Completes the sample of the next token, or if the input `is_carried`, of the one after it.
-    pub fn add_to(&self, sample: &mut Sample, is_carried: bool) {
-        sample.seen.clone_from(&self.seen);
-        sample.choice = Some(if is_carried { &self.after_next } else { &self.next }.clone());
-        sample.carried = is_carried.then(|| Carried { token: self.next.clone(), outputs_before: outputs(&self.seen) });
+    pub fn seen(&self) -> &[SeenToken] {
+        &self.0
     }
 
+    /// Counts an output token.
     pub fn push(&mut self, token: u32) {
-        count_output(&mut self.seen, token);
-        self.next.set(token);
-        self.next = std::mem::replace(&mut self.after_next, Choice::pending());
-    }
-}
-
-fn outputs(seen: &[SeenToken]) -> u32 {
-    seen.iter().map(|seen| seen.generated).sum()
-}
-
-fn count_output(seen: &mut Vec<SeenToken>, token: u32) {
-    match seen.binary_search_by_key(&token, |seen| seen.token) {
-        Ok(index) => seen[index].generated += 1,
-        Err(index) => seen.insert(index, SeenToken { token, generated: 1 }),
+        match self.0.binary_search_by_key(&token, |seen| seen.token) {
+            Ok(index) => self.0[index].generated += 1,
+            Err(index) => self.0.insert(index, SeenToken { token, generated: 1 }),
+        }
     }
 }
 
@@ -208,6 +147,8 @@ pub struct Sampled {
     pub logprobs: Option<Logprobs>,
     /// The model's own logits, before bias and penalties, if [`Sampling::return_logits`] asked.
     pub logits: Option<Vec<f32>>,
+    /// Set for a [`Sample::target`], as [`ScoredToken::rank`] defines it.
+    pub rank: Option<u32>,
 }
 
 impl Sampled {
@@ -217,8 +158,25 @@ impl Sampled {
 
     /// A token with nothing else.
     pub fn new(token: u32) -> Self {
-        Self { token, logprobs: None, logits: None }
+        Self { token, logprobs: None, logits: None, rank: None }
     }
+
+    /// The result of a [`Sample::target`]. It is `None` if the backend left a part of that out.
+    pub(crate) fn into_scored(self) -> Option<ScoredToken> {
+        Some(ScoredToken { id: self.token, logprobs: self.logprobs?, rank: self.rank? })
+    }
+}
+
+/// A token of a prompt, with how likely the model found it after the tokens before it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ScoredToken {
+    /// Its id.
+    pub id: u32,
+    /// Its logprob, and the likeliest tokens at its position.
+    pub logprobs: Logprobs,
+    /// Its place among all tokens in the order of [`Logprobs::top`]. The likeliest has rank 1.
+    pub rank: u32,
 }
 
 /// Natural logs of the model's own probabilities, before bias, penalties and temperature.

@@ -39,9 +39,16 @@ impl Step {
         &self.pages[row.pages.clone()]
     }
 
-    /// The rows that want a token after their last input, in the order of the results.
+    /// Every sample with its row, in the order of the results. A row has at most one, unless the
+    /// backend is [multi-position](super::BackendInfo::multi_position).
     pub fn samples(&self) -> impl Iterator<Item = (&Row, &Sample)> + Clone {
-        self.rows.iter().filter_map(|row| Some((row, row.sample.as_ref()?)))
+        self.rows.iter().flat_map(|row| row.samples().map(move |(_, sample)| (row, sample)))
+    }
+
+    /// The same samples, each with the index in [`tokens`](Self::tokens) of the input whose logits it needs.
+    /// There can be one for every input, so a backend should compute the logits of a few at a time.
+    pub fn samples_by_input(&self) -> impl Iterator<Item = (usize, &Sample)> + Clone {
+        self.rows.iter().flat_map(Row::samples)
     }
 }
 
@@ -63,8 +70,11 @@ pub struct Row {
     pub resume_from: Option<u32>,
     /// Snapshots to take on the way, in order. Only [hybrid](super::Memory::Hybrid) backends see any.
     pub saves: Vec<StateSave>,
-    /// How to choose the token after the last input. `None` in the middle of a prompt.
+    /// How to choose the token after the last input. `None` if its logits are not needed.
     pub sample: Option<Sample>,
+    /// The same for the inputs just before the last, in order: the final entry is for the last input
+    /// but one. Only [multi-position](super::BackendInfo::multi_position) backends see any.
+    pub earlier_samples: Vec<Sample>,
     pub(crate) pages: Range<usize>,
 }
 
@@ -92,6 +102,12 @@ impl Row {
     /// Whether the sequence starts here.
     pub fn is_fresh(&self) -> bool {
         self.resume_from.is_none()
+    }
+
+    /// Its samples in order, each with the index of its input in [`Step::tokens`].
+    pub fn samples(&self) -> impl Iterator<Item = (usize, &Sample)> + Clone {
+        let first_input = self.tokens.end - 1 - self.earlier_samples.len();
+        (first_input..).zip(self.earlier_samples.iter().chain(&self.sample))
     }
 
     /// The row cut at its saves. Running the segments in order restores, saves and advances the

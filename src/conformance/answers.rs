@@ -17,7 +17,7 @@ pub fn answers(engine: &Engine) -> Result<Answers, String> {
     run(engine, PROMPT_LENS.map(|len| request(engine, len, OUTPUT_LEN)).into())
 }
 
-/// The answer to the longest prompt straight after it was read, when the smallest cache still has it.
+/// The answer to the longest prompt straight after it was prefilled, when the smallest cache still has it.
 pub fn repeated_answer(engine: &Engine) -> Result<Answers, String> {
     let len = PROMPT_LENS[PROMPT_LENS.len() - 1];
     run(engine, vec![request(engine, len, 1)])?;
@@ -29,6 +29,7 @@ fn request(engine: &Engine, prompt_len: usize, output_len: usize) -> Request {
     let prompt = (0..prompt_len).map(|index| (random::hash(prompt_len as u64, index as u64) % vocab) as u32);
     let mut request = Request::new(prompt.collect(), output_len);
     request.sampling.return_logits = true;
+    request.sampling.logprobs = Some(0);
     request
 }
 
@@ -59,9 +60,44 @@ pub fn compare(expected: &Answers, got: &Answers, tolerance: f32) -> Result<(), 
     Ok(())
 }
 
+/// Gives each prompt back with its `decoded` answer as one longer prompt, and holds the answer's prompt logprobs
+/// to the logprobs that decoding gave. A backend that is not multi-position passes.
+pub fn compare_prompt_logprobs(engine: &Engine, decoded: &Answers, tolerance: f32) -> Result<(), String> {
+    if !engine.info().is_some_and(|info| info.ranks.iter().all(|rank| rank.multi_position)) {
+        return Ok(());
+    }
+    let scoring = |(&len, answer): (&usize, &Vec<Token>)| {
+        let mut request = request(engine, len, 0);
+        request.prompt.extend(answer.iter().map(|token| token.id));
+        request.prompt_logprobs = Some(0);
+        request
+    };
+    let generations = engine.submit_all(decoded.iter().map(scoring).collect()).map_err(|error| error.to_string())?;
+    for ((len, answer), mut generation) in decoded.iter().zip(generations) {
+        let scores = generation.blocking_prompt_logprobs().map_err(|error| error.to_string())?;
+        for (index, (token, scored)) in answer.iter().zip(&scores[len - 1..]).enumerate() {
+            let place = format!("output {index} of the {len}-token prompt");
+            let expected = token.logprobs.as_ref().ok_or_else(|| format!("{place} has no logprobs"))?.chosen;
+            let got = scored.logprobs.chosen;
+            // Logits that are within d = tolerance × ‖logits‖ move a token's logit by d at most, and the log of
+            // the softmax's denominator by d too.
+            let size = token.logits.as_deref().map_or(expected.abs().into(), norm);
+            let is_near = f64::from((got - expected).abs()) <= 2.0 * f64::from(tolerance) * size;
+            if !is_near {
+                return Err(format!("{place} has the logprob {got} in a prompt, and {expected} when decoded"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The L2 norm of the finite values.
+fn norm(values: &[f32]) -> f64 {
+    values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
 fn relative_distance(expected: &[f32], got: &[f32]) -> f64 {
     let square = |value: f32| f64::from(value).powi(2);
     let error: f64 = expected.iter().zip(got).filter(|(a, b)| a != b).map(|(a, b)| square(a - b)).sum();
-    let size: f64 = expected.iter().filter(|value| value.is_finite()).map(|&value| square(value)).sum();
-    if expected.len() == got.len() { (error / size.max(f64::MIN_POSITIVE)).sqrt() } else { f64::INFINITY }
+    if expected.len() == got.len() { error.sqrt() / norm(expected).max(f64::MIN_POSITIVE) } else { f64::INFINITY }
 }

@@ -112,6 +112,7 @@ impl Backend for HarnessedRank {
         let ended = Instant::now();
         let times = StepTimes {
             rank: self.setup.rank,
+            is_prefill: step.tokens().len() > step.rows().len(),
             spans: probe.timeline().spans().to_vec(),
             in_run: ended - started,
             since_launch: ended - launched,

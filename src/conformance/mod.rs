@@ -13,7 +13,7 @@ mod phases;
 
 use std::sync::Arc;
 
-use answers::{Answers, PROMPT_LENS, answers, compare, repeated_answer};
+use answers::{Answers, PROMPT_LENS, answers, compare, compare_prompt_logprobs, repeated_answer};
 use harness::{Harness, StepLog};
 use phases::phases_add_up;
 
@@ -36,7 +36,8 @@ pub struct Failure {
 }
 
 /// Checks that a reused slot equals a fresh one, batched equals alone, cached equals computed,
-/// chunked equals whole, preempted equals undisturbed, and that phases add up to the time that passed.
+/// chunked equals whole, preempted equals undisturbed, and that phases add up to the time that passed. A
+/// [multi-position](crate::backend::BackendInfo::multi_position) backend's prompt logprobs must equal those of decoding.
 ///
 /// It makes sure of a cache hit and a preemption wherever the backend's [`Memory`] allows them.
 pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(), Failure> {
@@ -50,12 +51,16 @@ pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(),
     let alone = named("requests finish", answers(&engine))?;
     let same = |got: &Answers| compare(&alone, got, tolerance);
     let answers_the_same = |engine: &Engine| same(&answers(engine)?);
+    let scores_the_same = |engine: &Engine| {
+        named("prompt logprobs equal decoded ones", compare_prompt_logprobs(engine, &alone, tolerance))
+    };
     named("a reused slot equals a fresh one", answers_the_same(&engine))?;
     engine.shutdown();
 
     let engine = start(harness(), |_| ())?;
     named("batched equals alone", answers_the_same(&engine))?;
     named("cached equals computed", answers_the_same(&engine).and_then(|()| same(&cached_answer(&engine)?)))?;
+    scores_the_same(&engine)?;
     let is_paged = pages(&engine).is_some();
     engine.shutdown();
 
@@ -63,6 +68,7 @@ pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(),
     for step_tokens in [3, 23] {
         let engine = start(harness(), |config| config.step_tokens = step_tokens)?;
         named("chunked equals whole", answers_the_same(&engine))?;
+        scores_the_same(&engine)?;
         engine.shutdown();
     }
     if is_paged {

@@ -4,16 +4,22 @@ use std::time::Duration;
 
 use stepwatch_timing::{Activity, Phase, Span};
 
-/// The least share of `run` that spans must cover. A device's clock misses the host's part.
-const LEAST_COVERED: f64 = 0.75;
+/// The share of `run` that a step's spans must cover. A device's clock misses the host's part.
+const MIN_COVERED: f64 = 0.75;
 /// How far spans may exceed the host's time, since clocks run at slightly different rates.
-const MOST_COVERED: f64 = 1.05;
+const MAX_COVERED: f64 = 1.05;
+/// The share of steps whose spans may fall short. On a busy machine, a step does so if its thread loses the
+/// core outside every span. A sound backend spends at most 1 − `MIN_COVERED` of its time there, so that is the
+/// largest share to expect, and twice as much leaves room for chance.
+const MAX_SHORT_STEPS: f64 = 2.0 * (1.0 - MIN_COVERED);
 /// Allows for waking the host, and for a coarse device clock.
 const SLACK: Duration = Duration::from_micros(100);
 
 /// One rank's step: what the backend said of it, and what the suite's own clock saw.
 pub struct StepTimes {
     pub rank: usize,
+    /// Whether some row has several inputs, for which a backend often has code of its own.
+    pub is_prefill: bool,
     pub spans: Vec<Span>,
     /// The time in `Backend::run`, all of which the step was under way.
     pub in_run: Duration,
@@ -34,10 +40,8 @@ impl StepTimes {
         self.spans.iter().map(|span| Duration::from_nanos(span.ns)).sum()
     }
 
-    fn agrees_with_the_clock(&self) -> bool {
-        let least = self.in_run.mul_f64(LEAST_COVERED).saturating_sub(SLACK);
-        let most = self.since_launch.mul_f64(MOST_COVERED) + SLACK;
-        (least..=most).contains(&self.marked())
+    fn falls_short(&self) -> bool {
+        self.marked() + SLACK < self.in_run.mul_f64(MIN_COVERED)
     }
 
     fn fault(&self, ranks: usize) -> Option<&'static str> {
@@ -48,6 +52,8 @@ impl StepTimes {
             Some("DeltaNet's five phases do not add up to linear_attn")
         } else if ranks == 1 && self.has(|activity| activity == Phase::Nccl.into()) {
             Some("a lone rank spent time in nccl")
+        } else if self.marked() > self.since_launch.mul_f64(MAX_COVERED) + SLACK {
+            Some("the spans are longer than the step")
         } else {
             None
         }
@@ -56,22 +62,27 @@ impl StepTimes {
 
 /// A backend may mark no phases, or DeltaNet as a whole; what it does mark must be complete.
 ///
-/// On a busy machine a thread can lose its core outside any span, so only a rank none of whose
-/// steps agrees with the clock is at fault.
+/// No load on the machine can make spans longer than their step, so every step is held to that. Spans that fall
+/// short are counted for each rank, and for its prefill and decode steps separately.
 pub fn phases_add_up(steps: &[StepTimes], ranks: usize) -> Result<(), String> {
     if let Some((step, fault)) = steps.iter().find_map(|step| Some((step, step.fault(ranks)?))) {
         return Err(format!("{fault} on rank {}: {:?}", step.rank, step.spans));
     }
     for rank in 0..ranks {
-        let mut marked = steps.iter().filter(|step| step.rank == rank && step.has_phases());
-        if !marked.clone().any(StepTimes::agrees_with_the_clock)
-            && let Some(last) = marked.next_back()
-        {
-            let spans = last.marked();
-            let run = last.in_run;
-            return Err(format!(
-                "no step of rank {rank} agrees with the clock: the last took {run:?}, and its spans {spans:?}"
-            ));
+        for (kind, is_prefill) in [("prefill", true), ("decode", false)] {
+            let marked =
+                steps.iter().filter(|step| step.rank == rank && step.is_prefill == is_prefill && step.has_phases());
+            let total = marked.clone().count();
+            let short: Vec<&StepTimes> = marked.filter(|step| step.falls_short()).collect();
+            if short.len() as f64 > MAX_SHORT_STEPS * total as f64 {
+                let count = short.len();
+                let spans = short[0].marked();
+                let run = short[0].in_run;
+                return Err(format!(
+                    "the spans fall short in {count} of {total} {kind} steps of rank {rank}: \
+                     the first took {run:?}, and its spans {spans:?}"
+                ));
+            }
         }
     }
     Ok(())

@@ -12,18 +12,21 @@ use crossbeam_channel::{Receiver, Sender};
 use ractor::ActorRef;
 use stepwatch_timing::{Batch, EngineEvent, MonitorWriter, Outcome, RequestKey};
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
 
 use super::command::Command;
 use super::error::{EngineError, panic_message};
 use super::request::{ReserveToken, StopWhen};
 use super::status::Status;
-use super::token::{Output, Token};
+use super::token::{Output, PromptOutput, Token};
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Finish, RequestId, Roster};
 
 /// The engine's end of a request.
 pub(super) struct Stream {
     pub sender: TokenSender,
+    /// Set until the prompt's logprobs, if they were asked for, have been sent.
+    pub prompt_logprobs: Option<oneshot::Sender<PromptOutput>>,
     pub stop_when: Option<StopWhen>,
     pub reserve_token: Option<ReserveToken>,
     /// The prompt's length, if it is to be counted.
@@ -95,7 +98,7 @@ impl DeliveryLoop {
             self.supervised(|this| this.handle(delivery));
             if let Some(error) = self.closed.clone() {
                 for id in self.streams.keys().copied().collect::<Vec<_>>() {
-                    self.supervised(|this| this.close(id, Some(Err(error.clone())), Instant::now()));
+                    self.supervised(|this| this.fail(id, error.clone()));
                 }
             }
         }
@@ -141,6 +144,7 @@ impl DeliveryLoop {
                 self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens });
             }
             Event::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
+            Event::PromptLogprobs(scores) => stream.send_prompt_logprobs(Ok(scores)),
             Event::Token(sampled, finish) => {
                 let output = stream.output(sampled, finish);
                 // The client also waits for this thread, and for every `stop_when` that it runs.
@@ -155,13 +159,19 @@ impl DeliveryLoop {
                         if finish.is_none() {
                             let _ = stream.step_loop.cast(Command::Cancel(id));
                         }
-                        self.close(id, Some(last), handed_on);
+                        let outcome = match &last {
+                            Ok(Token { finish: Some(Finish::Length), .. }) => Outcome::Length,
+                            Ok(_) => Outcome::Stop,
+                            Err(_) => Outcome::Error,
+                        };
+                        self.close(id, outcome, Some(last), handed_on);
                     }
                 }
             }
-            Event::NotFinite => self.close(id, Some(Err(EngineError::NotFinite)), Instant::now()),
-            Event::Unconstrainable(cause) => self.close(id, Some(Err(EngineError::Constraint(cause))), Instant::now()),
-            Event::Cancelled => self.close(id, None, Instant::now()),
+            Event::Prefilled => self.close(id, Outcome::Length, None, Instant::now()),
+            Event::NotFinite => self.fail(id, EngineError::NotFinite),
+            Event::Unconstrainable(cause) => self.fail(id, EngineError::Constraint(cause)),
+            Event::Cancelled => self.close(id, Outcome::Cancelled, None, Instant::now()),
             Event::Shed => {
                 self.writer.send(EngineEvent::Ended { request, at: sent, outcome: Outcome::Rejected });
                 self.streams.remove(&id);
@@ -169,23 +179,31 @@ impl DeliveryLoop {
         }
     }
 
+    fn fail(&mut self, id: RequestId, error: EngineError) {
+        self.close(id, Outcome::Error, Some(Err(error)), Instant::now());
+    }
+
     /// The metrics are recorded first, so that a caller who has seen the end finds them up to date.
-    fn close(&mut self, id: RequestId, last: Option<Output>, at: Instant) {
+    fn close(&mut self, id: RequestId, outcome: Outcome, last: Option<Output>, at: Instant) {
         let Some(mut stream) = self.streams.remove(&id) else { return };
-        let outcome = match &last {
-            Some(Ok(Token { finish: Some(Finish::Length), .. })) => Outcome::Length,
-            Some(Ok(_)) => Outcome::Stop,
-            Some(Err(_)) => Outcome::Error,
-            None => Outcome::Cancelled,
-        };
         stream.sender.last = last;
         self.writer.send(EngineEvent::Ended { request: RequestKey::Number(id), at, outcome });
+        if let Some(Err(error)) = &stream.sender.last {
+            let error = error.clone();
+            stream.send_prompt_logprobs(Err(error));
+        }
     }
 }
 
 impl Stream {
+    fn send_prompt_logprobs(&mut self, output: PromptOutput) {
+        if let Some(sender) = self.prompt_logprobs.take() {
+            let _ = sender.send(output);
+        }
+    }
+
     fn output(&mut self, sampled: Sampled, finish: Option<Finish>) -> Output {
-        let Sampled { token: id, logprobs, logits } = sampled;
+        let Sampled { token: id, logprobs, logits, .. } = sampled;
         if let Some(reserve) = &mut self.reserve_token {
             reserve()?;
         }

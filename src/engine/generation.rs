@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 
 use super::command::Command;
 use super::error::EngineError;
 use super::shared::StopOnDrop;
-use super::token::{Output, Token};
+use super::token::{Output, PromptOutput, Token};
+use crate::backend::ScoredToken;
 use crate::scheduler::RequestId;
 
 /// A request's tokens as they come, ending in one with a [`Finish`](crate::Finish) or in an error.
@@ -20,12 +22,34 @@ use crate::scheduler::RequestId;
 pub struct Generation {
     id: RequestId,
     tokens: UnboundedReceiver<Output>,
+    prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
     engine: Arc<StopOnDrop>,
 }
 
 impl Generation {
-    pub(super) fn new(id: RequestId, tokens: UnboundedReceiver<Output>, engine: Arc<StopOnDrop>) -> Self {
-        Self { id, tokens, engine }
+    pub(super) fn new(
+        id: RequestId,
+        tokens: UnboundedReceiver<Output>,
+        prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
+        engine: Arc<StopOnDrop>,
+    ) -> Self {
+        Self { id, tokens, prompt_logprobs, engine }
+    }
+
+    /// The logprobs of the prompt's tokens from the second on, since nothing predicts the first. They are
+    /// ready before the first output token. The list is empty unless
+    /// [`Request::prompt_logprobs`](crate::Request::prompt_logprobs) asked for them and this is the first call.
+    pub fn prompt_logprobs(&mut self) -> impl Future<Output = Result<Vec<ScoredToken>, EngineError>> + Send + use<> {
+        let receiver = self.prompt_logprobs.take();
+        async move {
+            let Some(receiver) = receiver else { return Ok(Vec::new()) };
+            receiver.await.unwrap_or(Err(EngineError::Stopped))
+        }
+    }
+
+    /// [`prompt_logprobs`](Self::prompt_logprobs), blocking the thread.
+    pub fn blocking_prompt_logprobs(&mut self) -> Result<Vec<ScoredToken>, EngineError> {
+        pollster::block_on(self.prompt_logprobs())
     }
 
     /// The next token, or `None` after the end. It works on any executor and is safe to cancel.

@@ -164,7 +164,7 @@ impl Engine {
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
             let slo = SloState::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
             let callbacks = (request.stop_when.take(), request.reserve_token.take());
-            details.push((info, request.arrived, request.is_choice, callbacks, counted_prompt));
+            details.push((info, request.arrived, request.prompt_logprobs.is_some(), callbacks, counted_prompt));
             let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
             sequence.slo = slo;
             sequences.push(sequence);
@@ -174,17 +174,26 @@ impl Engine {
 
         let writer = shared.monitor.writer();
         let mut generations = Vec::new();
-        for (sequence, (info, arrived, is_choice, callbacks, counted_prompt)) in sequences.iter().zip(details) {
+        for (sequence, (info, arrived, is_scored, callbacks, counted_prompt)) in sequences.iter().zip(details) {
             let (stop_when, reserve_token) = callbacks;
             let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
+            let (prompt_logprobs, prompt_receiver) = is_scored.then(tokio::sync::oneshot::channel).unzip();
             let request = RequestKey::Number(sequence.id);
-            let arrival = Arrival { request, at: arrived, submitted: Instant::now(), info, is_auxiliary: !is_choice };
+            let arrival = Arrival { request, at: arrived, submitted: Instant::now(), info };
             writer.send(EngineEvent::Arrived(Box::new(arrival)));
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
-            let stream = Stream { sender, stop_when, reserve_token, counted_prompt, cached_tokens: 0, step_loop };
+            let stream = Stream {
+                sender,
+                prompt_logprobs,
+                stop_when,
+                reserve_token,
+                counted_prompt,
+                cached_tokens: 0,
+                step_loop,
+            };
             shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
-            generations.push(Generation::new(sequence.id, receiver, Arc::clone(keep_running)));
+            generations.push(Generation::new(sequence.id, receiver, prompt_receiver, Arc::clone(keep_running)));
         }
         // If the step loop is gone, the engine is ending, and that closes these streams too.
         let (shed, verdict) = crossbeam_channel::bounded(1);

@@ -116,6 +116,22 @@ fn catch_panic<T>(
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| BackendError::Failed(describe(panic_message(panic))))?
 }
 
+/// A backend that breaks its contract in these ways would do so again after a rebuild.
+fn check_results(step: &Step, results: &[Sampled]) -> Result<(), String> {
+    let wanted = step.samples().count();
+    if results.len() != wanted {
+        return Err(format!("the backend returned {} tokens for {wanted} samples", results.len()));
+    }
+    for ((_, sample), result) in step.samples().zip(results) {
+        let Some(target) = sample.target else { continue };
+        let is_scored = result.token == target && result.logprobs.is_some() && result.rank.is_some();
+        if !is_scored && result.token != Sampled::NO_TOKEN {
+            return Err("the backend did not return a sample's target with its logprobs and rank".to_owned());
+        }
+    }
+    Ok(())
+}
+
 impl Rank {
     fn execute(&mut self, command: RankCommand) -> Result<(), BackendError> {
         if let Some(step) = command.launch {
@@ -151,12 +167,8 @@ impl Rank {
         if timeline.spans().is_empty() {
             timeline.add(Activity::Forward, nanos(started.elapsed()));
         }
-        let wanted = step.samples().count();
-        if self.setup.rank == 0 && results.len() != wanted {
-            return Err(BackendError::Fatal(format!(
-                "the backend returned {} tokens for {wanted} rows",
-                results.len()
-            )));
+        if self.setup.rank == 0 {
+            check_results(&step, &results).map_err(BackendError::Fatal)?;
         }
         // Before the reply, so that a step whose tokens have been seen is whole in the metrics.
         self.channels.recorder.record(step.number(), timeline);

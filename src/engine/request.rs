@@ -25,10 +25,15 @@ pub struct Request {
     /// At least one token.
     pub prompt: Vec<u32>,
     /// The most tokens to generate, cut to what the context leaves. `usize::MAX` asks for as many
-    /// as the context and the KV pool allow.
+    /// as the context and the KV pool allow. It may be 0 with `prompt_logprobs`, or without `counts_prompt`:
+    /// the prompt is then prefilled, and the generation ends with no token.
     pub max_tokens: usize,
     /// How tokens are chosen. Greedy by default.
     pub sampling: Sampling,
+    /// Asks for [`Generation::prompt_logprobs`](crate::Generation::prompt_logprobs), with this many alternatives
+    /// at each position. The prompt is then computed in full, since the prefix cache holds no logits. It
+    /// needs a [multi-position](crate::backend::BackendInfo::multi_position) backend.
+    pub prompt_logprobs: Option<usize>,
     /// Makes sampling repeatable: each draw derives from this and the token's position.
     pub seed: Option<u64>,
     /// Tokens that end the request. The one met is delivered too.
@@ -48,8 +53,6 @@ pub struct Request {
     pub info: Option<Arc<RequestInfo>>,
     /// Whether the prompt adds to the token counters. Turn it off for a prompt's further choices.
     pub counts_prompt: bool,
-    /// False for other work that a request waits for, such as the scoring of its prompt.
-    pub(crate) is_choice: bool,
     pub(crate) reserve_token: Option<ReserveToken>,
     /// Sees each token before it is delivered, and ends the request on it by returning true. It
     /// runs off the step loop, on a thread that all requests share, so it must not block.
@@ -63,6 +66,7 @@ impl Request {
             prompt,
             max_tokens,
             sampling: Sampling::default(),
+            prompt_logprobs: None,
             seed: None,
             stop_tokens: Vec::new(),
             min_tokens: 0,
@@ -72,7 +76,6 @@ impl Request {
             arrived: Instant::now(),
             info: None,
             counts_prompt: true,
-            is_choice: true,
             reserve_token: None,
             stop_when: None,
         }
@@ -83,7 +86,15 @@ impl Request {
         self.max_len(info)?;
         check_tokens("prompt", self.prompt.iter().copied(), info)?;
         check_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(token, _)| token), info)?;
-        check_sampling(&self.sampling)
+        check_sampling(&self.sampling)?;
+        check_alternatives("prompt_logprobs", self.prompt_logprobs)?;
+        match info.ranks.iter().find(|rank| !rank.multi_position) {
+            Some(rank) if self.prompt_logprobs.is_some() => {
+                let cause = "it computes logits only for the last position of a row";
+                invalid("prompt_logprobs", format!("the backend \"{}\" cannot score a prompt: {cause}", rank.device))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn into_sequence(mut self, id: RequestId, info: &EngineInfo) -> Result<Sequence, SubmitError> {
@@ -100,6 +111,10 @@ impl Request {
         sequence.set_min_tokens(self.min_tokens);
         sequence.cache_salt = self.cache_salt.as_deref().map(salt_hash);
         sequence.takes_masks = info.ranks.iter().all(|rank| rank.masks);
+        sequence.penalises_carried = info.ranks.iter().all(|rank| rank.penalises_carried);
+        if let Some(alternatives) = self.prompt_logprobs {
+            sequence.score_prompt(alternatives);
+        }
         sequence.constrained = self.constraint.map(|constraint| Constrained::new(constraint, info.vocab_size));
         Ok(sequence)
     }
@@ -112,7 +127,7 @@ impl Request {
         let wanted = len.saturating_add(self.max_tokens).min(context);
         if len == 0 {
             invalid("prompt", "the prompt is empty".to_owned())
-        } else if self.max_tokens == 0 {
+        } else if self.max_tokens == 0 && self.prompt_logprobs.is_none() && self.counts_prompt {
             invalid("max_tokens", "max_tokens must be at least 1".to_owned())
         } else if len >= context {
             invalid("prompt", format!("the prompt has {len} tokens, but the context holds {context}, output included"))
@@ -173,9 +188,13 @@ fn check_sampling(sampling: &Sampling) -> Result<(), SubmitError> {
     {
         return invalid(field, format!("{field} must be {rule}, not {value}"));
     }
-    match sampling.logprobs {
+    check_alternatives("logprobs", sampling.logprobs)
+}
+
+fn check_alternatives(field: &'static str, alternatives: Option<usize>) -> Result<(), SubmitError> {
+    match alternatives {
         Some(count) if count > Sampling::MAX_LOGPROBS => {
-            invalid("logprobs", format!("at most {} alternatives can be returned, not {count}", Sampling::MAX_LOGPROBS))
+            invalid(field, format!("at most {} alternatives can be returned, not {count}", Sampling::MAX_LOGPROBS))
         }
         _ => Ok(()),
     }

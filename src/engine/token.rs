@@ -1,7 +1,7 @@
 //! What a request is answered with.
 
 use super::error::EngineError;
-use crate::backend::Logprobs;
+use crate::backend::{Logprobs, ScoredToken};
 use crate::scheduler::Finish;
 
 /// One generated token.
@@ -22,3 +22,5 @@ pub struct Token {
 }
 
 pub(super) type Output = Result<Token, EngineError>;
+
+pub(super) type PromptOutput = Result<Vec<ScoredToken>, EngineError>;

@@ -55,7 +55,7 @@ pub(crate) trait Device<S: Store> {
     /// `mixed = rms_norm(output) ⊙ silu(z)` for each value head.
     fn delta_norm(&mut self, layer: &DeltaNet<S>) -> Done;
 
-    /// This rank's logits, `head · rms_norm(stream)`, for the last token of each row that samples.
+    /// This rank's logits, `head · rms_norm(stream)`, for inputs that have a sample.
     fn head(&mut self, norm: &S::Vector, head: &S::Matrix) -> Done;
 }
 
@@ -107,6 +107,11 @@ pub(crate) fn forward<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<
         join(device)?;
     }
 
+    lm_head(device, weights)
+}
+
+/// The end of [`forward`]. A device repeats it when a step asks for more logits than it has room for.
+pub(crate) fn lm_head<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<S>) -> Done {
     device.enter(Phase::LmHead)?;
     device.head(&weights.final_norm, weights.head.as_ref().unwrap_or(&weights.embedding))
 }

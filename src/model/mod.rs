@@ -21,7 +21,7 @@ pub use files::ModelError;
 #[cfg(feature = "text")]
 pub(crate) use files::{read_json, read_json_if_present};
 pub use folder::Model;
-pub(crate) use forward::{Device, forward};
+pub(crate) use forward::{Device, forward, lm_head};
 pub(crate) use shard::Shard;
 pub(crate) use tensor::MatrixSource;
 pub(crate) use weights::{Attention, DeltaNet, Mlp, Store, Weights};

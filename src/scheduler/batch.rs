@@ -74,9 +74,12 @@ pub(super) struct PendingRow {
     /// The number of the [`Allocation`] that it was planned with.
     pub allocation: u64,
     pub positions: Range<usize>,
+    /// How many of its results score the prompt. They come first.
+    pub scored_tokens: usize,
+    /// Whether its last result is an output token.
     pub samples: bool,
-    /// Whether it samples a token on which a mask will depend.
-    pub is_constrained: bool,
+    /// Whether the next step cannot be scheduled until that token is known.
+    pub blocks_next_step: bool,
     pub saves: Vec<StateSave>,
     resumed_snapshot: Option<u32>,
 }
@@ -113,7 +116,15 @@ impl Batch {
         let Running { sequence, allocation, planned, result_index } = running;
         let positions = *planned..*planned + count;
         let known = sequence.tokens().get(positions.clone());
-        let samples = positions.end >= sequence.tokens().len();
+        let samples = (sequence.tokens().len()..sequence.max_len).contains(&positions.end);
+        let mut earlier_samples = sequence.scoring_samples(&positions);
+        let scored_tokens = earlier_samples.len();
+        let sample = if positions.end < sequence.prompt_len {
+            // The last input of a chunk scores the first token of the next chunk.
+            earlier_samples.pop()
+        } else {
+            samples.then(|| sequence.sample(positions.end))
+        };
         let saves = pool.saves(allocation, &positions);
         let resumed_snapshot = allocation.snapshot.take();
 
@@ -124,9 +135,11 @@ impl Batch {
             slot: allocation.slot,
             resume_from: resumed_snapshot.or((positions.start > 0).then_some(allocation.slot)),
             saves: saves.clone(),
-            sample: samples.then(|| sequence.sample(positions.end)),
+            sample,
+            earlier_samples,
             pages: append(&mut self.step.pages, &allocation.pages),
         });
+        self.results += scored_tokens;
         if samples {
             *result_index = self.results;
             self.results += 1;
@@ -137,7 +150,8 @@ impl Batch {
             allocation: allocation.number,
             positions,
             samples,
-            is_constrained: samples && sequence.constrained.is_some(),
+            scored_tokens,
+            blocks_next_step: samples && sequence.needs_previous_token(),
             saves,
             resumed_snapshot,
         });

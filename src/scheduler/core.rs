@@ -11,7 +11,7 @@ use super::policy::Policy;
 use super::pool::{Limits, Pool};
 use super::queue::Queue;
 use super::sequence::{Finish, MaskJob, RequestId, Sequence};
-use crate::backend::{Sampled, Step};
+use crate::backend::{Sampled, ScoredToken, Step};
 
 /// What happened to a request. Its last event is a token that finishes it, or one of those after it.
 #[derive(Debug, PartialEq)]
@@ -22,7 +22,11 @@ pub(crate) enum Event {
     },
     /// It went back to the queue to free memory.
     Preempted,
+    /// Its whole prompt has been scored. This comes before its first token.
+    PromptLogprobs(Vec<ScoredToken>),
     Token(Sampled, Option<Finish>),
+    /// It asked for no output, and its prompt has been prefilled.
+    Prefilled,
     /// The backend could not choose a token for it.
     NotFinite,
     /// Its constraint gave this error.
@@ -131,10 +135,10 @@ impl Scheduler {
         self.pool = Pool::new(&limits);
     }
 
-    /// The next step, as `policy` plans it. There is none while a running step samples for a constrained
-    /// request, since that request's next mask depends on the token.
+    /// The next step, as `policy` plans it. There is none while a running step samples a token on which
+    /// a request's next mask or penalties depend.
     pub fn schedule(&mut self, policy: &mut dyn Policy, now: Nanos) -> Option<ScheduledStep> {
-        if self.unapplied.iter().flatten().any(|row| row.is_constrained) {
+        if self.unapplied.iter().flatten().any(|row| row.blocks_next_step) {
             return None;
         }
         self.grow_decodes();
@@ -168,17 +172,18 @@ impl Scheduler {
         }
     }
 
-    /// Applies the results of the oldest unapplied step: one for each row that samples.
+    /// Applies the results of the oldest unapplied step: one for each of its samples.
     pub fn apply(&mut self, results: Vec<Sampled>) {
         self.events.reserve(results.len());
         let mut results = results.into_iter();
         // Rows are mostly in the order of `running`, so each search starts where the last one ended.
         let mut from = 0;
         for row in self.unapplied.pop_front().expect("a step was scheduled") {
+            let scores = results.by_ref().take(row.scored_tokens).collect();
             let sampled = if row.samples { results.next() } else { None };
             let mut indices = (from..self.running.len()).chain(0..from);
             if let Some(index) = indices.find(|&index| self.running[index].allocation.number == row.allocation) {
-                self.apply_row(index, &row, sampled);
+                self.apply_row(index, &row, scores, sampled);
                 from = index;
             }
             row.pinned_snapshots().for_each(|slot| self.pool.state_cache.unpin(slot));
@@ -314,12 +319,22 @@ impl Scheduler {
         self.followers.extract_if(.., is_released).for_each(|follower| self.waiting.push(follower));
     }
 
-    fn apply_row(&mut self, index: usize, row: &PendingRow, sampled: Option<Sampled>) {
+    fn apply_row(&mut self, index: usize, row: &PendingRow, scores: Vec<Sampled>, sampled: Option<Sampled>) {
         let Running { sequence, allocation, .. } = &mut self.running[index];
-        if sampled.as_ref().is_some_and(|sampled| sampled.token as usize >= self.limits.vocab_size) {
+        if scores.iter().chain(&sampled).any(|result| result.token as usize >= self.limits.vocab_size) {
             return self.end(row.id, Event::NotFinite);
         }
         self.pool.cache(allocation, &sequence.tokens()[..row.positions.end], row.positions.start, &row.saves);
+        if let Some(prompt_scores) = &mut sequence.prompt_scores {
+            let scored = |result: Sampled| result.into_scored().expect("the rank has checked its results");
+            prompt_scores.tokens.extend(scores.into_iter().map(scored));
+        }
+        if let Some(prompt_scores) = sequence.prompt_scores.take_if(|_| row.positions.end == sequence.prompt_len) {
+            self.events.push((row.id, Event::PromptLogprobs(prompt_scores.tokens)));
+        }
+        if row.positions.end == sequence.max_len {
+            return self.end(row.id, Event::Prefilled);
+        }
         let Some(sampled) = sampled else { return };
         let finish = sequence.push(sampled.token);
         self.events.push((row.id, Event::Token(sampled, finish)));

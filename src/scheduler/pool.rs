@@ -112,13 +112,13 @@ impl Pool {
     /// How many of its tokens are cached now, or will be by the first of its group.
     pub fn reusable_tokens(&self, sequence: &Sequence) -> usize {
         let follows = self.can_share && sequence.group.is_some_and(|first| first != sequence.id);
-        PAGE_TOKENS * if follows { sequence.group_pages() } else { self.cached_prefix(sequence).0.len() }
+        let pages = if follows { sequence.group_pages() } else { self.cached_prefix(sequence).0.len() };
+        (pages * PAGE_TOKENS).min(sequence.max_cached_tokens())
     }
 
     /// The cached pages that it can start from, and how many of its tokens matched.
     fn cached_prefix(&self, sequence: &Sequence) -> (Vec<u32>, usize) {
-        // The last token is always computed: its logits are not cached.
-        let (_, tokens) = sequence.tokens().split_last().expect("a prompt has a token");
+        let tokens = &sequence.tokens()[..sequence.max_cached_tokens()];
         let mut pages = self.cache_root(sequence).map_or(Vec::new(), |root| self.pages.matching(root, tokens));
         let matched_tokens = pages.len() * PAGE_TOKENS;
         while self.hybrid && pages.last().is_some_and(|&page| self.state_cache.after(page).is_none()) {

@@ -1,12 +1,13 @@
 //! A request as the scheduler sees it: all that is needed to compute it again from nothing.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use stepwatch_timing::Nanos;
 
 use super::constraint::Constrained;
 use super::slo_state::SloState;
-use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling};
+use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling, ScoredToken};
 use crate::random;
 
 /// Rises in order of arrival.
@@ -40,6 +41,14 @@ pub(crate) struct MaskJob {
     pub constrained: Constrained,
 }
 
+/// The logprobs of a prompt, collected as its chunks are prefilled. They outlive a preemption or a restart.
+#[derive(Debug)]
+pub(super) struct PromptScores {
+    options: Arc<Sampling>,
+    /// Entry `p` comes from the logits at position `p`, and scores the token at `p + 1`.
+    pub tokens: Vec<ScoredToken>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -54,6 +63,10 @@ pub(crate) struct Sequence {
     pub(super) awaits_mask: bool,
     /// Whether the backend takes a mask as it is, rather than as biases.
     pub takes_masks: bool,
+    /// Whether the backend adds a carried token to the penalties itself.
+    pub penalises_carried: bool,
+    /// Set if prompt logprobs were asked for, until the whole prompt has been prefilled.
+    pub(super) prompt_scores: Option<PromptScores>,
     /// Only sequences with the same one share cached pages.
     pub cache_salt: Option<u128>,
     /// Set if others were submitted with it that have the same prompt: the id of the first of them.
@@ -75,7 +88,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    /// A sequence that ends at `max_len` tokens, which is more than the prompt has.
+    /// A sequence that ends at `max_len` tokens. If that is the prompt's length, it is only prefilled.
     pub fn new(id: RequestId, prompt: Vec<u32>, max_len: usize, sampling: Sampling) -> Self {
         let history = sampling.has_penalties().then(|| PenaltyHistory::new(&prompt));
         Self {
@@ -87,6 +100,8 @@ impl Sequence {
             constrained: None,
             awaits_mask: false,
             takes_masks: false,
+            penalises_carried: false,
+            prompt_scores: None,
             cache_salt: None,
             unstoppable: None,
             group: None,
@@ -105,6 +120,36 @@ impl Sequence {
     pub fn set_min_tokens(&mut self, count: usize) {
         self.unstoppable =
             (count > 0).then(|| (Arc::new(self.sampling.banning(self.stop_tokens.iter().copied())), count));
+    }
+
+    /// Asks for the logprobs of its prompt, with this many alternatives at each position.
+    pub fn score_prompt(&mut self, alternatives: usize) {
+        let options = Arc::new(Sampling { logprobs: Some(alternatives), ..Sampling::default() });
+        self.prompt_scores = Some(PromptScores { options, tokens: Vec::new() });
+    }
+
+    /// How many of its first tokens may come from the prefix cache. The cache holds no logits, so this
+    /// stops at the first position whose logits are still needed.
+    pub(super) fn max_cached_tokens(&self) -> usize {
+        self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, |scores| scores.tokens.len())
+    }
+
+    /// The samples that score its prompt in a row over `positions`. They are for consecutive positions, up
+    /// to the end of the row or the prompt's last token but one.
+    pub(super) fn scoring_samples(&self, positions: &Range<usize>) -> Vec<Sample> {
+        let Some(scores) = &self.prompt_scores else { return Vec::new() };
+        let unscored = positions.start.max(scores.tokens.len())..positions.end.min(self.prompt_len - 1);
+        let sample = |position: usize| {
+            let mut sample = Sample::new(Arc::clone(&scores.options), 0.0);
+            sample.target = Some(self.tokens[position + 1]);
+            sample
+        };
+        unscored.map(sample).collect()
+    }
+
+    /// Whether its next sample cannot be written until the token before it is known.
+    pub(super) fn needs_previous_token(&self) -> bool {
+        self.constrained.is_some() || (self.history.is_some() && !self.penalises_carried)
     }
 
     pub(super) fn order(&self) -> Order {
@@ -146,7 +191,7 @@ impl Sequence {
             None => {}
         }
         if let Some(history) = &self.history {
-            history.add_to(&mut sample, position > self.tokens.len());
+            sample.seen = history.seen().to_vec();
         }
         sample
     }

@@ -72,6 +72,9 @@ impl Reference {
         }
         let mean = distances.iter().sum::<f64>() / distances.len().max(1) as f64;
         assert!(mean < tolerance.mean_distance, "{what}: the logits are {mean} apart on average");
+        if engine.info().unwrap().ranks[0].multi_position {
+            self.cases.iter().for_each(|case| case.check_prompt_logprobs(engine, tolerance, what));
+        }
     }
 }
 
@@ -82,6 +85,24 @@ impl Case {
             Request::new([&self.prompt_ids, &self.output_ids[..known]].concat(), self.output_ids.len() - known);
         (request.sampling.return_logits, request.sampling.logprobs) = (true, Some(0));
         request
+    }
+
+    /// Scores the reference's output as the end of a prompt.
+    fn check_prompt_logprobs(&self, engine: &Engine, tolerance: Tolerance, what: &str) {
+        let mut request = self.request(self.output_ids.len());
+        request.prompt_logprobs = Some(0);
+        let mut generation = engine.submit(request).unwrap();
+        let scores = generation.blocking_prompt_logprobs().unwrap();
+        let scores = &scores[self.prompt_ids.len() - 1..];
+        assert_eq!(scores.len(), self.logprobs.len());
+        for (scored, expected) in scores.iter().zip(&self.logprobs) {
+            let got = scored.logprobs.chosen;
+            assert!(
+                (got - expected).abs() < tolerance.logprob,
+                "{what}, case {}: scored {got} for {expected}",
+                self.name
+            );
+        }
     }
 
     /// Wherever `tokens` leave the reference, starts again from the reference's token.

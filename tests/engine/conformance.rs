@@ -21,6 +21,9 @@ enum Flaw {
     /// Its answer depends on how many tokens the slot has sampled, as with a generator for each slot.
     CountsSamplesInTheSlot,
     WorksBeforeItsFirstPhase,
+    PrefillsBeforeItsFirstPhase,
+    MarksOnlyEveryFourthStepWhole,
+    CountsOneStepTwice,
     ReportsMicroseconds,
     CountsItsTimeTwice,
 }
@@ -54,13 +57,23 @@ impl Hashing {
         context.fold(seed, |hash, token| (hash ^ token).wrapping_mul(2_654_435_761).rotate_left(13)) % VOCAB
     }
 
-    fn work(&self, probe: &mut Probe) {
+    fn work(&self, step: &Step, probe: &mut Probe) {
+        let flaw = match self.flaw {
+            Some(Flaw::PrefillsBeforeItsFirstPhase) if step.tokens().len() > step.rows().len() => {
+                Some(Flaw::WorksBeforeItsFirstPhase)
+            }
+            Some(Flaw::MarksOnlyEveryFourthStepWhole) if !step.number().is_multiple_of(4) => {
+                Some(Flaw::WorksBeforeItsFirstPhase)
+            }
+            Some(Flaw::CountsOneStepTwice) if step.number() == 5 => Some(Flaw::CountsItsTimeTwice),
+            flaw => flaw,
+        };
         let timed_sleep = || {
             let started = Instant::now();
             std::thread::sleep(WORK);
             started.elapsed().as_nanos() as u64
         };
-        match self.flaw {
+        match flaw {
             Some(Flaw::WorksBeforeItsFirstPhase) => {
                 std::thread::sleep(WORK);
                 probe.enter(Phase::Mlp);
@@ -84,7 +97,7 @@ impl Backend for Hashing {
     }
 
     fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
-        self.work(probe);
+        self.work(step, probe);
         let tokens = step.rows().iter().map(|row| (row, self.next_token(step, row)));
         Ok(tokens.filter(|(row, _)| row.sample.is_some()).map(|(_, token)| Sampled::new(token)).collect())
     }
@@ -117,7 +130,14 @@ fn state_that_a_preemption_loses_is_caught_however_large_the_pool() {
 
 #[test]
 fn phases_that_disagree_with_the_clock_are_caught() {
-    for flaw in [Flaw::WorksBeforeItsFirstPhase, Flaw::ReportsMicroseconds, Flaw::CountsItsTimeTwice] {
+    for flaw in [
+        Flaw::WorksBeforeItsFirstPhase,
+        Flaw::PrefillsBeforeItsFirstPhase,
+        Flaw::MarksOnlyEveryFourthStepWhole,
+        Flaw::CountsOneStepTwice,
+        Flaw::ReportsMicroseconds,
+        Flaw::CountsItsTimeTwice,
+    ] {
         let failure = check(Memory::Unpaged, Some(flaw)).expect_err(&format!("{flaw:?}"));
         assert_eq!(failure.check, "phases add up", "{flaw:?}: {failure}");
     }

@@ -13,6 +13,7 @@ mod faults;
 mod monitor;
 mod parts;
 mod penalties;
+mod prompt_logprobs;
 mod quality;
 mod rebuilding;
 #[path = "../common/reference.rs"]

@@ -50,6 +50,7 @@ impl Backend for Overlapping {
     fn info(&self) -> BackendInfo {
         let mut info = BackendInfo::new(LOGITS.len(), 64);
         info.overlaps = true;
+        info.penalises_carried = self.style == Style::AddsTheCarriedTokenItself;
         info
     }
 
@@ -88,6 +89,9 @@ fn a_carried_token_is_penalised_exactly_once() {
         for generation in engine.submit_all(requests.into()).unwrap() {
             assert_eq!(ids(generation), ANSWER, "{style:?}");
         }
-        assert!(carried_rows.load(Ordering::Relaxed) > 0, "{style:?}");
+        let has_carried = || carried_rows.load(Ordering::Relaxed) > 0;
+        assert_eq!(has_carried(), style == Style::AddsTheCarriedTokenItself, "{style:?}");
+        ids(engine.submit(Request::new(vec![3], 4)).unwrap());
+        assert!(has_carried(), "steps without penalties overlap on any backend");
     }
 }

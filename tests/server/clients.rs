@@ -19,6 +19,62 @@ fn echo_scores_a_prompt_as_transformers_does() {
 }
 
 #[test]
+fn prompt_logprobs_have_vllms_shape_and_agree_with_the_echo_of_every_choice() {
+    let case = reference("qwen3_5", "len17");
+    let prompt = [&case["prompt_ids"], &case["output_ids"]].map(|ids| ids.as_array().unwrap().clone()).concat();
+    let server = Server::start("qwen3_5", "--step-tokens 8");
+    for max_tokens in [0, 2] {
+        let request = json!({
+            "prompt": [prompt, [5]], "n": 2, "echo": true, "logprobs": 0, "prompt_logprobs": 2,
+            "max_tokens": max_tokens, "ignore_eos": true,
+        });
+        let reply = server.post(COMPLETIONS, request).json();
+        assert_eq!(reply["usage"]["completion_tokens"], 4 * max_tokens);
+        let choices = reply["choices"].as_array().unwrap();
+        assert!(choices.iter().all(|choice| choice["finish_reason"] == "length"), "{reply}");
+        assert_eq!(choices[0]["prompt_logprobs"], choices[1]["prompt_logprobs"]);
+        assert_eq!(choices[3]["prompt_logprobs"], json!([null]));
+
+        let positions = choices[1]["prompt_logprobs"].as_array().unwrap();
+        let echo = &choices[1]["logprobs"];
+        assert!(positions.len() == prompt.len() && positions[0].is_null(), "{reply}");
+        for (index, position) in positions.iter().enumerate().skip(1) {
+            let own = &position[prompt[index].to_string()];
+            assert_eq!(
+                [&own["logprob"], &own["decoded_token"]],
+                [&echo["token_logprobs"][index], &echo["tokens"][index]]
+            );
+            assert_eq!(echo["top_logprobs"][index].as_object().unwrap().len(), 1);
+            let rank = |entry: &Value| entry["rank"].as_u64().unwrap();
+            let mut ranks: Vec<u64> = position.as_object().unwrap().values().map(rank).collect();
+            ranks.sort_unstable();
+            assert_eq!(ranks, if rank(own) > 2 { vec![1, 2, rank(own)] } else { vec![1, 2] });
+            assert!(index < 17 || rank(own) == 1, "the reference's output is greedy");
+        }
+    }
+}
+
+#[test]
+fn a_chat_has_prompt_logprobs_at_its_top_level_and_a_stream_has_none() {
+    let server = Server::start("qwen3", "");
+    let chat = json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "prompt_logprobs": 0});
+    let reply = server.post(CHAT, with(&chat, json!({"n": 2, "return_token_ids": true}))).json();
+    let keys = |position: &Value| position.as_object().map(|entries| entries.keys().cloned().collect::<Vec<_>>());
+    let scored: Vec<_> = reply["prompt_logprobs"].as_array().unwrap().iter().map(keys).collect();
+    let later_ids = reply["prompt_token_ids"].as_array().unwrap()[1..].iter().map(|id| Some(vec![id.to_string()]));
+    assert_eq!(scored, [None].into_iter().chain(later_ids).collect::<Vec<_>>());
+    assert!(reply["choices"][0].get("prompt_logprobs").is_none());
+
+    let chunks: Vec<Value> = server.stream(CHAT, &chat).collect();
+    assert!(!chunks.is_empty() && chunks.iter().all(|chunk| chunk.get("prompt_logprobs").is_none()));
+    let echo = json!({"prompt": [5, 6, 7], "echo": true, "logprobs": 1, "max_tokens": 0});
+    let streamed = server.stream(COMPLETIONS, &echo).next().unwrap();
+    assert_eq!(streamed["choices"], server.post(COMPLETIONS, &echo).json()["choices"]);
+    let error = server.post("/v1/responses", json!({"input": "Hi", "prompt_logprobs": 0})).error(400);
+    assert_eq!(error["param"], "prompt_logprobs");
+}
+
+#[test]
 fn min_tokens_holds_a_stop_back_and_a_salt_keeps_prompts_apart() {
     let server = Server::start("qwen3", "");
     let eager = json!({"prompt": "a", "logit_bias": {"498": 100}, "min_tokens": 5});

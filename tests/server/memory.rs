@@ -45,6 +45,7 @@ fn a_bad_request_is_refused_before_it_is_multiplied() {
         (format!(r#""prompt": {long}, "temperature": -1"#), "0 or more"),
         (format!(r#""prompt": {long}, "logit_bias": {{"512": 1}}"#), "outside the vocabulary"),
         (format!(r#""prompt": {}, "echo": true, "logprobs": 20"#, list("1", 8_000)), "may hold 199728"),
+        (format!(r#""prompt": {}, "prompt_logprobs": 20"#, list("1", 8_000)), "would hold 21504000"),
         (format!(r#""prompt": "a", "guided_json": "{huge}""#), "over 100000 values"),
         (r#""prompt": "a", "max_tokens": 100000"#.to_owned(), "may hold 4194304"),
         (format!(r#""prompt": "a", "cache_salt": "{}""#, "s".repeat(1 << 20)), "at most 1024 bytes"),
@@ -53,7 +54,7 @@ fn a_bad_request_is_refused_before_it_is_multiplied() {
     ] {
         assert_refused_cheaply(&server, &format!(r#"{{"n": 128, {fields}}}"#), 400, words);
     }
-    server.wait_for_outcomes("invalid", 13);
+    server.wait_for_outcomes("invalid", 14);
 }
 
 #[test]

@@ -28,6 +28,8 @@ fn a_bad_field_is_named_counted_once_and_never_scheduled() {
         (COMPLETIONS, json!({"stop": vec!["a"; 65]}), "stop", "64"),
         (COMPLETIONS, json!({"stop": "a".repeat(1025)}), "stop", "1024"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs", "20"),
+        (COMPLETIONS, json!({"prompt_logprobs": -1}), "prompt_logprobs", "20"),
+        (CHAT, json!({"prompt_logprobs": 1, "stream": true}), "prompt_logprobs", "stream"),
         (COMPLETIONS, json!({"min_tokens": 3, "max_tokens": 2}), "min_tokens", "2"),
         (COMPLETIONS, json!({"lora_path": "a"}), "lora_path", "not supported"),
         (COMPLETIONS, json!({"regex": "("}), "regex", "unclosed"),

@@ -145,3 +145,15 @@ fn reasoning_is_split_from_the_answer_whoever_opens_it() {
     assert_eq!(opened_by_model.chat(json!({})), json!(["Hm.", "Four."]));
     assert_eq!(opened_by_model.complete(json!({}))[0], "<think>Hm.</think>Four.");
 }
+
+#[test]
+fn a_backend_that_cannot_score_a_prompt_says_so_and_still_echoes_it() {
+    let app = App::reciting(&["b"]);
+    let echo = json!({"prompt": "a", "echo": true});
+    assert_eq!(app.llm.post(COMPLETIONS, &echo).json()["choices"][0]["text"], "ab");
+    for (change, param) in [(json!({"logprobs": 0}), "echo"), (json!({"prompt_logprobs": 0}), "prompt_logprobs")] {
+        let error = app.llm.post(COMPLETIONS, with(&echo, change)).error(400);
+        assert_eq!(error["param"], param);
+        assert!(error["message"].as_str().unwrap().contains("\"custom\" cannot score a prompt"), "{error}");
+    }
+}

@@ -14,6 +14,10 @@ use crate::model::{Attention, Config, DeltaNet, Device, Shard};
 
 type Done = Result<(), BackendError>;
 
+/// However small the batch, logits have room for this many positions, so that scoring a prompt shares each
+/// read of the head's weights among them.
+const MIN_LOGITS_ROWS: usize = 32;
+
 /// Everything that a rank writes.
 pub(super) struct Workspace<F: Format> {
     format: F,
@@ -23,8 +27,10 @@ pub(super) struct Workspace<F: Format> {
     branch: Activations,
     projected: Activations,
     mixed: Activations,
-    /// This rank's part, for each row that samples.
+    /// This rank's part of the vocabulary, for each of [`Pass::head_inputs`].
     pub logits: Activations,
+    /// How many positions `logits` has room for. It does not grow with the step.
+    pub logits_rows: usize,
     kv: KvCache,
     attention: AttentionPlan,
     delta: DeltaState,
@@ -44,6 +50,7 @@ impl<F: Format> Workspace<F> {
         let config = &shard.config;
         let tokens = setup.step_tokens;
         let mixed = config.intermediate.max(config.attention.mixed_width()).max(config.delta.mixed_width());
+        let logits_rows = setup.max_batch.max(MIN_LOGITS_ROWS);
         let experts = config.experts.as_ref().map(|shape| Experts::new(format, shape, config.hidden, tokens));
         Ok(Self {
             format,
@@ -56,7 +63,8 @@ impl<F: Format> Workspace<F> {
                 config.attention.projected_width().max(config.delta.projected_width()),
             )?,
             mixed: Activations::new(tokens, mixed)?,
-            logits: Activations::new(setup.max_batch, config.vocab)?,
+            logits: Activations::new(logits_rows, config.vocab)?,
+            logits_rows,
             kv,
             attention: AttentionPlan::default(),
             delta: DeltaState::new(config, slots, tokens)?,
@@ -71,6 +79,8 @@ pub(super) struct Pass<'a, F: Format> {
     pub shard: &'a Shard,
     pub store: &'a PackedWeights,
     pub step: &'a Step,
+    /// The inputs whose logits [`Device::head`] computes. It may be given each input only once in a step.
+    pub head_inputs: &'a [usize],
     pub probe: &'a mut Probe,
     pub workspace: &'a mut Workspace<F>,
 }
@@ -250,11 +260,11 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
     }
 
     fn head(&mut self, norm: &Vec<f32>, head: &Matrix) -> Done {
-        let last_tokens: Vec<usize> = self.step.samples().map(|(row, _)| row.tokens.end - 1).collect();
-        if !last_tokens.is_empty() {
-            self.add_and_norm(norm, head, last_tokens.len(), |row| last_tokens[row]);
+        let tokens = self.head_inputs;
+        if !tokens.is_empty() {
+            self.add_and_norm(norm, head, tokens.len(), |row| tokens[row]);
             let Workspace { inputs, logits, .. } = self.workspace;
-            inputs.multiply(self.store, &[(head, last_tokens.len())], logits.disjoint_rows());
+            inputs.multiply(self.store, &[(head, tokens.len())], logits.disjoint_rows());
         }
         Ok(())
     }

@@ -10,8 +10,8 @@ use super::options::Precision;
 use super::pass::{Pass, Workspace};
 use super::pools::pool_sizes;
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
-use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step, Traffic};
-use crate::model::{Config, Mlp, Model, Shard, Weights, forward};
+use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sample, Sampled, Step, Traffic};
+use crate::model::{Config, Mlp, Model, Shard, Weights, forward, lm_head};
 
 pub(super) struct CpuRank<F: Format> {
     info: BackendInfo,
@@ -55,6 +55,7 @@ impl<F: Format> CpuRank<F> {
         let info = BackendInfo {
             memory,
             masks: true,
+            multi_position: true,
             device,
             traffic,
             ..BackendInfo::new(shard.total_vocab, config.max_context)
@@ -76,8 +77,28 @@ impl<F: Format> CpuRank<F> {
         }
     }
 
-    fn sample(&self, step: &Step, logits: &[f32], width: usize) -> Vec<Sampled> {
-        let samples: Vec<_> = step.samples().map(|(_, sample)| sample).collect();
+    /// Gathers the logits that the head has just computed, and on rank 0 gives a result for each of `samples`.
+    fn gather_and_sample(&mut self, samples: &[&Sample], probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
+        let Workspace { collectives, logits, .. } = &mut self.workspace;
+        if self.shard.ranks > 1 {
+            probe.enter(Activity::Gather);
+            collectives.all_gather(&logits.values[..samples.len() * logits.width])?;
+        }
+        if samples.is_empty() || self.shard.rank > 0 {
+            return Ok(Vec::new());
+        }
+        probe.enter(Activity::Logits);
+        let (logits, width) = if self.shard.ranks > 1 {
+            self.assemble_logits(samples.len());
+            (&self.gathered[..], self.shard.total_vocab)
+        } else {
+            (&self.workspace.logits.values[..], self.workspace.logits.width)
+        };
+        probe.enter(Activity::Sample);
+        Ok(self.sample(samples, logits, width))
+    }
+
+    fn sample(&self, samples: &[&Sample], logits: &[f32], width: usize) -> Vec<Sampled> {
         let mut results = vec![Sampled::new(Sampled::NO_TOKEN); samples.len()];
         let slots = DisjointRows::new(&mut results, 1);
         let samplers = &self.samplers;
@@ -110,25 +131,25 @@ impl<F: Format> Backend for CpuRank<F> {
     }
 
     fn run(&mut self, step: &Step, probe: &mut Probe) -> Result<Vec<Sampled>, BackendError> {
-        let Self { shard, store, weights, workspace, .. } = self;
-        forward(&mut Pass { shard, store, step, probe, workspace }, weights, shard.ranks)?;
+        let (inputs, samples): (Vec<usize>, Vec<&Sample>) = step.samples_by_input().unzip();
+        let rows = self.workspace.logits_rows;
+        let mut chunks = inputs.chunks(rows).zip(samples.chunks(rows));
 
-        let rows = step.samples().count();
-        if shard.ranks > 1 {
-            probe.enter(Activity::Gather);
-            workspace.collectives.all_gather(&workspace.logits.values[..rows * workspace.logits.width])?;
+        let (head_inputs, first_samples) = chunks.next().unwrap_or_default();
+        let Self { shard, store, weights, workspace, .. } = self;
+        forward(&mut Pass { shard, store, step, head_inputs, probe, workspace }, weights, shard.ranks)?;
+        let mut results = self.gather_and_sample(first_samples, probe)?;
+
+        for (head_inputs, samples) in chunks {
+            let Self { shard, store, weights, workspace, .. } = self;
+            if shard.rank > 0 {
+                // A hang is blamed on the rank that has passed the fewest boundaries, so these keep up with rank 0's.
+                probe.enter(Activity::Logits);
+                probe.enter(Activity::Sample);
+            }
+            lm_head(&mut Pass { shard, store, step, head_inputs, probe, workspace }, weights)?;
+            results.extend(self.gather_and_sample(samples, probe)?);
         }
-        if rows == 0 || shard.rank > 0 {
-            return Ok(Vec::new());
-        }
-        probe.enter(Activity::Logits);
-        let (logits, width) = if shard.ranks > 1 {
-            self.assemble_logits(rows);
-            (&self.gathered[..], self.shard.total_vocab)
-        } else {
-            (&self.workspace.logits.values[..], self.workspace.logits.width)
-        };
-        probe.enter(Activity::Sample);
-        Ok(self.sample(step, logits, width))
+        Ok(results)
     }
 }

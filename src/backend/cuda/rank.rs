@@ -68,6 +68,7 @@ impl Rank {
             memory: sizes.memory(config, setup),
             overlaps: true,
             masks: true,
+            penalises_carried: true,
             device: gpu.name()?,
             gpu_uuid: Some(gpu.uuid()?),
             traffic: config.traffic(size_of::<bf16>()),

@@ -90,6 +90,7 @@ fn push_row(step: &mut Step, sequence: usize, position: usize, count: usize, voc
         slot,
         resume_from: (position > 0).then_some(slot),
         saves: Vec::new(),
+        earlier_samples: Vec::new(),
         sample: Some(sample(sequence, random::uniform(seed, 0), vocab as u32)),
     });
     step.tokens.extend((0..count).map(token));

@@ -3,11 +3,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
-use stepwatch_timing::StepKind;
+use stepwatch_timing::{Nanos, StepKind};
 
-use stepwatch_timing::Nanos;
-
-use crate::backend::{Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
+use crate::backend::{Logprobs, Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step, TokenMask};
 use crate::random;
 use crate::scheduler::plan::View;
 use crate::scheduler::{
@@ -35,6 +33,11 @@ pub fn answer(id: RequestId, prompt: &[u32], max_tokens: usize) -> Vec<u32> {
     tokens.split_off(prompt.len())
 }
 
+/// Each token of `prompt` but the first, with what this model gives as its rank: a hash of the tokens before it.
+pub fn scores(prompt: &[u32]) -> Vec<(u32, u32)> {
+    (1..prompt.len()).map(|position| (prompt[position], next_token(&prompt[..position], 0.0))).collect()
+}
+
 /// Allows only the token that is its sequence's length, so that a stale mask shows. The backend checks masks, and
 /// does not obey them.
 struct LengthMask(usize);
@@ -58,6 +61,7 @@ pub fn constrain(sequence: &mut Sequence) {
 #[derive(Default)]
 pub struct Outcome {
     pub cached_tokens: Option<usize>,
+    pub scores: Option<Vec<(u32, u32)>>,
     pub output: Vec<u32>,
     pub endings: usize,
     pub cancelled: bool,
@@ -177,7 +181,7 @@ impl Simulation {
             self.check_step(step);
             self.steps_planned += 1;
             self.tokens_read += step.tokens().len();
-            self.last_results = step.rows().iter().filter_map(|row| self.run_row(step, row)).collect();
+            self.last_results = step.rows().iter().flat_map(|row| self.run_row(step, row)).collect();
             self.unapplied.push_back(self.last_results.clone());
         }
         if (planned.is_none() || self.unapplied.len() >= self.depth)
@@ -237,7 +241,7 @@ impl Simulation {
         Some((step, kind))
     }
 
-    fn run_row(&mut self, step: &Step, row: &Row) -> Option<Sampled> {
+    fn run_row(&mut self, step: &Step, row: &Row) -> Vec<Sampled> {
         let inputs = match row.carried {
             Some(index) => vec![self.last_results[index].token],
             None => step.tokens()[row.tokens.clone()].to_vec(),
@@ -255,12 +259,19 @@ impl Simulation {
             assert!(matches!(self.limits.memory, Memory::Paged { .. }) || paged == sequence, "state and pages differ");
             sequence = paged;
         }
-        if let Some(sample) = &row.sample {
+        if let Some(sample) = row.sample.as_ref().filter(|sample| sample.target.is_none()) {
             let owner = self.view().running.iter().find(|running| running.allocation.slot == row.slot).unwrap();
             let is_current = sample.allowed.as_ref().is_some_and(|mask| mask.allows(sequence.len() as u32 % VOCAB));
             assert_eq!(is_current, owner.sequence.takes_masks, "a constrained row has the mask for its position");
         }
-        row.sample.as_ref().map(|sample| Sampled::new(next_token(&sequence, sample.draw)))
+        let results = row.samples().map(|(input, sample)| {
+            let context = &sequence[..=row.position + input - row.tokens.start];
+            let token = next_token(context, sample.draw);
+            let Some(target) = sample.target else { return Sampled::new(token) };
+            let logprobs = Some(Logprobs { chosen: 0.0, top: Vec::new() });
+            Sampled { logprobs, rank: Some(token), ..Sampled::new(target) }
+        });
+        results.collect()
     }
 
     /// The promise of [`Step`]: nothing that one row writes is read or written by another.
@@ -309,6 +320,11 @@ impl Simulation {
                     outcome.output.push(sampled.token);
                     outcome.endings += usize::from(finish.is_some());
                 }
+                Event::PromptLogprobs(scores) => {
+                    let scores = scores.iter().map(|scored| (scored.id, scored.rank)).collect();
+                    assert!(outcome.scores.replace(scores).is_none() && outcome.output.is_empty());
+                }
+                Event::Prefilled => outcome.endings += 1,
                 Event::Cancelled => {
                     outcome.endings = 1;
                     outcome.cancelled = true;

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use stepwatch_timing::Nanos;
 
-use super::simulation::{Simulation, answer, constrain, prompt};
+use super::simulation::{Simulation, answer, constrain, prompt, scores};
 use crate::backend::Memory;
 use crate::scheduler::{RequestId, SloTargets};
 
@@ -11,7 +11,7 @@ const STOP: u32 = 7;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Submit { prompt: Vec<u32>, choices: usize, max_tokens: usize, priority: i64, is_constrained: bool },
+    Submit { prompt: Vec<u32>, choices: usize, max_tokens: usize, priority: i64, is_constrained: bool, is_scored: bool },
     Cancel(RequestId),
     Steps(usize),
     Restart,
@@ -20,10 +20,12 @@ enum Action {
 fn action(constrained_share: f64) -> impl Strategy<Value = Action> {
     let prompts = (0..50usize, 0..3u32, 1..20usize).prop_map(|(shared, family, own)| prompt(shared, family, own));
     let choices = prop_oneof![2 => Just(1), 1 => 2..5usize];
+    let max_tokens = prop_oneof![1 => Just(0), 9 => 1..42usize];
+    let is_constrained = prop::bool::weighted(constrained_share);
     prop_oneof![
-        8 => (prompts, choices, 1..42usize, -1..2i64, prop::bool::weighted(constrained_share)).prop_map(
-            |(prompt, choices, max_tokens, priority, is_constrained)| {
-                Action::Submit { prompt, choices, max_tokens, priority, is_constrained }
+        8 => (prompts, choices, max_tokens, -1..2i64, is_constrained, prop::bool::weighted(0.25)).prop_map(
+            |(prompt, choices, max_tokens, priority, is_constrained, is_scored)| {
+                Action::Submit { prompt, choices, max_tokens, priority, is_constrained, is_scored }
             }
         ),
         4 => (0..20u64).prop_map(Action::Cancel),
@@ -44,20 +46,25 @@ fn up_to_stop(tokens: &[u32]) -> Vec<u32> {
     tokens.split_inclusive(|&token| token == STOP).next().unwrap_or_default().to_vec()
 }
 
-/// Every request must end once, with its own answer, and leave no page or snapshot held.
+/// Every request must end once, with its own answer and prompt logprobs, and leave no page or snapshot held.
 fn check(mut simulation: Simulation, actions: Vec<Action>) {
     let mut expected = Vec::new();
     for action in actions {
         match action {
-            Action::Submit { prompt, choices, max_tokens, priority, is_constrained } => {
+            Action::Submit { prompt, choices, max_tokens, priority, is_constrained, is_scored } => {
                 let ids = simulation.submit_all(&vec![&prompt[..]; choices], max_tokens, |sequence| {
                     sequence.priority = priority;
                     sequence.stop_tokens = vec![STOP];
+                    if is_scored {
+                        sequence.score_prompt(0);
+                    }
                     if is_constrained {
                         constrain(sequence);
                     }
                 });
-                expected.extend(ids.into_iter().map(|id| up_to_stop(&answer(id, &prompt, max_tokens))));
+                let scores = is_scored.then(|| scores(&prompt));
+                expected
+                    .extend(ids.into_iter().map(|id| (up_to_stop(&answer(id, &prompt, max_tokens)), scores.clone())));
             }
             Action::Cancel(id) => simulation.scheduler.cancel(id),
             Action::Steps(count) => simulation.steps(count),
@@ -65,8 +72,11 @@ fn check(mut simulation: Simulation, actions: Vec<Action>) {
         }
     }
     simulation.finish();
-    for (outcome, answer) in simulation.outcomes.values().zip(expected) {
+    for (outcome, (answer, scores)) in simulation.outcomes.values().zip(expected) {
         assert_eq!(outcome.endings, 1);
+        if !(outcome.cancelled && outcome.scores.is_none()) {
+            assert_eq!(outcome.scores, scores);
+        }
         let length = if outcome.cancelled { outcome.output.len() } else { answer.len() };
         assert_eq!(&outcome.output[..], &answer[..length]);
     }

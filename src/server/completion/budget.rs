@@ -6,7 +6,7 @@ use crate::server::http::ApiError;
 use crate::server::memory::size_of_json;
 use crate::text::{OutputFormat, ToolUse};
 
-/// The tokens of all choices, echoed ones included, with each alternative in their logprobs counted as
+/// The tokens of all choices, with those of echoes and `prompt_logprobs`, and each alternative counted as
 /// one more. It allows 128 choices of 32,768 tokens, or one of 199,728 tokens with 20 alternatives.
 const MAX_ANSWER_TOKENS: usize = 1 << 22;
 
@@ -32,7 +32,17 @@ pub(super) fn limit_answer(
         ));
     }
     let alternatives = request.sampling.logprobs.unwrap_or(0);
-    let allowed = MAX_ANSWER_TOKENS / (1 + alternatives);
+    // A chat's reply has `prompt_logprobs` once, and a completion's has it in every choice.
+    let copies = if request.is_chat() { 1 } else { request.n };
+    let scored = request.prompt_logprobs.map_or(0, |count| prompt_tokens(originals) * copies * (1 + count));
+    if scored >= MAX_ANSWER_TOKENS {
+        let problem = format!(
+            "it would hold {scored} tokens and alternatives, and an answer may hold {MAX_ANSWER_TOKENS}; \
+             ask for fewer choices, prompts or alternatives"
+        );
+        return Err(ApiError::invalid("prompt_logprobs", problem));
+    }
+    let allowed = (MAX_ANSWER_TOKENS - scored) / (1 + alternatives);
     let echoed = if request.echo { prompt_tokens(originals) * request.n } else { 0 };
     let longest =
         |original: &Request| request.max_tokens.unwrap_or(original.max_tokens).min(context - original.prompt.len());
@@ -52,21 +62,26 @@ pub(super) fn limit_answer(
          it may hold {allowed}; ask for fewer choices, tokens or alternatives",
         request.choices()
     );
-    Err(ApiError::invalid(if left_for_each == 0 { "echo" } else { "max_tokens" }, problem))
+    Err(ApiError::invalid(if request.echo && left_for_each == 0 { "echo" } else { "max_tokens" }, problem))
 }
 
 /// The memory of one token of the request's answer.
 pub(super) fn token_bytes(request: &CompletionRequest) -> usize {
-    TOKEN_BYTES + request.sampling.logprobs.unwrap_or(0) * size_of::<(u32, f32)>()
+    bytes_with_alternatives(request.sampling.logprobs.unwrap_or(0))
+}
+
+fn bytes_with_alternatives(count: usize) -> usize {
+    TOKEN_BYTES + count * size_of::<(u32, f32)>()
 }
 
 /// The memory that the request holds from its start to its end, besides what it generates.
 pub(super) fn fixed_bytes(request: &CompletionRequest, originals: &[Request]) -> usize {
     let stops = request.stop.strings.iter().map(String::len).sum::<usize>() * STOP_BYTE_BYTES;
     let tools = request.tools().map_or(0, tool_bytes);
-    // An echo is kept once for each choice, and once more while it is scored.
+    // An echo is kept once for each choice, and once more as their original.
     let echoes = if request.echo { prompt_tokens(originals) * (request.n + 1) * token_bytes(request) } else { 0 };
-    prompt_tokens(originals) * size_of::<u32>() + stops + tools + echoes + echo_text_bytes(request)
+    let scores = prompt_tokens(originals) * request.scored_alternatives().map_or(0, bytes_with_alternatives);
+    prompt_tokens(originals) * size_of::<u32>() + stops + tools + echoes + scores + echo_text_bytes(request)
 }
 
 /// The memory of a request that is parsed and not yet submitted, as it is while its grammar compiles.

@@ -27,6 +27,8 @@ pub struct CompletionRequest {
     pub format: Option<(&'static str, OutputFormat)>,
     /// Whether each choice starts with its prompt.
     pub echo: bool,
+    /// The number of alternatives in vLLM's `prompt_logprobs`, if the reply is to have that field.
+    pub prompt_logprobs: Option<usize>,
     pub cache_salt: Option<String>,
     /// Whether a `reasoning_effort` asked the model to think.
     pub must_think: bool,
@@ -50,6 +52,17 @@ pub struct StopConditions {
 impl CompletionRequest {
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.n
+    }
+
+    /// The number of alternatives in the logprobs of an echo, if it has any.
+    pub fn echo_logprobs(&self) -> Option<usize> {
+        self.sampling.logprobs.filter(|_| self.echo)
+    }
+
+    /// The number of alternatives with which the prompts are scored, if they are. One scoring serves both
+    /// the echo and `prompt_logprobs`.
+    pub fn scored_alternatives(&self) -> Option<usize> {
+        self.echo_logprobs().max(self.prompt_logprobs)
     }
 
     pub fn is_chat(&self) -> bool {

@@ -1,12 +1,14 @@
 //! A running request's choices, as one stream.
 
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream, SelectAll};
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, FuturesOrdered, SelectAll};
+use futures_util::{FutureExt, StreamExt};
 
 use super::choice::{Choice, Delta};
 use super::echo::Echo;
+use crate::backend::ScoredToken;
 use crate::server::memory::Reservation;
-use crate::{EngineError, Finish, Generation};
+use crate::{EngineError, Generation};
 
 /// Dropping it cancels the choices that have not ended.
 pub struct Completion {
@@ -14,8 +16,12 @@ pub struct Completion {
     prompts: Vec<Vec<u32>>,
     n: usize,
     counts: TokenCounts,
-    /// The echoes, which all come before any generated token.
-    echoes: BoxStream<'static, Result<Delta, EngineError>>,
+    /// The logprobs of each prompt, which move to `scores` as they arrive. Those not asked for are empty.
+    pending_scores: FuturesOrdered<BoxFuture<'static, Result<Vec<ScoredToken>, EngineError>>>,
+    scores: Vec<Vec<ScoredToken>>,
+    /// One for each prompt, or none. Every choice has its echo before any has a generated token.
+    echoes: Vec<Echo>,
+    echoed_choices: usize,
     running: SelectAll<BoxStream<'static, Result<Delta, EngineError>>>,
     /// Each token is charged to this as it is generated, at `token_bytes`.
     memory: Reservation,
@@ -35,28 +41,38 @@ impl Completion {
         prompts: Vec<Vec<u32>>,
         n: usize,
         echoes: Vec<Echo>,
-        choices: impl Iterator<Item = (Choice, Generation)>,
+        mut choices: Vec<(Choice, Generation)>,
         memory: Reservation,
         token_bytes: usize,
     ) -> Self {
-        let running = stream::select_all(choices.map(|(mut choice, mut generation)| {
+        let first_choices = choices.iter_mut().step_by(n);
+        let pending_scores = first_choices.map(|(_, generation)| generation.prompt_logprobs().boxed()).collect();
+        let running = stream::select_all(choices.into_iter().map(|(mut choice, mut generation)| {
             let tokens = stream::poll_fn(move |context| generation.poll_next(context));
             tokens.map(move |token| Ok(choice.push(token?))).boxed()
         }));
         let counts = TokenCounts { prompt: prompts.iter().map(Vec::len).sum(), cached: 0, output: 0 };
-        let finish = running.is_empty().then_some(Finish::Length);
-        let for_each_choice = move |(prompt, echo): (usize, Result<Delta, EngineError>)| {
-            stream::iter(
-                (prompt * n..(prompt + 1) * n)
-                    .map(move |index| echo.clone().map(|echo| Delta { index, finish, ..echo })),
-            )
-        };
-        let echoes = stream::iter(echoes).then(Echo::scored).enumerate().flat_map(for_each_choice).fuse().boxed();
-        Self { prompts, n, counts, echoes, running, memory, token_bytes }
+        Self {
+            prompts,
+            n,
+            counts,
+            pending_scores,
+            scores: Vec::new(),
+            echoes,
+            echoed_choices: 0,
+            running,
+            memory,
+            token_bytes,
+        }
     }
 
     pub fn prompt_of(&self, choice: usize) -> &[u32] {
         &self.prompts[choice / self.n]
+    }
+
+    /// The logprobs of the choice's prompt from its second token on, once a delta has been taken.
+    pub fn scores_of(&self, choice: usize) -> &[ScoredToken] {
+        self.scores.get(choice / self.n).map_or(&[], Vec::as_slice)
     }
 
     pub fn memory(&self) -> &Reservation {
@@ -75,8 +91,13 @@ impl Completion {
 
     /// The next token of any choice, or `None` when all have ended.
     pub async fn next(&mut self) -> Result<Option<Delta>, EngineError> {
-        if let Some(echo) = self.echoes.next().await {
-            return echo.map(Some);
+        while let Some(scores) = self.pending_scores.next().await {
+            self.scores.push(scores?);
+        }
+        let choice = self.echoed_choices;
+        if let Some(echo) = self.echoes.get(choice / self.n) {
+            self.echoed_choices += 1;
+            return Ok(Some(echo.delta(choice, self.scores_of(choice))));
         }
         let Some(delta) = self.running.next().await.transpose()? else { return Ok(None) };
         self.counts.cached += delta.cached_tokens;

@@ -35,10 +35,11 @@ pub fn submit(
     let call_format = call_format(tokenizer, request)?;
     let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
     let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
-    let mut echoes = echoes(tokenizer, request, &originals);
+    let echoes = echoes(tokenizer, request, &originals);
     let mut requests = Vec::new();
     let mut choices = Vec::new();
-    for (index, original) in originals.iter().enumerate().filter(|_| request.max_tokens != Some(0)) {
+    let needs_engine = request.max_tokens != Some(0) || request.scored_alternatives().is_some();
+    for (index, original) in originals.iter().enumerate().filter(|_| needs_engine) {
         let split = if request.is_chat() {
             ReasoningSplit::after_prompt(tokenizer, &original.prompt)
         } else {
@@ -49,6 +50,7 @@ pub fn submit(
             copy.max_tokens = original.max_tokens;
             copy.seed = request.seed.map(|seed| seed.wrapping_add(sibling as u64));
             copy.counts_prompt = sibling == 0;
+            copy.prompt_logprobs = original.prompt_logprobs.filter(|_| sibling == 0);
             copy.stop_when = decoder.stop_when();
             let memory = memory.clone();
             copy.reserve_token = Some(Box::new(move || memory.grow(token_bytes)));
@@ -60,30 +62,18 @@ pub fn submit(
             requests.push(copy);
         }
     }
-    let scoring = |original: &Request| {
-        Echo::scoring_request(&original.prompt, request.sampling.logprobs.filter(|_| request.echo)?)
-    };
-    let (scored, scorings): (Vec<usize>, Vec<Request>) =
-        (0..originals.len()).filter_map(|index| Some((index, scoring(&originals[index])?))).unzip();
-    requests.extend(scorings.into_iter().map(|scoring| Request { cache_salt: request.cache_salt.clone(), ..scoring }));
 
     intake.check_client()?;
     intake.info.prompt_tokens = Some(originals.iter().map(|original| original.prompt.len()).sum());
     intake.info.choices = request.choices();
     intake.info.max_tokens = request.max_tokens;
-    let mut generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
-    scored
-        .into_iter()
-        .zip(generations.drain(choices.len()..))
-        .for_each(|(index, scoring)| echoes[index].scoring = Some(scoring));
+    let generations = intake.submit(&state.engine, requests).map_err(|error| refusal(request, error))?;
     let prompts = originals.into_iter().map(|original| original.prompt).collect();
-    Ok(Completion::new(prompts, request.n, echoes, choices.into_iter().zip(generations), memory, token_bytes))
+    Ok(Completion::new(prompts, request.n, echoes, choices.into_iter().zip(generations).collect(), memory, token_bytes))
 }
 
 fn echoes(tokenizer: &Tokenizer, request: &CompletionRequest, originals: &[Request]) -> Vec<Echo> {
-    let echo = |(sent, original): (&Prompt, &Request)| {
-        Echo::new(tokenizer, &original.prompt, if let Prompt::Text(text) = sent { Some(text) } else { None })
-    };
+    let echo = |(prompt, original): (&Prompt, &Request)| Echo::new(tokenizer, request, prompt, &original.prompt);
     request.prompts.iter().zip(originals).filter(|_| request.echo).map(echo).collect()
 }
 
@@ -124,7 +114,10 @@ fn validate<'a>(
 fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Vec<u32>) -> Request {
     let default_length = if request.is_chat() { usize::MAX } else { DEFAULT_COMPLETION_TOKENS };
     let max_tokens = request.max_tokens.or(tokenizer.default_max_tokens()).unwrap_or(default_length);
-    let mut built = Request::new(prompt, max_tokens.max(1));
+    // An echo with no output and no logprobs is never submitted, but its prompt must pass the engine's checks.
+    let min_output = usize::from(request.scored_alternatives().is_none());
+    let mut built = Request::new(prompt, max_tokens.max(min_output));
+    built.prompt_logprobs = request.scored_alternatives();
     built.min_tokens = request.min_tokens;
     built.cache_salt.clone_from(&request.cache_salt);
     built.sampling = request.sampling.clone();
@@ -156,6 +149,7 @@ fn refusal(request: &CompletionRequest, error: SubmitError) -> ApiError {
         SubmitError::Invalid { field, message } => {
             let param = match field {
                 "prompt" if request.is_chat() => "messages",
+                "prompt_logprobs" if request.prompt_logprobs.is_none() => "echo",
                 "requests" if request.n > 1 => "n",
                 "requests" => "prompt",
                 field => field,

@@ -5,6 +5,7 @@ use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
+use crate::backend::ScoredToken;
 use crate::server::completion::OutputToken;
 use crate::text::Tokenizer;
 
@@ -71,6 +72,46 @@ struct TokenLogprob {
     token: String,
     logprob: f64,
     bytes: Vec<u8>,
+}
+
+/// vLLM's `prompt_logprobs`: null for the prompt's first token, and then a map for each of the others.
+pub(super) struct PromptLogprobs<'a> {
+    pub scores: &'a [ScoredToken],
+    pub alternatives: usize,
+    pub tokenizer: &'a Tokenizer,
+}
+
+impl Serialize for PromptLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let positions = self.scores.iter().map(|scored| Some(PositionLogprobs { prompt: self, scored }));
+        serializer.collect_seq(std::iter::once(None).chain(positions))
+    }
+}
+
+/// A map from token ids to their logprobs. The prompt's own token comes first, and then the likeliest others.
+struct PositionLogprobs<'a> {
+    prompt: &'a PromptLogprobs<'a>,
+    scored: &'a ScoredToken,
+}
+
+impl Serialize for PositionLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { prompt, scored } = *self;
+        let entry = |((id, logprob), rank): ((u32, f32), u32)| {
+            (id, RankedLogprob { logprob: finite(logprob), rank, decoded_token: label(prompt.tokenizer, id) })
+        };
+        let own = ((scored.id, scored.logprobs.chosen), scored.rank);
+        let likeliest = scored.logprobs.top.iter().copied().zip(1..).take(prompt.alternatives);
+        let others = likeliest.filter(|&((id, _), _)| id != scored.id);
+        serializer.collect_map(std::iter::once(own).chain(others).map(entry))
+    }
+}
+
+#[derive(Serialize)]
+struct RankedLogprob {
+    logprob: f64,
+    rank: u32,
+    decoded_token: String,
 }
 
 /// An iterator's items as a JSON list.

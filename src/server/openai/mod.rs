@@ -141,7 +141,7 @@ async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, Api
 
 /// Where a request stands once its body is parsed.
 enum Parsed {
-    Submitted(Completion),
+    Submitted(Box<Completion>),
     NeedsGrammar(Box<(CompletionRequest, Intake)>),
 }
 
@@ -173,10 +173,10 @@ async fn submit_request<R: Send + 'static>(
             charged.inspect_err(|error| intake.refuse(error))?;
             return Ok((Parsed::NeedsGrammar(Box::new((request, intake))), reply));
         }
-        submit(&shared, request, None, intake).map(|completion| (Parsed::Submitted(completion), reply))
+        submit(&shared, request, None, intake).map(|completion| (Parsed::Submitted(Box::new(completion)), reply))
     });
     match parsed.await?? {
-        (Parsed::Submitted(completion), reply) => Ok((completion, reply)),
+        (Parsed::Submitted(completion), reply) => Ok((*completion, reply)),
         (Parsed::NeedsGrammar(parsed), reply) => {
             let (request, mut intake) = *parsed;
             // No blocking thread waits for the compile, so a queue of grammars holds up no other request.

@@ -32,6 +32,8 @@ pub(super) struct ReplyOptions {
     pub continuous_usage: bool,
     pub return_token_ids: bool,
     pub logprobs: bool,
+    /// The number of alternatives in `prompt_logprobs`, if the reply has that field.
+    pub prompt_logprobs: Option<usize>,
 }
 
 pub(super) fn parse(
@@ -60,6 +62,7 @@ pub(super) fn read(
     let max_tokens = fields.count("max_completion_tokens", lengths)?.or(max_tokens);
     let n = fields.count("n", 1..=MAX_N)?.unwrap_or(1);
     let effort = reasoning_effort(fields)?.filter(|_| is_chat);
+    let mut options = reply_options(fields)?;
     let request = CompletionRequest {
         model: fields.string("model")?,
         id: request_id(fields)?,
@@ -76,10 +79,11 @@ pub(super) fn read(
         skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
         format: formats::read(fields)?,
         echo,
+        prompt_logprobs: options.prompt_logprobs,
         cache_salt: cache_salt(fields)?,
         must_think: effort.is_some_and(|effort| !["none", "minimal"].contains(&effort.as_str())),
     };
-    let options = ReplyOptions { logprobs: request.sampling.logprobs.is_some(), ..reply_options(fields)? };
+    options.logprobs = request.sampling.logprobs.is_some();
     refuse_unless_redundant(&request, fields)?;
     unsupported::refuse_misnamed(fields, endpoint)?;
     Ok((request, options))
@@ -189,6 +193,17 @@ fn logprobs(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<usize>, Ap
     }
 }
 
+/// A stream's chunks have no such field. As in vLLM, a stream may still send 0, which then asks for nothing.
+fn prompt_logprobs(fields: &mut Fields, is_streamed: bool) -> Result<Option<usize>, ApiError> {
+    if fields.take_if_false("prompt_logprobs") {
+        return Ok(None);
+    }
+    match fields.count("prompt_logprobs", 0..=Sampling::MAX_LOGPROBS)? {
+        Some(1..) if is_streamed => Err(fields.invalid("prompt_logprobs", "is not available when stream is true")),
+        alternatives => Ok(alternatives.filter(|_| !is_streamed)),
+    }
+}
+
 /// Clients send signed and unsigned seeds. As in vLLM, -1 is no seed.
 fn seed(fields: &mut Fields) -> Result<Option<u64>, ApiError> {
     Ok(fields.integer::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64))
@@ -207,12 +222,14 @@ fn stop_conditions(fields: &mut Fields) -> Result<StopConditions, ApiError> {
 
 fn reply_options(fields: &mut Fields) -> Result<ReplyOptions, ApiError> {
     let mut stream_options = fields.object("stream_options")?;
+    let stream = fields.flag("stream")?.unwrap_or(false);
     let options = ReplyOptions {
-        stream: fields.flag("stream")?.unwrap_or(false),
+        stream,
         include_usage: stream_options.flag("include_usage")?.unwrap_or(false),
         continuous_usage: stream_options.flag("continuous_usage_stats")?.unwrap_or(false),
         return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
         logprobs: false,
+        prompt_logprobs: prompt_logprobs(fields, stream)?,
     };
     stream_options.refuse_misspelt()?;
     Ok(options)

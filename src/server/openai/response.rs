@@ -4,7 +4,7 @@ use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt, stream};
 
-use super::logprobs::{ChatLogprobs, TextLogprobs};
+use super::logprobs::{ChatLogprobs, PromptLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
     Call, CompletionResponse, Endpoint, FinishReason, Function, Message, Output, PromptTokensDetails, ResponseChoice,
@@ -39,6 +39,11 @@ impl ResponseBuilder {
         let prompt_ids = |delta: &Delta| {
             (self.options.return_token_ids && delta.is_first).then(|| completion.prompt_of(delta.index))
         };
+        let prompt_logprobs = |delta: &Delta| {
+            let alternatives = self.options.prompt_logprobs?;
+            Some(PromptLogprobs { scores: completion.scores_of(delta.index), alternatives, tokenizer: &self.tokenizer })
+        };
+        let chat_delta = deltas.first().filter(|_| self.endpoint == Endpoint::Chat);
         CompletionResponse {
             id: &self.id,
             object: match self.endpoint {
@@ -48,20 +53,26 @@ impl ResponseBuilder {
             },
             created: self.created,
             model: &self.model,
-            choices: deltas.iter().map(|delta| self.choice(delta, prompt_ids(delta))).collect(),
+            choices: deltas.iter().map(|delta| self.choice(delta, prompt_ids(delta), prompt_logprobs(delta))).collect(),
             usage: with_usage.then(|| usage(completion.counts())),
-            prompt_token_ids: deltas.first().filter(|_| self.endpoint == Endpoint::Chat).and_then(prompt_ids),
+            prompt_token_ids: chat_delta.and_then(prompt_ids),
+            prompt_logprobs: chat_delta.and_then(prompt_logprobs),
         }
     }
 
-    fn choice<'a>(&'a self, delta: &'a Delta, prompt_token_ids: Option<&'a [u32]>) -> ResponseChoice<'a> {
+    fn choice<'a>(
+        &'a self,
+        delta: &'a Delta,
+        prompt_token_ids: Option<&'a [u32]>,
+        prompt_logprobs: Option<PromptLogprobs<'a>>,
+    ) -> ResponseChoice<'a> {
         let text_logprobs =
             self.options.logprobs.then_some(TextLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
         let chat_logprobs =
             self.options.logprobs.then_some(ChatLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
         let output = match self.endpoint {
             Endpoint::Completions => {
-                Output::Text { text: &delta.text.answer, logprobs: text_logprobs, prompt_token_ids }
+                Output::Text { text: &delta.text.answer, logprobs: text_logprobs, prompt_token_ids, prompt_logprobs }
             }
             Endpoint::Chat if self.options.stream => {
                 Output::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::logprobs::{ChatLogprobs, TextLogprobs};
+use super::logprobs::{ChatLogprobs, PromptLogprobs, TextLogprobs};
 
 /// `prefix` and 32 random hex digits.
 pub(super) fn random_id(prefix: &str) -> String {
@@ -46,6 +46,8 @@ pub(super) struct CompletionResponse<'a> {
     /// vLLM puts a chat's prompt here, and a completion's in its choice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<PromptLogprobs<'a>>,
 }
 
 #[derive(Serialize)]
@@ -66,6 +68,8 @@ pub(super) enum Output<'a> {
         logprobs: Option<TextLogprobs<'a>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         prompt_token_ids: Option<&'a [u32]>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        prompt_logprobs: Option<PromptLogprobs<'a>>,
     },
     Chat {
         message: Message<'a>,

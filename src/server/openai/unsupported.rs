@@ -28,7 +28,6 @@ const OPTIONS: &[(&str, &str, &[&str])] = &[
     ("audio", "audio output", &[]),
     ("modalities", "output other than text", &[r#"["text"]"#]),
     ("suffix", "filling in the middle", &[]),
-    ("prompt_logprobs", "this form of the prompt's logprobs (see echo)", &[]),
     ("prompt_embeds", "a prompt of embeddings", &[]),
     ("truncate_prompt_tokens", "truncating the prompt", &[]),
     ("use_beam_search", "beam search", &["false"]),

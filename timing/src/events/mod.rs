@@ -238,8 +238,6 @@ pub struct Arrival {
     pub submitted: Instant,
     /// Its id, tier and trace.
     pub info: Arc<RequestInfo>,
-    /// Whether it is work that a request waits for, and none of its choices.
-    pub is_auxiliary: bool,
 }
 
 /// An [`Arrival`] as it is written, with its text not yet checked.
@@ -273,7 +271,7 @@ impl TryFrom<ArrivalFields> for Arrival {
             ..RequestInfo::with_id(fields.id.as_ref().unwrap_or(&fields.request)).unwrap_or_default()
         };
         let submitted = fields.submitted.unwrap_or(fields.at);
-        Ok(Self { request: fields.request.into(), at: fields.at, submitted, info: Arc::new(info), is_auxiliary: false })
+        Ok(Self { request: fields.request.into(), at: fields.at, submitted, info: Arc::new(info) })
     }
 }
 

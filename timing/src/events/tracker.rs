@@ -123,7 +123,7 @@ impl RequestTracker {
 
     /// Returns false if the key was still in use. The request that had it has lost its end, and is forgotten.
     pub fn arrive(&mut self, arrival: Arrival) -> bool {
-        let Arrival { request: key, at, submitted, info, is_auxiliary } = arrival;
+        let Arrival { request: key, at, submitted, info } = arrival;
         let mut request = OpenRequest {
             prompt_tokens: info.prompt_tokens.unwrap_or(0),
             log: RequestLog::new(Arc::clone(&self.registry), info, at),
@@ -135,9 +135,6 @@ impl RequestTracker {
             last_step_end: None,
             last_mentioned: submitted,
         };
-        if is_auxiliary {
-            request.log.mark_auxiliary();
-        }
         request.log.enter(Part::Intake, at);
         let is_during_batch = self.batch_end.is_none_or(|end| submitted < end);
         request.enter(if is_during_batch { self.waiting } else { Part::Queued }, submitted);

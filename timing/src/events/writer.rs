@@ -58,7 +58,7 @@ impl<D: Destination> EventWriter<D> {
     /// A request arrived.
     pub fn arrived(&self, id: &str, at: Instant) {
         let info = Arc::new(RequestInfo::with_id(id).unwrap_or_default());
-        let arrival = Arrival { request: id.into(), at, submitted: at, info, is_auxiliary: false };
+        let arrival = Arrival { request: id.into(), at, submitted: at, info };
         self.send(EngineEvent::Arrived(Box::new(arrival)));
     }
 

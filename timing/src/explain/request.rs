@@ -109,7 +109,7 @@ fn explain_choice<'a>(
         choices: timeline.is_choice.into(),
         prompt_tokens: timeline.prompt_tokens as u64,
         cached_tokens: timeline.cached_tokens as u64,
-        output_tokens: if timeline.is_choice { timeline.output_tokens } else { 0 },
+        output_tokens: timeline.output_tokens,
         ttft_ns: timeline.ttft_ns(),
         max_itl_ns: timeline.max_itl_ns(),
         e2e_ns: whole.ns(),

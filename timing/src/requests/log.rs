@@ -83,8 +83,8 @@ impl RequestLog {
         Self { registry, request, index, tier, engine_names_parts: false }
     }
 
-    /// This times work that the request waits for but that is none of its choices, such as the scoring
-    /// of its prompt. The metrics count it, and the request's record leaves its tokens out.
+    /// This times work that the request waits for but that is none of its choices, such as reading
+    /// its body.
     pub fn mark_auxiliary(&mut self) {
         self.request.update(self.index, |timeline| timeline.is_choice = false);
     }

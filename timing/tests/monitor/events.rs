@@ -24,7 +24,7 @@ fn a_request_s_life(start: Instant) -> Vec<EngineEvent> {
     let mut info = RequestInfo::with_id("order-7").unwrap();
     info.tier = "chat".parse().unwrap();
     info.trace = TraceContext::parse(&format!("00-{TRACE}-00000000000000a7-01"), "");
-    let arrival = Arrival { request: key(), at: at(0), submitted: at(50), info: Arc::new(info), is_auxiliary: false };
+    let arrival = Arrival { request: key(), at: at(0), submitted: at(50), info: Arc::new(info) };
     vec![
         EngineEvent::Arrived(Box::new(arrival)),
         batch(50, None, Part::QueuedBatch),

@@ -28,17 +28,19 @@ impl Sampler {
         let options = &*sample.options;
         let Some(largest) = finite_maximum(logits) else { return Sampled::new(Sampled::NO_TOKEN) };
         let is_plain = options.logit_bias.is_empty() && !options.has_penalties() && sample.allowed.is_none();
-        let token = if options.is_greedy() && is_plain {
+        let token = if let Some(target) = sample.target {
+            Some(target as usize)
+        } else if options.is_greedy() && is_plain {
             Some(first_equal(logits, largest))
         } else {
             self.choose(logits, sample)
         };
         let Some(token) = token else { return Sampled::new(Sampled::NO_TOKEN) };
-        sample.record_choice(token as u32);
         Sampled {
             token: token as u32,
             logprobs: options.logprobs.map(|alternatives| self.logprobs(logits, largest, token, alternatives)),
             logits: options.return_logits.then(|| logits.to_vec()),
+            rank: sample.target.map(|_| rank(logits, token)),
         }
     }
 
@@ -108,6 +110,14 @@ impl Sampler {
     }
 }
 
+/// Counts from 1, and puts the lower id first among equal logits.
+fn rank(logits: &[f32], token: usize) -> u32 {
+    let own = logits[token];
+    let ahead_with_lower_id = logits[..token].iter().filter(|&&logit| logit >= own).count();
+    let ahead_with_higher_id = logits[token..].iter().filter(|&&logit| logit > own).count();
+    (1 + ahead_with_lower_id + ahead_with_higher_id) as u32
+}
+
 /// Applies the bias and the penalties, keeping finite logits finite.
 fn apply_bias_and_penalties(logits: &mut [f32], sample: &Sample) {
     let Sampling { logit_bias, repetition_penalty, frequency_penalty, presence_penalty, .. } = &*sample.options;
@@ -117,7 +127,7 @@ fn apply_bias_and_penalties(logits: &mut [f32], sample: &Sample) {
         }
     };
     logit_bias.iter().for_each(|&(token, bias)| change(token, &|logit| logit + bias));
-    for seen in sample.seen_with_carried().iter() {
+    for seen in &sample.seen {
         let penalty =
             frequency_penalty * seen.generated as f32 + if seen.generated > 0 { *presence_penalty } else { 0.0 };
         change(
@@ -270,6 +280,17 @@ mod tests {
         let Logprobs { chosen, top } = sample(&[2f32, 4.0, 2.0, 2.0].map(f32::ln), options, 0.0, &[]).logprobs.unwrap();
         assert_eq!(top.iter().map(|&(token, _)| token).collect::<Vec<_>>(), [1, 0, 2]);
         assert!((chosen.exp() - 0.2).abs() < 1e-6 && (top[0].1.exp() - 0.4).abs() < 1e-6);
+    }
+
+    #[test]
+    fn a_target_is_scored_and_ranked_in_the_order_of_the_alternatives() {
+        let options = Arc::new(Sampling { logprobs: Some(0), ..Sampling::default() });
+        let scored = [0, 1, 2, 3].map(|target| {
+            let sample = Sample { target: Some(target), ..Sample::new(Arc::clone(&options), 0.0) };
+            Sampler::new().sample(&[2f32, 5.0, 2.0, 1.0].map(f32::ln), &sample).into_scored().unwrap()
+        });
+        let percent = scored.map(|token| (token.id, token.rank, (token.logprobs.chosen.exp() * 100.0).round()));
+        assert_eq!(percent, [(0, 2, 20.0), (1, 1, 50.0), (2, 3, 20.0), (3, 4, 10.0)]);
     }
 
     #[test]

@@ -253,6 +253,7 @@ mod tests {
                 resume_from: Some(0),
                 saves: Vec::new(),
                 sample: None,
+                earlier_samples: Vec::new(),
                 pages: 0..2,
             };
             let mut step = Step { number: 0, rows: vec![row], tokens: vec![5, 6], pages: vec![3, 0] };

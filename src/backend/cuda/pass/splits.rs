@@ -163,6 +163,7 @@ mod tests {
                 resume_from: None,
                 saves,
                 sample: None,
+                earlier_samples: Vec::new(),
                 pages: 0..0,
             });
         }

@@ -65,6 +65,9 @@ pub fn parse(
     if request.n > 1 {
         return Err(ApiError::unsupported("n", "more than one choice in this API"));
     }
+    if request.prompt_logprobs.is_some() {
+        return Err(ApiError::unsupported("prompt_logprobs", "logprobs in this API"));
+    }
     Ok((request, options, settings))
 }
 
