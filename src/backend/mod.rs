@@ -11,7 +11,6 @@ pub mod cpu;
 pub mod cuda;
 mod fault;
 mod info;
-mod mask;
 mod probe;
 mod progress;
 mod sampling;
@@ -23,12 +22,11 @@ use std::sync::Arc;
 pub use cpu::ops::Sampler;
 pub use fault::{Fault, FaultError};
 pub use info::{BackendInfo, Memory, RankSetup, Traffic};
-pub use mask::TokenMask;
 pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;
 pub(crate) use sampling::PenaltyHistory;
-pub use sampling::{Logprobs, Sample, Sampled, Sampling, ScoredToken, SeenToken};
+pub use sampling::{Logprobs, Sample, Sampled, Sampling, ScoredToken, SeenToken, TokenMask};
 pub use step::{PAGE_TOKENS, Row, StateSave, StateSegment, Step};
 
 /// One rank's share of a model.

@@ -7,7 +7,7 @@ use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 use stepwatch_timing::{Aggregator, Monitor, Refresh};
 
-use super::thread_name::name_this_thread;
+use super::rank::name_this_thread;
 
 /// Between looks at whether a failed predecessor has let go.
 const HANDOVER: Duration = Duration::from_millis(1);

@@ -16,9 +16,8 @@ use tokio::sync::oneshot;
 
 use super::command::Command;
 use super::error::{EngineError, panic_message};
-use super::request::{ReserveToken, StopWhen};
+use super::request::{Output, PromptOutput, ReserveToken, StopWhen, Token};
 use super::status::Status;
-use super::token::{Output, PromptOutput, Token};
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Finish, RequestId, Roster};
 

@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 
 use super::command::Command;
 use super::error::EngineError;
+use super::request::{Output, PromptOutput, Token};
 use super::shared::StopOnDrop;
-use super::token::{Output, PromptOutput, Token};
 use crate::backend::ScoredToken;
 use crate::scheduler::RequestId;
 

@@ -19,12 +19,9 @@ mod shared;
 mod status;
 mod step_loop;
 mod supervisor;
-mod thread_name;
-mod token;
 
 pub use config::{EngineConfig, EngineInfo};
 pub use error::{EngineError, SubmitError};
 pub use generation::Generation;
 pub use handle::Engine;
-pub use request::{Request, StopWhen};
-pub use token::Token;
+pub use request::{Request, StopWhen, Token};

@@ -15,7 +15,6 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::error::panic_message;
-use super::thread_name::name_this_thread;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::poll::poll;
 
@@ -181,4 +180,10 @@ impl Rank {
         self.commands_done += 1;
         poll(self.poll_window, || self.channels.commands_sent.load(Ordering::Acquire) > self.commands_done);
     }
+}
+
+/// So that `top -H` shows which thread is which, and `taskset` can pin a rank. Only Linux takes it.
+pub(super) fn name_this_thread(name: &str) {
+    // The name is only a convenience.
+    let _ = std::fs::write("/proc/thread-self/comm", name);
 }

@@ -1,4 +1,4 @@
-//! A request, and the checks that stand between it and the scheduler.
+//! A request, the checks that stand between it and the scheduler, and the tokens that answer it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,8 +10,8 @@ use stepwatch_timing::RequestInfo;
 
 use super::config::EngineInfo;
 use super::error::{EngineError, SubmitError};
-use crate::backend::Sampling;
-use crate::scheduler::{Constrained, Constraint, RequestId, Sequence};
+use crate::backend::{Logprobs, Sampling, ScoredToken};
+use crate::scheduler::{Constrained, Constraint, Finish, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
 pub type StopWhen = Box<dyn FnMut(u32) -> bool + Send>;
@@ -140,6 +140,27 @@ impl Request {
         }
     }
 }
+
+/// One generated token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// Set if [`Sampling::logprobs`](crate::backend::Sampling::logprobs) asked.
+    pub logprobs: Option<Logprobs>,
+    /// Set if [`Sampling::return_logits`](crate::backend::Sampling::return_logits) asked.
+    pub logits: Option<Vec<f32>>,
+    /// Set on the last token.
+    pub finish: Option<Finish>,
+    /// How many of the prompt's tokens came from the prefix cache, or from a request that was
+    /// submitted with this one.
+    pub cached_tokens: usize,
+}
+
+pub(super) type Output = Result<Token, EngineError>;
+
+pub(super) type PromptOutput = Result<Vec<ScoredToken>, EngineError>;
 
 /// Leaves the prompt out, so that it cannot reach a log.
 impl fmt::Debug for Request {

@@ -14,9 +14,8 @@ use super::delivery::{Delivery, Update};
 use super::error::EngineError;
 use super::executor::{CHECK_EVERY, Executor};
 use super::masks::MaskPool;
-use super::rank::RankCommand;
+use super::rank::{RankCommand, name_this_thread};
 use super::shared::Shared;
-use super::thread_name::name_this_thread;
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
 

@@ -3,15 +3,12 @@
 
 mod budget;
 mod choice;
-mod compile;
-mod echo;
 mod request;
 mod stream;
 mod submit;
 
 pub(super) use budget::parsed_bytes;
 pub(super) use choice::{Delta, OutputToken};
-pub(super) use compile::compile;
 pub(super) use request::{CompletionRequest, Prompt, StopConditions};
 pub(super) use stream::{Completion, TokenCounts};
-pub(super) use submit::{encode, submit};
+pub(super) use submit::{compile, encode, submit};

@@ -4,8 +4,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, FuturesOrdered, SelectAll};
 use futures_util::{FutureExt, StreamExt};
 
-use super::choice::{Choice, Delta};
-use super::echo::Echo;
+use super::choice::{Choice, Delta, Echo};
 use crate::backend::ScoredToken;
 use crate::server::memory::Reservation;
 use crate::{EngineError, Generation};

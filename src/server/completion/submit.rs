@@ -1,17 +1,17 @@
-//! From a request to running generations. This tokenises, so it runs on a thread that may block.
+//! From a request to running generations: its grammar is compiled on the compile pool, and then it is submitted.
+
+use std::sync::Arc;
 
 use axum::http::StatusCode;
 
 use super::budget;
-use super::choice::{Choice, OutputDecoder};
-use super::compile::call_format;
-use super::echo::Echo;
+use super::choice::{Choice, Echo, OutputDecoder};
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
 use crate::server::http::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
-use crate::text::{CallParser, Grammar, ReasoningSplit, TextError, Tokenizer};
+use crate::text::{Budget, CallFormat, CallParser, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer};
 use crate::{Request, SubmitError};
 
 /// OpenAI's default. A chat may fill the context.
@@ -20,7 +20,46 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 /// Prompt tokens times `n`, since each choice has its own copy: 128 choices of 131,072 tokens.
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
 
-/// Queues all of the request's choices, or none.
+/// Gives the request back with its grammar. Dropping this future stops the compile.
+pub async fn compile(
+    state: &Arc<AppState>,
+    request: CompletionRequest,
+) -> Result<(CompletionRequest, Option<Grammar>), ApiError> {
+    state.check_model(request.model.as_deref().unwrap_or_default())?;
+    let shared = Arc::clone(state);
+    let compiled = state.compile_pool.run(move |is_abandoned| {
+        let grammar = grammar(&shared, &request, is_abandoned)?;
+        Ok((request, grammar))
+    });
+    compiled.await?
+}
+
+fn call_format(tokenizer: &Tokenizer, request: &CompletionRequest) -> Result<Option<CallFormat>, ApiError> {
+    let unknown = || ApiError::unsupported("tools", "the way that this model's template writes tool calls");
+    request.tools().map(|_| CallFormat::of(tokenizer).ok_or_else(unknown)).transpose()
+}
+
+fn grammar(
+    state: &AppState,
+    request: &CompletionRequest,
+    is_abandoned: &dyn Fn() -> bool,
+) -> Result<Option<Grammar>, ApiError> {
+    let (tokenizer, info) = state.loaded()?;
+    let calls = call_format(tokenizer, request)?.zip(request.tools());
+    let first_field = request.format.as_ref().map_or("tools", |(field, _)| field);
+    let compiler = state.grammar_compiler.get_or_init(|| GrammarCompiler::new(tokenizer, info.vocab_size));
+    let compiler = compiler.as_ref().map_err(|cause| ApiError::invalid(first_field, cause))?;
+    let budget = Budget::new(is_abandoned);
+    let answer = request.format.as_ref().map(|(_, format)| format);
+    // The answer's format is compiled alone first, so that an error in it names its own field.
+    let grammar = answer.map(|format| compiler.answer(format, request.choices(), &budget)).transpose();
+    let grammar = grammar.map_err(|cause| ApiError::invalid(first_field, cause))?;
+    let Some((format, tools)) = calls else { return Ok(grammar) };
+    let grammar = compiler.calls(format, tools, answer, request.choices(), &budget);
+    grammar.map(Some).map_err(|cause| ApiError::invalid("tools", cause))
+}
+
+/// Queues all of the request's choices, or none. It tokenises, so it must run on a thread that may block.
 pub fn submit(
     state: &AppState,
     mut request: CompletionRequest,
