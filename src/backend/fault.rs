@@ -1,4 +1,4 @@
-//! Faults to rehearse an incident with.
+//! Faults that can be injected, to see how an incident is detected and diagnosed.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

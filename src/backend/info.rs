@@ -141,7 +141,7 @@ impl Memory {
         }
     }
 
-    /// What both have room for, if they are of one kind.
+    /// The smaller of two ranks' pools, or `None` if the ranks store sequences in different ways.
     pub(crate) fn common(self, other: Self) -> Option<Self> {
         match (self, other) {
             (Self::Unpaged, Self::Unpaged) => Some(self),

@@ -20,7 +20,7 @@ pub struct Probe {
 
 impl Probe {
     pub(crate) fn new(setup: &RankSetup) -> Self {
-        // Loading has moved the mark.
+        // Loading advanced the progress mark, and steps count from 0.
         setup.progress.reset();
         Self { setup: setup.clone(), timeline: Timeline::new(setup.profile), crash: None }
     }
@@ -37,7 +37,7 @@ impl Probe {
                 crash.trigger();
             }
             busy_wait(self.setup.delay(phase));
-            // So that a rank held at the start of a collective is behind those that wait in it.
+            // The mark advances again, so that a rank delayed before a collective is behind those waiting in it.
             self.setup.progress.advance(Some(activity));
         }
     }
@@ -54,7 +54,7 @@ impl Probe {
         }
     }
 
-    /// Moves the progress mark alone.
+    /// Advances the progress mark, and leaves the timeline as it is.
     pub(crate) fn mark_launch(&self) {
         self.setup.progress.advance(Some(Activity::Forward));
     }

@@ -23,7 +23,7 @@ impl Mark {
         [None].into_iter().chain(Phase::all().map(Activity::Phase).chain(others).map(Some))
     }
 
-    /// As one word, so that a reader never sees half of it.
+    /// Packs the mark into one word, so that another thread can read it atomically.
     pub(crate) fn pack(self) -> u64 {
         self.count * Self::CODES + Self::activities().position(|known| known == self.activity).unwrap_or(0) as u64
     }

@@ -55,7 +55,7 @@ impl Sampling {
     /// The most alternatives that `logprobs` may ask for.
     pub const MAX_LOGPROBS: usize = 20;
 
-    /// These options, with `tokens` biased out of reach.
+    /// These options, with a bias that keeps each of `tokens` from being chosen.
     pub(crate) fn banning(&self, tokens: impl Iterator<Item = u32>) -> Self {
         let mut logit_bias: Vec<(u32, f32)> =
             tokens.map(|token| (token, f32::MIN)).chain(self.logit_bias.iter().copied()).collect();
@@ -196,12 +196,12 @@ impl TokenMask {
         Self(words.into())
     }
 
-    /// It allows `id` alone.
+    /// A mask that allows only `id`.
     pub fn only(id: u32) -> Self {
         Self((0..=id / 32).map(|word| if word == id / 32 { 1 << (id % 32) } else { 0 }).collect())
     }
 
-    /// As [`new`](Self::new) takes them.
+    /// The bits, in the layout that [`new`](Self::new) takes.
     pub fn words(&self) -> &[u32] {
         &self.0
     }

@@ -9,8 +9,8 @@ use stepwatch_timing::{Aggregator, Monitor, Refresh};
 
 use super::rank::name_this_thread;
 
-/// Between looks at whether a failed predecessor has let go.
-const HANDOVER: Duration = Duration::from_millis(1);
+/// How often a restarted actor checks whether the failed one has released the aggregator.
+const TAKEOVER_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) enum Message {
     Collect,
@@ -19,7 +19,7 @@ pub(super) enum Message {
 
 pub(super) struct Arguments {
     pub monitor: Monitor,
-    /// The step after which to rehearse a panic.
+    /// The step after which to inject a panic.
     pub panic_after: Option<u64>,
 }
 
@@ -46,7 +46,7 @@ impl ThreadLocalActor for AggregatorActor {
                 myself.send_interval(Aggregator::PERIOD, || Message::Collect);
                 return Ok(State { aggregator, panic_after });
             }
-            tokio::time::sleep(HANDOVER).await;
+            tokio::time::sleep(TAKEOVER_POLL_INTERVAL).await;
         }
     }
 

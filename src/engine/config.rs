@@ -16,7 +16,7 @@ use crate::scheduler::{Limits, Policy, PriorityPolicy, SloPolicy, SloTargets};
 pub struct EngineConfig {
     /// The most requests that run at once, and no more than `step_tokens`. Default 64.
     pub max_batch: usize,
-    /// The most tokens in a step. Less keeps streams smoother beside long prompts; more reads
+    /// The most tokens in a step. Less keeps streams smoother beside long prompts; more prefills
     /// prompts sooner. Default 512.
     pub step_tokens: usize,
     /// The longest prompt plus output. By default the model's.
@@ -37,14 +37,14 @@ pub struct EngineConfig {
     /// How long the ranks and the step loop poll for each other, yielding, before they sleep.
     /// Waking a thread costs tens of microseconds. Default 2 ms.
     pub poll_window: Duration,
-    /// Whether steps are planned so that the objectives in `monitor.slos` hold. Otherwise they are only counted.
+    /// Whether steps are planned so that the SLOs in `monitor.slos` hold. Otherwise they are only counted.
     pub hold_slos: bool,
     /// With `hold_slos`: whether a request that cannot meet its `ttft` is refused, rather than served late.
-    /// Submitting then waits for the step loop's word, which takes up to 25 ms.
+    /// Submitting then waits for the step loop's decision, which takes up to 25 ms.
     pub shed: bool,
-    /// Faults to rehearse.
+    /// Faults to inject.
     pub faults: Vec<Fault>,
-    /// Metrics, objectives and logs.
+    /// Metrics, SLOs and logs.
     pub monitor: MonitorConfig,
 }
 
@@ -81,8 +81,8 @@ impl EngineConfig {
         ];
         for (name, size, allowed) in sizes {
             if let Some(size) = size.filter(|size| !allowed.contains(size)) {
-                let (least, most) = allowed.into_inner();
-                return Err(ConfigError::new(&[name], format!("{name} is {size}; it must be from {least} to {most}")));
+                let (min, max) = allowed.into_inner();
+                return Err(ConfigError::new(&[name], format!("{name} is {size}; it must be from {min} to {max}")));
             }
         }
         if self.step_timeout.is_zero() {
@@ -127,8 +127,8 @@ impl EngineConfig {
         }
     }
 
-    /// What the scheduler is to hold for a request of `tier`.
-    pub(super) fn objectives(&self, tier: Tier) -> SloTargets {
+    /// The SLOs that the scheduler must meet for a request of `tier`.
+    pub(super) fn slo_targets(&self, tier: Tier) -> SloTargets {
         if !self.hold_slos {
             return SloTargets::default();
         }
@@ -145,7 +145,7 @@ impl EngineConfig {
     }
 
     fn tightest_ttft(&self) -> Nanos {
-        self.monitor.all_tiers().into_iter().map(|tier| self.objectives(tier).ttft).fold(Nanos::INFINITY, Nanos::min)
+        self.monitor.all_tiers().into_iter().map(|tier| self.slo_targets(tier).ttft).fold(Nanos::INFINITY, Nanos::min)
     }
 
     pub(super) fn limits(&self, info: &EngineInfo) -> Limits {

@@ -22,7 +22,7 @@ use crate::backend::Sampled;
 use crate::scheduler::{Event, Finish, RequestId, Roster};
 
 /// The engine's end of a request.
-pub(super) struct Stream {
+pub(super) struct OpenRequest {
     pub sender: TokenSender,
     /// Set until the prompt's logprobs, if they were asked for, have been sent.
     pub prompt_logprobs: Option<oneshot::Sender<PromptOutput>>,
@@ -59,7 +59,7 @@ impl Drop for TokenSender {
 }
 
 pub(super) enum Delivery {
-    Open(RequestId, Box<Stream>),
+    Open(RequestId, Box<OpenRequest>),
     Update(Update),
     /// Ends every request, open now or later, with an error.
     Close(EngineError),
@@ -79,14 +79,14 @@ pub(super) struct Update {
 /// requests' `max_tokens`, since a request stays open until this thread has seen its end.
 pub(super) fn spawn(status: Status, writer: MonitorWriter) -> std::io::Result<Sender<Delivery>> {
     let (sender, deliveries) = crossbeam_channel::unbounded();
-    let delivery_loop = DeliveryLoop { status, writer, streams: HashMap::new(), closed: None };
+    let delivery_loop = DeliveryLoop { status, writer, requests: HashMap::new(), closed: None };
     std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || delivery_loop.run(&deliveries))?;
     Ok(sender)
 }
 
 struct DeliveryLoop {
     status: Status,
-    streams: HashMap<RequestId, Box<Stream>>,
+    requests: HashMap<RequestId, Box<OpenRequest>>,
     closed: Option<EngineError>,
     writer: MonitorWriter,
 }
@@ -96,7 +96,7 @@ impl DeliveryLoop {
         for delivery in deliveries {
             self.supervised(|this| this.handle(delivery));
             if let Some(error) = self.closed.clone() {
-                for id in self.streams.keys().copied().collect::<Vec<_>>() {
+                for id in self.requests.keys().copied().collect::<Vec<_>>() {
                     self.supervised(|this| this.fail(id, error.clone()));
                 }
             }
@@ -115,8 +115,8 @@ impl DeliveryLoop {
 
     fn handle(&mut self, delivery: Delivery) {
         match delivery {
-            Delivery::Open(id, stream) => {
-                self.streams.insert(id, stream);
+            Delivery::Open(id, open) => {
+                self.requests.insert(id, open);
             }
             Delivery::Update(Update { events, step_ended, roster, sent }) => {
                 events.into_iter().for_each(|(id, event)| self.deliver(id, event, step_ended, sent));
@@ -133,19 +133,19 @@ impl DeliveryLoop {
 
     fn deliver(&mut self, id: RequestId, event: Event, step_ended: Instant, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
-        let Some(stream) = self.streams.get_mut(&id) else { return };
+        let Some(open) = self.requests.get_mut(&id) else { return };
         let request = RequestKey::Number(id);
         match event {
             Event::Admitted { cached_tokens } => {
-                stream.cached_tokens = cached_tokens;
-                let prompt_tokens = stream.counted_prompt.unwrap_or(0) as u32;
+                open.cached_tokens = cached_tokens;
+                let prompt_tokens = open.counted_prompt.unwrap_or(0) as u32;
                 let cached_tokens = cached_tokens as u32;
                 self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens });
             }
             Event::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
-            Event::PromptLogprobs(scores) => stream.send_prompt_logprobs(Ok(scores)),
+            Event::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
             Event::Token(sampled, finish) => {
-                let output = stream.output(sampled, finish);
+                let output = open.output(sampled, finish);
                 // The client also waits for this thread, and for every `stop_when` that it runs.
                 let handed_on = Instant::now();
                 if output.is_ok() {
@@ -153,10 +153,10 @@ impl DeliveryLoop {
                     self.writer.send(EngineEvent::Tokens { requests, at: handed_on, step_ended: Some(step_ended) });
                 }
                 match output {
-                    output @ Ok(Token { finish: None, .. }) => drop(stream.sender.tokens.send(output)),
+                    output @ Ok(Token { finish: None, .. }) => drop(open.sender.tokens.send(output)),
                     last => {
                         if finish.is_none() {
-                            let _ = stream.step_loop.cast(Command::Cancel(id));
+                            let _ = open.step_loop.cast(Command::Cancel(id));
                         }
                         let outcome = match &last {
                             Ok(Token { finish: Some(Finish::Length), .. }) => Outcome::Length,
@@ -173,7 +173,7 @@ impl DeliveryLoop {
             Event::Cancelled => self.close(id, Outcome::Cancelled, None, Instant::now()),
             Event::Shed => {
                 self.writer.send(EngineEvent::Ended { request, at: sent, outcome: Outcome::Rejected });
-                self.streams.remove(&id);
+                self.requests.remove(&id);
             }
         }
     }
@@ -184,17 +184,17 @@ impl DeliveryLoop {
 
     /// The metrics are recorded first, so that a caller who has seen the end finds them up to date.
     fn close(&mut self, id: RequestId, outcome: Outcome, last: Option<Output>, at: Instant) {
-        let Some(mut stream) = self.streams.remove(&id) else { return };
-        stream.sender.last = last;
+        let Some(mut open) = self.requests.remove(&id) else { return };
+        open.sender.last = last;
         self.writer.send(EngineEvent::Ended { request: RequestKey::Number(id), at, outcome });
-        if let Some(Err(error)) = &stream.sender.last {
+        if let Some(Err(error)) = &open.sender.last {
             let error = error.clone();
-            stream.send_prompt_logprobs(Err(error));
+            open.send_prompt_logprobs(Err(error));
         }
     }
 }
 
-impl Stream {
+impl OpenRequest {
     fn send_prompt_logprobs(&mut self, output: PromptOutput) {
         if let Some(sender) = self.prompt_logprobs.take() {
             let _ = sender.send(output);

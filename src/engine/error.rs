@@ -50,7 +50,7 @@ impl EngineError {
         }
     }
 
-    /// The health of an engine that this has ended. An error's own words can name files, so they are only its detail.
+    /// The health of an engine that ended with this error. The message can name files, so it goes in `detail`.
     pub(super) fn as_health(&self) -> Health {
         let reason = match self {
             Self::Stopped => return Health::Stopped,

@@ -12,8 +12,8 @@ use super::rank::RankCommand;
 use crate::backend::{Mark, Progress, RankGroup, Sampled};
 use crate::poll::poll;
 
-/// How often ranks that keep us waiting are checked on.
-pub(super) const CHECK_EVERY: Duration = Duration::from_millis(25);
+/// How often the ranks' progress is checked while the engine waits for them.
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Reads how far each rank has come.
 #[derive(Clone)]
@@ -28,7 +28,8 @@ impl Marks {
         Self { group: Arc::downgrade(group), hosts }
     }
 
-    /// A device's mark where there is one. An idle device waits for its host thread.
+    /// Gives each rank's device mark, or else its host mark. An idle device is waiting for its host thread, so
+    /// the host's activity is reported for it.
     pub fn read(&self) -> Vec<Mark> {
         let group = self.group.upgrade();
         let mark = |(rank, host): (usize, &Arc<Progress>)| match group.as_ref().and_then(|group| group.mark(rank)) {

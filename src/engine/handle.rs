@@ -10,11 +10,11 @@ use stepwatch_timing::{Arrival, EngineEvent, Health, Monitor, Outcome, Part, Req
 
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
-use super::delivery::{self, Delivery, Stream, TokenSender};
+use super::delivery::{self, Delivery, OpenRequest, TokenSender};
 use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
 use super::request::Request;
-use super::shared::{Loaded, Shared, StopOnDrop};
+use super::shared::{EngineContext, Loaded, StopOnDrop};
 use super::status::{State, Status};
 use super::supervisor::supervise;
 use crate::backend::BackendFactory;
@@ -27,7 +27,7 @@ use crate::scheduler::{SloState, group_equal_prompts};
 pub struct Engine(Arc<Inner>);
 
 struct Inner {
-    shared: Arc<Shared>,
+    shared: Arc<EngineContext>,
     keep_running: Arc<StopOnDrop>,
     next_request: AtomicU64,
     supervisor: Mutex<Option<JoinHandle<()>>>,
@@ -50,8 +50,14 @@ impl Engine {
         let no_thread = |cause| EngineError::Internal(format!("cannot start a thread: {cause}"));
         let status = Status::new(monitor.writer());
         let deliveries = delivery::spawn(status.clone(), monitor.writer()).map_err(no_thread)?;
-        let shared =
-            Arc::new(Shared { config, monitor, status, deliveries, loaded: OnceLock::new(), origin: Instant::now() });
+        let shared = Arc::new(EngineContext {
+            config,
+            monitor,
+            status,
+            deliveries,
+            loaded: OnceLock::new(),
+            origin: Instant::now(),
+        });
         let actors = supervise(Arc::new(factory), Arc::clone(&shared));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
         let thread = std::thread::Builder::new().name("stepwatch".to_owned());
@@ -91,7 +97,7 @@ impl Engine {
     }
 
     /// Queues all of `requests`, so that one step can take them together, or none. A refusal is
-    /// counted once, unless they are shed. Those with equal prompts share the reading of it, where the backend's memory allows.
+    /// counted once, unless they are shed. Those with equal prompts share its prefill, where the backend's memory allows.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         let info = requests.first().and_then(|first| first.info.clone());
         let arrived = requests.first().map_or_else(Instant::now, |first| first.arrived);
@@ -162,7 +168,7 @@ impl Engine {
         for mut request in requests {
             let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
             let info = request.info.take().unwrap_or_else(|| unnamed(&request));
-            let slo = SloState::new(shared.config.objectives(info.tier), shared.reading(request.arrived));
+            let slo = SloState::new(shared.config.slo_targets(info.tier), shared.scheduler_time(request.arrived));
             let callbacks = (request.stop_when.take(), request.reserve_token.take());
             details.push((info, request.arrived, request.prompt_logprobs.is_some(), callbacks, counted_prompt));
             let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
@@ -183,7 +189,7 @@ impl Engine {
             writer.send(EngineEvent::Arrived(Box::new(arrival)));
             let step_loop = loaded.step_loop.clone();
             let sender = TokenSender::new(tokens, shared.status.clone());
-            let stream = Stream {
+            let open = OpenRequest {
                 sender,
                 prompt_logprobs,
                 stop_when,
@@ -192,13 +198,13 @@ impl Engine {
                 cached_tokens: 0,
                 step_loop,
             };
-            shared.deliver(Delivery::Open(sequence.id, Box::new(stream)));
+            shared.deliver(Delivery::Open(sequence.id, Box::new(open)));
             generations.push(Generation::new(sequence.id, receiver, prompt_receiver, Arc::clone(keep_running)));
         }
-        // If the step loop is gone, the engine is ending, and that closes these streams too.
-        let (shed, verdict) = crossbeam_channel::bounded(1);
+        // If the step loop is gone, the engine is ending, and that closes these requests too.
+        let (shed, shed_reply) = crossbeam_channel::bounded(1);
         let _ = loaded.step_loop.cast(Command::Submit { sequences, shed });
-        let retry_after = shared.config.shed.then(|| verdict.recv().ok()).flatten();
+        let retry_after = shared.config.shed.then(|| shed_reply.recv().ok()).flatten();
         retry_after.map_or(Ok(generations), |retry_after| Err(SubmitError::Shed { retry_after }))
     }
 }

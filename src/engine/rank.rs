@@ -169,20 +169,21 @@ impl Rank {
         if self.setup.rank == 0 {
             check_results(&step, &results).map_err(BackendError::Fatal)?;
         }
-        // Before the reply, so that a step whose tokens have been seen is whole in the metrics.
+        // The step is recorded before the reply, so that a caller who has seen its tokens finds it in the metrics.
         self.channels.recorder.record(step.number(), timeline);
         self.probe.mark_finish();
         self.channels.replies.send(results).map_err(|_| BackendError::Aborted)
     }
 
-    /// Stays awake for the next command.
+    /// Polls briefly for the next command, since waking from sleep would delay the next step.
     fn poll_for_command(&mut self) {
         self.commands_done += 1;
         poll(self.poll_window, || self.channels.commands_sent.load(Ordering::Acquire) > self.commands_done);
     }
 }
 
-/// So that `top -H` shows which thread is which, and `taskset` can pin a rank. Only Linux takes it.
+/// ractor starts threads without names. With one, `top -H` shows which thread is which, and `taskset` can
+/// pin a rank. This works only on Linux.
 pub(super) fn name_this_thread(name: &str) {
     // The name is only a convenience.
     let _ = std::fs::write("/proc/thread-self/comm", name);

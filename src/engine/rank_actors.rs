@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::config::EngineConfig;
 use super::error::EngineError;
-use super::executor::{CHECK_EVERY, Executor, Marks, positions};
+use super::executor::{CHECK_INTERVAL, Executor, Marks, positions};
 use super::rank::{Arguments, RankActor, RankChannels, RankCommand, RankFailure};
 use crate::backend::{BackendError, BackendInfo, Progress, RankGroup};
 
@@ -82,7 +82,7 @@ impl RankActors {
         let mut infos = vec![None; self.progress.len()];
         let mut hang_detector = HangDetector::new(stall_limit, Instant::now());
         while !self.builds.is_empty() {
-            match tokio::time::timeout(CHECK_EVERY, self.builds.join_next()).await {
+            match tokio::time::timeout(CHECK_INTERVAL, self.builds.join_next()).await {
                 Ok(Some(Ok((rank, Some(info))))) => infos[rank] = Some(info),
                 Ok(_) => return Err(EngineError::from_load(self.first_failure(timeout).await?.cause)),
                 Err(_) => {

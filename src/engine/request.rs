@@ -106,7 +106,7 @@ impl Request {
         sequence.priority = self.priority;
         sequence.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(id));
         sequence.stop_tokens = self.stop_tokens;
-        // One beyond the vocabulary is never chosen, and cannot be given a bias.
+        // A stop token outside the vocabulary is never chosen, and `min_tokens` could not give it a bias.
         sequence.stop_tokens.retain(|&token| (token as usize) < info.vocab_size);
         sequence.set_min_tokens(self.min_tokens);
         sequence.cache_salt = self.cache_salt.as_deref().map(salt_hash);
@@ -173,7 +173,7 @@ impl fmt::Debug for Request {
     }
 }
 
-/// Its key is secret, so that nobody can find a salt that collides with another's.
+/// The hash's key is secret, so that nobody can find a salt that collides with another's.
 fn salt_hash(salt: &str) -> u128 {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     u128::from(KEY.hash_one((0, salt))) << 64 | u128::from(KEY.hash_one((1, salt)))

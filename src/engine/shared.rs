@@ -13,7 +13,7 @@ use super::delivery::Delivery;
 use super::error::EngineError;
 use super::status::Status;
 
-pub(super) struct Shared {
+pub(super) struct EngineContext {
     pub config: EngineConfig,
     pub monitor: Monitor,
     pub status: Status,
@@ -29,9 +29,9 @@ pub(super) struct Loaded {
     pub step_loop: ActorRef<Command>,
 }
 
-impl Shared {
-    /// `at` on the scheduler's clock.
-    pub fn reading(&self, at: Instant) -> Nanos {
+impl EngineContext {
+    /// Converts `at` to the scheduler's clock.
+    pub fn scheduler_time(&self, at: Instant) -> Nanos {
         (at - self.origin).into()
     }
 
@@ -50,7 +50,7 @@ impl Shared {
 }
 
 /// Stops the engine when it is dropped. The handles and the generations share one.
-pub(super) struct StopOnDrop(pub Arc<Shared>);
+pub(super) struct StopOnDrop(pub Arc<EngineContext>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {

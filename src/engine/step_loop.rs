@@ -12,10 +12,10 @@ use stepwatch_timing::{HangDetector, Load, StepRecorder, StepReport, nanos};
 use super::command::Command;
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
-use super::executor::{CHECK_EVERY, Executor};
+use super::executor::{CHECK_INTERVAL, Executor};
 use super::masks::MaskPool;
 use super::rank::{RankCommand, name_this_thread};
-use super::shared::Shared;
+use super::shared::EngineContext;
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
 
@@ -37,7 +37,7 @@ struct StepEnd {
 }
 
 pub(super) struct StepLoop {
-    shared: Arc<Shared>,
+    shared: Arc<EngineContext>,
     recorder: StepRecorder,
     scheduler: Scheduler,
     policy: Box<dyn Policy>,
@@ -67,7 +67,7 @@ pub(super) struct StepLoopActor;
 impl ThreadLocalActor for StepLoopActor {
     type Msg = Command;
     type State = StepLoop;
-    type Arguments = (Arc<Shared>, Limits);
+    type Arguments = (Arc<EngineContext>, Limits);
 
     async fn pre_start(
         &self,
@@ -133,7 +133,9 @@ impl ThreadLocalActor for StepLoopActor {
 impl StepLoop {
     fn submit(&mut self, sequences: Vec<Sequence>, shed: &Sender<Duration>) {
         let refusals = sequences.iter().map(|sequence| (sequence.id, Event::Shed)).collect();
-        if let Err(retry_after) = self.scheduler.submit(&*self.policy, sequences, self.shared.reading(Instant::now())) {
+        if let Err(retry_after) =
+            self.scheduler.submit(&*self.policy, sequences, self.shared.scheduler_time(Instant::now()))
+        {
             self.deliver(refusals, None);
             // The submitter is waiting for this.
             let _ = shed.send(Duration::from_nanos(retry_after.whole()));
@@ -174,7 +176,7 @@ impl StepLoop {
     fn dispatch(&mut self) {
         let started = Instant::now();
         let mask_wait = self.collect_masks();
-        let scheduled = self.scheduler.schedule(&mut *self.policy, self.shared.reading(started + mask_wait));
+        let scheduled = self.scheduler.schedule(&mut *self.policy, self.shared.scheduler_time(started + mask_wait));
         let dispatched = Instant::now();
         let launch = scheduled.map(|ScheduledStep { step, kind, shape, forecast }| {
             let mut report = StepReport::new(step.number(), kind, step.rows().len(), step.tokens().len());
@@ -211,8 +213,8 @@ impl StepLoop {
     fn await_replies(&mut self) -> Result<(), EngineError> {
         let Some(executor) = &mut self.executor else { return Ok(()) };
         let Some(hang_detector) = &mut self.hang_detector else { return Ok(()) };
-        let window = if self.polls { self.shared.config.poll_window.min(CHECK_EVERY) } else { Duration::ZERO };
-        match executor.collect(window, Instant::now() + CHECK_EVERY) {
+        let window = if self.polls { self.shared.config.poll_window.min(CHECK_INTERVAL) } else { Duration::ZERO };
+        match executor.collect(window, Instant::now() + CHECK_INTERVAL) {
             Ok(results) => self.apply(results),
             Err(RecvTimeoutError::Timeout) => {
                 self.polls = false;

@@ -14,11 +14,11 @@ use super::command::Command;
 use super::config::EngineInfo;
 use super::error::EngineError;
 use super::rank_actors::RankActors;
-use super::shared::{Loaded, Shared};
+use super::shared::{EngineContext, Loaded};
 use super::step_loop::StepLoopActor;
 use crate::backend::{BackendError, BackendFactory, PAGE_TOKENS};
 
-/// The span over which restarts count against their bound.
+/// Restarts within this window count against `max_restarts`.
 const RESTART_WINDOW: Duration = Duration::from_secs(600);
 
 /// How long a shutdown waits for ranks to finish their step and free their memory.
@@ -29,7 +29,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const REBUILD_SLACK: u32 = 3;
 
 /// Runs the actors until the engine ends.
-pub(super) async fn supervise(factory: Arc<dyn BackendFactory>, shared: Arc<Shared>) {
+pub(super) async fn supervise(factory: Arc<dyn BackendFactory>, shared: Arc<EngineContext>) {
     let (supervisor, mut exit) =
         match Actor::spawn(None, SupervisorActor { factory, shared: Arc::clone(&shared) }, ()).await {
             Ok(started) => started,
@@ -49,7 +49,7 @@ struct Start;
 
 struct SupervisorActor {
     factory: Arc<dyn BackendFactory>,
-    shared: Arc<Shared>,
+    shared: Arc<EngineContext>,
 }
 
 #[derive(Default)]
@@ -138,7 +138,7 @@ impl SupervisorActor {
         } else if children.ranks.as_ref().is_some_and(|ranks| ranks.contains(&child)) {
             self.restart_ranks(myself, children).await
         } else {
-            // A peer of a rank whose failure has been dealt with.
+            // This rank belonged to a group whose failure has already been handled.
             Ok(())
         }
     }
@@ -190,7 +190,7 @@ impl SupervisorActor {
         children: &mut Children,
         stall_limit: Duration,
     ) -> Result<(), EngineError> {
-        let Shared { monitor, loaded, status, .. } = &*self.shared;
+        let EngineContext { monitor, loaded, status, .. } = &*self.shared;
         // Requests were accepted against the first pool, so a rebuilt one must be as large.
         let promised = loaded.get().map(|loaded| loaded.info.kv_tokens);
         let mut config = self.shared.config.clone();

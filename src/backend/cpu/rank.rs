@@ -21,7 +21,7 @@ pub(super) struct CpuRank<F: Format> {
     workspace: Workspace<F>,
     /// Whole rows of logits, on the first of several ranks.
     gathered: Vec<f32>,
-    /// Those that no task is using: at most one for each thread.
+    /// The samplers that no task is using. There is at most one for each thread.
     samplers: Mutex<Vec<Sampler>>,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct RankParts<'a> {
     pub model: &'a Model,
     pub setup: &'a RankSetup,
     pub precision: Precision,
-    /// For all ranks, before any had loaded.
+    /// The memory that was free for all ranks together, before any had loaded.
     pub available_memory: usize,
     pub threads: ThreadPool,
     pub collectives: RankHandle,

@@ -13,9 +13,9 @@ const MAX_ANSWER_TOKENS: usize = 1 << 22;
 /// The text of the prompts times `n`. Tokens do not bound it, since one can be very long.
 const MAX_ECHO_BYTES: usize = 64 << 20;
 
-/// A token on its way to its reader or in a whole answer, with its text.
+/// The memory of one token and its text, while it waits for the client or is kept for a whole answer.
 const TOKEN_BYTES: usize = 96;
-/// One byte of a stop string, with its entry in the table that finds the string.
+/// The memory of one byte of a stop string, with its entry in the table that finds the string.
 const STOP_BYTE_BYTES: usize = 1 + size_of::<usize>();
 
 /// Refuses a request that could get an answer beyond the limits. One that sets no `max_tokens` has its

@@ -14,8 +14,8 @@ pub(super) struct OutputDecoder {
     stop_tokens: Arc<[u32]>,
     stop_strings: StopMatcher,
     include_stop_string: bool,
-    /// Tokens to come before a stop string counts.
-    unstoppable: usize,
+    /// How many more tokens must come before a stop string can end the choice.
+    min_tokens_left: usize,
     /// Whether the first text is yet to come, and starts with a space that is not part of it.
     drops_space: bool,
 }
@@ -29,7 +29,7 @@ impl OutputDecoder {
             stop_tokens: stop_tokens.into(),
             stop_strings: StopMatcher::new(request.stop.strings.clone()),
             include_stop_string: request.include_stop_string,
-            unstoppable: request.min_tokens,
+            min_tokens_left: request.min_tokens,
             drops_space: request.is_chat() && request.format.is_none() && tokenizer.prepends_space(),
         }
     }
@@ -49,8 +49,8 @@ impl OutputDecoder {
         if !text.is_empty() && std::mem::take(&mut self.drops_space) && text.starts_with(' ') {
             text.remove(0);
         }
-        if self.unstoppable > 0 {
-            self.unstoppable -= 1;
+        if self.min_tokens_left > 0 {
+            self.min_tokens_left -= 1;
             return (text, false);
         }
         let scanned = self.stop_strings.push(&text);
@@ -63,7 +63,7 @@ impl OutputDecoder {
     }
 }
 
-pub(super) struct Choice {
+pub(super) struct ChoiceDecoder {
     index: usize,
     counts_prompt: bool,
     decoder: OutputDecoder,
@@ -96,7 +96,7 @@ pub struct OutputToken {
     pub text_offset: usize,
 }
 
-impl Choice {
+impl ChoiceDecoder {
     pub fn new(
         index: usize,
         counts_prompt: bool,
@@ -107,7 +107,7 @@ impl Choice {
         Self { index, counts_prompt, decoder, split, calls, has_called: false, started: false, characters: 0 }
     }
 
-    /// It goes on from an echo of this many characters.
+    /// Makes its text offsets start after an echo of this many characters.
     pub fn follow_echo(&mut self, characters: usize) {
         self.characters = characters;
     }

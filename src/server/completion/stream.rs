@@ -4,7 +4,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, FuturesOrdered, SelectAll};
 use futures_util::{FutureExt, StreamExt};
 
-use super::choice::{Choice, Delta, Echo};
+use super::choice::{ChoiceDecoder, Delta, Echo};
 use crate::backend::ScoredToken;
 use crate::server::memory::Reservation;
 use crate::{EngineError, Generation};
@@ -40,7 +40,7 @@ impl Completion {
         prompts: Vec<Vec<u32>>,
         n: usize,
         echoes: Vec<Echo>,
-        mut choices: Vec<(Choice, Generation)>,
+        mut choices: Vec<(ChoiceDecoder, Generation)>,
         memory: Reservation,
         token_bytes: usize,
     ) -> Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 
 use super::budget;
-use super::choice::{Choice, Echo, OutputDecoder};
+use super::choice::{ChoiceDecoder, Echo, OutputDecoder};
 use super::request::{CompletionRequest, Prompt};
 use super::stream::Completion;
 use crate::server::http::ApiError;
@@ -95,7 +95,7 @@ pub fn submit(
             copy.reserve_token = Some(Box::new(move || memory.grow(token_bytes)));
             copy.constraint = grammar.as_ref().map(|grammar| grammar.guide(split.clone()));
             let mut choice =
-                Choice::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
+                ChoiceDecoder::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
             choice.follow_echo(echoes.get(index).map_or(0, Echo::characters));
             choices.push(choice);
             requests.push(copy);

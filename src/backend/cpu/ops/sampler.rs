@@ -65,11 +65,11 @@ impl Sampler {
         Some(inverse_cdf(&self.scores, floor, sample.draw))
     }
 
-    /// Goes by the scores, since at a high temperature their weights round to the same number.
+    /// It compares scores and not weights, since at a high temperature the weights round to the same number.
     fn keep_top_k(&mut self, count: usize) {
         self.candidates.clone_from(&self.scores);
-        let least = *self.candidates.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
-        self.scores.iter_mut().for_each(|score| *score = if *score < least { f32::NEG_INFINITY } else { *score });
+        let kth_largest = *self.candidates.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
+        self.scores.iter_mut().for_each(|score| *score = if *score < kth_largest { f32::NEG_INFINITY } else { *score });
     }
 
     /// The weight at which those from the largest down first add up to `goal`; or `floor`, if those
