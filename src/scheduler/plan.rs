@@ -155,7 +155,10 @@ impl<'a> StepBuilder<'a> {
     /// Gives a waiting sequence a place in the batch, if there is one, and if its pages leave one for each running
     /// sequence to grow into. It then joins `prefills`, unless it has a leader or a mask to wait for.
     pub fn admit(&mut self, sequence: &'a Sequence) -> bool {
-        if self.is_batch_full() {
+        // The first of a group leads it: the others' deadlines count on that, and its cache hit is the request's.
+        let first = sequence.group.filter(|&first| first != sequence.id && self.is_waiting(first));
+        let unstarted = first.and_then(|first| self.view.waiting.get(first)).filter(|first| !first.was_admitted);
+        if unstarted.is_some_and(|first| !self.admit(first)) || self.is_batch_full() {
             return false;
         }
         if self.has_leader(sequence) {

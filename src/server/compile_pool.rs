@@ -18,10 +18,11 @@ pub(super) struct CompilePool {
 }
 
 impl CompilePool {
-    /// The pool takes at most half the cores, so that compiles leave room for decoding.
+    /// It takes at most half the cores, so that compiles leave room for decoding. It has two threads at least, so
+    /// that one slow compile never holds up the others.
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self::with_limits((cores / 2).clamp(1, MAX_THREADS), MAX_COMPILES)
+        Self::with_limits((cores / 2).clamp(2, MAX_THREADS), MAX_COMPILES)
     }
 
     fn with_limits(threads: usize, compiles: usize) -> Self {

@@ -114,3 +114,11 @@ fn a_request_whose_client_leaves_while_it_waits_for_a_thread_is_not_worked_on() 
     barrier.wait();
     assert_eq!(app.wait_for_end().outcome, "cancelled");
 }
+
+#[test]
+fn every_choice_is_charged_for_its_copy_of_the_grammar() {
+    let app = App::new();
+    let constrained = |n| json!({"prompt": "a", "max_tokens": 1, "n": n, "structured_outputs": {"regex": "(?s).+"}});
+    assert_eq!(app.post(constrained(1)).status(), 200);
+    assert_eq!(app.post(constrained(128)).status(), 429);
+}

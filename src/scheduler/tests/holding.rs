@@ -160,3 +160,13 @@ fn promoted_batch_work_never_takes_the_places_that_chat_needs() {
     let alone = goodput(&serve(HOLD, chat));
     assert!(beside_batch > alone - 0.05, "{beside_batch} against {alone}");
 }
+
+#[test]
+fn the_first_choice_prefills_the_prompt_even_if_only_its_siblings_seem_to_be_in_time() {
+    let mut visits = traffic(5, 40, 0.2, CHAT);
+    let first = Visit::new(60_000.0 * MS, 2_500, 2, CHAT);
+    let sibling = Visit { joins_previous: true, is_sibling: true, ..first.clone() };
+    visits.extend([first, sibling.clone(), sibling]);
+    let cached: Vec<usize> = serve(HOLD, visits)[40..].iter().map(|visit| visit.cached_tokens).collect();
+    assert_eq!(cached, [0, 2_496, 2_496]);
+}

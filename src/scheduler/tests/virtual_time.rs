@@ -23,6 +23,9 @@ pub struct Visit {
     pub objectives: SloTargets,
     /// Whether it is submitted in one call with the one before.
     pub joins_previous: bool,
+    /// Whether it is another choice for the prompt of the one before, with which it must be submitted.
+    pub is_sibling: bool,
+    pub cached_tokens: usize,
     /// When each token came.
     pub tokens: Vec<f64>,
     pub retry_after: Option<f64>,
@@ -30,7 +33,17 @@ pub struct Visit {
 
 impl Visit {
     pub fn new(arrives: f64, prompt: usize, output: usize, objectives: SloTargets) -> Self {
-        Self { arrives, prompt, output, objectives, joins_previous: false, tokens: Vec::new(), retry_after: None }
+        Self {
+            arrives,
+            prompt,
+            output,
+            objectives,
+            joins_previous: false,
+            is_sibling: false,
+            cached_tokens: 0,
+            tokens: Vec::new(),
+            retry_after: None,
+        }
     }
 
     pub fn ttft(&self) -> f64 {
@@ -94,6 +107,9 @@ pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
                 }
                 sequences.push(sequence);
             }
+            if submission.iter().any(|visit| visit.is_sibling) {
+                crate::scheduler::group_equal_prompts(&mut sequences);
+            }
             let retry_after = scheduler.submit(&*policy, sequences, Nanos(now)).err();
             submission.iter_mut().for_each(|visit| visit.retry_after = retry_after.map(|wait| wait.0));
             arrived += count;
@@ -108,8 +124,12 @@ pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
         now += wall_ns;
         policy.observe(&shape, Nanos(wall_ns));
         scheduler.apply(step.samples().map(|_| Sampled::new(0)).collect());
-        for (id, _) in scheduler.take_events().into_iter().filter(|(_, event)| matches!(event, Event::Token(..))) {
-            visits[id as usize].tokens.push(now);
+        for (id, event) in scheduler.take_events() {
+            match event {
+                Event::Token(..) => visits[id as usize].tokens.push(now),
+                Event::Admitted { cached_tokens } => visits[id as usize].cached_tokens = cached_tokens,
+                _ => {}
+            }
         }
     }
 }

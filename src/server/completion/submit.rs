@@ -70,6 +70,7 @@ pub fn submit(
     let (tokenizer, originals) = validate(state, request, intake)?;
     let memory = intake.memory.clone();
     memory.grow(budget::fixed_bytes(request, &originals))?;
+    memory.grow(grammar.as_ref().map_or(0, Grammar::guide_bytes) * request.choices())?;
     let token_bytes = budget::token_bytes(request);
     let call_format = call_format(tokenizer, request)?;
     let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
@@ -91,9 +92,13 @@ pub fn submit(
             copy.counts_prompt = sibling == 0;
             copy.prompt_logprobs = original.prompt_logprobs.filter(|_| sibling == 0);
             copy.stop_when = decoder.stop_when();
+            if let Some(grammar) = &grammar {
+                intake.check_client()?;
+                let memory = memory.clone();
+                copy.constraint = Some(grammar.guide(split.clone(), Box::new(move |bytes| memory.grow(bytes).is_ok())));
+            }
             let memory = memory.clone();
             copy.reserve_token = Some(Box::new(move || memory.grow(token_bytes)));
-            copy.constraint = grammar.as_ref().map(|grammar| grammar.guide(split.clone()));
             let mut choice =
                 ChoiceDecoder::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
             choice.follow_echo(echoes.get(index).map_or(0, Echo::characters));

@@ -8,7 +8,7 @@ use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::json;
 
-use super::guide::{Guide, Vocabulary};
+use super::guide::{Guide, Reserve, Vocabulary};
 use super::lark::OutputFormat;
 use super::matcher::{MaskTimer, Matcher, describe, without_panic};
 use super::{Budget, calls, check_size, lark_cost, regex_cost};
@@ -21,8 +21,8 @@ use crate::text::tools::{CallFormat, Tool, ToolChoice, ToolUse};
 const MAX_ITEMS_IN_ROW: usize = 10_000;
 const MAX_SYMBOLS: usize = 200_000;
 const MAX_FIRST_BYTE_FUEL: u64 = 4_000_000;
-const MAX_CHOICE_LEXER_BYTES: usize = 128 << 20;
-const MAX_REQUEST_LEXER_BYTES: usize = 1 << 30;
+/// The memory of all the matchers of one request.
+const MAX_REQUEST_BYTES: usize = 512 << 20;
 
 /// Compiles grammars for one vocabulary. It is slow to build, so all requests share one.
 pub(crate) struct GrammarCompiler {
@@ -37,9 +37,14 @@ pub(crate) struct Grammar {
 }
 
 impl Grammar {
+    /// The memory that each guide takes at its start.
+    pub fn guide_bytes(&self) -> usize {
+        self.matcher.bytes()
+    }
+
     /// The constraint for one choice of a request, whose output starts in the state `split`.
-    pub fn guide(&self, split: ReasoningSplit) -> Box<dyn Constraint> {
-        Box::new(Guide::new(self.matcher.deep_clone(), Arc::clone(&self.vocabulary), split))
+    pub fn guide(&self, split: ReasoningSplit, reserve: Reserve) -> Box<dyn Constraint> {
+        Box::new(Guide::new(self.matcher.deep_clone(), Arc::clone(&self.vocabulary), split, reserve))
     }
 }
 
@@ -116,8 +121,7 @@ impl GrammarCompiler {
             self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map_err(describe)
         })?;
         budget.check()?;
-        let max_lexer_bytes = MAX_CHOICE_LEXER_BYTES.min(MAX_REQUEST_LEXER_BYTES / choices.max(1));
-        let mut matcher = Matcher::new(parser, self.timer.clone(), max_lexer_bytes);
+        let mut matcher = Matcher::new(parser, self.timer.clone(), MAX_REQUEST_BYTES / choices.max(1));
         matcher.mask()?;
         Ok(Grammar { matcher, vocabulary: Arc::clone(&self.vocabulary) })
     }

@@ -19,16 +19,31 @@ pub(super) struct Vocabulary {
     pub blank_lines: Vec<u32>,
 }
 
+/// Asks for this many more bytes for a guide that has grown, and says whether there were any.
+pub(crate) type Reserve = Box<dyn Fn(usize) -> bool + Send>;
+
 pub(super) struct Guide {
     matcher: Matcher,
+    reserve: Reserve,
+    reserved_bytes: usize,
     vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
     split: ReasoningSplit,
 }
 
 impl Guide {
-    pub fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, split: ReasoningSplit) -> Self {
-        Self { matcher, detokenizer: Detokenizer::new(&vocabulary.tokenizer).keep_tags(true), vocabulary, split }
+    pub fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, split: ReasoningSplit, reserve: Reserve) -> Self {
+        let detokenizer = Detokenizer::new(&vocabulary.tokenizer).keep_tags(true);
+        Self { reserved_bytes: matcher.bytes(), matcher, reserve, detokenizer, vocabulary, split }
+    }
+
+    fn reserve_growth(&mut self) -> Result<(), String> {
+        let growth = self.matcher.bytes().saturating_sub(self.reserved_bytes);
+        if !(self.reserve)(growth) {
+            return Err("the server has no memory left for the grammar's state; try again shortly".into());
+        }
+        self.reserved_bytes += growth;
+        Ok(())
     }
 
     /// The tokens that may come before the answer, beside those that start it.
@@ -53,6 +68,7 @@ impl Constraint for Guide {
             self.matcher.mask()?
         };
         self.preamble().iter().for_each(|&token| allowed.allow_token(token));
+        self.reserve_growth()?;
         Ok(Some(TokenMask::new(allowed.as_slice())))
     }
 

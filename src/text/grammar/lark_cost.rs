@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::lark::{Token, tokens};
-use super::{Work, integers, regex_cost, schema_cost};
+use super::{Work, regex_cost, schema, schema_cost};
 
 /// Rules, groups, and the alternatives and operators in rules. The first two bound llguidance's recursion, and the
 /// others the parser's first row, which takes quadratic time.
@@ -22,7 +22,7 @@ struct Statement<'a> {
     references: Vec<&'a str>,
 }
 
-/// The grammar for llguidance, in which the schemas' large bounds are narrowed.
+/// The grammar for llguidance, in which the schemas are normalized.
 pub fn checked(lark: &str) -> Result<String, String> {
     let mut work = Work::default();
     let mut checked = String::new();
@@ -33,7 +33,7 @@ pub fn checked(lark: &str) -> Result<String, String> {
     for (token, text) in tokens(lark) {
         match (token, text) {
             (Token::Schema(mut schema), _) => {
-                integers::narrow_bounds(&mut schema);
+                schema::normalize(&mut schema);
                 schema_cost::check(&schema, &mut work)?;
                 checked += &format!("%json {schema}");
                 continue;

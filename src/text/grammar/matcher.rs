@@ -14,6 +14,8 @@ const MASK_TIMEOUT: Duration = Duration::from_secs(2);
 /// answer's masks may exceed `TIME_PER_MASK` each by at most `MAX_OVERRUN` in total.
 const TIME_PER_MASK: Duration = Duration::from_millis(50);
 const MAX_OVERRUN: Duration = Duration::from_secs(5);
+/// llguidance counts the entries of its lexer, but not their hash tables or the copy that its specification keeps.
+const BYTES_PER_LEXER_BYTE: usize = 5;
 /// llguidance's errors can quote the whole grammar.
 const MAX_ERROR_CHARS: usize = 600;
 /// Words in the errors that llguidance gives at its own limits.
@@ -51,19 +53,24 @@ pub(super) struct Matcher {
     parser: TokenParser,
     timer: MaskTimer,
     /// The lexer caches each state that it reaches, so it grows with the answer.
-    max_lexer_bytes: usize,
+    max_bytes: usize,
     overrun: Duration,
 }
 
 impl Matcher {
-    pub fn new(mut parser: TokenParser, timer: MaskTimer, max_lexer_bytes: usize) -> Self {
+    pub fn new(mut parser: TokenParser, timer: MaskTimer, max_bytes: usize) -> Self {
         parser.start_without_prompt();
-        Self { parser, timer, max_lexer_bytes, overrun: Duration::ZERO }
+        Self { parser, timer, max_bytes, overrun: Duration::ZERO }
     }
 
     /// A copy that shares no state and no lock with this one.
     pub fn deep_clone(&self) -> Self {
         Self { parser: self.parser.deep_clone(), timer: self.timer.clone(), ..*self }
+    }
+
+    /// An estimate of the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.parser.parser.lexer_stats().num_bytes * BYTES_PER_LEXER_BYTE
     }
 
     /// The tokens that may come next. Once the grammar is complete, those are the ones that end an answer.
@@ -100,8 +107,8 @@ impl Matcher {
                 "the grammar is too complex or ambiguous: its tokens keep taking over {TIME_PER_MASK:?}"
             ));
         }
-        if self.parser.parser.lexer_stats().num_bytes > self.max_lexer_bytes {
-            let limit = self.max_lexer_bytes >> 10;
+        if self.bytes() > self.max_bytes {
+            let limit = self.max_bytes >> 10;
             return Err(format!("the grammar is too complex: it needs over {limit} KiB for each choice"));
         }
         Ok(value)

@@ -7,11 +7,12 @@ mod calls;
 mod compiler;
 mod gbnf;
 mod guide;
-mod integers;
 mod lark;
 mod lark_cost;
 mod matcher;
+mod numbers;
 mod regex_cost;
+mod schema;
 mod schema_cost;
 #[cfg(test)]
 mod tests;

@@ -9,12 +9,14 @@ use std::collections::{BTreeSet, HashSet};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use super::{Work, integers, regex_cost};
+use super::{Work, numbers, regex_cost};
 
 const CAUSE: &str = "its subschemas, once $ref, allOf, anyOf and oneOf are expanded,";
 const SUBSCHEMA_WORK: usize = 128;
 /// llguidance checks that each pattern can match, and each pair of `patternProperties` that they cannot both.
 const PATTERN_WORK: usize = 2 << 10;
+/// A string with two constraints gets a search for a text that meets both, which can take milliseconds.
+const SEARCH_WORK: usize = 32 << 10;
 /// The depth of one definition, with all that is copied into it.
 const MAX_DEPTH: usize = 512;
 /// The sum of the definitions' depths, which bounds llguidance's recursion through references.
@@ -145,25 +147,35 @@ impl<'a> Walk<'a, '_> {
 
     fn assertions(&mut self, all: &Intersection<'a>, mut copies: usize, depth: usize) -> Result<(), String> {
         for constant in &all.constants {
-            integers::check_constant(constant)?;
+            numbers::check_constant(constant)?;
             copies = copies.saturating_mul(count_values(constant));
         }
         for constant in &all.constants {
             self.add(constant.to_string().len().div_ceil(count_values(constant)) + SUBSCHEMA_WORK, copies)?;
         }
         for fields in &all.assertions {
-            integers::check_bounds(fields)?;
-            integers::check_divisor(fields)?;
+            numbers::check_bounds(fields)?;
+            self.add(numbers::range_work(fields), copies)?;
             // A type that is listed again is compiled again.
             let kinds = values(fields.get("type"));
             let distinct: HashSet<_> = kinds.clone().map(Value::as_str).collect();
             copies = copies.saturating_mul(1 + kinds.count() - distinct.len());
             self.add(16, copies)?;
         }
-        let patterns = all.assertions.iter().filter_map(|fields| fields.get("pattern")?.as_str());
-        self.patterns(patterns.collect(), copies)?;
+        numbers::check_divisors(&all.assertions)?;
+        self.string(&all.assertions, copies)?;
         self.properties(&all.assertions, copies, depth)?;
         self.items(&all.assertions, copies, depth)
+    }
+
+    fn string(&mut self, strings: &[&'a Fields], copies: usize) -> Result<(), String> {
+        let all = |key| strings.iter().filter_map(move |fields| fields.get(key));
+        let regexes = all("pattern").count() + all("format").count();
+        let has_length = all("minLength").chain(all("maxLength")).next().is_some();
+        let search_work = if regexes + usize::from(has_length) > 1 { SEARCH_WORK } else { 0 };
+        let format_work = all("format").count() * PATTERN_WORK;
+        self.work.add((search_work + format_work).saturating_mul(copies), "its patterns and formats")?;
+        self.patterns(all("pattern").filter_map(Value::as_str).collect(), copies)
     }
 
     fn properties(&mut self, objects: &[&'a Fields], copies: usize, depth: usize) -> Result<(), String> {

@@ -36,7 +36,7 @@ fn compile_call(format: CallFormat, parameters: Value) -> Result<Grammar, String
 
 /// Whether `text` is a whole answer.
 fn accepts(grammar: &Grammar, text: &str) -> Result<bool, String> {
-    let mut guide = grammar.guide(ReasoningSplit::Answering);
+    let mut guide = grammar.guide(ReasoningSplit::Answering, Box::new(|_| true));
     for byte in text.bytes() {
         let token = (0..VOCAB_SIZE as u32).find(|&token| TOKENIZER.token_bytes(token) == [byte]).unwrap();
         if !guide.allowed()?.unwrap().allows(token) {
@@ -110,6 +110,9 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
     let groups = lines(1_000, |index| format!("r{index}: {}r{}{}", "(".repeat(24), index + 1, ")".repeat(24)));
     let chained_pattern = json!({"type": "string", "minLength": 1, "pattern": "a?".repeat(20_000)});
     let patterns: Value = (0..30).map(|index| json!({"pattern": format!("a{index}")})).collect();
+    let searched = |index| json!({"pattern": "^(ab)+$", "minLength": 110, "maxLength": 9_000 + index});
+    let ranged = |index: u64| json!({"minimum": index + (1 << 50), "maximum": index + (1 << 52)});
+    let divisors = json!({"allOf": [{"multipleOf": 86_400}, {"multipleOf": 1_000_000}]});
     let empty_intersection = r#"start: T
         T: "x" | "y" (/[ab]*a[ab]{40}/ & ~/[ab]*a[ab]{40}c?/)"#;
     for (format, cause) in [
@@ -122,6 +125,9 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
         (OutputFormat::Json(json!({"properties": optional(1_000), "minProperties": 1})), "its subschemas"),
         (OutputFormat::Json(json!({"patternProperties": optional(1_000)})), "its patterns"),
         (OutputFormat::Json(json!({"type": "string", "allOf": patterns})), "too many patterns"),
+        (OutputFormat::Json(json!({"prefixItems": Value::from_iter((0..4_000).map(searched))})), "its patterns"),
+        (OutputFormat::Json(json!({"anyOf": Value::from_iter((0..4_400).map(ranged))})), "its subschemas"),
+        (OutputFormat::Json(divisors), "multipleOf 86400 with 1000000"),
         (OutputFormat::Json(repeated_types), "its subschemas"),
         (chain(40, doubling), "its subschemas"),
         (chain(5_500, |next| json!({"items": next})), "10000 levels"),
@@ -162,6 +168,20 @@ fn schemas_as_generators_write_them_are_within_the_budgets() {
     let password = json!({"type": "string", "maxLength": 8, "allOf": classes});
     assert_language(OutputFormat::Json(password), &[r#""aB3!""#], &[r#""aB3""#]);
 
+    let link = |next| json!({"$ref": format!("#/$defs/m{}", next % 20), "nullable": true, "x-order": 1});
+    let model = |index: usize| json!({"type": "object", "properties": numbered(3, |step| link(index + step))});
+    let open_api = json!({"$ref": "#/$defs/m0", "deprecated": true, "$defs": numbered(20, model)});
+    assert_language(OutputFormat::Json(open_api), &[r#"{"m0": {"m2": {}}}"#], &[r#"{"m0": 1}"#]);
+
+    let double = json!({"type": "number", "minimum": f64::MIN, "maximum": f32::MAX});
+    assert_language(OutputFormat::Json(double), &["-12345678901234567.5", "0.25"], &[]);
+    for cents in 1..100 {
+        let price = json!({"type": "number", "multipleOf": f64::from(cents) / 100.0});
+        let multiple = (f64::from(3 * cents) / 100.0).to_string();
+        let multiple = if cents % 10 == 0 { multiple } else { format!("{:.2}", f64::from(3 * cents) / 100.0) };
+        assert_language(OutputFormat::Json(price), &[&multiple], &["0.001"]);
+    }
+
     let wide = json!({"properties": numbered(700, |_| json!({"type": "null"})), "type": "object"});
     assert_language(OutputFormat::Json(wide), &[r#"{"m0": null, "m699": null}"#], &[]);
 }
@@ -183,8 +203,17 @@ fn a_mask_past_its_budget_in_time_or_memory_is_an_error() {
     let counted = OutputFormat::Regex("[a-z]{0,5000}".into());
     let for_choices = |choices| on_compile_thread(|budget| COMPILER.answer(&counted, choices, budget)).unwrap();
     assert_eq!(accepts(&for_choices(1), &"a".repeat(1_000)), Ok(true));
-    let error = accepts(&for_choices(8_192), &"a".repeat(1_000)).unwrap_err();
-    assert!(error.contains("128 KiB for each choice"), "{error}");
+    let error = accepts(&for_choices(1_024), &"a".repeat(1_000)).unwrap_err();
+    assert!(error.contains("512 KiB for each choice"), "{error}");
+
+    let mut guide = for_choices(1).guide(ReasoningSplit::Answering, Box::new(|bytes| bytes == 0));
+    let letter = TOKENIZER.token_id("a").unwrap();
+    let error = (0..1_000).try_for_each(|_| guide.allowed().and_then(|_| guide.accept(letter))).unwrap_err();
+    assert!(error.contains("no memory left"), "{error}");
+
+    let words =
+        OutputFormat::Choice((0..20_000_u32).map(|word| format!("{:08x}", word.wrapping_mul(2_654_435_761))).collect());
+    assert_refused(on_compile_thread(|budget| COMPILER.answer(&words, 512, budget)), "1024 KiB for each choice");
 }
 
 #[test]
@@ -299,7 +328,7 @@ fn grammar_texts() -> impl Strategy<Value = String> {
 /// A grammar either fails with a message, or gives masks whose tokens it then takes.
 fn assert_sound(compiled: Result<Grammar, String>, picks: &[prop::sample::Index]) {
     let follow = |grammar: Grammar| {
-        let mut guide = grammar.guide(ReasoningSplit::Answering);
+        let mut guide = grammar.guide(ReasoningSplit::Answering, Box::new(|_| true));
         for pick in picks {
             let mask = guide.allowed()?.unwrap();
             let allowed: Vec<u32> = (0..VOCAB_SIZE as u32).filter(|&token| mask.allows(token)).collect();

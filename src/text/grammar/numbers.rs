@@ -1,4 +1,4 @@
-//! Large numbers in a schema. llguidance reads every number as an `f64`, and builds ranges from `i64`s.
+//! The numbers in a schema. llguidance reads every number as an `f64`, and builds ranges from `i64`s.
 
 use serde_json::{Map, Number, Value};
 
@@ -7,30 +7,17 @@ const MAX_SAFE: f64 = (1_u64 << 53) as f64;
 /// derivre keeps `10 * remainder + 9 * 10^decimals` in a `u32`, which these keep from overflowing.
 const MAX_DIVISOR_DIGITS: f64 = 3e8;
 const MAX_DIVISOR_DECIMALS: usize = 8;
+const DIGIT_PAIR_WORK: usize = 8;
 /// Each bound's keyword, with the sign of the values that make the range wider.
 const BOUNDS: [(&str, f64); 4] =
     [("minimum", -1.0), ("exclusiveMinimum", -1.0), ("maximum", 1.0), ("exclusiveMaximum", 1.0)];
-const SCHEMA_MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-const INSTANCES: [&str; 4] = ["const", "enum", "default", "examples"];
 
 /// Moves each large bound that faces away from zero, such as an int64's, inwards to one that llguidance reads exactly.
 /// Every answer then fits the bound as it was given.
-pub fn narrow_bounds(schema: &mut Value) {
-    let fields = match schema {
-        Value::Object(fields) => fields,
-        Value::Array(schemas) => return schemas.iter_mut().for_each(narrow_bounds),
-        _ => return,
-    };
+pub fn narrow_bounds(fields: &mut Map<String, Value>) {
     for (key, outwards) in BOUNDS {
         if let Some(bound) = narrowed(fields, key, outwards) {
             fields[key] = bound.into();
-        }
-    }
-    for (key, value) in fields {
-        match value {
-            _ if INSTANCES.contains(&key.as_str()) => {}
-            Value::Object(named) if SCHEMA_MAPS.contains(&key.as_str()) => named.values_mut().for_each(narrow_bounds),
-            other => narrow_bounds(other),
         }
     }
 }
@@ -39,9 +26,6 @@ fn narrowed(fields: &Map<String, Value>, key: &str, outwards: f64) -> Option<i64
     let bound = fields.get(key)?.as_number()?;
     let magnitude = bound.as_f64()? * outwards;
     if magnitude < MAX_SAFE || is_exact_bound(fields, key, bound) {
-        return None;
-    }
-    if magnitude > u64::MAX as f64 && !is_integer(fields) {
         return None;
     }
     if key == "maximum" && is_integer(fields) && !is_exclusive(fields, key) && is_int64_max_or_more(bound) {
@@ -96,14 +80,49 @@ pub fn check_bounds(fields: &Map<String, Value>) -> Result<(), String> {
     Ok(())
 }
 
-/// Refuses a `multipleOf` whose remainders would be wrong. Its digits are found as llguidance finds them.
-pub fn check_divisor(fields: &Map<String, Value>) -> Result<(), String> {
-    let Some(divisor) = fields.get("multipleOf").filter(|divisor| divisor.is_number()) else { return Ok(()) };
-    let shifts = std::iter::successors(divisor.as_f64().map(f64::abs), |digits| Some(digits * 10.0));
-    match shifts.take(MAX_DIVISOR_DECIMALS + 1).find(|digits| digits.fract() == 0.0) {
-        Some(digits) if digits <= MAX_DIVISOR_DIGITS => Ok(()),
-        _ => Err(format!("multipleOf {divisor} has too many digits to be enforced exactly")),
+/// The regex of a range grows with the square of its bounds' digits.
+pub fn range_work(fields: &Map<String, Value>) -> usize {
+    let bounds = BOUNDS.iter().filter_map(|(key, _)| fields.get(*key)?.as_number());
+    bounds.map(|bound| DIGIT_PAIR_WORK * bound.to_string().len().pow(2)).sum()
+}
+
+/// The digits of a `multipleOf` and how many are decimals. llguidance finds them by multiplying by ten until no
+/// fraction is left, so a rounding error makes it go on: 0.07 becomes 7.000000000000001.
+fn digits_of(divisor: f64) -> Option<(f64, usize)> {
+    let shifts = std::iter::successors(Some(divisor.abs()), |digits| Some(digits * 10.0));
+    shifts.zip(0..=MAX_DIVISOR_DECIMALS).find(|(digits, _)| digits.fract() == 0.0)
+}
+
+/// Replaces a `multipleOf` with the neighbouring `f64` in which llguidance finds the digits that were written.
+pub fn adjust_divisor(fields: &mut Map<String, Value>) {
+    let Some(divisor) = fields.get("multipleOf").and_then(Value::as_f64) else { return };
+    let decimals = divisor.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len());
+    let has_those_digits = |candidate: &f64| {
+        // llguidance gets the schema as text, and parsing that may round again.
+        let parsed = serde_json::from_str(&Value::from(*candidate).to_string()).ok();
+        parsed.and_then(digits_of).is_some_and(|(_, found)| found == decimals)
+    };
+    let (below, above) = (divisor.next_down(), divisor.next_up());
+    let adjusted = [divisor, below, above, below.next_down(), above.next_up()].into_iter().find(has_those_digits);
+    if let Some(adjusted) = adjusted.filter(|&adjusted| adjusted != divisor) {
+        fields["multipleOf"] = adjusted.into();
     }
+}
+
+/// Refuses the `multipleOf`s of one number if its remainders would be wrong. llguidance multiplies their digits.
+pub fn check_divisors(schemas: &[&Map<String, Value>]) -> Result<(), String> {
+    let divisors: Vec<f64> = schemas.iter().filter_map(|fields| fields.get("multipleOf")?.as_f64()).collect();
+    let product = |all: Vec<(f64, usize)>| {
+        let most_decimals = all.iter().map(|(_, decimals)| *decimals).max().unwrap_or(0);
+        let scaled = |(digits, decimals): &(f64, usize)| digits * 10_f64.powi((most_decimals - decimals) as i32);
+        all.iter().map(scaled).map(|digits| digits.max(1.0)).product::<f64>()
+    };
+    let digits: Option<Vec<_>> = divisors.iter().copied().map(digits_of).collect();
+    if digits.map(product).is_some_and(|product| product <= MAX_DIVISOR_DIGITS) {
+        return Ok(());
+    }
+    let listed: Vec<String> = divisors.iter().take(4).map(f64::to_string).collect();
+    Err(format!("multipleOf {} has too many digits to be enforced exactly", listed.join(" with ")))
 }
 
 /// Refuses a `const` or an `enum` that holds a number whose digits would change.
