@@ -24,9 +24,10 @@ pub(crate) struct StepTotals {
     pub decode_rows: f64,
     pub decode_context: f64,
     pub prompt_tokens: f64,
-    /// As in an [`Attribution`], and so are the next two.
+    /// As in an [`Attribution`], and so are the next three.
     pub prefill: Nanos,
     pub heavy_decode: Nanos,
+    pub unexplained: Nanos,
     pub losses: Vec<(Culprit, Nanos)>,
 }
 
@@ -41,6 +42,7 @@ impl StepTotals {
             prompt_tokens: step.shape.prompt_tokens as f64,
             prefill: attribution.prefill,
             heavy_decode: attribution.heavy_decode,
+            unexplained: attribution.unexplained,
             losses: attribution.losses,
         }
     }
@@ -66,6 +68,7 @@ impl StepTotals {
         self.prompt_tokens += share * other.prompt_tokens;
         self.prefill += other.prefill * share;
         self.heavy_decode += other.heavy_decode * share;
+        self.unexplained += other.unexplained * share;
         for &(culprit, lost) in &other.losses {
             match self.losses.iter_mut().find(|(known, _)| *known == culprit) {
                 Some((_, sum)) => *sum += lost * share,

@@ -19,7 +19,7 @@ use crate::explain::cost_model::Expected;
 use crate::explain::stragglers::{lags, narrow};
 use crate::measure::{Activity, Phase, StepShape};
 use crate::steps::critical_path::PathPart;
-use crate::steps::record::StepRecord;
+use crate::steps::record::{RankRecord, StepRecord};
 use crate::units::Nanos;
 
 /// Threads that wait for a core this share of the time are starved, even if no step overran.
@@ -36,8 +36,8 @@ pub(crate) enum Culprit {
     Rank(usize, Activity),
     /// This part grew on all ranks.
     Part(PathPart),
-    /// The forward pass grew outside any phase: it was not profiled, or ranks left collectives late.
-    Forward { profiled: bool },
+    /// The forward pass grew outside any phase: in time that no phase names, or as ranks left collectives late.
+    Forward { in_collectives: bool },
     /// A process stood still: this rank's own, or the one that the step loop is in.
     Paused(Option<usize>),
 }
@@ -50,6 +50,11 @@ impl Culprit {
             Self::Rank(rank, _) => Some(rank),
             Self::Part(_) | Self::Forward { .. } => None,
         }
+    }
+
+    /// Whether it was seen at work, or against the other ranks, and not only inferred from the baseline.
+    pub fn is_measured(self) -> bool {
+        !matches!(self, Self::Part(_) | Self::Forward { .. })
     }
 
     /// The phase or the part of the step in which the time was lost, if that is known.
@@ -71,7 +76,9 @@ impl Culprit {
         let phase_ns = |step: &StepRecord, phase| step.timing.profile.map_or(0, |profile| profile.get(phase));
         match part {
             PathPart::Other if forward_in_no_phase_ns > step.critical_path[part] / 2 => {
-                Self::Forward { profiled: phases_ns > 0 }
+                let is_all_named =
+                    |rank: &RankRecord| rank.profile.is_some_and(|profile| profile.total_ns() == rank.forward_ns);
+                Self::Forward { in_collectives: step.ranks.len() > 1 && step.ranks.iter().all(is_all_named) }
             }
             PathPart::Phase(phase) => {
                 Self::Part(narrow(phase, |phase| phase_ns(step, phase).saturating_sub(phase_ns(typical, phase))).into())
@@ -89,15 +96,16 @@ impl fmt::Display for Culprit {
             Self::Rank(rank, phase) => write!(f, "rank {rank} was slow in {phase}"),
             Self::Part(PathPart::Other) => f.write_str("the step loop was slow to apply tokens"),
             Self::Part(part) => write!(f, "{} was slower than usual", part.name()),
-            Self::Forward { profiled: true } => f.write_str("ranks were late in leaving collectives"),
-            Self::Forward { profiled: false } => f.write_str("the forward pass was slower than usual"),
+            Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),
+            Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than usual"),
             Self::Paused(Some(rank)) => write!(f, "the process of rank {rank} was paused"),
             Self::Paused(None) => f.write_str("the whole process was paused"),
         }
     }
 }
 
-/// One step's wall time, divided: `wall = Σ losses + prefill + heavy_decode + the lightest decode step's time`.
+/// One step's wall time, divided: `wall = Σ losses + prefill + heavy_decode + the lightest decode step's time`,
+/// or else `wall = Σ losses + unexplained`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Attribution {
     /// Time beyond the baseline, and whose fault it is.
@@ -108,6 +116,8 @@ pub(crate) struct Attribution {
     pub prefill: Nanos,
     /// The normal cost of its decode rows and their contexts, beyond the lightest decode step.
     pub heavy_decode: Nanos,
+    /// The time of a shape that has no baseline, if the work in it cannot account for that.
+    pub unexplained: Nanos,
 }
 
 impl Attribution {
@@ -182,13 +192,17 @@ impl StepAttributor {
         let starvation = self.starvation(steps, waits);
         let attribute = |step: &&Arc<StepRecord>| {
             let typical = self.baseline.typical_step(step.kind, &step.shape).map(Arc::new);
+            let plausible = self.baseline.plausible_time(&step.shape);
             let losses = match starvation {
                 Some(starvation) => self.starved_losses(step, starvation),
                 None => self.losses(step, typical.as_deref()),
             };
-            let normal = Nanos::from(step.wall_ns) - losses.iter().map(|&(_, lost)| lost).sum();
-            let (prefill, heavy_decode) = self.divide_normal_time(&step.shape, normal);
-            Attribution { losses, typical, prefill, heavy_decode }
+            let rest = Nanos::from(step.wall_ns) - losses.iter().map(|&(_, lost)| lost).sum();
+            if rest > plausible {
+                return Attribution { losses, typical, unexplained: rest, ..Attribution::default() };
+            }
+            let (prefill, heavy_decode) = self.divide_normal_time(&step.shape, rest);
+            Attribution { losses, typical, prefill, heavy_decode, unexplained: Nanos::ZERO }
         };
         steps.iter().map(attribute).collect()
     }
@@ -366,7 +380,7 @@ mod tests {
 
     #[test]
     fn time_in_no_phase_is_still_placed() {
-        let late = [(Culprit::Forward { profiled: true }, 30)];
+        let late = [(Culprit::Forward { in_collectives: true }, 30)];
         assert_eq!(losses(&mut settled([0; 3]), &step([10, 10], 30), [0; 3]), late);
     }
 

@@ -37,6 +37,12 @@ impl Baseline {
         self.model.expected(shape)
     }
 
+    /// The longest time that may be put down to the work in a shape. It limits only shapes that have no expected time,
+    /// and it is zero for an engine's first step, which may compile kernels or touch its weights for the first time.
+    pub fn plausible_time(&self, shape: &StepShape) -> Nanos {
+        if self.expected(shape).is_some() { Nanos::INFINITY } else { self.model.upper_bound(shape).unwrap_or_default() }
+    }
+
     /// A step of this kind and shape as it should be: a reference step, scaled to the expected time.
     pub fn typical_step(&self, kind: StepKind, shape: &StepShape) -> Option<StepRecord> {
         let expected = self.expected(shape)?;

@@ -64,6 +64,8 @@ struct Cell {
     features: Features,
     ns: f64,
     steps: u32,
+    /// The ratio of its latest step's time to the expected one, if that step was much too quick.
+    unconfirmed_speedup: Option<f64>,
 }
 
 /// How quickly a settled cell follows its steps.
@@ -73,12 +75,22 @@ pub(crate) struct Adaptation {
     pub steps: f64,
     /// Steps that stay slow become the expected ones over about this many nanoseconds.
     pub slowdown_ns: f64,
+    /// Whether it waits for a second step before it believes one that was much too quick. An engine that overlaps its
+    /// steps reports one of no length after every pause.
+    pub confirms_speedups: bool,
 }
 
 /// A baseline adapts slowly, so that an incident is not taken for normal while it lasts.
 impl Default for Adaptation {
     fn default() -> Self {
-        Self { steps: 32.0, slowdown_ns: 600e9 }
+        Self { steps: 32.0, slowdown_ns: 600e9, confirms_speedups: true }
+    }
+}
+
+impl Adaptation {
+    /// Whether a step whose time is `ratio` times the expected one needs a second like it.
+    fn doubts(self, ratio: f64) -> bool {
+        self.confirms_speedups && ratio < 1.0 / SETTLED_TOLERANCE
     }
 }
 
@@ -140,6 +152,18 @@ impl CostModel {
         Some(Expected { time: Nanos(ns), limit: Nanos(ns * tolerance) })
     }
 
+    /// The most that any shape can take at the usual speed, or `None` before the first step. Work that is k times a
+    /// cell's in every feature takes at most k times as long.
+    pub fn upper_bound(&self, shape: &StepShape) -> Option<Nanos> {
+        let features = features(shape);
+        let units = [1.0, 1.0, 1.0, DECODE_CONTEXT_GRAIN as f64, PROMPT_CONTEXT_GRAIN as f64];
+        let growth = |cell: &Cell| {
+            (0..FEATURES).map(|index| features[index] / cell.features[index].max(units[index])).fold(1.0, f64::max)
+        };
+        let bound_ns = self.cells.values().map(|cell| cell.ns * growth(cell)).reduce(f64::min)?;
+        Some(Nanos(bound_ns * ROUGH_TOLERANCE))
+    }
+
     /// The time of the lightest decode step that has run.
     pub fn lightest_decode_ns(&self) -> Option<f64> {
         let mut decodes = self.cells.iter().filter(|([_, prompt_tokens, ..], _)| *prompt_tokens == 0);
@@ -158,7 +182,10 @@ impl CostModel {
         if let Some(cell) = self.cells.get_mut(&key) {
             cell.follow(self.adaptation, ratio, slow.is_some(), ns);
         } else if self.cells.len() < MAX_CELLS {
-            self.cells.insert(key, Cell { features, ns: slow.map_or(ns, |expected| expected.time.0), steps: 1 });
+            let unconfirmed_speedup = Some(ratio).filter(|&ratio| self.adaptation.doubts(ratio));
+            let is_believed = slow.is_none() && unconfirmed_speedup.is_none();
+            let ns = expected.filter(|_| !is_believed).map_or(ns, |expected| expected.time.0);
+            self.cells.insert(key, Cell { features, ns, steps: 1, unconfirmed_speedup });
             self.largest = std::array::from_fn(|index| self.largest[index].max(features[index]));
             self.steps_until_refit = 0;
         }
@@ -193,12 +220,21 @@ impl CostModel {
 
 impl Cell {
     /// Moves the cell towards a step: `time ← time × min(ratio, 2)^rate`, where `ratio` is the step's time over the expected.
-    fn follow(&mut self, adaptation: Adaptation, ratio: f64, is_slow: bool, step_ns: f64) {
+    fn follow(&mut self, adaptation: Adaptation, mut ratio: f64, is_slow: bool, step_ns: f64) {
+        let previous_speedup = self.unconfirmed_speedup.take();
+        if adaptation.doubts(ratio) {
+            let Some(previous) = previous_speedup else {
+                self.unconfirmed_speedup = Some(ratio);
+                return;
+            };
+            ratio = ratio.max(previous);
+        }
         let rate = match self.steps {
             _ if is_slow => (step_ns / adaptation.slowdown_ns).min(1.0 / adaptation.steps),
             ..SETTLING_STEPS if ratio < 1.0 => 1.0,
             ..SETTLING_STEPS => 0.0,
-            // No step is ever much too quick by accident.
+            // Two steps in a row are not both much too quick by accident.
+            _ if adaptation.doubts(ratio) => 2.0 / f64::from(SETTLING_STEPS),
             _ if ratio < 1.0 / SETTLED_TOLERANCE => 1.0 / f64::from(SETTLING_STEPS),
             steps => 1.0 / f64::from(steps).min(adaptation.steps),
         };
@@ -267,6 +303,19 @@ pub(super) mod tests {
         model.learn(&shape(4, 0, 100), 10.0 * MS);
         assert!(model.expected(&shape(8, 0, 100)).is_some());
         assert_eq!([shape(9, 0, 10), shape(4, 1, 100), shape(4, 0, 201)].map(|far| model.expected(&far)), [None; 3]);
+    }
+
+    #[test]
+    fn one_step_of_no_length_changes_nothing_whenever_it_comes() {
+        for steps_before in [1, 2, 3, 200] {
+            let (lone, pair) = (shape(1, 0, 100), shape(2, 0, 100));
+            let mut model = CostModel::default();
+            (0..steps_before).for_each(|_| model.learn(&lone, 20.0 * MS));
+            for shape in [lone, pair] {
+                model.learn(&shape, 0.2 * MS);
+                assert!(model.expected(&shape).unwrap().time.0 > 19.9 * MS, "{steps_before} steps, then {shape:?}");
+            }
+        }
     }
 
     #[test]

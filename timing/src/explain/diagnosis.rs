@@ -15,16 +15,10 @@ use crate::units::{Nanos, readable};
 const MIN_LOST_SHARE: f64 = 0.2;
 /// A cause that is not the request's own work must account for this share of the overrun.
 const MIN_SHARE_OF_OVERRUN: f64 = 0.4;
-/// The parts in which a request runs in steps, or waits for them.
-const STEP_BOUND: [Part; 7] = [
-    Part::QueuedBatch,
-    Part::QueuedMemory,
-    Part::QueuedPrompts,
-    Part::Prefill,
-    Part::Decode,
-    Part::BesidePrefill,
-    Part::Preempted,
-];
+/// The parts in which a request runs in steps.
+const RUNNING: [Part; 3] = [Part::Prefill, Part::Decode, Part::BesidePrefill];
+/// The parts in which it waits for steps to make room.
+const WAITING: [Part; 4] = [Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts, Part::Preempted];
 
 /// A cause, and what backs it up.
 #[derive(Clone, Debug, PartialEq)]
@@ -98,18 +92,21 @@ impl Evidence<'_> {
     }
 
     /// The interval, shared out. A part that depends on steps first gives up the share that those steps lost:
-    /// `normal(part) = part × (1 − lost share)`. What is left of the time in which the request ran is divided so:
+    /// `normal(part) = part × (1 − lost share)`. A wait is measured, so it gives up only losses that were measured too.
+    /// The time in which the request ran also gives up the steps' unexplained share, and the rest is divided so:
     ///
     /// - `own_prefill` is the steps' prefill time × its share of their prompt tokens, up to `normal(prefill)`.
     /// - `others_prefill` is the rest of the steps' prefill time, up to what is left of `normal(prefill)` and
     ///   `normal(beside_prefill)`.
     /// - `decode` is all that remains. Its heavy share is that of the steps: `heavy_decode / (normal wall − prefill)`.
     fn shares(&self) -> [(Cause, Nanos); 9] {
-        let StepTotals { wall, prefill, heavy_decode, .. } = *self.steps;
-        let normal_share = 1.0 - self.lost_share();
+        let StepTotals { wall, prefill, heavy_decode, unexplained, .. } = *self.steps;
+        let unexplained_share = unexplained.share_of(wall);
+        let normal_share = (1.0 - self.lost_share() - unexplained_share).max(0.0);
         let normal = |part: Part| self.part(part) * normal_share;
+        let waited = |part: Part| self.part(part) * (1.0 - self.measured_lost_share());
 
-        let running = self.sum([Part::Prefill, Part::Decode, Part::BesidePrefill]);
+        let running = self.sum(RUNNING);
         let own_prefill = normal(Part::Prefill).min(prefill * self.own_share_of_prompts());
         let others_prefill = (normal(Part::Prefill) + normal(Part::BesidePrefill)).min(prefill) - own_prefill;
         let decode = running * normal_share - own_prefill - others_prefill;
@@ -117,31 +114,39 @@ impl Evidence<'_> {
 
         // Unless half of its steps were reported, nothing says that the request's own work went at a normal speed.
         let known = if wall >= running / 2.0 { 1.0 } else { 0.0 };
-        let unexplained = self.sum([Part::Intake, Part::Queued, Part::Delivery, Part::Grammar]);
+        let elsewhere = self.sum([Part::Intake, Part::Queued, Part::Delivery, Part::Grammar]);
         [
             (Cause::LongPrompt, own_prefill * known),
             (Cause::LongAnswer, decode * (1.0 - heavy_share) * known),
             (Cause::HeavySteps, decode * heavy_share * known),
-            (Cause::OtherPrompts, normal(Part::QueuedPrompts) + others_prefill),
-            (Cause::BatchFull, normal(Part::QueuedBatch)),
-            (Cause::KvFull, normal(Part::QueuedMemory) + normal(Part::Preempted)),
+            (Cause::OtherPrompts, waited(Part::QueuedPrompts) + others_prefill),
+            (Cause::BatchFull, waited(Part::QueuedBatch)),
+            (Cause::KvFull, waited(Part::QueuedMemory) + waited(Part::Preempted)),
             (Cause::Restart, self.part(Part::Restart)),
             self.slowdown(),
-            (Cause::Unknown, unexplained + running * (1.0 - known)),
+            (Cause::Unknown, elsewhere + running * unexplained_share.max(1.0 - known)),
         ]
     }
 
-    /// What made the steps slow, and what that cost the request: `lost share × the parts that depend on steps`.
+    /// What made the steps slow, and what that cost the request: what its parts gave up.
     fn slowdown(&self) -> (Cause, Nanos) {
         let lost_to = |cause: Cause| self.steps.lost(|culprit| cause_of(culprit) == cause);
         let causes = [Cause::SlowSteps, Cause::SlowRank, Cause::CpuStarved];
         let cause = causes.into_iter().max_by(|&a, &b| lost_to(a).total_cmp(&lost_to(b))).expect("there are three");
-        (cause, self.sum(STEP_BOUND) * self.lost_share())
+        (cause, self.sum(RUNNING) * self.lost_share() + self.sum(WAITING) * self.measured_lost_share())
     }
 
     /// The steps' losses over their wall time.
     fn lost_share(&self) -> f64 {
-        let share = self.steps.lost(|_| true).share_of(self.steps.wall);
+        self.share_lost_to(|_| true)
+    }
+
+    fn measured_lost_share(&self) -> f64 {
+        self.share_lost_to(Culprit::is_measured)
+    }
+
+    fn share_lost_to(&self, wanted: impl Fn(Culprit) -> bool) -> f64 {
+        let share = self.steps.lost(wanted).share_of(self.steps.wall);
         if share >= MIN_LOST_SHARE { share.min(1.0) } else { 0.0 }
     }
 
@@ -203,10 +208,12 @@ impl Evidence<'_> {
 
     fn largest_part(&self) -> String {
         let (part, ns) = self.interval.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
-        let speed = if part == Part::Decode && self.steps.steps > 0.0 && self.lost_share() == 0.0 {
-            " at the usual speed"
-        } else {
-            ""
+        let speed = match part {
+            _ if RUNNING.contains(&part) && self.steps.unexplained > self.steps.wall * MIN_LOST_SHARE => {
+                ", in steps of a shape that has no baseline yet"
+            }
+            Part::Decode if self.steps.steps > 0.0 && self.lost_share() == 0.0 => " at the usual speed",
+            _ => "",
         };
         format!("{} went in {}{speed}, and the evidence names no cause", readable(ns), part.name())
     }

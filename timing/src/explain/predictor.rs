@@ -31,7 +31,7 @@ pub struct StepPredictor {
 
 impl Default for StepPredictor {
     fn default() -> Self {
-        let model = CostModel::new(Adaptation { steps: 12.0, slowdown_ns: 1.0 });
+        let model = CostModel::new(Adaptation { steps: 12.0, slowdown_ns: 1.0, confirms_speedups: false });
         Self { model, pace: 1.0, ratios: Vec::with_capacity(PACE_STEPS), headroom: 1.3, lightest_decode_ns: None }
     }
 }

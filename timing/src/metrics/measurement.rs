@@ -27,11 +27,17 @@ pub(crate) enum Measurement {
     KvUsage,
     /// The state slots' usage.
     StateUsage,
+    /// One of the phases that compute.
+    #[serde(untagged)]
+    Phase(#[serde(serialize_with = "phase_name")] Phase),
+}
+
+fn phase_name<S: serde::Serializer>(phase: &Phase, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(phase)
 }
 
 impl Measurement {
-    /// Every figure.
-    pub const ALL: [Self; 9] = [
+    const GROUPS: [Self; 9] = [
         Self::Ranks,
         Self::Phases,
         Self::Collectives,
@@ -42,6 +48,12 @@ impl Measurement {
         Self::KvUsage,
         Self::StateUsage,
     ];
+
+    /// Every figure.
+    pub fn all() -> Vec<Self> {
+        let phases = Phase::all().filter(|&phase| phase != Phase::Nccl).map(Self::Phase);
+        Self::GROUPS.into_iter().chain(phases).collect()
+    }
 
     /// Takes this figure out of a serialised [`StepRecord`](crate::StepRecord).
     pub fn remove_from_step(self, step: &mut Value) {
@@ -63,6 +75,7 @@ impl Measurement {
         match self {
             Self::Ranks => ["slowest_rank", "tp_barrier", "barrier"].contains(&name),
             Self::Phases => name.parse().is_ok_and(|phase: Phase| phase != Phase::Nccl),
+            Self::Phase(phase) => name == phase.name(),
             Self::Collectives => name == "nccl",
             Self::Logits => name == "logits",
             Self::Sample => name == "sample",
@@ -77,7 +90,7 @@ impl Measurement {
             Self::Ranks => &["slowest_rank_seconds", "tp_barrier_seconds"],
             Self::Phases => &["phase_max_seconds", "delta_phase_max_seconds", "rank_phase_seconds_total"],
             Self::Collectives => &["rank_wait_seconds_total", "rank_blame_seconds_total", "rank_speed_ratio"],
-            Self::Logits | Self::Sample => &[],
+            Self::Logits | Self::Sample | Self::Phase(_) => &[],
             Self::Requests => &[
                 "time_to_first_token_seconds",
                 "inter_token_latency_seconds",

@@ -16,6 +16,7 @@ use crate::export::sinks::Sinks;
 use crate::export::trace::chrome_trace;
 use crate::health::Health;
 use crate::lifecycle::Event;
+use crate::metrics::measurement::Measurement;
 use crate::monitor::aggregator::{Aggregator, Refresh};
 use crate::monitor::overview::{Gauges, Overview, Restarts};
 use crate::monitor::pipeline::{CollectMode, Published};
@@ -192,6 +193,8 @@ impl Monitor {
         self.collect_reports();
         let now = Instant::now();
         let exporter = lock(&self.0.exporter);
+        let load = self.0.load.get();
+        let reports_load = self.0.is_remote.load(Ordering::Relaxed) && !exporter.absent().contains(&Measurement::Load);
         let gauges = Gauges {
             model: exporter.model().into(),
             started: self.0.started,
@@ -200,7 +203,8 @@ impl Monitor {
                 .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
             devices: exporter.devices().into(),
             absent: exporter.absent().into(),
-            load: self.0.load.get(),
+            load,
+            max_requests: reports_load.then(|| load.running.saturating_add(load.waiting)),
             dropped: self.0.counters.lost_reports.get(),
             slos: self.0.registry.budgets.slo_statuses(now),
             goodput: self.0.registry.budgets.goodput(),

@@ -85,7 +85,9 @@ impl Overview {
         drop(published);
 
         let mut parts = Parts::default();
-        running.iter().for_each(|request| parts.add(&request.parts(now)));
+        // Where more seem to run than the engine has, the oldest are those whose end was lost.
+        let present_requests = running.iter().rev().take(gauges.max_requests.unwrap_or(usize::MAX));
+        present_requests.for_each(|request| parts.add(&request.parts(now)));
         ended.iter().take_while(|(at, _)| now - *at < JUST_ENDED).for_each(|(_, record)| parts.add(&record.parts));
         let ended: Vec<Arc<RequestRecord>> = ended.into_iter().map(|(_, record)| record).collect();
         let misses = misses(&ended);
@@ -102,6 +104,7 @@ impl Overview {
             slos,
             goodput,
             current_step_age,
+            ..
         } = gauges;
         let steps = sample(latest, now);
         let evidence = FindingInputs {
@@ -146,6 +149,8 @@ pub(crate) struct Gauges {
     pub restarts: Option<Restarts>,
     pub devices: Vec<Device>,
     pub load: Load,
+    /// How many requests an engine in another process says that it has.
+    pub max_requests: Option<usize>,
     pub dropped: u64,
     pub absent: Vec<Measurement>,
     pub slos: Vec<SloStatus>,

@@ -112,7 +112,7 @@ impl RequestLog {
         metrics.cached_tokens.inc_by(cached_tokens as u64);
     }
 
-    /// The request got a token.
+    /// The request got a token. Tokens with the same `at` are one delivery, and have no gap between them.
     pub fn token(&mut self, at: Instant) {
         let metrics = &self.registry.metrics;
         let gap_ns = self.request.update(self.index, |timeline| {
@@ -121,11 +121,12 @@ impl RequestLog {
             }
             timeline.token(at)
         });
+        metrics.generated_tokens.inc();
         let (indicator, latency, ns) = match gap_ns {
+            Some(0) => return,
             Some(gap_ns) => (Indicator::Itl, &metrics.itl, gap_ns),
             None => (Indicator::Ttft, &metrics.ttft, nanos(at - self.request.arrived())),
         };
-        metrics.generated_tokens.inc();
         latency.record(at, ns);
         self.budgets().judge(indicator, ns);
     }

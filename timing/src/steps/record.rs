@@ -147,7 +147,9 @@ impl StepRecord {
 
 fn compute_ns(report: &RankReport) -> u64 {
     let collective = Activity::Phase(Phase::Nccl);
-    let is_told_apart = report.snapshot.is_some() || report.spans.iter().any(|span| span.activity == collective);
+    let has = |activity| report.spans.iter().any(|span| span.activity == activity);
+    // A kernel that fuses the all-reduce hides the rank's waiting in `forward`.
+    let is_told_apart = has(collective) || (report.snapshot.is_some() && !has(Activity::Forward));
     if is_told_apart { time_in(&report.spans, |activity| activity.is_forward() && activity != collective) } else { 0 }
 }
 

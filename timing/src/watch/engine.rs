@@ -36,14 +36,14 @@ impl WatchedEngine {
         let now = Instant::now();
         let writer = monitor.writer();
         writer.mark_remote();
-        writer.set_absent(&Measurement::ALL);
+        writer.set_absent(&Measurement::all());
         Self {
             monitor,
             writer,
             peers: Peers::new(step_timeout),
             hang_detector: HangDetector::new(step_timeout, now),
             request_events: ReorderBuffer::default(),
-            absent: Measurement::ALL.into(),
+            absent: Measurement::all(),
             since: now,
             last_tick: now,
         }
@@ -236,9 +236,13 @@ impl WatchedEngine {
             Activity::Sample => Measurement::Sample,
             Activity::Forward => Measurement::Ranks,
         });
+        let phases = spans.iter().filter_map(|&(activity, _)| match activity {
+            Activity::Phase(phase) => Some([phase, phase.top_level()].map(Measurement::Phase)),
+            _ => None,
+        });
         // A lone rank has no collectives, so its zeros are true.
         let alone = (self.peers.ranks == Some(1)).then_some(Measurement::Collectives);
-        self.note_given(shown.chain(alone).chain([Measurement::Ranks]));
+        self.note_given(shown.chain(phases.flatten()).chain(alone).chain([Measurement::Ranks]));
     }
 
     fn note_given(&mut self, measurements: impl IntoIterator<Item = Measurement>) {

@@ -1,4 +1,4 @@
-//! Fuzzes the reader and all that it feeds.
+//! Feeds a watched engine with lines, well-formed and fuzzed.
 
 use std::time::{Duration, Instant};
 
@@ -60,6 +60,43 @@ fn line() -> impl Strategy<Value = Vec<u8>> {
             bytes
         },
     )
+}
+
+/// A monitor that has taken `messages` from an engine of one rank, whose clock read 20 s as it connected.
+fn watched(messages: &[Value]) -> Monitor {
+    let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
+    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
+    let now = Instant::now();
+    let mut senders = [("loop", Value::Null), ("rank", json!(0))].map(|(role, rank)| {
+        let hello =
+            json!({"version": 1, "role": role, "rank": rank, "ranks": 1, "instance": "s", "now": 20_000_000_000_u64});
+        let hello = parse::hello(json!({"hello": hello}).to_string().as_bytes()).unwrap();
+        (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(hello.now, now))
+    });
+    for message in messages {
+        let (role, lease, clock) = &mut senders[usize::from(message.get("spans").is_some())];
+        let line = message.to_string();
+        let _ = engine.take(lease, clock, parse::message(line.as_bytes(), *role).unwrap(), line.len(), now);
+    }
+    engine.tick(now + Duration::from_secs(1));
+    monitor
+}
+
+#[test]
+fn a_request_that_the_engine_says_it_does_not_have_is_no_queue() {
+    let finding = |waiting: usize| {
+        let arrived = json!({"arrived": {"request": "a", "at": 15_000_000_000_u64}});
+        watched(&[arrived, json!({"load": {"running": 0, "waiting": waiting}})]).overview().finding().to_owned()
+    };
+    assert!(finding(1).contains("queueing"), "{}", finding(1));
+    assert!(!finding(0).contains("queueing"), "{}", finding(0));
+}
+
+#[test]
+fn a_phase_that_was_never_measured_has_no_series() {
+    let spans = json!({"spans": {"step": 1, "spans": [["forward", 700], ["lm_head", 40]]}});
+    let metrics = watched(&[spans]).metrics_text();
+    assert!(metrics.contains("phase=\"lm_head\"") && !metrics.contains("phase=\"mlp\""), "{metrics}");
 }
 
 proptest! {

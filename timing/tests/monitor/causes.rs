@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use stepwatch_timing::{Cause, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, StepKind};
+use stepwatch_timing::{
+    Activity, Cause, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, StepKind, StepReport,
+    Timeline,
+};
 
 use crate::rig::*;
 use crate::scrape::Scrape;
@@ -199,6 +202,62 @@ fn a_queue_that_only_slow_steps_made_too_long_is_their_symptom() {
     assert_eq!(cause("ttft<60ms@99%", 900 * US), Some(Cause::SlowRank));
     assert_eq!(cause("ttft<20ms@99%", 900 * US), Some(Cause::BatchFull));
     assert_eq!(cause("ttft<20ms@99%", 5 * MS), Some(Cause::SlowRank));
+}
+
+#[test]
+fn a_measured_wait_is_not_overruled_by_steps_that_only_seem_slow() {
+    let mut scene = Scene::new(1, &["ttft<60ms@99%"]);
+    let record = scene.wait(Part::QueuedBatch, 40, everywhere(Phase::LmHead, 5 * MS)).prefill(10, 0).end(Outcome::Stop);
+    assert_eq!(record.cause, Some(Cause::BatchFull), "{record:?}");
+}
+
+#[test]
+fn a_freeze_in_a_shape_that_has_never_run_is_not_called_usual() {
+    let mut scene = Scene::new(1, &["e2e<2s@99%"]);
+    scene.prefill(10, 0).decode(1, 4, everywhere(Phase::LmHead, 3_000 * MS)).decode(2, 4, healthy).expect(
+        Cause::Unknown,
+        "It took 3.01 s, against an objective of 2.00 s: \
+         3.00 s went in decode, in steps of a shape that has no baseline yet, and the evidence names no cause.",
+    );
+}
+
+#[test]
+fn a_rank_is_not_blamed_for_waiting_in_a_collective_that_cannot_be_seen() {
+    for ranks in [1, 4] {
+        let monitor = Monitor::new(ranks, config(&["tpot<50ms@99%"])).unwrap();
+        let mut report = StepReport::new(0, StepKind::Decode, 1, 1);
+        for (steps, late_ms) in [(50, 0), (20, 45)] {
+            let mut log = monitor.request(report.started);
+            log.token(report.started);
+            for _ in 0..steps {
+                for rank in 0..ranks {
+                    let mut timeline = Timeline::new(true);
+                    timeline.add(Activity::Forward, (19 + if rank == 2 { 0 } else { late_ms }) * MS);
+                    timeline.add(Phase::LmHead, MS);
+                    monitor.rank(rank).record(report.step, &mut timeline);
+                }
+                report.wall_ns = (20 + late_ms) * MS;
+                report.round_trip_ns = report.wall_ns;
+                monitor.steps().record(report);
+                report.step += 1;
+                report.started += Duration::from_nanos(report.wall_ns);
+                log.token(report.started);
+            }
+            log.finish(Outcome::Stop, report.started);
+        }
+        let record = monitor.recent_requests(1).remove(0);
+        assert_eq!((record.cause, record.rank), (Some(Cause::SlowSteps), None), "{record:?}");
+        assert!(record.explanation.contains("the forward pass was slower than usual"), "{record:?}");
+    }
+}
+
+#[test]
+fn tokens_that_are_delivered_together_have_one_gap() {
+    let mut scene = Scene::new(1, &["itl<1ms@99%"]);
+    scene.prefill(10, 0);
+    (0..19).for_each(|_| _ = scene.decode(1, 1, healthy).token().token());
+    assert_eq!(scene.end(Outcome::Stop).output_tokens, 58);
+    assert_eq!(Scrape::of(&scene.rig.monitor).slo("itl"), (0, 19));
 }
 
 #[test]
