@@ -264,7 +264,7 @@ INCIDENTS: list[tuple[Callable[[Stage], None], str | None]] = [
     (busy_neighbours, "cpu_starved"),
     (starved_rank, "cpu_starved"),
     (all_ranks_slow, "slow_steps"),
-    (paused_process, "slow_steps"),
+    (paused_process, "paused"),
     (rank_panics, "restart"),
     (full_queue, "refused"),
     (calm, None),

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ def fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(_environment, "_warned_topics", set())
     monkeypatch.setattr(_sender, "RETRY_SECONDS", 0.05)
+    # The test runner's own collections would be reported among the messages that tests compare.
+    gc.disable()
     yield
     _process._close_all()
+    gc.enable()
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
+import gc
 import signal
 import subprocess
 import sys
 import time
 
+import stepwatch
 from fake_watcher import FakeWatcher
 
 # It holds the GIL for a second on each line that it reads.
 ENGINE = """
-import sys, time, stepwatch
+import gc, sys, time, stepwatch
+gc.disable()
 with stepwatch.Loop(ranks=0) as loop:
     loop.connect()
     for _ in sys.stdin:
@@ -33,3 +36,17 @@ def test_a_stopped_process_reports_its_pause_and_one_that_is_busy_does_not(watch
         engine.send_signal(signal.SIGCONT)
         (stall,) = watcher.wait_for("stall")
         assert stall["kind"] == "paused" and stall["ns"] >= 0.9e9
+
+
+def test_a_garbage_collection_is_reported_with_no_call_and_a_closed_reporter_stops_timing(watcher: FakeWatcher) -> None:
+    callbacks = list(gc.callbacks)
+    objects = [[number] for number in range(1_000_000)]
+    with stepwatch.Loop(ranks=0) as loop:
+        loop.connect()
+        before = time.monotonic_ns()
+        gc.collect()
+        after = time.monotonic_ns()
+        del objects
+        (stall,) = watcher.wait_for("stall")
+    assert stall["kind"] == "gc" and before <= stall["at"] < stall["at"] + stall["ns"] <= after
+    assert gc.callbacks == callbacks

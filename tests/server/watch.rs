@@ -277,7 +277,7 @@ fn requests_fail_with_their_engine() {
     wait_for("the arrival", || (server.get("/debug/requests/lost").status == 200).then_some(()));
     drop(step_loop);
     server.wait_for_outcomes("error", 1);
-    assert_eq!(server.get("/debug/requests/lost").json()["factor"], "restart");
+    assert_eq!(server.get("/debug/requests/lost").json()["factor"], "failed");
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub use monitor::writer::MonitorWriter;
 pub use remote::link::RemoteConfig;
 pub use remote::reporters::{RemoteLoop, RemoteRank};
 pub use requests::budget::SloStatus;
-pub use requests::cause::Cause;
+pub use requests::cause::{Cause, CauseTime, EvidenceKind};
 pub use requests::info::RequestInfo;
 pub use requests::log::RequestLog;
 pub use requests::metrics::Load;

@@ -34,7 +34,7 @@ pub fn remedies(cause: Cause) -> &'static [&'static str] {
             "Lower --threads until all ranks' threads fit in the cores that are really free.",
         ],
         Cause::SlowSteps => &[
-            "Check the whole machine: throttling, swapping, a neighbour on the memory bus, a paused process.",
+            "Check the whole machine: throttling, swapping, a neighbour on the memory bus.",
             "The slow steps, on the live page or in the record, name the part that grew.",
         ],
         Cause::Restart => &["Find the rank's failure among the events: run `stepwatch why` with no id."],
@@ -42,6 +42,17 @@ pub fn remedies(cause: Cause) -> &'static [&'static str] {
             "If the engine was full, add a replica, or raise --max-batch or --max-queue.",
             "If it was loading or draining, send traffic only where /health answers 200.",
         ],
+        Cause::Gc => &[
+            "Call gc.freeze() in that process once it has started, so that collections skip its long-lived objects.",
+            "Raise its thresholds with gc.set_threshold(), and look for code that keeps many objects.",
+        ],
+        Cause::Compile => &["Warm up with requests of that shape before the replica takes traffic."],
+        Cause::Paused => &["Find what stopped that process: a signal, a debugger, a frozen cgroup, a migration."],
+        Cause::Frontend => {
+            &["Profile the API server's process, which stalled while the engine worked, or run more of them."]
+        }
+        Cause::Grammar => &["Simplify the grammar: remove ambiguous rules, and make optional properties required."],
+        Cause::Failed => &["Find which process hung or died among the events: run `stepwatch why` with no id."],
         _ => &["No setting is known to help. Start from the largest part, and from the events at that time."],
     }
 }

@@ -49,7 +49,9 @@ impl RequestReport<'_> {
         match request.cause {
             Some(_) => {
                 fact("missed", &request.missed.join(", "))?;
-                fact("cause", &culprit(request))
+                fact("cause", &culprit(request))?;
+                let mut others = request.causes.iter().filter(|other| other.cause != request.factor);
+                others.try_for_each(|other| fact("also", &format!("{}, for {}", other.cause, readable(other.ns))))
             }
             None => fact("missed", "no objective"),
         }

@@ -197,9 +197,34 @@ pub struct Stall {
     pub at: Instant,
     /// How long it lasted.
     pub ns: u64,
-    /// The rank whose process it was, or `None` for the step loop's. A watcher knows that from the connection.
+    /// Whose process it was. A watcher knows that from the connection.
     #[serde(skip)]
-    pub rank: Option<usize>,
+    pub(crate) process: StalledProcess,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum StalledProcess {
+    /// The process of the step loop, which ranks may share.
+    #[default]
+    Scheduler,
+    Rank(usize),
+    Frontend,
+}
+
+impl StalledProcess {
+    pub fn rank(self) -> Option<usize> {
+        if let Self::Rank(rank) = self { Some(rank) } else { None }
+    }
+}
+
+impl std::fmt::Display for StalledProcess {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Scheduler => f.write_str("scheduler"),
+            Self::Rank(rank) => write!(f, "rank {rank}"),
+            Self::Frontend => f.write_str("frontend"),
+        }
+    }
 }
 
 /// The kinds of [`Stall`].
@@ -209,6 +234,21 @@ pub struct Stall {
 pub enum StallKind {
     /// The process did not run at all, as under SIGSTOP or during a migration.
     Paused,
+    /// A garbage collection.
+    Gc,
+    /// A kernel or a graph was compiled or captured.
+    Compile,
+}
+
+impl StallKind {
+    /// What a process did, as the predicate of a sentence.
+    pub(crate) fn predicate(self) -> &'static str {
+        match self {
+            Self::Paused => "was paused",
+            Self::Gc => "was collecting garbage",
+            Self::Compile => "was compiling",
+        }
+    }
 }
 
 impl Stall {
@@ -218,7 +258,17 @@ impl Stall {
     /// The pause of this process that explains a short wait from `since` to `now`, if it took that long.
     pub(crate) fn of_late_timer(since: Instant, now: Instant) -> Option<Self> {
         let waited = now - since;
-        (waited >= Self::MIN_PAUSE).then(|| Self { kind: StallKind::Paused, at: since, ns: nanos(waited), rank: None })
+        (waited >= Self::MIN_PAUSE).then(|| Self::new(StallKind::Paused, since, waited))
+    }
+
+    /// A stall of the process that reports it.
+    pub fn new(kind: StallKind, at: Instant, duration: Duration) -> Self {
+        Self { kind, at, ns: nanos(duration), process: StalledProcess::default() }
+    }
+
+    /// How much of it lies between `start` and `end`.
+    pub(crate) fn overlap(&self, start: Instant, end: Instant) -> Duration {
+        self.ended().min(end) - self.at.max(start)
     }
 
     pub(crate) fn ended(&self) -> Instant {

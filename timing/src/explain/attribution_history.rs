@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::explain::attributor::{Attribution, Culprit};
+use crate::explain::stalls::{RecentStalls, StalledTime};
 use crate::measure::StepKind;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
@@ -29,6 +30,8 @@ pub(crate) struct StepTotals {
     pub heavy_decode: Nanos,
     pub unexplained: Nanos,
     pub losses: Vec<(Culprit, Nanos)>,
+    /// The frontend's stall that held back the end of the interval. It is no part of any step.
+    pub frontend_stall: Option<StalledTime>,
 }
 
 impl StepTotals {
@@ -44,6 +47,7 @@ impl StepTotals {
             heavy_decode: attribution.heavy_decode,
             unexplained: attribution.unexplained,
             losses: attribution.losses,
+            frontend_stall: None,
         }
     }
 
@@ -97,29 +101,33 @@ impl Entry {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct AttributionHistory(VecDeque<Entry>);
+pub(crate) struct AttributionHistory {
+    entries: VecDeque<Entry>,
+    pub frontend_stalls: RecentStalls,
+}
 
 impl AttributionHistory {
     pub fn add(&mut self, step: &StepRecord, attribution: Attribution) {
         // Entries stay in order and apart, whatever times an engine reports.
-        let start = self.0.back().map_or(step.started, |last| last.end.max(step.started));
+        let start = self.entries.back().map_or(step.started, |last| last.end.max(step.started));
         let entry =
             Entry { start, end: step.ended().max(start), kind: step.kind, totals: StepTotals::of(step, attribution) };
-        if let Some(last) = self.0.back_mut().filter(|last| last.continues_with(&entry)) {
+        if let Some(last) = self.entries.back_mut().filter(|last| last.continues_with(&entry)) {
             last.end = entry.end;
             last.totals.add(&entry.totals, 1.0);
             return;
         }
-        if self.0.len() == MAX_ENTRIES {
-            self.0.pop_front();
+        if self.entries.len() == MAX_ENTRIES {
+            self.entries.pop_front();
         }
-        self.0.push_back(entry);
+        self.entries.push_back(entry);
     }
 
     pub fn between(&self, start: Instant, end: Instant) -> StepTotals {
-        let first = self.0.partition_point(|entry| entry.end <= start);
-        let mut totals = StepTotals::default();
-        for entry in self.0.range(first..).take_while(|entry| entry.start < end) {
+        let first = self.entries.partition_point(|entry| entry.end <= start);
+        let frontend_stall = self.frontend_stalls.ending_near(start, end);
+        let mut totals = StepTotals { frontend_stall, ..StepTotals::default() };
+        for entry in self.entries.range(first..).take_while(|entry| entry.start < end) {
             let covered = Nanos::from(entry.end.min(end) - entry.start.max(start));
             totals.add(&entry.totals, covered.share_of((entry.end - entry.start).into()));
         }

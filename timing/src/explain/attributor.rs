@@ -4,20 +4,21 @@
 //!
 //! - `lag` is the slowest rank's compute time less the fastest one's, if it is a straggler's lag.
 //! - `slowdown` is `wall − lag − expected`, if `wall − lag` is over the baseline's limit, and otherwise 0.
-//! - `overrun` is `lag + slowdown`. It goes to a pause or to waits for a core where those were measured, and
+//! - `overrun` is `lag + slowdown`. It goes to a stall or to waits for a core where those were measured, and
 //!   otherwise `lag` goes to the lagging ranks and `slowdown` to the part of the step that grew.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::events::Stall;
+use crate::events::{Stall, StallKind, StalledProcess};
 use crate::explain::baseline::Baseline;
 use crate::explain::core_waits::{CoreWaits, Owner};
 use crate::explain::cost_model::Expected;
+use crate::explain::stalls::RecentStalls;
 use crate::explain::stragglers::{lags, narrow};
 use crate::measure::{Activity, Phase, StepShape};
+use crate::requests::cause::Cause;
 use crate::steps::critical_path::PathPart;
 use crate::steps::record::{RankRecord, StepRecord};
 use crate::units::Nanos;
@@ -38,17 +39,38 @@ pub(crate) enum Culprit {
     Part(PathPart),
     /// The forward pass grew outside any phase: in time that no phase names, or as ranks left collectives late.
     Forward { in_collectives: bool },
-    /// A process stood still: this rank's own, or the one that the step loop is in.
-    Paused(Option<usize>),
+    /// A process could not work.
+    Stalled(StallKind, StalledProcess),
 }
 
 impl Culprit {
     /// The rank that is to blame, if it is one.
     pub fn rank(self) -> Option<usize> {
         match self {
-            Self::Starved(rank) | Self::Paused(rank) => rank,
+            Self::Starved(rank) => rank,
+            Self::Stalled(_, process) => process.rank(),
             Self::Rank(rank, _) => Some(rank),
             Self::Part(_) | Self::Forward { .. } => None,
+        }
+    }
+
+    /// The process that stalled, if that is known.
+    pub fn process(self) -> Option<StalledProcess> {
+        match self {
+            Self::Stalled(_, process) => Some(process),
+            Self::Starved(rank) => rank.map(StalledProcess::Rank),
+            Self::Rank(..) | Self::Part(_) | Self::Forward { .. } => None,
+        }
+    }
+
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Starved(_) => Cause::CpuStarved,
+            Self::Rank(..) => Cause::SlowRank,
+            Self::Part(_) | Self::Forward { .. } => Cause::SlowSteps,
+            Self::Stalled(StallKind::Paused, _) => Cause::Paused,
+            Self::Stalled(StallKind::Gc, _) => Cause::Gc,
+            Self::Stalled(StallKind::Compile, _) => Cause::Compile,
         }
     }
 
@@ -60,7 +82,7 @@ impl Culprit {
     /// The phase or the part of the step in which the time was lost, if that is known.
     pub fn phase(self) -> Option<&'static str> {
         match self {
-            Self::Starved(_) | Self::Paused(_) => None,
+            Self::Starved(_) | Self::Stalled(..) => None,
             Self::Rank(_, activity) => Some(activity.name()),
             Self::Part(part) => Some(part.name()),
             Self::Forward { .. } => Some("forward"),
@@ -98,8 +120,10 @@ impl fmt::Display for Culprit {
             Self::Part(part) => write!(f, "{} was slower than usual", part.name()),
             Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),
             Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than usual"),
-            Self::Paused(Some(rank)) => write!(f, "the process of rank {rank} was paused"),
-            Self::Paused(None) => f.write_str("the whole process was paused"),
+            Self::Stalled(kind, StalledProcess::Rank(rank)) => {
+                write!(f, "the process of rank {rank} {}", kind.predicate())
+            }
+            Self::Stalled(kind, process) => write!(f, "the {process}'s process {}", kind.predicate()),
         }
     }
 }
@@ -174,13 +198,13 @@ impl WaitHistory {
 pub(crate) struct StepAttributor {
     baseline: Baseline,
     wait_histories: BTreeMap<Owner, WaitHistory>,
-    /// The latest pause of each process.
-    pauses: BTreeMap<Owner, Stall>,
+    /// Those of the scheduler and the ranks.
+    stalls: RecentStalls,
 }
 
 impl StepAttributor {
     pub fn note_stall(&mut self, stall: Stall) {
-        self.pauses.insert(stall.rank, stall);
+        self.stalls.add(stall);
     }
 
     pub fn baseline(&self) -> &Baseline {
@@ -253,9 +277,8 @@ impl StepAttributor {
 
     fn losses(&mut self, step: &Arc<StepRecord>, typical: Option<&StepRecord>) -> Vec<(Culprit, Nanos)> {
         let overrun = self.overrun(step);
-        let is_on_time = overrun.slowdown.is_some() && overrun.total() == Nanos::ZERO;
-        if let Some(pause) = self.pause_in(step).filter(|_| !is_on_time) {
-            return vec![pause];
+        if let Some(stall) = self.stall_in(step, &overrun) {
+            return vec![stall];
         }
 
         // The step waited for the slowest rank, but each lagging rank would have held it up. They share
@@ -273,14 +296,15 @@ impl StepAttributor {
         losses
     }
 
-    /// The pause that took most of `step`, if one did. A rank is named only if no other process was paused with it.
-    fn pause_in(&self, step: &StepRecord) -> Option<(Culprit, Nanos)> {
-        let overlap = |pause: &Stall| pause.ended().min(step.ended()) - pause.at.max(step.started);
-        let half = Duration::from_nanos(step.wall_ns / 2);
-        let pauses: Vec<&Stall> = self.pauses.values().filter(|pause| overlap(pause) > half).collect();
-        let paused = pauses.iter().copied().map(overlap).max()?;
-        let rank = if let [only] = pauses[..] { only.rank } else { None };
-        Some((Culprit::Paused(rank), paused.into()))
+    /// The stall that covers half of the step's overrun, or half of a step that has no baseline. The baseline learns
+    /// nothing from such a step.
+    fn stall_in(&self, step: &StepRecord, overrun: &Overrun) -> Option<(Culprit, Nanos)> {
+        let to_explain = if overrun.slowdown.is_some() { overrun.total() } else { step.wall_ns.into() };
+        if to_explain == Nanos::ZERO {
+            return None;
+        }
+        let stall = self.stalls.longest_in(step.started, step.ended()).filter(|stall| stall.time > to_explain / 2.0)?;
+        Some((Culprit::Stalled(stall.kind, stall.process), stall.time.min(to_explain)))
     }
 
     /// Divides the `normal` time of a step, its wall time less its losses, into prefill and heavy decode:
@@ -303,6 +327,8 @@ impl StepAttributor {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::measure::{RankReport, Snapshot, Span, StepKind, StepReport};
     use crate::steps::join::Joined;
@@ -389,6 +415,9 @@ mod tests {
         let mut attributor = settled([0; 3]);
         let paused = step([10, 3_010], 0);
         attributor.note_stall(Stall::of_late_timer(paused.started, paused.started + Duration::from_secs(3)).unwrap());
-        assert_eq!(losses(&mut attributor, &paused, [0; 3]), [(Culprit::Paused(None), 3_000)]);
+        assert_eq!(
+            losses(&mut attributor, &paused, [0; 3]),
+            [(Culprit::Stalled(StallKind::Paused, StalledProcess::Scheduler), 3_000)]
+        );
     }
 }

@@ -3,9 +3,10 @@
 //! The interval is shared out among the causes. If the request's own work would have been in time, the
 //! largest of the other shares is the cause, and otherwise the largest of all.
 
+use crate::events::StalledProcess;
 use crate::explain::attribution_history::StepTotals;
 use crate::explain::attributor::Culprit;
-use crate::requests::cause::Cause;
+use crate::requests::cause::{Cause, CauseTime};
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
 use crate::requests::timeline::{Interval, Outcome, RequestTimeline};
@@ -15,6 +16,8 @@ use crate::units::{Nanos, readable};
 const MIN_LOST_SHARE: f64 = 0.2;
 /// A cause that is not the request's own work must account for this share of the overrun.
 const MIN_SHARE_OF_OVERRUN: f64 = 0.4;
+/// A cause is listed if it accounts for this share of the lost time.
+const MIN_LISTED_SHARE: f64 = 0.1;
 /// The parts in which a request runs in steps.
 const RUNNING: [Part; 3] = [Part::Prefill, Part::Decode, Part::BesidePrefill];
 /// The parts in which it waits for steps to make room.
@@ -24,6 +27,8 @@ const WAITING: [Part; 4] = [Part::QueuedBatch, Part::QueuedMemory, Part::QueuedP
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Diagnosis {
     pub cause: Cause,
+    pub causes: Vec<CauseTime>,
+    pub process: Option<StalledProcess>,
     pub rank: Option<usize>,
     pub phase: Option<&'static str>,
     /// A clause with figures.
@@ -44,18 +49,36 @@ pub(crate) struct Evidence<'a> {
 impl Evidence<'_> {
     pub fn diagnose(&self) -> Diagnosis {
         let (cause, time) = self.cause();
-        let culprits = self.steps.culprits(|culprit| cause_of(culprit) == cause);
+        let culprits = self.steps.culprits(|culprit| culprit.cause() == cause);
         let costliest = culprits.first().map(|&(culprit, _)| culprit);
         let rank = costliest.and_then(Culprit::rank);
         let phase = costliest.and_then(Culprit::phase);
-        Diagnosis { cause, rank, phase, evidence: self.clause(cause, time, &culprits) }
+        let process =
+            (cause == Cause::Frontend).then_some(StalledProcess::Frontend).or(costliest.and_then(Culprit::process));
+        let causes = self.causes(cause, time);
+        Diagnosis { cause, causes, process, rank, phase, evidence: self.clause(cause, time, &culprits) }
+    }
+
+    /// The shares that are worth listing beside `main`. The request's own work is lost time only if it is the cause.
+    fn causes(&self, main: Cause, main_time: Nanos) -> Vec<CauseTime> {
+        let (slowdown, lost) = self.slowdown();
+        let others = self.shares().into_iter().filter(|&(cause, _)| cause != slowdown && is_own(cause) <= is_own(main));
+        let all_losses = self.steps.lost(|_| true);
+        let of_steps = Cause::ALL.map(|cause| (cause, lost * self.lost_to(cause).share_of(all_losses)));
+        let mut shares: Vec<(Cause, Nanos)> = others.chain(of_steps).collect();
+        if !shares.iter().any(|&(cause, time)| cause == main && time > Nanos::ZERO) {
+            shares = vec![(main, main_time)];
+        }
+        let total: Nanos = shares.iter().map(|&(_, time)| time).sum();
+        shares.retain(|&(_, time)| time > Nanos::ZERO && time >= total * MIN_LISTED_SHARE);
+        shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+        shares.into_iter().map(|(cause, time)| CauseTime { cause, ns: time.whole() }).collect()
     }
 
     /// The cause, and the time that it accounts for.
     fn cause(&self) -> (Cause, Nanos) {
         const UNKNOWN: (Cause, Nanos) = (Cause::Unknown, Nanos::ZERO);
         let total = Nanos::from(self.interval.ns());
-        let is_own = |cause: Cause| matches!(cause, Cause::LongPrompt | Cause::LongAnswer);
         let shares = self.shares();
         let largest = |wanted: &dyn Fn(Cause) -> bool| {
             let candidates = shares.iter().copied().filter(|&(cause, _)| wanted(cause));
@@ -65,6 +88,9 @@ impl Evidence<'_> {
 
         match (self.timeline.outcome(), self.allowed) {
             (Some(Outcome::Rejected), _) => (Cause::Refused, total),
+            _ if self.timeline.has_lost_its_engine() && self.interval.parts[Part::Restart] > 0 => {
+                (Cause::Failed, self.part(Part::Restart))
+            }
             (Some(Outcome::Error | Outcome::Invalid), None) if self.part(Part::Restart) == Nanos::ZERO => UNKNOWN,
             (_, Some(allowed)) if own_work < allowed => {
                 let (cause, time) = largest(&|cause| !is_own(cause));
@@ -91,7 +117,21 @@ impl Evidence<'_> {
         if is_symptom && would_have_met && lost >= time / 2.0 { (slowdown, lost) } else { (cause, time) }
     }
 
-    /// The interval, shared out. A part that depends on steps first gives up the share that those steps lost:
+    /// The interval, shared out. The frontend's stall comes first, and the parts divide what is left.
+    fn shares(&self) -> Vec<(Cause, Nanos)> {
+        let frontend = self.frontend_time();
+        let rest = 1.0 - frontend.share_of(self.interval.ns().into());
+        let of_parts = self.shares_of_parts().map(|(cause, time)| (cause, time * rest));
+        of_parts.into_iter().chain([(Cause::Frontend, frontend)]).collect()
+    }
+
+    /// The frontend's stall counts only as far as the engine lost no time, since a whole machine can stall.
+    fn frontend_time(&self) -> Nanos {
+        let stalled = self.steps.frontend_stall.map_or(Nanos::ZERO, |stall| stall.time);
+        (stalled - self.steps.lost(|_| true)).max(Nanos::ZERO)
+    }
+
+    /// A part that depends on steps first gives up the share that those steps lost:
     /// `normal(part) = part × (1 − lost share)`. A wait is measured, so it gives up only losses that were measured too.
     /// The time in which the request ran also gives up the steps' unexplained share, and the rest is divided so:
     ///
@@ -99,7 +139,7 @@ impl Evidence<'_> {
     /// - `others_prefill` is the rest of the steps' prefill time, up to what is left of `normal(prefill)` and
     ///   `normal(beside_prefill)`.
     /// - `decode` is all that remains. Its heavy share is that of the steps: `heavy_decode / (normal wall − prefill)`.
-    fn shares(&self) -> [(Cause, Nanos); 9] {
+    fn shares_of_parts(&self) -> [(Cause, Nanos); 10] {
         let StepTotals { wall, prefill, heavy_decode, unexplained, .. } = *self.steps;
         let unexplained_share = unexplained.share_of(wall);
         let normal_share = (1.0 - self.lost_share() - unexplained_share).max(0.0);
@@ -114,7 +154,7 @@ impl Evidence<'_> {
 
         // Unless half of its steps were reported, nothing says that the request's own work went at a normal speed.
         let known = if wall >= running / 2.0 { 1.0 } else { 0.0 };
-        let elsewhere = self.sum([Part::Intake, Part::Queued, Part::Delivery, Part::Grammar]);
+        let elsewhere = self.sum([Part::Intake, Part::Queued, Part::Delivery]);
         [
             (Cause::LongPrompt, own_prefill * known),
             (Cause::LongAnswer, decode * (1.0 - heavy_share) * known),
@@ -123,6 +163,7 @@ impl Evidence<'_> {
             (Cause::BatchFull, waited(Part::QueuedBatch)),
             (Cause::KvFull, waited(Part::QueuedMemory) + waited(Part::Preempted)),
             (Cause::Restart, self.part(Part::Restart)),
+            (Cause::Grammar, self.part(Part::Grammar)),
             self.slowdown(),
             (Cause::Unknown, elsewhere + running * unexplained_share.max(1.0 - known)),
         ]
@@ -130,10 +171,13 @@ impl Evidence<'_> {
 
     /// What made the steps slow, and what that cost the request: what its parts gave up.
     fn slowdown(&self) -> (Cause, Nanos) {
-        let lost_to = |cause: Cause| self.steps.lost(|culprit| cause_of(culprit) == cause);
-        let causes = [Cause::SlowSteps, Cause::SlowRank, Cause::CpuStarved];
-        let cause = causes.into_iter().max_by(|&a, &b| lost_to(a).total_cmp(&lost_to(b))).expect("there are three");
+        let causes = self.steps.losses.iter().map(|(culprit, _)| culprit.cause());
+        let cause = causes.max_by(|&a, &b| self.lost_to(a).total_cmp(&self.lost_to(b))).unwrap_or(Cause::SlowSteps);
         (cause, self.sum(RUNNING) * self.lost_share() + self.sum(WAITING) * self.measured_lost_share())
+    }
+
+    fn lost_to(&self, cause: Cause) -> Nanos {
+        self.steps.lost(|culprit| culprit.cause() == cause)
     }
 
     /// The steps' losses over their wall time.
@@ -200,6 +244,15 @@ impl Evidence<'_> {
                     name_culprits(cause, culprits)
                 )
             }
+            Cause::Gc | Cause::Compile | Cause::Paused => {
+                format!("it lost {time} because {}", name_culprits(cause, culprits))
+            }
+            Cause::Frontend => {
+                let did = self.steps.frontend_stall.map_or("stalled", |stall| stall.kind.predicate());
+                format!("it lost {time} because the frontend's process {did}, while the engine was not held up")
+            }
+            Cause::Grammar => format!("it waited {time} for the masks of its grammar"),
+            Cause::Failed => format!("the engine hung or died, and it waited {time} before it was ended"),
             Cause::Restart => format!("it lost {time} because a rank failed and the ranks were rebuilt"),
             Cause::Refused => "the engine was full or not ready".to_owned(),
             Cause::Unknown => self.largest_part(),
@@ -219,12 +272,8 @@ impl Evidence<'_> {
     }
 }
 
-pub(crate) fn cause_of(culprit: Culprit) -> Cause {
-    match culprit {
-        Culprit::Starved(_) => Cause::CpuStarved,
-        Culprit::Rank(..) => Cause::SlowRank,
-        Culprit::Part(_) | Culprit::Forward { .. } | Culprit::Paused(_) => Cause::SlowSteps,
-    }
+fn is_own(cause: Cause) -> bool {
+    matches!(cause, Cause::LongPrompt | Cause::LongAnswer)
 }
 
 /// The costliest, and with it any other rank that cost a third as much.

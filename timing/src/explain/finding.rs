@@ -146,7 +146,7 @@ impl FindingInputs<'_> {
 
     fn slowdown(&self) -> Option<Clause> {
         let (culprit, times) = self.slowed_by(|culprit| !matches!(culprit, Culprit::Starved(_) | Culprit::Rank(..)))?;
-        Some(Clause::blaming(Cause::SlowSteps, format!("steps take {times:.1}× the usual: {culprit}")))
+        Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the usual: {culprit}")))
     }
 
     fn cost_of(&self, rank: usize) -> String {

@@ -16,4 +16,5 @@ pub(crate) mod prediction_metrics;
 pub(crate) mod predictor;
 pub(crate) mod request;
 pub(crate) mod slow_steps;
+pub(crate) mod stalls;
 pub(crate) mod stragglers;

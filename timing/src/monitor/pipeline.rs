@@ -7,7 +7,7 @@ use std::time::Instant;
 use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
-use crate::events::Stall;
+use crate::events::{Stall, StalledProcess};
 use crate::explain::attribution_history::AttributionHistory;
 use crate::explain::attributor::{Attribution, StepAttributor};
 use crate::explain::core_waits::WatchedThreads;
@@ -122,7 +122,12 @@ impl Pipeline {
         let traced = |(record, reports): (_, Vec<_>)| TracedStep { record: Arc::new(record), reports: reports.into() };
         let steps: Vec<TracedStep> = self.parts.inbox.drain(now).into_iter().map(traced).collect();
         // A stall is sent before the step that it held up, so those of these steps are here by now.
-        self.parts.stalls.try_iter().for_each(|stall| self.attributor.note_stall(stall));
+        for stall in self.parts.stalls.try_iter() {
+            match stall.process {
+                StalledProcess::Frontend => lock(&self.parts.published).attributions.frontend_stalls.add(stall),
+                _ => self.attributor.note_stall(stall),
+            }
+        }
         if steps.is_empty() {
             return;
         }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// An inference from a request's parts, its steps, and what is usual for steps of their shape.
+/// It is found from a request's parts, the stalls in its steps, and the baseline for those steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -31,6 +31,18 @@ pub enum Cause {
     Restart,
     /// The engine did not take it.
     Refused,
+    /// A garbage collection stalled the scheduler or a rank.
+    Gc,
+    /// A kernel or a graph was compiled or captured while serving.
+    Compile,
+    /// A process did not run at all.
+    Paused,
+    /// The process that faces clients stalled, and the engine did not.
+    Frontend,
+    /// It waited for its grammar's masks.
+    Grammar,
+    /// The engine hung or died, which ended it.
+    Failed,
     /// The evidence names no cause. A cause that only a later version knows is read as this.
     #[serde(other)]
     Unknown,
@@ -38,7 +50,7 @@ pub enum Cause {
 
 impl Cause {
     /// Every cause, in the order of the variants.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 18] = [
         Self::LongPrompt,
         Self::LongAnswer,
         Self::OtherPrompts,
@@ -50,6 +62,12 @@ impl Cause {
         Self::SlowSteps,
         Self::Restart,
         Self::Refused,
+        Self::Gc,
+        Self::Compile,
+        Self::Paused,
+        Self::Frontend,
+        Self::Grammar,
+        Self::Failed,
         Self::Unknown,
     ];
 
@@ -61,6 +79,15 @@ impl Cause {
     /// A clause for people, such as "the batch was full".
     pub fn clause(self) -> &'static str {
         self.words().1
+    }
+
+    /// What it rests on, or `None` for [`Cause::Unknown`].
+    pub fn evidence(self) -> Option<EvidenceKind> {
+        match self {
+            Self::Unknown => None,
+            Self::LongPrompt | Self::LongAnswer | Self::HeavySteps | Self::SlowSteps => Some(EvidenceKind::Inferred),
+            _ => Some(EvidenceKind::Measured),
+        }
     }
 
     fn words(self) -> (&'static str, &'static str) {
@@ -76,9 +103,35 @@ impl Cause {
             Self::SlowSteps => ("slow_steps", "steps were slower than usual"),
             Self::Restart => ("restart", "the ranks were restarted"),
             Self::Refused => ("refused", "the engine refused requests"),
+            Self::Gc => ("gc", "a process was collecting garbage"),
+            Self::Compile => ("compile", "a process was compiling"),
+            Self::Paused => ("paused", "a process was paused"),
+            Self::Frontend => ("frontend", "the frontend stalled"),
+            Self::Grammar => ("grammar", "its grammar was slow"),
+            Self::Failed => ("failed", "the engine hung or died"),
             Self::Unknown => ("unknown", "the evidence names no cause"),
         }
     }
+}
+
+/// What a cause rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EvidenceKind {
+    /// Stalls, a request's parts, or the ranks' times in one step.
+    Measured,
+    /// A comparison with the baseline.
+    Inferred,
+}
+
+/// The time that one cause accounts for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CauseTime {
+    /// The cause.
+    pub cause: Cause,
+    /// Its time.
+    pub ns: u64,
 }
 
 impl fmt::Display for Cause {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::requests::cause::Cause;
+use crate::requests::cause::{Cause, CauseTime, EvidenceKind};
 use crate::requests::info::RequestInfo;
 use crate::requests::part::Parts;
 use crate::requests::timeline::{Outcome, RequestTimeline};
@@ -46,6 +46,13 @@ pub struct RequestRecord {
     pub cause: Option<Cause>,
     /// What weighed most: the `cause`, or without a miss the same inference over its whole time.
     pub factor: Cause,
+    /// What the `factor` rests on.
+    pub evidence: Option<EvidenceKind>,
+    /// For a request that missed an objective, every cause of a tenth or more of the lost time, the largest first.
+    #[serde(default)]
+    pub causes: Vec<CauseTime>,
+    /// The process whose stall the `factor` is: `frontend`, `scheduler`, or a rank such as `rank 2`.
+    pub process: Option<String>,
     /// The rank that the `factor` names, if it names one.
     pub rank: Option<usize>,
     /// The phase, or other part of a step, that the `factor` names.

@@ -138,6 +138,11 @@ impl RequestTimeline {
         self.ended.map(|(outcome, _)| outcome)
     }
 
+    /// Whether it ended with an error while its engine was down.
+    pub fn has_lost_its_engine(&self) -> bool {
+        self.outcome() == Some(Outcome::Error) && self.current == Part::Restart
+    }
+
     pub fn ttft_ns(&self) -> Option<u64> {
         self.first_token.map(|first| nanos(first.at - self.arrived))
     }

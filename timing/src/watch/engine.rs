@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::parse::Refusal;
 use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence, Process};
 use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
-use crate::events::{EngineEvent, RequestKey};
+use crate::events::{EngineEvent, RequestKey, StalledProcess};
 use crate::health::{HangDetector, Health, MAX_CHECK_GAP, Position};
 use crate::measure::{Activity, Phase, Span};
 use crate::metrics::measurement::Measurement;
@@ -181,10 +181,12 @@ impl WatchedEngine {
                 self.note_given(usages.into_iter().flatten().chain([Measurement::Load]));
                 return self.writer.send(event);
             }
-            // A frontend runs no step, so its stalls explain none.
-            EngineEvent::Stall(_) if matches!(sender, Process::Frontend(_)) => return,
             EngineEvent::Stall(stall) => {
-                stall.rank = sender.rank();
+                stall.process = match *sender {
+                    Process::Rank(rank) => StalledProcess::Rank(rank),
+                    Process::Frontend(_) => StalledProcess::Frontend,
+                    _ => StalledProcess::Scheduler,
+                };
                 return self.writer.send(event);
             }
             EngineEvent::Step(step) => {

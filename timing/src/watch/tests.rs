@@ -9,7 +9,7 @@ use super::engine::WatchedEngine;
 use super::parse;
 use super::peers::Presence;
 use super::reorder::RemoteClock;
-use crate::{Monitor, MonitorConfig};
+use crate::{Cause, Monitor, MonitorConfig};
 
 /// One of each message, with every field.
 fn samples() -> Vec<Value> {
@@ -63,18 +63,20 @@ fn line() -> impl Strategy<Value = Vec<u8>> {
 }
 
 /// A monitor that has taken `messages` from an engine of one rank, whose clock read 20 s as it connected.
+/// Stalls come from its frontend.
 fn watched(messages: &[Value]) -> Monitor {
     let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
     let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
     let now = Instant::now();
-    let mut senders = [("loop", Value::Null), ("rank", json!(0))].map(|(role, rank)| {
+    let mut senders = [("loop", Value::Null), ("rank", json!(0)), ("frontend", Value::Null)].map(|(role, rank)| {
         let hello =
             json!({"version": 1, "role": role, "rank": rank, "ranks": 1, "instance": "s", "now": 20_000_000_000_u64});
         let hello = parse::hello(json!({"hello": hello}).to_string().as_bytes()).unwrap();
         (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(hello.now, now))
     });
     for message in messages {
-        let (role, lease, clock) = &mut senders[usize::from(message.get("spans").is_some())];
+        let sender = [("spans", 1), ("stall", 2)].into_iter().find(|(kind, _)| message.get(kind).is_some());
+        let (role, lease, clock) = &mut senders[sender.map_or(0, |(_, index)| index)];
         let line = message.to_string();
         let _ = engine.take(lease, clock, parse::message(line.as_bytes(), *role).unwrap(), line.len(), now);
     }
@@ -90,6 +92,23 @@ fn a_request_that_the_engine_says_it_does_not_have_is_no_queue() {
     };
     assert!(finding(1).contains("queueing"), "{}", finding(1));
     assert!(!finding(0).contains("queueing"), "{}", finding(0));
+}
+
+#[test]
+fn a_stall_of_the_frontend_explains_only_what_it_held_back() {
+    let at = |ms: u64| ms * 1_000_000;
+    let factor = |stall_ms: u64| {
+        let monitor = watched(&[
+            json!({"arrived": {"request": "a", "at": at(15_000)}}),
+            json!({"stall": {"kind": "gc", "at": at(stall_ms), "ns": at(3_000)}}),
+            json!({"tokens": {"at": at(19_000), "requests": ["a"]}}),
+            json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
+        ]);
+        let record = monitor.find_request("a").unwrap();
+        (record.factor, record.process)
+    };
+    assert_eq!(factor(15_990), (Cause::Frontend, Some("frontend".into())));
+    assert_eq!(factor(15_000), (Cause::Unknown, None));
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use stepwatch_timing::{
-    Activity, Cause, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, StepKind, StepReport,
-    Timeline,
+    Activity, Cause, EngineEvent, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, Stall,
+    StallKind, StepKind, StepReport, Timeline,
 };
 
 use crate::rig::*;
@@ -258,6 +258,43 @@ fn tokens_that_are_delivered_together_have_one_gap() {
     (0..19).for_each(|_| _ = scene.decode(1, 1, healthy).token().token());
     assert_eq!(scene.end(Outcome::Stop).output_tokens, 58);
     assert_eq!(Scrape::of(&scene.rig.monitor).slo("itl"), (0, 19));
+}
+
+#[test]
+fn a_stall_in_a_slow_step_is_its_cause_and_is_listed_beside_the_others() {
+    for (kind, cause, did) in [
+        (StallKind::Gc, Cause::Gc, "was collecting garbage"),
+        (StallKind::Compile, Cause::Compile, "was compiling"),
+        (StallKind::Paused, Cause::Paused, "was paused"),
+    ] {
+        let mut scene = Scene::new(2, &["e2e<100ms@99%"]);
+        scene.wait(Part::QueuedBatch, 90, healthy).prefill(10, 0).decode(5, 1, healthy);
+        let stall = Stall::new(kind, scene.rig.next.started, Duration::from_millis(400));
+        scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
+        let record = scene.decode(1, 1, slow(1, Phase::Mlp, 400 * MS)).end(Outcome::Stop);
+        assert!(record.explanation.ends_with(&format!("because the scheduler's process {did}.")), "{record:?}");
+        assert_eq!((record.cause, record.rank, record.process.as_deref()), (Some(cause), None, Some("scheduler")));
+        let listed: Vec<_> = record.causes.iter().map(|each| (each.cause, each.ns / MS)).collect();
+        assert_eq!(listed, [(cause, 400), (Cause::BatchFull, 100)]);
+    }
+}
+
+#[test]
+fn a_stall_that_is_too_short_to_explain_a_slow_step_is_not_its_cause() {
+    let mut scene = Scene::new(2, &["itl<100ms@99%"]);
+    scene.prefill(10, 0).decode(5, 1, healthy);
+    let stall = Stall::new(StallKind::Gc, scene.rig.next.started, Duration::from_millis(20));
+    scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
+    assert_eq!(scene.decode(1, 1, slow(1, Phase::Mlp, 400 * MS)).end(Outcome::Stop).cause, Some(Cause::SlowRank));
+}
+
+#[test]
+fn waiting_for_masks_is_put_down_to_the_grammar() {
+    Scene::new(1, &["itl<20ms@99%"]).prefill(10, 0).wait(Part::Grammar, 50, healthy).decode(1, 1, healthy).expect(
+        Cause::Grammar,
+        "Its longest wait between tokens was 57.2 ms, against an objective of 20.0 ms: \
+         it waited 56.1 ms for the masks of its grammar.",
+    );
 }
 
 #[test]
