@@ -1,27 +1,20 @@
 """A bounded queue of reports, and the thread that takes them to the watcher."""
 
-import gc
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from . import _process
 from ._connection import Connection, Refused
 from ._environment import Address, warn_once
+from ._stalls import StallTimer
 from ._wire import Fields, Message, encode, encode_stall
 
 BATCH_SECONDS = 0.05
 RETRY_SECONDS = 1.0
 CLOSE_TIMEOUT_SECONDS = 0.9
-MIN_PAUSE_NS = 500_000_000
-# A paused process uses no CPU, but other threads may run just before the pause and just after it.
-MAX_CPU_SHARE_IN_PAUSE = 0.5
-# Shorter collections are frequent, and explain no slow step.
-MIN_GC_NS = 2_000_000
-MAX_QUEUED_GCS = 256
 # The queue is bounded in values (marks and request keys), since reports differ a thousandfold in size.
 MAX_VALUES = 1 << 18
 VALUES_PER_REPORT = 8
@@ -85,8 +78,7 @@ class Sender:
         self._unqueued = 0
         self._unsent = 0
         self._dropped_told = 0
-        self._gc_started: int | None = None
-        self._gcs: deque[tuple[int, int]] = deque(maxlen=MAX_QUEUED_GCS)
+        self._stalls = StallTimer()
 
     @property
     def dropped(self) -> int:
@@ -102,7 +94,7 @@ class Sender:
             warn_once(f"nothing is reported, since no thread would start: {error}")
             return
         self._thread = thread
-        gc.callbacks.append(self._time_gc)
+        self._stalls.start()
         _process.close_at_exit()
 
     def put(self, report: Report, values: int = 0) -> None:
@@ -121,7 +113,7 @@ class Sender:
             self._closed = True
             self._says_bye = bye
             self._stopping.set()
-            self._stop_timing_gcs()
+            self._stalls.stop()
 
     def join(self, seconds: float = CLOSE_TIMEOUT_SECONDS) -> None:
         if self._thread is not None:
@@ -130,39 +122,18 @@ class Sender:
     def after_fork(self) -> None:
         """The child starts afresh, and connects only if it reports."""
         self._connection.close()
-        self._stop_timing_gcs()
+        self._stalls.stop()
         self._reset()
-
-    def _time_gc(self, phase: str, _info: dict[str, int]) -> None:
-        """Python calls this around every collection, on any thread and between any two bytecodes."""
-        now = time.monotonic_ns()
-        if phase == "start":
-            self._gc_started = now
-        elif self._gc_started is not None and now - self._gc_started >= MIN_GC_NS:
-            self._gcs.append((self._gc_started, now - self._gc_started))
-
-    def _stop_timing_gcs(self) -> None:
-        with suppress(ValueError):
-            gc.callbacks.remove(self._time_gc)
 
     def _run(self) -> None:
         while not self._closed:
             self._attempt(self._send_batch)
-            self._wait_and_note_pause()
+            with self._stalls.short_wait():
+                self._stopping.wait(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
         self._unsent += self._backlog.take().count(b"\n")
         self._connection.close()
-
-    def _wait_and_note_pause(self) -> None:
-        """A late wake-up alone could mean that another thread held the GIL, but that thread would have used a core."""
-        started = time.monotonic_ns()
-        cpu_before = time.process_time_ns()
-        self._stopping.wait(BATCH_SECONDS)
-        waited = time.monotonic_ns() - started
-        if waited >= MIN_PAUSE_NS and time.process_time_ns() - cpu_before < waited * MAX_CPU_SHARE_IN_PAUSE:
-            # The stall is sent ahead of the queue, so that the watcher knows of it before it sees the paused step.
-            self._backlog.add(encode_stall("paused", started, waited))
 
     def _attempt(self, send: Callable[[], None]) -> None:
         try:
@@ -202,9 +173,9 @@ class Sender:
         position = self._poll()
         self._values = 0
         queued = len(self._queue)
-        # The collections that held up any of those reports have ended by now, and are sent ahead of them.
-        for _ in range(len(self._gcs)):
-            self._backlog.add(encode_stall("gc", *self._gcs.popleft()))
+        # The stalls that held up any of those reports have ended by now, and the watcher must hear of them first.
+        for stall in self._stalls.take():
+            self._backlog.add(encode_stall(*stall))
         for _ in range(queued):
             report = self._queue.popleft()
             try:
