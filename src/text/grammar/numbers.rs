@@ -90,10 +90,17 @@ pub fn range_work(fields: &Map<String, Value>) -> usize {
 /// fraction is left, so a rounding error makes it go on: 0.07 becomes 7.000000000000001.
 fn digits_of(divisor: f64) -> Option<(f64, usize)> {
     let shifts = std::iter::successors(Some(divisor.abs()), |digits| Some(digits * 10.0));
-    shifts.zip(0..=MAX_DIVISOR_DECIMALS).find(|(digits, _)| digits.fract() == 0.0)
+    let mut in_range = shifts.zip(0..).take_while(|&(digits, _)| digits <= f64::from(u32::MAX));
+    let (mut digits, mut decimals) = in_range.find(|(digits, _)| digits.fract() == 0.0)?;
+    while decimals > 0 && digits % 10.0 == 0.0 {
+        digits /= 10.0;
+        decimals -= 1;
+    }
+    (decimals <= MAX_DIVISOR_DECIMALS).then_some((digits, decimals))
 }
 
 /// Replaces a `multipleOf` with the neighbouring `f64` in which llguidance finds the digits that were written.
+/// A few, such as 0.53, have no such neighbour.
 pub fn adjust_divisor(fields: &mut Map<String, Value>) {
     let Some(divisor) = fields.get("multipleOf").and_then(Value::as_f64) else { return };
     let decimals = divisor.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len());
@@ -102,8 +109,8 @@ pub fn adjust_divisor(fields: &mut Map<String, Value>) {
         let parsed = serde_json::from_str(&Value::from(*candidate).to_string()).ok();
         parsed.and_then(digits_of).is_some_and(|(_, found)| found == decimals)
     };
-    let (below, above) = (divisor.next_down(), divisor.next_up());
-    let adjusted = [divisor, below, above, below.next_down(), above.next_up()].into_iter().find(has_those_digits);
+    let neighbours = |next: fn(f64) -> f64| std::iter::successors(Some(divisor), move |&last| Some(next(last))).take(4);
+    let adjusted = neighbours(f64::next_down).chain(neighbours(f64::next_up)).find(has_those_digits);
     if let Some(adjusted) = adjusted.filter(|&adjusted| adjusted != divisor) {
         fields["multipleOf"] = adjusted.into();
     }

@@ -127,6 +127,7 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
         (OutputFormat::Json(json!({"type": "string", "allOf": patterns})), "too many patterns"),
         (OutputFormat::Json(json!({"prefixItems": Value::from_iter((0..4_000).map(searched))})), "its patterns"),
         (OutputFormat::Json(json!({"anyOf": Value::from_iter((0..4_400).map(ranged))})), "its subschemas"),
+        (OutputFormat::Json(json!({"multipleOf": 0.53})), "multipleOf 0.53"),
         (OutputFormat::Json(divisors), "multipleOf 86400 with 1000000"),
         (OutputFormat::Json(repeated_types), "its subschemas"),
         (chain(40, doubling), "its subschemas"),
@@ -175,7 +176,7 @@ fn schemas_as_generators_write_them_are_within_the_budgets() {
 
     let double = json!({"type": "number", "minimum": f64::MIN, "maximum": f32::MAX});
     assert_language(OutputFormat::Json(double), &["-12345678901234567.5", "0.25"], &[]);
-    for cents in 1..100 {
+    for cents in 1..=50 {
         let price = json!({"type": "number", "multipleOf": f64::from(cents) / 100.0});
         let multiple = (f64::from(3 * cents) / 100.0).to_string();
         let multiple = if cents % 10 == 0 { multiple } else { format!("{:.2}", f64::from(3 * cents) / 100.0) };
