@@ -44,11 +44,15 @@ struct App {
 
 impl App {
     fn new() -> Self {
+        Self::with_pool(POOL_BYTES)
+    }
+
+    fn with_pool(bytes: usize) -> Self {
         let mut engine_config = EngineConfig::default();
         engine_config.max_batch = 1;
         let engine = Engine::start(|_: &RankSetup| Ok(Constant), engine_config).unwrap();
         let mut config = ServerConfig::new("constant");
-        config.request_memory = POOL_BYTES;
+        config.request_memory = bytes;
         let routes =
             TowerToHyperService::new(routes(engine.clone(), Tokenizer::open(fixture("qwen3")).unwrap(), config));
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(1).build().unwrap();
@@ -117,7 +121,7 @@ fn a_request_whose_client_leaves_while_it_waits_for_a_thread_is_not_worked_on() 
 
 #[test]
 fn every_choice_is_charged_for_its_copy_of_the_grammar() {
-    let app = App::new();
+    let app = App::with_pool(4 << 20);
     let constrained = |n| json!({"prompt": "a", "max_tokens": 1, "n": n, "structured_outputs": {"regex": "(?s).+"}});
     assert_eq!(app.post(constrained(1)).status(), 200);
     assert_eq!(app.post(constrained(128)).status(), 429);

@@ -150,7 +150,7 @@ fn a_request_s_parts_come_from_two_processes_whose_clocks_and_lines_are_apart() 
         frontend.send("tokens", json!({"at": at_frontend(ms), "requests": ["k", "unknown"]}));
     }
     frontend.send("ended", json!({"request": "k", "at": at_frontend(7_020), "outcome": "length"}));
-    step_loop.step(0, 500, 2_500, json!({"decode": ["other"], "waiting": "queued_batch"}));
+    step_loop.step(0, 950, 50, json!({"decode": ["other"], "waiting": "queued_batch"}));
     step_loop.send("admitted", json!({"request": "k", "at": at(3_000), "prompt_tokens": 9, "cached_tokens": 4}));
     step_loop.step(1, 3_000, 1_000, json!({"kind": "prefill", "tokens": 5, "prefill": ["k"]}));
     step_loop.step(2, 4_000, 50, json!({"decode": ["k"]}));

@@ -95,6 +95,7 @@ impl Entry {
     fn continues_with(&self, next: &Self) -> bool {
         let ratio = next.totals.wall.share_of(self.totals.wall / self.totals.steps);
         self.kind == next.kind
+            && self.totals.unexplained + next.totals.unexplained == Nanos::ZERO
             && next.end - self.start <= MAX_ENTRY_SPAN
             && (1.0 / MAX_RATIO_IN_ENTRY..=MAX_RATIO_IN_ENTRY).contains(&ratio)
     }

@@ -154,6 +154,9 @@ proptest! {
         prop_assert!(monitor.metrics_text().contains("stepwatch_engine_up 0"));
         prop_assert!(!monitor.overview().finding().is_empty() && !monitor.chrome_trace().is_empty());
         let requests = monitor.recent_requests(usize::MAX);
-        prop_assert!(!requests.is_empty() && requests.iter().all(|request| request.parts.total_ns() == request.e2e_ns));
+        prop_assert!(!requests.is_empty());
+        for request in requests {
+            prop_assert_eq!(request.parts.total_ns(), request.e2e_ns, "{:?}", request);
+        }
     }
 }

@@ -271,7 +271,7 @@ fn a_stall_in_a_slow_step_is_its_cause_and_is_listed_beside_the_others() {
         scene.wait(Part::QueuedBatch, 90, healthy).prefill(10, 0).decode(5, 1, healthy);
         let stall = Stall::new(kind, scene.rig.next.started, Duration::from_millis(400));
         scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
-        let record = scene.decode(1, 1, slow(1, Phase::Mlp, 400 * MS)).end(Outcome::Stop);
+        let record = scene.decode(1, 1, slow(1, Phase::Embed, 400 * MS)).end(Outcome::Stop);
         assert!(record.explanation.ends_with(&format!("because the scheduler's process {did}.")), "{record:?}");
         assert_eq!((record.cause, record.rank, record.process.as_deref()), (Some(cause), None, Some("scheduler")));
         let listed: Vec<_> = record.causes.iter().map(|each| (each.cause, each.ns / MS)).collect();
@@ -285,7 +285,7 @@ fn a_stall_that_is_too_short_to_explain_a_slow_step_is_not_its_cause() {
     scene.prefill(10, 0).decode(5, 1, healthy);
     let stall = Stall::new(StallKind::Gc, scene.rig.next.started, Duration::from_millis(20));
     scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
-    assert_eq!(scene.decode(1, 1, slow(1, Phase::Mlp, 400 * MS)).end(Outcome::Stop).cause, Some(Cause::SlowRank));
+    assert_eq!(scene.decode(1, 1, slow(1, Phase::Embed, 400 * MS)).end(Outcome::Stop).cause, Some(Cause::SlowRank));
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn a_slow_decode_outlives_slower_prefills_bigger_batches_and_the_ring() {
         rig.next.rows = rows;
         rig.next.tokens = tokens;
         for step in 0..1_100 {
-            rig.run(1, slow(0, Phase::Mlp, (50_000 + step % 13 * 1_000) * US));
+            rig.run(1, |place| if place.phase == Phase::Mlp { (50_000 + step % 13 * 1_000) * US } else { 0 });
         }
     }
 
@@ -145,7 +145,7 @@ fn a_slow_step_and_the_request_that_waited_for_it_give_the_same_reason_for_as_lo
     let mut request = rig.monitor.request(rig.next.started);
     request.admitted(rig.next.started, 0, 0);
     request.token(rig.next.started);
-    let last = rig.run(1, slow(0, Phase::DeltaGate, 6_000 * US));
+    let last = rig.run(1, slow(0, Phase::DeltaGate, 12_000 * US));
     request.token(rig.next.started);
     request.finish(Outcome::Stop, rig.next.started);
 
@@ -153,8 +153,8 @@ fn a_slow_step_and_the_request_that_waited_for_it_give_the_same_reason_for_as_lo
     let slowest = slowest(&rig.monitor).remove(0);
     assert_eq!(
         (&slowest["slow"]["step"], &slowest["cause"]),
-        (&json!(last.step), &json!(format!("{reason}, which cost 6.00 ms")))
+        (&json!(last.step), &json!(format!("{reason}, which cost 12.0 ms")))
     );
     let explanation = rig.monitor.recent_requests(1).remove(0).explanation;
-    assert!(explanation.contains(&format!("it lost 6.00 ms because {reason}")), "{explanation}");
+    assert!(explanation.contains(&format!("it lost 12.0 ms because {reason}")), "{explanation}");
 }
