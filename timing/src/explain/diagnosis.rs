@@ -3,6 +3,8 @@
 //! The interval is shared out among the causes. If the request's own work would have been in time, the
 //! largest of the other shares is the cause, and otherwise the largest of all.
 
+use std::time::{Duration, Instant};
+
 use crate::events::StalledProcess;
 use crate::explain::attribution_history::StepTotals;
 use crate::explain::attributor::Culprit;
@@ -20,8 +22,9 @@ const MIN_SHARE_OF_OVERRUN: f64 = 0.4;
 const MIN_LISTED_SHARE: f64 = 0.1;
 /// The parts in which a request runs in steps.
 const RUNNING: [Part; 3] = [Part::Prefill, Part::Decode, Part::BesidePrefill];
-/// The parts in which it waits for steps to make room.
-const WAITING: [Part; 4] = [Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts, Part::Preempted];
+/// The parts in which it waits for steps to make room, before it is admitted and afterwards.
+const QUEUED: [Part; 2] = [Part::QueuedBatch, Part::QueuedMemory];
+const HELD_BACK: [Part; 2] = [Part::QueuedPrompts, Part::Preempted];
 
 /// A cause, and what backs it up.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,16 +40,39 @@ pub(crate) struct Diagnosis {
 
 /// What a diagnosis is drawn from.
 pub(crate) struct Evidence<'a> {
-    pub timeline: &'a RequestTimeline,
-    pub indicator: Indicator,
-    pub interval: &'a Interval,
+    timeline: &'a RequestTimeline,
+    indicator: Indicator,
+    interval: &'a Interval,
     /// The steps during the interval.
-    pub steps: &'a StepTotals,
+    steps: StepTotals,
+    /// Those before the request's admission and those after it. Both are all the steps if the interval began later.
+    queued_steps: StepTotals,
+    admitted_steps: StepTotals,
     /// How long the whole interval was allowed to take, if it took longer.
-    pub allowed: Option<Nanos>,
+    allowed: Option<Nanos>,
 }
 
-impl Evidence<'_> {
+impl<'a> Evidence<'a> {
+    /// `steps_between` sums the steps between two moments.
+    pub fn new(
+        timeline: &'a RequestTimeline,
+        indicator: Indicator,
+        interval: &'a Interval,
+        allowed: Option<Nanos>,
+        steps_between: impl Fn(Instant, Instant) -> StepTotals,
+    ) -> Self {
+        let Interval { start, end, parts, .. } = *interval;
+        let steps = steps_between(start, end);
+        let (queued_steps, admitted_steps) = if start == timeline.arrived {
+            let queued_ns = [Part::Intake, Part::Queued].into_iter().chain(QUEUED).map(|part| parts[part]).sum();
+            let admitted = end.min(start + Duration::from_nanos(queued_ns));
+            (steps_between(start, admitted), steps_between(admitted, end))
+        } else {
+            (steps.clone(), steps.clone())
+        };
+        Self { timeline, indicator, interval, steps, queued_steps, admitted_steps, allowed }
+    }
+
     pub fn diagnose(&self) -> Diagnosis {
         let (cause, time) = self.cause();
         let culprits = self.steps.culprits(|culprit| culprit.cause() == cause);
@@ -140,17 +166,18 @@ impl Evidence<'_> {
     ///   `normal(beside_prefill)`.
     /// - `decode` is all that remains. Its heavy share is that of the steps: `heavy_decode / (normal wall − prefill)`.
     fn shares_of_parts(&self) -> [(Cause, Nanos); 10] {
-        let StepTotals { wall, prefill, heavy_decode, unexplained, .. } = *self.steps;
-        let unexplained_share = unexplained.share_of(wall);
-        let normal_share = (1.0 - self.lost_share() - unexplained_share).max(0.0);
+        let StepTotals { wall, prefill, heavy_decode, unexplained, .. } = self.steps;
+        let unexplained_share = self.admitted_steps.unexplained.share_of(self.admitted_steps.wall);
+        let normal_share = (1.0 - lost_share(&self.admitted_steps, |_| true) - unexplained_share).max(0.0);
         let normal = |part: Part| self.part(part) * normal_share;
-        let waited = |part: Part| self.part(part) * (1.0 - self.measured_lost_share());
+        let waited = |part: Part| self.part(part) - self.lost_in_wait(part);
 
         let running = self.sum(RUNNING);
         let own_prefill = normal(Part::Prefill).min(prefill * self.own_share_of_prompts());
         let others_prefill = (normal(Part::Prefill) + normal(Part::BesidePrefill)).min(prefill) - own_prefill;
         let decode = running * normal_share - own_prefill - others_prefill;
-        let heavy_share = heavy_decode.share_of(wall * normal_share - prefill).min(1.0);
+        let normal_wall = wall * (1.0 - lost_share(&self.steps, |_| true)) - unexplained;
+        let heavy_share = heavy_decode.share_of(normal_wall - prefill).min(1.0);
 
         // Unless half of its steps were reported, nothing says that the request's own work went at a normal speed.
         let known = if wall >= running / 2.0 { 1.0 } else { 0.0 };
@@ -173,25 +200,18 @@ impl Evidence<'_> {
     fn slowdown(&self) -> (Cause, Nanos) {
         let causes = self.steps.losses.iter().map(|(culprit, _)| culprit.cause());
         let cause = causes.max_by(|&a, &b| self.lost_to(a).total_cmp(&self.lost_to(b))).unwrap_or(Cause::SlowSteps);
-        (cause, self.sum(RUNNING) * self.lost_share() + self.sum(WAITING) * self.measured_lost_share())
+        let while_running = self.sum(RUNNING) * lost_share(&self.admitted_steps, |_| true);
+        let while_waiting: Nanos = QUEUED.into_iter().chain(HELD_BACK).map(|part| self.lost_in_wait(part)).sum();
+        (cause, while_running + while_waiting)
+    }
+
+    fn lost_in_wait(&self, part: Part) -> Nanos {
+        let steps = if QUEUED.contains(&part) { &self.queued_steps } else { &self.admitted_steps };
+        self.part(part) * lost_share(steps, Culprit::is_measured)
     }
 
     fn lost_to(&self, cause: Cause) -> Nanos {
         self.steps.lost(|culprit| culprit.cause() == cause)
-    }
-
-    /// The steps' losses over their wall time.
-    fn lost_share(&self) -> f64 {
-        self.share_lost_to(|_| true)
-    }
-
-    fn measured_lost_share(&self) -> f64 {
-        self.share_lost_to(Culprit::is_measured)
-    }
-
-    fn share_lost_to(&self, wanted: impl Fn(Culprit) -> bool) -> f64 {
-        let share = self.steps.lost(wanted).share_of(self.steps.wall);
-        if share >= MIN_LOST_SHARE { share.min(1.0) } else { 0.0 }
     }
 
     fn own_prompt_tokens(&self) -> usize {
@@ -211,7 +231,7 @@ impl Evidence<'_> {
     }
 
     fn clause(&self, cause: Cause, time: Nanos, culprits: &[(Culprit, Nanos)]) -> String {
-        let StepTotals { wall, decoding_steps, decode_rows, decode_context, prompt_tokens, prefill, .. } = *self.steps;
+        let StepTotals { wall, decoding_steps, decode_rows, decode_context, prompt_tokens, prefill, .. } = self.steps;
         match cause {
             Cause::LongPrompt => {
                 format!("reading its {} new prompt tokens took {time}, at the usual speed", self.own_prompt_tokens())
@@ -238,7 +258,7 @@ impl Evidence<'_> {
                 )
             }
             Cause::SlowRank | Cause::CpuStarved | Cause::SlowSteps => {
-                let times = 1.0 / (1.0 - self.lost_share()).max(1e-6);
+                let times = 1.0 / (1.0 - self.steps.lost(|_| true).share_of(wall)).max(1e-6);
                 format!(
                     "it lost {time} because {}, and steps took {times:.1}× the usual",
                     name_culprits(cause, culprits)
@@ -265,11 +285,19 @@ impl Evidence<'_> {
             _ if RUNNING.contains(&part) && self.steps.unexplained > self.steps.wall * MIN_LOST_SHARE => {
                 ", in steps of a shape that has no baseline yet"
             }
-            Part::Decode if self.steps.steps > 0.0 && self.lost_share() == 0.0 => " at the usual speed",
+            Part::Decode if self.steps.steps > 0.0 && lost_share(&self.admitted_steps, |_| true) == 0.0 => {
+                " at the usual speed"
+            }
             _ => "",
         };
         format!("{} went in {}{speed}, and the evidence names no cause", readable(ns), part.name())
     }
+}
+
+/// The steps' losses to the `wanted` culprits, over their wall time.
+fn lost_share(steps: &StepTotals, wanted: impl Fn(Culprit) -> bool) -> f64 {
+    let share = steps.lost(wanted).share_of(steps.wall);
+    if share >= MIN_LOST_SHARE { share.min(1.0) } else { 0.0 }
 }
 
 fn is_own(cause: Cause) -> bool {

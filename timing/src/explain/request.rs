@@ -81,7 +81,7 @@ fn explain_choice<'a>(
     now: Instant,
 ) -> Explained<'a> {
     let diagnose = |indicator, interval: &Interval, allowed| {
-        Evidence { timeline, indicator, interval, steps: &steps(interval.start, interval.end), allowed }.diagnose()
+        Evidence::new(timeline, indicator, interval, allowed, &steps).diagnose()
     };
     let budgets = budgets.of(timeline.info.tier);
     let whole = timeline.whole(now);

@@ -135,7 +135,9 @@ proptest! {
             let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
             (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(hello.now, now))
         });
-        for (index, (sender, line)) in lines.iter().enumerate() {
+        // One request arrives for certain, so that there are always parts to add up.
+        let arrival = (2, json!({"arrived": {"request": "a", "at": 1}}).to_string().into_bytes());
+        for (index, (sender, line)) in std::iter::once(&arrival).chain(&lines).enumerate() {
             now += Duration::from_millis(20);
             let (role, lease, clock) = &mut admitted[*sender];
             match (parse::message(line, *role), parse::hello(line)) {
