@@ -104,11 +104,7 @@ fn digits_of(divisor: f64) -> Option<(f64, usize)> {
 pub fn adjust_divisor(fields: &mut Map<String, Value>) {
     let Some(divisor) = fields.get("multipleOf").and_then(Value::as_f64) else { return };
     let decimals = divisor.to_string().split_once('.').map_or(0, |(_, fraction)| fraction.len());
-    let has_those_digits = |candidate: &f64| {
-        // llguidance gets the schema as text, and parsing that may round again.
-        let parsed = serde_json::from_str(&Value::from(*candidate).to_string()).ok();
-        parsed.and_then(digits_of).is_some_and(|(_, found)| found == decimals)
-    };
+    let has_those_digits = |candidate: &f64| digits_of(*candidate).is_some_and(|(_, found)| found == decimals);
     let neighbours = |next: fn(f64) -> f64| std::iter::successors(Some(divisor), move |&last| Some(next(last))).take(4);
     let adjusted = neighbours(f64::next_down).chain(neighbours(f64::next_up)).find(has_those_digits);
     if let Some(adjusted) = adjusted.filter(|&adjusted| adjusted != divisor) {
