@@ -7,22 +7,19 @@ import time
 import stepwatch
 from fake_watcher import FakeWatcher
 
-# It holds the GIL for a second on each line that it reads.
+# On each line that it reads, it holds the GIL for a second in a call that uses no processor.
 ENGINE = """
-import gc, sys, time, stepwatch
+import ctypes, gc, sys, stepwatch
 gc.disable()
 with stepwatch.Loop(ranks=0) as loop:
     loop.connect()
     for _ in sys.stdin:
-        sys.setswitchinterval(60)
-        until = time.monotonic() + 1
-        while time.monotonic() < until:
-            pass
+        ctypes.PyDLL(None).usleep(1_000_000)
         loop.arrived("busy", tier="chat", traceparent="00-1")
 """
 
 
-def test_a_stopped_process_reports_its_pause_and_one_that_is_busy_does_not(watcher: FakeWatcher) -> None:
+def test_a_stopped_process_reports_its_pause_and_one_that_holds_the_gil_does_not(watcher: FakeWatcher) -> None:
     with subprocess.Popen([sys.executable, "-c", ENGINE], stdin=subprocess.PIPE, text=True) as engine:
         assert engine.stdin is not None
         watcher.wait_for("alive")

@@ -1,14 +1,20 @@
 """Measures the times in which this process could not work, with no call from the engine."""
 
 import gc
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+if sys.platform == "linux":
+    import resource
+
 MIN_PAUSE_NS = 500_000_000
 # A paused process does not run, but it may run just before the pause and just after it.
 MAX_BUSY_SHARE_IN_PAUSE = 0.5
+# A thread that waits for the GIL wakes every 5 ms to ask for it, and a paused one does not wake at all.
+MIN_NS_PER_WAKE_IN_PAUSE = 25_000_000
 # Shorter collections are frequent, and explain no slow step.
 MIN_GC_NS = 2_000_000
 MAX_STALLS = 256
@@ -35,14 +41,16 @@ class StallTimer:
     def short_wait(self) -> Iterator[None]:
         """Notes a pause if the wait in its body ends late.
 
-        A late end alone could mean that another thread held the GIL, but that thread would have used a core, or on a
-        busy machine waited for one.
+        A late end could also mean that another thread held the GIL. This thread would then have kept waking.
         """
-        busy_before = _busy_ns()
+        cpu_before = time.process_time_ns()
+        wakes_before = _wakes()
         started = time.monotonic_ns()
         yield
         waited = time.monotonic_ns() - started
-        if waited >= MIN_PAUSE_NS and _busy_ns() - busy_before < waited * MAX_BUSY_SHARE_IN_PAUSE:
+        was_idle = time.process_time_ns() - cpu_before < waited * MAX_BUSY_SHARE_IN_PAUSE
+        was_asleep = (_wakes() - wakes_before) * MIN_NS_PER_WAKE_IN_PAUSE <= waited
+        if waited >= MIN_PAUSE_NS and was_idle and was_asleep:
             self._stalls.append(("paused", started, waited))
 
     def _time_gc(self, phase: str, _info: dict[str, int]) -> None:
@@ -54,9 +62,6 @@ class StallTimer:
             self._stalls.append(("gc", self._gc_started, now - self._gc_started))
 
 
-def _busy_ns() -> int:
-    """The processor time of all threads, and on Linux the main thread's waits for a core."""
-    waited = 0
-    with suppress(OSError), open("/proc/self/schedstat", "rb", buffering=0) as statistics:
-        waited = int(statistics.read(128).split()[1])
-    return time.process_time_ns() + waited
+def _wakes() -> int:
+    """How often this thread has slept and woken, which only Linux counts."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
