@@ -8,8 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# Each crate's folders, lowest first. A file belongs to the deepest one that holds it. Files beside lib.rs are
-# helpers that any of them may use.
+# Each crate's folders, lowest first. A file belongs to the deepest one that holds it. A file beside lib.rs is as
+# high as the highest file that it imports.
 LAYERS = {
     "timing/src": [
         "measure",
@@ -28,12 +28,12 @@ LAYERS = {
         "server/operations",
         "analysis",
         "backend",
+        "scheduler",
         "model",
         "backend/cpu",
         "backend/self_test",
         "backend/cuda",
         "backend/check.rs",
-        "scheduler",
         "engine",
         "conformance",
         "hub",
@@ -77,7 +77,8 @@ def read_tree(words: list[str], at: int) -> tuple[list[RustPath], int]:
 
 def paths_in(file: Path) -> Iterator[RustPath]:
     """Every path that starts with `crate` or `super`, in a `use` or anywhere else."""
-    words = tokens(file)
+    # The binary's modules name the library by its own name.
+    words = ["crate" if word == "stepwatch" else word for word in tokens(file)]
     for at, word in enumerate(words[:-1]):
         if word in ("crate", "super") and words[at + 1] == "::" and words[at - 1] != "::":
             yield from read_tree(words, at)[0]
@@ -90,39 +91,44 @@ def reexports(crate: Path) -> dict[str, RustPath]:
     return {path[-1]: path for tree in trees for path in tree}
 
 
+def file_of(place: Path, names: RustPath) -> list[Path]:
+    """The innermost file on the path `names` from `place`, if there is one."""
+    folders = (place.joinpath(*names[: depth + 1]) for depth in range(len(names)))
+    candidates = (file for folder in folders for file in (folder / "mod.rs", folder.with_suffix(".rs")))
+    return [file for file in candidates if file.exists()][-1:]
+
+
 def imports(file: Path, crate: Path, exported: dict[str, RustPath]) -> Iterator[Path]:
     own = file.parent if file.name == "mod.rs" else file.with_suffix("")
     for path in paths_in(file):
         names = [name for name in path if name not in ("crate", "super")]
         place = crate if path[0] == "crate" else own.parents[path.count("super") - 1]
+        if place == crate and names[0] == "*":
+            yield from (file for name in exported.values() for file in file_of(crate, name))
+            continue
         if place == crate and names[0] in exported:
             names = exported[names[0]]
-        found = None
-        for name in names:
-            place /= name
-            found = next((known for known in (place.with_suffix(".rs"), place / "mod.rs") if known.exists()), found)
-        if found and found != file:
-            yield found
+        yield from (found for found in file_of(place, names) if found != file)
 
 
 def faults(crate: Path, layers: list[str]) -> Iterator[str]:
-    def layer(file: Path) -> int | None:
+    def layer(file: Path) -> int:
         if file.parent == crate:
-            return None
+            return max(map(layer, graph.get(file, ())), default=-1)
         return layers.index(max((folder for folder in layers if file.is_relative_to(crate / folder)), key=len))
 
     files = [file for file in crate.rglob("*.rs") if "tests" not in file.relative_to(crate).with_suffix("").parts]
     exported = reexports(crate)
     graph = {file: set(imports(file, crate, exported)) for file in files if file.name not in ("lib.rs", "testing.rs")}
-    for file, imported in graph.items():
-        for other in imported:
-            own, others = layer(file), layer(other)
-            if own is not None and others is not None and others > own:
-                yield f"{file.relative_to(crate)} imports {other.relative_to(crate)}, which is above it"
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
         yield "a circle: " + " <- ".join(str(file.relative_to(crate)) for file in error.args[1])
+        # The layer of a file beside lib.rs cannot be worked out in a circle.
+        return
+    for file, imported in graph.items():
+        for other in sorted(other for other in imported if layer(other) > layer(file)):
+            yield f"{file.relative_to(crate)} imports {other.relative_to(crate)}, which is above it"
 
 
 if __name__ == "__main__":
