@@ -16,10 +16,17 @@ pub struct DurationError(String);
 
 /// Reads `300us`, `500ms`, `1.5s`, `5m` or `2h`.
 pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
-    match humantime::parse_duration(text.trim()) {
-        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        Ok(_) => Err(DurationError(format!("{text:?} is too long; the longest duration is 8760h, a year"))),
-        Err(cause) => Err(DurationError(format!("{text:?} is not a duration, such as 500ms: {cause}"))),
+    // humantime refuses `.5s` and `33.3333333ms`, so it reads only the unit.
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = humantime::parse_duration(&format!("1{}", &text.trim()[number.len()..]));
+    match number.trim().parse::<f64>().ok().zip(unit.ok()).map(|(count, unit)| count * unit.as_nanos() as f64) {
+        Some(ns) if ns > MAX_DURATION.as_nanos() as f64 => {
+            Err(DurationError(format!("{text:?} is too long; the longest duration is 8760h, a year")))
+        }
+        Some(ns) if ns >= 0.0 => Ok(Duration::from_nanos(ns.round() as u64)),
+        _ => {
+            Err(DurationError(format!("{text:?} is not a duration; write a number and us, ms, s, m or h, as in 500ms")))
+        }
     }
 }
 
@@ -157,6 +164,9 @@ mod tests {
     fn reads_each_unit_and_refuses_the_rest() {
         for (text, micros) in [("300us", 300), (" 0.3 ms", 300), ("1.5s", 1_500_000), ("5m", 300_000_000)] {
             assert_eq!(parse_duration(text).unwrap(), Duration::from_micros(micros));
+        }
+        for (text, ns) in [(".5s", 500_000_000), ("1e3ms", 1_000_000_000), ("33.3333333ms", 33_333_333)] {
+            assert_eq!(parse_duration(text).unwrap(), Duration::from_nanos(ns));
         }
         assert_eq!(parse_duration("8760h").unwrap(), MAX_DURATION);
         for text in ["", "30", "-1s", "NaNs", "ms", "5 parsecs"] {
