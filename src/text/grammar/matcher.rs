@@ -1,7 +1,7 @@
 //! llguidance's parser, with a budget in time and memory for each token.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use llguidance::panic_utils::catch_unwind;
@@ -10,8 +10,8 @@ use llguidance::{CancellationHandle, TokenParser};
 
 /// llguidance counts the items of a mask but not the work of finding them, which an ambiguous grammar makes cubic.
 const MASK_TIMEOUT: Duration = Duration::from_secs(2);
-/// These limit the average time of a mask, since a grammar could otherwise take nearly the timeout for every token. An
-/// answer's masks may exceed `TIME_PER_MASK` each by at most `MAX_OVERRUN` in total.
+/// These limit the average time of a mask, since a grammar could otherwise take nearly the timeout for every token. A
+/// request's masks, over all its choices, may exceed `TIME_PER_MASK` each by at most `MAX_OVERRUN` in total.
 const TIME_PER_MASK: Duration = Duration::from_millis(50);
 const MAX_OVERRUN: Duration = Duration::from_secs(5);
 /// llguidance counts the entries of its lexer, but not their hash tables or the copy that its specification keeps.
@@ -54,18 +54,24 @@ pub(super) struct Matcher {
     timer: MaskTimer,
     /// The lexer caches each state that it reaches, so it grows with the answer.
     max_bytes: usize,
-    overrun: Duration,
+    /// The copies share it, or many choices could hold their places in the batch for minutes.
+    overrun: Arc<Mutex<Duration>>,
 }
 
 impl Matcher {
     pub fn new(mut parser: TokenParser, timer: MaskTimer, max_bytes: usize) -> Self {
         parser.start_without_prompt();
-        Self { parser, timer, max_bytes, overrun: Duration::ZERO }
+        Self { parser, timer, max_bytes, overrun: Arc::default() }
     }
 
-    /// A copy that shares no state and no lock with this one.
+    /// A copy whose parser shares no state and no lock with this one.
     pub fn deep_clone(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), timer: self.timer.clone(), ..*self }
+        Self {
+            parser: self.parser.deep_clone(),
+            timer: self.timer.clone(),
+            overrun: Arc::clone(&self.overrun),
+            ..*self
+        }
     }
 
     /// An estimate of the memory that it holds.
@@ -75,7 +81,7 @@ impl Matcher {
 
     /// The tokens that may come next. Once the grammar is complete, those are the ones that end an answer.
     pub fn mask(&mut self) -> Result<SimpleVob, String> {
-        self.overrun = self.overrun.saturating_sub(TIME_PER_MASK);
+        self.add_time(Duration::ZERO, TIME_PER_MASK);
         self.within_budget(|parser| {
             if parser.stopped() {
                 return Ok(parser.token_env.tok_trie().eos_token_set());
@@ -93,20 +99,32 @@ impl Matcher {
         })
     }
 
+    /// Gives the overrun after `spent` more time and `allowed` more allowance.
+    fn add_time(&self, spent: Duration, allowed: Duration) -> Duration {
+        let mut overrun = self.overrun.lock().unwrap_or_else(PoisonError::into_inner);
+        *overrun = (*overrun + spent).saturating_sub(allowed);
+        *overrun
+    }
+
+    fn check_overrun(&self, spent: Duration) -> Result<(), String> {
+        if self.add_time(spent, Duration::ZERO) > MAX_OVERRUN {
+            return Err(format!(
+                "the grammar is too complex or ambiguous: its tokens keep taking over {TIME_PER_MASK:?}"
+            ));
+        }
+        Ok(())
+    }
+
     fn within_budget<T>(&mut self, call: impl FnOnce(&mut TokenParser) -> Result<T, String>) -> Result<T, String> {
         let started = Instant::now();
+        self.check_overrun(Duration::ZERO)?;
         let running = self.timer.watch(&mut self.parser);
         let result = without_panic(|| call(&mut self.parser));
         if running.is_cancelled() {
             return Err(format!("the grammar is too complex or ambiguous: one token took over {MASK_TIMEOUT:?}"));
         }
         let value = result?;
-        self.overrun += started.elapsed();
-        if self.overrun > MAX_OVERRUN {
-            return Err(format!(
-                "the grammar is too complex or ambiguous: its tokens keep taking over {TIME_PER_MASK:?}"
-            ));
-        }
+        self.check_overrun(started.elapsed())?;
         if self.bytes() > self.max_bytes {
             let limit = self.max_bytes >> 10;
             return Err(format!("the grammar is too complex: it needs over {limit} KiB for each choice"));

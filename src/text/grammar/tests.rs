@@ -200,6 +200,8 @@ fn a_mask_past_its_budget_in_time_or_memory_is_an_error() {
     let ambiguous = compile(&OutputFormat::Grammar("root ::= s\ns ::= s s | [a-z ]".into())).unwrap();
     let error = accepts(&ambiguous, &"a".repeat(5_000)).unwrap_err();
     assert!(error.contains("ambiguous: its tokens keep taking"), "{error}");
+    let mut sibling = ambiguous.guide(ReasoningSplit::Answering, Box::new(|_| true));
+    assert!(sibling.accept(TOKENIZER.token_id("a").unwrap()).is_err(), "the choices share one budget");
 
     let counted = OutputFormat::Regex("[a-z]{0,5000}".into());
     let for_choices = |choices| on_compile_thread(|budget| COMPILER.answer(&counted, choices, budget)).unwrap();
