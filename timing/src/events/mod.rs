@@ -204,8 +204,9 @@ pub struct Stall {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum StalledProcess {
-    /// The process of the step loop, which ranks may share.
+    /// The monitor's own process, which holds the step loop and all ranks.
     #[default]
+    Engine,
     Scheduler,
     Rank(usize),
     Frontend,
@@ -220,7 +221,7 @@ impl StalledProcess {
 impl std::fmt::Display for StalledProcess {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Scheduler => f.write_str("scheduler"),
+            Self::Engine | Self::Scheduler => f.write_str("scheduler"),
             Self::Rank(rank) => write!(f, "rank {rank}"),
             Self::Frontend => f.write_str("frontend"),
         }

@@ -303,7 +303,17 @@ impl StepAttributor {
         if to_explain == Nanos::ZERO {
             return None;
         }
-        let stall = self.stalls.longest_in(step.started, step.ended()).filter(|stall| stall.time > to_explain / 2.0)?;
+        // A process that stalls while it waits for another costs the step nothing.
+        let is_lagging = |rank| lags(step).any(|lag| lag.slow.rank == rank);
+        let limit = |process| match process {
+            StalledProcess::Rank(rank) if !is_lagging(rank) => to_explain - overrun.lag,
+            StalledProcess::Scheduler if !step.ranks.is_empty() => {
+                step.wall_ns.saturating_sub(step.timing.slowest_rank_ns).into()
+            }
+            _ => Nanos::INFINITY,
+        };
+        let stall = self.stalls.longest_in(step.started, step.ended(), limit);
+        let stall = stall.filter(|stall| stall.time > to_explain / 2.0)?;
         Some((Culprit::Stalled(stall.kind, stall.process), stall.time.min(to_explain)))
     }
 
@@ -417,7 +427,21 @@ mod tests {
         attributor.note_stall(Stall::of_late_timer(paused.started, paused.started + Duration::from_secs(3)).unwrap());
         assert_eq!(
             losses(&mut attributor, &paused, [0; 3]),
-            [(Culprit::Stalled(StallKind::Paused, StalledProcess::Scheduler), 3_000)]
+            [(Culprit::Stalled(StallKind::Paused, StalledProcess::Engine), 3_000)]
         );
+    }
+
+    #[test]
+    fn a_process_that_stalls_while_it_waits_for_a_slow_rank_does_not_take_the_blame() {
+        let blamed = |process| {
+            let mut attributor = settled([0; 3]);
+            let slow = step([10, 610], 0);
+            attributor
+                .note_stall(Stall { process, ..Stall::new(StallKind::Gc, slow.started, Duration::from_millis(600)) });
+            losses(&mut attributor, &slow, [0; 3])
+        };
+        let slow_rank = [(Culprit::Rank(1, Phase::Mlp.into()), 600)];
+        assert_eq!([StalledProcess::Rank(0), StalledProcess::Scheduler].map(blamed), [slow_rank; 2]);
+        assert_eq!(blamed(StalledProcess::Rank(1)), [(Culprit::Stalled(StallKind::Gc, StalledProcess::Rank(1)), 600)]);
     }
 }

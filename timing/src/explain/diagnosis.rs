@@ -129,6 +129,7 @@ impl<'a> Evidence<'a> {
                     let is_batched = self.steps.decode_rows >= 2.0 * self.steps.decoding_steps;
                     (if is_batched { Cause::HeavySteps } else { Cause::Unknown }, time)
                 }
+                (Cause::LongAnswer, time) if self.indicator == Indicator::Ttft => (Cause::Unknown, time),
                 found => found,
             },
         }
@@ -151,10 +152,19 @@ impl<'a> Evidence<'a> {
         of_parts.into_iter().chain([(Cause::Frontend, frontend)]).collect()
     }
 
-    /// The frontend's stall counts only as far as the engine lost no time, since a whole machine can stall.
+    /// The frontend's stall counts only as far as the engine lost no time, since a whole machine can stall. It is also at
+    /// most the time in which the request was with the frontend, or had a token that was not delivered.
     fn frontend_time(&self) -> Nanos {
         let stalled = self.steps.frontend_stall.map_or(Nanos::ZERO, |stall| stall.time);
-        (stalled - self.steps.lost(|_| true)).max(Nanos::ZERO)
+        // Every decode step makes a token, so a first token needs none of them, and a gap needs one.
+        let undelivered_share = match self.indicator {
+            Indicator::Ttft => 1.0,
+            Indicator::Itl if self.steps.decoding_steps > 2.0 => 1.0 - 1.0 / self.steps.decoding_steps,
+            _ => 0.0,
+        };
+        let undelivered = self.sum([Part::Decode, Part::BesidePrefill]) * undelivered_share;
+        let held_back = self.sum([Part::Queued, Part::Delivery]) + undelivered;
+        (stalled - self.steps.lost(|_| true)).min(held_back).max(Nanos::ZERO)
     }
 
     /// A part that depends on steps first gives up the share that those steps lost:
@@ -207,7 +217,7 @@ impl<'a> Evidence<'a> {
 
     fn lost_in_wait(&self, part: Part) -> Nanos {
         let steps = if QUEUED.contains(&part) { &self.queued_steps } else { &self.admitted_steps };
-        self.part(part) * lost_share(steps, Culprit::is_measured)
+        (self.part(part) * lost_share(steps, Culprit::is_measured)).min(steps.lost(Culprit::is_measured))
     }
 
     fn lost_to(&self, cause: Cause) -> Nanos {

@@ -29,11 +29,17 @@ impl RecentStalls {
         self.0.push_back(stall);
     }
 
-    /// The stalls that took most of the time from `start` to `end`. Where the scheduler stalled for about as long as a
-    /// rank, they share a process or a machine, and the rank is not named.
-    pub fn longest_in(&self, start: Instant, end: Instant) -> Option<StalledTime> {
+    /// The stalls that took most of the time from `start` to `end`, where a process can have cost at most `limit`. If the
+    /// scheduler stalled for about as long as a rank, they share a process or a machine, and the rank is not named.
+    pub fn longest_in(
+        &self,
+        start: Instant,
+        end: Instant,
+        limit: impl Fn(StalledProcess) -> Nanos,
+    ) -> Option<StalledTime> {
         let totals = self.totals(start, end);
-        let longest = totals.iter().copied().max_by(|a, b| a.time.total_cmp(&b.time))?;
+        let limited = totals.iter().map(|total| StalledTime { time: total.time.min(limit(total.process)), ..*total });
+        let longest = limited.max_by(|a, b| a.time.total_cmp(&b.time))?;
         let is_shared = |other: &&StalledTime| {
             (other.kind, other.process) == (longest.kind, StalledProcess::Scheduler) && other.time >= longest.time / 2.0
         };

@@ -112,6 +112,19 @@ fn a_stall_of_the_frontend_explains_only_what_it_held_back() {
 }
 
 #[test]
+fn a_stall_of_the_frontend_during_a_prefill_delayed_nothing() {
+    let at = |ms: u64| ms * 1_000_000;
+    let monitor = watched(&[
+        json!({"arrived": {"request": "a", "at": at(15_000)}}),
+        json!({"admitted": {"request": "a", "at": at(15_000), "prompt_tokens": 9}}),
+        json!({"stall": {"kind": "gc", "at": at(15_900), "ns": at(3_000)}}),
+        json!({"tokens": {"at": at(19_000), "requests": ["a"]}}),
+        json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
+    ]);
+    assert_eq!(monitor.find_request("a").unwrap().factor, Cause::Unknown);
+}
+
+#[test]
 fn a_phase_that_was_never_measured_has_no_series() {
     let spans = json!({"spans": {"step": 1, "spans": [["forward", 700], ["lm_head", 40]]}});
     let metrics = watched(&[spans]).metrics_text();
@@ -135,9 +148,10 @@ proptest! {
             let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
             (hello.role, engine.admit(&hello, now).unwrap(), RemoteClock::new(hello.now, now))
         });
-        // One request arrives for certain, so that there are always parts to add up.
-        let arrival = (2, json!({"arrived": {"request": "a", "at": 1}}).to_string().into_bytes());
-        for (index, (sender, line)) in std::iter::once(&arrival).chain(&lines).enumerate() {
+        // One request ends for certain, so that there are always parts to add up.
+        let opening = [json!({"arrived": {"request": "z", "at": 1}}), json!({"ended": {"request": "z", "at": 9, "outcome": "stop"}})];
+        let opening = opening.map(|message| (2, message.to_string().into_bytes()));
+        for (index, (sender, line)) in opening.iter().chain(&lines).enumerate() {
             now += Duration::from_millis(20);
             let (role, lease, clock) = &mut admitted[*sender];
             match (parse::message(line, *role), parse::hello(line)) {
