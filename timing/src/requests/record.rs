@@ -83,7 +83,10 @@ impl RequestRecord {
     /// - Its outcome is that of a choice that did not complete, or else of the one that ended last.
     pub(crate) fn merge(choices: &[Self]) -> Option<Self> {
         let slowest = choices.iter().max_by_key(|choice| choice.e2e_ns)?;
-        let explained = choices.iter().max_by_key(|choice| explanation_rank(choice.cause, choice.e2e_ns))?;
+        // A choice that fails cancels the others, whose client did not leave.
+        let has_failed = choices.iter().any(|choice| choice.outcome == Outcome::Error.name());
+        let candidates = choices.iter().filter(|choice| !has_failed || choice.outcome != Outcome::Cancelled.name());
+        let explained = candidates.max_by_key(|choice| explanation_rank(choice.cause, choice.e2e_ns))?;
         let total = |count: fn(&Self) -> u64| choices.iter().map(count).fold(0, u64::saturating_add);
         // Each choice carries the prompt tokens of the whole request.
         let prompt_tokens = choices.iter().map(|choice| choice.prompt_tokens).max()?;

@@ -429,6 +429,16 @@ fn an_id_finds_the_latest_request_with_all_its_choices_running_or_not() {
 }
 
 #[test]
+fn a_request_is_explained_by_the_choice_that_failed_and_not_by_those_that_it_cancelled() {
+    let monitor = Monitor::new(1, config(&[])).unwrap();
+    let arrived = Instant::now();
+    let [failed, cancelled] = [(); 2].map(|()| monitor.request_with(named("a"), arrived));
+    failed.finish(Outcome::Error, arrived + Duration::from_secs(1));
+    cancelled.finish(Outcome::Cancelled, arrived + Duration::from_secs(2));
+    assert_eq!(monitor.find_request("a").unwrap().explanation, "It failed after 1.00 s, 100% in queued.");
+}
+
+#[test]
 fn an_id_is_up_to_128_visible_ascii_characters() {
     for (id, is_kept) in [("<b>\"x\"/../", true), (&"x".repeat(128), true), (&"x".repeat(129), false)] {
         assert_eq!(RequestInfo::with_id(id).map(|info| info.id), is_kept.then(|| id.to_owned()));
