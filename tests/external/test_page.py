@@ -107,7 +107,7 @@ def test_it_says_that_the_engine_is_dead(serve: Serve, page: Page) -> None:
     server = serve("--inject", "panic,rank=0,step=2", "--max-restarts", 0, "--exit-grace", "1h")
     abandon(server, 5)
     page.goto(server.url)
-    expect_what_health_says(page, server, "trouble", "rank 0.*panic")
+    expect_what_health_says(page, server, "trouble", "a rank failed, and the ranks cannot be restarted")
     expect(page.locator("#details")).to_contain_text("will not recover")
 
 

@@ -134,7 +134,8 @@ impl fmt::Display for Culprit {
 pub(crate) struct Attribution {
     /// Time beyond the baseline, and whose fault it is.
     pub losses: Vec<(Culprit, Nanos)>,
-    /// What the baseline expected of the step before it ran, if it expected anything.
+    /// What the baseline expected of the step before it ran. Where it expected nothing, this is the step without its
+    /// measured losses, so that an engine that is starved from its start still has slow steps to show.
     pub typical: Option<Arc<StepRecord>>,
     /// The normal cost of its prompt tokens.
     pub prefill: Nanos,
@@ -222,6 +223,8 @@ impl StepAttributor {
                 None => self.losses(step, typical.as_deref()),
             };
             let rest = Nanos::from(step.wall_ns) - losses.iter().map(|&(_, lost)| lost).sum();
+            let without_losses = || (!losses.is_empty()).then(|| Arc::new(step.scaled_to(rest.whole().max(1))));
+            let typical = typical.or_else(without_losses);
             if rest > plausible {
                 return Attribution { losses, typical, unexplained: rest, ..Attribution::default() };
             }
@@ -412,6 +415,9 @@ mod tests {
         for _ in 0..100 {
             assert_eq!(losses(&mut attributor, &step([10, 10], 30), [0, 30, 0]), [(Culprit::Starved(Some(1)), 30)]);
         }
+        let waits = [(Some(1), 30 * MS)].into_iter().collect();
+        let attribution = attributor.attribute(&[&Arc::new(step([10, 10], 30))], &waits).remove(0);
+        assert_eq!(attribution.typical.map(|typical| typical.wall_ns), Some(10 * MS));
     }
 
     #[test]
