@@ -1,7 +1,7 @@
 //! llguidance's parser, with a budget in time and memory for each token.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use llguidance::panic_utils::catch_unwind;
@@ -81,7 +81,7 @@ impl Matcher {
 
     /// The tokens that may come next. Once the grammar is complete, those are the ones that end an answer.
     pub fn mask(&mut self) -> Result<SimpleVob, String> {
-        self.add_time(Duration::ZERO, TIME_PER_MASK);
+        self.allow_time(TIME_PER_MASK);
         self.within_budget(|parser| {
             if parser.stopped() {
                 return Ok(parser.token_env.tok_trie().eos_token_set());
@@ -99,15 +99,17 @@ impl Matcher {
         })
     }
 
-    /// Gives the overrun after `spent` more time and `allowed` more allowance.
-    fn add_time(&self, spent: Duration, allowed: Duration) -> Duration {
-        let mut overrun = self.overrun.lock().unwrap_or_else(PoisonError::into_inner);
-        *overrun = (*overrun + spent).saturating_sub(allowed);
-        *overrun
+    fn overrun(&self) -> MutexGuard<'_, Duration> {
+        self.overrun.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn check_overrun(&self, spent: Duration) -> Result<(), String> {
-        if self.add_time(spent, Duration::ZERO) > MAX_OVERRUN {
+    fn allow_time(&self, allowed: Duration) {
+        let mut overrun = self.overrun();
+        *overrun = overrun.saturating_sub(allowed);
+    }
+
+    fn check_overrun(&self) -> Result<(), String> {
+        if *self.overrun() > MAX_OVERRUN {
             return Err(format!(
                 "the grammar is too complex or ambiguous: its tokens keep taking over {TIME_PER_MASK:?}"
             ));
@@ -117,14 +119,15 @@ impl Matcher {
 
     fn within_budget<T>(&mut self, call: impl FnOnce(&mut TokenParser) -> Result<T, String>) -> Result<T, String> {
         let started = Instant::now();
-        self.check_overrun(Duration::ZERO)?;
+        self.check_overrun()?;
         let running = self.timer.watch(&mut self.parser);
         let result = without_panic(|| call(&mut self.parser));
         if running.is_cancelled() {
             return Err(format!("the grammar is too complex or ambiguous: one token took over {MASK_TIMEOUT:?}"));
         }
         let value = result?;
-        self.check_overrun(started.elapsed())?;
+        *self.overrun() += started.elapsed();
+        self.check_overrun()?;
         if self.bytes() > self.max_bytes {
             let limit = self.max_bytes >> 10;
             return Err(format!("the grammar is too complex: it needs over {limit} KiB for each choice"));

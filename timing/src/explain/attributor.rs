@@ -246,8 +246,7 @@ impl StepAttributor {
     fn starvation(&mut self, steps: &[&Arc<StepRecord>], waits: &CoreWaits) -> Option<Starvation> {
         let wall: Nanos = steps.iter().map(|step| Nanos::from(step.wall_ns)).sum();
         let overrun: Nanos = steps.iter().map(|step| self.overrun(step).total()).sum();
-        // The step loop's waits cost only the time for which no rank was working.
-        let outside_ranks = steps.iter().map(|step| step.wall_ns.saturating_sub(step.timing.slowest_rank_ns)).sum();
+        let outside_ranks = steps.iter().map(|step| step.outside_ranks_ns()).sum();
         let waited = |owner: Owner| Nanos::from(waits[&owner].min(owner.map_or(outside_ranks, |_| u64::MAX)));
 
         let mut starved: Vec<(Owner, Nanos)> = Vec::new();
@@ -310,9 +309,7 @@ impl StepAttributor {
         let is_lagging = |rank| lags(step).any(|lag| lag.slow.rank == rank);
         let limit = |process| match process {
             StalledProcess::Rank(rank) if !is_lagging(rank) => to_explain - overrun.lag,
-            StalledProcess::Scheduler if !step.ranks.is_empty() => {
-                step.wall_ns.saturating_sub(step.timing.slowest_rank_ns).into()
-            }
+            StalledProcess::Scheduler if !step.ranks.is_empty() => step.outside_ranks_ns().into(),
             _ => Nanos::INFINITY,
         };
         let stall = self.stalls.longest_in(step.started, step.ended(), limit);

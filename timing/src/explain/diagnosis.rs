@@ -74,21 +74,22 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn diagnose(&self) -> Diagnosis {
-        let (cause, time) = self.cause();
+        let shares = self.shares();
+        let (cause, time) = self.cause(&shares);
         let culprits = self.steps.culprits(|culprit| culprit.cause() == cause);
         let costliest = culprits.first().map(|&(culprit, _)| culprit);
         let rank = costliest.and_then(Culprit::rank);
         let phase = costliest.and_then(Culprit::phase);
         let process =
             (cause == Cause::Frontend).then_some(StalledProcess::Frontend).or(costliest.and_then(Culprit::process));
-        let causes = self.causes(cause, time);
+        let causes = self.causes(shares, cause, time);
         Diagnosis { cause, causes, process, rank, phase, evidence: self.clause(cause, time, &culprits) }
     }
 
     /// The shares that are worth listing beside `main`. The request's own work is lost time only if it is the cause.
-    fn causes(&self, main: Cause, main_time: Nanos) -> Vec<CauseTime> {
+    fn causes(&self, shares: Vec<(Cause, Nanos)>, main: Cause, main_time: Nanos) -> Vec<CauseTime> {
         let (slowdown, lost) = self.slowdown();
-        let others = self.shares().into_iter().filter(|&(cause, _)| cause != slowdown && is_own(cause) <= is_own(main));
+        let others = shares.into_iter().filter(|&(cause, _)| cause != slowdown && is_own(cause) <= is_own(main));
         let all_losses = self.steps.lost(|_| true);
         let of_steps = Cause::ALL.map(|cause| (cause, lost * self.lost_to(cause).share_of(all_losses)));
         let mut shares: Vec<(Cause, Nanos)> = others.chain(of_steps).collect();
@@ -102,10 +103,9 @@ impl<'a> Evidence<'a> {
     }
 
     /// The cause, and the time that it accounts for.
-    fn cause(&self) -> (Cause, Nanos) {
+    fn cause(&self, shares: &[(Cause, Nanos)]) -> (Cause, Nanos) {
         const UNKNOWN: (Cause, Nanos) = (Cause::Unknown, Nanos::ZERO);
         let total = Nanos::from(self.interval.ns());
-        let shares = self.shares();
         let largest = |wanted: &dyn Fn(Cause) -> bool| {
             let candidates = shares.iter().copied().filter(|&(cause, _)| wanted(cause));
             candidates.max_by(|a, b| a.1.total_cmp(&b.1)).expect("there are causes of both kinds")

@@ -98,6 +98,11 @@ impl StepRecord {
         self.started + Duration::from_nanos(self.wall_ns)
     }
 
+    /// The wall time for which no rank was in its forward pass. It is all that the step loop's own delays can cost.
+    pub(crate) fn outside_ranks_ns(&self) -> u64 {
+        self.wall_ns.saturating_sub(self.timing.slowest_rank_ns)
+    }
+
     /// The same step as if every part of it had run at the speed that gives `wall_ns`.
     pub(crate) fn scaled_to(&self, wall_ns: u64) -> Self {
         let factor = wall_ns as f64 / self.wall_ns.max(1) as f64;
