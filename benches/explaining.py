@@ -3,7 +3,7 @@
 
     benches/explaining.py target/release/stepwatch --model DIR [--random-weights]
 
-It serves requests that all miss an objective, with a record on, and reads from Linux how long the aggregator, the
+It serves requests that all miss an SLO, with a record on, and reads from Linux how long the aggregator, the
 delivery thread and the record's writer ran. That is all of their work, so it bounds the cost from above.
 """
 

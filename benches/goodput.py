@@ -40,7 +40,7 @@ def plot(goodputs: dict[str, list[float]]) -> str:
     def text(left: float, top: float, words: str, style: str = "") -> str:
         return f'<text x="{left:.0f}" y="{top:.0f}" {style}>{words}</text>'
 
-    parts = ['<rect width="560" height="270" fill="white"/>', text(60, 16, "Requests within their objectives")]
+    parts = ['<rect width="560" height="270" fill="white"/>', text(60, 16, "Requests within their SLOs")]
     parts += [text(x(load) - 22, 254, f"load {load}") for load in LOADS]
     for share in (0, 0.25, 0.5, 0.75, 1):
         parts += [f'<path d="M60 {y(share)}H400" stroke="#e2e8f0"/>', text(16, y(share) + 4, f"{share:.0%}")]
@@ -60,10 +60,10 @@ def replay_all(binary: str, trace: Path, requests: int) -> dict[tuple[str, float
     answer = statistics.mean(int(row["GeneratedTokens"]) for row in rows) / SHRINK
     alone = bench(binary, "--batch=1", f"--prompt-len={round(prompt)}")
     prefill_rate = alone["prefill_tokens_per_second"]
-    objectives = f"ttft<{4e3 * prompt / prefill_rate:.1f}ms@90%,tpot<{8e-6 * alone['step_p50_ns']:.1f}ms@90%"
-    replay = [f"--trace={trace}", f"--requests={len(rows)}", f"--shrink={SHRINK}", f"--slo={objectives}"]
+    slos = f"ttft<{4e3 * prompt / prefill_rate:.1f}ms@90%,tpot<{8e-6 * alone['step_p50_ns']:.1f}ms@90%"
+    replay = [f"--trace={trace}", f"--requests={len(rows)}", f"--shrink={SHRINK}", f"--slo={slos}"]
 
-    print(objectives)
+    print(slos)
     goodputs = {}
     for load, policy in itertools.product(LOADS, POLICIES):
         result = bench(binary, *replay, f"--rate={load * prefill_rate / (prompt + answer)}", policy)

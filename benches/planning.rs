@@ -31,5 +31,5 @@ fn step_micros(holds: bool) -> f64 {
 
 fn main() {
     let (plain, held): (Vec<f64>, Vec<f64>) = (0..PAIRS).map(|_| (step_micros(false), step_micros(true))).unzip();
-    println!("a step takes {:.0} µs, and {:.0} µs when it holds the objectives", median(plain), median(held));
+    println!("a step takes {:.0} µs, and {:.0} µs when it holds the SLOs", median(plain), median(held));
 }

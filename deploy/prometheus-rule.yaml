@@ -35,8 +35,8 @@ spec:
             sum by (job, slo, tier) (rate(stepwatch_slo_events_total{result="bad"}[3d]))
             / sum by (job, slo, tier) (rate(stepwatch_slo_events_total[3d]))
             / slo:stepwatch_budget:ratio
-        # How many requests missed an objective; one request can make any number of bad itl events. The step
-        # objective counts no misses, so there it is the lesser of the requests and the bad steps.
+        # How many requests missed an SLO; one request can make any number of bad itl events. The step
+        # SLO counts no misses, so there it is the lesser of the requests and the bad steps.
         - record: slo:stepwatch_misses:increase1h
           expr: >
             sum by (job, slo, tier) (increase(stepwatch_slo_misses_total[1h]))

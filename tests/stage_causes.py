@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Stages each cause of a slow request on a real server, and prints the causes that the server gave for the misses.
 
-Prompts, pools, queues and busy neighbours are real; only a rank's delay or panic is injected. Objectives are set from
+Prompts, pools, queues and busy neighbours are real; only a rank's delay or panic is injected. SLOs are set from
 this machine's own speed. It passes if 95% of the missed requests get the staged cause, under 2% get a wrong one, every
 incident makes some request miss, and a calm server accuses nobody. It needs Linux, two idle cores and only the
 standard library.
@@ -119,10 +119,10 @@ class Stage:
     names: Record = field(default_factory=dict)
 
     @contextmanager
-    def serving(self, objectives: dict[str, float], *flags: str) -> Iterator[Server]:
+    def serving(self, slos: dict[str, float], *flags: str) -> Iterator[Server]:
         """A server that has had some calm traffic. What is sent to it afterwards ends up in `records`."""
         command = [self.binary, "serve", f"--model={MODEL}", "--random-weights", "--port=0", "--threads=1", *flags]
-        command += ["--device=cpu", *(f"--slo={name}<{limit * 1e3:.3f}ms@99%" for name, limit in objectives.items())]
+        command += ["--device=cpu", *(f"--slo={name}<{limit * 1e3:.3f}ms@99%" for name, limit in slos.items())]
         with tempfile.NamedTemporaryFile("r") as log:
             process = subprocess.Popen(command, stderr=log)
             try:
@@ -183,8 +183,8 @@ def full_batch(stage: Stage) -> None:
 
 
 def small_pool(stage: Stage) -> None:
-    objectives = {"ttft": 40 * stage.step, "itl": 40 * stage.step}
-    with stage.serving(objectives, f"--kv-tokens={96 * stage.size}", "--no-prefix-cache") as server:
+    slos = {"ttft": 40 * stage.step, "itl": 40 * stage.step}
+    with stage.serving(slos, f"--kv-tokens={96 * stage.size}", "--no-prefix-cache") as server:
         together([server.request(20, stage.rng.randint(50, 70)) for _ in range(7 * stage.size)])
 
 
@@ -246,8 +246,8 @@ def full_queue(stage: Stage) -> None:
 
 
 def calm(stage: Stage) -> None:
-    objectives = {"ttft": 60 * stage.step, "itl": 60 * stage.step, "tpot": 6 * stage.step}
-    with stage.serving(objectives, f"--tp={stage.size}") as server:
+    slos = {"ttft": 60 * stage.step, "itl": 60 * stage.step, "tpot": 6 * stage.step}
+    with stage.serving(slos, f"--tp={stage.size}") as server:
         for _ in range(5):
             together([server.request(stage.rng.randint(4, 24), stage.rng.randint(20, 60)) for _ in range(2)])
 
@@ -347,7 +347,7 @@ def main() -> None:
         if arguments.only and incident.__name__ not in arguments.only:
             continue
         row = rows[incident.__name__] = Row(cause)
-        # A shared machine's speed drifts, and the objectives are set from it.
+        # A shared machine's speed drifts, and the SLOs are set from it.
         step, prompt_token = measure_speed(arguments.binary)
         print(
             f"{incident.__name__}: a decode step takes {step * 1e3:.2f} ms, a prompt token {prompt_token * 1e3:.2f} ms"

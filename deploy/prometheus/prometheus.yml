@@ -8,7 +8,7 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # /metrics needs no API key. Objectives are judged over all the replicas of a job.
+  # /metrics needs no API key. SLOs are judged over all the replicas of a job.
   - job_name: stepwatch
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -25,7 +25,7 @@ pub struct ReplayResult {
     rate: f64,
     requests: usize,
     refused: usize,
-    /// The share of requests that were served and met their `ttft`, `tpot` and `e2e` objectives.
+    /// The share of requests that were served and met their `ttft`, `tpot` and `e2e` SLOs.
     goodput: f64,
     /// Whether every SLO was met.
     pub holds: bool,
@@ -57,7 +57,7 @@ fn is_served(request: &RequestRecord) -> bool {
 
 /// One long gap is a bad `itl` event, but does not make the request bad.
 fn is_good(request: &RequestRecord) -> bool {
-    is_served(request) && request.missed.iter().all(|objective| objective.starts_with("itl"))
+    is_served(request) && request.missed.iter().all(|slo| slo.starts_with("itl"))
 }
 
 impl ReplayResult {
@@ -87,7 +87,7 @@ impl ReplayResult {
             subject,
             spread: BTreeMap::from([("goodput", goodput.spread())]),
         };
-        before.iter().zip(after).for_each(|(before, after)| result.add_objective(before, after));
+        before.iter().zip(after).for_each(|(before, after)| result.add_slo(before, after));
         for (name, latency) in LATENCIES {
             result.add_latency(name, requests.iter().filter_map(latency).collect());
         }
@@ -102,7 +102,7 @@ impl ReplayResult {
         result
     }
 
-    fn add_objective(&mut self, before: &SloStatus, after: SloStatus) {
+    fn add_slo(&mut self, before: &SloStatus, after: SloStatus) {
         let good = after.good - before.good;
         let events = good + after.bad - before.bad;
         let share = (events > 0).then(|| good as f64 / events as f64);

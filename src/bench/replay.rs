@@ -20,7 +20,7 @@ const MIN_LOAD: f64 = 0.05;
 const MAX_LOAD: f64 = 16.0;
 const WARM_UP_REQUESTS: usize = 8;
 
-/// The highest rate known to hold the objectives, and the lowest known to fail them.
+/// The highest rate known to hold the SLOs, and the lowest known to fail them.
 pub struct RateSearch {
     holds: f64,
     fails: f64,
@@ -42,11 +42,11 @@ impl RateSearch {
     pub fn conclusion(&self) -> String {
         let Self { holds, fails, .. } = self;
         match (*holds > 0.0, fails.is_finite()) {
-            (false, _) => format!("No rate holds the objectives: they fail even at {fails:.3} requests a second."),
-            (true, false) => format!(
-                "The objectives hold at every rate tried, up to {holds:.3} requests a second; use more requests."
-            ),
-            (true, true) => format!("The highest rate that holds the objectives is {holds:.3} requests a second."),
+            (false, _) => format!("No rate holds the SLOs: they fail even at {fails:.3} requests a second."),
+            (true, false) => {
+                format!("The SLOs hold at every rate tried, up to {holds:.3} requests a second; use more requests.")
+            }
+            (true, true) => format!("The highest rate that holds the SLOs is {holds:.3} requests a second."),
         }
     }
 }

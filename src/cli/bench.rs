@@ -62,7 +62,7 @@ struct ReplayFlags {
     #[arg(long, env = "STEPWATCH_RATE", value_name = "R", requires = "trace", value_parser = rate)]
     rate: Option<f64>,
 
-    /// Find the highest rate at which every objective holds
+    /// Find the highest rate at which every SLO holds
     #[arg(long, env = "STEPWATCH_FIND_RATE", requires_all = ["trace", "slos"], conflicts_with = "rate", value_parser = BoolishValueParser::new())]
     find_rate: bool,
 
@@ -74,8 +74,8 @@ struct ReplayFlags {
     #[arg(long, env = "STEPWATCH_SHRINK", value_name = "N", default_value = "1")]
     shrink: NonZeroUsize,
 
-    /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
+    /// A latency SLO, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between SLOs
+    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "SLO", value_delimiter = ',')]
     slos: Vec<Slo>,
 
     #[command(flatten)]

@@ -10,8 +10,8 @@ use stepwatch_timing::{MonitorConfig, Slo};
 
 #[derive(Args)]
 pub struct Monitoring {
-    /// A latency objective, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between objectives
-    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "OBJECTIVE", value_delimiter = ',')]
+    /// A latency SLO, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between SLOs
+    #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "SLO", value_delimiter = ',')]
     pub slos: Vec<Slo>,
 
     /// Write the latency histograms to this HdrHistogram interval log

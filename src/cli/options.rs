@@ -36,7 +36,7 @@ pub struct EngineFlags {
     #[arg(long, env = "STEPWATCH_KV_TOKENS", value_name = "N")]
     kv_tokens: Option<NonZeroUsize>,
 
-    /// The most tokens in a step; fewer keep streams smoother while a long prompt is read [default: 512]
+    /// The most tokens in a step; fewer keep decode smoother during a long prefill [default: 512]
     #[arg(long, env = "STEPWATCH_STEP_TOKENS", visible_alias = "max-num-batched-tokens", value_name = "N")]
     step_tokens: Option<NonZeroUsize>,
 
@@ -70,7 +70,7 @@ impl EngineFlags {
 
 #[derive(Args)]
 pub struct SloFlags {
-    /// Plan steps so that the objectives hold, rather than only count them
+    /// Plan steps so that the SLOs hold, rather than only count them
     #[arg(long, env = "STEPWATCH_HOLD_SLOS", value_parser = BoolishValueParser::new())]
     hold_slos: bool,
 

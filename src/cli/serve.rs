@@ -226,7 +226,7 @@ impl Serve {
         for (tier, _) in &bound {
             ensure!(
                 self.monitoring.slos.iter().any(|slo| slo.tier() == *tier),
-                "--tier-key names the tier {tier}, which has no objective; add one, as in --slo '{tier}:ttft<1s@99%'"
+                "--tier-key names the tier {tier}, which has no SLO; add one, as in --slo '{tier}:ttft<1s@99%'"
             );
         }
         Ok(bound)

@@ -98,13 +98,13 @@ impl EngineConfig {
         if self.hold_slos && self.monitor.slos.iter().all(|slo| slo.indicator() == Indicator::Step) {
             return Err(ConfigError::new(
                 &["hold_slos", "slos"],
-                "hold_slos needs an objective on ttft, itl, tpot or e2e in slos",
+                "hold_slos needs an SLO on ttft, itl, tpot or e2e in slos",
             ));
         }
         if self.shed && !(self.hold_slos && self.tightest_ttft().is_finite()) {
             return Err(ConfigError::new(
                 &["shed", "hold_slos", "slos"],
-                "shed needs hold_slos, and an objective on ttft or e2e in slos",
+                "shed needs hold_slos, and an SLO on ttft or e2e in slos",
             ));
         }
         self.max_batch = self.max_batch.min(self.step_tokens);

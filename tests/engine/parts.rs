@@ -46,7 +46,7 @@ fn every_step_counts_whole_towards_each_request_that_it_concerns() {
             config.step_tokens = 17;
         });
         let engine = Engine::start(Toy { overlaps, ..Toy::default() }.factory(), config).unwrap();
-        // Step 0 reads the first prompt and 16 tokens of the second, and steps 1 and 2 the rest of that.
+        // Step 0 prefills the first prompt and 16 tokens of the second, and steps 1 and 2 the rest of that.
         let [stream, long, last] =
             serve(&engine, [named("stream", vec![1], 8), named("long", vec![2; 48], 30), named("last", vec![3], 1)]);
         let steps = engine.monitor().recent_steps(usize::MAX);

@@ -168,7 +168,7 @@ def test_an_idle_server_suggests_a_request_that_works(serve: Serve, page: Page) 
     expect(find(page, "hello").locator(".bar .prefill")).to_be_attached()
 
 
-def test_it_says_that_requests_are_queueing_with_no_objective_set(serve: Serve, page: Page) -> None:
+def test_it_says_that_requests_are_queueing_with_no_slo_set(serve: Serve, page: Page) -> None:
     server = serve(*SLOW_STEPS, "--max-batch", 1)
     for _ in range(4):
         abandon(server, LONG_ANSWER)
@@ -206,7 +206,7 @@ def test_a_miss_leads_to_its_request_and_a_step_opens_using_only_the_page_s_own_
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(server.url)
     expect(page.locator("h2:visible")).to_have_text(
-        ["Objectives", "Misses by cause", "Latency", "Requests", "Critical path", "Ranks", "Slowest steps"]
+        ["SLOs", "Misses by cause", "Latency", "Requests", "Critical path", "Ranks", "Slowest steps"]
     )
     expect(page.locator("#slos .bad.number")).to_have_text(["100.0×", "100.0×"])
     expect(page.locator("#latencies tr", has_text="token gap")).to_contain_text(" ms")

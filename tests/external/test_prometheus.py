@@ -132,8 +132,8 @@ def test_a_fresh_and_a_used_server_pass_promtool(serve: Serve) -> None:
 
 def test_every_rule_and_panel_has_data_and_incidents_raise_their_alerts(serve: Serve, tmp_path: Path) -> None:
     fault = "slow,rank=1,phase=mlp,us=10000"
-    objectives = "itl<5ms@99%,ttft<100s@99%,ttft<1ms@99%"
-    server = serve("--tp", 2, "--inject", fault, "--slo", objectives, "--vllm-metrics")
+    slos = "itl<5ms@99%,ttft<100s@99%,ttft<1ms@99%"
+    server = serve("--tp", 2, "--inject", fault, "--slo", slos, "--vllm-metrics")
     expected = [
         *shipped_queries(),
         'vllm:num_requests_waiting{model_name!=""}',

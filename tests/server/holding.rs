@@ -32,7 +32,7 @@ fn each_tier_has_its_own_series_and_a_bound_key_cannot_leave_its_tier() {
     assert_eq!(events(r#"result="bad",slo="ttft",tier="chat""#), 1.0);
     assert_eq!(events(r#"result="good",slo="ttft<3600s@99%",tier="chat""#), 1.0);
     assert_eq!(events(r#"result="good",slo="goodput",tier="batch""#), 1.0);
-    server.wait_for_log("the objective chat:ttft<1us@90% cannot be met");
+    server.wait_for_log("the SLO chat:ttft<1us@90% cannot be met");
     assert_eq!(server.metric(r#"slo_unmeetable{slo="ttft",tier="chat"}"#), 1.0);
     assert_eq!(server.metric(r#"slo_unmeetable{slo="ttft"}"#), 0.0);
     assert!(server.metric("step_prediction_error_ratio") > 0.0);
@@ -73,7 +73,7 @@ fn flags_that_can_do_nothing_are_refused() {
     assert_fails(&mut serve("--shed --slo ttft<1s@99%"), &["--shed", "--hold-slos"]);
     assert_fails(&mut serve("--tier-key secret"), &["TIER:KEY"]);
     assert_fails(&mut serve("--tier-key a:k --tier-key b:k"), &["two tiers"]);
-    assert_fails(&mut serve("--tier-key glod:k --slo gold:ttft<1s@99%"), &["glod", "no objective"]);
+    assert_fails(&mut serve("--tier-key glod:k --slo gold:ttft<1s@99%"), &["glod", "no SLO"]);
     assert_fails(&mut serve("--tier-key gold:k --slo gold:ttft<1s@99% --api-key k"), &["gold", "--api-key"]);
 }
 

@@ -21,7 +21,7 @@ const SHARED_ID: &str = "cmpl-00000000000000000000000000000000";
 fn main() -> Result<()> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let requests = write_record(folder.path())?;
-    println!("1 GiB, {requests} requests, each of which missed an objective\n");
+    println!("1 GiB, {requests} requests, each of which missed an SLO\n");
     println!("{:<24}{:>8}{:>8}{:>10}", "", "wall s", "CPU s", "peak MiB");
 
     let open = || RecordReader::open(folder.path());

@@ -14,9 +14,9 @@ pub(crate) const MIN_RECORD_BYTES: u64 = 16 << 10;
 pub struct MonitorConfig {
     /// The model's name, for labels and the live page.
     pub model: String,
-    /// The objectives. The first on a latency is labelled with its name, and any other with its whole text.
+    /// The SLOs. The first on a latency is labelled with its name, and any other with its whole text.
     pub slos: Vec<Slo>,
-    /// Tiers besides those that the objectives name.
+    /// Tiers besides those that the SLOs name.
     pub tiers: Vec<Tier>,
     /// A file to append an HdrHistogram interval log to.
     pub hdr_log: Option<PathBuf>,
@@ -73,8 +73,8 @@ impl MonitorConfig {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MonitorError {
-    /// The same objective on this latency is given twice.
-    #[error("{0} has the same objective twice; keep one")]
+    /// The same SLO on this latency is given twice.
+    #[error("{0} has the same SLO twice; keep one")]
     DuplicateSlo(&'static str),
     /// [`MonitorConfig::channel_capacity`] is zero.
     #[error("channel_capacity must be at least 1")]

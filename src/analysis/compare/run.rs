@@ -121,7 +121,7 @@ fn add_request(means: &mut Means, request: &RequestRecord) {
     let mut add = |kind, place, name: &str, value: u64| {
         means.entry(("the mean request", kind, place, name.into())).or_default().add(value as f64, 1.0);
     };
-    add(Kind::Share, 0, "met objectives", request.missed.is_empty().into());
+    add(Kind::Share, 0, "met SLOs", request.missed.is_empty().into());
     let Some(ttft_ns) = request.ttft_ns else { return };
     add(Kind::Time, 0, "ttft", ttft_ns);
     add(Kind::Time, 1, "e2e", request.e2e_ns);
@@ -132,7 +132,7 @@ fn add_request(means: &mut Means, request: &RequestRecord) {
 fn add_steps(means: &mut Means, steps: &StepSummary) {
     let (group, name, weight) = match steps.kind {
         StepKind::Decode => ("the mean decode step", "step", steps.steps),
-        StepKind::Prefill | StepKind::Mixed => ("steps that read prompts", "each token", steps.tokens),
+        StepKind::Prefill | StepKind::Mixed => ("steps that prefill", "each token", steps.tokens),
     };
     let mut add = |kind, name: &str, ns: u64| {
         means.entry((group, kind, 0, name.into())).or_default().add(ns as f64, weight.max(1) as f64)

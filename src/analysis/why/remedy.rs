@@ -6,7 +6,7 @@ pub fn remedies(cause: Cause) -> &'static [&'static str] {
     match cause {
         Cause::LongPrompt => &[
             "Shorten the prompt, or put what prompts share first, so that the prefix cache serves it.",
-            "Raise --step-tokens to read prompts in fewer steps, or --threads or --tp for faster ones.",
+            "Raise --step-tokens to prefill prompts in fewer steps, or --threads or --tp for faster ones.",
         ],
         Cause::LongAnswer => &[
             "Lower the request's max_tokens, or judge answers by tpot, which does not grow with their length.",

@@ -53,7 +53,7 @@ impl RequestReport<'_> {
                 let mut others = request.causes.iter().filter(|other| other.cause != request.factor);
                 others.try_for_each(|other| fact("also", &format!("{}, for {}", other.cause, readable(other.ns))))
             }
-            None => fact("missed", "no objective"),
+            None => fact("missed", "no SLO"),
         }
     }
 }
@@ -97,7 +97,7 @@ impl DigestReport<'_> {
             return writeln!(f, "There are no requests{}.", describe(self.period));
         };
         let noun = if requests == 1 { "request" } else { "requests" };
-        write!(f, "{missed} of {requests} {noun} missed an objective")?;
+        write!(f, "{missed} of {requests} {noun} missed an SLO")?;
         match commonest {
             Some(Cause::Unknown) => writeln!(f, ", most often with no cause that the evidence names.")?,
             Some(cause) => writeln!(f, ", most often because {}.", cause.clause())?,

@@ -1,4 +1,4 @@
-//! Holding objectives, in virtual time.
+//! Holding SLOs, in virtual time.
 
 use stepwatch_timing::Nanos;
 
@@ -25,7 +25,7 @@ fn goodput(visits: &[Visit]) -> f64 {
 }
 
 fn good_gaps(visits: &[Visit]) -> f64 {
-    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.objectives.itl.0)))
+    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.slos.itl.0)))
 }
 
 fn end(visits: &[Visit]) -> f64 {
@@ -45,7 +45,7 @@ fn it_keeps_more_requests_good_than_any_fixed_budget_and_most_in_overload() {
 }
 
 #[test]
-fn gaps_stay_within_their_objective_at_little_cost_in_throughput() {
+fn gaps_stay_within_their_slo_at_little_cost_in_throughput() {
     let smooth = SloTargets { itl: Nanos(10.0 * LONE_STEP), ..SloTargets::default() };
     assert!(good_gaps(&serve(HOLD, traffic(1, 300, 0.6, smooth))) >= 0.99);
 
@@ -70,7 +70,7 @@ fn a_lone_prompt_is_read_in_the_largest_chunks() {
 }
 
 #[test]
-fn objectives_beyond_the_device_do_not_collapse_throughput() {
+fn slos_beyond_the_device_do_not_collapse_throughput() {
     let hopeless = SloTargets { ttft: Nanos(MS), itl: Nanos(MS), tpot: Nanos(MS), e2e: Nanos(MS) };
     let visits = || traffic(2, 200, 5.0, hopeless);
     let unheld = end(&serve(Mode::Fixed { step_tokens: 512 }, visits()));

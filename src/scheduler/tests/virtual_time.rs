@@ -20,7 +20,7 @@ pub struct Visit {
     pub arrives: f64,
     pub prompt: usize,
     pub output: usize,
-    pub objectives: SloTargets,
+    pub slos: SloTargets,
     /// Whether it is submitted in one call with the one before.
     pub joins_previous: bool,
     /// Whether it is another choice for the prompt of the one before, with which it must be submitted.
@@ -32,12 +32,12 @@ pub struct Visit {
 }
 
 impl Visit {
-    pub fn new(arrives: f64, prompt: usize, output: usize, objectives: SloTargets) -> Self {
+    pub fn new(arrives: f64, prompt: usize, output: usize, slos: SloTargets) -> Self {
         Self {
             arrives,
             prompt,
             output,
-            objectives,
+            slos,
             joins_previous: false,
             is_sibling: false,
             cached_tokens: 0,
@@ -55,13 +55,12 @@ impl Visit {
     }
 
     pub fn is_good(&self) -> bool {
-        self.ttft() < self.objectives.ttft.0
-            && self.gaps().sum::<f64>() < self.objectives.tpot.0 * (self.output as f64 - 0.999)
+        self.ttft() < self.slos.ttft.0 && self.gaps().sum::<f64>() < self.slos.tpot.0 * (self.output as f64 - 0.999)
     }
 }
 
 /// `count` requests with scattered gaps and long-tailed lengths, which offer `load` times the device's prefill rate.
-pub fn traffic(seed: u64, count: u64, load: f64, objectives: SloTargets) -> Vec<Visit> {
+pub fn traffic(seed: u64, count: u64, load: f64, slos: SloTargets) -> Vec<Visit> {
     let exponential = |index: u64, stream: u64| -f64::from(1.0 - random::uniform(3 * seed + stream, index)).ln();
     let mut arrives = 0.0;
     let visit = |index| {
@@ -70,7 +69,7 @@ pub fn traffic(seed: u64, count: u64, load: f64, objectives: SloTargets) -> Vec<
             arrives,
             20 + (120.0 * exponential(index, 1)) as usize,
             2 + (28.0 * exponential(index, 2)) as usize,
-            objectives,
+            slos,
         )
     };
     (0..count).map(visit).collect()
@@ -84,7 +83,7 @@ pub enum Mode {
 
 /// Serves `visits`, which are in order of arrival, and gives them back with their tokens' times.
 pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
-    let tightest_ttft = visits.iter().map(|visit| visit.objectives.ttft).fold(Nanos::INFINITY, Nanos::min);
+    let tightest_ttft = visits.iter().map(|visit| visit.slos.ttft).fold(Nanos::INFINITY, Nanos::min);
     let (step_tokens, mut policy): (_, Box<dyn Policy>) = match mode {
         Mode::Fixed { step_tokens } => (step_tokens, Box::new(PriorityPolicy)),
         Mode::Hold { sheds } => (512, Box::new(SloPolicy::new(tightest_ttft, sheds))),
@@ -103,7 +102,7 @@ pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
                 let mut sequence =
                     Sequence::new(id, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
                 if matches!(mode, Mode::Hold { .. }) {
-                    sequence.slo = SloState::new(visit.objectives, Nanos(visit.arrives));
+                    sequence.slo = SloState::new(visit.slos, Nanos(visit.arrives));
                 }
                 sequences.push(sequence);
             }

@@ -28,7 +28,7 @@ const PAGE: &str = concat!(
     include_str!("page/api.js"),
     include_str!("page/health.js"),
     include_str!("page/requests.js"),
-    include_str!("page/objectives.js"),
+    include_str!("page/slos.js"),
     include_str!("page/chart.js"),
     include_str!("page/steps.js"),
     include_str!("page/main.js"),

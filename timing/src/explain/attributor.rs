@@ -117,9 +117,9 @@ impl fmt::Display for Culprit {
             Self::Starved(None) => f.write_str("the engine was starved of CPU"),
             Self::Rank(rank, phase) => write!(f, "rank {rank} was slow in {phase}"),
             Self::Part(PathPart::Other) => f.write_str("the step loop was slow to apply tokens"),
-            Self::Part(part) => write!(f, "{} was slower than usual", part.name()),
+            Self::Part(part) => write!(f, "{} was slower than the baseline", part.name()),
             Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),
-            Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than usual"),
+            Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than the baseline"),
             Self::Stalled(kind, StalledProcess::Rank(rank)) => {
                 write!(f, "the process of rank {rank} {}", kind.predicate())
             }
@@ -407,7 +407,7 @@ mod tests {
     }
 
     #[test]
-    fn an_engine_that_is_starved_from_its_first_step_never_finds_that_usual() {
+    fn an_engine_that_is_starved_from_its_first_step_never_takes_that_for_its_baseline() {
         let mut attributor = StepAttributor::default();
         for _ in 0..100 {
             assert_eq!(losses(&mut attributor, &step([10, 10], 30), [0, 30, 0]), [(Culprit::Starved(Some(1)), 30)]);

@@ -152,7 +152,7 @@ impl CostModel {
         Some(Expected { time: Nanos(ns), limit: Nanos(ns * tolerance) })
     }
 
-    /// The most that any shape can take at the usual speed, or `None` before the first step. Work that is k times a
+    /// The most that any shape can take at the baseline speed, or `None` before the first step. Work that is k times a
     /// cell's in every feature takes at most k times as long.
     pub fn upper_bound(&self, shape: &StepShape) -> Option<Nanos> {
         let features = features(shape);
@@ -297,7 +297,7 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_shape_far_from_any_that_has_run_has_no_usual_time() {
+    fn a_shape_far_from_any_that_has_run_has_no_baseline() {
         let mut model = CostModel::default();
         assert_eq!(model.expected(&shape(1, 0, 100)), None);
         model.learn(&shape(4, 0, 100), 10.0 * MS);

@@ -244,15 +244,18 @@ impl<'a> Evidence<'a> {
         let StepTotals { wall, decoding_steps, decode_rows, decode_context, prompt_tokens, prefill, .. } = self.steps;
         match cause {
             Cause::LongPrompt => {
-                format!("reading its {} new prompt tokens took {time}, at the usual speed", self.own_prompt_tokens())
+                format!(
+                    "prefilling its {} uncached prompt tokens took {time}, at the baseline speed",
+                    self.own_prompt_tokens()
+                )
             }
             Cause::LongAnswer => {
-                format!("writing its {} tokens took {time}, at the usual speed", self.timeline.output_tokens)
+                format!("decoding its {} tokens took {time}, at the baseline speed", self.timeline.output_tokens)
             }
             Cause::OtherPrompts => {
                 let own = if self.part(Part::Prefill) > Nanos::ZERO { self.own_prompt_tokens() as f64 } else { 0.0 };
                 let others = (prompt_tokens - own).max(0.0);
-                format!("it lost {time} while steps read {others:.0} tokens of other requests' prompts")
+                format!("it lost {time} while steps prefilled {others:.0} tokens of other requests' prompts")
             }
             Cause::BatchFull => format!("it waited {time} for a place in the full batch"),
             Cause::KvFull if self.part(Part::Preempted) > self.part(Part::QueuedMemory) => {
@@ -264,13 +267,13 @@ impl<'a> Evidence<'a> {
                 let context = decode_context / decode_rows.max(f64::MIN_POSITIVE);
                 let each = (wall - prefill) / decoding_steps.max(f64::MIN_POSITIVE);
                 format!(
-                    "its steps took {each} each, as is usual for {rows:.0} rows with {context:.0} tokens of context"
+                    "its steps took {each} each, which is the baseline for {rows:.0} rows with {context:.0} tokens of context"
                 )
             }
             Cause::SlowRank | Cause::CpuStarved | Cause::SlowSteps => {
                 let times = 1.0 / (1.0 - self.steps.lost(|_| true).share_of(wall)).max(1e-6);
                 format!(
-                    "it lost {time} because {}, and steps took {times:.1}× the usual",
+                    "it lost {time} because {}, and steps took {times:.1}× the baseline",
                     name_culprits(cause, culprits)
                 )
             }
@@ -296,7 +299,7 @@ impl<'a> Evidence<'a> {
                 ", in steps of a shape that has no baseline yet"
             }
             Part::Decode if self.steps.steps > 0.0 && lost_share(&self.admitted_steps, |_| true) == 0.0 => {
-                " at the usual speed"
+                " at the baseline speed"
             }
             _ => "",
         };

@@ -49,7 +49,7 @@ pub(crate) struct Finding {
     stragglers: Vec<usize>,
 }
 
-/// The requests of the last minute that missed an objective for one cause.
+/// The requests of the last minute that missed an SLO for one cause.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Misses {
     pub cause: Cause,
@@ -140,13 +140,13 @@ impl FindingInputs<'_> {
         let who = if let Culprit::Starved(Some(rank)) = culprit { format!("rank {rank}") } else { "the engine".into() };
         Some(Clause::blaming(
             Cause::CpuStarved,
-            format!("{who} is starved of CPU, and steps take {times:.1}× the usual"),
+            format!("{who} is starved of CPU, and steps take {times:.1}× the baseline"),
         ))
     }
 
     fn slowdown(&self) -> Option<Clause> {
         let (culprit, times) = self.slowed_by(|culprit| !matches!(culprit, Culprit::Starved(_) | Culprit::Rank(..)))?;
-        Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the usual: {culprit}")))
+        Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the baseline: {culprit}")))
     }
 
     fn cost_of(&self, rank: usize) -> String {
@@ -167,11 +167,11 @@ impl FindingInputs<'_> {
         let which =
             if commonest.requests < all { format!("for {} of them, ", commonest.requests) } else { String::new() };
         let Misses { cause, .. } = *commonest;
-        let text = format!("{requests} missed an objective in the last minute: {which}{} ({cause})", cause.clause());
+        let text = format!("{requests} missed an SLO in the last minute: {which}{} ({cause})", cause.clause());
         Some(Clause::blaming(cause, text))
     }
 
-    /// It needs no objective.
+    /// It needs no SLO.
     fn waiting(&self) -> Option<Clause> {
         let parts = &self.parts;
         let waits = [
@@ -191,14 +191,12 @@ impl FindingInputs<'_> {
     fn burn(&self) -> Option<Clause> {
         let burns = self.slo_statuses.iter().filter_map(|status| Some((&status.slo, status.burn_5m?)));
         let (slo, burn) = burns.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, burn)| burn > 1.0)?;
-        Some(Clause::plain(format!("the objective {slo} is burning its budget {burn:.1}× too fast")))
+        Some(Clause::plain(format!("the SLO {slo} is burning its budget {burn:.1}× too fast")))
     }
 
     fn unmeetable(&self) -> Option<Clause> {
         let SloStatus { slo, .. } = self.slo_statuses.iter().find(|status| status.is_unmeetable)?;
-        Some(Clause::plain(format!(
-            "the objective {slo} cannot be met, since even the lightest step leaves no room for it"
-        )))
+        Some(Clause::plain(format!("the SLO {slo} cannot be met, since even the lightest step leaves no room for it")))
     }
 
     fn breakdown(&self) -> Option<Clause> {

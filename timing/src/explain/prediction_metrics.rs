@@ -1,4 +1,4 @@
-//! How well steps can be predicted, and which objectives no step can meet.
+//! How well steps can be predicted, and which SLOs no step can meet.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -47,7 +47,7 @@ impl PredictionMetrics {
         }
     }
 
-    /// Sets the gauges, and gives a warning for each objective that has just proved unmeetable.
+    /// Sets the gauges, and gives a warning for each SLO that has just proved unmeetable.
     pub fn publish(&mut self, now: Instant, baseline: &Baseline, budgets: &Budgets) -> Vec<String> {
         self.median_error.set(self.errors.quantiles(now).map_or(0.0, |[error]| error as f64 / MILLIONTHS));
         let latest = &self.latest_decodes_ns;
@@ -55,9 +55,7 @@ impl PredictionMetrics {
         let lightest_ns = baseline.model().min_decode_ns().or(quickest_ns).unwrap_or(0.0);
         let warn = |slo| {
             let lightest = readable(lightest_ns as u64);
-            format!(
-                "the objective {slo} cannot be met: the lightest step takes {lightest}, which leaves no room for it"
-            )
+            format!("the SLO {slo} cannot be met: the lightest step takes {lightest}, which leaves no room for it")
         };
         budgets.mark_unmeetable(lightest_ns, self.min_itl_ns).into_iter().map(warn).collect()
     }

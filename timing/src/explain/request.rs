@@ -1,4 +1,4 @@
-//! Puts a request's choices, its objectives and its steps together into a record.
+//! Puts a request's choices, its SLOs and its steps together into a record.
 
 use std::time::Instant;
 
@@ -22,7 +22,7 @@ pub(crate) struct Explained<'a> {
 
 struct Miss<'a> {
     budget: &'a Budget,
-    /// `None` if the request was not late, but failed before it could meet the objective.
+    /// `None` if the request was not late, but failed before it could meet the SLO.
     late: Option<Interval>,
 }
 
@@ -45,7 +45,7 @@ impl Miss<'_> {
             Indicator::Tpot => format!("Its tokens took {took} each"),
             Indicator::E2e | Indicator::Step => ending(timeline, &took),
         };
-        Some(format!("{what}, against an objective of {}", readable(self.threshold_ns())))
+        Some(format!("{what}, against an SLO of {}", readable(self.threshold_ns())))
     }
 }
 

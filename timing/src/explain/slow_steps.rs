@@ -62,8 +62,8 @@ impl SlowStep {
         let excess = readable(self.excess_ns());
         let Some(culprit) = self.culprit else {
             let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
-            let streams = if decode_rows == 1 { "1 stream".to_owned() } else { format!("{decode_rows} streams") };
-            return format!("reading {prompt_tokens} prompt tokens held up {streams} for {excess}");
+            let requests = format!("{decode_rows} decoding request{}", if decode_rows == 1 { "" } else { "s" });
+            return format!("prefilling {prompt_tokens} prompt tokens held up {requests} for {excess}");
         };
         format!("{culprit}, which cost {excess}")
     }
@@ -145,7 +145,7 @@ impl OutlierLine {
             rank = self.slow.culprit.and_then(Culprit::rank),
             phase = self.slow.culprit.and_then(Culprit::phase),
             suppressed = self.suppressed,
-            "slow {} step: {}, {:.1}× the usual; {}",
+            "slow {} step: {}, {:.1}× the baseline; {}",
             record.kind.name(),
             readable(record.wall_ns),
             self.slow.ratio,

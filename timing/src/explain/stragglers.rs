@@ -63,12 +63,12 @@ pub(crate) fn stragglers(steps: &[Arc<StepRecord>]) -> Vec<Straggler> {
     // A rank that has lagged in every step so far need not be watched for more.
     let needed_steps = steps.len().min(MIN_STEPS);
     by_rank.retain(|(lags, wall_ns)| lags.len() >= needed_steps && *wall_ns as f64 >= needed_ns);
-    let mut found: Vec<Straggler> = by_rank.into_iter().map(|(lags, _)| usual_lag(lags)).collect();
+    let mut found: Vec<Straggler> = by_rank.into_iter().map(|(lags, _)| median_lag(lags)).collect();
     found.sort_by(|a, b| b.times_slower.total_cmp(&a.times_slower));
     found
 }
 
-fn usual_lag(mut lags: Vec<Lag>) -> Straggler {
+fn median_lag(mut lags: Vec<Lag>) -> Straggler {
     let middle = lags.len() / 2;
     let median = *lags.select_nth_unstable_by(middle, |a, b| a.times_slower().total_cmp(&b.times_slower())).1;
     let phase = phase_with_most(median.ns(), |phase| {

@@ -66,7 +66,7 @@ impl Monitor {
         Ok(Self(Arc::new(MonitorState::new(ranks, config, sinks)?)))
     }
 
-    /// A monitor for another engine, with the same objectives and its own metrics. It writes to the same
+    /// A monitor for another engine, with the same SLOs and its own metrics. It writes to the same
     /// record, logs and collector as this one.
     pub fn for_another_engine(&self, ranks: usize, model: &str) -> Self {
         let config = MonitorConfig { model: model.to_owned(), ..self.0.config.clone() };
@@ -177,7 +177,7 @@ impl Monitor {
         records.max_by_key(|record| record.arrived)
     }
 
-    /// Each objective's counts and burn rates.
+    /// Each SLO's counts and burn rates.
     pub fn slo_statuses(&self) -> Vec<SloStatus> {
         self.0.registry.budgets.slo_statuses(Instant::now())
     }

@@ -55,7 +55,7 @@ pub struct Overview {
     goodput: Counts,
     slowest: Vec<SlowView>,
     misses: Vec<MissView>,
-    /// The slowest requests of the last minute, those that missed an objective first.
+    /// The slowest requests of the last minute, those that missed an SLO first.
     worst_requests: Vec<RequestRecord>,
 }
 

@@ -196,7 +196,7 @@ impl Pipeline {
         lock(published).requests.add_ended(now, request.arrived(), record);
     }
 
-    /// Another engine's steps say nothing of what is usual for this one.
+    /// Another engine's steps say nothing of this one's baseline.
     fn take_new_ranks(&mut self) {
         let Some(ranks) = self.parts.new_ranks.try_iter().last() else { return };
         self.parts.metrics.replace_ranks(ranks.len());

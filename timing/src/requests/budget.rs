@@ -1,4 +1,4 @@
-//! Counts good and bad events against each objective, and how fast its error budget burns.
+//! Counts good and bad events against each SLO, and how fast its error budget burns.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -48,11 +48,11 @@ pub(crate) struct Counts {
     bad: u64,
 }
 
-/// An objective's counts and burn rates. A burn of 1 spends the error budget exactly; `None` means no events.
+/// An SLO's counts and burn rates. A burn of 1 spends the error budget exactly; `None` means no events.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SloStatus {
-    /// The objective, as a flag writes it.
+    /// The SLO, as a flag writes it.
     pub slo: String,
     /// The share of events that must be good.
     pub objective: f64,
@@ -68,7 +68,7 @@ pub struct SloStatus {
     pub is_unmeetable: bool,
 }
 
-/// One objective, and how it has fared.
+/// One SLO, and how it has fared.
 #[derive(Debug)]
 pub(crate) struct Budget {
     pub slo: Slo,
@@ -101,7 +101,7 @@ impl Budget {
     }
 }
 
-/// The error budget of every objective.
+/// The error budget of every SLO.
 #[derive(Debug)]
 pub(crate) struct Budgets {
     /// The default tier first.
@@ -128,15 +128,11 @@ impl Families {
     fn new(catalog: &mut Catalog) -> Self {
         let labels = &["slo", TIER];
         Self {
-            events: catalog.counts(
-                "slo_events_total",
-                "Events that met or missed an objective.",
-                &["slo", "result", TIER],
-            ),
-            misses: catalog.counts("slo_misses_total", "Requests that missed an objective.", &["slo", "cause", TIER]),
+            events: catalog.counts("slo_events_total", "Events that met or missed an SLO.", &["slo", "result", TIER]),
+            misses: catalog.counts("slo_misses_total", "Requests that missed an SLO.", &["slo", "cause", TIER]),
             ratios: catalog.gauges("slo_objective_ratio", "The share of events that must be good.", labels),
             thresholds: catalog.gauges("slo_threshold_seconds", "An event is good below this time.", labels),
-            unmeetable: catalog.gauges("slo_unmeetable", "Whether even the lightest step misses an objective.", labels),
+            unmeetable: catalog.gauges("slo_unmeetable", "Whether even the lightest step misses an SLO.", labels),
         }
     }
 
@@ -174,7 +170,7 @@ impl Budgets {
         each.fold(Counts::default(), |sum, own| Counts { good: sum.good + own.good, bad: sum.bad + own.bad })
     }
 
-    /// Marks the objectives that even a step of `lightest_ns` misses, and those on `itl` or `tpot` that are
+    /// Marks the SLOs that even a step of `lightest_ns` misses, and those on `itl` or `tpot` that are
     /// within `min_itl_ns`, which the scheduler does not hold. Gives those that were not marked before.
     pub fn mark_unmeetable(&self, lightest_ns: f64, min_itl_ns: f64) -> Vec<Slo> {
         let is_news = |budget: &&Budget| {
@@ -236,18 +232,18 @@ impl TierBudgets {
         Ok(Self { tier, all, goodput: EventCounters::new(&families.events, "goodput", tier) })
     }
 
-    /// Counts an event that took `ns`, for each objective on its latency.
+    /// Counts an event that took `ns`, for each SLO on its latency.
     pub fn judge(&self, indicator: Indicator, ns: u64) {
         self.on(indicator).for_each(|budget| budget.counters.count(budget.allows(ns)));
     }
 
-    /// Counts an event that was cut short after `ns`, for the objectives that it had missed by then.
+    /// Counts an event that was cut short after `ns`, for the SLOs that it had missed by then.
     pub fn judge_if_bad(&self, indicator: Indicator, ns: u64) {
         self.on(indicator).filter(|budget| !budget.allows(ns)).for_each(|budget| budget.counters.count(false));
     }
 
-    /// The objectives that a request has missed, each with the interval in which it was late. There is
-    /// none for an objective that it failed before it could meet.
+    /// The SLOs that a request has missed, each with the interval in which it was late. There is
+    /// none for an SLO that it failed before it could meet.
     pub fn missed_by<'a>(
         &'a self,
         timeline: &RequestTimeline,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Cause {
-    /// Its own prompt, at the usual speed.
+    /// Its own prompt, at the baseline speed.
     LongPrompt,
-    /// Its own answer, at the usual speed.
+    /// Its own answer, at the baseline speed.
     LongAnswer,
     /// Steps that prefill other requests' prompts.
     OtherPrompts,
@@ -19,13 +19,13 @@ pub enum Cause {
     BatchFull,
     /// The KV pool had no room for it, or it was preempted.
     KvFull,
-    /// Many rows or long contexts, at the usual speed for them.
+    /// Many rows or long contexts, at the baseline speed for them.
     HeavySteps,
     /// One rank was slower than the others.
     SlowRank,
     /// The engine's threads were runnable and not running.
     CpuStarved,
-    /// All ranks were slower than usual for the steps' shape.
+    /// All ranks were slower than the baseline for the steps' shape.
     SlowSteps,
     /// The ranks were rebuilt after a failure.
     Restart,
@@ -94,13 +94,13 @@ impl Cause {
         match self {
             Self::LongPrompt => ("long_prompt", "the prompt was long"),
             Self::LongAnswer => ("long_answer", "the answer was long"),
-            Self::OtherPrompts => ("other_prompts", "steps were reading other requests' prompts"),
+            Self::OtherPrompts => ("other_prompts", "steps were prefilling other requests' prompts"),
             Self::BatchFull => ("batch_full", "the batch was full"),
             Self::KvFull => ("kv_full", "the KV pool was full"),
             Self::HeavySteps => ("heavy_steps", "steps had many rows or long contexts"),
             Self::SlowRank => ("slow_rank", "a rank was slow"),
             Self::CpuStarved => ("cpu_starved", "the engine was starved of CPU"),
-            Self::SlowSteps => ("slow_steps", "steps were slower than usual"),
+            Self::SlowSteps => ("slow_steps", "steps were slower than the baseline"),
             Self::Restart => ("restart", "the ranks were restarted"),
             Self::Refused => ("refused", "the engine refused requests"),
             Self::Gc => ("gc", "a process was collecting garbage"),

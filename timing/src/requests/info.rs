@@ -13,7 +13,7 @@ pub struct RequestInfo {
     pub id: String,
     /// The id in the reply's body, which finds the request too.
     pub response_id: Option<String>,
-    /// Whose objectives judge it. One that the monitor was not told of counts as the default tier.
+    /// Whose SLOs judge it. One that the monitor was not told of counts as the default tier.
     pub tier: Tier,
     /// The length of all its prompts, where that is known before admission.
     pub prompt_tokens: Option<usize>,

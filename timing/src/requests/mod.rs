@@ -1,4 +1,4 @@
-//! A request's `timeline`, which an engine writes through its `log`, and the objectives on it. Counts are
+//! A request's `timeline`, which an engine writes through its `log`, and the SLOs on it. Counts are
 //! kept at the call, so they are never dropped.
 
 pub(crate) mod budget;

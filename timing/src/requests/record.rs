@@ -19,7 +19,7 @@ pub struct RequestRecord {
     pub response_id: Option<String>,
     /// An [`Outcome`](crate::Outcome)'s name, or [`Self::RUNNING`].
     pub outcome: String,
-    /// The tier whose objectives judge it.
+    /// The tier whose SLOs judge it.
     pub tier: String,
     /// When it arrived.
     pub arrived: Timestamp,
@@ -40,7 +40,7 @@ pub struct RequestRecord {
     pub e2e_ns: u64,
     /// What it was doing. They add up to `e2e_ns`.
     pub parts: Parts,
-    /// The objectives that it missed, by their `slo` labels, the worst miss first.
+    /// The SLOs that it missed, by their `slo` labels, the worst miss first.
     pub missed: Vec<String>,
     /// The cause of the worst miss, if there was one.
     pub cause: Option<Cause>,
@@ -48,7 +48,7 @@ pub struct RequestRecord {
     pub factor: Cause,
     /// What the `factor` rests on.
     pub evidence: Option<EvidenceKind>,
-    /// For a request that missed an objective, every cause of a tenth or more of the lost time, the largest first.
+    /// For a request that missed an SLO, every cause of a tenth or more of the lost time, the largest first.
     #[serde(default)]
     pub causes: Vec<CauseTime>,
     /// The process whose stall the `factor` is: `frontend`, `scheduler`, or a rank such as `rank 2`.
@@ -79,7 +79,7 @@ impl RequestRecord {
     /// - Tokens are totals, as in a reply's `usage`.
     /// - `e2e_ns` and `parts` are those of the choice that ended last. The other latencies are the worst of any choice.
     /// - The request missed what any choice missed. It is explained by the slowest choice that missed
-    ///   an objective, or else by the slowest.
+    ///   an SLO, or else by the slowest.
     /// - Its outcome is that of a choice that did not complete, or else of the one that ended last.
     pub(crate) fn merge(choices: &[Self]) -> Option<Self> {
         let slowest = choices.iter().max_by_key(|choice| choice.e2e_ns)?;

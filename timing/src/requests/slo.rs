@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::requests::tier::{Tier, TierError};
 use crate::units::parse_duration;
 
-/// A latency that an objective can be set on.
+/// A latency that an SLO can be set on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Indicator {
@@ -26,7 +26,7 @@ pub enum Indicator {
 impl Indicator {
     pub(crate) const ALL: [Indicator; 5] = [Self::Ttft, Self::Itl, Self::Tpot, Self::E2e, Self::Step];
 
-    /// As an objective writes it.
+    /// As an SLO writes it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Ttft => "ttft",
@@ -74,7 +74,7 @@ impl Slo {
 
 /// Text that does not describe an [`Slo`].
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}; write an objective as in 'ttft<500ms@99%'")]
+#[error("{0}; write an SLO as in 'ttft<500ms@99%'")]
 pub struct SloError(String);
 
 impl FromStr for Slo {
@@ -94,7 +94,7 @@ impl FromStr for Slo {
             SloError(format!("{name:?} is not one of {}", Indicator::ALL.map(Indicator::name).join(", ")))
         })?;
         if indicator == Indicator::Step && !tier.is_default() {
-            return Err(SloError("all tiers share each step, so a step objective takes no tier".into()));
+            return Err(SloError("all tiers share each step, so a step SLO takes no tier".into()));
         }
         let threshold = parse_duration(threshold).map_err(|cause| SloError(cause.to_string()))?;
         if threshold.is_zero() {
@@ -136,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_objective_names_its_cause_and_gives_an_example() {
+    fn a_bad_slo_names_its_cause_and_gives_an_example() {
         for (text, cause) in [
             ("ttft", "a shell needs quotes"),
             ("ttft>5ms@99%", "has no <threshold"),
@@ -159,7 +159,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded(256))]
 
         #[test]
-        fn an_objective_reads_back_as_it_prints(text in "(ttft|itl|tpot|e2e|step)<[1-9][0-9]{0,3}(\\.[0-9]{1,3})?(us|ms|s)@[1-9][0-9]?(\\.[0-9]{1,4})?%") {
+        fn an_slo_reads_back_as_it_prints(text in "(ttft|itl|tpot|e2e|step)<[1-9][0-9]{0,3}(\\.[0-9]{1,3})?(us|ms|s)@[1-9][0-9]?(\\.[0-9]{1,4})?%") {
             let slo: Slo = text.parse().unwrap();
             prop_assert_eq!(slo.to_string().parse::<Slo>().unwrap(), slo);
         }

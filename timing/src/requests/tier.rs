@@ -1,4 +1,4 @@
-//! A class of requests with objectives of its own.
+//! A class of requests with SLOs of its own.
 
 use std::fmt;
 use std::str::FromStr;

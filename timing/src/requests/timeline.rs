@@ -20,13 +20,13 @@ pub enum Outcome {
     Stop,
     /// At its token limit.
     Length,
-    /// The client left. Bad for each objective whose threshold had passed by then.
+    /// The client left. Bad for each SLO whose threshold had passed by then.
     Cancelled,
-    /// The engine had no room, or was not ready. Bad for every objective on requests.
+    /// The engine had no room, or was not ready. Bad for every SLO on requests.
     Rejected,
     /// The request itself was at fault. Neither good nor bad.
     Invalid,
-    /// The engine failed. Bad for every objective that the request had yet to meet.
+    /// The engine failed. Bad for every SLO that the request had yet to meet.
     Error,
 }
 
@@ -66,7 +66,7 @@ impl Interval {
         nanos(self.end - self.start)
     }
 
-    /// The value that an objective judges.
+    /// The value that an SLO judges.
     pub fn latency_ns(&self) -> u64 {
         self.ns() / self.events
     }

@@ -42,7 +42,7 @@ impl StepRecorder {
 
     /// Reports a step that every rank reports too, before or after.
     ///
-    /// When the channel is full, the report is dropped and counted. The `step` objective is judged
+    /// When the channel is full, the report is dropped and counted. The `step` SLO is judged
     /// here, and so sees the step even then.
     pub fn record(&self, report: StepReport) {
         self.send(report, None);

@@ -49,7 +49,7 @@ impl Scene {
         self
     }
 
-    /// Reads its prompt of `own` tokens in one step with `others`.
+    /// Prefills its prompt of `own` tokens in one step with `others`.
     fn prefill(&mut self, own: usize, others: usize) -> &mut Self {
         self.log.admitted(self.rig.next.started, own, 0);
         self.step(Part::Prefill, 0, own + others, healthy);
@@ -95,12 +95,12 @@ fn everywhere(phase: Phase, ns: u64) -> impl Fn(Place) -> u64 + Copy {
 fn its_own_work_at_the_usual_speed_is_a_long_prompt_or_answer() {
     Scene::new(1, &["ttft<20ms@99%"]).wait(Part::QueuedBatch, 9, healthy).prefill(1_000, 0).expect(
         Cause::LongPrompt,
-        "Its first token took 61.2 ms, against an objective of 20.0 ms: \
-         reading its 1000 new prompt tokens took 51.1 ms, at the usual speed.",
+        "Its first token took 61.2 ms, against an SLO of 20.0 ms: \
+         prefilling its 1000 uncached prompt tokens took 51.1 ms, at the baseline speed.",
     );
     Scene::new(1, &["e2e<50ms@99%"]).prefill(10, 0).decode(100, 1, healthy).expect(
         Cause::LongAnswer,
-        "It took 114 ms, against an objective of 50.0 ms: writing its 101 tokens took 112 ms, at the usual speed.",
+        "It took 114 ms, against an SLO of 50.0 ms: decoding its 101 tokens took 112 ms, at the baseline speed.",
     );
 }
 
@@ -108,7 +108,7 @@ fn its_own_work_at_the_usual_speed_is_a_long_prompt_or_answer() {
 fn what_tipped_a_request_over_is_the_cause_though_its_own_work_was_larger() {
     Scene::new(1, &["ttft<55ms@99%"]).wait(Part::QueuedBatch, 9, healthy).prefill(1_000, 0).expect(
         Cause::BatchFull,
-        "Its first token took 61.2 ms, against an objective of 55.0 ms: it waited 10.1 ms for a place in the full batch.",
+        "Its first token took 61.2 ms, against an SLO of 55.0 ms: it waited 10.1 ms for a place in the full batch.",
     );
 }
 
@@ -116,8 +116,8 @@ fn what_tipped_a_request_over_is_the_cause_though_its_own_work_was_larger() {
 fn a_step_that_it_shared_with_a_long_prompt_counts_whole_but_is_not_its_fault() {
     let record = Scene::new(1, &["ttft<20ms@99%"]).prefill(10, 990).expect(
         Cause::OtherPrompts,
-        "Its first token took 51.1 ms, against an objective of 20.0 ms: \
-         it lost 50.6 ms while steps read 990 tokens of other requests' prompts.",
+        "Its first token took 51.1 ms, against an SLO of 20.0 ms: \
+         it lost 50.6 ms while steps prefilled 990 tokens of other requests' prompts.",
     );
     assert_eq!(record.parts[Part::Prefill], record.e2e_ns);
 }
@@ -129,23 +129,23 @@ fn itl_is_explained_by_its_longest_gap_alone_and_the_stall_shows_among_the_slow_
     scene.step(Part::BesidePrefill, 1, 400, healthy);
     let record = scene.token().decode(20, 1, healthy).expect(
         Cause::OtherPrompts,
-        "Its longest wait between tokens was 21.1 ms, against an objective of 10.0 ms: \
-         it lost 20.0 ms while steps read 400 tokens of other requests' prompts.",
+        "Its longest wait between tokens was 21.1 ms, against an SLO of 10.0 ms: \
+         it lost 20.0 ms while steps prefilled 400 tokens of other requests' prompts.",
     );
     assert_eq!(record.max_itl_ns, Some(record.parts[Part::BesidePrefill]));
     let overview = serde_json::to_value(scene.rig.monitor.overview()).unwrap();
-    assert_eq!(overview["slowest"][0]["cause"], "reading 400 prompt tokens held up 1 stream for 20.0 ms");
+    assert_eq!(overview["slowest"][0]["cause"], "prefilling 400 prompt tokens held up 1 decoding request for 20.0 ms");
 }
 
 #[test]
 fn waiting_for_pages_and_preemption_both_mean_a_full_pool() {
     Scene::new(1, &["ttft<20ms@99%"]).wait(Part::QueuedMemory, 50, healthy).prefill(10, 0).expect(
         Cause::KvFull,
-        "Its first token took 57.7 ms, against an objective of 20.0 ms: it waited 56.1 ms for room in the full KV pool.",
+        "Its first token took 57.7 ms, against an SLO of 20.0 ms: it waited 56.1 ms for room in the full KV pool.",
     );
     Scene::new(1, &["tpot<3ms@99%"]).prefill(10, 0).wait(Part::Preempted, 50, healthy).decode(10, 1, healthy).expect(
         Cause::KvFull,
-        "Its tokens took 6.73 ms each, against an objective of 3.00 ms: \
+        "Its tokens took 6.73 ms each, against an SLO of 3.00 ms: \
          it lost 56.1 ms because the KV pool was full and it was preempted.",
     );
 }
@@ -158,7 +158,7 @@ fn a_large_batch_never_seen_before_is_heavy_and_not_slow() {
         let record = scene.decode(40, 64, healthy).end(Outcome::Length);
         assert_eq!(record.cause, Some(Cause::HeavySteps), "{slo}");
         assert!(
-            record.explanation.ends_with("each, as is usual for 64 rows with 300 tokens of context."),
+            record.explanation.ends_with("each, which is the baseline for 64 rows with 300 tokens of context."),
             "{record:?}"
         );
     }
@@ -168,8 +168,8 @@ fn a_large_batch_never_seen_before_is_heavy_and_not_slow() {
 fn a_slow_rank_is_named_with_its_phase_and_two_are_both_named() {
     let record = Scene::new(4, &["tpot<2ms@99%"]).prefill(10, 0).decode(20, 1, slow(2, Phase::Mlp, MS)).expect(
         Cause::SlowRank,
-        "Its tokens took 3.12 ms each, against an objective of 2.00 ms: \
-         it lost 40.0 ms because rank 2 was slow in mlp, and steps took 2.8× the usual.",
+        "Its tokens took 3.12 ms each, against an SLO of 2.00 ms: \
+         it lost 40.0 ms because rank 2 was slow in mlp, and steps took 2.8× the baseline.",
     );
     assert_eq!((record.rank, record.phase.as_deref()), (Some(2), Some("mlp")));
 
@@ -187,8 +187,8 @@ fn steps_that_are_slow_on_all_ranks_name_the_part_that_grew() {
     let record =
         Scene::new(2, &["tpot<2ms@99%"]).prefill(10, 0).decode(20, 1, everywhere(Phase::LmHead, 2 * MS)).expect(
             Cause::SlowSteps,
-            "Its tokens took 3.12 ms each, against an objective of 2.00 ms: \
-         it lost 40.0 ms because lm_head was slower than usual, and steps took 2.8× the usual.",
+            "Its tokens took 3.12 ms each, against an SLO of 2.00 ms: \
+         it lost 40.0 ms because lm_head was slower than the baseline, and steps took 2.8× the baseline.",
         );
     assert_eq!((record.rank, record.phase.as_deref()), (None, Some("lm_head")));
 }
@@ -216,7 +216,7 @@ fn a_freeze_in_a_shape_that_has_never_run_is_not_called_usual() {
     let mut scene = Scene::new(1, &["e2e<2s@99%"]);
     scene.prefill(10, 0).decode(1, 4, everywhere(Phase::LmHead, 3_000 * MS)).decode(2, 4, healthy).expect(
         Cause::Unknown,
-        "It took 3.01 s, against an objective of 2.00 s: \
+        "It took 3.01 s, against an SLO of 2.00 s: \
          3.00 s went in decode, in steps of a shape that has no baseline yet, and the evidence names no cause.",
     );
 }
@@ -247,7 +247,7 @@ fn a_rank_is_not_blamed_for_waiting_in_a_collective_that_cannot_be_seen() {
         }
         let record = monitor.recent_requests(1).remove(0);
         assert_eq!((record.cause, record.rank), (Some(Cause::SlowSteps), None), "{record:?}");
-        assert!(record.explanation.contains("the forward pass was slower than usual"), "{record:?}");
+        assert!(record.explanation.contains("the forward pass was slower than the baseline"), "{record:?}");
     }
 }
 
@@ -292,7 +292,7 @@ fn a_stall_that_is_too_short_to_explain_a_slow_step_is_not_its_cause() {
 fn waiting_for_masks_is_put_down_to_the_grammar() {
     Scene::new(1, &["itl<20ms@99%"]).prefill(10, 0).wait(Part::Grammar, 50, healthy).decode(1, 1, healthy).expect(
         Cause::Grammar,
-        "Its longest wait between tokens was 57.2 ms, against an objective of 20.0 ms: \
+        "Its longest wait between tokens was 57.2 ms, against an SLO of 20.0 ms: \
          it waited 56.1 ms for the masks of its grammar.",
     );
 }
@@ -305,7 +305,7 @@ fn a_restart_a_refusal_and_a_failure_each_say_so() {
     scene.rig.next.started += Duration::from_millis(300);
     scene.token().expect(
         Cause::Restart,
-        "It took 302 ms, against an objective of 50.0 ms: it lost 300 ms because a rank failed and the ranks were rebuilt.",
+        "It took 302 ms, against an SLO of 50.0 ms: it lost 300 ms because a rank failed and the ranks were rebuilt.",
     );
 
     let verdict = |record: RequestRecord| (record.missed, record.cause, record.explanation);
@@ -321,8 +321,8 @@ fn a_restart_a_refusal_and_a_failure_each_say_so() {
 fn without_evidence_the_cause_is_unknown() {
     Scene::new(1, &["tpot<1ms@99%"]).prefill(10, 0).decode(20, 1, healthy).expect(
         Cause::Unknown,
-        "Its tokens took 1.12 ms each, against an objective of 1.00 ms: \
-         22.4 ms went in decode at the usual speed, and the evidence names no cause.",
+        "Its tokens took 1.12 ms each, against an SLO of 1.00 ms: \
+         22.4 ms went in decode at the baseline speed, and the evidence names no cause.",
     );
     let record = Scene::new(1, &["ttft<20ms@99%"]).wait(Part::Queued, 50, healthy).prefill(10, 0).end(Outcome::Stop);
     assert_eq!(record.cause, Some(Cause::Unknown));
@@ -375,13 +375,13 @@ fn the_finding_names_the_commonest_cause_of_recent_misses() {
     scene.prefill(1_000, 0).end(Outcome::Stop);
     assert_eq!(
         scene.rig.monitor.overview().finding(),
-        "1 request missed an objective in the last minute: the prompt was long (long_prompt)"
+        "1 request missed an SLO in the last minute: the prompt was long (long_prompt)"
     );
     for _ in 0..2 {
         scene.prefill(10, 990).end(Outcome::Stop);
     }
     let overview = scene.rig.monitor.overview();
-    assert!(overview.finding().starts_with("3 requests missed an objective in the last minute: for 2 of them, steps"));
+    assert!(overview.finding().starts_with("3 requests missed an SLO in the last minute: for 2 of them, steps"));
     assert_eq!(overview.cause(), Some(Cause::OtherPrompts));
 }
 

@@ -1,4 +1,4 @@
-//! Request latencies, outcomes and objectives.
+//! Request latencies, outcomes and SLOs.
 
 use std::time::{Duration, Instant};
 
@@ -118,7 +118,7 @@ fn each_way_of_ending_gets_its_verdicts() {
 }
 
 #[test]
-fn the_step_objective_judges_decode_steps_and_its_burn_makes_the_finding() {
+fn the_step_slo_judges_decode_steps_and_its_burn_makes_the_finding() {
     let mut rig = Rig::with(1, config(&["step<2ms@90%"]));
     rig.run(3, healthy);
     assert_eq!(rig.monitor.overview().finding(), "a decode step takes 1.12 ms, 45% of it in linear_attn");
@@ -126,11 +126,11 @@ fn the_step_objective_judges_decode_steps_and_its_burn_makes_the_finding() {
     rig.next.kind = StepKind::Prefill;
     rig.run(2, slow(0, Phase::Mlp, MS));
     assert_eq!(Scrape::of(&rig.monitor).slo("step"), (3, 1));
-    assert_eq!(rig.monitor.overview().finding(), "the objective step<2ms@90% is burning its budget 2.5× too fast");
+    assert_eq!(rig.monitor.overview().finding(), "the SLO step<2ms@90% is burning its budget 2.5× too fast");
 }
 
 #[test]
-fn a_request_abandoned_after_a_threshold_is_bad_for_that_objective() {
+fn a_request_abandoned_after_a_threshold_is_bad_for_that_slo() {
     const NONE: (u64, u64) = (0, 0);
     const BAD: (u64, u64) = (0, 1);
     for (case, token_ms, left_ms, expected, misses) in [
@@ -151,7 +151,7 @@ fn a_request_abandoned_after_a_threshold_is_bad_for_that_objective() {
 }
 
 #[test]
-fn the_same_objective_twice_is_refused() {
+fn the_same_slo_twice_is_refused() {
     let error = Monitor::new(1, config(&["ttft<1s@99%", "itl<1s@99%", "ttft<1000ms@99%"])).unwrap_err();
-    assert_eq!(error.to_string(), "ttft has the same objective twice; keep one");
+    assert_eq!(error.to_string(), "ttft has the same SLO twice; keep one");
 }

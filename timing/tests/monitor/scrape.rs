@@ -33,7 +33,7 @@ impl Scrape {
         (self.get(query) * 1e9).round() as u64
     }
 
-    /// The good and the bad events of an objective.
+    /// The good and the bad events of an SLO.
     #[track_caller]
     pub fn slo(&self, name: &str) -> (u64, u64) {
         let count = |result| self.get(&format!("slo_events_total slo={name} result={result}")) as u64;

@@ -55,11 +55,11 @@ fn a_slow_decode_outlives_slower_prefills_bigger_batches_and_the_ring() {
 fn causes_outside_a_rank_s_phases_are_named_too() {
     const DELAY: u64 = 9_000 * US;
     for (cause, expected) in [
-        ("prep", "prep was slower than usual"),
-        ("barrier", "barrier was slower than usual"),
-        ("transfer", "nccl was slower than usual"),
-        ("sample", "sample was slower than usual"),
-        ("unprofiled", "the forward pass was slower than usual"),
+        ("prep", "prep was slower than the baseline"),
+        ("barrier", "barrier was slower than the baseline"),
+        ("transfer", "nccl was slower than the baseline"),
+        ("sample", "sample was slower than the baseline"),
+        ("unprofiled", "the forward pass was slower than the baseline"),
         ("apply", "the step loop was slow to apply tokens"),
     ] {
         let mut rig = Rig::new(2);
@@ -119,7 +119,7 @@ fn a_burst_of_outliers_logs_one_line_with_the_rank_and_the_phase() {
     let lines: Vec<&str> = log.lines().filter(|line| line.contains("step=7770")).collect();
     assert_eq!(lines.len(), 1, "{log}");
     let expected =
-        "slow decode step: 9.12 ms, 8.1× the usual; rank 2 was slow in full_attn, which cost 8.00 ms step=777021";
+        "slow decode step: 9.12 ms, 8.1× the baseline; rank 2 was slow in full_attn, which cost 8.00 ms step=777021";
     assert!(lines[0].contains(expected), "{log}");
 }
 
@@ -149,7 +149,7 @@ fn a_slow_step_and_the_request_that_waited_for_it_give_the_same_reason_for_as_lo
     request.token(rig.next.started);
     request.finish(Outcome::Stop, rig.next.started);
 
-    let reason = "delta_gate was slower than usual";
+    let reason = "delta_gate was slower than the baseline";
     let slowest = slowest(&rig.monitor).remove(0);
     assert_eq!(
         (&slowest["slow"]["step"], &slowest["cause"]),

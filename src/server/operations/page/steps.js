@@ -52,13 +52,13 @@ function drawRanks({ ranks, finding, absent }) {
 function breakdown({ slow, typical }) {
   const parts = Object.entries(slow.critical_path).filter(([part, ns]) => ns + typical.critical_path[part] > 0);
   const rows = parts.map(([part, ns]) => {
-    const usual = typical.critical_path[part];
-    const change = `${ns < usual ? "−" : "+"}${duration(Math.abs(ns - usual))}`;
-    const tone = ns - usual > (slow.wall_ns - typical.wall_ns) / 4 ? "bad" : "dim";
-    const cells = [make("td", duration(ns)), make("td.dim", duration(usual)), make(`td.${tone}`, change)];
+    const baseline = typical.critical_path[part];
+    const change = `${ns < baseline ? "−" : "+"}${duration(Math.abs(ns - baseline))}`;
+    const tone = ns - baseline > (slow.wall_ns - typical.wall_ns) / 4 ? "bad" : "dim";
+    const cells = [make("td", duration(ns)), make("td.dim", duration(baseline)), make(`td.${tone}`, change)];
     return make("tr", make("td", swatch(part), part), ...cells);
   });
-  const head = make("tr", ...["critical path", "this step", "usual", "change"].map((title) => make("th", title)));
+  const head = make("tr", ...["critical path", "this step", "baseline", "change"].map((title) => make("th", title)));
 
   const times = slow.ranks.map((rank) => rankTimes(rank, slow.critical_path.nccl));
   const longest = Math.max(...times.map(total));

@@ -26,11 +26,11 @@ pub struct Digest {
     pub first_arrived: Option<Timestamp>,
     /// When the last of them arrived.
     pub last_arrived: Option<Timestamp>,
-    /// How many missed an objective.
+    /// How many missed an SLO.
     pub missed: u64,
     /// Those, by the cause of their worst miss.
     pub misses_by_cause: BTreeMap<Cause, u64>,
-    /// The ten worst that ended: those that missed an objective first, by the latency that missed it,
+    /// The ten worst that ended: those that missed an SLO first, by the latency that missed it,
     /// and then the longest.
     pub worst: Vec<RequestRecord>,
     /// How many have no end, because they still run or the process was killed.

@@ -1,4 +1,4 @@
-// What users feel: the objectives, why they were missed, and the latencies.
+// What users feel: the SLOs, why they were missed, and the latencies.
 
 const LATENCIES = {
   ttft: "first token",
@@ -58,7 +58,7 @@ function drawMisses({ misses, slos }) {
     link.title = "Show the latest of these requests";
     return keyed(cause, link);
   });
-  const none = slos.length === 0 ? "A miss needs an objective." : "No request missed an objective.";
+  const none = slos.length === 0 ? "A miss needs an SLO." : "No request missed an SLO.";
   update("misses", ...(rows.length > 0 ? rows : [make("p.dim", none)]));
 }
 
