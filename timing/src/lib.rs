@@ -45,6 +45,7 @@ pub use measure::{
 pub use monitor::aggregator::{Aggregator, Refresh};
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
+pub use monitor::reader::MonitorReader;
 pub use monitor::writer::MonitorWriter;
 pub use remote::link::RemoteConfig;
 pub use remote::reporters::{RemoteLoop, RemoteRank};

@@ -146,6 +146,10 @@ pub(crate) struct Attribution {
 }
 
 impl Attribution {
+    pub fn lost(&self) -> Nanos {
+        self.losses.iter().map(|&(_, lost)| lost).sum()
+    }
+
     /// The culprit of the largest loss.
     pub fn culprit(&self) -> Option<Culprit> {
         self.losses.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|&(culprit, _)| culprit)

@@ -34,23 +34,22 @@ pub(crate) struct SlowStep {
 }
 
 impl SlowStep {
-    /// A mixed step that is not slow for its shape is still slow for the rows that decode in it, and is
-    /// then compared with a step of those rows alone.
+    /// A step that lost time is compared with the baseline for its shape. If a mixed step's prefill cost its decode rows
+    /// more than that loss, it is compared with a step of those rows alone. A request that waited for the step weighs the
+    /// same two figures of `attribution`, so the two give the same reason.
     pub fn find(step: &TracedStep, attribution: &Attribution, baseline: &Baseline, now: Instant) -> Option<Self> {
         let record = &step.record;
         let against = |typical: Arc<StepRecord>, culprit| {
             let ratio = record.wall_ns as f64 / typical.wall_ns.max(1) as f64;
             (typical.wall_ns < record.wall_ns).then(|| Self { step: step.clone(), typical, ratio, seen: now, culprit })
         };
-        let for_its_shape = attribution.typical.clone().and_then(|typical| {
-            let culprit = attribution.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
-            against(typical, Some(culprit))
-        });
-        if record.kind != StepKind::Mixed || for_its_shape.as_ref().is_some_and(Self::is_outlier) {
-            return for_its_shape;
+        if record.kind == StepKind::Mixed && attribution.prefill > attribution.lost() {
+            let decode_only = baseline.typical_step(StepKind::Decode, &record.shape.without_prefill())?;
+            return against(Arc::new(decode_only), None).filter(Self::is_outlier);
         }
-        let decode_only = baseline.typical_step(StepKind::Decode, &record.shape.without_prefill());
-        decode_only.and_then(|typical| against(Arc::new(typical), None)).filter(Self::is_outlier).or(for_its_shape)
+        let typical = attribution.typical.clone()?;
+        let culprit = attribution.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
+        against(typical, Some(culprit))
     }
 
     pub fn is_outlier(&self) -> bool {
@@ -140,12 +139,13 @@ pub(crate) struct OutlierLine {
 impl OutlierLine {
     pub fn write(self) {
         let record = &self.slow.step.record;
+        let of_what = if self.slow.culprit.is_none() { " of its decode rows" } else { "" };
         tracing::warn!(
             step = record.step,
             rank = self.slow.culprit.and_then(Culprit::rank),
             phase = self.slow.culprit.and_then(Culprit::phase),
             suppressed = self.suppressed,
-            "slow {} step: {}, {:.1}× the baseline; {}",
+            "slow {} step: {}, {:.1}× the baseline{of_what}; {}",
             record.kind.name(),
             readable(record.wall_ns),
             self.slow.ratio,

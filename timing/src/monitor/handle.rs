@@ -1,36 +1,37 @@
-//! Making a monitor, having it collect, and reading from it.
+//! Making a monitor, having it collect, and handing out its writers and its reader.
 
+use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
-use std::{fmt, io, thread};
+use std::{io, thread};
 
 use crossbeam_channel::unbounded;
-use prometheus::TextEncoder;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
-use crate::explain::request::explain;
+use crate::events::writer::EventWriter;
+use crate::explain::core_waits::ThreadWatch;
 use crate::export::sinks::Sinks;
-use crate::export::trace::chrome_trace;
-use crate::health::Health;
 use crate::lifecycle::Event;
-use crate::metrics::measurement::Measurement;
+use crate::measure::RankRecorder;
 use crate::monitor::aggregator::{Aggregator, Refresh};
-use crate::monitor::overview::{Gauges, Overview, Restarts};
-use crate::monitor::pipeline::{CollectMode, Published};
+use crate::monitor::pipeline::CollectMode;
+use crate::monitor::reader::MonitorReader;
 use crate::monitor::state::MonitorState;
-use crate::requests::budget::SloStatus;
-use crate::requests::record::RequestRecord;
-use crate::steps::record::StepRecord;
+use crate::monitor::writer::MonitorWriter;
+use crate::requests::info::RequestInfo;
+use crate::requests::log::RequestLog;
+use crate::requests::metrics::Load;
+use crate::requests::timeline::Outcome;
+use crate::steps::recorder::StepRecorder;
 use crate::sync::lock;
-use crate::units::nanos;
 
 /// Joins the reports of one engine's ranks, steps and requests into metrics and explanations.
 ///
-/// Clones share everything. It is a [`Collector`], so it can join any Prometheus registry. Every
-/// read first takes in the reports sent so far, and none waits for a step.
+/// It hands out the recorders and the [`MonitorWriter`] that write to it, and dereferences to its [`MonitorReader`].
+/// Clones share everything. It is a [`Collector`], so it can join any Prometheus registry.
 ///
 /// ```
 /// use stepwatch_timing::{Monitor, MonitorConfig, Phase, StepKind, StepReport, Timeline};
@@ -52,8 +53,8 @@ use crate::units::nanos;
 /// assert_eq!(["mlp", "barrier", "other"].map(|part| path.get(part)), [700, 50, 50]);
 /// # Ok::<(), stepwatch_timing::MonitorError>(())
 /// ```
-#[derive(Clone)]
-pub struct Monitor(pub(super) Arc<MonitorState>);
+#[derive(Clone, Debug)]
+pub struct Monitor(MonitorReader);
 
 /// Making and collecting.
 impl Monitor {
@@ -63,15 +64,15 @@ impl Monitor {
             return Err(MonitorError::NoCapacity);
         }
         let sinks = Arc::new(Sinks::open(ranks, &config)?);
-        Ok(Self(Arc::new(MonitorState::new(ranks, config, sinks)?)))
+        Ok(Self(MonitorReader(Arc::new(MonitorState::new(ranks, config, sinks)?))))
     }
 
     /// A monitor for another engine, with the same SLOs and its own metrics. It writes to the same
     /// record, logs and collector as this one.
     pub fn for_another_engine(&self, ranks: usize, model: &str) -> Self {
-        let config = MonitorConfig { model: model.to_owned(), ..self.0.config.clone() };
-        let state = MonitorState::new(ranks, config, Arc::clone(&self.0.sinks));
-        Self(Arc::new(state.expect("these settings made a monitor before")))
+        let config = MonitorConfig { model: model.to_owned(), ..self.state().config.clone() };
+        let state = MonitorState::new(ranks, config, Arc::clone(&self.state().sinks));
+        Self(MonitorReader(Arc::new(state.expect("these settings made a monitor before"))))
     }
 
     /// Takes in the waiting reports, or has the [`Aggregator`]'s owner do so.
@@ -79,7 +80,7 @@ impl Monitor {
     /// It must run before [`MonitorConfig::channel_capacity`] steps have piled up. An `Engine` sees
     /// to that; without one, see [`collect_in_background`](Self::collect_in_background).
     pub fn collect_reports(&self) {
-        self.0.pipeline.refresh(CollectMode::Collect, &self.0.published);
+        self.state().refresh(CollectMode::Collect);
     }
 
     /// Gives the [`Aggregator`] to a thread of its own, until the last handle is dropped. It does nothing if
@@ -89,7 +90,7 @@ impl Monitor {
         let Some(mut aggregator) = self.take_aggregator(move |refresh| drop(mailbox.send(refresh))) else {
             return Ok(());
         };
-        let state = Arc::downgrade(&self.0);
+        let state = Arc::downgrade(self.state());
         let collect = move || {
             while state.strong_count() > 0 {
                 match refreshes.recv_timeout(Aggregator::PERIOD) {
@@ -107,9 +108,9 @@ impl Monitor {
     /// From then on a read sends its request through `mailbox`, which must not block. If the actor
     /// falls silent for a second, reads answer at once with what it last published.
     pub fn take_aggregator(&self, mailbox: impl Fn(Refresh) + Send + Sync + 'static) -> Option<Aggregator> {
-        let aggregator = self.0.pipeline.take(Arc::new(mailbox))?;
-        if self.0.has_had_aggregator.swap(true, Ordering::Relaxed) {
-            self.0.counters.aggregator_restarts.inc();
+        let aggregator = self.state().pipeline.take(Arc::new(mailbox))?;
+        if self.state().has_had_aggregator.swap(true, Ordering::Relaxed) {
+            self.state().counters.aggregator_restarts.inc();
         }
         Some(aggregator)
     }
@@ -117,137 +118,86 @@ impl Monitor {
     /// Takes in the waiting reports and writes out the HDR log and the record. Call it before exiting.
     /// It waits at most five seconds for each.
     pub fn flush(&self) -> io::Result<()> {
-        self.0.pipeline.refresh(CollectMode::Flush, &self.0.published);
-        self.0.sinks.flush()
+        self.state().refresh(CollectMode::Flush);
+        self.state().sinks.flush()
+    }
+
+    fn state(&self) -> &Arc<MonitorState> {
+        &self.0.0
     }
 }
 
-/// Reading.
+/// Handing out the ways to write and to read.
 impl Monitor {
-    /// What the engine last said, or a watcher last judged, of its health. It never waits for a collection.
-    pub fn health(&self) -> Health {
-        lock(&self.0.health).clone()
+    /// A handle that can only read, as for routes that serve the figures.
+    pub fn reader(&self) -> MonitorReader {
+        self.0.clone()
     }
 
-    /// The latest 256 events, oldest first.
-    pub fn recent_events(&self) -> Vec<Event> {
-        lock(&self.0.events).all()
+    /// The writer for an engine that says what happens as [`EngineEvent`](crate::EngineEvent)s.
+    pub fn writer(&self) -> MonitorWriter {
+        EventWriter(Arc::clone(self.state()))
     }
 
-    /// [`recent_steps`](Self::recent_steps) as a JSON list, with null for what the engine does not measure.
-    pub fn recent_steps_json(&self, last: usize) -> serde_json::Result<String> {
-        let steps = self.recent_steps(last);
-        let absent = lock(&self.0.exporter).absent().to_vec();
-        if absent.is_empty() {
-            return serde_json::to_string(&steps);
-        }
-        let measured = steps.iter().map(|step| {
-            let mut step = serde_json::to_value(step)?;
-            absent.iter().for_each(|measurement| measurement.remove_from_step(&mut step));
-            Ok(step.to_string())
-        });
-        Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
+    /// The recorder for `rank`'s thread. A restarted rank may ask again.
+    ///
+    /// # Panics
+    /// If the monitor has no such rank.
+    pub fn rank(&self, rank: usize) -> RankRecorder {
+        lock(&self.state().ranks)[rank].clone()
     }
 
-    /// The `last` steps, oldest first. The latest 2,048 are kept.
-    pub fn recent_steps(&self, last: usize) -> Vec<StepRecord> {
-        let steps = self.current().recent.last(last);
-        steps.into_iter().map(Arc::unwrap_or_clone).collect()
+    /// The recorder for the step loop.
+    pub fn steps(&self) -> StepRecorder {
+        self.state().steps.clone()
     }
 
-    /// The `last` requests that ended, oldest first. The latest 10,000 are kept.
-    pub fn recent_requests(&self, last: usize) -> Vec<RequestRecord> {
-        let requests = self.current().requests.last(last);
-        requests.into_iter().map(Arc::unwrap_or_clone).collect()
+    /// For the threads that do `rank`'s work, or with `None` for the step loop's.
+    pub fn thread_watch(&self, rank: Option<usize>) -> ThreadWatch {
+        self.state().thread_watch.of(rank)
     }
 
-    /// The request with this id, or whose reply has it, running or ended. Of several with one id it
-    /// is the latest to arrive.
-    pub fn find_request(&self, id: &str) -> Option<RequestRecord> {
-        let published = self.current();
-        let running = published.requests.running();
-        let ended = published.requests.find(id);
-        drop(published);
+    /// Starts timing a request, under a random id.
+    pub fn request(&self, arrived: Instant) -> RequestLog {
+        self.request_with(Arc::default(), arrived)
+    }
 
+    /// Starts timing a request, or one choice of it. Choices have the same id and arrival, and make one account.
+    pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
+        RequestLog::new(Arc::clone(&self.state().registry), info, arrived)
+    }
+
+    /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
+    pub fn count_refusal(&self, outcome: Outcome) {
         let now = Instant::now();
-        let steps = |start, end| lock(&self.0.published).attributions.between(start, end);
-        let latest = running.iter().filter(|request| request.has_id(id)).max_by_key(|request| request.arrived());
-        let explained = latest.and_then(|request| explain(&request.timelines(), &self.0.registry.budgets, steps, now));
-        let records = explained.map(|explained| explained.record).into_iter().chain(ended.map(Arc::unwrap_or_clone));
-        records.max_by_key(|record| record.arrived)
+        self.request(now).finish(outcome, now);
     }
 
-    /// Each SLO's counts and burn rates.
-    pub fn slo_statuses(&self) -> Vec<SloStatus> {
-        self.0.registry.budgets.slo_statuses(Instant::now())
+    /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
+    pub fn note_event(&self, event: Event) {
+        self.writer().note(event);
     }
 
-    /// The recent and the slowest steps as Chrome trace JSON, with a track for each rank.
-    pub fn chrome_trace(&self) -> String {
-        let steps = self.current().traced();
-        chrome_trace(&steps, lock(&self.0.ranks).len(), self.0.origin)
+    /// Sets the load gauges. It takes no lock, so every step can call it.
+    pub fn set_load(&self, load: Load) {
+        self.state().load.set(load);
     }
+}
 
-    /// What the live page shows.
-    pub fn overview(&self) -> Overview {
-        self.collect_reports();
-        let now = Instant::now();
-        let exporter = lock(&self.0.exporter);
-        let load = self.0.load.get();
-        let reports_load = self.0.is_remote.load(Ordering::Relaxed) && !exporter.absent().contains(&Measurement::Load);
-        let gauges = Gauges {
-            model: exporter.model().into(),
-            started: self.0.started,
-            uptime: now - self.0.origin,
-            restarts: lock(&self.0.latest_restart)
-                .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
-            devices: exporter.devices().into(),
-            absent: exporter.absent().into(),
-            load,
-            max_requests: reports_load.then(|| load.running.saturating_add(load.waiting)),
-            dropped: self.0.counters.lost_reports.get(),
-            slos: self.0.registry.budgets.slo_statuses(now),
-            goodput: self.0.registry.budgets.goodput(),
-            current_step_age: self.0.steps.current_step_age(now),
-        };
-        drop(exporter);
-        Overview::new(&self.0.published, gauges, now)
-    }
+impl Deref for Monitor {
+    type Target = MonitorReader;
 
-    /// Every metric, in Prometheus's text format.
-    pub fn metrics_text(&self) -> String {
-        TextEncoder.encode_to_string(&self.collect()).expect("each family has a name and a series")
-    }
-
-    fn current(&self) -> MutexGuard<'_, Published> {
-        self.collect_reports();
-        lock(&self.0.published)
+    fn deref(&self) -> &MonitorReader {
+        &self.0
     }
 }
 
 impl Collector for Monitor {
     fn desc(&self) -> Vec<&Desc> {
-        self.0.descs.iter().collect()
+        self.0.desc()
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let readings = self.current().readings.clone();
-        let is_ready = self.health().is_ready();
-        let exporter = lock(&self.0.exporter);
-        if self.0.is_remote.load(Ordering::Relaxed) {
-            exporter.set_engine_up(is_ready);
-        }
-        exporter.set_step_age(self.0.steps.current_step_age(Instant::now()));
-        exporter.families(&readings)
-    }
-}
-
-impl fmt::Debug for Monitor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks = lock(&self.0.ranks).len();
-        f.debug_struct("Monitor")
-            .field("model", &lock(&self.0.exporter).model())
-            .field("ranks", &ranks)
-            .finish_non_exhaustive()
+        self.0.collect()
     }
 }

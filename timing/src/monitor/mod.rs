@@ -4,5 +4,6 @@ pub(crate) mod aggregator;
 pub(crate) mod handle;
 pub(crate) mod overview;
 mod pipeline;
+pub(crate) mod reader;
 mod state;
 pub(crate) mod writer;

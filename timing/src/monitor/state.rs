@@ -20,7 +20,7 @@ use crate::health::Health;
 use crate::lifecycle::RecentEvents;
 use crate::measure::{RankInbox, RankRecorder, rank_channel};
 use crate::monitor::aggregator::PipelineSlot;
-use crate::monitor::pipeline::{Pipeline, PipelineParts, Published};
+use crate::monitor::pipeline::{CollectMode, Pipeline, PipelineParts, Published};
 use crate::requests::budget::Budgets;
 use crate::requests::log::RequestRegistry;
 use crate::requests::metrics::{LoadGauges, RequestMetrics};
@@ -141,6 +141,11 @@ impl MonitorState {
             descs: exporter.descs(),
             exporter: Mutex::new(exporter),
         })
+    }
+
+    /// Brings what is published up to date with the reports sent so far.
+    pub(super) fn refresh(&self, mode: CollectMode) {
+        self.pipeline.refresh(mode, &self.published);
     }
 
     /// Makes new channels for `ranks` ranks. The pipeline changes to them at its next collection.

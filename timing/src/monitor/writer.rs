@@ -1,4 +1,4 @@
-//! Writing to a monitor: the recorders of ranks, steps and requests, and the engine's events.
+//! Writing an engine's events, and what is known of it as a whole, to its monitor.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
@@ -7,77 +7,18 @@ use std::time::Instant;
 use crate::events::EngineEvent;
 use crate::events::tracker::RequestTracker;
 use crate::events::writer::{Destination, EventWriter};
-use crate::explain::core_waits::ThreadWatch;
 use crate::export::prometheus::Device;
 use crate::export::record::line::Line;
 use crate::health::{Health, Position};
 use crate::lifecycle::{Event, EventKind};
-use crate::measure::RankRecorder;
 use crate::metrics::measurement::Measurement;
-use crate::monitor::handle::Monitor;
 use crate::monitor::pipeline::CollectMode;
 use crate::monitor::state::MonitorState;
-use crate::requests::info::RequestInfo;
-use crate::requests::log::RequestLog;
 use crate::requests::metrics::Load;
-use crate::requests::timeline::Outcome;
-use crate::steps::recorder::StepRecorder;
 use crate::sync::lock;
 
-/// Writes an engine's events to a [`Monitor`] in the same process. It can read nothing, and never waits for a reader.
+/// Writes an engine's events to a [`Monitor`](crate::Monitor) in the same process. It can read nothing, and never waits for a reader.
 pub type MonitorWriter = EventWriter<Arc<MonitorState>>;
-
-/// The ways to write.
-impl Monitor {
-    /// The writer for an engine that says what happens as [`EngineEvent`]s.
-    pub fn writer(&self) -> MonitorWriter {
-        EventWriter(Arc::clone(&self.0))
-    }
-
-    /// The recorder for `rank`'s thread. A restarted rank may ask again.
-    ///
-    /// # Panics
-    /// If the monitor has no such rank.
-    pub fn rank(&self, rank: usize) -> RankRecorder {
-        lock(&self.0.ranks)[rank].clone()
-    }
-
-    /// The recorder for the step loop.
-    pub fn steps(&self) -> StepRecorder {
-        self.0.steps.clone()
-    }
-
-    /// For the threads that do `rank`'s work, or with `None` for the step loop's.
-    pub fn thread_watch(&self, rank: Option<usize>) -> ThreadWatch {
-        self.0.thread_watch.of(rank)
-    }
-
-    /// Starts timing a request, under a random id.
-    pub fn request(&self, arrived: Instant) -> RequestLog {
-        self.request_with(Arc::default(), arrived)
-    }
-
-    /// Starts timing a request, or one choice of it. Choices have the same id and arrival, and make one account.
-    pub fn request_with(&self, info: Arc<RequestInfo>, arrived: Instant) -> RequestLog {
-        RequestLog::new(Arc::clone(&self.0.registry), info, arrived)
-    }
-
-    /// Counts a request that never started, as [`Outcome::Rejected`] or [`Outcome::Invalid`].
-    pub fn count_refusal(&self, outcome: Outcome) {
-        let now = Instant::now();
-        self.request(now).finish(outcome, now);
-    }
-
-    /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
-    pub fn note_event(&self, event: Event) {
-        self.writer().note(event);
-    }
-
-    /// Sets the load gauges. It takes no lock, so every step can call it.
-    pub fn set_load(&self, load: Load) {
-        self.0.load.set(load);
-    }
-}
 
 /// This is the one place where an event takes effect, whichever way it came.
 impl Destination for Arc<MonitorState> {
@@ -126,7 +67,7 @@ impl Destination for Arc<MonitorState> {
 
 /// What is known of the engine as a whole. A watcher works these out from its connections.
 impl MonitorWriter {
-    /// Sets what [`Monitor::health`] gives, and notes the event if that is a change.
+    /// Sets what [`MonitorReader::health`](crate::MonitorReader::health) gives, and notes the event if that is a change.
     pub fn set_health(&self, health: Health) {
         let mut current = lock(&self.0.health);
         if *current != health {
@@ -189,7 +130,7 @@ impl MonitorWriter {
         // Held throughout, so that no scrape sees the ranks of two engines.
         let mut exporter = lock(&self.0.exporter);
         self.0.reopen_rank_channels(ranks);
-        self.0.pipeline.refresh(CollectMode::Collect, &self.0.published);
+        self.0.refresh(CollectMode::Collect);
         exporter.replace_ranks(ranks);
     }
 

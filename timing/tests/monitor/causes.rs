@@ -488,3 +488,19 @@ proptest! {
         prop_assert_eq!(serde_json::from_str::<RequestRecord>(&serde_json::to_string(&record).unwrap()).unwrap(), record);
     }
 }
+
+#[test]
+fn a_slow_mixed_step_and_the_request_that_decoded_in_it_weigh_its_prefill_and_its_loss_alike() {
+    for (delay_ms, cause, reason) in
+        [(15, Cause::OtherPrompts, "prefilling 400"), (30, Cause::SlowSteps, "lm_head was")]
+    {
+        let mut scene = Scene::new(1, &["itl<10ms@99%"]);
+        (0..10).for_each(|_| scene.step(Part::Queued, 1, 400, healthy));
+        scene.prefill(10, 0).step(Part::BesidePrefill, 1, 400, everywhere(Phase::LmHead, delay_ms * MS));
+        assert_eq!(scene.token().end(Outcome::Stop).cause, Some(cause));
+        let overview = serde_json::to_value(scene.rig.monitor.overview()).unwrap();
+        let last = scene.rig.next.step - 1;
+        let slow = overview["slowest"].as_array().unwrap().iter().find(|slow| slow["slow"]["step"] == last).unwrap();
+        assert!(slow["cause"].as_str().unwrap().starts_with(reason), "{slow}");
+    }
+}
