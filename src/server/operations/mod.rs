@@ -87,7 +87,7 @@ pub fn monitor_routes(monitor: Monitor) -> Router {
 pub fn watch_routes(monitor: Monitor, api_key: Option<String>) -> Router {
     // `/live` is the watcher's own, because restarting the watcher would not cure a hung engine.
     let live = get(async || probe_reply(true, "watching"));
-    with_ids_and_json_errors(routes(monitor, api_key, Monitor::health).route("/live", live))
+    with_ids_and_json_errors(routes(monitor, api_key, |monitor| monitor.health()).route("/live", live))
 }
 
 /// Every operations route but `/live`. `/health` answers with what `health` says.
@@ -143,7 +143,7 @@ async fn page() -> impl IntoResponse {
 }
 
 async fn metrics(State(reader): State<Reader>) -> Result<impl IntoResponse, ApiError> {
-    let body = reader.read(Monitor::metrics_text).await?;
+    let body = reader.read(|monitor| monitor.metrics_text()).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
 }
 
