@@ -9,12 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
-use ractor::ActorRef;
 use stepwatch_timing::{Batch, EngineEvent, MonitorWriter, Outcome, RequestKey};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::command::Command;
 use super::error::{EngineError, panic_message};
 use super::request::{Output, PromptOutput, ReserveToken, StopWhen, Token};
 use super::status::Status;
@@ -31,7 +29,8 @@ pub(super) struct OpenRequest {
     /// The prompt's length, if it is to be counted.
     pub counted_prompt: Option<usize>,
     pub cached_tokens: usize,
-    pub step_loop: ActorRef<Command>,
+    /// Tells the step loop to drop a request that has ended here.
+    pub cancel: Box<dyn Fn() + Send>,
 }
 
 /// An open request's channel. Dropping it closes the request, so that not even a panic leaves a
@@ -79,7 +78,7 @@ pub(super) struct Update {
 /// requests' `max_tokens`, since a request stays open until this thread has seen its end.
 pub(super) fn spawn(status: Status, writer: MonitorWriter) -> std::io::Result<Sender<Delivery>> {
     let (sender, deliveries) = crossbeam_channel::unbounded();
-    let delivery_loop = DeliveryLoop { status, writer, requests: HashMap::new(), closed: None };
+    let delivery_loop = DeliveryLoop { status, writer, requests: HashMap::new(), outputs: Vec::new(), closed: None };
     std::thread::Builder::new().name("stepwatch-tokens".to_owned()).spawn(move || delivery_loop.run(&deliveries))?;
     Ok(sender)
 }
@@ -87,6 +86,8 @@ pub(super) fn spawn(status: Status, writer: MonitorWriter) -> std::io::Result<Se
 struct DeliveryLoop {
     status: Status,
     requests: HashMap<RequestId, Box<OpenRequest>>,
+    /// The tokens of the step being delivered that their readers have yet to be sent.
+    outputs: Vec<(RequestId, Output)>,
     closed: Option<EngineError>,
     writer: MonitorWriter,
 }
@@ -109,6 +110,7 @@ impl DeliveryLoop {
             let error = EngineError::Internal(format!("the delivery of tokens failed: {}", panic_message(panic)));
             self.status.end(error.clone());
             self.closed = self.status.ending();
+            self.outputs.clear();
             tracing::error!("{error}");
         }
     }
@@ -119,7 +121,14 @@ impl DeliveryLoop {
                 self.requests.insert(id, open);
             }
             Delivery::Update(Update { events, step_ended, roster, sent }) => {
-                events.into_iter().for_each(|(id, event)| self.deliver(id, event, step_ended, sent));
+                for (id, event) in events {
+                    // A step's tokens go out together, but before any event that came after them.
+                    if !matches!(event, Event::Token(..)) {
+                        self.hand_on(step_ended);
+                    }
+                    self.deliver(id, event, sent);
+                }
+                self.hand_on(step_ended);
                 roster.into_iter().for_each(|(roster, started)| self.announce(roster, started));
             }
             Delivery::Close(error) => self.closed = Some(error),
@@ -131,7 +140,8 @@ impl DeliveryLoop {
         self.writer.send(EngineEvent::Batch(Batch { started, running, waiting: roster.others }));
     }
 
-    fn deliver(&mut self, id: RequestId, event: Event, step_ended: Instant, sent: Instant) {
+    /// Acts on `event`. A token only joins `outputs`, for [`hand_on`](Self::hand_on).
+    fn deliver(&mut self, id: RequestId, event: Event, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
         let Some(open) = self.requests.get_mut(&id) else { return };
         let request = RequestKey::Number(id);
@@ -146,26 +156,10 @@ impl DeliveryLoop {
             Event::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
             Event::Token(sampled, finish) => {
                 let output = open.output(sampled, finish);
-                // The client also waits for this thread, and for every `stop_when` that it runs.
-                let handed_on = Instant::now();
-                if output.is_ok() {
-                    let requests = vec![request];
-                    self.writer.send(EngineEvent::Tokens { requests, at: handed_on, step_ended: Some(step_ended) });
+                if finish.is_none() && outcome_of(&output).is_some() {
+                    (open.cancel)();
                 }
-                match output {
-                    output @ Ok(Token { finish: None, .. }) => drop(open.sender.tokens.send(output)),
-                    last => {
-                        if finish.is_none() {
-                            let _ = open.step_loop.cast(Command::Cancel(id));
-                        }
-                        let outcome = match &last {
-                            Ok(Token { finish: Some(Finish::Length), .. }) => Outcome::Length,
-                            Ok(_) => Outcome::Stop,
-                            Err(_) => Outcome::Error,
-                        };
-                        self.close(id, outcome, Some(last), handed_on);
-                    }
-                }
+                self.outputs.push((id, output));
             }
             Event::Prefilled => self.close(id, Outcome::Length, None, Instant::now()),
             Event::NotFinite => self.fail(id, EngineError::NotFinite),
@@ -174,6 +168,24 @@ impl DeliveryLoop {
             Event::Shed => {
                 self.writer.send(EngineEvent::Ended { request, at: sent, outcome: Outcome::Rejected });
                 self.requests.remove(&id);
+            }
+        }
+    }
+
+    /// Tells the monitor of `outputs` in one event, and then sends each to its reader.
+    fn hand_on(&mut self, step_ended: Instant) {
+        let outputs = std::mem::take(&mut self.outputs);
+        if outputs.is_empty() {
+            return;
+        }
+        // The clock is read now, because a client also waits for this thread and for every `stop_when` that it ran.
+        let at = Instant::now();
+        let requests = outputs.iter().filter(|(_, output)| output.is_ok()).map(|&(id, _)| RequestKey::Number(id));
+        self.writer.send(EngineEvent::Tokens { requests: requests.collect(), at, step_ended: Some(step_ended) });
+        for (id, output) in outputs {
+            match outcome_of(&output) {
+                Some(outcome) => self.close(id, outcome, Some(output), at),
+                None => drop(self.requests[&id].sender.tokens.send(output)),
             }
         }
     }
@@ -192,6 +204,12 @@ impl DeliveryLoop {
             open.send_prompt_logprobs(Err(error));
         }
     }
+}
+
+/// How a request ends with `output`, or `None` if it goes on.
+fn outcome_of(output: &Output) -> Option<Outcome> {
+    let Ok(token) = output else { return Some(Outcome::Error) };
+    token.finish.map(|finish| if finish == Finish::Length { Outcome::Length } else { Outcome::Stop })
 }
 
 impl OpenRequest {

@@ -20,22 +20,13 @@ use crate::scheduler::RequestId;
 /// `max_tokens`. The engine runs for as long as one of these does, unless it is shut down.
 #[must_use = "dropping a generation cancels its request"]
 pub struct Generation {
-    id: RequestId,
-    tokens: UnboundedReceiver<Output>,
-    prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
-    engine: Arc<StopOnDrop>,
+    pub(super) id: RequestId,
+    pub(super) tokens: UnboundedReceiver<Output>,
+    pub(super) prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
+    pub(super) engine: Arc<StopOnDrop>,
 }
 
 impl Generation {
-    pub(super) fn new(
-        id: RequestId,
-        tokens: UnboundedReceiver<Output>,
-        prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
-        engine: Arc<StopOnDrop>,
-    ) -> Self {
-        Self { id, tokens, prompt_logprobs, engine }
-    }
-
     /// The logprobs of the prompt's tokens from the second on, since nothing predicts the first. They are
     /// ready before the first output token. The list is empty unless
     /// [`Request::prompt_logprobs`](crate::Request::prompt_logprobs) asked for them and this is the first call.

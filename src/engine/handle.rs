@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use stepwatch_timing::{Arrival, EngineEvent, Health, Monitor, Outcome, Part, RequestInfo, RequestKey};
+use tokio::sync::{mpsc, oneshot};
 
 use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
@@ -19,7 +20,7 @@ use super::status::{State, Status};
 use super::supervisor::supervise;
 use crate::backend::BackendFactory;
 use crate::config_error::ConfigError;
-use crate::scheduler::{SloState, group_equal_prompts};
+use crate::scheduler::{Sequence, SloState, group_equal_prompts};
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -160,19 +161,14 @@ impl Engine {
         self.0.shared.loaded.get().ok_or_else(|| SubmitError::Unavailable(self.health().to_string()))
     }
 
-    fn enqueue(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
+    fn enqueue(&self, mut requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         let Inner { shared, keep_running, next_request, .. } = &*self.0;
         let loaded = self.loaded()?;
         let mut sequences = Vec::new();
-        let mut details = Vec::new();
-        for mut request in requests {
-            let counted_prompt = request.counts_prompt.then_some(request.prompt.len());
-            let info = request.info.take().unwrap_or_else(|| unnamed(&request));
-            let slo = SloState::new(shared.config.slo_targets(info.tier), shared.scheduler_time(request.arrived));
-            let callbacks = (request.stop_when.take(), request.reserve_token.take());
-            details.push((info, request.arrived, request.prompt_logprobs.is_some(), callbacks, counted_prompt));
-            let mut sequence = request.into_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
-            sequence.slo = slo;
+        for request in &mut requests {
+            let mut sequence = request.take_sequence(next_request.fetch_add(1, Ordering::Relaxed), &loaded.info)?;
+            let tier = request.info.as_ref().map(|info| info.tier).unwrap_or_default();
+            sequence.slo = SloState::new(shared.config.slo_targets(tier), shared.scheduler_time(request.arrived));
             sequences.push(sequence);
         }
         shared.status.open_requests(sequences.len(), loaded.info.max_requests)?;
@@ -180,26 +176,25 @@ impl Engine {
 
         let writer = shared.monitor.writer();
         let mut generations = Vec::new();
-        for (sequence, (info, arrived, is_scored, callbacks, counted_prompt)) in sequences.iter().zip(details) {
-            let (stop_when, reserve_token) = callbacks;
-            let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
-            let (prompt_logprobs, prompt_receiver) = is_scored.then(tokio::sync::oneshot::channel).unzip();
-            let request = RequestKey::Number(sequence.id);
-            let arrival = Arrival { request, at: arrived, submitted: Instant::now(), info };
+        for (request, &Sequence { id, prompt_len, .. }) in requests.into_iter().zip(&sequences) {
+            let (sender, tokens) = mpsc::unbounded_channel();
+            let (scores_sender, prompt_logprobs) = request.prompt_logprobs.map(|_| oneshot::channel()).unzip();
+            let info = request.info.unwrap_or_else(|| unnamed(prompt_len));
+            let arrival =
+                Arrival { request: RequestKey::Number(id), at: request.arrived, submitted: Instant::now(), info };
             writer.send(EngineEvent::Arrived(Box::new(arrival)));
             let step_loop = loaded.step_loop.clone();
-            let sender = TokenSender::new(tokens, shared.status.clone());
             let open = OpenRequest {
-                sender,
-                prompt_logprobs,
-                stop_when,
-                reserve_token,
-                counted_prompt,
+                sender: TokenSender::new(sender, shared.status.clone()),
+                prompt_logprobs: scores_sender,
+                stop_when: request.stop_when,
+                reserve_token: request.reserve_token,
+                counted_prompt: request.counts_prompt.then_some(prompt_len),
                 cached_tokens: 0,
-                step_loop,
+                cancel: Box::new(move || drop(step_loop.cast(Command::Cancel(id)))),
             };
-            shared.deliver(Delivery::Open(sequence.id, Box::new(open)));
-            generations.push(Generation::new(sequence.id, receiver, prompt_receiver, Arc::clone(keep_running)));
+            shared.deliver(Delivery::Open(id, Box::new(open)));
+            generations.push(Generation { id, tokens, prompt_logprobs, engine: Arc::clone(keep_running) });
         }
         // If the step loop is gone, the engine is ending, and that closes these requests too.
         let (shed, shed_reply) = crossbeam_channel::bounded(1);
@@ -209,9 +204,9 @@ impl Engine {
     }
 }
 
-fn unnamed(request: &Request) -> Arc<RequestInfo> {
+fn unnamed(prompt_tokens: usize) -> Arc<RequestInfo> {
     let mut info = RequestInfo::default();
-    info.prompt_tokens = Some(request.prompt.len());
+    info.prompt_tokens = Some(prompt_tokens);
     Arc::new(info)
 }
 

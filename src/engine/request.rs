@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
@@ -97,15 +98,16 @@ impl Request {
         }
     }
 
-    pub(super) fn into_sequence(mut self, id: RequestId, info: &EngineInfo) -> Result<Sequence, SubmitError> {
+    /// Checks the request, and moves what the scheduler needs out of it.
+    pub(super) fn take_sequence(&mut self, id: RequestId, info: &EngineInfo) -> Result<Sequence, SubmitError> {
         self.check(info)?;
         let max_len = self.max_len(info)?;
         self.sampling.logit_bias = merged(&self.sampling.logit_bias);
 
-        let mut sequence = Sequence::new(id, self.prompt, max_len, self.sampling);
+        let mut sequence = Sequence::new(id, take(&mut self.prompt), max_len, take(&mut self.sampling));
         sequence.priority = self.priority;
         sequence.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(id));
-        sequence.stop_tokens = self.stop_tokens;
+        sequence.stop_tokens = take(&mut self.stop_tokens);
         // A stop token outside the vocabulary is never chosen, and `min_tokens` could not give it a bias.
         sequence.stop_tokens.retain(|&token| (token as usize) < info.vocab_size);
         sequence.set_min_tokens(self.min_tokens);
@@ -115,7 +117,7 @@ impl Request {
         if let Some(alternatives) = self.prompt_logprobs {
             sequence.score_prompt(alternatives);
         }
-        sequence.constrained = self.constraint.map(|constraint| Constrained::new(constraint, info.vocab_size));
+        sequence.constrained = self.constraint.take().map(|constraint| Constrained::new(constraint, info.vocab_size));
         Ok(sequence)
     }
 

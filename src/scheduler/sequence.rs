@@ -78,7 +78,7 @@ pub(crate) struct Sequence {
     pub(super) cached_on_arrival: usize,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
-    pub(super) prompt_len: usize,
+    pub prompt_len: usize,
     pub(super) max_len: usize,
     sampling: Arc<Sampling>,
     /// The sampling that bans stop tokens, and for how many first outputs it is used.
