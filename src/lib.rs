@@ -20,11 +20,11 @@ mod engine;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod model;
-mod poll;
 mod random;
 mod scheduler;
 #[cfg(feature = "http")]
 pub mod server;
+mod sync;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "text")]

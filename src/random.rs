@@ -1,5 +1,19 @@
-//! Random numbers as a pure function of a seed and an index, so that no generator's state has to
+//! Hashes, and random numbers as a pure function of a seed and an index, so that no generator's state has to
 //! survive batching, preemption or a restart.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, RandomState};
+use std::sync::LazyLock;
+
+/// A hash that is the same in every run of this build.
+pub(crate) fn stable_hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// A hash whose key is this process's secret, so that nobody can find a value that collides with another's.
+pub(crate) fn secret_hash(value: impl Hash) -> u128 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    u128::from(KEY.hash_one((0, &value))) << 64 | u128::from(KEY.hash_one((1, &value)))
+}
 
 /// Output `index` of a SplitMix64 stream. The seed is mixed first, so that neighbouring seeds do
 /// not give shifted copies of one stream.

@@ -14,6 +14,7 @@ use crate::backend::{
     Backend, BackendError, BackendFactory, BackendInfo, Mark, Memory, PAGE_TOKENS, Probe, RankGroup, RankSetup,
     Sampled, Step,
 };
+use crate::sync::lock;
 
 /// Every rank's steps, in the order that they ended.
 pub type StepLog = Arc<Mutex<Vec<StepTimes>>>;
@@ -117,7 +118,7 @@ impl Backend for HarnessedRank {
             in_run: ended - started,
             since_launch: ended - launched,
         };
-        self.log.lock().expect("nothing panics while it is held").push(times);
+        lock(&self.log).push(times);
         Ok(results)
     }
 }

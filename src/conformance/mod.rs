@@ -19,6 +19,7 @@ use phases::phases_add_up;
 
 use crate::backend::{BackendFactory, Memory, PAGE_TOKENS};
 use crate::engine::{Engine, EngineConfig};
+use crate::sync::lock;
 
 const CONTEXT: usize = 64;
 /// Admits three of the short prompts, whose answers then need six pages.
@@ -76,8 +77,7 @@ pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(),
         named("preempted equals undisturbed", answers_the_same(&engine).and_then(|()| was_preempted(&engine)))?;
         engine.shutdown();
     }
-    let steps = log.lock().expect("nothing panics while it is held");
-    named("phases add up", phases_add_up(&steps, factory.ranks()))
+    named("phases add up", phases_add_up(&lock(&log), factory.ranks()))
 }
 
 /// Checks that a model on several ranks gives what it gives on one.

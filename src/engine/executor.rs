@@ -10,7 +10,7 @@ use stepwatch_timing::{Position, Positions};
 
 use super::rank::RankCommand;
 use crate::backend::{Mark, Progress, RankGroup, Sampled};
-use crate::poll::poll;
+use crate::sync::poll;
 
 /// How often the ranks' progress is checked while the engine waits for them.
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(25);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,7 @@ use super::supervisor::supervise;
 use crate::backend::BackendFactory;
 use crate::config_error::ConfigError;
 use crate::scheduler::{Sequence, SloState, group_equal_prompts};
+use crate::sync::lock;
 
 /// A running engine. Clones share it, and it stops when the last clone and the last
 /// [`Generation`] are dropped. It owns its threads and needs no async runtime.
@@ -145,7 +146,7 @@ impl Engine {
     pub fn shutdown(&self) {
         self.0.shared.end(EngineError::Stopped);
         pollster::block_on(self.no_open_requests());
-        if let Some(supervisor) = self.0.supervisor.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(supervisor) = lock(&self.0.supervisor).take() {
             let _ = supervisor.join();
         }
         if let Err(error) = self.monitor().flush() {

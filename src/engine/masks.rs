@@ -7,15 +7,13 @@
 //! new thread takes the place of its worker.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use crate::scheduler::{MaskJob, MaskResult, RequestId};
-
-/// A mask that has been computing for this long ends its request.
-const MASK_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::scheduler::{MASK_TIMEOUT, MaskJob, MaskResult, RequestId};
+use crate::sync::lock;
 
 /// The grace period is the last step's time divided by this, and at least [`MIN_GRACE`].
 const STEP_TO_GRACE: u32 = 8;
@@ -95,7 +93,7 @@ impl MaskPool {
         let grace = MIN_GRACE.max(last_step / STEP_TO_GRACE);
         self.pending.extend(jobs.iter().map(|job| job.id));
         self.awaited.extend(jobs.iter().filter(|job| !is_slow(job)).map(|job| job.id));
-        self.board.lock().queued.extend(jobs.into_iter().map(|job| (job, grace)));
+        lock(&self.board.jobs).queued.extend(jobs.into_iter().map(|job| (job, grace)));
         self.supervise();
         self.grace_ends = Instant::now() + grace;
     }
@@ -104,7 +102,7 @@ impl MaskPool {
     pub fn cancel(&mut self, id: RequestId) {
         if self.pending.remove(&id) {
             self.awaited.remove(&id);
-            self.board.lock().queued.retain(|(job, _)| job.id != id);
+            lock(&self.board.jobs).queued.retain(|(job, _)| job.id != id);
         }
     }
 
@@ -154,7 +152,7 @@ impl MaskPool {
 
     /// Fails the jobs that have overrun, and sees that the queued ones have workers.
     fn supervise(&mut self) {
-        let mut jobs = self.board.lock();
+        let mut jobs = lock(&self.board.jobs);
         let now = Instant::now();
         for job in jobs.started.iter_mut().filter(|job| !job.has_timed_out && now - job.since > MASK_TIMEOUT) {
             job.has_timed_out = true;
@@ -177,16 +175,12 @@ impl MaskPool {
 
 impl Drop for MaskPool {
     fn drop(&mut self) {
-        self.board.lock().is_closed = true;
+        lock(&self.board.jobs).is_closed = true;
         self.board.changed.notify_all();
     }
 }
 
 impl JobBoard {
-    fn lock(&self) -> MutexGuard<'_, Jobs> {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn report(&self, id: RequestId, result: MaskResult) {
         // This fails only when the step loop has ended.
         let _ = self.results.send((id, result));
@@ -198,14 +192,14 @@ impl JobBoard {
             let outcome = job.constrained.compute_mask();
             let streak = &mut job.constrained.slow_streak;
             *streak = if started.elapsed() > grace { *streak + 1 } else { 0 };
-            self.lock().started.retain(|other| other.id != job.id);
+            lock(&self.jobs).started.retain(|other| other.id != job.id);
             self.report(job.id, outcome.map(|()| job.constrained));
         }
     }
 
     /// Blocks until there is a job that may start, or the pool is dropped.
     fn next_job(&self) -> Option<(MaskJob, Duration)> {
-        let mut jobs = self.lock();
+        let mut jobs = lock(&self.jobs);
         while !jobs.is_closed {
             if let Some(job) = jobs.start_next() {
                 return Some(job);

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::error::panic_message;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
-use crate::poll::poll;
+use crate::sync::poll;
 
 /// Launches a step, finishes the oldest launched one, or both, in that order.
 #[derive(Clone)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::mem::take;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use stepwatch_timing::RequestInfo;
@@ -12,6 +12,7 @@ use stepwatch_timing::RequestInfo;
 use super::config::EngineInfo;
 use super::error::{EngineError, SubmitError};
 use crate::backend::{Logprobs, Sampling, ScoredToken};
+use crate::random::secret_hash;
 use crate::scheduler::{Constrained, Constraint, Finish, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
@@ -111,7 +112,7 @@ impl Request {
         // A stop token outside the vocabulary is never chosen, and `min_tokens` could not give it a bias.
         sequence.stop_tokens.retain(|&token| (token as usize) < info.vocab_size);
         sequence.set_min_tokens(self.min_tokens);
-        sequence.cache_salt = self.cache_salt.as_deref().map(salt_hash);
+        sequence.cache_salt = self.cache_salt.as_deref().map(secret_hash);
         sequence.takes_masks = info.ranks.iter().all(|rank| rank.masks);
         sequence.penalises_carried = info.ranks.iter().all(|rank| rank.penalises_carried);
         if let Some(alternatives) = self.prompt_logprobs {
@@ -173,12 +174,6 @@ impl fmt::Debug for Request {
             .field("sampling", &self.sampling)
             .finish_non_exhaustive()
     }
-}
-
-/// The hash's key is secret, so that nobody can find a salt that collides with another's.
-fn salt_hash(salt: &str) -> u128 {
-    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    u128::from(KEY.hash_one((0, salt))) << 64 | u128::from(KEY.hash_one((1, salt)))
 }
 
 fn invalid<T>(field: &'static str, message: String) -> Result<T, SubmitError> {

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use super::client::{Client, Metadata};
 use super::failure::Failure;
+use crate::sync::lock;
 
 /// A file that no model has. Asking for it shows how an endpoint answers for an absent file.
 const ABSENT_FILE: &str = "stepwatch-absent-file";
@@ -34,7 +35,7 @@ impl Lookup {
             Err(Failure::UnconfirmedNotFound) => {}
             answer => return answer,
         }
-        let mut evidence_by_commit = self.evidence_by_commit.lock().expect("a lookup does not panic");
+        let mut evidence_by_commit = lock(&self.evidence_by_commit);
         if !evidence_by_commit.contains_key(commit) {
             evidence_by_commit.insert(commit.to_owned(), ask_for_evidence(client, commit)?);
         }

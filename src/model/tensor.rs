@@ -1,6 +1,5 @@
 //! Reading weights row by row, whatever they are stored as.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
@@ -48,13 +47,8 @@ impl Tensor {
     }
 
     pub fn random(name: &str, shape: &[usize], weight_std: Option<f32>) -> Self {
-        let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
-        Self::new(
-            name,
-            shape,
-            Data::Random { seed: hasher.finish(), scale: weight_std.map_or(1.0, |weight_std| weight_std / NOISE_STD) },
-        )
+        let scale = weight_std.map_or(1.0, |weight_std| weight_std / NOISE_STD);
+        Self::new(name, shape, Data::Random { seed: random::stable_hash(name), scale })
     }
 
     fn new(name: &str, shape: &[usize], data: Data) -> Self {

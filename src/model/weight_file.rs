@@ -17,6 +17,7 @@ use safetensors::tensor::Metadata;
 use super::files::{ModelError, refuse_lfs_pointer};
 use super::shard::Shard;
 use crate::random;
+use crate::sync::lock;
 
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -106,7 +107,7 @@ impl FileReader {
         let version = FileVersion::of(&self.source.file).map_err(|cause| self.error(cause))?;
         let checksum = self.checksum.load(Ordering::Relaxed);
         let key = (shard.rank, shard.ranks);
-        let mut checksums = self.source.checksums.lock().expect("nothing panics while it is held");
+        let mut checksums = lock(&self.source.checksums);
         if !checksums.get(&key).map_or(version == self.source.opened_as, |&first| first == checksum) {
             return Err(self.error(CHANGED));
         }

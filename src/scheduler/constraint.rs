@@ -2,8 +2,12 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use crate::backend::TokenMask;
+
+/// A mask that has been computing for this long ends its request.
+pub(crate) const MASK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Says, token by token, which may come next.
 ///

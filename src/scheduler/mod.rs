@@ -20,7 +20,7 @@ mod state_cache;
 mod tests;
 
 pub(crate) use self::core::{Event, Roster, ScheduledStep, Scheduler};
-pub(crate) use constraint::{Constrained, MaskResult};
+pub(crate) use constraint::{Constrained, MASK_TIMEOUT, MaskResult};
 pub use constraint::{Constraint, Forced};
 pub(crate) use policy::{Policy, PriorityPolicy};
 pub(crate) use pool::Limits;

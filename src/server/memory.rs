@@ -5,7 +5,7 @@
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::{StatusCode, header};
@@ -17,6 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::http::{ApiError, discard, unreadable};
 use crate::EngineError;
+use crate::sync::lock;
 
 /// This leaves room for 262,144 tokens as ids, or as text with every character escaped.
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -70,7 +71,7 @@ impl Reservation {
     /// Takes `more` bytes, or nothing if the pool has no room for them.
     pub fn grow(&self, more: usize) -> Result<(), EngineError> {
         let Held { pool, bytes } = &*self.0;
-        let mut bytes = bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bytes = lock(bytes);
         let charge = pooled(*bytes + more) - pooled(*bytes);
         let add = |used: usize| Some(used + charge).filter(|&used| used <= pool.limit);
         pool.used.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| EngineError::NoMemory)?;
@@ -122,7 +123,7 @@ impl Reservation {
 
 impl Held {
     fn shrink(&self, less: usize) {
-        let mut bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bytes = lock(&self.bytes);
         let left = bytes.saturating_sub(less);
         self.pool.used.fetch_sub(pooled(*bytes) - pooled(left), Ordering::Relaxed);
         *bytes = left;

@@ -12,6 +12,7 @@ use super::pools::pool_sizes;
 use super::runtime::{DisjointRows, RankHandle, ThreadPool, nth};
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sample, Sampled, Step, Traffic};
 use crate::model::{Config, Mlp, Model, Shard, Weights, forward, lm_head};
+use crate::sync::lock;
 
 pub(super) struct CpuRank<F: Format> {
     info: BackendInfo,
@@ -104,12 +105,11 @@ impl<F: Format> CpuRank<F> {
         let samplers = &self.samplers;
         let vocab = self.shard.total_vocab;
         self.store.threads.run(samples.len(), |row| {
-            let idle = || samplers.lock().expect("nothing panics while it is held");
-            let mut sampler = idle().pop().unwrap_or_default();
+            let mut sampler = lock(samplers).pop().unwrap_or_default();
             // SAFETY: each task has its own result.
             let result = unsafe { slots.row(row) };
             result[0] = sampler.sample(&logits[nth(row, width)][..vocab], samples[row]);
-            idle().push(sampler);
+            lock(samplers).push(sampler);
         });
         results
     }

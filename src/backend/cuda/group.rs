@@ -1,12 +1,13 @@
 //! The state that the ranks of one tensor-parallel group share.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 
 use super::clock::DeviceMark;
 use super::collectives::{Collectives, Exchange, Nccl};
 use super::driver::{Gpu, Result};
 use super::options::CudaOptions;
 use crate::backend::BackendError;
+use crate::sync::lock;
 
 pub struct GroupState {
     pub options: CudaOptions,
@@ -84,7 +85,7 @@ impl Rendezvous {
 
     /// Waits for every rank's `value`, and returns the minimum.
     pub fn min_over_ranks(&self, value: usize) -> Result<usize> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let start = state.values.len() / self.ranks * self.ranks;
         let round = start..start + self.ranks;
         state.values.push(value);
@@ -96,11 +97,7 @@ impl Rendezvous {
     }
 
     pub fn abort(&self) {
-        self.lock().aborted = true;
+        lock(&self.state).aborted = true;
         self.changed.notify_all();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, RendezvousState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

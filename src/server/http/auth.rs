@@ -1,7 +1,6 @@
 //! Who is calling: the API keys, and what a caller's credential entitles it to.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -12,6 +11,7 @@ use stepwatch_timing::Tier;
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
+use crate::random::secret_hash;
 
 /// Where clients and gateways put a key. A proxy in front of us may be the one that checks it.
 const CREDENTIAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
@@ -95,7 +95,7 @@ impl Caller {
     /// The prefix cache's salt. Only requests with the same credential and the same `cache_salt` share cached prefixes.
     pub fn cache_salt(&self, asked: Option<&str>) -> Option<String> {
         let is_salted = self.credential.is_some() || asked.is_some();
-        is_salted.then(|| format!("{:x}", digest(&(self.credential, asked))))
+        is_salted.then(|| format!("{:x}", secret_hash((self.credential, asked))))
     }
 }
 
@@ -111,16 +111,10 @@ pub async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, ne
 fn credential(headers: &HeaderMap) -> Option<u128> {
     let values = CREDENTIAL_HEADERS.iter().flat_map(|&name| headers.get_all(name));
     let keys: Vec<&[u8]> = values.map(|value| bearer(value).unwrap_or(value.as_bytes())).collect();
-    (!keys.is_empty()).then(|| digest(&keys))
+    (!keys.is_empty()).then(|| secret_hash(keys))
 }
 
 fn bearer(value: &HeaderValue) -> Option<&[u8]> {
     let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
-}
-
-/// The hash's key is secret, so that nobody can find a value that collides with another's.
-fn digest(value: &impl std::hash::Hash) -> u128 {
-    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    u128::from(KEY.hash_one((0, value))) << 64 | u128::from(KEY.hash_one((1, value)))
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,6 +10,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Sleep, sleep};
+
+use crate::sync::lock;
 
 pub(super) struct Socket {
     stream: TcpStream,
@@ -85,37 +87,33 @@ impl Activity {
     }
 
     pub fn record_request(&self) {
-        let mut state = self.state();
+        let mut state = lock(&self.0);
         state.last_active = Instant::now();
         state.has_had_request = true;
     }
 
     pub fn record_write(&self) {
-        self.state().last_active = Instant::now();
+        lock(&self.0).last_active = Instant::now();
     }
 
     pub fn hold(&self, permit: OwnedSemaphorePermit) -> Busy {
-        self.state().permits += 1;
+        lock(&self.0).permits += 1;
         Busy { activity: self.clone(), _permit: permit }
     }
 
     pub fn has_had_request(&self) -> bool {
-        self.state().has_had_request
+        lock(&self.0).has_had_request
     }
 
     /// Returns `None` while a `POST` request is being answered.
     pub fn idle_since(&self) -> Option<Instant> {
-        let state = self.state();
+        let state = lock(&self.0);
         (state.permits == 0).then_some(state.last_active)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.activity.state().permits -= 1;
+        lock(&self.activity.0).permits -= 1;
     }
 }

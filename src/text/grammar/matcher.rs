@@ -1,15 +1,16 @@
 //! llguidance's parser, with a budget in time and memory for each token.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::SimpleVob;
 use llguidance::{CancellationHandle, TokenParser};
 
-/// llguidance counts the items of a mask but not the work of finding them, which an ambiguous grammar makes cubic.
-const MASK_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::scheduler::MASK_TIMEOUT;
+use crate::sync::lock;
+
 /// These limit the average time of a mask, since a grammar could otherwise take nearly the timeout for every token. A
 /// request's masks, over all its choices, may exceed `TIME_PER_MASK` each by at most `MAX_OVERRUN` in total.
 const TIME_PER_MASK: Duration = Duration::from_millis(50);
@@ -22,7 +23,8 @@ const MAX_ERROR_CHARS: usize = 600;
 const LIMIT_ERRORS: [&str; 6] =
     ["Too many items", "Current row has", "too many expressions", "too many states", "fuel exhausted", "too big"];
 
-/// Cancels a parser whose call outlasts [`MASK_TIMEOUT`]. Its thread ends when the last copy is dropped.
+/// Cancels a parser whose call outlasts [`MASK_TIMEOUT`]: llguidance limits the items of a mask, but not the work of
+/// finding them, which an ambiguous grammar makes cubic. Its thread ends when the last copy is dropped.
 #[derive(Clone)]
 pub(super) struct MaskTimer(mpsc::Sender<(Instant, Weak<CancellationHandle>)>);
 
@@ -99,17 +101,13 @@ impl Matcher {
         })
     }
 
-    fn overrun(&self) -> MutexGuard<'_, Duration> {
-        self.overrun.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn allow_time(&self, allowed: Duration) {
-        let mut overrun = self.overrun();
+        let mut overrun = lock(&self.overrun);
         *overrun = overrun.saturating_sub(allowed);
     }
 
     fn check_overrun(&self) -> Result<(), String> {
-        if *self.overrun() > MAX_OVERRUN {
+        if *lock(&self.overrun) > MAX_OVERRUN {
             return Err(format!(
                 "the grammar is too complex or ambiguous: its tokens keep taking over {TIME_PER_MASK:?}"
             ));
@@ -126,7 +124,7 @@ impl Matcher {
             return Err(format!("the grammar is too complex or ambiguous: one token took over {MASK_TIMEOUT:?}"));
         }
         let value = result?;
-        *self.overrun() += started.elapsed();
+        *lock(&self.overrun) += started.elapsed();
         self.check_overrun()?;
         if self.bytes() > self.max_bytes {
             let limit = self.max_bytes >> 10;

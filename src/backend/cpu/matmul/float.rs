@@ -7,6 +7,7 @@ use half::bf16;
 
 use super::format::{Format, Packer, Strip, Sums, TilePass};
 use crate::backend::cpu::simd::{LANES, Operand, PAIRS, Simd, Slab, Stored, Vector, prefetch, with_tile};
+use crate::sync::lock;
 
 #[derive(Clone, Copy)]
 pub struct Float<S>(pub S);
@@ -19,7 +20,7 @@ impl<S: Simd> Packer for Float<S> {
     fn pack(&self, slabs: &[Slab], _: bool, out: &mut [u8], spilled: &Mutex<Vec<Slab>>) {
         for (slab, out) in slabs.iter().zip(cast_slice_mut(out)) {
             *out = S::Slab::new(slab, || {
-                let mut spilled = spilled.lock().expect("nothing panics while it is held");
+                let mut spilled = lock(spilled);
                 spilled.push(*slab);
                 spilled.len() - 1
             });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::backend::BackendError;
 use crate::backend::cpu::simd::math;
-use crate::poll::poll;
+use crate::sync::poll;
 
 /// After polling this long, a waiting rank sleeps.
 const SPIN_WINDOW: Duration = Duration::from_millis(5);

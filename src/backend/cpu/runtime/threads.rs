@@ -9,13 +9,13 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
 use stepwatch_timing::ThreadWatch;
 
-use crate::poll::poll;
+use crate::sync::{lock, poll};
 
 /// How long a worker stays awake for more work: longer than the gap between two steps.
 const SPIN_WINDOW: Duration = Duration::from_millis(2);
@@ -94,7 +94,7 @@ impl ThreadPool {
         while !poll(SPIN_WINDOW, all_left) {
             std::thread::park();
         }
-        let panic = slot.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let panic = lock(&slot.panic).take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
@@ -144,7 +144,7 @@ impl JobSlot {
             }
         }));
         if let Err(panic) = outcome {
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+            *lock(&self.panic) = Some(panic);
         }
     }
 }

@@ -4,13 +4,14 @@
 //! non-blocking, so that a rank holds its lock only for a moment, however long its peers take.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use super::Collectives;
 use super::nccl_library::{Communicator, NcclLibrary, UniqueId};
 use crate::backend::BackendError;
 use crate::backend::cuda::driver::{Buffer, Gpu, Result};
+use crate::sync::lock;
 
 /// Empty before its rank connects, and once aborted.
 type Slot = Mutex<Option<Communicator>>;
@@ -109,8 +110,4 @@ impl Drop for Nccl {
             let _ = thread.join();
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,12 +1,14 @@
 //! Keeping compiled kernels: in memory for the other ranks, and on disk for the next start.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{env, fs, io};
 
 use super::library::Result;
+use crate::random::stable_hash;
+use crate::sync::lock;
 
 pub fn default_cache() -> Option<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
@@ -18,8 +20,8 @@ type Compiled = Result<Arc<[u8]>>;
 /// The first thread to ask for `key` compiles, unless `folder` has the result, and the others wait for it.
 pub fn cached(key: impl Hash, folder: Option<&Path>, compile: impl FnOnce() -> Result<Vec<u8>>) -> Compiled {
     static KNOWN: Mutex<BTreeMap<u64, Arc<OnceLock<Compiled>>>> = Mutex::new(BTreeMap::new());
-    let key = hash(key);
-    let entry = Arc::clone(KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default());
+    let key = stable_hash(key);
+    let entry = Arc::clone(lock(&KNOWN).entry(key).or_default());
     let load = || match folder {
         Some(folder) => from_file(&folder.join(format!("{key:016x}.cubin")), compile),
         None => compile(),
@@ -31,7 +33,7 @@ pub fn cached(key: impl Hash, folder: Option<&Path>, compile: impl FnOnce() -> R
 /// of a truncated one.
 fn from_file(path: &Path, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     if let Some((cubin, sum)) = fs::read(path).unwrap_or_default().split_last_chunk()
-        && hash(cubin) == u64::from_le_bytes(*sum)
+        && stable_hash(cubin) == u64::from_le_bytes(*sum)
     {
         return Ok(cubin.to_vec());
     }
@@ -44,13 +46,7 @@ fn from_file(path: &Path, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<V
 
 fn save(path: &Path, cubin: &[u8]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::write(path, [cubin, &hash(cubin).to_le_bytes()].concat())
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    fs::write(path, [cubin, &stable_hash(cubin).to_le_bytes()].concat())
 }
 
 #[cfg(test)]

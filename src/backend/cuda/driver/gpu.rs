@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream, result};
 
 use super::library::{Result, driver_version};
 use crate::backend::BackendError;
+use crate::sync::lock;
 
 const MIN_COMPUTE_CAPABILITY: (i32, i32) = (8, 0);
 
@@ -134,7 +135,7 @@ pub struct DeviceLock {
 impl DeviceLock {
     fn acquire(device: usize, access: Access) -> Self {
         let is_taken = |table: &mut LockTable| table.get(&device).is_some_and(|&(held, _)| held != access);
-        let mut table = RELEASED.wait_while(lock(), is_taken).unwrap_or_else(PoisonError::into_inner);
+        let mut table = RELEASED.wait_while(lock(&LOCK_TABLE), is_taken).unwrap_or_else(PoisonError::into_inner);
         table.entry(device).or_insert((access, 0)).1 += 1;
         Self { device }
     }
@@ -142,13 +143,9 @@ impl DeviceLock {
 
 impl Drop for DeviceLock {
     fn drop(&mut self) {
-        let mut table = lock();
+        let mut table = lock(&LOCK_TABLE);
         table.entry(self.device).and_modify(|(_, count)| *count -= 1);
         table.retain(|_, (_, count)| *count > 0);
         RELEASED.notify_all();
     }
-}
-
-fn lock() -> MutexGuard<'static, LockTable> {
-    LOCK_TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,7 @@
-//! Spinning briefly before sleeping, because waking a thread costs tens of microseconds.
+//! Waiting for other threads: by a lock, or by spinning briefly, because waking a thread costs tens of microseconds.
 
 use std::cell::Cell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// This many spins take about as long as a yield.
@@ -20,6 +21,12 @@ const CONTENDED_WINDOW: Duration = Duration::from_micros(10);
 
 thread_local! {
     static CONTENDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Locks `mutex` even if a thread panicked while holding it. Panics are caught and reported where they happen, and must
+/// not spread to the threads that clean up after them.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Polls `ready` for up to `window`. If it stays false, the caller should sleep until woken.
