@@ -7,10 +7,9 @@ use std::task::{Context, Poll};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
-use super::command::Command;
 use super::error::EngineError;
 use super::request::{Output, PromptOutput, Token};
-use super::shared::StopOnDrop;
+use super::shared::{Command, StopOnDrop};
 use crate::backend::ScoredToken;
 use crate::scheduler::RequestId;
 

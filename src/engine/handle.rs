@@ -9,13 +9,12 @@ use std::time::{Duration, Instant};
 use stepwatch_timing::{Arrival, EngineEvent, Health, Monitor, Outcome, Part, RequestInfo, RequestKey};
 use tokio::sync::{mpsc, oneshot};
 
-use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::{self, Delivery, OpenRequest, TokenSender};
 use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
 use super::request::Request;
-use super::shared::{EngineContext, Loaded, StopOnDrop};
+use super::shared::{Command, EngineContext, Loaded, StopOnDrop};
 use super::status::{State, Status};
 use super::supervisor::supervise;
 use crate::backend::BackendFactory;

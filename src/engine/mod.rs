@@ -4,7 +4,6 @@
 //! on its own thread. One more thread delivers tokens.
 
 mod aggregator;
-mod command;
 mod config;
 mod delivery;
 mod error;

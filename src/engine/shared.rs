@@ -1,17 +1,35 @@
-//! What the handles and the actors have in common.
+//! The state that the handles and the actors share, and the commands that they send to the step loop.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use ractor::ActorRef;
 use stepwatch_timing::{Monitor, Nanos};
 
-use super::command::Command;
 use super::config::{EngineConfig, EngineInfo};
 use super::delivery::Delivery;
 use super::error::EngineError;
+use super::executor::Executor;
 use super::status::Status;
+use crate::scheduler::{Limits, RequestId, Sequence};
+
+pub(super) enum Command {
+    Submit {
+        sequences: Vec<Sequence>,
+        /// Told when to try again if they are shed, and otherwise dropped.
+        shed: Sender<Duration>,
+    },
+    Cancel(RequestId),
+    /// Work with these ranks from now on.
+    Attach {
+        executor: Executor,
+        limits: Limits,
+        overlaps: bool,
+    },
+    /// Sent to itself while there is work, so that other commands get their turn between steps.
+    Advance,
+}
 
 pub(super) struct EngineContext {
     pub config: EngineConfig,

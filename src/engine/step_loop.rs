@@ -9,13 +9,12 @@ use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
 use stepwatch_timing::{HangDetector, Load, StepRecorder, StepReport, nanos};
 
-use super::command::Command;
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
 use super::executor::{CHECK_INTERVAL, Executor};
 use super::masks::MaskPool;
 use super::rank::{RankCommand, name_this_thread};
-use super::shared::EngineContext;
+use super::shared::{Command, EngineContext};
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
 

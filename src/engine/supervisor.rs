@@ -10,11 +10,10 @@ use stepwatch_timing::Health;
 use tokio::sync::oneshot;
 
 use super::aggregator::{self, AggregatorActor};
-use super::command::Command;
 use super::config::EngineInfo;
 use super::error::EngineError;
 use super::rank_actors::RankActors;
-use super::shared::{EngineContext, Loaded};
+use super::shared::{Command, EngineContext, Loaded};
 use super::step_loop::StepLoopActor;
 use crate::backend::{BackendError, BackendFactory, PAGE_TOKENS};
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::lark::{json_value, literal, regex};
-use super::{check_size, numbers};
+use super::{check_size, schema};
 use crate::text::tools::{CLOSE, CallFormat, OPEN, Tool, ToolChoice, ToolUse, resolved};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
@@ -126,7 +126,7 @@ fn xml_option(schema: &Value, kind: Option<&Value>, root: &Value) -> Result<Stri
 fn xml_constant(value: &Value) -> Result<String, String> {
     // It is written out digit for digit, so an integer of 64 bits is exact. A longer one was rounded when it was read.
     if !value.is_i64() && !value.is_u64() {
-        numbers::check_constant(value)?;
+        schema::check_constant(value)?;
     }
     Ok(value.as_str().map_or_else(|| literal(&value.to_string()), literal))
 }

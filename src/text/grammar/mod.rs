@@ -10,7 +10,6 @@ mod guide;
 mod lark;
 mod lark_cost;
 mod matcher;
-mod numbers;
 mod regex_cost;
 mod schema;
 mod schema_cost;

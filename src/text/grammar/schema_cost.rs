@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashSet};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use super::{Work, numbers, regex_cost};
+use super::{Work, regex_cost, schema};
 
 const CAUSE: &str = "its subschemas, once $ref, allOf, anyOf and oneOf are expanded,";
 const SUBSCHEMA_WORK: usize = 128;
@@ -147,22 +147,22 @@ impl<'a> Walk<'a, '_> {
 
     fn assertions(&mut self, all: &Intersection<'a>, mut copies: usize, depth: usize) -> Result<(), String> {
         for constant in &all.constants {
-            numbers::check_constant(constant)?;
+            schema::check_constant(constant)?;
             copies = copies.saturating_mul(count_values(constant));
         }
         for constant in &all.constants {
             self.add(constant.to_string().len().div_ceil(count_values(constant)) + SUBSCHEMA_WORK, copies)?;
         }
         for fields in &all.assertions {
-            numbers::check_bounds(fields)?;
-            self.add(numbers::range_work(fields), copies)?;
+            schema::check_bounds(fields)?;
+            self.add(schema::range_work(fields), copies)?;
             // A type that is listed again is compiled again.
             let kinds = values(fields.get("type"));
             let distinct: HashSet<_> = kinds.clone().map(Value::as_str).collect();
             copies = copies.saturating_mul(1 + kinds.count() - distinct.len());
             self.add(16, copies)?;
         }
-        numbers::check_divisors(&all.assertions)?;
+        schema::check_divisors(&all.assertions)?;
         self.string(&all.assertions, copies)?;
         self.properties(&all.assertions, copies, depth)?;
         self.items(&all.assertions, copies, depth)
