@@ -1,6 +1,5 @@
 //! What the engine tells a rank that it builds, and what the rank answers.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,13 +40,8 @@ impl RankSetup {
     /// spends it on the host; a backend with its own clock spends it on the device.
     pub fn delay(&self, phase: Phase) -> Duration {
         let step = self.progress.step();
-        self.delays(phase).filter(|(steps, _)| steps.contains(&step)).map(|(_, delay)| delay).sum()
-    }
-
-    /// Every injected delay of `phase` with the steps in which it is due, for work that is recorded
-    /// once and replayed in many steps.
-    pub fn delays(&self, phase: Phase) -> impl Iterator<Item = (RangeInclusive<u64>, Duration)> {
-        self.faults.iter().filter_map(move |fault| fault.delay(self.rank, phase))
+        let delays = self.faults.iter().filter_map(|fault| fault.delay(self.rank, phase));
+        delays.filter(|(steps, _)| steps.contains(&step)).map(|(_, delay)| delay).sum()
     }
 
     /// Says that building this rank has got further, as after each layer. A rebuild that keeps

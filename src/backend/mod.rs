@@ -14,7 +14,7 @@ mod info;
 mod probe;
 mod progress;
 mod sampling;
-mod self_test;
+pub(crate) mod self_test;
 mod step;
 
 use std::sync::Arc;

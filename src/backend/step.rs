@@ -99,6 +99,21 @@ pub struct StateSegment {
 }
 
 impl Row {
+    /// A row in `slot` that continues from it unless `position` is 0, with no pages and no sample.
+    pub(crate) fn new(tokens: Range<usize>, position: usize, slot: u32) -> Self {
+        Self {
+            tokens,
+            position,
+            carried: None,
+            slot,
+            resume_from: (position > 0).then_some(slot),
+            saves: Vec::new(),
+            sample: None,
+            earlier_samples: Vec::new(),
+            pages: 0..0,
+        }
+    }
+
     /// Whether the sequence starts here.
     pub fn is_fresh(&self) -> bool {
         self.resume_from.is_none()

@@ -102,7 +102,7 @@ impl<'a> Replayer<'a> {
     fn check_lengths(&self) -> Result<()> {
         let longest = self.trace.requests.iter().map(|entry| entry.prompt_tokens + entry.output_tokens).max();
         let longest = longest.unwrap_or(0);
-        let room = self.info().max_context.min(self.info().kv_tokens);
+        let room = self.info().max_model_len();
         ensure!(
             longest <= room,
             "the trace's longest request has {longest} tokens, and the engine holds {room}; use --shrink"

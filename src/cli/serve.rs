@@ -97,7 +97,7 @@ impl Serve {
         let server_config = self.server_config()?;
         let signals = Signals::new()?;
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
-        let engine = Engine::spawn(factory.clone(), self.engine_config()?)?;
+        let engine = Engine::spawn(factory.clone(), self.engine_config())?;
         log.count_drops_in(engine.monitor());
         engine.monitor().writer().note(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
         let result = self.serve_until_stopped(&engine, factory, server_config, signals).await;
@@ -186,7 +186,7 @@ impl Serve {
         self.served_model_name.as_ref().unwrap_or(&self.options.source.model).clone()
     }
 
-    fn engine_config(&self) -> Result<EngineConfig> {
+    fn engine_config(&self) -> EngineConfig {
         let mut config = self.options.engine.over(EngineConfig::default());
         config.max_queue = self.max_queue;
         config.step_timeout = self.step_timeout;
@@ -195,7 +195,7 @@ impl Serve {
         config.monitor.model = self.model_name();
         config.monitor.vllm_metrics = self.vllm_metrics;
         self.slo_flags.apply(&mut config);
-        Ok(config)
+        config
     }
 
     fn server_config(&self) -> Result<ServerConfig> {

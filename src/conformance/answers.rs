@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::backend::self_test::{norm, relative_distance};
 use crate::engine::{Engine, Request, Token};
 use crate::random;
 
@@ -89,15 +90,4 @@ pub fn compare_prompt_logprobs(engine: &Engine, decoded: &Answers, tolerance: f3
         }
     }
     Ok(())
-}
-
-/// The L2 norm of the finite values.
-fn norm(values: &[f32]) -> f64 {
-    values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
-}
-
-fn relative_distance(expected: &[f32], got: &[f32]) -> f64 {
-    let square = |value: f32| f64::from(value).powi(2);
-    let error: f64 = expected.iter().zip(got).filter(|(a, b)| a != b).map(|(a, b)| square(a - b)).sum();
-    if expected.len() == got.len() { error.sqrt() / norm(expected).max(f64::MIN_POSITIVE) } else { f64::INFINITY }
 }

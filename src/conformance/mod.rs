@@ -62,7 +62,7 @@ pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(),
     named("batched equals alone", answers_the_same(&engine))?;
     named("cached equals computed", answers_the_same(&engine).and_then(|()| same(&cached_answer(&engine)?)))?;
     scores_the_same(&engine)?;
-    let is_paged = pages(&engine).is_some();
+    let is_paged = memory(&engine).pages().is_some();
     engine.shutdown();
 
     // With a budget of 3, rows of one, two and three tokens all occur.
@@ -105,20 +105,15 @@ fn start(factory: impl BackendFactory, adjust: impl FnOnce(&mut EngineConfig)) -
     named("the engine starts", Engine::start(factory, config).map_err(|error| error.to_string()))
 }
 
-/// Each rank's memory.
-fn memories(engine: &Engine) -> Vec<Memory> {
-    engine.info().map_or_else(Vec::new, |info| info.ranks.iter().map(|rank| rank.memory).collect())
-}
-
-fn pages(engine: &Engine) -> Option<usize> {
-    memories(engine).into_iter().filter_map(Memory::pages).min()
+fn memory(engine: &Engine) -> Memory {
+    engine.info().expect("a started engine is loaded").memory
 }
 
 fn cached_answer(engine: &Engine) -> Result<Answers, String> {
     let answers = repeated_answer(engine)?;
-    let cannot_cache = |memory| matches!(memory, Memory::Unpaged | Memory::Hybrid { snapshots: 0, .. });
+    let cannot_cache = matches!(memory(engine), Memory::Unpaged | Memory::Hybrid { snapshots: 0, .. });
     let was_hit = answers.values().flatten().any(|token| token.cached_tokens > 0);
-    if was_hit || memories(engine).into_iter().any(cannot_cache) {
+    if was_hit || cannot_cache {
         return Ok(answers);
     }
     Err("a repeated prompt did not come from the cache, so nothing was checked".to_owned())
@@ -128,7 +123,7 @@ fn cached_answer(engine: &Engine) -> Result<Answers, String> {
 fn was_preempted(engine: &Engine) -> Result<(), String> {
     let metrics = engine.monitor().metrics_text();
     let count = metrics.lines().find_map(|line| line.strip_prefix("stepwatch_preemptions_total "));
-    if count.is_some_and(|count| count != "0") || pages(engine) < Some(CROWDED_PAGES) {
+    if count.is_some_and(|count| count != "0") || memory(engine).pages() < Some(CROWDED_PAGES) {
         return Ok(());
     }
     Err("no request was preempted, so nothing was checked".to_owned())

@@ -34,9 +34,6 @@ pub struct EngineConfig {
     pub step_timeout: Duration,
     /// How often in ten minutes the ranks are rebuilt before the engine gives up. Default 5.
     pub max_restarts: usize,
-    /// How long the ranks and the step loop poll for each other, yielding, before they sleep.
-    /// Waking a thread costs tens of microseconds. Default 2 ms.
-    pub poll_window: Duration,
     /// Whether steps are planned so that the SLOs in `monitor.slos` hold. Otherwise they are only counted.
     pub hold_slos: bool,
     /// With `hold_slos`: whether a request that cannot meet its `ttft` is refused, rather than served late.
@@ -60,7 +57,6 @@ impl Default for EngineConfig {
             profile: profiling_from_env().unwrap_or(false),
             step_timeout: Duration::from_secs(30),
             max_restarts: 5,
-            poll_window: Duration::from_millis(2),
             hold_slos: false,
             shed: false,
             faults: Vec::new(),
@@ -173,11 +169,16 @@ pub struct EngineInfo {
     pub max_requests: usize,
     /// What each rank said of itself.
     pub ranks: Vec<BackendInfo>,
-    /// What every rank has room for.
-    pub(super) memory: Memory,
+    /// The smallest of the ranks' pools.
+    pub(crate) memory: Memory,
 }
 
 impl EngineInfo {
+    /// The longest prompt plus output that both the context and the KV pool can hold.
+    pub fn max_model_len(&self) -> usize {
+        self.max_context.min(self.kv_tokens)
+    }
+
     pub(super) fn new(ranks: Vec<BackendInfo>, config: &EngineConfig) -> Result<Self, EngineError> {
         let first = &ranks[0];
         let memory = ranks.iter().try_fold(first.memory, |memory, rank| memory.common(rank.memory));

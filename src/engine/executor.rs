@@ -19,15 +19,11 @@ pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 #[derive(Clone)]
 pub(super) struct Marks {
     /// Weak, so that a failed group's resources are free before the next is built.
-    group: Weak<dyn RankGroup>,
-    hosts: Vec<Arc<Progress>>,
+    pub group: Weak<dyn RankGroup>,
+    pub hosts: Vec<Arc<Progress>>,
 }
 
 impl Marks {
-    pub fn new(group: &Arc<dyn RankGroup>, hosts: Vec<Arc<Progress>>) -> Self {
-        Self { group: Arc::downgrade(group), hosts }
-    }
-
     /// Gives each rank's device mark, or else its host mark. An idle device is waiting for its host thread, so
     /// the host's activity is reported for it.
     pub fn read(&self) -> Vec<Mark> {
@@ -41,24 +37,15 @@ impl Marks {
 }
 
 pub(super) struct Executor {
-    actors: Vec<ActorRef<RankCommand>>,
-    replies: Vec<Receiver<Vec<Sampled>>>,
-    commands_sent: Arc<AtomicU64>,
+    pub actors: Vec<ActorRef<RankCommand>>,
+    pub replies: Vec<Receiver<Vec<Sampled>>>,
+    pub commands_sent: Arc<AtomicU64>,
     /// The replies so far to the step being finished, in rank order.
-    collected: Vec<Vec<Sampled>>,
-    marks: Marks,
+    pub collected: Vec<Vec<Sampled>>,
+    pub marks: Marks,
 }
 
 impl Executor {
-    pub fn new(
-        actors: Vec<ActorRef<RankCommand>>,
-        replies: Vec<Receiver<Vec<Sampled>>>,
-        commands_sent: Arc<AtomicU64>,
-        marks: Marks,
-    ) -> Self {
-        Self { actors, replies, commands_sent, collected: Vec::new(), marks }
-    }
-
     /// A dead rank is noticed by its missing reply.
     pub fn broadcast(&self, command: &RankCommand) {
         self.actors.iter().for_each(|actor| drop(actor.cast(command.clone())));

@@ -18,6 +18,9 @@ use super::error::panic_message;
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::sync::poll;
 
+/// How long the ranks and the step loop poll for each other before they sleep.
+pub(super) const POLL_WINDOW: Duration = Duration::from_millis(2);
+
 /// Launches a step, finishes the oldest launched one, or both, in that order.
 #[derive(Clone)]
 pub(super) struct RankCommand {
@@ -37,7 +40,6 @@ pub(super) struct Arguments {
     pub group: Arc<dyn RankGroup>,
     pub setup: RankSetup,
     pub built: oneshot::Sender<BackendInfo>,
-    pub poll_window: Duration,
     pub thread_watch: ThreadWatch,
     pub channels: RankChannels,
 }
@@ -70,7 +72,6 @@ pub(super) struct Rank {
     probe: Probe,
     launched: VecDeque<Arc<Step>>,
     commands_done: u64,
-    poll_window: Duration,
     channels: RankChannels,
 }
 
@@ -83,7 +84,7 @@ impl ThreadLocalActor for RankActor {
     type Arguments = Arguments;
 
     async fn pre_start(&self, _: ActorRef<RankCommand>, arguments: Arguments) -> Result<Rank, ActorProcessingErr> {
-        let Arguments { group, setup, built, poll_window, thread_watch, channels } = arguments;
+        let Arguments { group, setup, built, thread_watch, channels } = arguments;
         name_this_thread(&format!("rank-{}", setup.rank));
         thread_watch.watch_this_thread();
         let build = || group.build(&setup).map(|backend| (backend.info(), backend));
@@ -92,7 +93,7 @@ impl ThreadLocalActor for RankActor {
         let overlaps = info.overlaps;
         let _ = built.send(info);
         let probe = Probe::new(&setup);
-        Ok(Rank { backend, overlaps, setup, probe, launched: VecDeque::new(), commands_done: 0, poll_window, channels })
+        Ok(Rank { backend, overlaps, setup, probe, launched: VecDeque::new(), commands_done: 0, channels })
     }
 
     async fn handle(
@@ -178,7 +179,7 @@ impl Rank {
     /// Polls briefly for the next command, since waking from sleep would delay the next step.
     fn poll_for_command(&mut self) {
         self.commands_done += 1;
-        poll(self.poll_window, || self.channels.commands_sent.load(Ordering::Acquire) > self.commands_done);
+        poll(POLL_WINDOW, || self.channels.commands_sent.load(Ordering::Acquire) > self.commands_done);
     }
 }
 

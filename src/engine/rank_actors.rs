@@ -63,7 +63,7 @@ impl RankActors {
             };
             let group = Arc::clone(&ranks.group);
             let thread_watch = monitor.thread_watch(Some(rank));
-            let arguments = Arguments { group, setup, built, poll_window: config.poll_window, thread_watch, channels };
+            let arguments = Arguments { group, setup, built, thread_watch, channels };
             let (actor, _) =
                 RankActor::spawn_linked_instant(None, arguments, supervisor.clone(), ThreadLocalActorSpawner::new())
                     .map_err(|cause| EngineError::Internal(cause.to_string()))?;
@@ -72,7 +72,8 @@ impl RankActors {
             ranks.alive.push(gone);
             replies.push(reply);
         }
-        let executor = Executor::new(ranks.actors.clone(), replies, commands_sent, ranks.marks());
+        let actors = ranks.actors.clone();
+        let executor = Executor { actors, replies, commands_sent, collected: Vec::new(), marks: ranks.marks() };
         Ok((ranks, executor))
     }
 
@@ -133,7 +134,7 @@ impl RankActors {
     }
 
     fn marks(&self) -> Marks {
-        Marks::new(&self.group, self.progress.clone())
+        Marks { group: Arc::downgrade(&self.group), hosts: self.progress.clone() }
     }
 
     fn abort(&mut self) {

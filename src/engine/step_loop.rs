@@ -13,7 +13,7 @@ use super::delivery::{Delivery, Update};
 use super::error::EngineError;
 use super::executor::{CHECK_INTERVAL, Executor};
 use super::masks::MaskPool;
-use super::rank::{RankCommand, name_this_thread};
+use super::rank::{POLL_WINDOW, RankCommand, name_this_thread};
 use super::shared::{Command, EngineContext};
 use crate::backend::Sampled;
 use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
@@ -212,7 +212,7 @@ impl StepLoop {
     fn await_replies(&mut self) -> Result<(), EngineError> {
         let Some(executor) = &mut self.executor else { return Ok(()) };
         let Some(hang_detector) = &mut self.hang_detector else { return Ok(()) };
-        let window = if self.polls { self.shared.config.poll_window.min(CHECK_INTERVAL) } else { Duration::ZERO };
+        let window = if self.polls { POLL_WINDOW } else { Duration::ZERO };
         match executor.collect(window, Instant::now() + CHECK_INTERVAL) {
             Ok(results) => self.apply(results),
             Err(RecvTimeoutError::Timeout) => {
@@ -244,7 +244,7 @@ impl StepLoop {
         self.recorder.record(report);
         self.policy.observe(&report.shape(), (applied - report.started).into());
         self.last_round_trip = round_trip;
-        self.polls = round_trip < self.shared.config.poll_window;
+        self.polls = round_trip < POLL_WINDOW;
     }
 
     /// The gauges go first, so that a caller who has seen a request end finds it gone from them.

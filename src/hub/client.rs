@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use hyper_util::client::proxy::matcher::Matcher;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use ureq::http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, BodyReader, Proxy};
 
@@ -46,14 +46,11 @@ pub(super) struct Client {
     agent: Agent,
     proxies: Matcher,
     id: String,
-    endpoint: Uri,
-    authorization: Option<HeaderValue>,
-    metadata_timeout: Duration,
-    download_timeout: Duration,
+    settings: Settings,
 }
 
 impl Client {
-    pub fn new(id: &str, settings: &Settings) -> Self {
+    pub fn new(id: &str, settings: Settings) -> Self {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
         let cryptography = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -65,15 +62,7 @@ impl Client {
             .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0);
-        Self {
-            agent: config.build().into(),
-            proxies: Matcher::from_env(),
-            id: id.to_owned(),
-            endpoint: settings.endpoint.clone(),
-            authorization: settings.authorization.clone(),
-            metadata_timeout: settings.metadata_timeout,
-            download_timeout: settings.download_timeout,
-        }
+        Self { agent: config.build().into(), proxies: Matcher::from_env(), id: id.to_owned(), settings }
     }
 
     pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata, Failure> {
@@ -164,20 +153,21 @@ impl Client {
     }
 
     fn url(&self, path: &str) -> Result<Uri, Failure> {
-        let url = format!("{}/{path}", self.endpoint.to_string().trim_end_matches('/'));
+        let url = format!("{}/{path}", self.settings.endpoint.to_string().trim_end_matches('/'));
         url.parse().map_err(|_| Failure::NoSuchFile)
     }
 
     fn send(&self, method: &Method, url: &Uri, start: u64) -> Result<Response<Body>, Failure> {
+        let Settings { endpoint, authorization, metadata_timeout, download_timeout, .. } = &self.settings;
         let mut request = Request::builder().method(method).uri(url);
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
+        if let Some(authorization) = authorization.as_ref().filter(|_| origin(url) == origin(endpoint)) {
             request = request.header("authorization", authorization);
         }
         if start > 0 {
             request = request.header("range", format!("bytes={start}-"));
         }
         let request = request.body(()).expect("its parts are valid");
-        let timeout = Some(if method == Method::HEAD { self.metadata_timeout } else { self.download_timeout });
+        let timeout = Some(if method == Method::HEAD { *metadata_timeout } else { *download_timeout });
         let request = self
             .agent
             .configure_request(request)

@@ -12,14 +12,13 @@ use super::failure::{Failure, RetryPolicy};
 use super::lookup::Lookup;
 use super::settings::Settings;
 use super::transfer::Transfer;
+use crate::model::{INDEX, SINGLE_FILE, weight_files};
 use crate::{Model, ModelError};
 
 /// The branch that is fetched when no revision is given.
 pub const DEFAULT_REVISION: &str = "main";
 
 const CONFIG: &str = "config.json";
-const INDEX: &str = "model.safetensors.index.json";
-const UNSHARDED: &str = "model.safetensors";
 
 /// What transformers reads beside the config. A model may lack any of them.
 const SIDE_FILES: [&str; 8] = [
@@ -71,9 +70,9 @@ impl Repo {
             id: id.to_owned(),
             revision: revision.to_owned(),
             cache: Cache::new(&settings.cache, id),
-            client: Client::new(id, &settings),
             lookup: Lookup::default(),
             offline: settings.offline,
+            client: Client::new(id, settings),
             bars: MultiProgress::with_draw_target(terminal),
         })
     }
@@ -91,7 +90,7 @@ impl Repo {
         let commit = self.fetch_small_files()?;
         Model::check_config(self.cache.snapshot(&commit), ranks)?;
         // As in transformers, one file wins over an index, which may be left from an earlier save.
-        if !self.fetch_if_present(&commit, UNSHARDED)? {
+        if !self.fetch_if_present(&commit, SINGLE_FILE)? {
             self.fetch_if_present(&commit, INDEX)?;
         }
         self.fetch_weights(&commit)?;
@@ -113,7 +112,7 @@ impl Repo {
     }
 
     fn missing_weights(&self, commit: &str) -> Result<Vec<String>, ModelError> {
-        let mut names = Model::weight_files(self.cache.snapshot(commit))?;
+        let mut names = weight_files(&self.cache.snapshot(commit))?;
         names.retain(|name| !self.cache.has(commit, name));
         Ok(names)
     }

@@ -13,8 +13,8 @@ use super::shard::Shard;
 use super::tensor::Tensor;
 use super::weight_file::{FileReader, WeightFile};
 
-const INDEX: &str = "model.safetensors.index.json";
-const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 
 #[derive(Debug)]
 pub(super) enum Checkpoint {
@@ -127,7 +127,8 @@ fn listing(folder: &Path) -> Result<PathBuf, ModelError> {
     Ok(folder.join(if is_sharded { INDEX } else { SINGLE_FILE }))
 }
 
-pub(super) fn weight_files(folder: &Path) -> Result<Vec<String>, ModelError> {
+/// The names of the folder's weight files, which need not be there yet.
+pub(crate) fn weight_files(folder: &Path) -> Result<Vec<String>, ModelError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: HashMap<String, String>,

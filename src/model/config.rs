@@ -197,15 +197,10 @@ impl Config {
     /// What a decode step must move, with KV entries of `kv_entry_bytes` and f32 state.
     pub fn traffic(&self, kv_entry_bytes: usize) -> Traffic {
         Traffic {
-            weight_bytes: self.step_weight_bytes() as u64,
+            weight_bytes: self.matrix_bytes(|experts| experts.active) as u64,
             kv_bytes_per_token: (self.kv_entries_per_token() * kv_entry_bytes) as u64,
             state_bytes_per_row: (self.state_entries_per_slot() * size_of::<f32>()) as u64,
         }
-    }
-
-    /// Bytes of the bf16 matrices that a step of one token reads whole.
-    fn step_weight_bytes(&self) -> usize {
-        self.matrix_bytes(|experts| experts.active)
     }
 
     /// Bytes of all the bf16 matrices.

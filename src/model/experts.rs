@@ -82,7 +82,7 @@ impl MixtureReader<'_> {
     }
 
     fn has(&self, name: &str) -> bool {
-        self.model.checkpoint().has(&format!("{}.{name}", self.layer))
+        self.model.checkpoint.has(&format!("{}.{name}", self.layer))
     }
 
     fn tensor(&self, names: &[&str], shape: &[usize]) -> Result<Arc<Tensor>, ModelError> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::checkpoint::{self, Checkpoint, Names};
+use super::checkpoint::{Checkpoint, Names};
 use super::config::Config;
 use super::files::ModelError;
 use super::parse::read_config;
@@ -14,7 +14,7 @@ use super::parse::read_config;
 #[derive(Clone, Debug)]
 pub struct Model {
     config: Arc<Config>,
-    checkpoint: Arc<Checkpoint>,
+    pub(super) checkpoint: Arc<Checkpoint>,
     pub(super) names: Names,
 }
 
@@ -45,17 +45,7 @@ impl Model {
         read_config(folder.as_ref())?.check_ranks(ranks)
     }
 
-    /// The names of the weight files that the folder's index lists, or `model.safetensors` if it
-    /// has that or no index. They need not be there yet.
-    pub fn weight_files(folder: impl AsRef<Path>) -> Result<Vec<String>, ModelError> {
-        checkpoint::weight_files(folder.as_ref())
-    }
-
     pub(crate) fn config(&self) -> &Config {
         &self.config
-    }
-
-    pub(super) fn checkpoint(&self) -> &Checkpoint {
-        &self.checkpoint
     }
 }

@@ -15,6 +15,8 @@ mod tensor;
 mod weight_file;
 mod weights;
 
+#[cfg(feature = "hub")]
+pub(crate) use checkpoint::{INDEX, SINGLE_FILE, weight_files};
 pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
 pub(crate) use experts::MixtureSource;
 pub use files::ModelError;

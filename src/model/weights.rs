@@ -9,7 +9,7 @@ use super::experts::{MixtureReader, MixtureSource};
 use super::files::ModelError;
 use super::folder::Model;
 use super::shard::Shard;
-use super::tensor::{MatrixSource, Tensor};
+use super::tensor::MatrixSource;
 use crate::backend::{BackendError, RankSetup};
 
 /// Where a device keeps weights.
@@ -78,7 +78,7 @@ impl<S: Store> Weights<S> {
     pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
         let Names { prefix, embedding, head } = &model.names;
-        let mut loader = Loader { model, reader: model.checkpoint().reader(), shard, store };
+        let mut loader = Loader { model, reader: model.checkpoint.reader(), shard, store };
         let embedding = loader.vocabulary(embedding, config.tied)?;
         let head = (!config.tied).then(|| loader.vocabulary(head, true)).transpose()?;
         let mut layers = Vec::new();
@@ -173,11 +173,12 @@ impl<S: Store> Loader<'_, S> {
         input.mark_sensitive(own.values_at()..own.channels());
         input.mark_sensitive(own.b_at()..own.projected_width());
 
-        let stored = self.tensor(&format!("{at}.conv1d.weight"), &[shape.channels(), 1, shape.taps])?.to_f32()?;
+        let stored =
+            self.reader.tensor(&format!("{at}.conv1d.weight"), &[shape.channels(), 1, shape.taps])?.to_f32()?;
         let channels = runs.into_iter().flatten();
         let conv = (0..shape.taps).flat_map(|tap| channels.clone().map(move |channel| channel * shape.taps + tap));
         let [a_log, dt_bias] = ["A_log", "dt_bias"].map(|name| {
-            let all = self.tensor(&format!("{at}.{name}"), &[shape.value_heads])?.to_f32()?;
+            let all = self.reader.tensor(&format!("{at}.{name}"), &[shape.value_heads])?.to_f32()?;
             Ok::<_, ModelError>(all[self.shard.part_of(shape.value_heads)].to_vec())
         });
         let mixer = Mixer::DeltaNet(DeltaNet {
@@ -206,7 +207,7 @@ impl<S: Store> Loader<'_, S> {
         let hidden = self.model.config().hidden;
         let mut source = MatrixSource::new(0..hidden);
         for (name, rows, taken) in slices {
-            let weight = self.tensor(&format!("{name}.weight"), &[rows, hidden])?;
+            let weight = self.reader.tensor(&format!("{name}.weight"), &[rows, hidden])?;
             source.push(Arc::new(weight), taken, self.bias(&name, rows, biased)?.as_deref());
         }
         Ok(source)
@@ -216,13 +217,13 @@ impl<S: Store> Loader<'_, S> {
     fn column_split(&self, name: &str, columns: usize, biased: bool) -> Result<MatrixSource, ModelError> {
         let hidden = self.model.config().hidden;
         let mut source = MatrixSource::new(self.shard.part_of(columns));
-        let weight = self.tensor(&format!("{name}.weight"), &[hidden, columns])?;
+        let weight = self.reader.tensor(&format!("{name}.weight"), &[hidden, columns])?;
         source.push(Arc::new(weight), 0..hidden, self.bias(name, hidden, biased && self.shard.rank == 0)?.as_deref());
         Ok(source)
     }
 
     fn bias(&self, name: &str, len: usize, present: bool) -> Result<Option<Vec<f32>>, ModelError> {
-        present.then(|| self.tensor(&format!("{name}.bias"), &[len])?.to_f32()).transpose()
+        present.then(|| self.reader.tensor(&format!("{name}.bias"), &[len])?.to_f32()).transpose()
     }
 
     fn norm(&mut self, name: &str, len: usize, offset: f32) -> Result<S::Vector, BackendError> {
@@ -230,14 +231,10 @@ impl<S: Store> Loader<'_, S> {
     }
 
     fn norm_weights(&self, name: &str, len: usize, offset: f32) -> Result<Vec<f32>, ModelError> {
-        let tensor = self.tensor(&format!("{name}.weight"), &[len])?;
+        let tensor = self.reader.tensor(&format!("{name}.weight"), &[len])?;
         // Random weights centre on 0, and a norm of 0 would silence the layer.
         let offset = if tensor.is_random() { 1.0 } else { offset };
         Ok(tensor.to_f32()?.into_iter().map(|weight| weight + offset).collect())
-    }
-
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        self.reader.tensor(name, shape)
     }
 }
 

@@ -49,7 +49,7 @@ pub(super) struct PromptScores {
     pub tokens: Vec<ScoredToken>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Sequence {
     pub id: RequestId,
     /// Lower goes first.
@@ -91,29 +91,8 @@ impl Sequence {
     /// A sequence that ends at `max_len` tokens. If that is the prompt's length, it is only prefilled.
     pub fn new(id: RequestId, prompt: Vec<u32>, max_len: usize, sampling: Sampling) -> Self {
         let history = sampling.has_penalties().then(|| PenaltyHistory::new(&prompt));
-        Self {
-            id,
-            priority: 0,
-            slo: SloState::default(),
-            seed: 0,
-            stop_tokens: Vec::new(),
-            constrained: None,
-            awaits_mask: false,
-            takes_masks: false,
-            penalises_carried: false,
-            prompt_scores: None,
-            cache_salt: None,
-            unstoppable: None,
-            group: None,
-            was_admitted: false,
-            is_promoted: false,
-            cached_on_arrival: 0,
-            prompt_len: prompt.len(),
-            tokens: prompt,
-            max_len,
-            sampling: Arc::new(sampling),
-            history,
-        }
+        let sampling = Arc::new(sampling);
+        Self { id, prompt_len: prompt.len(), tokens: prompt, max_len, sampling, history, ..Self::default() }
     }
 
     /// Keeps its stop tokens out of its first `count` outputs.

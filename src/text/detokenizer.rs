@@ -24,7 +24,6 @@ impl Detokenizer {
     }
 
     /// Keeps the tags of reasoning and of tool calls even where they are special tokens.
-    #[cfg(feature = "server")]
     pub(crate) fn keep_tags(self, keeps_tags: bool) -> Self {
         Self { keeps_tags, ..self }
     }

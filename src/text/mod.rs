@@ -10,16 +10,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#[cfg(feature = "server")]
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports, reason = "only the server uses some of this"))]
+
 mod chat;
 mod detokenizer;
 #[cfg(feature = "server")]
 mod grammar;
-#[cfg(feature = "server")]
 mod reasoning;
 mod settings;
 mod special;
-#[cfg(feature = "server")]
 mod stop;
 mod template;
 mod template_files;
@@ -27,19 +26,14 @@ mod template_files;
 mod tests;
 mod token_encoding;
 mod tokenizer;
-#[cfg(feature = "server")]
 mod tools;
 mod vocabulary;
 
-#[cfg(feature = "server")]
 pub(crate) use chat::Chat;
 pub use detokenizer::Detokenizer;
 #[cfg(feature = "server")]
 pub(crate) use grammar::{Budget, COMPILE_STACK_BYTES, Grammar, GrammarCompiler, OutputFormat};
-#[cfg(feature = "server")]
 pub(crate) use reasoning::{ChatText, ReasoningSplit};
-#[cfg(feature = "server")]
 pub(crate) use stop::StopMatcher;
 pub use tokenizer::{TextError, Tokenizer};
-#[cfg(feature = "server")]
 pub(crate) use tools::{CallFormat, CallParser, Tool, ToolCall, ToolChoice, ToolUse};

@@ -170,13 +170,11 @@ impl Tokenizer {
         self.0.settings.max_tokens
     }
 
-    #[cfg(feature = "server")]
     pub(super) fn template_source(&self) -> &str {
         self.0.templates.choose(true).map_or("", |template| &template.source)
     }
 
     /// Whether a text's first token carries a space that is not part of the text.
-    #[cfg(feature = "server")]
     pub(crate) fn prepends_space(&self) -> bool {
         let decoded = |id| self.0.vocabulary.decode(&[id], false).unwrap_or_default();
         self.token_id("▁")

@@ -9,7 +9,7 @@ use stepwatch::monitor::{Part, RequestInfo};
 use stepwatch::{Constraint, Engine, EngineError, Forced, Request};
 
 use crate::toy::{Toy, answer};
-use crate::{config, ids};
+use crate::{config, ids, injecting};
 
 /// Its logits favour token 0, and it applies a request's biases alone.
 struct WithoutMasks;
@@ -127,7 +127,7 @@ fn the_choices_of_one_request_block_no_more_than_two_workers() {
 
 #[test]
 fn a_quick_mask_makes_the_very_next_step() {
-    let config = config(|config| config.faults = vec!["slow,rank=0,phase=mlp,us=80000".parse().unwrap()]);
+    let config = injecting(&["slow,rank=0,phase=mlp,us=80000"]);
     let engine = Engine::start(Toy::default().factory(), config).unwrap();
     let quick = OnAccept(|| std::thread::sleep(Duration::from_millis(1)));
     let requests = vec![under(1, 12, quick), Request::new(vec![2], 26)];

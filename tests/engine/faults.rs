@@ -3,15 +3,11 @@
 use std::time::Duration;
 
 use stepwatch::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
-use stepwatch::{Engine, EngineConfig, EngineError, Health, Request};
+use stepwatch::{Engine, EngineError, Health, Request};
 
 use crate::cpu::cpu;
 use crate::toy::{FATAL, Toy, answer};
-use crate::{config, eventually, ids, metric, outcomes};
-
-fn injecting(faults: &[&str]) -> EngineConfig {
-    config(|config| config.faults = faults.iter().map(|fault| fault.parse().unwrap()).collect())
-}
+use crate::{config, eventually, ids, injecting, metric, outcomes};
 
 #[test]
 fn requests_resume_after_a_panic_with_the_very_same_tokens() {

@@ -36,6 +36,10 @@ fn config(adjust: impl FnOnce(&mut EngineConfig)) -> EngineConfig {
     config
 }
 
+fn injecting(faults: &[&str]) -> EngineConfig {
+    config(|config| config.faults = faults.iter().map(|fault| fault.parse().unwrap()).collect())
+}
+
 fn ids(generation: Generation) -> Vec<u32> {
     generation.wait().unwrap().iter().map(|token| token.id).collect()
 }

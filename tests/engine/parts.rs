@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use stepwatch::monitor::{Cause, Part, RequestInfo, RequestRecord, StepRecord};
 use stepwatch::timing::StepKind;
-use stepwatch::{Engine, EngineConfig, Phase, Request};
+use stepwatch::{Engine, Phase, Request};
 
 use crate::cpu::cpu;
 use crate::toy::Toy;
-use crate::{config, eventually, ids};
+use crate::{config, eventually, ids, injecting};
 
 fn named(id: &str, prompt: Vec<u32>, max_tokens: usize) -> Request {
     let mut request = Request::new(prompt, max_tokens);
@@ -32,10 +32,6 @@ fn wall_ns(steps: &[StepRecord], numbers: impl IntoIterator<Item = usize>) -> u6
 fn nonzero(record: &RequestRecord) -> Vec<Part> {
     assert_eq!(record.parts.total_ns(), record.e2e_ns);
     record.parts.iter().filter(|&(_, ns)| ns > 0).map(|(part, _)| part).collect()
-}
-
-fn injecting(fault: &str) -> EngineConfig {
-    config(|config| config.faults = vec![fault.parse().unwrap()])
 }
 
 #[test]
@@ -94,7 +90,7 @@ fn a_small_pool_shows_as_waiting_for_memory_and_as_preemption() {
 
 #[test]
 fn a_restart_runs_from_the_failed_step_to_the_next_token() {
-    let engine = Engine::start(Toy::default().factory(), injecting("panic,rank=0,step=3")).unwrap();
+    let engine = Engine::start(Toy::default().factory(), injecting(&["panic,rank=0,step=3"])).unwrap();
     let [record] = serve(&engine, [named("a", vec![1], 6)]);
     let steps = engine.monitor().recent_steps(9);
     assert_eq!(steps.iter().map(|step| step.step).collect::<Vec<_>>(), [0, 1, 2, 4, 5, 6]);
@@ -132,7 +128,8 @@ fn a_running_request_answers_and_a_refused_one_keeps_its_id() {
 fn an_injected_delay_keeps_to_its_first_and_last_step() {
     // So long that no other step can be taken for a delayed one, however busy the machine.
     let engine =
-        Engine::start(Toy::default().factory(), injecting("slow,rank=0,phase=mlp,us=900000,first=2,last=3")).unwrap();
+        Engine::start(Toy::default().factory(), injecting(&["slow,rank=0,phase=mlp,us=900000,first=2,last=3"]))
+            .unwrap();
     serve(&engine, [named("a", vec![1], 6)]);
     let steps = engine.monitor().recent_steps(9);
     let delayed = steps.iter().filter(|step| step.critical_path[Phase::Mlp] >= 900_000_000);

@@ -154,10 +154,16 @@ fn logits(sampled: &Sampled) -> &[f32] {
     sampled.logits.as_deref().expect("every sample of the script asks for its logits")
 }
 
-fn relative_distance(expected: &[f32], got: &[f32]) -> f64 {
-    let error: f64 = expected.iter().zip(got).map(|(&expected, &got)| f64::from(got - expected).powi(2)).sum();
-    let size: f64 = expected.iter().map(|&expected| f64::from(expected).powi(2)).sum();
-    (error / size).sqrt()
+/// The L2 norm of the finite values.
+pub fn norm(values: &[f32]) -> f64 {
+    values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
+/// ‖expected − got‖ / ‖expected‖. A token that both rule out with an infinite logit adds nothing.
+pub fn relative_distance(expected: &[f32], got: &[f32]) -> f64 {
+    let square = |value: f32| f64::from(value).powi(2);
+    let error: f64 = expected.iter().zip(got).filter(|(a, b)| a != b).map(|(a, b)| square(a - b)).sum();
+    if expected.len() == got.len() { error.sqrt() / norm(expected).max(f64::MIN_POSITIVE) } else { f64::INFINITY }
 }
 
 fn compare_tokens(steps: &[Step], results: &Results) -> Result<String, String> {

@@ -81,17 +81,10 @@ fn push_row(step: &mut Step, sequence: usize, position: usize, count: usize, voc
     let token = |index: usize| (random::hash(seed, index as u64) % vocab as u64) as u32;
     let page = |index: usize| (index * SEQUENCES + if sequence == FORK && index == 0 { 0 } else { sequence }) as u32;
     let pages = (position + count).div_ceil(PAGE_TOKENS);
-    let slot = sequence as u32;
     step.rows.push(Row {
-        tokens: step.tokens.len()..step.tokens.len() + count,
         pages: step.pages.len()..step.pages.len() + pages,
-        position,
-        carried: None,
-        slot,
-        resume_from: (position > 0).then_some(slot),
-        saves: Vec::new(),
-        earlier_samples: Vec::new(),
         sample: Some(sample(sequence, random::uniform(seed, 0), vocab as u32)),
+        ..Row::new(step.tokens.len()..step.tokens.len() + count, position, sequence as u32)
     });
     step.tokens.extend((0..count).map(token));
     step.pages.extend((0..pages).map(page));

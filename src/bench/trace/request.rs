@@ -7,7 +7,7 @@ use stepwatch_timing::Tier;
 /// Mooncake names each block of this many prompt tokens.
 pub const MOONCAKE_BLOCK_TOKENS: usize = 512;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TraceRequest {
     pub seconds: f64,
     pub prompt_tokens: usize,
@@ -23,17 +23,8 @@ pub struct TraceRequest {
 
 impl TraceRequest {
     pub fn new(seconds: f64, prompt_tokens: usize, output_tokens: usize) -> Self {
-        let tier = Tier::default();
-        Self {
-            seconds,
-            prompt_tokens,
-            output_tokens,
-            tier,
-            blocks: Vec::new(),
-            block_tokens: MOONCAKE_BLOCK_TOKENS,
-            number: 0,
-            shrink: 1,
-        }
+        let block_tokens = MOONCAKE_BLOCK_TOKENS;
+        Self { seconds, prompt_tokens, output_tokens, block_tokens, shrink: 1, ..Self::default() }
     }
 
     /// Makes it request `number` of its trace, with lengths that are divided by `shrink` but at least 1.

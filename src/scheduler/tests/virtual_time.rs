@@ -1,8 +1,6 @@
 //! The policy on a virtual clock, against a made-up device.
 
-use stepwatch_timing::StepShape;
-
-use stepwatch_timing::Nanos;
+use stepwatch_timing::{Nanos, StepShape};
 
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
@@ -15,7 +13,7 @@ pub const MS: f64 = 1e6;
 pub const LONE_STEP: f64 = 2.0 * MS;
 pub const TOKEN: f64 = 0.25 * MS;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Visit {
     pub arrives: f64,
     pub prompt: usize,
@@ -33,17 +31,7 @@ pub struct Visit {
 
 impl Visit {
     pub fn new(arrives: f64, prompt: usize, output: usize, slos: SloTargets) -> Self {
-        Self {
-            arrives,
-            prompt,
-            output,
-            slos,
-            joins_previous: false,
-            is_sibling: false,
-            cached_tokens: 0,
-            tokens: Vec::new(),
-            retry_after: None,
-        }
+        Self { arrives, prompt, output, slos, ..Self::default() }
     }
 
     pub fn ttft(&self) -> f64 {
@@ -65,12 +53,9 @@ pub fn traffic(seed: u64, count: u64, load: f64, slos: SloTargets) -> Vec<Visit>
     let mut arrives = 0.0;
     let visit = |index| {
         arrives += exponential(index, 0) * 170.0 * TOKEN / load;
-        Visit::new(
-            arrives,
-            20 + (120.0 * exponential(index, 1)) as usize,
-            2 + (28.0 * exponential(index, 2)) as usize,
-            slos,
-        )
+        let prompt = 20 + (120.0 * exponential(index, 1)) as usize;
+        let output = 2 + (28.0 * exponential(index, 2)) as usize;
+        Visit::new(arrives, prompt, output, slos)
     };
     (0..count).map(visit).collect()
 }

@@ -139,10 +139,10 @@ fn validate<'a>(
         intake.check_client()?;
         let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
         let original = engine_request(tokenizer, request, prompt);
-        let is_too_long = original.prompt.len() >= info.max_context.min(info.kv_tokens);
+        let is_too_long = original.prompt.len() >= info.max_model_len();
         original.check(info).map_err(|error| {
             let error = refusal(request, error);
-            if is_too_long { error.for_context(info.max_context.min(info.kv_tokens)) } else { error }
+            if is_too_long { error.for_context(info.max_model_len()) } else { error }
         })?;
         prompt_tokens += original.prompt.len() * request.n;
         if prompt_tokens > MAX_PROMPT_TOKENS {
@@ -150,7 +150,7 @@ fn validate<'a>(
         }
         originals.push(original);
     }
-    budget::limit_answer(request, &mut originals, info.max_context.min(info.kv_tokens))?;
+    budget::limit_answer(request, &mut originals, info.max_model_len())?;
     state.engine.check_room(request.choices()).map_err(|error| refusal(request, error))?;
     Ok((tokenizer, originals))
 }

@@ -8,7 +8,7 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde_json::{Value, json};
 use stepwatch_timing::Outcome;
 
 pub const UNKNOWN_PARAMETER: &str = "unknown_parameter";
@@ -23,20 +23,6 @@ pub struct ApiError {
     pub code: Option<&'static str>,
     /// The `Retry-After` header of a 429 or a 503.
     retry_after_seconds: u32,
-}
-
-#[derive(Serialize)]
-pub struct ErrorBody<'a> {
-    error: ErrorObject<'a>,
-}
-
-#[derive(Serialize)]
-struct ErrorObject<'a> {
-    message: &'a str,
-    #[serde(rename = "type")]
-    kind: &'static str,
-    param: Option<&'a str>,
-    code: Option<&'static str>,
 }
 
 impl ApiError {
@@ -96,13 +82,13 @@ impl ApiError {
         }
     }
 
-    pub fn body(&self) -> ErrorBody<'_> {
+    pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        ErrorBody { error: ErrorObject { message: &self.message, kind, param: self.param.as_deref(), code: self.code } }
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }
 

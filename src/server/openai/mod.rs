@@ -20,14 +20,15 @@ use std::sync::{Arc, OnceLock};
 use axum::extract::{OriginalUri, Path, Request, State};
 use axum::http::{Method, StatusCode};
 use axum::middleware::from_fn_with_state;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use serde_json::{Value, json};
 use stepwatch_timing::{Health, Monitor};
 
 use self::fields::Document;
-use self::response::{Reply, ResponseBuilder};
-use self::schema::{Endpoint, ModelCard, ModelList, random_id, unix_time};
+use self::response::Reply;
+use self::schema::{Endpoint, random_id, unix_time};
 use super::completion::{Completion, CompletionRequest};
 use super::http::{ApiError, Keys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
 use super::intake::Intake;
@@ -75,10 +76,10 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
 fn v1_routes(state: Arc<AppState>) -> Router {
     let started = unix_time();
     let models = move |State(state): State<Arc<AppState>>| async move {
-        Json(ModelList { object: "list", data: [model_card(&state, started)] }).into_response()
+        Json(json!({"object": "list", "data": [model_card(&state, started)]}))
     };
     let model = move |State(state): State<Arc<AppState>>, Path(name): Path<String>| async move {
-        state.check_model(&name).map(|()| Json(model_card(&state, started)).into_response())
+        state.check_model(&name).map(|()| Json(model_card(&state, started)))
     };
     Router::new()
         .route("/completions", post(|State(state), request| complete(Endpoint::Completions, state, request)))
@@ -115,13 +116,14 @@ async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) ->
     let parse = move |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
         let (mut request, options) = request::parse(endpoint, body, tokenizer.default_sampling())?;
-        let id = reply_id(&request, if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }, intake);
-        identify(&mut request, &id, options.stream, intake)?;
-        let builder = ResponseBuilder::new(endpoint, id, options, &state.config.model_name, tokenizer);
-        Ok((request, (options, builder)))
+        let prefix = if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" };
+        let id = identify(&mut request, prefix, options.stream, intake)?;
+        Ok((request, (id, options, tokenizer.clone())))
     };
-    let (completion, (options, builder)) = submit_request(endpoint, state, request, parse).await?;
-    Reply { options, builder, completion }.send().await
+    let created = unix_time();
+    let model = state.config.model_name.clone();
+    let (completion, (id, options, tokenizer)) = submit_request(endpoint, state, request, parse).await?;
+    Reply { endpoint, options, id, created, model, tokenizer, completion }.send().await
 }
 
 async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
@@ -129,8 +131,7 @@ async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, Api
         let (tokenizer, _) = state.loaded()?;
         let (mut request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
         intake.memory.grow(settings.values().map(size_of_json).sum())?;
-        let id = reply_id(&request, "resp_", intake);
-        identify(&mut request, &id, options.stream, intake)?;
+        let id = identify(&mut request, "resp_", options.stream, intake)?;
         Ok((request, (id, settings, options.stream)))
     };
     let (completion, (id, settings, is_streamed)) = submit_request(Endpoint::Chat, Arc::clone(&state), request, parse)
@@ -193,20 +194,22 @@ async fn submit_request<R: Send + 'static>(
     }
 }
 
-fn reply_id(request: &CompletionRequest, prefix: &str, intake: &mut Intake) -> String {
-    let Some(id) = &request.id else { return random_id(prefix) };
-    intake.set_response_id(id);
-    id.clone()
-}
-
-/// Applies what the caller's key allows to the request, and notes the request for its record.
-fn identify(request: &mut CompletionRequest, id: &str, is_streamed: bool, intake: &mut Intake) -> Result<(), ApiError> {
+/// Applies what the caller's key allows to the request, and notes the request for its record. Returns the reply's id,
+/// which starts with `prefix` unless the client chose it.
+fn identify(
+    request: &mut CompletionRequest,
+    prefix: &str,
+    stream: bool,
+    intake: &mut Intake,
+) -> Result<String, ApiError> {
+    if let Some(id) = &request.id {
+        intake.set_response_id(id);
+    }
     intake.set_tier(request.tier)?;
     request.priority = intake.caller.priority(request.priority);
     request.cache_salt = intake.caller.cache_salt(request.cache_salt.as_deref());
-    intake.info.response_id = Some(id.to_owned());
-    intake.info.is_streamed = is_streamed;
-    Ok(())
+    intake.info.is_streamed = stream;
+    Ok(intake.info.response_id.get_or_insert_with(|| random_id(prefix)).clone())
 }
 
 fn submit(
@@ -223,13 +226,13 @@ async fn no_route(status: StatusCode, method: Method, OriginalUri(uri): Original
     ApiError::new(status, format!("{method} {} is not supported; {routes} are", uri.path()))
 }
 
-fn model_card(state: &AppState, created: u64) -> ModelCard<'_> {
-    ModelCard {
-        id: &state.config.model_name,
-        object: "model",
-        created,
-        owned_by: "stepwatch",
-        root: &state.config.model_root,
-        max_model_len: state.engine.info().map(|info| info.max_context.min(info.kv_tokens)),
-    }
+fn model_card(state: &AppState, created: u64) -> Value {
+    json!({
+        "id": state.config.model_name,
+        "object": "model",
+        "created": created,
+        "owned_by": "stepwatch",
+        "root": state.config.model_root,
+        "max_model_len": state.engine.info().map(|info| info.max_model_len()),
+    })
 }

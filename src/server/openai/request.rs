@@ -81,7 +81,7 @@ pub(super) fn read(
         echo,
         prompt_logprobs: options.prompt_logprobs,
         cache_salt: cache_salt(fields)?,
-        must_think: effort.is_some_and(|effort| !["none", "minimal"].contains(&effort.as_str())),
+        must_think: effort.as_deref().is_some_and(asks_to_think),
     };
     options.logprobs = request.sampling.logprobs.is_some();
     refuse_unless_redundant(&request, fields)?;
@@ -133,6 +133,10 @@ pub(super) fn reasoning_effort(fields: &mut Fields) -> Result<Option<String>, Ap
     }
 }
 
+fn asks_to_think(effort: &str) -> bool {
+    !["none", "minimal"].contains(&effort)
+}
+
 pub(super) fn chat(fields: &mut Fields, effort: Option<&str>) -> Result<Prompt, ApiError> {
     let mut variables = fields.object("chat_template_kwargs")?.into_rest();
     variables.retain(|_, value| !value.is_null());
@@ -144,7 +148,7 @@ pub(super) fn chat(fields: &mut Fields, effort: Option<&str>) -> Result<Prompt, 
         variables.entry("enable_thinking").or_insert(thinks.into());
     }
     if let Some(effort) = effort {
-        variables.entry("enable_thinking").or_insert((!["none", "minimal"].contains(&effort)).into());
+        variables.entry("enable_thinking").or_insert(asks_to_think(effort).into());
         variables.entry("reasoning_effort").or_insert(effort.into());
     }
     Ok(Prompt::Chat(Chat { messages: messages::read(fields)?, variables, tools: tools::read(fields)? }))

@@ -8,34 +8,57 @@ use super::logprobs::{ChatLogprobs, PromptLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
     Call, CompletionResponse, Endpoint, FinishReason, Function, Message, Output, PromptTokensDetails, ResponseChoice,
-    Usage, random_id, unix_time,
+    Usage, random_id,
 };
 use crate::Finish;
 use crate::server::completion::{Completion, Delta, TokenCounts};
 use crate::server::http::{ApiError, run_blocking};
 use crate::text::Tokenizer;
 
-/// What all the chunks of one answer share.
-pub(super) struct ResponseBuilder {
-    endpoint: Endpoint,
-    options: ReplyOptions,
-    id: String,
-    created: u64,
-    model: String,
-    tokenizer: Tokenizer,
+/// A running completion, with what all the chunks of its answer share.
+pub(super) struct Reply {
+    pub endpoint: Endpoint,
+    pub options: ReplyOptions,
+    pub id: String,
+    pub created: u64,
+    pub model: String,
+    pub tokenizer: Tokenizer,
+    pub completion: Completion,
 }
 
-impl ResponseBuilder {
-    pub fn new(endpoint: Endpoint, id: String, options: ReplyOptions, model: &str, tokenizer: &Tokenizer) -> Self {
-        Self { endpoint, options, id, created: unix_time(), model: model.to_owned(), tokenizer: tokenizer.clone() }
+impl Reply {
+    pub async fn send(mut self) -> Result<Response, ApiError> {
+        if self.options.stream {
+            return Ok(event_stream(self.events()));
+        }
+        let choices = self.completion.collect().await?;
+        let write = move || self.completion.memory().json_reply(&self.build(&choices, true));
+        Ok(run_blocking(write).await??)
     }
 
-    pub fn build<'a>(
-        &'a self,
-        completion: &'a Completion,
-        deltas: &'a [Delta],
-        with_usage: bool,
-    ) -> CompletionResponse<'a> {
+    /// One chunk for each token, even one that adds no text, and none before the first: clients
+    /// time the chunks. Nothing is generated here until the client has taken the chunk before.
+    fn events(self) -> impl Stream<Item = Result<Event, axum::Error>> {
+        let chunks = stream::unfold(Some(self), |reply| async {
+            let mut reply = reply?;
+            match reply.completion.next().await {
+                Ok(Some(delta)) => {
+                    reply.completion.release(&delta);
+                    Some((reply.chunk(&[delta], reply.options.continuous_usage), Some(reply)))
+                }
+                Ok(None) => reply.options.include_usage.then(|| (reply.chunk(&[], true), None)),
+                Err(error) => Some((Event::default().json_data(ApiError::from(error).body()), None)),
+            }
+        });
+        chunks.chain(stream::iter([Ok(Event::default().data("[DONE]"))]))
+    }
+
+    fn chunk(&self, deltas: &[Delta], with_usage: bool) -> Result<Event, axum::Error> {
+        Event::default().json_data(self.build(deltas, with_usage))
+    }
+
+    fn build<'a>(&'a self, deltas: &'a [Delta], with_usage: bool) -> CompletionResponse<'a> {
+        let completion = &self.completion;
         let prompt_ids = |delta: &Delta| {
             (self.options.return_token_ids && delta.is_first).then(|| completion.prompt_of(delta.index))
         };
@@ -126,42 +149,4 @@ fn usage(counts: TokenCounts) -> Usage {
 pub(super) fn event_stream(events: impl Stream<Item = Result<Event, axum::Error>> + Send + 'static) -> Response {
     // nginx would otherwise hold the chunks back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
-}
-
-pub(super) struct Reply {
-    pub options: ReplyOptions,
-    pub builder: ResponseBuilder,
-    pub completion: Completion,
-}
-
-impl Reply {
-    pub async fn send(mut self) -> Result<Response, ApiError> {
-        if self.options.stream {
-            return Ok(event_stream(self.events()));
-        }
-        let choices = self.completion.collect().await?;
-        let write = move || self.completion.memory().json_reply(&self.builder.build(&self.completion, &choices, true));
-        Ok(run_blocking(write).await??)
-    }
-
-    /// One chunk for each token, even one that adds no text, and none before the first: clients
-    /// time the chunks. Nothing is generated here until the client has taken the chunk before.
-    fn events(self) -> impl Stream<Item = Result<Event, axum::Error>> {
-        let chunks = stream::unfold(Some(self), |reply| async {
-            let mut reply = reply?;
-            match reply.completion.next().await {
-                Ok(Some(delta)) => {
-                    reply.completion.release(&delta);
-                    Some((reply.chunk(&[delta], reply.options.continuous_usage), Some(reply)))
-                }
-                Ok(None) => reply.options.include_usage.then(|| (reply.chunk(&[], true), None)),
-                Err(error) => Some((Event::default().json_data(ApiError::from(error).body()), None)),
-            }
-        });
-        chunks.chain(stream::iter([Ok(Event::default().data("[DONE]"))]))
-    }
-
-    fn chunk(&self, deltas: &[Delta], with_usage: bool) -> Result<Event, axum::Error> {
-        Event::default().json_data(self.builder.build(&self.completion, deltas, with_usage))
-    }
 }

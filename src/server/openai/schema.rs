@@ -18,22 +18,6 @@ pub(super) fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
-#[derive(Serialize)]
-pub(super) struct ModelList<'a> {
-    pub object: &'static str,
-    pub data: [ModelCard<'a>; 1],
-}
-
-#[derive(Serialize)]
-pub(super) struct ModelCard<'a> {
-    pub id: &'a str,
-    pub object: &'static str,
-    pub created: u64,
-    pub owned_by: &'static str,
-    pub root: &'a str,
-    pub max_model_len: Option<usize>,
-}
-
 /// A whole answer, or one chunk of a stream.
 #[derive(Serialize)]
 pub(super) struct CompletionResponse<'a> {

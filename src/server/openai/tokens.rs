@@ -58,7 +58,7 @@ pub(super) fn tokenize(state: &AppState, document: Document, memory: &Reservatio
     let spell = |&id: &u32| String::from_utf8_lossy(&tokenizer.token_bytes(id)).into_owned();
     let token_strs = fields.flag("return_token_strs")?.unwrap_or(false).then(|| tokens.iter().map(spell).collect());
     fields.refuse_misspelt()?;
-    let max_model_len = info.max_context.min(info.kv_tokens);
+    let max_model_len = info.max_model_len();
     Ok(memory.json_reply(&Tokenized { count: tokens.len(), max_model_len, tokens, token_strs })?)
 }
 

@@ -24,7 +24,6 @@ const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
 pub(super) struct ChatTemplate {
     environment: Environment<'static>,
-    #[cfg(feature = "server")]
     pub source: String,
 }
 
@@ -53,11 +52,7 @@ impl ChatTemplate {
             &mut environment,
             source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"),
         )?;
-        Ok(Self {
-            environment,
-            #[cfg(feature = "server")]
-            source: source.into(),
-        })
+        Ok(Self { environment, source: source.into() })
     }
 
     /// `variables` is an object with at least `messages`.

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use crate::backend::cpu::activations::ACTIVATIONS;
 use crate::backend::cpu::matmul::PackedWeights;
 use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::backend::cpu::simd::math::{rms_norm, scale, silu, sum_of_squares, vectors, vectors_mut};
@@ -47,10 +48,7 @@ impl DeltaState {
             slots: Buffer::new(slots * slot_len, Advice::new("recurrent state; lower max_batch", &["max_batch"]))?
                 .streamed(),
             slot_len,
-            convolved: Buffer::new(
-                step_tokens * config.delta.channels(),
-                Advice::new("activations; lower step_tokens", &["step_tokens"]),
-            )?,
+            convolved: Buffer::new(step_tokens * config.delta.channels(), ACTIVATIONS)?,
         })
     }
 

@@ -153,19 +153,7 @@ mod tests {
         let mut rows: Vec<Row> = Vec::new();
         for &(position, len) in positions_and_lens {
             let start = rows.last().map_or(0, |row| row.tokens.end);
-            let tokens = start..start + len;
-            let saves = Vec::new();
-            rows.push(Row {
-                tokens,
-                position,
-                carried: None,
-                slot: 0,
-                resume_from: None,
-                saves,
-                sample: None,
-                earlier_samples: Vec::new(),
-                pages: 0..0,
-            });
+            rows.push(Row::new(start..start + len, position, 0));
         }
         let mut splits = Vec::new();
         SPLITTER.plan(&rows, &mut splits);

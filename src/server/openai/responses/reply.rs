@@ -4,7 +4,7 @@ use axum::response::Response;
 use axum::response::sse::Event;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::items::{Item, Items, Status};
 use crate::server::completion::Completion;
@@ -19,46 +19,15 @@ struct Body<'a> {
     object: &'static str,
     created_at: u64,
     status: Status,
-    error: Option<Failure<'a>>,
-    incomplete_details: Option<Incomplete>,
+    error: Option<Value>,
+    incomplete_details: Option<Value>,
     model: &'a str,
     output: &'a [Item],
     store: bool,
     #[serde(flatten)]
     settings: &'a Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
-}
-
-#[derive(Serialize)]
-struct Failure<'a> {
-    code: &'static str,
-    message: &'a str,
-}
-
-#[derive(Serialize)]
-struct Incomplete {
-    reason: &'static str,
-}
-
-#[derive(Serialize)]
-struct Usage {
-    input_tokens: usize,
-    input_tokens_details: InputDetails,
-    output_tokens: usize,
-    output_tokens_details: OutputDetails,
-    total_tokens: usize,
-}
-
-#[derive(Serialize)]
-struct InputDetails {
-    cached_tokens: usize,
-    cache_write_tokens: usize,
-}
-
-#[derive(Serialize)]
-struct OutputDetails {
-    reasoning_tokens: usize,
+    usage: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -160,25 +129,25 @@ impl Reply {
 
     fn body(&self) -> Body<'_> {
         let counts = self.completion.counts();
+        let usage = json!({
+            "input_tokens": counts.prompt,
+            "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+            "output_tokens": counts.output,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": counts.prompt + counts.output,
+        });
         Body {
             id: &self.id,
             object: "response",
             created_at: self.created_at,
             status: self.status,
-            error: self.failure.as_deref().map(|message| Failure { code: "server_error", message }),
-            incomplete_details: (self.status == Status::Incomplete)
-                .then_some(Incomplete { reason: "max_output_tokens" }),
+            error: self.failure.as_deref().map(|message| json!({"code": "server_error", "message": message})),
+            incomplete_details: (self.status == Status::Incomplete).then(|| json!({"reason": "max_output_tokens"})),
             model: &self.model,
             output: &self.items.done,
             store: false,
             settings: &self.settings,
-            usage: (self.status != Status::InProgress).then_some(Usage {
-                input_tokens: counts.prompt,
-                input_tokens_details: InputDetails { cached_tokens: counts.cached, cache_write_tokens: 0 },
-                output_tokens: counts.output,
-                output_tokens_details: OutputDetails { reasoning_tokens: self.reasoning_tokens },
-                total_tokens: counts.prompt + counts.output,
-            }),
+            usage: (self.status != Status::InProgress).then_some(usage),
         }
     }
 }
