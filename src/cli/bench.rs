@@ -12,13 +12,13 @@ use serde::Serialize;
 use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::Slo;
 
-use super::device::Opened;
 use super::options::{Options, SloFlags};
 use crate::bench::Subject;
 use crate::bench::batches::Workload;
 use crate::bench::breakdown::StepLog;
 use crate::bench::replay::Replayer;
 use crate::bench::trace::{MAX_REQUESTS, Trace};
+use crate::device::Opened;
 
 #[derive(Args)]
 pub struct Bench {
@@ -148,7 +148,7 @@ impl Bench {
 
     fn open(&self) -> Result<Opened> {
         let Options { source, hardware, .. } = &self.options;
-        hardware.open(source.model(&source.folder(hardware.ranks()?)?)?)
+        hardware.devices()?.open(source.model(&source.folder(hardware.ranks()?)?)?)
     }
 
     fn subject(&self) -> Subject {

@@ -8,9 +8,10 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde_json::json;
 use stepwatch::Model;
-use stepwatch::backend::check::{self, Report};
+use stepwatch::backend::check::Report;
 
-use super::device::{DeviceChoice, Hardware};
+use super::device::Hardware;
+use crate::device::Reports;
 
 #[derive(Args)]
 pub struct Check {
@@ -30,19 +31,8 @@ impl Check {
     /// Fails if a device that was asked for, or a GPU that is there, cannot be used.
     pub fn run(self) -> Result<()> {
         let model = self.shape.as_ref().map(Model::random).transpose()?;
-        let cpu_options = self.hardware.cpu_options()?;
-        let check_cpu = || check::cpu(model.as_ref(), &cpu_options);
-        let mut cuda = None;
-        let mut cpu = None;
-        match self.hardware.choice()? {
-            DeviceChoice::Cpu { .. } => cpu = Some(check_cpu()),
-            DeviceChoice::Gpus(gpus) => cuda = Some(self.hardware.check_cuda(model.as_ref(), gpus)),
-            DeviceChoice::AnyGpus(count) => {
-                let report = cuda.insert(self.hardware.check_cuda(model.as_ref(), (0..count).collect()));
-                cpu = report.failure.is_some().then(check_cpu);
-            }
-        }
-
+        let reports = self.hardware.devices()?.check(model.as_ref());
+        let Reports { cuda, cpu } = &reports;
         let version = env!("CARGO_PKG_VERSION");
         let mut out = stdout().lock();
         if self.json {
@@ -52,9 +42,7 @@ impl Check {
             cuda.iter().try_for_each(|report| print(&mut out, "CUDA", report))?;
             cpu.iter().try_for_each(|report| print(&mut out, "CPU", report))?;
         }
-
-        let expected_gpu = cuda.filter(|report| cpu.is_none() || !report.devices.is_empty());
-        match expected_gpu.into_iter().chain(cpu).find_map(|report| report.failure) {
+        match reports.failure() {
             Some(failure) => bail!(failure),
             None => Ok(()),
         }

@@ -1,18 +1,16 @@
-//! What the model runs on.
+//! The flags that say what the model runs on.
 
 use std::num::NonZeroUsize;
 use std::str::FromStr;
-use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use stepwatch::Model;
-use stepwatch::backend::check::Report;
-use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Precision, Quantize};
+use stepwatch::backend::cpu::{CpuOptions, Kernels, Precision, Quantize};
 #[cfg(feature = "cuda")]
-use stepwatch::backend::cuda::{Cuda, CudaOptions};
-use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
+use stepwatch::backend::cuda::CudaOptions;
+
+use crate::device::{DeviceChoice, Devices};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
@@ -82,17 +80,6 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0).ok_or("write a number above 0 and at most 1")
 }
 
-/// What the flags ask for.
-pub enum DeviceChoice {
-    /// The CPU, with the reason if `--device auto` chose it.
-    Cpu {
-        because: Option<String>,
-    },
-    Gpus(Vec<usize>),
-    /// This many GPUs if they work, and otherwise the CPU.
-    AnyGpus(usize),
-}
-
 impl Hardware {
     /// The number of ranks. This is also where the device's flags are checked against each other.
     pub fn ranks(&self) -> Result<usize> {
@@ -107,7 +94,7 @@ impl Hardware {
         Ok(tp.or(listed).unwrap_or(1))
     }
 
-    pub fn choice(&self) -> Result<DeviceChoice> {
+    fn choice(&self) -> Result<DeviceChoice> {
         let ranks = self.ranks()?;
         let cpu_flags = [
             (self.threads.is_some(), "--threads"),
@@ -124,117 +111,27 @@ impl Hardware {
         })
     }
 
-    pub fn open(&self, model: Model) -> Result<Opened> {
-        match self.choice()? {
-            DeviceChoice::Gpus(gpus) => return self.open_cuda(model, gpus),
-            DeviceChoice::Cpu { because: None } => {}
-            DeviceChoice::Cpu { because: Some(reason) } => {
-                tracing::info!("--device auto chose the CPU, because {reason}")
-            }
-            DeviceChoice::AnyGpus(count) => match self.open_any_gpus(&model, count) {
-                Ok(opened) => return Ok(opened),
-                Err(cause) => tracing::info!("--device auto chose the CPU, because no GPU can be used: {cause}"),
-            },
-        }
-        Ok(Opened::Cpu(Cpu::new(model, self.cpu_options()?)?))
+    pub fn devices(&self) -> Result<Devices> {
+        let mut cpu = CpuOptions::default();
+        cpu.ranks = self.ranks()?;
+        cpu.threads = self.threads.map(NonZeroUsize::get);
+        cpu.precision = self.precision;
+        cpu.quantize = self.quantize;
+        cpu.kernels = self.kernels;
+        Ok(Devices {
+            choice: self.choice()?,
+            cpu,
+            #[cfg(feature = "cuda")]
+            cuda: self.cuda_options(),
+        })
     }
 
-    pub fn cpu_options(&self) -> Result<CpuOptions> {
-        let mut options = CpuOptions::default();
-        options.ranks = self.ranks()?;
-        options.threads = self.threads.map(NonZeroUsize::get);
-        options.precision = self.precision;
-        options.quantize = self.quantize;
-        options.kernels = self.kernels;
-        Ok(options)
-    }
-}
-
-#[cfg(feature = "cuda")]
-impl Hardware {
-    fn cuda_options(&self, gpus: Vec<usize>) -> CudaOptions {
+    #[cfg(feature = "cuda")]
+    fn cuda_options(&self) -> CudaOptions {
         let mut options = CudaOptions::default();
-        options.devices = gpus;
         options.memory_fraction = self.memory_fraction;
         options.graphs = !self.no_graphs;
         options.progress_marks = !self.no_progress_marks;
         options
-    }
-
-    fn open_cuda(&self, model: Model, gpus: Vec<usize>) -> Result<Opened> {
-        Ok(Opened::Cuda(Cuda::new(model, self.cuda_options(gpus))?))
-    }
-
-    /// Takes the first `count` neighbouring GPUs that pass the self-test.
-    fn open_any_gpus(&self, model: &Model, count: usize) -> Result<Opened> {
-        let present = Cuda::device_count()?;
-        ensure!(present >= count, "{count} are needed, and the driver sees {present}");
-        for first in 0..=present - count {
-            let gpus: Vec<usize> = (first..first + count).collect();
-            match self.open_cuda(model.clone(), gpus.clone()) {
-                Ok(opened) => return Ok(opened),
-                Err(cause) => tracing::warn!("--device auto passed over the GPUs {gpus:?}: {cause}"),
-            }
-        }
-        bail!("none passed; `stepwatch check` says more")
-    }
-
-    pub fn check_cuda(&self, model: Option<&Model>, gpus: Vec<usize>) -> Report {
-        stepwatch::backend::check::cuda(model, &self.cuda_options(gpus))
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-impl Hardware {
-    const NO_CUDA: &str = "CUDA needs a build with the cuda feature";
-
-    fn open_cuda(&self, _: Model, _: Vec<usize>) -> Result<Opened> {
-        bail!(Self::NO_CUDA)
-    }
-
-    fn open_any_gpus(&self, _: &Model, _: usize) -> Result<Opened> {
-        bail!(Self::NO_CUDA)
-    }
-
-    pub fn check_cuda(&self, _: Option<&Model>, _: Vec<usize>) -> Report {
-        let mut report = Report::default();
-        report.failure = Some(Self::NO_CUDA.to_owned());
-        report
-    }
-}
-
-/// A model on a device, ready to make ranks.
-pub enum Opened {
-    Cpu(Cpu),
-    #[cfg(feature = "cuda")]
-    Cuda(Cuda),
-}
-
-impl Opened {
-    /// Measures the bytes a second that the device can move.
-    pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
-        match self {
-            Self::Cpu(cpu) => cpu.memory_bandwidth(),
-            #[cfg(feature = "cuda")]
-            Self::Cuda(cuda) => cuda.memory_bandwidth(),
-        }
-    }
-
-    fn factory(&self) -> &dyn BackendFactory {
-        match self {
-            Self::Cpu(cpu) => cpu,
-            #[cfg(feature = "cuda")]
-            Self::Cuda(cuda) => cuda,
-        }
-    }
-}
-
-impl BackendFactory for Opened {
-    fn ranks(&self) -> usize {
-        self.factory().ranks()
-    }
-
-    fn group(&self) -> Result<Arc<dyn RankGroup>, BackendError> {
-        self.factory().group()
     }
 }

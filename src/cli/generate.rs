@@ -44,7 +44,7 @@ impl Generate {
         let mut config = EngineConfig::default();
         config.max_batch = 1;
         config.prefix_cache = false;
-        let opened = hardware.open(source.model(&folder)?)?;
+        let opened = hardware.devices()?.open(source.model(&folder)?)?;
         let (tokenizer, engine) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| source.tokenizer(&folder));
             let engine = Engine::start(opened, flags.over(config));

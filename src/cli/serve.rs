@@ -13,11 +13,11 @@ use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::{Event, EventKind, Health, Tier, parse_duration};
 use tokio::time::{Instant, sleep};
 
-use super::device::Opened;
 use super::listen::{Listen, Listening, Signals, api_key};
 use super::logging::Log;
 use super::monitoring::Monitoring;
 use super::options::{Options, SloFlags};
+use crate::device::Opened;
 
 /// Parsing and tokenising run on the blocking threads, so their number bounds the memory that large requests can take.
 const BLOCKING_THREADS: usize = 16;
@@ -163,7 +163,7 @@ impl Serve {
         let hardware = self.options.hardware.clone();
         let open = move || -> Result<()> {
             let folder = source.folder(factory.ranks)?;
-            let opened = hardware.open(source.model(&folder)?)?;
+            let opened = hardware.devices()?.open(source.model(&folder)?)?;
             factory.opened.get_or_init(|| opened);
             let read = source.tokenizer(&folder)?;
             tokenizer.get_or_init(|| read);
