@@ -11,7 +11,8 @@
 //! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `http` adds the part of
 //! `server` that needs no tokenizer. The crate installs no logger and no signal handler.
 //!
-//! Items that are hidden from this reference exist only for the `stepwatch` binary, and may change in any release.
+//! Items that are hidden from this reference exist only for the `stepwatch` binary and its tests, and may change in
+//! any release.
 
 pub mod backend;
 mod config_error;
@@ -31,7 +32,7 @@ mod testing;
 pub mod text;
 
 pub use config_error::ConfigError;
-pub use engine::{Engine, EngineConfig, EngineError, EngineInfo, Generation, Request, StopWhen, SubmitError, Token};
+pub use engine::{Engine, EngineConfig, EngineError, EngineInfo, Generation, Request, SubmitError, Token};
 pub use model::{Model, ModelError};
 pub use scheduler::{Constraint, Finish, Forced};
 pub use stepwatch_timing as timing;

@@ -79,6 +79,7 @@ pub struct BackendInfo {
     /// The GPU's UUID, to join with other exporters' metrics.
     pub gpu_uuid: Option<String>,
     /// The memory that a decode step must move on this rank.
+    #[doc(hidden)]
     pub traffic: Traffic,
 }
 

@@ -20,14 +20,16 @@ mod step;
 use std::sync::Arc;
 
 pub use cpu::ops::Sampler;
-pub use fault::{Fault, FaultError};
-pub use info::{BackendInfo, Memory, RankSetup, Traffic};
+pub use fault::Fault;
+pub(crate) use info::Traffic;
+pub use info::{BackendInfo, Memory, RankSetup};
 pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;
 pub(crate) use sampling::PenaltyHistory;
 pub use sampling::{Logprobs, Sample, Sampled, Sampling, ScoredToken, SeenToken, TokenMask};
-pub use step::{PAGE_TOKENS, Row, StateSave, StateSegment, Step};
+pub(crate) use step::StateSave;
+pub use step::{PAGE_TOKENS, Row, StateSegment, Step};
 
 /// One rank's share of a model.
 pub trait Backend {

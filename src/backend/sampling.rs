@@ -9,7 +9,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// Divides the logits. Below [`Self::GREEDY_BELOW`], the likeliest token with the lowest id wins.
+    /// Divides the logits. Below 0.00001, the likeliest token with the lowest id wins.
     pub temperature: f32,
     /// Keeps the likeliest `top_k` tokens; 0 keeps all.
     pub top_k: usize,
@@ -50,7 +50,7 @@ impl Default for Sampling {
 
 impl Sampling {
     /// Temperatures under this are greedy: dividing by them would overflow.
-    pub const GREEDY_BELOW: f32 = 1e-5;
+    const GREEDY_BELOW: f32 = 1e-5;
 
     /// The most alternatives that `logprobs` may ask for.
     pub const MAX_LOGPROBS: usize = 20;

@@ -69,7 +69,7 @@ pub struct Row {
     /// must stay as it is. `None` means fresh: start from zero, whatever `slot` holds.
     pub resume_from: Option<u32>,
     /// Snapshots to take on the way, in order. Only [hybrid](super::Memory::Hybrid) backends see any.
-    pub saves: Vec<StateSave>,
+    pub(crate) saves: Vec<StateSave>,
     /// How to choose the token after the last input. `None` if its logits are not needed.
     pub sample: Option<Sample>,
     /// The same for the inputs just before the last, in order: the final entry is for the last input
@@ -80,7 +80,7 @@ pub struct Row {
 
 /// A copy of a row's recurrent state, taken in mid-row for the prefix cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StateSave {
+pub(crate) struct StateSave {
     /// How many of the row's inputs the state has absorbed: from 1 to all of them.
     pub after: usize,
     /// The slot to write.
@@ -125,8 +125,8 @@ impl Row {
         (first_input..).zip(self.earlier_samples.iter().chain(&self.sample))
     }
 
-    /// The row cut at its saves. Running the segments in order restores, saves and advances the
-    /// recurrent state with no other copying.
+    /// The row, cut wherever the prefix cache takes a snapshot of its state. Running the segments in order
+    /// restores, saves and advances the recurrent state with no other copying.
     pub fn state_segments(&self) -> impl Iterator<Item = StateSegment> {
         let end = StateSave { after: self.tokens.len(), slot: self.slot };
         self.saves.iter().copied().chain([end]).scan((self.tokens.start, self.resume_from), |(start, from), save| {

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
@@ -45,11 +44,6 @@ impl Generation {
     /// The next token, or `None` after the end. It works on any executor and is safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Token, EngineError>> {
         self.tokens.recv().await
-    }
-
-    /// [`next`](Self::next) for a hand-written future or stream.
-    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Token, EngineError>>> {
-        self.tokens.poll_recv(context)
     }
 
     /// [`next`](Self::next), blocking the thread.

@@ -117,6 +117,7 @@ impl Engine {
 
     /// What [`submit_all`](Self::submit_all) would say now to `count` valid requests, so that a
     /// caller can refuse before it builds them. It reserves nothing and counts nothing.
+    #[doc(hidden)]
     pub fn check_room(&self, count: usize) -> Result<(), SubmitError> {
         self.0.shared.status.check_room(count, self.loaded()?.info.max_requests)
     }

@@ -23,4 +23,6 @@ pub use config::{EngineConfig, EngineInfo};
 pub use error::{EngineError, SubmitError};
 pub use generation::Generation;
 pub use handle::Engine;
-pub use request::{Request, StopWhen, Token};
+#[cfg(feature = "server")]
+pub(crate) use request::StopWhen;
+pub use request::{Request, Token};

@@ -16,7 +16,7 @@ use crate::random::secret_hash;
 use crate::scheduler::{Constrained, Constraint, Finish, RequestId, Sequence};
 
 /// Decides, token by token, whether a request has said enough.
-pub type StopWhen = Box<dyn FnMut(u32) -> bool + Send>;
+pub(crate) type StopWhen = Box<dyn FnMut(u32) -> bool + Send>;
 
 /// Makes room for one more token that waits for its reader. An error ends the request.
 pub(crate) type ReserveToken = Box<dyn FnMut() -> Result<(), EngineError> + Send>;
@@ -27,7 +27,7 @@ pub struct Request {
     /// At least one token.
     pub prompt: Vec<u32>,
     /// The most tokens to generate, cut to what the context leaves. `usize::MAX` asks for as many
-    /// as the context and the KV pool allow. It may be 0 with `prompt_logprobs`, or without `counts_prompt`:
+    /// as the context and the KV pool allow. It may be 0 with `prompt_logprobs`:
     /// the prompt is then prefilled, and the generation ends with no token.
     pub max_tokens: usize,
     /// How tokens are chosen. Greedy by default.
@@ -53,8 +53,9 @@ pub struct Request {
     /// The id under which [`Monitor::find_request`](crate::Monitor::find_request) finds it; a random
     /// one by default. The choices of one request share it, and `arrived` too.
     pub info: Option<Arc<RequestInfo>>,
-    /// Whether the prompt adds to the token counters. Turn it off for a prompt's further choices.
-    pub counts_prompt: bool,
+    /// Whether the prompt adds to the token counters. It is off for a prompt's further choices, which may also
+    /// have a `max_tokens` of 0.
+    pub(crate) counts_prompt: bool,
     pub(crate) reserve_token: Option<ReserveToken>,
     /// Sees each token before it is delivered, and ends the request on it by returning true. It
     /// runs off the step loop, on a thread that all requests share, so it must not block.
@@ -84,7 +85,7 @@ impl Request {
     }
 
     /// Whether an engine with `info` could ever run this request. Submitting checks the same.
-    pub fn check(&self, info: &EngineInfo) -> Result<(), SubmitError> {
+    pub(crate) fn check(&self, info: &EngineInfo) -> Result<(), SubmitError> {
         self.max_len(info)?;
         check_tokens("prompt", self.prompt.iter().copied(), info)?;
         check_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(token, _)| token), info)?;

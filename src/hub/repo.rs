@@ -16,6 +16,7 @@ use crate::model::{INDEX, SINGLE_FILE, weight_files};
 use crate::{Model, ModelError};
 
 /// The branch that is fetched when no revision is given.
+#[doc(hidden)]
 pub const DEFAULT_REVISION: &str = "main";
 
 const CONFIG: &str = "config.json";
@@ -98,6 +99,7 @@ impl Repo {
     }
 
     /// As [`fetch`](Self::fetch), but only the config and the tokenizer, which is all that random weights need.
+    #[doc(hidden)]
     pub fn fetch_without_weights(&self) -> Result<PathBuf, ModelError> {
         if let Some(commit) = self.cached_commit() {
             return self.fetch_missing_side_files(&commit);

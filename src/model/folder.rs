@@ -41,6 +41,7 @@ impl Model {
     }
 
     /// Checks the folder's `config.json` alone, which saves downloading weights that cannot run.
+    #[doc(hidden)]
     pub fn check_config(folder: impl AsRef<Path>, ranks: usize) -> Result<(), ModelError> {
         read_config(folder.as_ref())?.check_ranks(ranks)
     }

@@ -19,7 +19,7 @@ impl Detokenizer {
     }
 
     /// Says whether special tokens are left out.
-    pub fn skip_special_tokens(self, skips_special: bool) -> Self {
+    pub(crate) fn skip_special_tokens(self, skips_special: bool) -> Self {
         Self { skips_special, ..self }
     }
 

@@ -30,6 +30,7 @@ mod tools;
 mod vocabulary;
 
 pub(crate) use chat::Chat;
+#[doc(hidden)]
 pub use detokenizer::Detokenizer;
 #[cfg(feature = "server")]
 pub(crate) use grammar::{Budget, COMPILE_STACK_BYTES, Grammar, GrammarCompiler, OutputFormat};

@@ -61,6 +61,7 @@ impl Tokenizer {
     }
 
     /// As [`open`](Self::open), with the chat template in the file `template` in place of the model's.
+    #[doc(hidden)]
     pub fn open_with_template(folder: impl AsRef<Path>, template: impl AsRef<Path>) -> Result<Self, ModelError> {
         Self::read(folder.as_ref(), Some(template.as_ref()))
     }
@@ -77,6 +78,7 @@ impl Tokenizer {
 
     /// Goes with [`Model::random`](crate::Model::random): text is one token a byte, and each token
     /// reads as its id.
+    #[doc(hidden)]
     pub fn placeholder() -> Self {
         let entry = |character: char| Some((character.to_string(), byte_of(character)?.into()));
         let entries: Vocab = ByteLevel::alphabet().into_iter().filter_map(entry).collect();
@@ -146,12 +148,12 @@ impl Tokenizer {
     }
 
     /// The bytes of one token, which need not be whole characters. An id with no entry has none.
-    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+    pub(crate) fn token_bytes(&self, id: u32) -> Vec<u8> {
         self.0.encoding.bytes(id, self.0.vocabulary.id_to_token(id))
     }
 
     /// The id of the token that the vocabulary writes as `entry`.
-    pub fn token_id(&self, entry: &str) -> Option<u32> {
+    pub(crate) fn token_id(&self, entry: &str) -> Option<u32> {
         self.0.vocabulary.token_to_id(entry)
     }
 
@@ -161,12 +163,12 @@ impl Tokenizer {
     }
 
     /// The sampling that `generation_config.json` recommends, and temperature 1 if it names none.
-    pub fn default_sampling(&self) -> &Sampling {
+    pub(crate) fn default_sampling(&self) -> &Sampling {
         &self.0.settings.sampling
     }
 
     /// The `max_new_tokens` of `generation_config.json`.
-    pub fn default_max_tokens(&self) -> Option<usize> {
+    pub(crate) fn default_max_tokens(&self) -> Option<usize> {
         self.0.settings.max_tokens
     }
 

@@ -77,6 +77,7 @@ impl Cpu {
 
     /// Measures how many bytes a second all the ranks' threads together can read. It takes about a
     /// second and a gigabyte.
+    #[doc(hidden)]
     pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
         let threads = start_threads(self.ranks * self.threads)?;
         with_simd!(self.kernels, |simd| measure_bandwidth(simd, &threads))

@@ -20,4 +20,4 @@ mod runtime;
 mod simd;
 
 pub use factory::Cpu;
-pub use options::{CpuOptions, Kernels, Precision, Quantize, UnknownName};
+pub use options::{CpuOptions, Kernels, Precision, Quantize};

@@ -18,7 +18,7 @@ pub struct CpuOptions {
     pub precision: Precision,
     /// What the matrices are rounded to as they load. By default they keep every bit of their bf16.
     pub quantize: Option<Quantize>,
-    /// The kernel family. By default [`Kernels::best`].
+    /// The kernel family. By default the fastest that this processor can run.
     pub kernels: Option<Kernels>,
 }
 
@@ -72,7 +72,7 @@ impl Kernels {
     }
 
     /// The family expected to be fastest here.
-    pub fn best() -> Self {
+    pub(super) fn best() -> Self {
         let suits = |&kernels: &Self| kernels.is_available() && (kernels != Self::Avx512Bf16 || is_bf16_dot_faster());
         Self::ALL.into_iter().find(suits).unwrap_or(Self::Portable)
     }

@@ -203,7 +203,7 @@ struct OnDevice {
 
 impl DeviceClock {
     /// The most spans in a step.
-    pub const MAX_SPANS: usize = 4096;
+    const MAX_SPANS: usize = 4096;
 
     /// A clock for `stream`. It compiles its kernel with NVRTC.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self, BackendError> {
@@ -220,7 +220,7 @@ impl DeviceClock {
     }
 
     /// Starts `activity` once the work enqueued so far has run. After [`close`](Self::close), it
-    /// starts a new step.
+    /// starts a new step. A step may have 4,096 activities.
     pub fn enter(&mut self, activity: impl Into<Activity>) -> Result<(), BackendError> {
         if std::mem::take(&mut self.closed) {
             self.forget_readings();

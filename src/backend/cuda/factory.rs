@@ -40,12 +40,14 @@ impl Cuda {
     }
 
     /// How many GPUs the driver sees. The error says what is missing on a machine without one.
+    #[doc(hidden)]
     pub fn device_count() -> Result<usize, BackendError> {
         driver::device_count()
     }
 
     /// Measures the device-to-device copy rate now, in bytes read and written a second, summed over
     /// the distinct devices.
+    #[doc(hidden)]
     pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
         copy_rate(&self.options)
     }

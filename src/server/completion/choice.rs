@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::request::{CompletionRequest, Prompt};
 use crate::backend::{Logprobs, ScoredToken};
+use crate::engine::StopWhen;
 use crate::text::{CallParser, ChatText, Detokenizer, ReasoningSplit, StopMatcher, Tokenizer};
-use crate::{Finish, StopWhen, Token};
+use crate::{Finish, Token};
 
 /// Decodes a run of tokens up to a stop. Clones share the request's stops.
 #[derive(Clone)]

@@ -46,9 +46,9 @@ impl Completion {
     ) -> Self {
         let first_choices = choices.iter_mut().step_by(n);
         let pending_scores = first_choices.map(|(_, generation)| generation.prompt_logprobs().boxed()).collect();
-        let running = stream::select_all(choices.into_iter().map(|(mut choice, mut generation)| {
-            let tokens = stream::poll_fn(move |context| generation.poll_next(context));
-            tokens.map(move |token| Ok(choice.push(token?))).boxed()
+        let running = stream::select_all(choices.into_iter().map(|(mut choice, generation)| {
+            let next = |mut generation: Generation| async move { Some((generation.next().await?, generation)) };
+            stream::unfold(generation, next).map(move |token| Ok(choice.push(token?))).boxed()
         }));
         let counts = TokenCounts { prompt: prompts.iter().map(Vec::len).sum(), cached: 0, output: 0 };
         Self {
