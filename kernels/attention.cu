@@ -30,7 +30,7 @@ struct Attention {
 
     __device__ const float* value(u32 token, u32 kv_head) const { return key(token, kv_heads + kv_head); }
 
-    __device__ Page& page(const Token& token, u32 index, u32 kv_head) const {
+    __device__ Page& page(const InputToken& token, u32 index, u32 kv_head) const {
         return cache[u64(batch->get(token.pages, index)) * kv_heads + kv_head];
     }
 };
@@ -58,7 +58,7 @@ __device__ void norm_and_rotate(const float* raw, const float* norm, const float
 
 // Puts one token's key and value in the cache, by one warp.
 __device__ inline void cache_token(const Attention& layer, u32 index, u32 kv_head) {
-    Token token = layer.batch->get(layer.batch->tokens, index);
+    InputToken token = layer.batch->get(layer.batch->tokens, index);
     Page& page = layer.page(token, token.position / PAGE_TOKENS, kv_head);
     u32 slot = token.position % PAGE_TOKENS;
     norm_and_rotate(layer.key(index, kv_head), layer.key_norm, layer.frequencies, token.position,
@@ -193,7 +193,7 @@ KERNEL(BLOCK) attend(Attention layer, u32 is_decode, Partial* partials, u32* arr
     const Batch* batch = layer.batch;
     if (blockIdx.x >= batch->splits.count) return;
     Split split = batch->get(batch->splits, blockIdx.x);
-    Token first = batch->get(batch->tokens, split.first_token);
+    InputToken first = batch->get(batch->tokens, split.first_token);
     u32 first_head = blockIdx.y * HEAD_TILE;
     u32 kv_head = first_head / (layer.query_heads / layer.kv_heads);
     u32 rows = split.tokens * HEAD_TILE;

@@ -8,7 +8,7 @@ template <class T> struct Table {
     u32 count;
 };
 
-struct Token {
+struct InputToken {
     u32 id;
     u32 carried;  // The previous step's choice that replaces `id`, or NONE.
     u32 position;
@@ -55,7 +55,7 @@ struct Batch {
     // The lists that can be as long as the vocabulary, in a buffer that moves when it grows.
     const u32* adjustments;
     u64 number;
-    Table<Token> tokens;
+    Table<InputToken> tokens;
     Table<Table<Segment>> rows;
     Table<Split> splits;
     Table<Sample> samples;

@@ -8,7 +8,7 @@ KERNEL(WIDE_BLOCK) embed(Stamp stamp, const Batch* batch, volatile u32* step_num
     u64 token = blockIdx.x;
     u32 id = NONE;
     if (token < batch->tokens.count) {
-        Token input = batch->get(batch->tokens, token);
+        InputToken input = batch->get(batch->tokens, token);
         id = input.carried == NONE ? input.id : previous[input.carried].id;
     }
     if (threadIdx.x == 0) inputs[token] = id;

@@ -17,10 +17,10 @@ use stepwatch_timing::Phase;
 /// | `hang,rank=1,step=50` | the rank stops for good, likewise |
 /// | `aggregator,step=50` | the aggregator panics once, soon after that step |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fault(Kind);
+pub struct Fault(FaultKind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum FaultKind {
     Slow { rank: usize, phase: Phase, delay: Duration, first: u64, last: u64 },
     Crash { rank: usize, step: u64, crash: Crash },
     Aggregator { step: u64 },
@@ -55,27 +55,27 @@ impl Fault {
     /// The rank that it affects, if any.
     pub(crate) fn rank(&self) -> Option<usize> {
         match self.0 {
-            Kind::Slow { rank, .. } | Kind::Crash { rank, .. } => Some(rank),
-            Kind::Aggregator { .. } => None,
+            FaultKind::Slow { rank, .. } | FaultKind::Crash { rank, .. } => Some(rank),
+            FaultKind::Aggregator { .. } => None,
         }
     }
 
     /// The steps in which it delays `entered`, and by how much.
     pub(crate) fn delay(&self, on_rank: usize, entered: Phase) -> Option<(RangeInclusive<u64>, Duration)> {
-        let Kind::Slow { rank, phase, delay, first, last } = self.0 else { return None };
+        let FaultKind::Slow { rank, phase, delay, first, last } = self.0 else { return None };
         (rank == on_rank && starts(phase, entered)).then_some((first..=last, delay))
     }
 
     pub(crate) fn crash(&self, on_rank: usize, in_step: u64) -> Option<Crash> {
         match self.0 {
-            Kind::Crash { rank, step, crash } if rank == on_rank && step == in_step => Some(crash),
+            FaultKind::Crash { rank, step, crash } if rank == on_rank && step == in_step => Some(crash),
             _ => None,
         }
     }
 
     pub(crate) fn aggregator_step(&self) -> Option<u64> {
         match self.0 {
-            Kind::Aggregator { step } => Some(step),
+            FaultKind::Aggregator { step } => Some(step),
             _ => None,
         }
     }
@@ -86,9 +86,9 @@ impl Fault {
 #[error("{0}; write slow,rank=1,phase=mlp,us=300 or panic,rank=1,step=50 or hang,rank=1,step=50")]
 pub struct FaultError(String);
 
-struct Fields<'a>(BTreeMap<&'a str, &'a str>);
+struct FaultFields<'a>(BTreeMap<&'a str, &'a str>);
 
-impl Fields<'_> {
+impl FaultFields<'_> {
     fn optional<T: FromStr<Err: std::fmt::Display>>(&mut self, key: &str) -> Result<Option<T>, FaultError> {
         let parse = |value: &str| value.parse().map_err(|cause| FaultError(format!("bad {key}={value}: {cause}")));
         self.0.remove(key).map(parse).transpose()
@@ -105,7 +105,7 @@ impl FromStr for Fault {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mut parts = text.split(',').map(str::trim);
         let name = parts.next().unwrap_or_default();
-        let mut fields = Fields(BTreeMap::new());
+        let mut fields = FaultFields(BTreeMap::new());
         for part in parts.filter(|part| !part.is_empty()) {
             let (key, value) = part.split_once('=').ok_or_else(|| FaultError(format!("{part:?} is not key=value")))?;
             if fields.0.insert(key.trim(), value.trim()).is_some() {
@@ -113,22 +113,22 @@ impl FromStr for Fault {
             }
         }
         let kind = match name {
-            "slow" => Kind::Slow {
+            "slow" => FaultKind::Slow {
                 rank: fields.required("rank")?,
                 phase: fields.required("phase")?,
                 delay: Duration::from_micros(fields.required::<u32>("us")?.into()),
                 first: fields.optional("first")?.unwrap_or(0),
                 last: fields.optional("last")?.unwrap_or(u64::MAX),
             },
-            "panic" | "hang" => Kind::Crash {
+            "panic" | "hang" => FaultKind::Crash {
                 rank: fields.required("rank")?,
                 step: fields.required("step")?,
                 crash: Crash { phase: fields.optional("phase")?.unwrap_or(Phase::Mlp), hangs: name == "hang" },
             },
-            "aggregator" => Kind::Aggregator { step: fields.required("step")? },
+            "aggregator" => FaultKind::Aggregator { step: fields.required("step")? },
             _ => return Err(FaultError(format!("{name:?} is not a fault"))),
         };
-        if let Kind::Slow { first, last, .. } = kind
+        if let FaultKind::Slow { first, last, .. } = kind
             && first > last
         {
             return Err(FaultError(format!("first={first} is after last={last}")));

@@ -17,7 +17,7 @@ use crate::device::{DeviceChoice, Devices};
 pub struct Hardware {
     /// auto, cpu, cuda, or cuda:0,1,… with one GPU for each rank; auto takes GPUs that pass the self-test, or else the CPU
     #[arg(long, env = "STEPWATCH_DEVICE", default_value = "auto")]
-    device: Device,
+    device: DeviceName,
 
     /// Tensor-parallel ranks [default: the GPUs listed, or 1]
     #[arg(long, env = "STEPWATCH_TP", visible_alias = "tensor-parallel-size", value_name = "N")]
@@ -53,14 +53,14 @@ pub struct Hardware {
 }
 
 #[derive(Clone)]
-enum Device {
+enum DeviceName {
     Auto,
     Cpu,
     /// The GPUs listed, if any were.
     Cuda(Option<Vec<usize>>),
 }
 
-impl FromStr for Device {
+impl FromStr for DeviceName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -84,7 +84,7 @@ impl Hardware {
     /// The number of ranks. This is also where the device's flags are checked against each other.
     pub fn ranks(&self) -> Result<usize> {
         let tp = self.tp.map(NonZeroUsize::get);
-        let Device::Cuda(gpus) = &self.device else { return Ok(tp.unwrap_or(1)) };
+        let DeviceName::Cuda(gpus) = &self.device else { return Ok(tp.unwrap_or(1)) };
         ensure!(matches!(self.precision, Precision::Bf16), "--precision {} needs --device cpu", self.precision);
         ensure!(self.quantize.is_none(), "--quantize needs --device cpu; on a GPU, leave it out to run in bf16");
         let listed = gpus.as_ref().map(Vec::len);
@@ -104,10 +104,10 @@ impl Hardware {
         ];
         let cpu_flag = cpu_flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
         Ok(match (&self.device, cpu_flag) {
-            (Device::Cpu, _) => DeviceChoice::Cpu { because: None },
-            (Device::Cuda(gpus), _) => DeviceChoice::Gpus(gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
-            (Device::Auto, Some(flag)) => DeviceChoice::Cpu { because: Some(format!("{flag} is for the CPU")) },
-            (Device::Auto, None) => DeviceChoice::AnyGpus(ranks),
+            (DeviceName::Cpu, _) => DeviceChoice::Cpu { because: None },
+            (DeviceName::Cuda(gpus), _) => DeviceChoice::Gpus(gpus.clone().unwrap_or_else(|| (0..ranks).collect())),
+            (DeviceName::Auto, Some(flag)) => DeviceChoice::Cpu { because: Some(format!("{flag} is for the CPU")) },
+            (DeviceName::Auto, None) => DeviceChoice::AnyGpus(ranks),
         })
     }
 

@@ -31,11 +31,11 @@ pub struct Logging {
 
     /// How to write the log
     #[arg(long, env = "STEPWATCH_LOG_FORMAT", global = true, value_name = "FORMAT", default_value = "text")]
-    log_format: Format,
+    log_format: LogFormat,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
@@ -59,8 +59,8 @@ impl Logging {
         let filter = filter.with_target("rustls_platform_verifier", LevelFilter::OFF);
         let lines = tracing_subscriber::fmt::layer().with_writer(move || log);
         let lines = match self.log_format {
-            Format::Text => lines.with_target(false).with_ansi(stderr().is_terminal()).boxed(),
-            Format::Json => lines.json().flatten_event(true).boxed(),
+            LogFormat::Text => lines.with_target(false).with_ansi(stderr().is_terminal()).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
         };
         tracing_subscriber::registry().with(lines).with(filter).init();
 
@@ -73,7 +73,7 @@ impl Logging {
 /// The installed log.
 pub struct Log {
     queue: QueuedWriter<Vec<u8>>,
-    format: Format,
+    format: LogFormat,
     /// The lines dropped since the log last said so.
     unreported_drops: AtomicU64,
     monitor: OnceLock<Monitor>,
@@ -88,8 +88,8 @@ impl Log {
     /// Says in one line why the command failed.
     pub fn report_error(&self, message: &str) {
         match self.format {
-            Format::Text => self.push(format!("error: {message}\n").into()),
-            Format::Json => tracing::error!("{message}"),
+            LogFormat::Text => self.push(format!("error: {message}\n").into()),
+            LogFormat::Json => tracing::error!("{message}"),
         }
     }
 
@@ -132,8 +132,8 @@ impl Log {
             message += &format!("\n{backtrace}");
         }
         match self.format {
-            Format::Text => self.push((message + "\n").into()),
-            Format::Json => tracing::error!("{message}"),
+            LogFormat::Text => self.push((message + "\n").into()),
+            LogFormat::Json => tracing::error!("{message}"),
         }
         let _ = self.queue.flush_within(PANIC_FLUSH_TIMEOUT);
     }

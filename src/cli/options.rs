@@ -9,12 +9,12 @@ use stepwatch::backend::Fault;
 use stepwatch_timing::profiling_from_env;
 
 use super::device::Hardware;
-use super::source::Source;
+use super::source::ModelFlags;
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    pub source: Source,
+    pub source: ModelFlags,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]

@@ -11,7 +11,7 @@ use stepwatch::{Model, ModelError};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
-pub struct Source {
+pub struct ModelFlags {
     /// A folder with config.json and safetensors files, or a Hugging Face id such as Qwen/Qwen3.5-0.8B
     #[arg(long, env = "STEPWATCH_MODEL", value_name = "ID|DIR", value_parser = NonEmptyStringValueParser::new())]
     pub model: String,
@@ -29,7 +29,7 @@ pub struct Source {
     random_weights: bool,
 }
 
-impl Source {
+impl ModelFlags {
     /// The model's folder, downloaded if need be.
     pub fn folder(&self, ranks: usize) -> Result<PathBuf> {
         let path = Path::new(&self.model);

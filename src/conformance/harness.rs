@@ -17,12 +17,12 @@ use crate::backend::{
 use crate::sync::lock;
 
 /// Every rank's steps, in the order that they ended.
-pub type StepLog = Arc<Mutex<Vec<StepTimes>>>;
+pub type TimesLog = Arc<Mutex<Vec<StepTimes>>>;
 
 /// Wraps a factory, or one of its groups.
 pub struct Harness<T> {
     pub inner: T,
-    pub log: StepLog,
+    pub log: TimesLog,
 }
 
 impl<F: BackendFactory> BackendFactory for Harness<F> {
@@ -63,7 +63,7 @@ struct HarnessedRank {
     setup: RankSetup,
     /// When each step that has not been run yet was launched.
     launches: VecDeque<Instant>,
-    log: StepLog,
+    log: TimesLog,
 }
 
 impl HarnessedRank {

@@ -14,7 +14,7 @@ mod phases;
 use std::sync::Arc;
 
 use answers::{Answers, PROMPT_LENS, answers, compare, compare_prompt_logprobs, repeated_answer};
-use harness::{Harness, StepLog};
+use harness::{Harness, TimesLog};
 use phases::phases_add_up;
 
 use crate::backend::{BackendFactory, Memory, PAGE_TOKENS};
@@ -42,7 +42,7 @@ pub struct Failure {
 ///
 /// It makes sure of a cache hit and a preemption wherever the backend's [`Memory`] allows them.
 pub fn check(factory: impl BackendFactory + Clone, tolerance: f32) -> Result<(), Failure> {
-    let log = StepLog::default();
+    let log = TimesLog::default();
     let harness = || Harness { inner: factory.clone(), log: Arc::clone(&log) };
 
     let engine = start(harness(), |config| {

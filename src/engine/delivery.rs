@@ -14,16 +14,16 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::error::{EngineError, panic_message};
-use super::request::{Output, PromptOutput, ReserveToken, StopWhen, Token};
+use super::request::{ReserveToken, ScoresResult, StopWhen, Token, TokenResult};
 use super::status::Status;
 use crate::backend::Sampled;
-use crate::scheduler::{Event, Finish, RequestId, Roster};
+use crate::scheduler::{Finish, RequestEvent, RequestId, Roster};
 
 /// The engine's end of a request.
 pub(super) struct OpenRequest {
     pub sender: TokenSender,
     /// Set until the prompt's logprobs, if they were asked for, have been sent.
-    pub prompt_logprobs: Option<oneshot::Sender<PromptOutput>>,
+    pub prompt_logprobs: Option<oneshot::Sender<ScoresResult>>,
     pub stop_when: Option<StopWhen>,
     pub reserve_token: Option<ReserveToken>,
     /// The prompt's length, if it is to be counted.
@@ -36,14 +36,14 @@ pub(super) struct OpenRequest {
 /// An open request's channel. Dropping it closes the request, so that not even a panic leaves a
 /// reader or a drain waiting.
 pub(super) struct TokenSender {
-    tokens: UnboundedSender<Output>,
+    tokens: UnboundedSender<TokenResult>,
     status: Status,
     /// Sent once the request no longer counts as open.
-    last: Option<Output>,
+    last: Option<TokenResult>,
 }
 
 impl TokenSender {
-    pub fn new(tokens: UnboundedSender<Output>, status: Status) -> Self {
+    pub fn new(tokens: UnboundedSender<TokenResult>, status: Status) -> Self {
         Self { tokens, status, last: None }
     }
 }
@@ -66,7 +66,7 @@ pub(super) enum Delivery {
 
 /// What has happened in the step loop since its last message.
 pub(super) struct Update {
-    pub events: Vec<(RequestId, Event)>,
+    pub events: Vec<(RequestId, RequestEvent)>,
     /// When the step ended that made the tokens among them.
     pub step_ended: Instant,
     /// What comes next, and from when.
@@ -87,7 +87,7 @@ struct DeliveryLoop {
     status: Status,
     requests: HashMap<RequestId, Box<OpenRequest>>,
     /// The tokens of the step being delivered that their readers have yet to be sent.
-    outputs: Vec<(RequestId, Output)>,
+    outputs: Vec<(RequestId, TokenResult)>,
     closed: Option<EngineError>,
     writer: MonitorWriter,
 }
@@ -123,7 +123,7 @@ impl DeliveryLoop {
             Delivery::Update(Update { events, step_ended, roster, sent }) => {
                 for (id, event) in events {
                     // A step's tokens go out together, but before any event that came after them.
-                    if !matches!(event, Event::Token(..)) {
+                    if !matches!(event, RequestEvent::Token(..)) {
                         self.hand_on(step_ended);
                     }
                     self.deliver(id, event, sent);
@@ -141,31 +141,31 @@ impl DeliveryLoop {
     }
 
     /// Acts on `event`. A token only joins `outputs`, for [`hand_on`](Self::hand_on).
-    fn deliver(&mut self, id: RequestId, event: Event, sent: Instant) {
+    fn deliver(&mut self, id: RequestId, event: RequestEvent, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
         let Some(open) = self.requests.get_mut(&id) else { return };
         let request = RequestKey::Number(id);
         match event {
-            Event::Admitted { cached_tokens } => {
+            RequestEvent::Admitted { cached_tokens } => {
                 open.cached_tokens = cached_tokens;
                 let prompt_tokens = open.counted_prompt.unwrap_or(0) as u32;
                 let cached_tokens = cached_tokens as u32;
                 self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens });
             }
-            Event::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
-            Event::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
-            Event::Token(sampled, finish) => {
+            RequestEvent::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
+            RequestEvent::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
+            RequestEvent::Token(sampled, finish) => {
                 let output = open.output(sampled, finish);
                 if finish.is_none() && outcome_of(&output).is_some() {
                     (open.cancel)();
                 }
                 self.outputs.push((id, output));
             }
-            Event::Prefilled => self.close(id, Outcome::Length, None, Instant::now()),
-            Event::NotFinite => self.fail(id, EngineError::NotFinite),
-            Event::Unconstrainable(cause) => self.fail(id, EngineError::Constraint(cause)),
-            Event::Cancelled => self.close(id, Outcome::Cancelled, None, Instant::now()),
-            Event::Shed => {
+            RequestEvent::Prefilled => self.close(id, Outcome::Length, None, Instant::now()),
+            RequestEvent::NotFinite => self.fail(id, EngineError::NotFinite),
+            RequestEvent::Unconstrainable(cause) => self.fail(id, EngineError::Constraint(cause)),
+            RequestEvent::Cancelled => self.close(id, Outcome::Cancelled, None, Instant::now()),
+            RequestEvent::Shed => {
                 self.writer.send(EngineEvent::Ended { request, at: sent, outcome: Outcome::Rejected });
                 self.requests.remove(&id);
             }
@@ -195,7 +195,7 @@ impl DeliveryLoop {
     }
 
     /// The metrics are recorded first, so that a caller who has seen the end finds them up to date.
-    fn close(&mut self, id: RequestId, outcome: Outcome, last: Option<Output>, at: Instant) {
+    fn close(&mut self, id: RequestId, outcome: Outcome, last: Option<TokenResult>, at: Instant) {
         let Some(mut open) = self.requests.remove(&id) else { return };
         open.sender.last = last;
         self.writer.send(EngineEvent::Ended { request: RequestKey::Number(id), at, outcome });
@@ -207,19 +207,19 @@ impl DeliveryLoop {
 }
 
 /// How a request ends with `output`, or `None` if it goes on.
-fn outcome_of(output: &Output) -> Option<Outcome> {
+fn outcome_of(output: &TokenResult) -> Option<Outcome> {
     let Ok(token) = output else { return Some(Outcome::Error) };
     token.finish.map(|finish| if finish == Finish::Length { Outcome::Length } else { Outcome::Stop })
 }
 
 impl OpenRequest {
-    fn send_prompt_logprobs(&mut self, output: PromptOutput) {
+    fn send_prompt_logprobs(&mut self, output: ScoresResult) {
         if let Some(sender) = self.prompt_logprobs.take() {
             let _ = sender.send(output);
         }
     }
 
-    fn output(&mut self, sampled: Sampled, finish: Option<Finish>) -> Output {
+    fn output(&mut self, sampled: Sampled, finish: Option<Finish>) -> TokenResult {
         let Sampled { token: id, logprobs, logits, .. } = sampled;
         if let Some(reserve) = &mut self.reserve_token {
             reserve()?;

@@ -7,7 +7,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
 use super::error::EngineError;
-use super::request::{Output, PromptOutput, Token};
+use super::request::{ScoresResult, Token, TokenResult};
 use super::shared::{Command, StopOnDrop};
 use crate::backend::ScoredToken;
 use crate::scheduler::RequestId;
@@ -19,8 +19,8 @@ use crate::scheduler::RequestId;
 #[must_use = "dropping a generation cancels its request"]
 pub struct Generation {
     pub(super) id: RequestId,
-    pub(super) tokens: UnboundedReceiver<Output>,
-    pub(super) prompt_logprobs: Option<oneshot::Receiver<PromptOutput>>,
+    pub(super) tokens: UnboundedReceiver<TokenResult>,
+    pub(super) prompt_logprobs: Option<oneshot::Receiver<ScoresResult>>,
     pub(super) engine: Arc<StopOnDrop>,
 }
 

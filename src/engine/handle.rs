@@ -15,7 +15,7 @@ use super::error::{EngineError, SubmitError};
 use super::generation::Generation;
 use super::request::Request;
 use super::shared::{Command, EngineContext, Loaded, StopOnDrop};
-use super::status::{State, Status};
+use super::status::{EngineState, Status};
 use super::supervisor::supervise;
 use crate::backend::BackendFactory;
 use crate::config_error::ConfigError;
@@ -69,7 +69,7 @@ impl Engine {
 
     /// Waits until the ranks are built, or says why they could not be.
     pub async fn ready(&self) -> Result<&EngineInfo, EngineError> {
-        let settled = |state: &State| match (&state.ending, &state.health) {
+        let settled = |state: &EngineState| match (&state.ending, &state.health) {
             (Some(error), _) => Some(Err(error.clone())),
             (None, Health::Starting(_)) => None,
             (None, _) => self.info().map(Ok),
@@ -125,7 +125,7 @@ impl Engine {
     /// Waits until the engine is hung or dead and every request has had its error. After an
     /// orderly shutdown it waits for ever.
     pub async fn failed(&self) -> EngineError {
-        let failure = |state: &State| {
+        let failure = |state: &EngineState| {
             state.ending.clone().filter(|error| *error != EngineError::Stopped && state.open_requests == 0)
         };
         self.0.shared.status.wait_for(failure).await

@@ -162,9 +162,9 @@ pub struct Token {
     pub cached_tokens: usize,
 }
 
-pub(super) type Output = Result<Token, EngineError>;
+pub(super) type TokenResult = Result<Token, EngineError>;
 
-pub(super) type PromptOutput = Result<Vec<ScoredToken>, EngineError>;
+pub(super) type ScoresResult = Result<Vec<ScoredToken>, EngineError>;
 
 /// Leaves the prompt out, so that it cannot reach a log.
 impl fmt::Debug for Request {

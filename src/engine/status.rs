@@ -7,14 +7,14 @@ use tokio::sync::watch;
 use super::error::{EngineError, SubmitError};
 
 #[derive(Debug)]
-pub(super) struct State {
+pub(super) struct EngineState {
     pub health: Health,
     /// What ended the engine, once it has ended. Every request gets this.
     pub ending: Option<EngineError>,
     pub open_requests: usize,
 }
 
-impl State {
+impl EngineState {
     fn check_room(&self, count: usize, limit: usize) -> Result<(), SubmitError> {
         if count > limit {
             let message = format!("{count} requests can never be open at once: max_batch and max_queue allow {limit}");
@@ -30,7 +30,7 @@ impl State {
 
 #[derive(Clone, Debug)]
 pub(super) struct Status {
-    state: watch::Sender<State>,
+    state: watch::Sender<EngineState>,
     writer: MonitorWriter,
 }
 
@@ -38,7 +38,7 @@ impl Status {
     pub fn new(writer: MonitorWriter) -> Self {
         let health = Health::Starting("the model is loading".to_owned());
         writer.set_health(health.clone());
-        Self { state: watch::Sender::new(State { health, ending: None, open_requests: 0 }), writer }
+        Self { state: watch::Sender::new(EngineState { health, ending: None, open_requests: 0 }), writer }
     }
 
     pub fn health(&self) -> Health {
@@ -97,7 +97,7 @@ impl Status {
 
     /// Waits until `find` gives something. It is asked again when the health changes and when the
     /// last open request closes.
-    pub async fn wait_for<T>(&self, find: impl Fn(&State) -> Option<T>) -> T {
+    pub async fn wait_for<T>(&self, find: impl Fn(&EngineState) -> Option<T>) -> T {
         let mut changes = self.state.subscribe();
         loop {
             if let Some(found) = find(&changes.borrow_and_update()) {

@@ -16,7 +16,7 @@ use super::masks::MaskPool;
 use super::rank::{POLL_WINDOW, RankCommand, name_this_thread};
 use super::shared::{Command, EngineContext};
 use crate::backend::Sampled;
-use crate::scheduler::{Event, Limits, Policy, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
+use crate::scheduler::{Limits, Policy, RequestEvent, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
 
 /// How often the mailbox is read while every running request waits for its mask.
 const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
@@ -131,7 +131,7 @@ impl ThreadLocalActor for StepLoopActor {
 
 impl StepLoop {
     fn submit(&mut self, sequences: Vec<Sequence>, shed: &Sender<Duration>) {
-        let refusals = sequences.iter().map(|sequence| (sequence.id, Event::Shed)).collect();
+        let refusals = sequences.iter().map(|sequence| (sequence.id, RequestEvent::Shed)).collect();
         if let Err(retry_after) =
             self.scheduler.submit(&*self.policy, sequences, self.shared.scheduler_time(Instant::now()))
         {
@@ -278,7 +278,7 @@ impl StepLoop {
         (previous.as_ref() != Some(&roster)).then_some((roster, since))
     }
 
-    fn deliver(&self, events: Vec<(RequestId, Event)>, roster: Option<(Roster, Instant)>) {
+    fn deliver(&self, events: Vec<(RequestId, RequestEvent)>, roster: Option<(Roster, Instant)>) {
         let sent = Instant::now();
         let step_ended = self.last_end.map_or(sent, |last| last.applied);
         self.shared.deliver(Delivery::Update(Update { events, step_ended, roster, sent }));

@@ -18,7 +18,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use super::failure::Failure;
+use super::error::HubError;
 
 /// What our marks of absence hold. An empty mark is not trusted, since stepwatch 0.1.0 wrote one for any 404.
 /// `huggingface_hub` looks only at whether a mark exists.
@@ -53,7 +53,7 @@ impl Cache {
         Some(commit.trim().to_owned()).filter(|commit| is_file_name(commit))
     }
 
-    pub fn set_commit_of(&self, revision: &str, commit: &str) -> Result<(), Failure> {
+    pub fn set_commit_of(&self, revision: &str, commit: &str) -> Result<(), HubError> {
         if self.commit_of(revision).is_some_and(|known| known == commit) {
             return Ok(());
         }
@@ -64,7 +64,7 @@ impl Cache {
             file.persist(&path)?;
             Ok(())
         };
-        replace().map_err(Failure::in_cache(&path))
+        replace().map_err(HubError::in_cache(&path))
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -102,20 +102,20 @@ impl Cache {
         commit: &str,
         name: &str,
         etag: &str,
-        complete: impl Fn(&Path) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+        complete: impl Fn(&Path) -> Result<(), HubError>,
+    ) -> Result<(), HubError> {
         let lock_path = self.locks.join(format!("{etag}.lock"));
-        let _lock = lock(&lock_path, name).map_err(Failure::in_cache(&lock_path))?;
+        let _lock = lock(&lock_path, name).map_err(HubError::in_cache(&lock_path))?;
         let blob = self.folder.join("blobs").join(etag);
         let mut is_first_try = true;
         while !blob.exists() && !self.has(commit, name) {
             let earlier = self.partials(etag);
-            let partial = new_partial(&blob, etag, &earlier).map_err(Failure::in_cache(&blob))?;
+            let partial = new_partial(&blob, etag, &earlier).map_err(HubError::in_cache(&blob))?;
             // Remove them only once. Where locks do not work, two downloads could otherwise undo each other for ever.
             if std::mem::take(&mut is_first_try) {
                 remove_files(&earlier);
             }
-            match complete(&partial).and_then(|()| publish(&partial, &blob).map_err(Failure::in_cache(&blob))) {
+            match complete(&partial).and_then(|()| publish(&partial, &blob).map_err(HubError::in_cache(&blob))) {
                 Ok(()) => remove_files(&self.partials(etag)),
                 Err(_) if partial.try_exists().is_ok_and(|exists| !exists) => {
                     tracing::info!(file = name, "another process has taken over the download");
@@ -132,7 +132,7 @@ impl Cache {
         match link(&entry, &relative_blob, &blob) {
             // Another process has linked it meanwhile.
             Err(_) if entry.exists() => Ok(()),
-            linked => linked.map_err(Failure::in_cache(&entry)),
+            linked => linked.map_err(HubError::in_cache(&entry)),
         }
     }
 

@@ -10,8 +10,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, BodyReader, Proxy};
 
 use super::cache::is_file_name;
-use super::failure::Failure;
-use super::settings::{self, Settings};
+use super::error::HubError;
+use super::settings::{self, HubSettings};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_FILE_LIST_BYTES: u64 = 16 << 20;
@@ -46,11 +46,11 @@ pub(super) struct Client {
     agent: Agent,
     proxies: Matcher,
     id: String,
-    settings: Settings,
+    settings: HubSettings,
 }
 
 impl Client {
-    pub fn new(id: &str, settings: Settings) -> Self {
+    pub fn new(id: &str, settings: HubSettings) -> Self {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
         let cryptography = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -65,13 +65,13 @@ impl Client {
         Self { agent: config.build().into(), proxies: Matcher::from_env(), id: id.to_owned(), settings }
     }
 
-    pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata, Failure> {
+    pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata, HubError> {
         let response = self.follow(Method::HEAD, self.file_url(revision, name)?, 0)?;
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
         let commit = header(&response, "x-repo-commit");
         if !is_file_name(etag) || !commit.is_none_or(is_file_name) {
-            return Err(Failure::NotAHub("its ETag or commit is missing or malformed"));
+            return Err(HubError::NotAHub("its ETag or commit is missing or malformed"));
         }
         let is_hex = etag.bytes().all(|digit| digit.is_ascii_hexdigit());
         let checksum = match etag.len() {
@@ -86,7 +86,7 @@ impl Client {
     }
 
     /// The names of all files of a commit.
-    pub fn file_names(&self, commit: &str) -> Result<Vec<String>, Failure> {
+    pub fn file_names(&self, commit: &str) -> Result<Vec<String>, HubError> {
         #[derive(Deserialize)]
         struct ModelInfo {
             siblings: Vec<Sibling>,
@@ -98,27 +98,27 @@ impl Client {
         let commit = utf8_percent_encode(commit, ESCAPED_IN_SEGMENT);
         let url = self.url(&format!("api/models/{}/revision/{commit}", self.id))?;
         let body = self.follow(Method::GET, url, 0)?.into_body().into_with_config().limit(MAX_FILE_LIST_BYTES);
-        let json = body.read_to_vec().map_err(|cause| Failure::Broken(cause.to_string()))?;
-        let info: ModelInfo = serde_json::from_slice(&json).map_err(|_| Failure::NotAHub("it is no list of files"))?;
+        let json = body.read_to_vec().map_err(|cause| HubError::Broken(cause.to_string()))?;
+        let info: ModelInfo = serde_json::from_slice(&json).map_err(|_| HubError::NotAHub("it is no list of files"))?;
         Ok(info.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
     }
 
     /// Asks for the bytes from `start` on, though a server may send them all. Each call begins at
     /// the Hub, because the signed links that it hands out expire.
-    pub fn content(&self, commit: &str, name: &str, start: u64) -> Result<Content, Failure> {
+    pub fn content(&self, commit: &str, name: &str, start: u64) -> Result<Content, HubError> {
         let response = match self.follow(Method::GET, self.file_url(commit, name)?, start) {
-            Err(Failure::Status { status: StatusCode::RANGE_NOT_SATISFIABLE, .. }) if start > 0 => {
+            Err(HubError::Status { status: StatusCode::RANGE_NOT_SATISFIABLE, .. }) if start > 0 => {
                 return self.content(commit, name, 0);
             }
             // The Hub has just described this file.
-            Err(Failure::UnconfirmedNotFound) => return Err(Failure::FalseNotFound),
+            Err(HubError::UnconfirmedNotFound) => return Err(HubError::FalseNotFound),
             response => response?,
         };
         let (sent_start, size) = match response.status() {
             StatusCode::PARTIAL_CONTENT => header(&response, "content-range")
                 .and_then(parse_content_range)
                 .filter(|&(sent_start, _)| sent_start <= start)
-                .ok_or(Failure::NotAHub("it holds another range than the one asked for"))?,
+                .ok_or(HubError::NotAHub("it holds another range than the one asked for"))?,
             _ => (0, number(&response, "content-length")),
         };
         Ok(Content { start: sent_start, size, bytes: response.into_body().into_reader() })
@@ -126,7 +126,7 @@ impl Client {
 
     /// Follows redirects itself, since ureq would pass over the metadata that they carry, and would
     /// send the token to another port.
-    fn follow(&self, method: Method, mut url: Uri, start: u64) -> Result<Response<Body>, Failure> {
+    fn follow(&self, method: Method, mut url: Uri, start: u64) -> Result<Response<Body>, HubError> {
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send(&method, &url, start)?;
             if response.status().is_success() {
@@ -135,7 +135,7 @@ impl Client {
             let Some(location) = header(&response, "location").filter(|_| response.status().is_redirection()) else {
                 return Err(refusal(&response));
             };
-            let next = resolve(&url, location).ok_or(Failure::NotAHub("it redirects to a malformed URL"))?;
+            let next = resolve(&url, location).ok_or(HubError::NotAHub("it redirects to a malformed URL"))?;
             let leads_to_storage = header(&response, "x-linked-etag").is_some()
                 || (header(&response, "x-repo-commit").is_some() && origin(&next) != origin(&url));
             if method == Method::HEAD && leads_to_storage {
@@ -143,22 +143,22 @@ impl Client {
             }
             url = next;
         }
-        Err(Failure::NotAHub("it redirects in a circle"))
+        Err(HubError::NotAHub("it redirects in a circle"))
     }
 
-    fn file_url(&self, revision: &str, name: &str) -> Result<Uri, Failure> {
+    fn file_url(&self, revision: &str, name: &str) -> Result<Uri, HubError> {
         let revision = utf8_percent_encode(revision, ESCAPED_IN_SEGMENT);
         let name = utf8_percent_encode(name, ESCAPED_IN_PATH);
         self.url(&format!("{}/resolve/{revision}/{name}", self.id))
     }
 
-    fn url(&self, path: &str) -> Result<Uri, Failure> {
+    fn url(&self, path: &str) -> Result<Uri, HubError> {
         let url = format!("{}/{path}", self.settings.endpoint.to_string().trim_end_matches('/'));
-        url.parse().map_err(|_| Failure::NoSuchFile)
+        url.parse().map_err(|_| HubError::NoSuchFile)
     }
 
-    fn send(&self, method: &Method, url: &Uri, start: u64) -> Result<Response<Body>, Failure> {
-        let Settings { endpoint, authorization, metadata_timeout, download_timeout, .. } = &self.settings;
+    fn send(&self, method: &Method, url: &Uri, start: u64) -> Result<Response<Body>, HubError> {
+        let HubSettings { endpoint, authorization, metadata_timeout, download_timeout, .. } = &self.settings;
         let mut request = Request::builder().method(method).uri(url);
         if let Some(authorization) = authorization.as_ref().filter(|_| origin(url) == origin(endpoint)) {
             request = request.header("authorization", authorization);
@@ -223,7 +223,7 @@ fn resolve(base: &Uri, location: &str) -> Option<Uri> {
     url.parse().ok()
 }
 
-fn unreachable(error: ureq::Error) -> Failure {
+fn unreachable(error: ureq::Error) -> HubError {
     let tls_error = match &error {
         ureq::Error::Rustls(cause) => Some(cause),
         ureq::Error::Io(cause) => cause.get_ref().and_then(|inner| inner.downcast_ref()),
@@ -232,27 +232,27 @@ fn unreachable(error: ureq::Error) -> Failure {
     match tls_error {
         // rustls reports a system with no root certificates as `General`.
         Some(cause @ (rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))) => {
-            Failure::Untrusted(cause.to_string())
+            HubError::Untrusted(cause.to_string())
         }
-        _ => Failure::Unreachable(error.into_io().to_string()),
+        _ => HubError::Unreachable(error.into_io().to_string()),
     }
 }
 
-fn refusal(response: &Response<Body>) -> Failure {
+fn refusal(response: &Response<Body>) -> HubError {
     let status = response.status();
     let message = header(response, "x-error-message");
     match (header(response, "x-error-code"), status) {
-        (Some("GatedRepo"), _) => Failure::Gated,
-        (Some("RevisionNotFound"), _) => Failure::NoSuchRevision,
-        _ if message.is_some_and(|message| message.starts_with("Invalid credentials")) => Failure::BadToken,
-        (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED) => Failure::NoSuchRepo,
-        (Some("EntryNotFound"), _) => Failure::NoSuchFile,
-        (_, StatusCode::NOT_FOUND) => Failure::UnconfirmedNotFound,
+        (Some("GatedRepo"), _) => HubError::Gated,
+        (Some("RevisionNotFound"), _) => HubError::NoSuchRevision,
+        _ if message.is_some_and(|message| message.starts_with("Invalid credentials")) => HubError::BadToken,
+        (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED) => HubError::NoSuchRepo,
+        (Some("EntryNotFound"), _) => HubError::NoSuchFile,
+        (_, StatusCode::NOT_FOUND) => HubError::UnconfirmedNotFound,
         _ => {
             let wait = requested_wait(response);
             let reason = message.map(|message| format!(": {message}"));
             let advice = wait.map(|wait| format!(" (it asks for a wait of {} s)", wait.as_secs()));
-            Failure::Status { status, detail: [reason, advice].into_iter().flatten().collect(), wait }
+            HubError::Status { status, detail: [reason, advice].into_iter().flatten().collect(), wait }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use super::client::{Client, Metadata};
-use super::failure::Failure;
+use super::error::HubError;
 use crate::sync::lock;
 
 /// A file that no model has. Asking for it shows how an endpoint answers for an absent file.
@@ -30,9 +30,9 @@ pub(super) struct Lookup {
 
 impl Lookup {
     /// As `Client::metadata`, but `UnconfirmedNotFound` remains only where nothing can confirm or refute it.
-    pub fn metadata(&self, client: &Client, commit: &str, name: &str) -> Result<Metadata, Failure> {
+    pub fn metadata(&self, client: &Client, commit: &str, name: &str) -> Result<Metadata, HubError> {
         match client.metadata(commit, name) {
-            Err(Failure::UnconfirmedNotFound) => {}
+            Err(HubError::UnconfirmedNotFound) => {}
             answer => return answer,
         }
         let mut evidence_by_commit = lock(&self.evidence_by_commit);
@@ -40,21 +40,21 @@ impl Lookup {
             evidence_by_commit.insert(commit.to_owned(), ask_for_evidence(client, commit)?);
         }
         Err(match &evidence_by_commit[commit] {
-            Evidence::FileList(names) if names.iter().all(|listed| listed != name) => Failure::NoSuchFile,
-            Evidence::Nothing if name != TOKENIZER_CONFIG => Failure::UnconfirmedNotFound,
-            _ => Failure::FalseNotFound,
+            Evidence::FileList(names) if names.iter().all(|listed| listed != name) => HubError::NoSuchFile,
+            Evidence::Nothing if name != TOKENIZER_CONFIG => HubError::UnconfirmedNotFound,
+            _ => HubError::FalseNotFound,
         })
     }
 }
 
-fn ask_for_evidence(client: &Client, commit: &str) -> Result<Evidence, Failure> {
+fn ask_for_evidence(client: &Client, commit: &str) -> Result<Evidence, HubError> {
     match client.file_names(commit) {
         Ok(names) if !names.is_empty() => return Ok(Evidence::FileList(names)),
         Err(failure) if failure.is_transient() => return Err(failure),
         _ => {}
     }
     match client.metadata(commit, ABSENT_FILE) {
-        Err(Failure::NoSuchFile) => Ok(Evidence::ErrorCodes),
+        Err(HubError::NoSuchFile) => Ok(Evidence::ErrorCodes),
         Err(failure) if failure.is_transient() => Err(failure),
         _ => Ok(Evidence::Nothing),
     }

@@ -6,7 +6,7 @@
 
 mod cache;
 mod client;
-mod failure;
+mod error;
 mod lookup;
 mod repo;
 mod settings;

@@ -8,9 +8,9 @@ use indicatif::{MultiProgress, ProgressDrawTarget};
 
 use super::cache::{Cache, is_commit, is_file_name};
 use super::client::{Client, Metadata};
-use super::failure::{Failure, RetryPolicy};
+use super::error::{HubError, RetryPolicy};
 use super::lookup::Lookup;
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::transfer::Transfer;
 use crate::model::{INDEX, SINGLE_FILE, weight_files};
 use crate::{Model, ModelError};
@@ -65,7 +65,7 @@ impl Repo {
         if !revision.split('/').all(is_file_name) {
             return Err(invalid(&format!("the revision {revision:?} is not a branch, a tag or a commit")));
         }
-        let settings = Settings::from_env().map_err(|cause| invalid(&cause))?;
+        let settings = HubSettings::from_env().map_err(|cause| invalid(&cause))?;
         let terminal = if settings.progress_bars { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         Ok(Self {
             id: id.to_owned(),
@@ -83,7 +83,7 @@ impl Repo {
         if let Some(commit) = self.cached_commit() {
             match self.missing_weights(&commit).map(|names| names.into_iter().next()) {
                 Ok(None) => return self.fetch_missing_side_files(&commit),
-                Ok(Some(name)) if self.offline => return Err(self.error(&name, Failure::Offline)),
+                Ok(Some(name)) if self.offline => return Err(self.error(&name, HubError::Offline)),
                 Err(error) if self.offline => return Err(error),
                 _ => {}
             }
@@ -129,7 +129,7 @@ impl Repo {
         let mut fetched = self.fetch_config(commit, RetryPolicy::FailFast).map(drop);
         for name in SIDE_FILES {
             fetched = fetched.and_then(|()| self.fetch_optional(commit, name, RetryPolicy::FailFast).map(drop));
-            if let Err(failure @ (Failure::FalseNotFound | Failure::Corrupt)) = fetched {
+            if let Err(failure @ (HubError::FalseNotFound | HubError::Corrupt)) = fetched {
                 return Err(self.error(name, failure));
             }
         }
@@ -154,14 +154,14 @@ impl Repo {
 
     /// Fetches the config and returns its commit. It asks the Hub even if the config is cached, to establish that the
     /// model exists before any later 404.
-    fn fetch_config(&self, revision: &str, retry_policy: RetryPolicy) -> Result<String, Failure> {
+    fn fetch_config(&self, revision: &str, retry_policy: RetryPolicy) -> Result<String, HubError> {
         if self.offline {
-            return Err(Failure::Offline);
+            return Err(HubError::Offline);
         }
         let metadata = retry_policy.retry(CONFIG, || self.client.metadata(revision, CONFIG))?;
-        let commit = metadata.commit.clone().ok_or(Failure::NotAHub("it has no X-Repo-Commit header"))?;
+        let commit = metadata.commit.clone().ok_or(HubError::NotAHub("it has no X-Repo-Commit header"))?;
         if is_commit(revision) && commit != revision {
-            return Err(Failure::NotAHub("it is for another commit than the one asked for"));
+            return Err(HubError::NotAHub("it is for another commit than the one asked for"));
         }
         self.download(&commit, CONFIG, &metadata, retry_policy)?;
         Ok(commit)
@@ -173,17 +173,17 @@ impl Repo {
     }
 
     /// Whether the model has this file.
-    fn fetch_optional(&self, commit: &str, name: &str, retry_policy: RetryPolicy) -> Result<bool, Failure> {
+    fn fetch_optional(&self, commit: &str, name: &str, retry_policy: RetryPolicy) -> Result<bool, HubError> {
         let is_cached = self.cache.has(commit, name);
         if is_cached || self.cache.is_marked_absent(commit, name) {
             return Ok(is_cached);
         }
         match retry_policy.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
-            Err(Failure::NoSuchFile) => {
+            Err(HubError::NoSuchFile) => {
                 self.cache.mark_absent(commit, name);
                 Ok(false)
             }
-            Err(Failure::UnconfirmedNotFound) => {
+            Err(HubError::UnconfirmedNotFound) => {
                 tracing::warn!(file = name, "going on without it: the mirror answers 404, and has no list of files");
                 Ok(false)
             }
@@ -210,7 +210,7 @@ impl Repo {
 
     fn fetch_weight_file(&self, commit: &str, name: &str) -> Result<(), ModelError> {
         let fetched = match RetryPolicy::Persistent.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
-            Err(Failure::NoSuchFile) => {
+            Err(HubError::NoSuchFile) => {
                 return Err(self.error(name, "the model has no such file; weights must be safetensors"));
             }
             metadata => metadata.and_then(|metadata| self.download(commit, name, &metadata, RetryPolicy::Persistent)),
@@ -224,13 +224,13 @@ impl Repo {
         name: &str,
         metadata: &Metadata,
         retry_policy: RetryPolicy,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), HubError> {
         if self.cache.has(commit, name) {
             return Ok(());
         }
         if let Some(size) = metadata.size.filter(|&size| size > MAX_FILE_BYTES) {
             let gigabytes = size as f64 / 1e9;
-            return Err(Failure::TooLarge { gigabytes, id: self.id.clone(), commit: commit.to_owned() });
+            return Err(HubError::TooLarge { gigabytes, id: self.id.clone(), commit: commit.to_owned() });
         }
         let transfer = Transfer { client: &self.client, bars: &self.bars, retry_policy, commit, name, metadata };
         self.cache.add(commit, name, &metadata.etag, |partial| transfer.complete(partial))?;

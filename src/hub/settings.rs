@@ -11,7 +11,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People write huge timeouts to mean none, and those would overflow a deadline.
 const MAX_TIMEOUT_SECONDS: f64 = 86_400.0;
 
-pub(super) struct Settings {
+pub(super) struct HubSettings {
     pub cache: PathBuf,
     pub endpoint: Uri,
     pub authorization: Option<HeaderValue>,
@@ -23,7 +23,7 @@ pub(super) struct Settings {
     pub download_timeout: Duration,
 }
 
-impl Settings {
+impl HubSettings {
     /// An error names the variable at fault.
     pub fn from_env() -> Result<Self, String> {
         let user_cache = || path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| user_home().join(".cache"));

@@ -8,7 +8,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Checksum, Client, Metadata};
-use super::failure::{Failure, RetryPolicy};
+use super::error::{HubError, RetryPolicy};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -24,7 +24,7 @@ pub(super) struct Transfer<'a> {
 impl Transfer<'_> {
     /// Finishes downloading the partial file at `path`. After a failure, the file keeps the bytes that a later run can
     /// resume from.
-    pub fn complete(&self, path: &Path) -> Result<(), Failure> {
+    pub fn complete(&self, path: &Path) -> Result<(), HubError> {
         let mut partial = Partial::open(path)?;
         if self.metadata.checksum.is_none() {
             tracing::warn!(file = self.name, "the mirror gives no digest, so only the file's size is checked");
@@ -38,23 +38,23 @@ impl Transfer<'_> {
         // A second pass, because the bytes that another program left may be the wrong ones.
         for _ in 0..2 {
             self.fill(&mut partial, &bar)?;
-            if matches_checksum(path, self.metadata).map_err(Failure::in_cache(path))? {
-                return partial.file.sync_all().map_err(Failure::in_cache(path));
+            if matches_checksum(path, self.metadata).map_err(HubError::in_cache(path))? {
+                return partial.file.sync_all().map_err(HubError::in_cache(path));
             }
             tracing::info!(file = self.name, "it does not match the Hub's checksum");
             partial.truncate(0)?;
         }
-        Err(Failure::Corrupt)
+        Err(HubError::Corrupt)
     }
 
     /// The retry count starts again whenever the file grows past its previous length, so a long download survives any
     /// number of broken connections, and one that makes no progress fails.
-    fn fill(&self, partial: &mut Partial, bar: &ProgressBar) -> Result<(), Failure> {
+    fn fill(&self, partial: &mut Partial, bar: &ProgressBar) -> Result<(), HubError> {
         let mut is_whole = self.metadata.size == Some(partial.len);
         while !is_whole {
             let furthest = partial.len;
             is_whole = self.retry_policy.retry(self.name, || match self.append(partial, bar) {
-                Err(failure @ Failure::Broken(_)) if partial.len > furthest => {
+                Err(failure @ HubError::Broken(_)) if partial.len > furthest => {
                     tracing::info!(file = self.name, cached = partial.len, "{failure}; resuming");
                     Ok(false)
                 }
@@ -64,12 +64,12 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn append(&self, partial: &mut Partial, bar: &ProgressBar) -> Result<(), Failure> {
+    fn append(&self, partial: &mut Partial, bar: &ProgressBar) -> Result<(), HubError> {
         let content = self.client.content(self.commit, self.name, partial.len)?;
         if let (Some(sent), Some(size)) = (content.size, self.metadata.size)
             && sent != size
         {
-            return Err(Failure::Broken(format!("the Hub offers {sent} bytes for a file of {size}")));
+            return Err(HubError::Broken(format!("the Hub offers {sent} bytes for a file of {size}")));
         }
         let size = self.metadata.size.or(content.size);
         partial.truncate(content.start)?;
@@ -78,7 +78,7 @@ impl Transfer<'_> {
         let rest = size.map_or(u64::MAX, |size| size.saturating_sub(content.start));
         let mut bytes = BufReader::with_capacity(BUFFER_BYTES, content.bytes.take(rest));
         loop {
-            let chunk = bytes.fill_buf().map_err(|cause| Failure::Broken(cause.to_string()))?;
+            let chunk = bytes.fill_buf().map_err(|cause| HubError::Broken(cause.to_string()))?;
             let chunk_len = chunk.len();
             if chunk_len == 0 {
                 break;
@@ -88,7 +88,7 @@ impl Transfer<'_> {
             bar.set_position(partial.len);
         }
         match size {
-            Some(size) if partial.len != size => Err(Failure::Broken(format!("{} bytes of {size} came", partial.len))),
+            Some(size) if partial.len != size => Err(HubError::Broken(format!("{} bytes of {size} came", partial.len))),
             _ => Ok(()),
         }
     }
@@ -112,20 +112,20 @@ struct Partial<'a> {
 }
 
 impl<'a> Partial<'a> {
-    fn open(path: &'a Path) -> Result<Self, Failure> {
-        let file = File::options().append(true).open(path).map_err(Failure::in_cache(path))?;
-        let len = file.metadata().map_err(Failure::in_cache(path))?.len();
+    fn open(path: &'a Path) -> Result<Self, HubError> {
+        let file = File::options().append(true).open(path).map_err(HubError::in_cache(path))?;
+        let len = file.metadata().map_err(HubError::in_cache(path))?.len();
         Ok(Self { path, file, len })
     }
 
-    fn truncate(&mut self, len: u64) -> Result<(), Failure> {
+    fn truncate(&mut self, len: u64) -> Result<(), HubError> {
         self.len = len;
-        self.file.set_len(len).map_err(Failure::in_cache(self.path))
+        self.file.set_len(len).map_err(HubError::in_cache(self.path))
     }
 
-    fn append(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+    fn append(&mut self, bytes: &[u8]) -> Result<(), HubError> {
         self.len += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(Failure::in_cache(self.path))
+        self.file.write_all(bytes).map_err(HubError::in_cache(self.path))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::backend::{Sampled, ScoredToken, Step};
 
 /// What happened to a request. Its last event is a token that finishes it, or one of those after it.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Event {
+pub(crate) enum RequestEvent {
     /// It left the queue for the first time.
     Admitted {
         cached_tokens: usize,
@@ -82,7 +82,7 @@ pub(crate) struct Scheduler {
     decode_rows: usize,
     wait_reason: Option<Part>,
     predicted: Nanos,
-    events: Vec<(RequestId, Event)>,
+    events: Vec<(RequestId, RequestEvent)>,
     mask_jobs: Vec<MaskJob>,
 }
 
@@ -123,7 +123,7 @@ impl Scheduler {
 
     /// Frees all that the request holds. One that has already ended is ignored.
     pub fn cancel(&mut self, id: RequestId) {
-        self.end(id, Event::Cancelled);
+        self.end(id, RequestEvent::Cancelled);
     }
 
     /// Starts over on a backend that remembers nothing. Unapplied steps are forgotten, and running
@@ -202,12 +202,12 @@ impl Scheduler {
                 sequence.constrained = Some(constrained);
                 sequence.awaits_mask = false;
             }),
-            Err(cause) => self.end(id, Event::Unconstrainable(cause)),
+            Err(cause) => self.end(id, RequestEvent::Unconstrainable(cause)),
         }
     }
 
     /// What has happened to requests since the last call, in order.
-    pub fn take_events(&mut self) -> Vec<(RequestId, Event)> {
+    pub fn take_events(&mut self) -> Vec<(RequestId, RequestEvent)> {
         std::mem::take(&mut self.events)
     }
 
@@ -283,7 +283,7 @@ impl Scheduler {
             let mut sequence = self.waiting.remove(id).expect("a plan admits waiting requests");
             let allocation = self.pool.allocate(&sequence);
             if !std::mem::replace(&mut sequence.was_admitted, true) {
-                self.events.push((id, Event::Admitted { cached_tokens: allocation.cached_tokens }));
+                self.events.push((id, RequestEvent::Admitted { cached_tokens: allocation.cached_tokens }));
             }
             self.running.push(Running::new(sequence, allocation));
         }
@@ -308,7 +308,7 @@ impl Scheduler {
     fn preempt(&mut self, index: usize) {
         let mut victim = self.remove_running(index);
         victim.slo.paused_since = None;
-        self.events.push((victim.id, Event::Preempted));
+        self.events.push((victim.id, RequestEvent::Preempted));
         self.waiting.push(victim);
     }
 
@@ -322,7 +322,7 @@ impl Scheduler {
     fn apply_row(&mut self, index: usize, row: &PendingRow, scores: Vec<Sampled>, sampled: Option<Sampled>) {
         let Running { sequence, allocation, .. } = &mut self.running[index];
         if scores.iter().chain(&sampled).any(|result| result.token as usize >= self.limits.vocab_size) {
-            return self.end(row.id, Event::NotFinite);
+            return self.end(row.id, RequestEvent::NotFinite);
         }
         self.pool.cache(allocation, &sequence.tokens()[..row.positions.end], row.positions.start, &row.saves);
         if let Some(prompt_scores) = &mut sequence.prompt_scores {
@@ -330,14 +330,14 @@ impl Scheduler {
             prompt_scores.tokens.extend(scores.into_iter().map(scored));
         }
         if let Some(prompt_scores) = sequence.prompt_scores.take_if(|_| row.positions.end == sequence.prompt_len) {
-            self.events.push((row.id, Event::PromptLogprobs(prompt_scores.tokens)));
+            self.events.push((row.id, RequestEvent::PromptLogprobs(prompt_scores.tokens)));
         }
         if row.positions.end == sequence.max_len {
-            return self.end(row.id, Event::Prefilled);
+            return self.end(row.id, RequestEvent::Prefilled);
         }
         let Some(sampled) = sampled else { return };
         let finish = sequence.push(sampled.token);
-        self.events.push((row.id, Event::Token(sampled, finish)));
+        self.events.push((row.id, RequestEvent::Token(sampled, finish)));
         if finish.is_some() {
             self.remove_running(index);
         } else {
@@ -356,7 +356,7 @@ impl Scheduler {
         }
     }
 
-    fn end(&mut self, id: RequestId, event: Event) {
+    fn end(&mut self, id: RequestId, event: RequestEvent) {
         if let Some(index) = self.index_of(id) {
             self.remove_running(index);
         } else if let Some(index) = self.followers.iter().position(|follower| follower.id == id) {

@@ -19,7 +19,7 @@ mod state_cache;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::core::{Event, Roster, ScheduledStep, Scheduler};
+pub(crate) use self::core::{RequestEvent, Roster, ScheduledStep, Scheduler};
 pub(crate) use constraint::{Constrained, MASK_TIMEOUT, MaskResult};
 pub use constraint::{Constraint, Forced};
 pub(crate) use policy::{Policy, PriorityPolicy};

@@ -82,7 +82,7 @@ pub(crate) struct Sequence {
     pub(super) max_len: usize,
     sampling: Arc<Sampling>,
     /// The sampling that bans stop tokens, and for how many first outputs it is used.
-    unstoppable: Option<(Arc<Sampling>, usize)>,
+    before_min_tokens: Option<(Arc<Sampling>, usize)>,
     /// Kept only if there are penalties.
     history: Option<PenaltyHistory>,
 }
@@ -97,7 +97,7 @@ impl Sequence {
 
     /// Keeps its stop tokens out of its first `count` outputs.
     pub fn set_min_tokens(&mut self, count: usize) {
-        self.unstoppable =
+        self.before_min_tokens =
             (count > 0).then(|| (Arc::new(self.sampling.banning(self.stop_tokens.iter().copied())), count));
     }
 
@@ -162,7 +162,7 @@ impl Sequence {
     /// How to choose the token at `position`.
     pub(super) fn sample(&self, position: usize) -> Sample {
         let draw = random::uniform(self.seed, position as u64);
-        let early = self.unstoppable.as_ref().filter(|(_, count)| position - self.prompt_len < *count);
+        let early = self.before_min_tokens.as_ref().filter(|(_, count)| position - self.prompt_len < *count);
         let mut sample = Sample::new(Arc::clone(early.map_or(&self.sampling, |(sampling, _)| sampling)), draw);
         match &self.constrained {
             Some(constrained) if self.takes_masks => sample.allowed.clone_from(&constrained.allowed),

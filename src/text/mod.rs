@@ -33,7 +33,7 @@ pub(crate) use chat::Chat;
 #[doc(hidden)]
 pub use detokenizer::Detokenizer;
 #[cfg(feature = "server")]
-pub(crate) use grammar::{Budget, COMPILE_STACK_BYTES, Grammar, GrammarCompiler, OutputFormat};
+pub(crate) use grammar::{COMPILE_STACK_BYTES, CompileBudget, Grammar, GrammarCompiler, OutputFormat};
 pub(crate) use reasoning::{ChatText, ReasoningSplit};
 pub(crate) use stop::StopMatcher;
 pub use tokenizer::{TextError, Tokenizer};

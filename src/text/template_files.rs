@@ -16,7 +16,7 @@ pub(super) struct Templates {
 }
 
 #[derive(Default, Deserialize)]
-struct Config {
+struct TemplateConfig {
     chat_template: Option<Sources>,
 }
 
@@ -66,7 +66,7 @@ impl Templates {
     }
 
     fn from_config(path: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
-        let sources = match read_json_if_present::<Config>(path)?.chat_template {
+        let sources = match read_json_if_present::<TemplateConfig>(path)?.chat_template {
             None => Vec::new(),
             Some(Sources::One(template)) => vec![NamedSource { name: "default".to_owned(), template }],
             Some(Sources::Named(sources)) => sources,

@@ -28,7 +28,7 @@ pub(super) struct Vocabulary {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a token must be a string, or an object with a content")]
-enum Token {
+enum ListedToken {
     Plain(String),
     Described {
         content: String,
@@ -37,7 +37,7 @@ enum Token {
     },
 }
 
-impl Token {
+impl ListedToken {
     fn into_added(self, is_special: bool) -> AddedToken {
         let (content, flags) = match self {
             Self::Plain(content) => (content, Map::new()),
@@ -95,7 +95,7 @@ struct Listed {
 impl Listed {
     fn of(config: &Map<String, Value>, older_added: BTreeMap<String, u32>) -> Result<Self, String> {
         let token = |key: &str, value: &Value, is_special| {
-            Token::deserialize(value)
+            ListedToken::deserialize(value)
                 .map(|token| token.into_added(is_special))
                 .map_err(|cause| format!("{key}: {cause}"))
         };

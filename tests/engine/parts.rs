@@ -43,14 +43,14 @@ fn every_step_counts_whole_towards_each_request_that_it_concerns() {
         });
         let engine = Engine::start(Toy { overlaps, ..Toy::default() }.factory(), config).unwrap();
         // Step 0 prefills the first prompt and 16 tokens of the second, and steps 1 and 2 the rest of that.
-        let [stream, long, last] =
-            serve(&engine, [named("stream", vec![1], 8), named("long", vec![2; 48], 30), named("last", vec![3], 1)]);
+        let [decoding, long, last] =
+            serve(&engine, [named("decoding", vec![1], 8), named("long", vec![2; 48], 30), named("last", vec![3], 1)]);
         let steps = engine.monitor().recent_steps(usize::MAX);
         let admitted = steps.iter().rposition(|step| step.kind == StepKind::Mixed).unwrap();
 
-        assert_eq!(stream.parts[Part::Prefill], wall_ns(&steps, [0]));
-        assert_eq!(stream.parts[Part::BesidePrefill], wall_ns(&steps, 1..3));
-        assert_eq!(stream.parts[Part::Decode], wall_ns(&steps, 3..8));
+        assert_eq!(decoding.parts[Part::Prefill], wall_ns(&steps, [0]));
+        assert_eq!(decoding.parts[Part::BesidePrefill], wall_ns(&steps, 1..3));
+        assert_eq!(decoding.parts[Part::Decode], wall_ns(&steps, 3..8));
         assert_eq!(long.parts[Part::Prefill], wall_ns(&steps, 0..3));
         assert_eq!(long.parts[Part::BesidePrefill], wall_ns(&steps, [admitted]));
         assert_eq!(last.parts[Part::QueuedBatch], wall_ns(&steps, 0..admitted));

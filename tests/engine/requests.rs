@@ -98,7 +98,7 @@ fn more_requests_than_can_ever_be_open_are_invalid_and_not_an_overload() {
 }
 
 #[test]
-fn choices_read_their_prompt_once_and_get_the_same_bits_as_alone() {
+fn choices_prefill_their_prompt_once_and_get_the_same_bits_as_alone() {
     let choice = |seed| {
         let mut request = Request::new((0..100).collect(), 6);
         request.seed = Some(seed);
@@ -116,9 +116,9 @@ fn choices_read_their_prompt_once_and_get_the_same_bits_as_alone() {
         let engine = Engine::start(cpu(model, |_| ()), config(|config| config.prefix_cache = prefix_cache)).unwrap();
         let together: Vec<_> = engine.submit_all((0..4).map(choice).collect()).unwrap().into_iter().map(bits).collect();
         assert!(together == alone, "{model}");
-        let tokens_read = || engine.monitor().recent_steps(100).iter().map(|step| step.tokens).sum::<usize>();
+        let tokens_computed = || engine.monitor().recent_steps(100).iter().map(|step| step.tokens).sum::<usize>();
         // The prompt, what follows its last page boundary for the other three, and five decodes each.
-        eventually(|| tokens_read() == 100 + 3 * 4 + 4 * 5);
+        eventually(|| tokens_computed() == 100 + 3 * 4 + 4 * 5);
     }
 }
 

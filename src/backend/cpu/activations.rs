@@ -31,18 +31,18 @@ impl Activations {
         DisjointRows::new(&mut self.values, self.width)
     }
 
-    /// Makes these the `inputs` for `shares`: input `i` from row `row_of(i)`.
+    /// Makes these the `inputs` for `groups`: input `i` from row `row_of(i)`.
     pub fn pack<F: Format>(
         &self,
         inputs: &mut PackedInputs<F>,
         store: &PackedWeights,
-        shares: &[RowGroup],
+        groups: &[RowGroup],
         row_of: &(dyn Fn(usize) -> usize + Sync),
     ) {
         let simd = inputs.simd();
         inputs.fill(
             store,
-            shares,
+            groups,
             #[inline(always)]
             |input, packed_row| {
                 let row = vectors(self.row(row_of(input)));

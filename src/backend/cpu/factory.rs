@@ -160,7 +160,8 @@ const BANDWIDTH_PASSES: usize = 3;
 /// Returns bytes per second: the best of several passes and access patterns.
 fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
     let mut memory =
-        Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), Advice::new("measuring the memory bandwidth", &[]))?.streamed();
+        Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), Advice::new("measuring the memory bandwidth", &[]))?
+            .with_huge_pages();
     memory.fill(1.0);
     let tasks: Vec<&[f32]> = memory.chunks_exact(BANDWIDTH_TASK_BYTES / size_of::<f32>()).collect();
     let ways = [

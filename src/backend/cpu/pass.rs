@@ -188,9 +188,9 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
 
     fn project_back(&mut self, matrix: &Matrix) -> Done {
         let Workspace { inputs, mixed, branch, .. } = self.workspace;
-        let shares = [(matrix, self.step.tokens().len())];
-        mixed.pack(inputs, self.store, &shares, &|token| token);
-        inputs.multiply(self.store, &shares, branch.disjoint_rows());
+        let groups = [(matrix, self.step.tokens().len())];
+        mixed.pack(inputs, self.store, &groups, &|token| token);
+        inputs.multiply(self.store, &groups, branch.disjoint_rows());
         Ok(())
     }
 

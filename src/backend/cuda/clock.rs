@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use stepwatch_timing::{Activity, Timeline, nanos};
 
-use super::driver::{Argument, Buffer, FREE_THE_CARD, Gpu, Kernel, Module, Pinned, Ptr, Result, Source, files};
+use super::driver::{Argument, Buffer, FREE_THE_CARD, Gpu, Kernel, KernelSource, Module, Pinned, Ptr, Result, files};
 use crate::backend::{BackendError, Mark};
 use crate::model::Config;
 
@@ -119,8 +119,8 @@ pub struct Timer {
 }
 
 impl Timer {
-    pub fn source() -> Source {
-        Source::new().with(&[], files!("clock.cu"))
+    pub fn source() -> KernelSource {
+        KernelSource::new().with(&[], files!("clock.cu"))
     }
 
     pub fn new(gpu: &Gpu, cache: Option<&Path>) -> Result<Self> {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::clock::Timer;
 use super::collectives::Exchange;
-use super::driver::{Nvrtc, Source};
+use super::driver::{KernelSource, Nvrtc};
 use super::pass::{experts_source, model_source};
 use crate::Model;
 
@@ -25,12 +25,12 @@ fn nvrtc(folder: &str, (major, minor): (i32, i32)) -> Nvrtc {
     nvrtc
 }
 
-fn source_for(shape: &str) -> Source {
+fn source_for(shape: &str) -> KernelSource {
     model_source(Model::random(shape).unwrap().config())
 }
 
 /// Fails on a register spill. The compiler itself fails on too much shared memory.
-fn compile(nvrtc: &Nvrtc, source: &Source, architecture: i32) -> Vec<u8> {
+fn compile(nvrtc: &Nvrtc, source: &KernelSource, architecture: i32) -> Vec<u8> {
     let mut options = nvrtc.options(architecture);
     options.extend(["-Xptxas=--warn-on-spills", "-Xptxas=--warning-as-error"].map(str::to_owned));
     nvrtc.compile(source, &options).unwrap_or_else(|error| panic!("{error}"))

@@ -11,7 +11,7 @@ use stepwatch_timing::Activity;
 use super::clock::{DeviceMark, max_readings};
 use super::driver::{Result, library};
 use super::group::GroupState;
-use super::pass::{FreeMemory, Packer, PoolSizes, Pools, Runner, Shape, Staging, enqueue_step, padded_sizes};
+use super::pass::{BatchPacker, FreeMemory, PoolSizes, Pools, Runner, Shape, Staging, enqueue_step, padded_sizes};
 use crate::Model;
 use crate::backend::{Backend, BackendError, BackendInfo, Mark, Probe, RankGroup, RankSetup, Sampled, Step};
 
@@ -31,7 +31,7 @@ pub struct Rank {
     /// Steps by number, oldest first.
     launched: VecDeque<(u64, Staging)>,
     idle: Vec<Staging>,
-    packer: Packer,
+    packer: BatchPacker,
     pools: Pools,
     runner: Runner,
     info: BackendInfo,
@@ -76,7 +76,7 @@ impl Rank {
         };
         let mut rank = Self {
             pools: Pools::new(gpu, config, sizes)?,
-            packer: Packer::new(runner.limits, runner.splitter, sizes.pages, sizes.slots),
+            packer: BatchPacker::new(runner.limits, runner.splitter, sizes.pages, sizes.slots),
             graphs: BTreeMap::new(),
             launched: VecDeque::new(),
             group: Arc::clone(group),

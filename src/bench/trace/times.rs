@@ -10,7 +10,7 @@ const SERIAL_DATES_OF_THIS_CENTURY: std::ops::Range<f64> = 36_526.0..73_051.0;
 
 /// What the first number of a date such as 01/02/2024 is.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+enum DateOrder {
     MonthFirst,
     DayFirst,
 }
@@ -27,14 +27,14 @@ pub fn seconds(moments: &[(u64, String)], unit_seconds: Option<f64>) -> Result<V
         return read_all(moments, |text| Some((number(text)? - start) * unit));
     }
 
-    let read_dates = |order: Option<Order>| {
+    let read_dates = |order: Option<DateOrder>| {
         let start = moment(first, order)?;
         Some(read_all(moments, |text| Some((moment(text, order)? - start).as_seconds_f64())))
     };
     let reading = match leading_day_or_month(first) {
         None => read_dates(None),
-        Some((_, '.')) => read_dates(Some(Order::DayFirst)),
-        Some(_) => match (read_dates(Some(Order::MonthFirst)), read_dates(Some(Order::DayFirst))) {
+        Some((_, '.')) => read_dates(Some(DateOrder::DayFirst)),
+        Some(_) => match (read_dates(Some(DateOrder::MonthFirst)), read_dates(Some(DateOrder::DayFirst))) {
             (Some(Ok(month_first)), Some(Ok(day_first))) => {
                 ensure!(
                     month_first == day_first,
@@ -80,7 +80,7 @@ fn leading_day_or_month(text: &str) -> Option<(u32, char)> {
 }
 
 /// A time with no zone is taken as UTC, since only differences matter.
-fn moment(text: &str, order: Option<Order>) -> Option<DateTime<Utc>> {
+fn moment(text: &str, order: Option<DateOrder>) -> Option<DateTime<Utc>> {
     // A spreadsheet may drop the seconds, and a minute's requests would then all arrive at once.
     let minutes = text.split(':').nth(1)?;
     if minutes.len() != 2 || text.matches(':').count() < 2 {
@@ -88,9 +88,9 @@ fn moment(text: &str, order: Option<Order>) -> Option<DateTime<Utc>> {
     }
     let leading = leading_day_or_month(text);
     let text = respell(text, leading.map_or('/', |(_, separator)| separator))?;
-    let time = qsv_dateparser::parse_with_preference(&text, order == Some(Order::DayFirst)).ok()?;
+    let time = qsv_dateparser::parse_with_preference(&text, order == Some(DateOrder::DayFirst)).ok()?;
     // The library swaps the day and the month if they fit no other way, but all dates in a column must have one order.
-    let expected = order.map(|order| if order == Order::DayFirst { time.day() } else { time.month() });
+    let expected = order.map(|order| if order == DateOrder::DayFirst { time.day() } else { time.month() });
     (leading.map(|(number, _)| number) == expected).then_some(time)
 }
 

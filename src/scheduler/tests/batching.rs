@@ -5,19 +5,19 @@ use stepwatch_timing::{Nanos, StepKind};
 use super::simulation::{HYBRID, PAGED, Simulation, VOCAB, prompt};
 use crate::backend::{Memory, Sampled};
 use crate::scheduler::plan::MAX_PASSES;
-use crate::scheduler::{Event, PriorityPolicy, RequestId};
+use crate::scheduler::{PriorityPolicy, RequestEvent, RequestId};
 
 #[test]
-fn a_long_prompt_stalls_neither_a_running_stream_nor_a_short_prompt_behind_it() {
+fn a_long_prompt_stalls_neither_a_decoding_request_nor_a_short_prompt_behind_it() {
     let mut simulation = Simulation::new(HYBRID, 4, 64);
-    let stream = simulation.submit(&[1], 100, |_| ());
+    let decoding = simulation.submit(&[1], 100, |_| ());
     simulation.step();
     simulation.submit(&prompt(0, 0, 2000), 1, |_| ());
     let short = simulation.submit(&prompt(0, 1, 10), 1, |_| ());
     let (step, kind) = simulation.step().unwrap();
     assert_eq!(step.tokens().len(), 64);
     assert_eq!(kind, StepKind::Mixed);
-    assert_eq!([stream, short].map(|id| simulation.outcomes[&id].output.len()), [2, 1]);
+    assert_eq!([decoding, short].map(|id| simulation.outcomes[&id].output.len()), [2, 1]);
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn no_row_is_planned_ahead_for_a_token_past_the_limit() {
     simulation.depth = 2;
     simulation.submit(&[1, 2, 3], 5, |_| ());
     simulation.finish();
-    assert_eq!(simulation.tokens_read, 3 + 4);
+    assert_eq!(simulation.tokens_computed, 3 + 4);
 }
 
 #[test]
@@ -117,7 +117,10 @@ fn a_token_outside_the_vocabulary_ends_its_request_alone() {
     scheduler.schedule(&mut PriorityPolicy, Nanos::ZERO).unwrap();
     scheduler.take_events();
     scheduler.apply(vec![Sampled::new(VOCAB), Sampled::new(VOCAB - 1)]);
-    assert_eq!(scheduler.take_events(), [(bad, Event::NotFinite), (good, Event::Token(Sampled::new(VOCAB - 1), None))]);
+    assert_eq!(
+        scheduler.take_events(),
+        [(bad, RequestEvent::NotFinite), (good, RequestEvent::Token(Sampled::new(VOCAB - 1), None))]
+    );
     assert_eq!(scheduler.running(), 1);
 }
 
@@ -132,7 +135,7 @@ fn admissions(max_batch: usize, priorities: impl IntoIterator<Item = i64>) -> Ve
         scheduler.apply(scheduled.step.samples().map(|_| Sampled::new(0)).collect());
     }
     let events = scheduler.take_events().into_iter();
-    events.filter(|(_, event)| matches!(event, Event::Admitted { .. })).map(|(id, _)| id).collect()
+    events.filter(|(_, event)| matches!(event, RequestEvent::Admitted { .. })).map(|(id, _)| id).collect()
 }
 
 #[test]

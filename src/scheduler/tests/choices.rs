@@ -12,14 +12,14 @@ fn long_prompt() -> Vec<u32> {
 }
 
 #[test]
-fn choices_read_their_prompt_once_even_if_they_outnumber_the_batch() {
+fn choices_prefill_their_prompt_once_even_if_they_outnumber_the_batch() {
     for (memory, prefix_cache) in SHARING {
         for depth in [1, 2] {
             let mut simulation = Simulation::new(memory, 4, 64).with_prefix_cache(prefix_cache);
             simulation.depth = depth;
             simulation.submit_all(&[&long_prompt()[..]; 6], 1, |_| ());
             simulation.finish();
-            assert_eq!(simulation.tokens_read, 200 + 5 * 8, "{memory:?}, {prefix_cache}");
+            assert_eq!(simulation.tokens_computed, 200 + 5 * 8, "{memory:?}, {prefix_cache}");
         }
     }
 }
@@ -80,7 +80,7 @@ fn the_next_choice_carries_on_where_a_cancelled_one_stopped() {
         simulation.scheduler.cancel(ids[0]);
         simulation.scheduler.cancel(ids[2]);
         simulation.finish();
-        assert_eq!(simulation.tokens_read, 200 + 8, "{memory:?}, {prefix_cache}");
+        assert_eq!(simulation.tokens_computed, 200 + 8, "{memory:?}, {prefix_cache}");
         for id in [ids[1], ids[3]] {
             assert_eq!(simulation.outcomes[&id].output, answer(id, &long_prompt(), 1));
         }
@@ -102,15 +102,15 @@ fn choices_finish_though_the_first_is_preempted_in_its_prompt() {
 }
 
 #[test]
-fn after_a_restart_the_prompt_is_read_once_more() {
+fn after_a_restart_the_prompt_is_prefilled_once_more() {
     for (memory, prefix_cache) in SHARING {
         let mut simulation = Simulation::new(memory, 4, 600).with_prefix_cache(prefix_cache);
         let ids = simulation.submit_all(&[&long_prompt()[..]; 3], 40, |_| ());
         simulation.steps(30);
         simulation.restart();
-        simulation.tokens_read = 0;
+        simulation.tokens_computed = 0;
         simulation.finish();
-        assert_eq!(simulation.tokens_read, 192 + 3 * (8 + 39), "{memory:?}, {prefix_cache}");
+        assert_eq!(simulation.tokens_computed, 192 + 3 * (8 + 39), "{memory:?}, {prefix_cache}");
         for id in ids {
             assert_eq!(simulation.outcomes[&id].output, answer(id, &long_prompt(), 40));
         }

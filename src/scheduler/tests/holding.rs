@@ -2,7 +2,7 @@
 
 use stepwatch_timing::Nanos;
 
-use super::virtual_time::{LONE_STEP, MS, Mode, TOKEN, Visit, serve, traffic};
+use super::virtual_time::{LONE_STEP, MS, Mode, Request, TOKEN, serve, traffic};
 use crate::scheduler::SloTargets;
 use crate::scheduler::slo::MIN_WAIT_FOR_PROMOTION;
 
@@ -20,27 +20,27 @@ fn share(items: impl Iterator<Item = bool>) -> f64 {
     items.iter().filter(|&&item| item).count() as f64 / items.len() as f64
 }
 
-fn goodput(visits: &[Visit]) -> f64 {
-    share(visits.iter().map(Visit::is_good))
+fn goodput(requests: &[Request]) -> f64 {
+    share(requests.iter().map(Request::is_good))
 }
 
-fn good_gaps(visits: &[Visit]) -> f64 {
-    share(visits.iter().flat_map(|visit| visit.gaps().map(|gap| gap < visit.slos.itl.0)))
+fn good_gaps(requests: &[Request]) -> f64 {
+    share(requests.iter().flat_map(|request| request.gaps().map(|gap| gap < request.slos.itl.0)))
 }
 
-fn end(visits: &[Visit]) -> f64 {
-    visits.iter().filter_map(|visit| visit.tokens.last().copied()).fold(0.0, f64::max)
+fn end(requests: &[Request]) -> f64 {
+    requests.iter().filter_map(|request| request.tokens.last().copied()).fold(0.0, f64::max)
 }
 
 #[test]
 fn it_keeps_more_requests_good_than_any_fixed_budget_and_most_in_overload() {
-    for (load, least) in [(0.3, 0.9), (0.7, 0.85), (1.2, 0.7)] {
+    for (load, min_goodput) in [(0.3, 0.9), (0.7, 0.85), (1.2, 0.7)] {
         let mean =
             |policy| (0..3).map(|seed| goodput(&serve(policy, traffic(seed, 300, load, CHAT)))).sum::<f64>() / 3.0;
         let best_fixed = fixed().map(mean).fold(0.0, f64::max);
         let held = mean(HOLD);
         println!("load {load}: {held:.3} against {best_fixed:.3}");
-        assert!(held >= least && held >= best_fixed - 0.01, "load {load}: {held} against {best_fixed}");
+        assert!(held >= min_goodput && held >= best_fixed - 0.01, "load {load}: {held} against {best_fixed}");
     }
 }
 
@@ -64,21 +64,25 @@ fn gaps_stay_within_their_slo_at_little_cost_in_throughput() {
 }
 
 #[test]
-fn a_lone_prompt_is_read_in_the_largest_chunks() {
-    let lone = || vec![Visit::new(0.0, 2_000, 2, SloTargets { itl: Nanos(4.0 * LONE_STEP), ..SloTargets::default() })];
+fn a_lone_prompt_is_prefilled_in_the_largest_chunks() {
+    let lone =
+        || vec![Request::new(0.0, 2_000, 2, SloTargets { itl: Nanos(4.0 * LONE_STEP), ..SloTargets::default() })];
     assert_eq!(serve(HOLD, lone())[0].ttft(), serve(Mode::Fixed { step_tokens: 512 }, lone())[0].ttft());
 }
 
 #[test]
 fn slos_beyond_the_device_do_not_collapse_throughput() {
     let hopeless = SloTargets { ttft: Nanos(MS), itl: Nanos(MS), tpot: Nanos(MS), e2e: Nanos(MS) };
-    let visits = || traffic(2, 200, 5.0, hopeless);
-    let unheld = end(&serve(Mode::Fixed { step_tokens: 512 }, visits()));
-    assert!(end(&serve(HOLD, visits())) < 1.1 * unheld);
+    let requests = || traffic(2, 200, 5.0, hopeless);
+    let unheld = end(&serve(Mode::Fixed { step_tokens: 512 }, requests()));
+    assert!(end(&serve(HOLD, requests())) < 1.1 * unheld);
 
-    let shed = serve(Mode::Hold { sheds: true }, visits());
-    let tokens: usize =
-        shed.iter().filter(|visit| visit.retry_after.is_none()).map(|visit| visit.prompt + visit.output).sum();
+    let shed = serve(Mode::Hold { sheds: true }, requests());
+    let tokens: usize = shed
+        .iter()
+        .filter(|request| request.retry_after.is_none())
+        .map(|request| request.prompt + request.output)
+        .sum();
     assert!(tokens as f64 * TOKEN > 0.6 * end(&shed), "the device was mostly idle");
 }
 
@@ -86,25 +90,26 @@ fn slos_beyond_the_device_do_not_collapse_throughput() {
 fn shedding_refuses_no_more_than_would_be_late_and_the_rest_are_in_time() {
     let shed = Mode::Hold { sheds: true };
     let served = serve(shed, traffic(3, 600, 1.2, CHAT));
-    let (refused, taken): (Vec<Visit>, Vec<Visit>) = served.into_iter().partition(|visit| visit.retry_after.is_some());
+    let (refused, taken): (Vec<Request>, Vec<Request>) =
+        served.into_iter().partition(|request| request.retry_after.is_some());
     // A refusal stands in for a late answer, so there must be no more of them than would have been late.
-    let late = serve(HOLD, traffic(3, 600, 1.2, CHAT)).iter().filter(|visit| !visit.is_good()).count();
+    let late = serve(HOLD, traffic(3, 600, 1.2, CHAT)).iter().filter(|request| !request.is_good()).count();
     assert!((1..=late).contains(&refused.len()), "{} refused, against {late} late", refused.len());
-    assert!(refused.iter().all(|visit| visit.tokens.is_empty()));
+    assert!(refused.iter().all(|request| request.tokens.is_empty()));
     assert!(goodput(&taken) > 0.9, "{}", goodput(&taken));
-    assert!(share(serve(shed, traffic(3, 300, 0.2, CHAT)).iter().map(|visit| visit.retry_after.is_some())) < 0.03);
+    assert!(share(serve(shed, traffic(3, 300, 0.2, CHAT)).iter().map(|request| request.retry_after.is_some())) < 0.03);
 }
 
 #[test]
 fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() {
     let is_shed = |lengths: [usize; 2]| {
-        let mut visits = traffic(5, 40, 0.2, CHAT);
+        let mut requests = traffic(5, 40, 0.2, CHAT);
         // One other prompt waits, and leaves time for about 500 more tokens.
         let later = 60_000.0 * MS;
-        visits.push(Visit::new(later, 20, 2, CHAT));
-        visits.push(Visit::new(later, lengths[0], 2, CHAT));
-        visits.push(Visit { joins_previous: true, ..Visit::new(later, lengths[1], 2, CHAT) });
-        serve(Mode::Hold { sheds: true }, visits)[41].retry_after.is_some()
+        requests.push(Request::new(later, 20, 2, CHAT));
+        requests.push(Request::new(later, lengths[0], 2, CHAT));
+        requests.push(Request { joins_previous: true, ..Request::new(later, lengths[1], 2, CHAT) });
+        serve(Mode::Hold { sheds: true }, requests)[41].retry_after.is_some()
     };
     assert_eq!([[5, 3_000], [3_000, 5]].map(is_shed), [true, true]);
     assert_eq!([[5, 300], [300, 5]].map(is_shed), [false, false]);
@@ -114,9 +119,9 @@ fn prompts_that_are_submitted_together_are_shed_together_whatever_their_order() 
 #[test]
 fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
     let patient = SloTargets { ttft: Nanos(1_000.0 * MS), ..SloTargets::default() };
-    let mut visits = vec![Visit::new(0.0, 8, 1_000, patient); 32];
-    visits.push(Visit::new(2_000.0 * MS, 8, 1, patient));
-    let served = serve(Mode::Hold { sheds: true }, visits);
+    let mut requests = vec![Request::new(0.0, 8, 1_000, patient); 32];
+    requests.push(Request::new(2_000.0 * MS, 8, 1, patient));
+    let served = serve(Mode::Hold { sheds: true }, requests);
     let wait = end(&served) - 2_000.0 * MS;
     assert!(
         (0.6..1.2).contains(&(served[32].retry_after.unwrap() / wait)),
@@ -128,7 +133,7 @@ fn a_refusal_behind_a_full_batch_says_when_a_place_comes_free() {
 #[test]
 fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
     let chat = SloTargets { itl: Nanos(8.0 * LONE_STEP), ..CHAT };
-    let flood = vec![Visit::new(0.0, 300, 200, SloTargets::default()); 300];
+    let flood = vec![Request::new(0.0, 300, 200, SloTargets::default()); 300];
     let mixed = || [flood.clone(), traffic(4, 200, 0.2, chat)].concat();
     let served = serve(HOLD, mixed());
     let alone = goodput(&serve(HOLD, traffic(4, 200, 0.2, chat)));
@@ -141,18 +146,18 @@ fn a_flood_of_batch_work_leaves_chat_in_time_and_takes_what_is_left() {
 
 #[test]
 fn a_request_that_yields_is_served_in_bounded_time_however_long_the_overload_lasts() {
-    let mut visits: Vec<Visit> =
-        (0..4_000).map(|index| Visit::new(f64::from(index) * 15.0 * MS, 60, 1, CHAT)).collect();
-    visits.insert(1, Visit::new(0.0, 3_000, 1, CHAT));
-    let served = serve(HOLD, visits);
-    let own_ns = serve(HOLD, vec![Visit::new(0.0, 3_000, 1, CHAT)])[0].ttft();
+    let mut requests: Vec<Request> =
+        (0..4_000).map(|index| Request::new(f64::from(index) * 15.0 * MS, 60, 1, CHAT)).collect();
+    requests.insert(1, Request::new(0.0, 3_000, 1, CHAT));
+    let served = serve(HOLD, requests);
+    let own_ns = serve(HOLD, vec![Request::new(0.0, 3_000, 1, CHAT)])[0].ttft();
     assert!(served[1].ttft() < MIN_WAIT_FOR_PROMOTION.0 + 8.0 * own_ns, "{}", served[1].ttft());
     assert!(goodput(&served) > 0.7, "{}", goodput(&served));
 }
 
 #[test]
 fn promoted_batch_work_never_takes_the_places_that_chat_needs() {
-    let flood = vec![Visit::new(0.0, 100, 4_000, SloTargets::default()); 80];
+    let flood = vec![Request::new(0.0, 100, 4_000, SloTargets::default()); 80];
     let chat = traffic(6, 2_500, 0.9, CHAT);
     let served = serve(HOLD, [flood, chat.clone()].concat());
     // Promotions begin after 30 s, and the chat goes on for about 120 s.
@@ -163,10 +168,10 @@ fn promoted_batch_work_never_takes_the_places_that_chat_needs() {
 
 #[test]
 fn the_first_choice_prefills_the_prompt_even_if_only_its_siblings_seem_to_be_in_time() {
-    let mut visits = traffic(5, 40, 0.2, CHAT);
-    let first = Visit::new(60_000.0 * MS, 2_500, 2, CHAT);
-    let sibling = Visit { joins_previous: true, is_sibling: true, ..first.clone() };
-    visits.extend([first, sibling.clone(), sibling]);
-    let cached: Vec<usize> = serve(HOLD, visits)[40..].iter().map(|visit| visit.cached_tokens).collect();
+    let mut requests = traffic(5, 40, 0.2, CHAT);
+    let first = Request::new(60_000.0 * MS, 2_500, 2, CHAT);
+    let sibling = Request { joins_previous: true, is_sibling: true, ..first.clone() };
+    requests.extend([first, sibling.clone(), sibling]);
+    let cached: Vec<usize> = serve(HOLD, requests)[40..].iter().map(|request| request.cached_tokens).collect();
     assert_eq!(cached, [0, 2_496, 2_496]);
 }

@@ -9,8 +9,8 @@ use crate::backend::{Logprobs, Memory, PAGE_TOKENS, Row, Sampled, Sampling, Step
 use crate::random;
 use crate::scheduler::plan::View;
 use crate::scheduler::{
-    Constrained, Constraint, Event, Limits, MaskJob, Policy, PriorityPolicy, RequestId, ScheduledStep, Scheduler,
-    Sequence, SloPolicy, SloState, SloTargets, group_equal_prompts,
+    Constrained, Constraint, Limits, MaskJob, Policy, PriorityPolicy, RequestEvent, RequestId, ScheduledStep,
+    Scheduler, Sequence, SloPolicy, SloState, SloTargets, group_equal_prompts,
 };
 
 pub const VOCAB: u32 = 50;
@@ -81,7 +81,7 @@ pub struct Simulation {
     /// One of these is computed before each step, so that the others are late.
     mask_jobs: VecDeque<MaskJob>,
     /// The inputs of all steps so far.
-    pub tokens_read: usize,
+    pub tokens_computed: usize,
     pub preemptions: usize,
     steps_planned: u64,
     kv: HashMap<(u32, usize), u32>,
@@ -102,7 +102,7 @@ impl Simulation {
             now: Nanos::ZERO,
             cancels_before_first_row: false,
             mask_jobs: VecDeque::new(),
-            tokens_read: 0,
+            tokens_computed: 0,
             preemptions: 0,
             steps_planned: 0,
             scheduler: Scheduler::new(limits),
@@ -180,7 +180,7 @@ impl Simulation {
         if let Some((step, _)) = &planned {
             self.check_step(step);
             self.steps_planned += 1;
-            self.tokens_read += step.tokens().len();
+            self.tokens_computed += step.tokens().len();
             self.last_results = step.rows().iter().flat_map(|row| self.run_row(step, row)).collect();
             self.unapplied.push_back(self.last_results.clone());
         }
@@ -315,25 +315,27 @@ impl Simulation {
             let outcome = self.outcomes.get_mut(&id).unwrap();
             assert_eq!(outcome.endings, 0, "{event:?} after the end");
             match event {
-                Event::Admitted { cached_tokens } => assert_eq!(outcome.cached_tokens.replace(cached_tokens), None),
-                Event::Token(sampled, finish) => {
+                RequestEvent::Admitted { cached_tokens } => {
+                    assert_eq!(outcome.cached_tokens.replace(cached_tokens), None)
+                }
+                RequestEvent::Token(sampled, finish) => {
                     outcome.output.push(sampled.token);
                     outcome.endings += usize::from(finish.is_some());
                 }
-                Event::PromptLogprobs(scores) => {
+                RequestEvent::PromptLogprobs(scores) => {
                     let scores = scores.iter().map(|scored| (scored.id, scored.rank)).collect();
                     assert!(outcome.scores.replace(scores).is_none() && outcome.output.is_empty());
                 }
-                Event::Prefilled => outcome.endings += 1,
-                Event::Cancelled => {
+                RequestEvent::Prefilled => outcome.endings += 1,
+                RequestEvent::Cancelled => {
                     outcome.endings = 1;
                     outcome.cancelled = true;
                 }
-                Event::Preempted => {
+                RequestEvent::Preempted => {
                     assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted");
                     self.preemptions += 1;
                 }
-                Event::NotFinite | Event::Shed | Event::Unconstrainable(_) => panic!("{event:?}"),
+                RequestEvent::NotFinite | RequestEvent::Shed | RequestEvent::Unconstrainable(_) => panic!("{event:?}"),
             }
         }
     }

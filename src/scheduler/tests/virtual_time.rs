@@ -5,7 +5,7 @@ use stepwatch_timing::{Nanos, StepShape};
 use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
 use crate::scheduler::{
-    Event, Limits, Policy, PriorityPolicy, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
+    Limits, Policy, PriorityPolicy, RequestEvent, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
 };
 
 pub const MS: f64 = 1e6;
@@ -14,7 +14,7 @@ pub const LONE_STEP: f64 = 2.0 * MS;
 pub const TOKEN: f64 = 0.25 * MS;
 
 #[derive(Clone, Debug, Default)]
-pub struct Visit {
+pub struct Request {
     pub arrives: f64,
     pub prompt: usize,
     pub output: usize,
@@ -29,7 +29,7 @@ pub struct Visit {
     pub retry_after: Option<f64>,
 }
 
-impl Visit {
+impl Request {
     pub fn new(arrives: f64, prompt: usize, output: usize, slos: SloTargets) -> Self {
         Self { arrives, prompt, output, slos, ..Self::default() }
     }
@@ -48,16 +48,16 @@ impl Visit {
 }
 
 /// `count` requests with scattered gaps and long-tailed lengths, which offer `load` times the device's prefill rate.
-pub fn traffic(seed: u64, count: u64, load: f64, slos: SloTargets) -> Vec<Visit> {
+pub fn traffic(seed: u64, count: u64, load: f64, slos: SloTargets) -> Vec<Request> {
     let exponential = |index: u64, stream: u64| -f64::from(1.0 - random::uniform(3 * seed + stream, index)).ln();
     let mut arrives = 0.0;
-    let visit = |index| {
+    let request = |index| {
         arrives += exponential(index, 0) * 170.0 * TOKEN / load;
         let prompt = 20 + (120.0 * exponential(index, 1)) as usize;
         let output = 2 + (28.0 * exponential(index, 2)) as usize;
-        Visit::new(arrives, prompt, output, slos)
+        Request::new(arrives, prompt, output, slos)
     };
-    (0..count).map(visit).collect()
+    (0..count).map(request).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -66,9 +66,9 @@ pub enum Mode {
     Hold { sheds: bool },
 }
 
-/// Serves `visits`, which are in order of arrival, and gives them back with their tokens' times.
-pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
-    let tightest_ttft = visits.iter().map(|visit| visit.slos.ttft).fold(Nanos::INFINITY, Nanos::min);
+/// Serves `requests`, which are in order of arrival, and gives them back with their tokens' times.
+pub fn serve(mode: Mode, mut requests: Vec<Request>) -> Vec<Request> {
+    let tightest_ttft = requests.iter().map(|request| request.slos.ttft).fold(Nanos::INFINITY, Nanos::min);
     let (step_tokens, mut policy): (_, Box<dyn Policy>) = match mode {
         Mode::Fixed { step_tokens } => (step_tokens, Box::new(PriorityPolicy)),
         Mode::Hold { sheds } => (512, Box::new(SloPolicy::new(tightest_ttft, sheds))),
@@ -79,28 +79,28 @@ pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
     let mut now = 0.0;
     let mut arrived = 0;
     loop {
-        while visits.get(arrived).is_some_and(|visit| visit.arrives <= now) {
-            let count = 1 + visits[arrived + 1..].iter().take_while(|visit| visit.joins_previous).count();
-            let submission = &mut visits[arrived..arrived + count];
+        while requests.get(arrived).is_some_and(|request| request.arrives <= now) {
+            let count = 1 + requests[arrived + 1..].iter().take_while(|request| request.joins_previous).count();
+            let submission = &mut requests[arrived..arrived + count];
             let mut sequences = Vec::new();
-            for (visit, id) in submission.iter().zip(arrived as u64..) {
+            for (request, id) in submission.iter().zip(arrived as u64..) {
                 let mut sequence =
-                    Sequence::new(id, vec![0; visit.prompt], visit.prompt + visit.output, Sampling::default());
+                    Sequence::new(id, vec![0; request.prompt], request.prompt + request.output, Sampling::default());
                 if matches!(mode, Mode::Hold { .. }) {
-                    sequence.slo = SloState::new(visit.slos, Nanos(visit.arrives));
+                    sequence.slo = SloState::new(request.slos, Nanos(request.arrives));
                 }
                 sequences.push(sequence);
             }
-            if submission.iter().any(|visit| visit.is_sibling) {
+            if submission.iter().any(|request| request.is_sibling) {
                 crate::scheduler::group_equal_prompts(&mut sequences);
             }
             let retry_after = scheduler.submit(&*policy, sequences, Nanos(now)).err();
-            submission.iter_mut().for_each(|visit| visit.retry_after = retry_after.map(|wait| wait.0));
+            submission.iter_mut().for_each(|request| request.retry_after = retry_after.map(|wait| wait.0));
             arrived += count;
         }
         let Some(ScheduledStep { step, shape, .. }) = scheduler.schedule(&mut *policy, Nanos(now)) else {
             assert_eq!(scheduler.running() + scheduler.waiting(), 0);
-            let Some(next) = visits.get(arrived) else { return visits };
+            let Some(next) = requests.get(arrived) else { return requests };
             now = next.arrives;
             continue;
         };
@@ -110,8 +110,8 @@ pub fn serve(mode: Mode, mut visits: Vec<Visit>) -> Vec<Visit> {
         scheduler.apply(step.samples().map(|_| Sampled::new(0)).collect());
         for (id, event) in scheduler.take_events() {
             match event {
-                Event::Token(..) => visits[id as usize].tokens.push(now),
-                Event::Admitted { cached_tokens } => visits[id as usize].cached_tokens = cached_tokens,
+                RequestEvent::Token(..) => requests[id as usize].tokens.push(now),
+                RequestEvent::Admitted { cached_tokens } => requests[id as usize].cached_tokens = cached_tokens,
                 _ => {}
             }
         }

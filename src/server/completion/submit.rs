@@ -11,7 +11,9 @@ use super::stream::Completion;
 use crate::server::http::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
-use crate::text::{Budget, CallFormat, CallParser, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer};
+use crate::text::{
+    CallFormat, CallParser, CompileBudget, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer,
+};
 use crate::{Request, SubmitError};
 
 /// OpenAI's default. A chat may fill the context.
@@ -49,7 +51,7 @@ fn grammar(
     let first_field = request.format.as_ref().map_or("tools", |(field, _)| field);
     let compiler = state.grammar_compiler.get_or_init(|| GrammarCompiler::new(tokenizer, info.vocab_size));
     let compiler = compiler.as_ref().map_err(|cause| ApiError::invalid(first_field, cause))?;
-    let budget = Budget::new(is_abandoned);
+    let budget = CompileBudget::new(is_abandoned);
     let answer = request.format.as_ref().map(|(_, format)| format);
     // The answer's format is compiled alone first, so that an error in it names its own field.
     let grammar = answer.map(|format| compiler.answer(format, request.choices(), &budget)).transpose();

@@ -18,12 +18,12 @@ const CREDENTIAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", 
 
 /// Without an `api_key`, a request needs no key, unless its tier has one.
 #[derive(Default)]
-pub struct Keys {
+pub struct ApiKeys {
     pub api_key: Option<String>,
     pub tier_keys: Vec<(Tier, String)>,
 }
 
-impl Keys {
+impl ApiKeys {
     pub fn only(api_key: Option<String>) -> Arc<Self> {
         Arc::new(Self { api_key, ..Self::default() })
     }
@@ -56,7 +56,7 @@ enum Role {
     /// It has this tier's key.
     Bound(Tier),
     /// It has no key, on a server where only some tiers have one.
-    Anonymous(Arc<Keys>),
+    Anonymous(Arc<ApiKeys>),
 }
 
 /// The sender of an authorised request. It is kept in the request's extensions.
@@ -99,7 +99,7 @@ impl Caller {
     }
 }
 
-pub async fn require_key(State(keys): State<Arc<Keys>>, mut request: Request, next: Next) -> Response {
+pub async fn require_key(State(keys): State<Arc<ApiKeys>>, mut request: Request, next: Next) -> Response {
     let Some(role) = keys.role_of(request.headers().get(AUTHORIZATION).and_then(bearer)) else {
         return ApiError::bad_key().into_response();
     };

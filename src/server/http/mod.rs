@@ -18,7 +18,7 @@ mod socket;
 use axum::Router;
 use axum::middleware::from_fn;
 
-pub use self::auth::{Caller, Keys, require_key};
+pub use self::auth::{ApiKeys, Caller, require_key};
 pub use self::body::{discard, unreadable};
 pub use self::error::{ApiError, UNKNOWN_PARAMETER, run_blocking};
 pub use self::head::{RequestHead, identify, start_request_log};

@@ -66,9 +66,9 @@ impl AsyncWrite for Socket {
 
 /// What the listener knows of a connection when it chooses one to close.
 #[derive(Clone)]
-pub(super) struct Activity(Arc<Mutex<State>>);
+pub(super) struct Activity(Arc<Mutex<ConnectionState>>);
 
-struct State {
+struct ConnectionState {
     /// When the connection was last accepted, sent a whole request head, or was written to.
     last_active: Instant,
     has_had_request: bool,
@@ -83,7 +83,7 @@ pub(super) struct Busy {
 
 impl Activity {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(State { last_active: Instant::now(), has_had_request: false, permits: 0 })))
+        Self(Arc::new(Mutex::new(ConnectionState { last_active: Instant::now(), has_had_request: false, permits: 0 })))
     }
 
     pub fn record_request(&self) {

@@ -30,7 +30,7 @@ use self::fields::Document;
 use self::response::Reply;
 use self::schema::{Endpoint, random_id, unix_time};
 use super::completion::{Completion, CompletionRequest};
-use super::http::{ApiError, Keys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
+use super::http::{ApiError, ApiKeys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
 use super::intake::Intake;
 use super::memory::{Reservation, size_of_json};
 use super::state::{AppState, ServerConfig};
@@ -59,7 +59,7 @@ pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Rou
 #[doc(hidden)]
 pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Router {
     let monitor = engine.monitor().clone();
-    let keys = Arc::new(Keys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
+    let keys = Arc::new(ApiKeys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
     let check_key = from_fn_with_state(keys, require_key);
     let state = Arc::new(AppState::new(engine, Arc::clone(&tokenizer), config));
     let health = move |monitor: &Monitor| match monitor.health() {

@@ -7,8 +7,8 @@ use futures_util::{Stream, StreamExt, stream};
 use super::logprobs::{ChatLogprobs, PromptLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
-    Call, CompletionResponse, Endpoint, FinishReason, Function, Message, Output, PromptTokensDetails, ResponseChoice,
-    Usage, random_id,
+    Call, ChoiceBody, CompletionResponse, Endpoint, FinishReason, Function, Message, PromptTokensDetails,
+    ResponseChoice, Usage, random_id,
 };
 use crate::Finish;
 use crate::server::completion::{Completion, Delta, TokenCounts};
@@ -94,13 +94,16 @@ impl Reply {
         let chat_logprobs =
             self.options.logprobs.then_some(ChatLogprobs { tokens: &delta.tokens, tokenizer: &self.tokenizer });
         let output = match self.endpoint {
-            Endpoint::Completions => {
-                Output::Text { text: &delta.text.answer, logprobs: text_logprobs, prompt_token_ids, prompt_logprobs }
-            }
+            Endpoint::Completions => ChoiceBody::Text {
+                text: &delta.text.answer,
+                logprobs: text_logprobs,
+                prompt_token_ids,
+                prompt_logprobs,
+            },
             Endpoint::Chat if self.options.stream => {
-                Output::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs }
+                ChoiceBody::ChatChunk { delta: message(delta, true), logprobs: chat_logprobs }
             }
-            Endpoint::Chat => Output::Chat { message: message(delta, false), logprobs: chat_logprobs },
+            Endpoint::Chat => ChoiceBody::Chat { message: message(delta, false), logprobs: chat_logprobs },
         };
         ResponseChoice {
             index: delta.index,

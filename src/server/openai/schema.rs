@@ -38,7 +38,7 @@ pub(super) struct CompletionResponse<'a> {
 pub(super) struct ResponseChoice<'a> {
     pub index: usize,
     #[serde(flatten)]
-    pub output: Output<'a>,
+    pub output: ChoiceBody<'a>,
     pub finish_reason: Option<FinishReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ids: Option<Vec<u32>>,
@@ -46,7 +46,7 @@ pub(super) struct ResponseChoice<'a> {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub(super) enum Output<'a> {
+pub(super) enum ChoiceBody<'a> {
     Text {
         text: &'a str,
         logprobs: Option<TextLogprobs<'a>>,

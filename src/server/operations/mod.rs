@@ -15,7 +15,7 @@ use serde::Deserialize;
 use stepwatch_timing::{Health, Monitor};
 use tokio::sync::Semaphore;
 
-use super::http::{ApiError, Keys, identify, require_key, run_blocking, with_ids_and_json_errors};
+use super::http::{ApiError, ApiKeys, identify, require_key, run_blocking, with_ids_and_json_errors};
 
 /// The page is one document, so that it works wherever the router is nested.
 const PAGE: &str = concat!(
@@ -103,7 +103,7 @@ pub(super) fn routes(
     Router::new()
         .route("/health", get(ready))
         .with_state(monitor.clone())
-        .merge(debug_routes(monitor.clone()).route_layer(from_fn_with_state(Keys::only(api_key), require_key)))
+        .merge(debug_routes(monitor.clone()).route_layer(from_fn_with_state(ApiKeys::only(api_key), require_key)))
         .merge(metrics_routes(monitor))
 }
 

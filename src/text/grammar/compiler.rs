@@ -8,10 +8,10 @@ use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::json;
 
-use super::guide::{Guide, Reserve, Vocabulary};
+use super::guide::{Guide, MaskVocabulary, Reserve};
 use super::lark::OutputFormat;
 use super::matcher::{MaskTimer, Matcher, describe, without_panic};
-use super::{Budget, calls, check_size, lark_cost, regex_cost};
+use super::{CompileBudget, calls, check_size, lark_cost, regex_cost};
 use crate::Constraint;
 use crate::text::reasoning::{OPEN, ReasoningSplit};
 use crate::text::tokenizer::Tokenizer;
@@ -28,12 +28,12 @@ const MAX_REQUEST_BYTES: usize = 512 << 20;
 pub(crate) struct GrammarCompiler {
     factory: ParserFactory,
     timer: MaskTimer,
-    vocabulary: Arc<Vocabulary>,
+    vocabulary: Arc<MaskVocabulary>,
 }
 
 pub(crate) struct Grammar {
     matcher: Matcher,
-    vocabulary: Arc<Vocabulary>,
+    vocabulary: Arc<MaskVocabulary>,
 }
 
 impl Grammar {
@@ -69,7 +69,7 @@ impl GrammarCompiler {
         let timer = MaskTimer::start().map_err(|cause| cause.to_string())?;
 
         let is_blank_lines = |id: &u32| matches!(&spellings[*id as usize][..], b"\n" | b"\n\n");
-        let vocabulary = Vocabulary {
+        let vocabulary = MaskVocabulary {
             tokenizer: tokenizer.clone(),
             think_token: think_token(tokenizer),
             blank_lines: ids.filter(is_blank_lines).collect(),
@@ -84,7 +84,7 @@ impl GrammarCompiler {
     }
 
     /// `choices` is how many guides will share the request's memory.
-    pub fn answer(&self, format: &OutputFormat, choices: usize, budget: &Budget) -> Result<Grammar, String> {
+    pub fn answer(&self, format: &OutputFormat, choices: usize, budget: &CompileBudget) -> Result<Grammar, String> {
         self.compile(&format!("start: {}\n", format.to_lark()), choices, budget)
     }
 
@@ -95,7 +95,7 @@ impl GrammarCompiler {
         tools: &ToolUse,
         answer: Option<&OutputFormat>,
         choices: usize,
-        budget: &Budget,
+        budget: &CompileBudget,
     ) -> Result<Grammar, String> {
         let answer = answer.map(OutputFormat::to_lark);
         let compile = |is_enforced: fn(&Tool) -> bool| {
@@ -108,7 +108,7 @@ impl GrammarCompiler {
     }
 
     /// Each stage is bounded by the checks before it, and the compile can stop between any two.
-    fn compile(&self, lark: &str, choices: usize, budget: &Budget) -> Result<Grammar, String> {
+    fn compile(&self, lark: &str, choices: usize, budget: &CompileBudget) -> Result<Grammar, String> {
         check_size(lark.len())?;
         budget.check()?;
         let parser = without_panic(|| {
@@ -127,7 +127,7 @@ impl GrammarCompiler {
     }
 
     /// llguidance tries each first byte of its lexer with no limit on fuel. This tries them with one.
-    fn check_lexer(&self, lexer: &LexerSpec, budget: &Budget) -> Result<(), String> {
+    fn check_lexer(&self, lexer: &LexerSpec, budget: &CompileBudget) -> Result<(), String> {
         regex_cost::derivative_terms(lexer.regex_builder.exprset())?;
         budget.check()?;
         let mut automaton = lexer.to_regex_vec(&mut self.factory.limits().clone()).map_err(describe)?;

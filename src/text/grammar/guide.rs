@@ -11,7 +11,7 @@ use crate::text::detokenizer::Detokenizer;
 use crate::text::reasoning::{ChatText, ReasoningSplit};
 use crate::text::tokenizer::Tokenizer;
 
-pub(super) struct Vocabulary {
+pub(super) struct MaskVocabulary {
     pub tokenizer: Tokenizer,
     pub environment: TokEnv,
     /// The token with which the model may open its reasoning.
@@ -26,13 +26,13 @@ pub(super) struct Guide {
     matcher: Matcher,
     reserve: Reserve,
     reserved_bytes: usize,
-    vocabulary: Arc<Vocabulary>,
+    vocabulary: Arc<MaskVocabulary>,
     detokenizer: Detokenizer,
     split: ReasoningSplit,
 }
 
 impl Guide {
-    pub fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, split: ReasoningSplit, reserve: Reserve) -> Self {
+    pub fn new(matcher: Matcher, vocabulary: Arc<MaskVocabulary>, split: ReasoningSplit, reserve: Reserve) -> Self {
         let detokenizer = Detokenizer::new(&vocabulary.tokenizer).keep_tags(true);
         Self { reserved_bytes: matcher.bytes(), matcher, reserve, detokenizer, vocabulary, split }
     }

@@ -48,7 +48,7 @@ pub(super) fn json_value(schema: Value) -> String {
     format!("%json {schema}")
 }
 
-pub(super) enum Token<'a> {
+pub(super) enum Lexeme<'a> {
     /// White space or a comment.
     Blank,
     /// `%json` with its schema.
@@ -61,17 +61,17 @@ pub(super) enum Token<'a> {
     Other,
 }
 
-/// Each token with its text, split where llguidance's lexer splits a grammar that it accepts.
-pub(super) fn tokens(mut rest: &str) -> impl Iterator<Item = (Token<'_>, &str)> {
+/// Each lexeme with its text, split where llguidance's lexer splits a grammar that it accepts.
+pub(super) fn lexemes(mut rest: &str) -> impl Iterator<Item = (Lexeme<'_>, &str)> {
     std::iter::from_fn(move || {
-        let (token, len) = first_token(rest, rest.chars().next()?);
+        let (lexeme, len) = first_lexeme(rest, rest.chars().next()?);
         let (text, after) = rest.split_at(len);
         rest = after;
-        Some((token, text))
+        Some((lexeme, text))
     })
 }
 
-fn first_token(text: &str, first: char) -> (Token<'_>, usize) {
+fn first_lexeme(text: &str, first: char) -> (Lexeme<'_>, usize) {
     let run_from = |start: usize, is_part: &dyn Fn(char) -> bool| {
         text[start..].find(|each| !is_part(each)).map_or(text.len(), |len| start + len)
     };
@@ -81,32 +81,34 @@ fn first_token(text: &str, first: char) -> (Token<'_>, usize) {
     if let Some(directive) = ["%json", "%regex", "%llguidance"].into_iter().find(|each| text.starts_with(each)) {
         let mut values = serde_json::Deserializer::from_str(&text[directive.len()..]).into_iter();
         return match values.next() {
-            Some(Ok(schema)) if directive == "%json" => (Token::Schema(schema), directive.len() + values.byte_offset()),
-            Some(Ok(_)) => (Token::Other, directive.len() + values.byte_offset()),
-            _ => (Token::Other, text.len()),
+            Some(Ok(schema)) if directive == "%json" => {
+                (Lexeme::Schema(schema), directive.len() + values.byte_offset())
+            }
+            Some(Ok(_)) => (Lexeme::Other, directive.len() + values.byte_offset()),
+            _ => (Lexeme::Other, text.len()),
         };
     }
     if let Some(word) = ["::", "%ignore", "%import"].into_iter().find(|each| text.starts_with(each)) {
-        return (Token::Other, word.len());
+        return (Lexeme::Other, word.len());
     }
     match first {
-        _ if first == '#' || text.starts_with("//") => (Token::Blank, run_from(0, &|each| each != '\n')),
-        _ if first.is_whitespace() => (Token::Blank, first.len_utf8()),
+        _ if first == '#' || text.starts_with("//") => (Lexeme::Blank, run_from(0, &|each| each != '\n')),
+        _ if first.is_whitespace() => (Lexeme::Blank, first.len_utf8()),
         '/' => match gbnf::quoted_len(text, '/') {
             Some(end) => {
                 let len = run_from(end, &|flag| "imslux".contains(flag));
-                (Token::Regex { pattern: &text[1..end - 1], flags: &text[end..len] }, len)
+                (Lexeme::Regex { pattern: &text[1..end - 1], flags: &text[end..len] }, len)
             }
-            None => (Token::Other, text.len()),
+            None => (Lexeme::Other, text.len()),
         },
-        '"' => (Token::Other, gbnf::quoted_len(text, '"').unwrap_or(text.len())),
-        '<' => (Token::Other, text.find('>').map_or(text.len(), |end| end + 1)),
-        '@' => (Token::Other, name_len(char::is_ascii_alphabetic)),
-        'a'..='z' => (Token::Other, name_len(char::is_ascii_lowercase)),
+        '"' => (Lexeme::Other, gbnf::quoted_len(text, '"').unwrap_or(text.len())),
+        '<' => (Lexeme::Other, text.find('>').map_or(text.len(), |end| end + 1)),
+        '@' => (Lexeme::Other, name_len(char::is_ascii_alphabetic)),
+        'a'..='z' => (Lexeme::Other, name_len(char::is_ascii_lowercase)),
         '_' if text[1..].starts_with(|next: char| next.is_ascii_uppercase()) => {
-            (Token::Other, name_len(char::is_ascii_uppercase))
+            (Lexeme::Other, name_len(char::is_ascii_uppercase))
         }
-        'A'..='Z' => (Token::Other, name_len(char::is_ascii_uppercase)),
-        _ => (Token::Other, first.len_utf8()),
+        'A'..='Z' => (Lexeme::Other, name_len(char::is_ascii_uppercase)),
+        _ => (Lexeme::Other, first.len_utf8()),
     }
 }

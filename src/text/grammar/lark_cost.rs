@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::lark::{Token, tokens};
+use super::lark::{Lexeme, lexemes};
 use super::{Work, regex_cost, schema, schema_cost};
 
 /// Rules, groups, and the alternatives and operators in rules. The first two bound llguidance's recursion, and the
@@ -30,19 +30,19 @@ pub fn checked(lark: &str) -> Result<String, String> {
     let mut current = Statement::default();
     let mut parts = 0;
     let mut previous = "";
-    for (token, text) in tokens(lark) {
-        match (token, text) {
-            (Token::Schema(mut schema), _) => {
+    for (lexeme, text) in lexemes(lark) {
+        match (lexeme, text) {
+            (Lexeme::Schema(mut schema), _) => {
                 schema::normalize(&mut schema);
                 schema_cost::check(&schema, &mut work)?;
                 checked += &format!("%json {schema}");
                 continue;
             }
-            (Token::Blank, _) => {
+            (Lexeme::Blank, _) => {
                 checked += text;
                 continue;
             }
-            (Token::Regex { pattern, flags }, _) => regex_cost::add_parse(pattern, flags.contains('i'), &mut work)?,
+            (Lexeme::Regex { pattern, flags }, _) => regex_cost::add_parse(pattern, flags.contains('i'), &mut work)?,
             (_, "::") => return Err("parametric rules (::) are not supported".into()),
             (_, ":") => {
                 let terminal = is_terminal(previous).then(|| current.references.pop()).flatten();

@@ -30,12 +30,12 @@ const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 const MAX_WORK: usize = 16 << 20;
 const COMPILE_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(crate) struct Budget<'a> {
+pub(crate) struct CompileBudget<'a> {
     deadline: Instant,
     is_abandoned: &'a dyn Fn() -> bool,
 }
 
-impl<'a> Budget<'a> {
+impl<'a> CompileBudget<'a> {
     /// The time starts now. `is_abandoned` says whether the client has left.
     pub fn new(is_abandoned: &'a dyn Fn() -> bool) -> Self {
         Self { deadline: Instant::now() + COMPILE_TIMEOUT, is_abandoned }

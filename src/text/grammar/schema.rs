@@ -155,8 +155,8 @@ fn adjust_divisor(fields: &mut Map<String, Value>) {
 pub fn check_divisors(schemas: &[&Map<String, Value>]) -> Result<(), String> {
     let divisors: Vec<f64> = schemas.iter().filter_map(|fields| fields.get("multipleOf")?.as_f64()).collect();
     let product = |all: Vec<(f64, usize)>| {
-        let most_decimals = all.iter().map(|(_, decimals)| *decimals).max().unwrap_or(0);
-        let scaled = |(digits, decimals): &(f64, usize)| digits * 10_f64.powi((most_decimals - decimals) as i32);
+        let max_decimals = all.iter().map(|(_, decimals)| *decimals).max().unwrap_or(0);
+        let scaled = |(digits, decimals): &(f64, usize)| digits * 10_f64.powi((max_decimals - decimals) as i32);
         all.iter().map(scaled).map(|digits| digits.max(1.0)).product::<f64>()
     };
     let digits: Option<Vec<_>> = divisors.iter().copied().map(digits_of).collect();

@@ -38,7 +38,7 @@ const ANNOTATIONS: &[&str] = &[
     "readOnly", "writeOnly", "examples", "contentMediaType", "contentEncoding", "x-guidance",
 ];
 
-type Fields = Map<String, Value>;
+type Keywords = Map<String, Value>;
 
 pub fn check(root: &Value, work: &mut Work) -> Result<(), String> {
     let mut walk = Walk {
@@ -69,7 +69,7 @@ pub fn check(root: &Value, work: &mut Work) -> Result<(), String> {
 /// All the subschemas that apply to one value of the answer.
 #[derive(Clone, Default)]
 struct Intersection<'a> {
-    assertions: Vec<&'a Fields>,
+    assertions: Vec<&'a Keywords>,
     references: Vec<&'a str>,
     /// Each `anyOf` and `oneOf`.
     unions: Vec<&'a [Value]>,
@@ -168,7 +168,7 @@ impl<'a> Walk<'a, '_> {
         self.items(&all.assertions, copies, depth)
     }
 
-    fn string(&mut self, strings: &[&'a Fields], copies: usize) -> Result<(), String> {
+    fn string(&mut self, strings: &[&'a Keywords], copies: usize) -> Result<(), String> {
         let all = |key| strings.iter().filter_map(move |fields| fields.get(key));
         let regexes = all("pattern").count() + all("format").count();
         let has_length = all("minLength").chain(all("maxLength")).next().is_some();
@@ -178,7 +178,7 @@ impl<'a> Walk<'a, '_> {
         self.patterns(all("pattern").filter_map(Value::as_str).collect(), copies)
     }
 
-    fn properties(&mut self, objects: &[&'a Fields], copies: usize, depth: usize) -> Result<(), String> {
+    fn properties(&mut self, objects: &[&'a Keywords], copies: usize, depth: usize) -> Result<(), String> {
         let keys_of = |key| objects.iter().filter_map(move |fields| fields.get(key)?.as_object()).flat_map(Map::keys);
         let required = objects.iter().flat_map(|fields| values(fields.get("required"))).filter_map(Value::as_str);
         let all_names = keys_of("properties").map(String::as_str).chain(required.clone());
@@ -190,7 +190,7 @@ impl<'a> Walk<'a, '_> {
         }
         // Every suffix of the properties is hashed. With a bound on their number, that is done for each optional one.
         let is_counted =
-            |fields: &&Fields| fields.contains_key("minProperties") || fields.contains_key("maxProperties");
+            |fields: &&Keywords| fields.contains_key("minProperties") || fields.contains_key("maxProperties");
         let orders = if objects.iter().any(is_counted) { optional.max(1) } else { 1 };
         self.add(names.len() * (SUBSCHEMA_WORK + names.len() / 4), copies.saturating_mul(orders))?;
 
@@ -201,10 +201,10 @@ impl<'a> Walk<'a, '_> {
         }
         let by_pattern: Vec<&Value> =
             objects.iter().flat_map(|fields| values(fields.get("patternProperties"))).collect();
-        let additional = |fields: &&'a Fields| fields.get("additionalProperties");
+        let additional = |fields: &&'a Keywords| fields.get("additionalProperties");
         for name in names {
             let schema =
-                |fields: &&'a Fields| fields.get("properties").and_then(|all| all.get(name)).or(additional(fields));
+                |fields: &&'a Keywords| fields.get("properties").and_then(|all| all.get(name)).or(additional(fields));
             let schemas: Vec<&Value> = objects.iter().filter_map(schema).collect();
             self.add(objects.len(), 1)?;
             self.child(&schemas, copies, depth)?;
@@ -221,10 +221,10 @@ impl<'a> Walk<'a, '_> {
         by_pattern.iter().try_for_each(|&schema| self.child(&[schema], copies, depth))
     }
 
-    fn items(&mut self, arrays: &[&'a Fields], copies: usize, depth: usize) -> Result<(), String> {
+    fn items(&mut self, arrays: &[&'a Keywords], copies: usize, depth: usize) -> Result<(), String> {
         let prefixes =
-            |fields: &&'a Fields| ["prefixItems", "items"].into_iter().filter_map(|key| fields.get(key)?.as_array());
-        let rest = |fields: &'a Fields| ["items", "additionalItems"].into_iter().filter_map(|key| fields.get(key));
+            |fields: &&'a Keywords| ["prefixItems", "items"].into_iter().filter_map(|key| fields.get(key)?.as_array());
+        let rest = |fields: &'a Keywords| ["items", "additionalItems"].into_iter().filter_map(|key| fields.get(key));
         let prefix_len = arrays.iter().flat_map(|fields| prefixes(fields).map(Vec::len).max()).max().unwrap_or(0);
         // The last position stands for all the items after the prefix.
         for position in 0..=prefix_len {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
-use super::{Budget, COMPILE_STACK_BYTES, Grammar, GrammarCompiler, OutputFormat};
+use super::{COMPILE_STACK_BYTES, CompileBudget, Grammar, GrammarCompiler, OutputFormat};
 use crate::text::{CallFormat, ReasoningSplit, Tokenizer, Tool, ToolChoice, ToolUse};
 
 const VOCAB_SIZE: usize = 512;
@@ -17,10 +17,10 @@ static TOKENIZER: LazyLock<Tokenizer> =
 static COMPILER: LazyLock<GrammarCompiler> = LazyLock::new(|| GrammarCompiler::new(&TOKENIZER, VOCAB_SIZE).unwrap());
 
 /// Only the compile gets a large stack. Masks, clones and drops run on the test's own.
-fn on_compile_thread<T: Send>(compile: impl FnOnce(&Budget) -> T + Send) -> T {
+fn on_compile_thread<T: Send>(compile: impl FnOnce(&CompileBudget) -> T + Send) -> T {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(COMPILE_STACK_BYTES);
-        thread.spawn_scoped(scope, || compile(&Budget::new(&|| false))).unwrap().join().unwrap()
+        thread.spawn_scoped(scope, || compile(&CompileBudget::new(&|| false))).unwrap().join().unwrap()
     })
 }
 
@@ -191,7 +191,10 @@ fn schemas_as_generators_write_them_are_within_the_budgets() {
 fn a_compile_stops_once_its_client_has_left() {
     let checks = std::cell::Cell::new(0);
     let leaves_midway = || checks.replace(checks.get() + 1) >= 10;
-    assert_refused(COMPILER.answer(&OutputFormat::Regex("a+".into()), 1, &Budget::new(&leaves_midway)), "client left");
+    assert_refused(
+        COMPILER.answer(&OutputFormat::Regex("a+".into()), 1, &CompileBudget::new(&leaves_midway)),
+        "client left",
+    );
     assert_eq!(checks.get(), 11);
 }
 

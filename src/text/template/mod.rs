@@ -57,7 +57,7 @@ impl ChatTemplate {
 
     /// `variables` is an object with at least `messages`.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, Error> {
-        let mut output = Output(Vec::new());
+        let mut output = LimitedText(Vec::new());
         let over_limit = |problem| Err(Error::new(ErrorKind::InvalidOperation, problem));
         match self.environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
             Ok(_) => Ok(String::from_utf8(output.0).expect("a template writes whole strings")),
@@ -73,9 +73,9 @@ impl ChatTemplate {
 }
 
 /// A rendered prompt, which refuses to grow past its limit.
-struct Output(Vec<u8>);
+struct LimitedText(Vec<u8>);
 
-impl io::Write for Output {
+impl io::Write for LimitedText {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
             return Err(io::ErrorKind::QuotaExceeded.into());

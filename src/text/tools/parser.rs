@@ -51,7 +51,7 @@ impl OpenCall {
     }
 }
 
-enum Body {
+enum CallBody {
     Calls(Vec<(String, Value)>),
     /// A closing tag came inside a string.
     Unfinished,
@@ -79,12 +79,12 @@ impl CallParser {
             }
             let Some((end, body)) = self.call_end(is_last) else { break };
             match body {
-                Body::Calls(found) => {
+                CallBody::Calls(found) => {
                     self.held.drain(..end);
                     self.follows_call = true;
                     calls.extend(found.into_iter().filter_map(|(name, arguments)| self.number(name, &arguments)));
                 }
-                Body::Unfinished | Body::Malformed => self.release(end, &mut text),
+                CallBody::Unfinished | CallBody::Malformed => self.release(end, &mut text),
             }
             self.open_call = None;
         }
@@ -115,7 +115,7 @@ impl CallParser {
     }
 
     /// The end of the call that `held` starts with, once that is known.
-    fn call_end(&mut self, is_last: bool) -> Option<(usize, Body)> {
+    fn call_end(&mut self, is_last: bool) -> Option<(usize, CallBody)> {
         if self.open_call.is_none() {
             let start = self.held.len() - self.held.trim_start().strip_prefix(self.opening())?.len();
             self.open_call = Some(OpenCall { start, searched: start, ..OpenCall::default() });
@@ -126,7 +126,7 @@ impl CallParser {
         let mut call = self.open_call?;
         while let Some(close) = call.next_close(&self.held) {
             match self.parse(&self.held[call.start..close]) {
-                Body::Unfinished => call.quotes_tag = true,
+                CallBody::Unfinished => call.quotes_tag = true,
                 body => return Some((call.searched, body)),
             }
         }
@@ -135,9 +135,9 @@ impl CallParser {
         is_last.then(|| (self.held.len(), self.parse(&self.held[call.start..])))
     }
 
-    fn parse(&self, body: &str) -> Body {
+    fn parse(&self, body: &str) -> CallBody {
         if self.format == CallFormat::Xml {
-            return xml::parse(body, &self.tools).map_or(Body::Malformed, |call| Body::Calls(vec![call]));
+            return xml::parse(body, &self.tools).map_or(CallBody::Malformed, |call| CallBody::Calls(vec![call]));
         }
         let mut calls = Vec::new();
         let mut rest = body;
@@ -149,14 +149,14 @@ impl CallParser {
                 Some(Err(error))
                     if error.is_eof() && rest.replace("\\\\", "").replace("\\\"", "").matches('"').count() % 2 == 1 =>
                 {
-                    return Body::Unfinished;
+                    return CallBody::Unfinished;
                 }
-                _ => return Body::Malformed,
+                _ => return CallBody::Malformed,
             }
             rest = rest[values.byte_offset()..].trim_start().trim_start_matches(';');
         }
         let calls: Option<Vec<_>> = calls.iter().map(|call| self.named(call)).collect();
-        calls.filter(|calls| !calls.is_empty()).map_or(Body::Malformed, Body::Calls)
+        calls.filter(|calls| !calls.is_empty()).map_or(CallBody::Malformed, CallBody::Calls)
     }
 
     fn named(&self, call: &Value) -> Option<(String, Value)> {

@@ -77,7 +77,7 @@ impl PackedWeights {
         // The narrower a row, the more its padding and its scales add.
         let slab_bytes = |vectors: usize| packer.strip_bytes(vectors, true).div_ceil(vectors);
         let slab_bytes = widths.map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
-        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), Advice::new("the weights", &[]))?.streamed();
+        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), Advice::new("the weights", &[]))?.with_huge_pages();
         Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
     }
 

@@ -46,7 +46,7 @@ impl DeltaState {
         Ok(Self {
             shape: config.delta,
             slots: Buffer::new(slots * slot_len, Advice::new("recurrent state; lower max_batch", &["max_batch"]))?
-                .streamed(),
+                .with_huge_pages(),
             slot_len,
             convolved: Buffer::new(step_tokens * config.delta.channels(), ACTIVATIONS)?,
         })
@@ -142,7 +142,7 @@ impl DeltaState {
                             for token in segment.tokens {
                                 let convolved = &convolved[nth(token, shape.channels())];
                                 let gates = &projected[token * width..];
-                                let update = Update {
+                                let update = StateUpdate {
                                     query: &convolved[key_head.clone()],
                                     key: &convolved[shape.keys_at()..][key_head.clone()],
                                     value: &vectors(&convolved[shape.values_at() + column..])[0],
@@ -229,7 +229,7 @@ fn convolve_token<S: Simd>(simd: S, terms: &[Term], out: &mut [f32]) {
 }
 
 /// One token's effect on sixteen columns of a head's state.
-struct Update<'a> {
+struct StateUpdate<'a> {
     query: &'a [f32],
     key: &'a [f32],
     value: &'a [f32; LANES],
@@ -237,30 +237,30 @@ struct Update<'a> {
     decay: f32,
 }
 
-impl Update<'_> {
+impl StateUpdate<'_> {
     /// Separate sums, so that a multiply-add does not wait for the one before.
     const CHAINS: usize = 4;
 
     #[inline(always)]
     fn apply<S: Simd>(&self, simd: S, state: &mut [[f32; LANES]]) -> S::Vector {
         let next_columns = state.len();
-        let state = state.as_chunks_mut::<{ Update::CHAINS }>().0;
-        let queries = self.query.as_chunks::<{ Update::CHAINS }>().0;
-        let keys = self.key.as_chunks::<{ Update::CHAINS }>().0;
-        let total = |[a, b, c, d]: [S::Vector; Update::CHAINS]| (a + b) + (c + d);
+        let state = state.as_chunks_mut::<{ StateUpdate::CHAINS }>().0;
+        let queries = self.query.as_chunks::<{ StateUpdate::CHAINS }>().0;
+        let keys = self.key.as_chunks::<{ StateUpdate::CHAINS }>().0;
+        let total = |[a, b, c, d]: [S::Vector; StateUpdate::CHAINS]| (a + b) + (c + d);
 
-        let mut recalled = [simd.splat(0.0); Update::CHAINS];
+        let mut recalled = [simd.splat(0.0); StateUpdate::CHAINS];
         for (state, keys) in state.iter().zip(keys) {
-            for chain in 0..Update::CHAINS {
+            for chain in 0..StateUpdate::CHAINS {
                 recalled[chain] = simd.load(&state[chain]).mul_add(simd.splat(keys[chain]), recalled[chain]);
             }
         }
         let decay = simd.splat(self.decay);
         let change = simd.splat(self.beta) * (simd.load(self.value) - decay * total(recalled));
 
-        let mut output = [simd.splat(0.0); Update::CHAINS];
+        let mut output = [simd.splat(0.0); StateUpdate::CHAINS];
         for ((state, keys), queries) in state.iter_mut().zip(keys).zip(queries) {
-            for chain in 0..Update::CHAINS {
+            for chain in 0..StateUpdate::CHAINS {
                 prefetch(std::ptr::from_ref(&state[chain]).wrapping_add(next_columns));
                 let updated = simd.splat(keys[chain]).mul_add(change, simd.load(&state[chain]) * decay);
                 state[chain] = updated.to_array();

@@ -145,7 +145,7 @@ impl<E: KvElement> KvPool<E> {
         let page_len = PAGE_TOKENS * config.kv_entries_per_token() + PAGE_SKEW;
         Ok(Self {
             entries: Buffer::new(pages * page_len, Advice::new("the KV pool; lower kv_tokens", &["kv_tokens"]))?
-                .streamed(),
+                .with_huge_pages(),
             page_len,
             shape: config.attention,
             eps: config.eps,

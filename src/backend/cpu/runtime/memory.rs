@@ -27,7 +27,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Asks for huge pages, so that streaming through the buffer does not miss the TLB every 4 KiB.
-    pub fn streamed(self) -> Self {
+    pub fn with_huge_pages(self) -> Self {
         #[cfg(target_os = "linux")]
         let _ = self.map.advise(memmap2::Advice::HugePage);
         self

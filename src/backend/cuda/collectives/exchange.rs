@@ -8,7 +8,9 @@ use stepwatch_timing::nanos;
 
 use super::Collectives;
 use crate::backend::BackendError;
-use crate::backend::cuda::driver::{BLOCK, Buffer, FREE_THE_CARD, Gpu, Kernel, Module, Pinned, Result, Source, files};
+use crate::backend::cuda::driver::{
+    BLOCK, Buffer, FREE_THE_CARD, Gpu, Kernel, KernelSource, Module, Pinned, Result, files,
+};
 
 /// The number of entries that a rank writes to the mailbox at a time.
 const PIECE: usize = 1 << 16;
@@ -17,12 +19,12 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[repr(C)]
 #[derive(Default)]
-struct Signals {
+struct AbortFlags {
     aborted: AtomicU32,
     gave_up: AtomicU32,
 }
 
-struct Kernels {
+struct RankKernels {
     post_part: Kernel,
     barrier: Kernel,
     sum_parts: Kernel,
@@ -31,20 +33,20 @@ struct Kernels {
 
 pub struct Exchange {
     /// One entry for each rank. This field is dropped first, because that waits for every rank's stream.
-    kernels: Vec<Kernels>,
+    kernels: Vec<RankKernels>,
     mailbox: Buffer<u32>,
-    signals: Pinned<Signals>,
+    signals: Pinned<AbortFlags>,
 }
 
 impl Exchange {
-    pub fn source(ranks: usize) -> Source {
-        Source::new().with(&[("RANKS", ranks), ("EXCHANGE_PIECE", PIECE)], files!("exchange.cu"))
+    pub fn source(ranks: usize) -> KernelSource {
+        KernelSource::new().with(&[("RANKS", ranks), ("EXCHANGE_PIECE", PIECE)], files!("exchange.cu"))
     }
 
     pub fn new(gpus: &[Gpu], cache: Option<&Path>) -> Result<Self> {
         let load = |gpu| {
             let module = Module::load(gpu, &Self::source(gpus.len()), cache)?;
-            Ok(Kernels {
+            Ok(RankKernels {
                 post_part: module.kernel("post_part", BLOCK)?,
                 barrier: module.kernel("barrier", 1)?,
                 sum_parts: module.kernel("sum_parts", BLOCK)?,
@@ -67,7 +69,7 @@ impl Exchange {
         count: usize,
         read: impl Fn(usize, usize) -> Result,
     ) -> Result {
-        let Kernels { post_part, barrier, .. } = &self.kernels[rank];
+        let RankKernels { post_part, barrier, .. } = &self.kernels[rank];
         let mailbox = self.mailbox.ptr();
         for start in (0..count).step_by(PIECE) {
             let len = PIECE.min(count - start);

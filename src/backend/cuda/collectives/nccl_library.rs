@@ -26,7 +26,7 @@ pub struct UniqueId([u8; 128]);
 
 /// The start of `ncclConfig_t`. NCCL takes its defaults for what the size and the version leave out.
 #[repr(C)]
-struct Config {
+struct NcclConfig {
     size: usize,
     magic: c_uint,
     version: c_int,
@@ -39,7 +39,7 @@ functions!(Functions {
     ncclGetVersion: fn(*mut c_int) -> c_int,
     ncclGetErrorString: fn(c_int) -> *const c_char,
     ncclGetUniqueId: fn(*mut UniqueId) -> c_int,
-    ncclCommInitRankConfig: fn(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int,
+    ncclCommInitRankConfig: fn(*mut Handle, c_int, UniqueId, c_int, *mut NcclConfig) -> c_int,
     ncclAllReduce: fn(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int,
     ncclAllGather: fn(u64, u64, usize, c_int, Handle, CUstream) -> c_int,
     ncclCommGetAsyncError: fn(Handle, *mut c_int) -> c_int,
@@ -97,8 +97,8 @@ impl Communicator {
     /// For the device that is current on this thread.
     pub fn start(library: &'static NcclLibrary, id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
         const UNDEFINED: c_int = c_int::MIN;
-        let mut config = Config {
-            size: size_of::<Config>(),
+        let mut config = NcclConfig {
+            size: size_of::<NcclConfig>(),
             magic: 0xcafe_beef,
             version: MIN_VERSION,
             blocking: 0,

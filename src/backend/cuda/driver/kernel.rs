@@ -13,7 +13,7 @@ use super::cache::cached;
 use super::gpu::Gpu;
 use super::library::Result;
 use super::memory::Ptr;
-use super::nvrtc::{Nvrtc, Source};
+use super::nvrtc::{KernelSource, Nvrtc};
 
 const MAX_PARAMETERS: usize = 10;
 
@@ -39,7 +39,7 @@ unsafe impl Sync for Module {}
 
 impl Module {
     /// Compiles `source` for this card, unless that has been done.
-    pub fn load(gpu: &Gpu, source: &Source, cache: Option<&Path>) -> Result<Arc<Self>> {
+    pub fn load(gpu: &Gpu, source: &KernelSource, cache: Option<&Path>) -> Result<Arc<Self>> {
         let nvrtc = Nvrtc::get()?;
         let (major, minor) = gpu.context().compute_capability()?;
         let options = nvrtc.options(major * 10 + minor);

@@ -13,4 +13,4 @@ pub use kernel::{Argument, Kernel, Module};
 pub use library::Result;
 pub use memory::{Buffer, FREE_THE_CARD, Pinned, Ptr, measure_bandwidth};
 pub(crate) use nvrtc::files;
-pub use nvrtc::{BLOCK, Nvrtc, Source, WARP, WIDE_BLOCK};
+pub use nvrtc::{BLOCK, KernelSource, Nvrtc, WARP, WIDE_BLOCK};

@@ -21,9 +21,9 @@ macro_rules! files {
 }
 pub(crate) use files;
 
-pub struct Source(String);
+pub struct KernelSource(String);
 
-impl Source {
+impl KernelSource {
     /// Starts a source with the constants and headers that every module needs.
     pub fn new() -> Self {
         let constants = [("WARP", WARP), ("BLOCK", BLOCK), ("WIDE_BLOCK", WIDE_BLOCK)];
@@ -101,7 +101,7 @@ impl Nvrtc {
         options
     }
 
-    pub fn compile(&self, source: &Source, options: &[String]) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &KernelSource, options: &[String]) -> Result<Vec<u8>> {
         let c_string = |text: &str| CString::new(text).expect("our text holds no NUL");
         let source = c_string(source.text());
         let options: Vec<CString> = options.iter().map(|option| c_string(option)).collect();

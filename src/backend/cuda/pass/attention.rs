@@ -86,7 +86,7 @@ impl Attention {
         let is_decode = u32::from(shape.is_decode);
         let arguments: [&dyn Argument; _] =
             [&layer, &is_decode, &self.partials.ptr(), &self.arrivals.ptr(), &work.mixed.ptr()];
-        // SAFETY: the kernels access only what the batch names, and `Packer` has checked the batch's bounds.
+        // SAFETY: the kernels access only what the batch names, and `BatchPacker` has checked the batch's bounds.
         unsafe {
             if !shape.is_decode {
                 self.cache_tokens.launch([shape.tokens, self.heads.kv_heads, 1], &[&layer])?;

@@ -11,7 +11,7 @@ const NONE: u32 = u32::MAX;
 
 /// The size of the largest batch, without its adjustments.
 pub fn max_batch_words(limits: &Limits, splitter: &Splitter) -> usize {
-    let per_token = size_of::<Token>() + size_of::<Segment>();
+    let per_token = size_of::<InputToken>() + size_of::<Segment>();
     let page_table = limits.context.div_ceil(PAGE_TOKENS) * size_of::<u32>();
     let per_row = size_of::<Table>() + size_of::<Segment>() + size_of::<Sample>() + page_table;
     let splits = splitter.max_splits(limits.tokens) * size_of::<Split>();
@@ -38,7 +38,7 @@ struct Header {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Token {
+struct InputToken {
     id: u32,
     carried: u32,
     position: u32,
@@ -110,18 +110,18 @@ impl Packed {
 }
 
 /// Lays steps out, and refuses any that would take a kernel outside the rank's memory.
-pub struct Packer {
+pub struct BatchPacker {
     limits: Limits,
     splitter: Splitter,
     pages: usize,
     slots: usize,
-    tokens: Vec<Token>,
+    tokens: Vec<InputToken>,
     rows: Vec<Table>,
     splits: Vec<Split>,
     samples: Vec<Sample>,
 }
 
-impl Packer {
+impl BatchPacker {
     pub fn new(limits: Limits, splitter: Splitter, pages: usize, slots: usize) -> Self {
         Self {
             limits,
@@ -177,7 +177,7 @@ impl Packer {
         let carried = row.carried.map_or(NONE, |index| index as u32);
         let row_start = row.tokens.start as u32;
         let inputs = step.tokens()[row.tokens.clone()].iter().zip(row.position as u32..);
-        self.tokens.extend(inputs.map(|(&id, position)| Token { id, carried, position, row_start, pages }));
+        self.tokens.extend(inputs.map(|(&id, position)| InputToken { id, carried, position, row_start, pages }));
         let segments = row.state_segments().map(|segment| Segment {
             start: segment.tokens.start as u32,
             end: segment.tokens.end as u32,
@@ -248,7 +248,7 @@ mod tests {
             let row = Row { resume_from: Some(0), pages: 0..2, ..Row::new(0..2, 15, 1) };
             let mut step = Step { number: 0, rows: vec![row], tokens: vec![5, 6], pages: vec![3, 0] };
             change(&mut step);
-            let mut packer = Packer::new(Limits { tokens: 2, rows: 1, context: 64, vocab: 8 }, splitter(), 4, 2);
+            let mut packer = BatchPacker::new(Limits { tokens: 2, rows: 1, context: 64, vocab: 8 }, splitter(), 4, 2);
             packer.pack(&step, &mut Packed::default()).err().map(|error| error.to_string()).unwrap_or_default()
         };
         assert_eq!(pack(|_| ()), "");

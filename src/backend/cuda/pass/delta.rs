@@ -1,6 +1,6 @@
 //! Gated DeltaNet between its two projections.
 //!
-//! The kernels access only what the batch names, and `Packer` has checked the batch's bounds.
+//! The kernels access only what the batch names, and `BatchPacker` has checked the batch's bounds.
 
 use std::sync::Arc;
 
@@ -61,7 +61,7 @@ pub struct Layer {
 
 impl Argument for Layer {}
 
-pub struct Delta {
+pub struct DeltaKernels {
     decode: Kernel,
     conv: Kernel,
     gate: Kernel,
@@ -72,7 +72,7 @@ pub struct Delta {
     heads: DeltaShape,
 }
 
-impl Delta {
+impl DeltaKernels {
     pub fn new(module: &Arc<Module>, heads: DeltaShape, limits: &Limits) -> Result<Self> {
         Ok(Self {
             decode: module.kernel("delta_decode", COLUMN_LANES * heads.value_dim)?,

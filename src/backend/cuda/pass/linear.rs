@@ -35,13 +35,13 @@ impl Argument for Norm {}
 
 /// Rows of a buffer that start at entry `at` and are `stride` apart.
 #[derive(Clone, Copy)]
-pub struct Output<'a> {
+pub struct OutputRows<'a> {
     pub buffer: &'a Buffer<f32>,
     pub at: usize,
     pub stride: usize,
 }
 
-impl<'a> Output<'a> {
+impl<'a> OutputRows<'a> {
     pub fn of(matrix: &Matrix, buffer: &'a Buffer<f32>) -> Self {
         Self { buffer, at: 0, stride: matrix.rows }
     }
@@ -96,7 +96,7 @@ impl Linear {
         stamp: Stamp,
         norm: Norm,
         matrix: &Matrix,
-        out: Output,
+        out: OutputRows,
     ) -> Result {
         if let Some(fused) = self.fused(tokens) {
             let grid = self.grid(matrix.rows.div_ceil(2));
@@ -126,7 +126,7 @@ impl Linear {
             // SAFETY: see the head of this file.
             return unsafe { fused.project_gated.launch_with_shared(self.grid(width), shared, &arguments) };
         }
-        self.project(work, tokens, stamp, norm, matrix, Output::of(matrix, &work.projected))?;
+        self.project(work, tokens, stamp, norm, matrix, OutputRows::of(matrix, &work.projected))?;
         let arguments: [&dyn Argument; _] = [&work.projected.ptr(), &(intermediate as u32), &mixed, &(width as u32)];
         // SAFETY: see the head of this file.
         unsafe { self.swiglu.launch([tokens, width.div_ceil(WIDE_BLOCK), 1], &arguments) }
@@ -134,7 +134,7 @@ impl Linear {
 
     /// `branch = matrix · mixed`.
     pub fn project_back(&self, work: &Workspace, tokens: usize, matrix: &Matrix) -> Result {
-        let out = Output::of(matrix, &work.branch);
+        let out = OutputRows::of(matrix, &work.branch);
         let Some(fused) = self.fused(tokens) else { return self.multiply(matrix, tokens, &work.mixed, out) };
         let mixed = work.mixed.span(0, tokens * matrix.stride);
         let grid = [matrix.rows.div_ceil(BLOCK / WARP), 1, 1];
@@ -147,7 +147,7 @@ impl Linear {
     }
 
     /// `out = matrix · input`, through cuBLAS.
-    pub fn multiply(&self, matrix: &Matrix, tokens: usize, input: &Buffer<bf16>, out: Output) -> Result {
+    pub fn multiply(&self, matrix: &Matrix, tokens: usize, input: &Buffer<bf16>, out: OutputRows) -> Result {
         let input = input.span(0, tokens * matrix.stride);
         // SAFETY: see the head of this file.
         unsafe { self.blas.multiply(matrix, tokens, input, out.rows(tokens), out.stride) }?;

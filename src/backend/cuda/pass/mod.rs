@@ -18,7 +18,7 @@ mod staging;
 mod weights;
 mod workspace;
 
-pub use batch::Packer;
+pub use batch::BatchPacker;
 pub use blas::BlasLibrary;
 pub use operations::enqueue_step;
 pub use pools::{FreeMemory, PoolSizes, Pools};

@@ -2,8 +2,8 @@
 
 use stepwatch_timing::{Activity, Phase};
 
-use super::delta::{self, Delta};
-use super::linear::{Norm, Output};
+use super::delta::{self, DeltaKernels};
+use super::linear::{Norm, OutputRows};
 use super::pools::Pools;
 use super::runner::Runner;
 use super::weights::{DeviceStore, Matrix, Mixture};
@@ -96,7 +96,7 @@ impl<'a> Pass<'a> {
         Ok(self.group.collectives.as_deref().expect("there are several ranks"))
     }
 
-    fn delta(&self, weights: &DeltaNet<DeviceStore>) -> (&'a Delta, delta::Layer) {
+    fn delta(&self, weights: &DeltaNet<DeviceStore>) -> (&'a DeltaKernels, delta::Layer) {
         let delta = self.runner.delta.as_ref().expect("the model has DeltaNet layers");
         let Pools { histories, states, .. } = self.pools;
         (delta, delta.layer(&self.runner.work, weights, histories.of(weights.index), states.of(weights.index)))
@@ -107,7 +107,7 @@ impl<'a> Pass<'a> {
         &mut self,
         index: usize,
         weights: &DeltaNet<DeviceStore>,
-        launch: fn(&Delta, Shape, Stamp, &delta::Layer) -> Result,
+        launch: fn(&DeltaKernels, Shape, Stamp, &delta::Layer) -> Result,
     ) -> Result {
         let stamp = self.stamp();
         if let Some(stamps) = &mut self.fused_stamps {
@@ -157,7 +157,7 @@ impl Device<DeviceStore> for Pass<'_> {
             &work.streams[self.stream].ptr(),
             &work.branch.ptr(),
         ];
-        // SAFETY: the kernel accesses only the table and the batch, whose bounds `Packer` has checked.
+        // SAFETY: the kernel accesses only the table and the batch, whose bounds `BatchPacker` has checked.
         unsafe { embed.launch([self.shape.tokens, 1, 1], &arguments) }
     }
 
@@ -174,7 +174,7 @@ impl Device<DeviceStore> for Pass<'_> {
             self.stamp(),
             self.norm(norm),
             matrix,
-            Output::of(matrix, &work.projected),
+            OutputRows::of(matrix, &work.projected),
         )
     }
 
@@ -198,15 +198,15 @@ impl Device<DeviceStore> for Pass<'_> {
     }
 
     fn delta_conv(&mut self, layer: &DeltaNet<DeviceStore>) -> Result {
-        self.delta_operation(0, layer, Delta::conv)
+        self.delta_operation(0, layer, DeltaKernels::conv)
     }
 
     fn delta_gate(&mut self, layer: &DeltaNet<DeviceStore>) -> Result {
-        self.delta_operation(1, layer, Delta::gate)
+        self.delta_operation(1, layer, DeltaKernels::gate)
     }
 
     fn delta_recur(&mut self, layer: &DeltaNet<DeviceStore>) -> Result {
-        self.delta_operation(2, layer, Delta::recur)
+        self.delta_operation(2, layer, DeltaKernels::recur)
     }
 
     fn delta_norm(&mut self, weights: &DeltaNet<DeviceStore>) -> Result {

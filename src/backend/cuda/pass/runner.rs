@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 
 use super::attention::{self, Attention};
 use super::batch::max_batch_words;
-use super::delta::{self, Delta};
+use super::delta::{self, DeltaKernels};
 use super::experts::Experts;
-use super::linear::{Linear, Output};
+use super::linear::{Linear, OutputRows};
 use super::sampling::{self, Sampler};
 use super::splits::Splitter;
 use super::weights::DeviceStore;
 use super::workspace::{Limits, Shape, Workspace, padded_sizes, part_stride};
 use crate::Model;
 use crate::backend::cuda::clock::Timer;
-use crate::backend::cuda::driver::{Gpu, Kernel, Module, Result, Source, WIDE_BLOCK, files};
+use crate::backend::cuda::driver::{Gpu, Kernel, KernelSource, Module, Result, WIDE_BLOCK, files};
 use crate::backend::cuda::group::GroupState;
 use crate::backend::{PAGE_TOKENS, RankSetup, Sampling};
 use crate::model::{Config, LayerKind, Mlp, Shard, Weights};
@@ -31,7 +31,7 @@ pub struct Runner {
     pub(super) linear: Linear,
     pub(super) attention: Attention,
     /// `None` in a model without DeltaNet.
-    pub(super) delta: Option<Delta>,
+    pub(super) delta: Option<DeltaKernels>,
     pub(super) experts: Option<Experts>,
     pub(super) sampler: Sampler,
 }
@@ -56,7 +56,7 @@ impl Runner {
             attention: Attention::new(&module, config, &splitter)?,
             weights: Weights::load(model, &shard, &mut DeviceStore::new(gpu, config), setup)?,
             work: Workspace::new(gpu, &shard, &limits, max_batch_words(&limits, &splitter))?,
-            delta: has_delta.then(|| Delta::new(&module, config.delta, &limits)).transpose()?,
+            delta: has_delta.then(|| DeltaKernels::new(&module, config.delta, &limits)).transpose()?,
             experts: config.experts.as_ref().map(experts).transpose()?,
             sampler: Sampler::new(&module, &limits)?,
             setup: setup.clone(),
@@ -78,9 +78,9 @@ impl Runner {
     }
 
     /// Where this rank writes its logits in the all-gather's buffer.
-    pub(super) fn own_part(&self, samples: usize) -> Output<'_> {
+    pub(super) fn own_part(&self, samples: usize) -> OutputRows<'_> {
         let stride = part_stride(&self.shard);
-        Output { buffer: &self.work.parts, at: self.shard.rank * samples * stride, stride }
+        OutputRows { buffer: &self.work.parts, at: self.shard.rank * samples * stride, stride }
     }
 
     /// Runs each of cuBLAS's products and each collective once at every size. cuBLAS loads kernels
@@ -116,7 +116,7 @@ impl Runner {
             for (matrix, input, out) in products {
                 if tried.insert((matrix.rows, matrix.stride)) {
                     sizes(self.limits.tokens)
-                        .try_for_each(|size| linear.multiply(matrix, size, input, Output::of(matrix, out)))?;
+                        .try_for_each(|size| linear.multiply(matrix, size, input, OutputRows::of(matrix, out)))?;
                 }
             }
         }
@@ -129,12 +129,12 @@ impl Runner {
 const BATCH_CONSTANTS: [(&str, usize); 2] = [("PAGE_TOKENS", PAGE_TOKENS), ("MAX_LOGPROBS", Sampling::MAX_LOGPROBS)];
 
 /// The source of the expert kernels, which is the same for every model.
-pub fn experts_source() -> Source {
-    Source::new().with(&BATCH_CONSTANTS, files!("batch.cuh", "tile.cuh", "experts.cu"))
+pub fn experts_source() -> KernelSource {
+    KernelSource::new().with(&BATCH_CONSTANTS, files!("batch.cuh", "tile.cuh", "experts.cu"))
 }
 
-pub fn model_source(config: &Config) -> Source {
-    let source = Source::new()
+pub fn model_source(config: &Config) -> KernelSource {
+    let source = KernelSource::new()
         .with_floats(&[
             ("EPS", config.eps),
             ("SCORE_SCALE", config.attention.score_scale),

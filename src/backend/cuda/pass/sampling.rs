@@ -75,14 +75,14 @@ impl Sampler {
         let stride = part_stride(shard);
         let parts = work.parts.span(0, shard.ranks * samples * stride);
         let grid = [samples, stride.div_ceil(PIECE), shard.ranks];
-        // SAFETY: the kernel accesses only the batch's samples, whose bounds `Packer` has checked.
+        // SAFETY: the kernel accesses only the batch's samples, whose bounds `BatchPacker` has checked.
         unsafe { self.join_logits.launch(grid, &[&stamp, &self.buffers(work), &parts, &(stride as u32)]) }
     }
 
     pub fn sample(&self, work: &Workspace, samples: usize, stamp: Stamp) -> Result {
         let buffers = self.buffers(work);
         let grid = [samples, self.vocab.div_ceil(PIECE), 1];
-        // SAFETY: the kernels access only the batch's samples, whose bounds `Packer` has checked.
+        // SAFETY: the kernels access only the batch's samples, whose bounds `BatchPacker` has checked.
         unsafe {
             self.score_logits.launch(grid, &[&stamp, &buffers, &work.inputs.ptr()])?;
             self.bin_scores.launch(grid, &[&buffers])?;

@@ -14,7 +14,7 @@ use crate::server::openai::schema::unix_time;
 use crate::{EngineError, Finish};
 
 #[derive(Serialize)]
-struct Body<'a> {
+struct ResponseBody<'a> {
     id: &'a str,
     object: &'static str,
     created_at: u64,
@@ -40,7 +40,7 @@ struct Numbered<'a, T> {
 
 #[derive(Serialize)]
 struct Whole<'a> {
-    response: Body<'a>,
+    response: ResponseBody<'a>,
 }
 
 type Events = Vec<Result<Event, axum::Error>>;
@@ -127,7 +127,7 @@ impl Reply {
         numbered(kind, self.next_number(), Whole { response: self.body() })
     }
 
-    fn body(&self) -> Body<'_> {
+    fn body(&self) -> ResponseBody<'_> {
         let counts = self.completion.counts();
         let usage = json!({
             "input_tokens": counts.prompt,
@@ -136,7 +136,7 @@ impl Reply {
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": counts.prompt + counts.output,
         });
-        Body {
+        ResponseBody {
             id: &self.id,
             object: "response",
             created_at: self.created_at,

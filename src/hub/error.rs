@@ -8,7 +8,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use ureq::http::StatusCode;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum HubError {
     #[error("not found on the Hub, nor in a folder of that name; check the spelling")]
     NoSuchFile,
     /// A 404 without the Hub's `EntryNotFound`. Mirrors answer so for an absent file, and proxies for any file.
@@ -48,7 +48,7 @@ pub(super) enum Failure {
     Cache { path: PathBuf, cause: io::Error },
 }
 
-impl Failure {
+impl HubError {
     /// For `map_err` on a file of the cache.
     pub fn in_cache(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Cache { path: path.to_owned(), cause }
@@ -81,14 +81,14 @@ pub(super) enum RetryPolicy {
 
 impl RetryPolicy {
     /// Repeats `attempt` with growing pauses, or after the wait that the Hub asks for.
-    pub fn retry<T>(self, name: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    pub fn retry<T>(self, name: &str, mut attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
         let (retries, max_wait) = match self {
             // The Hub counts requests in windows of five minutes.
             Self::Persistent => (5, Duration::from_secs(600)),
             Self::FailFast => (2, Duration::from_secs(2)),
         };
-        let should_retry = |failure: &Failure| match (self, failure) {
-            (Self::FailFast, Failure::Unreachable(_)) => false,
+        let should_retry = |failure: &HubError| match (self, failure) {
+            (Self::FailFast, HubError::Unreachable(_)) => false,
             _ => failure.is_transient() && failure.requested_wait() <= max_wait,
         };
         let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(500)).with_max_times(retries);
