@@ -59,7 +59,7 @@ impl Probe {
         self.setup.progress.advance(Some(Activity::Forward));
     }
 
-    /// Counts from 0 again. Rank 0 passes more boundaries in a step than the others, as it alone
+    /// Resets the progress mark. Rank 0 passes more boundaries in a step than the others, as it alone
     /// samples, so counts that ran on would drift apart.
     pub(crate) fn mark_finish(&self) {
         self.setup.progress.reset();

@@ -11,7 +11,7 @@ pub struct Mark {
     /// Rises at every boundary that the rank passes. Ranks that are at the same point of a step
     /// have the same count.
     pub count: u64,
-    /// What it started at the last of them; `None` between steps.
+    /// The activity that started at the latest boundary, or `None` between steps.
     pub activity: Option<Activity>,
 }
 

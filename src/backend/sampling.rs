@@ -154,7 +154,7 @@ impl Sampled {
     /// Carried into the next step, it may be read as any token: that row's result is discarded.
     pub const NO_TOKEN: u32 = u32::MAX;
 
-    /// A token with nothing else.
+    /// A token with no logprobs, logits or rank.
     pub fn new(token: u32) -> Self {
         Self { token, logprobs: None, logits: None, rank: None }
     }
@@ -180,7 +180,7 @@ pub struct ScoredToken {
 /// Natural logs of the model's own probabilities, before bias, penalties and temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
-    /// That of the chosen token.
+    /// The logprob of the chosen token.
     pub chosen: f32,
     /// The likeliest tokens, best first, and the lower id first among equals.
     pub top: Vec<(u32, f32)>,

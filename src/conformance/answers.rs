@@ -10,7 +10,7 @@ use crate::random;
 pub const PROMPT_LENS: [usize; 6] = [1, 2, 3, 15, 17, 43];
 const OUTPUT_LEN: usize = 20;
 
-/// By the prompt's length.
+/// Each prompt's answer, keyed by the prompt's length.
 pub type Answers = BTreeMap<usize, Vec<Token>>;
 
 /// The answers to all the prompts, submitted together.

@@ -1,4 +1,4 @@
-//! What stands between the engine and the backend under test.
+//! A wrapper around the backend under test.
 //!
 //! It times each step on a clock of its own, and offers the engine no more pages than were asked
 //! for, so that a backend with a pool of a fixed size is preempted like any other. It also

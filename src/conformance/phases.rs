@@ -21,7 +21,7 @@ pub struct StepTimes {
     /// Whether some row has several inputs, for which a backend often has code of its own.
     pub is_prefill: bool,
     pub spans: Vec<Span>,
-    /// The time in `Backend::run`, all of which the step was under way.
+    /// The time in `Backend::run`. The step was running for all of it.
     pub in_run: Duration,
     /// From `Backend::launch` to the end, which holds all of the step's work.
     pub since_launch: Duration,

@@ -1,4 +1,4 @@
-//! What the user sets, and what the loaded engine turns out to be.
+//! An engine's settings, and its limits once the model has loaded.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +16,8 @@ use crate::scheduler::{Limits, Policy, PriorityPolicy, SloPolicy, SloTargets};
 pub struct EngineConfig {
     /// The most requests that run at once, and no more than `step_tokens`. Default 64.
     pub max_batch: usize,
-    /// The most tokens in a step. Less keeps streams smoother beside long prompts; more prefills
-    /// prompts sooner. Default 512.
+    /// The most tokens in a step. Fewer keep decode smoother during a long prefill, and more finish
+    /// prefills sooner. Default 512.
     pub step_tokens: usize,
     /// The longest prompt plus output. By default the model's.
     pub max_context: Option<usize>,
@@ -167,7 +167,7 @@ pub struct EngineInfo {
     pub kv_tokens: usize,
     /// How many requests can be open at once: `max_batch` and `max_queue` together.
     pub max_requests: usize,
-    /// What each rank said of itself.
+    /// Each rank's device, memory and capabilities.
     pub ranks: Vec<BackendInfo>,
     /// The smallest of the ranks' pools.
     pub(crate) memory: Memory,
@@ -193,7 +193,7 @@ impl EngineInfo {
         }
         let kv_tokens =
             memory.pages().map_or(max_context.saturating_mul(config.max_batch), |pages| pages * PAGE_TOKENS);
-        // Where the user set neither, the context that is promised is one that the pool can hold.
+        // If the user set neither the context nor the pool, the context is cut to what the pool can hold.
         let is_left_to_us = config.max_context.is_none() && config.kv_tokens.is_none();
         if is_left_to_us && kv_tokens < max_context {
             tracing::warn!("the KV pool has memory for {kv_tokens} tokens, so the context is cut from {max_context}");

@@ -38,7 +38,7 @@ pub(super) struct OpenRequest {
 pub(super) struct TokenSender {
     tokens: UnboundedSender<TokenResult>,
     status: Status,
-    /// Sent once the request no longer counts as open.
+    /// The last token or the error, which is sent only once the request no longer counts as open.
     last: Option<TokenResult>,
 }
 
@@ -67,9 +67,9 @@ pub(super) enum Delivery {
 /// What has happened in the step loop since its last message.
 pub(super) struct Update {
     pub events: Vec<(RequestId, RequestEvent)>,
-    /// When the step ended that made the tokens among them.
+    /// The end of the step that made the tokens in `events`.
     pub step_ended: Instant,
-    /// What comes next, and from when.
+    /// Each request's part in the next step or idle time, and when that starts.
     pub roster: Option<(Roster, Instant)>,
     pub sent: Instant,
 }

@@ -18,7 +18,7 @@ pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 /// Reads how far each rank has come.
 #[derive(Clone)]
 pub(super) struct Marks {
-    /// Weak, so that a failed group's resources are free before the next is built.
+    /// This is weak, so that a failed group's resources are free before the next is built.
     pub group: Weak<dyn RankGroup>,
     pub hosts: Vec<Arc<Progress>>,
 }
@@ -46,7 +46,7 @@ pub(super) struct Executor {
 }
 
 impl Executor {
-    /// A dead rank is noticed by its missing reply.
+    /// Sends `command` to every rank. A failure to send is ignored, since a dead rank shows by its missing reply.
     pub fn broadcast(&self, command: &RankCommand) {
         self.actors.iter().for_each(|actor| drop(actor.cast(command.clone())));
         self.commands_sent.fetch_add(1, Ordering::Release);
@@ -69,7 +69,7 @@ impl Executor {
     }
 }
 
-/// The mark of a rank that is done says nothing of `step`, so it is left out.
+/// Each rank's position in `step`. A rank that is done has reset its mark, so its mark is not used.
 pub(super) fn positions(
     step: u64,
     marks: impl IntoIterator<Item = Mark>,

@@ -104,7 +104,7 @@ impl Engine {
         let arrived = requests.first().map_or_else(Instant::now, |first| first.arrived);
         self.enqueue(requests).inspect_err(|error| {
             let outcome = match error {
-                // They had been opened, and are counted as they are closed.
+                // Shed requests were already open, so the delivery thread counts them.
                 SubmitError::Shed { .. } => return,
                 SubmitError::Invalid { .. } => Outcome::Invalid,
                 _ => Outcome::Rejected,

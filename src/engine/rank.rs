@@ -116,7 +116,7 @@ fn catch_panic<T>(
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| BackendError::Failed(describe(panic_message(panic))))?
 }
 
-/// A backend that breaks its contract in these ways would do so again after a rebuild.
+/// Checks that there is a result for each sample. A failure is fatal, since a rebuilt backend would fail the same way.
 fn check_results(step: &Step, results: &[Sampled]) -> Result<(), String> {
     let wanted = step.samples().count();
     if results.len() != wanted {

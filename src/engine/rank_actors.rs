@@ -22,7 +22,7 @@ pub(super) struct RankActors {
     /// Each rank's answer to being built, or `None` if it failed.
     builds: JoinSet<(usize, Option<BackendInfo>)>,
     progress: Vec<Arc<Progress>>,
-    /// In the order in which they happened. It closes when the last rank is gone.
+    /// The ranks' failures, in the order in which they happened. The channel closes when the last rank is gone.
     failures: mpsc::UnboundedReceiver<RankFailure>,
     alive: Vec<oneshot::Receiver<()>>,
 }

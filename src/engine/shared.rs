@@ -17,17 +17,17 @@ use crate::scheduler::{Limits, RequestId, Sequence};
 pub(super) enum Command {
     Submit {
         sequences: Vec<Sequence>,
-        /// Told when to try again if they are shed, and otherwise dropped.
+        /// If the sequences are shed, this gets the time to wait before a retry. Otherwise it is dropped.
         shed: Sender<Duration>,
     },
     Cancel(RequestId),
-    /// Work with these ranks from now on.
+    /// Gives the step loop a new group of ranks, at the start or after a restart.
     Attach {
         executor: Executor,
         limits: Limits,
         overlaps: bool,
     },
-    /// Sent to itself while there is work, so that other commands get their turn between steps.
+    /// The step loop sends this to itself while it has work, so that other commands get their turn between steps.
     Advance,
 }
 

@@ -25,7 +25,7 @@ const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
 struct LaunchedStep {
     report: StepReport,
     dispatched: Instant,
-    /// Until the delivery thread has it, which is when the step before has ended.
+    /// Each request's part in this step. It is sent to the delivery thread once the previous step has ended.
     roster: Option<Roster>,
 }
 
@@ -159,7 +159,7 @@ impl StepLoop {
         if self.hang_detector.is_none() && self.executor.is_some() {
             self.dispatch();
         }
-        // After the dispatch, so that waking the delivery thread happens under the next step.
+        // Publishing follows the dispatch, so that the delivery thread is woken while the ranks run the next step.
         self.publish();
         if self.launched.is_empty() {
             self.last_end = None;
@@ -170,8 +170,8 @@ impl StepLoop {
         Ok(true)
     }
 
-    /// Launches the next step if there is one, and has the oldest finished unless another can
-    /// still be planned under it.
+    /// Launches the next step if there is one, and tells the ranks to finish the oldest, unless another step
+    /// can still be planned while that one runs.
     fn dispatch(&mut self) {
         let started = Instant::now();
         let mask_wait = self.collect_masks();
@@ -197,7 +197,7 @@ impl StepLoop {
         executor.broadcast(&command);
         self.hang_detector = finish.then(|| HangDetector::new(self.shared.config.step_timeout, dispatched));
         self.recorder.set_running(Some(self.start_of(oldest)));
-        // Under the step, where it delays nothing.
+        // The roster is built while the ranks run the step, so that it does not delay the step.
         if let Some(newest) = self.launched.back_mut().filter(|_| command.launch.is_some()) {
             newest.roster = Some(self.scheduler.roster());
         }

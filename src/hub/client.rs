@@ -37,7 +37,7 @@ pub(super) enum Checksum {
 /// A file's bytes from `start` on.
 pub(super) struct Content {
     pub start: u64,
-    /// Of the whole file.
+    /// The size of the whole file.
     pub size: Option<u64>,
     pub bytes: BodyReader<'static>,
 }

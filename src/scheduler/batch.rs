@@ -43,7 +43,7 @@ impl Running {
         (len - self.sequence.prompt_len, self.sequence.max_len.saturating_sub(len))
     }
 
-    /// An answer that can stop early is taken to be half done.
+    /// Estimates its remaining output tokens. An answer that a stop token can end is assumed to be half done.
     pub fn likely_remaining(&self) -> usize {
         let (generated, remaining) = self.progress();
         if self.sequence.stop_tokens.is_empty() { remaining } else { remaining.min(generated.max(SHORT_ANSWER)) }
@@ -54,7 +54,7 @@ impl Running {
         !self.sequence.is_promoted && self.sequence.slo.ttft_target(now) > other.slo.targets.ttft
     }
 
-    /// Whether it is prefilling a prompt that `other` could take from the cache afterwards.
+    /// Whether it is the leader of `other`: it is prefilling their shared prompt, which `other` then finds cached.
     pub fn leads(&self, other: &Sequence) -> bool {
         other.group.is_some()
             && self.sequence.group == other.group
@@ -98,7 +98,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// With room for a decode row for each of `running`.
+    /// An empty batch, with capacity for a decode row for each of `running`.
     pub fn new(number: u64, running: &[Running]) -> Self {
         let rows = running.len();
         let pages = running.iter().map(|running| running.allocation.pages.len() + 1).sum();

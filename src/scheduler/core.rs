@@ -36,12 +36,12 @@ pub(crate) enum RequestEvent {
     Shed,
 }
 
-/// The part of its life that each request spends in a step, or in a stretch without one.
+/// The [`Part`] that each request's time counts as, during one step or while no step runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Roster {
     /// The requests that have a place in the batch.
     pub placed: Vec<(RequestId, Part)>,
-    /// Why every other waits, those that arrive during the step included.
+    /// Why all other requests wait, including those that arrive during the step.
     pub others: Part,
 }
 
@@ -74,11 +74,12 @@ pub(crate) struct Scheduler {
     /// Sorted by [`Sequence::order`].
     running: Vec<Running>,
     pool: Pool,
+    /// How many admissions have passed the oldest waiting request over.
     passes: usize,
     /// The rows of each step that is scheduled and not yet applied, oldest first.
     unapplied: VecDeque<Vec<PendingRow>>,
     steps: u64,
-    /// These three describe the latest plan.
+    /// The latest plan's number of decode rows, its reason for leaving requests waiting, and its predicted time.
     decode_rows: usize,
     wait_reason: Option<Part>,
     predicted: Nanos,
@@ -156,7 +157,7 @@ impl Scheduler {
         let decoding = if prefills.is_empty() { Part::Decode } else { Part::BesidePrefill };
         let mut placed: Vec<_> = decodes.iter().map(|row| (row.id, decoding)).collect();
         placed.extend(prefills.iter().map(|row| (row.id, Part::Prefill)));
-        // Their leader prefills the prompt for them.
+        // Followers count as prefilling, since their group's leader prefills the prompt for them.
         placed.extend(self.followers.iter().map(|follower| (follower.id, Part::Prefill)));
         for Running { sequence, .. } in self.running.iter().filter(|running| running.unplanned_tokens() > 0) {
             if prefills.iter().all(|row| row.id != sequence.id) {
@@ -276,7 +277,8 @@ impl Scheduler {
         Some(ScheduledStep { step: batch.step, kind, shape: plan.shape, forecast: plan.forecast })
     }
 
-    /// All take their cached prefixes before any takes a new page, which could evict what the plan counted on.
+    /// Every admitted sequence takes its cached prefix before any takes a new page, because a new page could evict
+    /// a prefix that the plan counted on.
     fn admit(&mut self, ids: &[RequestId]) {
         let first = self.running.len();
         for &id in ids {

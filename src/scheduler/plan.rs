@@ -180,7 +180,7 @@ impl<'a> StepBuilder<'a> {
         true
     }
 
-    /// Says that SLOs leave no time for the next in line. For those that wait, that is the same as a full batch.
+    /// Notes that the SLOs leave no time for the next request in line. Its wait is counted as that for a full batch.
     pub fn note_lack_of_time(&mut self) {
         self.plan.wait_reason = Some(Part::QueuedBatch);
     }

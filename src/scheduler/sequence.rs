@@ -10,7 +10,7 @@ use super::slo_state::SloState;
 use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling, ScoredToken};
 use crate::random;
 
-/// Rises in order of arrival.
+/// A sequence's id. Ids rise in order of arrival.
 pub(crate) type RequestId = u64;
 
 /// Why a request produced no more tokens.
@@ -26,7 +26,7 @@ pub enum Finish {
 /// A place in line: the lowest is served first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Order {
-    /// The same for all, unless SLOs are held.
+    /// The `ttft` target. It is the same for all requests, unless SLOs are held.
     ttft_ns: u64,
     priority: i64,
     pub id: RequestId,

@@ -109,7 +109,8 @@ impl SloState {
         let catch_up_tokens = remaining.min(CATCH_UP_TOKENS) as f64;
         let tpot_next = if time_left < pace { pace - (pace - time_left) / catch_up_tokens } else { time_left };
 
-        // A request that has missed its `ttft`, or cannot catch up, is bad already. Its `itl` counts token by token.
+        // A request that has missed its `ttft`, or cannot catch up with its `tpot`, is already lost to goodput. Only
+        // its `itl` still limits the step, since each gap is judged by itself.
         if self.is_late(start) || tpot_next < lone_step {
             return itl_limit;
         }

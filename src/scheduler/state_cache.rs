@@ -5,7 +5,7 @@ use std::collections::HashMap;
 #[derive(Clone, Debug, Default)]
 struct Entry {
     page: Option<u32>,
-    /// Planned steps that read or write the slot.
+    /// How many planned steps read or write the slot. A pinned slot is never evicted.
     pins: u32,
     used: u64,
 }
@@ -23,6 +23,7 @@ impl StateCache {
         Self { first_slot: first_slot as u32, entries: vec![Entry::default(); count], by_page: HashMap::new(), uses: 0 }
     }
 
+    /// The slot that holds the state at the end of `page`, if one does.
     pub fn after(&self, page: u32) -> Option<u32> {
         self.by_page.get(&page).copied()
     }

@@ -54,7 +54,7 @@ impl Settings {
         Ok(Self { stop_tokens, sampling, max_tokens })
     }
 
-    /// For a model with no files: nothing ends an answer.
+    /// The settings of a model with no files. It has no stop token.
     pub fn plain() -> Self {
         Self { stop_tokens: Vec::new(), sampling: GenerationConfig::default().sampling(), max_tokens: None }
     }

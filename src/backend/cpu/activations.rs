@@ -31,7 +31,7 @@ impl Activations {
         DisjointRows::new(&mut self.values, self.width)
     }
 
-    /// Makes these the `inputs` for `groups`: input `i` from row `row_of(i)`.
+    /// Packs these rows as the `inputs` of the products in `groups`. Input `i` comes from row `row_of(i)`.
     pub fn pack<F: Format>(
         &self,
         inputs: &mut PackedInputs<F>,

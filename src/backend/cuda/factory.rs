@@ -28,7 +28,7 @@ impl Cuda {
     pub fn new(model: Model, options: CudaOptions) -> Result<Self, BackendError> {
         let mut report = Report::default();
         let prepared = prepare(model.config(), &options, &mut report);
-        // Without a card, the libraries are of no interest.
+        // The libraries are logged only if there is a GPU to use them.
         if !report.devices.is_empty() {
             report.devices.iter().chain(&report.libraries).for_each(|found| tracing::info!("found {found}"));
         }

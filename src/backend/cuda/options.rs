@@ -19,7 +19,7 @@ pub struct CudaOptions {
     /// Whether decode steps are replayed from CUDA graphs. The default is true.
     pub graphs: bool,
     /// Whether kernels tell the host of each phase that they start, so that a hang's rank and phase can be named. The
-    /// default is true. DeviceLock it off only to measure what those writes cost.
+    /// default is true. Turn it off only to measure what those writes cost.
     pub progress_marks: bool,
     /// Where compiled kernels are kept, if anywhere. The default is `stepwatch/kernels` under
     /// `XDG_CACHE_HOME` or `~/.cache`.

@@ -8,7 +8,7 @@ use crate::scheduler::batch::Running;
 use crate::scheduler::plan::{View, with_decode};
 use crate::scheduler::slo_state::StepLimit;
 
-/// Work that is not urgent keeps steps under this share of the sustained limit, so that decodes save time up.
+/// Work that is not urgent keeps steps under this share of the sustained limit, so that decodes build up slack.
 pub(super) const BACKGROUND_SHARE: f64 = 0.8;
 /// A less urgent decode may be left out of a step if it could wait for this many of the longest steps.
 const SPARE_STEPS: f64 = 4.0;
@@ -42,7 +42,7 @@ pub(super) struct DecodeBudget {
     /// The indices of the running sequences that must decode in this step, and the shape of their rows.
     pub required: Vec<usize>,
     pub shape: StepShape,
-    /// Those that decode only if there is time, the longest paused first.
+    /// The indices of the sequences that decode only if there is time, the longest paused first.
     pub optional: Vec<usize>,
     /// The tightest of the decodes' limits, on predicted times.
     pub limit: StepLimit,

@@ -11,7 +11,7 @@ use crate::scheduler::slo_state::StepLimit;
 
 /// Each step weighs this many of the earliest deadlines.
 const MAX_DEADLINES: usize = 48;
-/// Decodes that leave no time for prefill end some day, so estimates give prefill this share of a step at least.
+/// Estimates give prefill at least this share of a step, because decodes that leave it no time do end eventually.
 const MIN_PREFILL_SHARE: f64 = 0.1;
 
 /// A request whose first token has a deadline, and the positions that it has yet to prefill.
@@ -56,7 +56,7 @@ pub(super) struct TtftEstimator<'a> {
 impl<'a> TtftEstimator<'a> {
     pub fn new(costs: &'a Costs, budget: &DecodeBudget, start: Nanos) -> Self {
         let decode = if budget.required.is_empty() { costs.lone_step() } else { costs.step(&budget.shape) };
-        // Decodes that have no time saved up will keep later steps short too.
+        // Decodes that have no slack will keep later steps short too.
         let sustained = budget.limit.sustained.min(budget.limit.next.max(budget.background_limit()));
         Self { costs, start, decode, limit: StepLimit { sustained, ..budget.limit } }
     }
@@ -114,7 +114,7 @@ impl<'a> TtftEstimator<'a> {
     pub fn retry_after(&self, view: View, arrivals: &[Sequence]) -> Option<Nanos> {
         let mut arrivals: Vec<DuePrefill> = arrivals.iter().filter_map(DuePrefill::unstarted).collect();
         arrivals.sort_by_key(|due| (due.deadline.whole(), due.positions.len(), due.positions.start));
-        // Nothing is refused on a guess: a step with a fair part of such a chunk must have run.
+        // Nothing is shed until the cost model has seen a step that prefilled at least a quarter of such a chunk.
         let chunk = arrivals.iter().map(|due| due.positions.len()).max()?.min(view.limits.step_tokens);
         let mut sample = StepShape::default();
         sample.prompt_tokens = chunk / 4;
@@ -132,7 +132,8 @@ impl<'a> TtftEstimator<'a> {
             retry_after = retry_after.max(wait);
         }
 
-        // An SLO that is beyond even an idle engine must not leave it idle.
+        // If even an idle engine would miss the SLO, the arrivals are shed only while others wait. Otherwise the
+        // engine would refuse everything and stay idle.
         let idle = Self { decode: self.costs.lone_step(), limit: StepLimit::NONE, ..*self };
         let others_wait = waiting > 0 || view.running.iter().any(|running| running.is_prefilling());
         (!has_room && (others_wait || idle.has_time_for(&[], &arrivals))).then_some(retry_after)

@@ -23,7 +23,7 @@ pub struct CompletionRequest {
     pub stop: StopConditions,
     pub include_stop_string: bool,
     pub skip_special_tokens: bool,
-    /// With the name of the field that asked for it.
+    /// The constraint on the output, with the name of the field that asked for it.
     pub format: Option<(&'static str, OutputFormat)>,
     /// Whether each choice starts with its prompt.
     pub echo: bool,

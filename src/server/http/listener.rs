@@ -33,8 +33,8 @@ pub struct HttpConfig {
     /// The most connections, which must be at least 2. A sixteenth of them are reserved for requests other than `POST`.
     /// The process must be allowed to open more files than this. Default 10,000.
     pub max_connections: usize,
-    /// How long a client may stay idle, take to send a request's head or its body, or leave a reply unread. Default 30
-    /// s.
+    /// How long a client may stay idle, take to send a request's head or its body, or leave a reply unread.
+    /// Default 30 s.
     pub client_timeout: Duration,
     /// The origins, such as `http://localhost:3000`, whose pages may call the routes; `*` is any.
     pub allowed_origins: Vec<String>,

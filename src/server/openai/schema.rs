@@ -84,7 +84,7 @@ pub(super) struct Message<'a> {
 
 #[derive(Serialize)]
 pub(super) struct Call<'a> {
-    /// Only in a stream.
+    /// The call's index, which only a stream's chunks have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<usize>,
     pub id: String,

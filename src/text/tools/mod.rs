@@ -18,7 +18,7 @@ pub(crate) struct Tool {
     pub parameters: Value,
     /// Whether its arguments must fit that schema even where the model chooses to call it.
     pub is_strict: bool,
-    /// As the client gave it, for the template.
+    /// The tool as the client gave it, which the template renders.
     pub definition: Value,
 }
 

@@ -1,7 +1,7 @@
 //! Gated DeltaNet. Prefill uses the same recurrence as decode, so chunking a prompt does not change the result.
 //!
 //! A slot holds, for each layer, the conv history `[tap][channel]` and then the state
-//! `[head][column vector][key dimension]`. Columns evolve apart, so sixteen of them at a time stay in
+//! `[head][column vector][key dimension]`. Columns are independent, so sixteen of them at a time stay in
 //! the first-level cache while all of a row's tokens pass.
 
 use std::ops::Range;

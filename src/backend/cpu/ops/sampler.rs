@@ -110,7 +110,7 @@ impl Sampler {
     }
 }
 
-/// Counts from 1, and puts the lower id first among equal logits.
+/// The token's rank by logit. It counts from 1, and puts the lower id first among equal logits.
 fn rank(logits: &[f32], token: usize) -> u32 {
     let own = logits[token];
     let ahead_with_lower_id = logits[..token].iter().filter(|&&logit| logit >= own).count();

@@ -13,7 +13,7 @@ use crate::backend::BackendError;
 use crate::backend::cuda::driver::{Buffer, Gpu, Result};
 use crate::sync::lock;
 
-/// Empty before its rank connects, and once aborted.
+/// A rank's communicator. It is `None` before the rank connects, and after an abort.
 type Slot = Mutex<Option<Communicator>>;
 
 pub struct Nccl {
