@@ -6,7 +6,7 @@
 //! | run a model | [`Engine`], with a [`Model`] on [`backend::cpu::Cpu`] |
 //! | run your own model code | [`backend::Backend`], and [`conformance`] to check it |
 //! | time your own engine | [`Monitor`] and [`timing::Timeline`] |
-//! | read the timings | [`Snapshot`], [`DecodeStepTiming`] and [`Monitor::recent_steps`] |
+//! | read the timings | [`Snapshot`], [`DecodeStepTiming`] and [`timing::MonitorReader`] |
 //!
 //! The features `server`, `text`, `hub` and `cuda` each add the module of that name, and `http` adds the part of
 //! `server` that needs no tokenizer. The crate installs no logger and no signal handler.

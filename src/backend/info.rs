@@ -22,7 +22,7 @@ pub struct RankSetup {
     pub step_tokens: usize,
     /// The longest sequence that the user allows, if they set a limit.
     pub max_context: Option<usize>,
-    /// How many tokens the KV pool should hold. `None` leaves that to the backend.
+    /// How many tokens the KV cache should hold. `None` leaves that to the backend.
     pub kv_tokens: Option<usize>,
     /// Whether the prefix cache is on. Without it, state snapshots are never used.
     pub prefix_cache: bool,

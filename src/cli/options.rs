@@ -32,7 +32,7 @@ pub struct EngineFlags {
     #[arg(long, env = "STEPWATCH_MAX_CONTEXT", visible_alias = "max-model-len", value_name = "N")]
     max_context: Option<NonZeroUsize>,
 
-    /// Tokens that the KV pool holds [default: by the memory available]
+    /// Tokens that the KV cache holds [default: by the memory available]
     #[arg(long, env = "STEPWATCH_KV_TOKENS", value_name = "N")]
     kv_tokens: Option<NonZeroUsize>,
 

@@ -57,7 +57,7 @@ impl Watch {
         let mut signals = Signals::new()?;
         let watcher = self.start_watcher(monitor.clone())?;
         tracing::info!("taking reports on {}", watcher.local_addr());
-        let _http = self.http.start(watch_routes(monitor.clone(), self.http.api_key.clone()), monitor).await?;
+        let _http = self.http.start(watch_routes(monitor.reader(), self.http.api_key.clone()), monitor).await?;
         signals.next().await;
         Ok(())
     }

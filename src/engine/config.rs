@@ -21,7 +21,7 @@ pub struct EngineConfig {
     pub step_tokens: usize,
     /// The longest prompt plus output. By default the model's.
     pub max_context: Option<usize>,
-    /// How many tokens the KV pool holds. By default the backend decides.
+    /// How many tokens the KV cache holds. By default the backend decides.
     pub kv_tokens: Option<usize>,
     /// How many requests may be open beyond `max_batch`. Default 1,024.
     pub max_queue: usize,
@@ -174,7 +174,7 @@ pub struct EngineInfo {
 }
 
 impl EngineInfo {
-    /// The longest prompt plus output that both the context and the KV pool can hold.
+    /// The longest prompt plus output that both the context and the KV cache can hold.
     pub fn max_model_len(&self) -> usize {
         self.max_context.min(self.kv_tokens)
     }
@@ -196,7 +196,7 @@ impl EngineInfo {
         // If the user set neither the context nor the pool, the context is cut to what the pool can hold.
         let is_left_to_us = config.max_context.is_none() && config.kv_tokens.is_none();
         if is_left_to_us && kv_tokens < max_context {
-            tracing::warn!("the KV pool has memory for {kv_tokens} tokens, so the context is cut from {max_context}");
+            tracing::warn!("the KV cache has memory for {kv_tokens} tokens, so the context is cut from {max_context}");
             max_context = kv_tokens;
         }
         let max_requests = config.max_batch.saturating_add(config.max_queue);

@@ -27,7 +27,7 @@ pub struct Request {
     /// At least one token.
     pub prompt: Vec<u32>,
     /// The most tokens to generate, cut to what the context leaves. `usize::MAX` asks for as many
-    /// as the context and the KV pool allow. It may be 0 with `prompt_logprobs`:
+    /// as the context and the KV cache allow. It may be 0 with `prompt_logprobs`:
     /// the prompt is then prefilled, and the generation ends with no token.
     pub max_tokens: usize,
     /// How tokens are chosen. Greedy by default.
@@ -50,7 +50,7 @@ pub struct Request {
     pub priority: i64,
     /// The request's latencies count from here.
     pub arrived: Instant,
-    /// The id under which [`Monitor::find_request`](crate::Monitor::find_request) finds it; a random
+    /// The id under which [`find_request`](crate::timing::MonitorReader::find_request) finds it; a random
     /// one by default. The choices of one request share it, and `arrived` too.
     pub info: Option<Arc<RequestInfo>>,
     /// Whether the prompt adds to the token counters. It is off for a prompt's further choices, which may also
@@ -136,9 +136,9 @@ impl Request {
         } else if len >= context {
             invalid("prompt", format!("the prompt has {len} tokens, but the context holds {context}, output included"))
         } else if len >= pool {
-            invalid("prompt", format!("the prompt has {len} tokens, but the KV pool holds {pool}, output included"))
+            invalid("prompt", format!("the prompt has {len} tokens, but the KV cache holds {pool}, output included"))
         } else if wanted > pool && self.max_tokens != usize::MAX {
-            invalid("max_tokens", format!("prompt and output need {wanted} tokens, but the KV pool holds {pool}"))
+            invalid("max_tokens", format!("prompt and output need {wanted} tokens, but the KV cache holds {pool}"))
         } else {
             Ok(wanted.min(pool))
         }

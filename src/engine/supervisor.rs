@@ -204,7 +204,7 @@ impl SupervisorActor {
         children.ranks = Some(ranks);
         let info = EngineInfo::new(infos, &config)?;
         if promised.is_some_and(|promised| info.kv_tokens < promised) {
-            return Err(EngineError::Load(format!("the KV pool shrank to {} tokens", info.kv_tokens)));
+            return Err(EngineError::Load(format!("the KV cache shrank to {} tokens", info.kv_tokens)));
         }
         for (rank, info) in info.ranks.iter().enumerate() {
             monitor.writer().describe_rank(rank, &info.device, info.gpu_uuid.as_deref());

@@ -8,7 +8,7 @@ use crate::target::{Target, fixture, greedy, small_config};
 
 const CARD: usize = 1 << 30;
 
-/// With a KV pool of whatever size the fraction leaves.
+/// With a KV cache of whatever size the fraction leaves.
 fn start_within(fraction: f64, devices: &[usize], mut config: EngineConfig) -> Result<Engine, String> {
     let mut options = Target::Host.options(devices);
     options.memory_fraction = fraction;

@@ -336,5 +336,5 @@ fn a_pool_beyond_the_address_space_names_the_field_to_lower() {
     std::fs::write(folder.path().join("config.json"), shape.to_string()).unwrap();
     let cpu = open(Model::random(folder.path()).unwrap(), |_| ());
     let error = Engine::start(cpu, config(|config| config.kv_tokens = Some(1 << 30))).unwrap_err().to_string();
-    assert!(error.contains("the KV pool; lower kv_tokens"), "{error}");
+    assert!(error.contains("the KV cache; lower kv_tokens"), "{error}");
 }

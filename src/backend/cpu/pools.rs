@@ -1,4 +1,4 @@
-//! Sizing a rank's KV pool and state snapshots to the memory that there is.
+//! Sizing a rank's KV cache and state snapshots to the memory that there is.
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -11,7 +11,7 @@ use crate::model::Config;
 const KV_BYTES: usize = 4 << 30;
 const SNAPSHOT_BYTES: usize = 2 << 30;
 const MAX_SNAPSHOTS: usize = 64;
-/// The minimum tokens in the default KV pool, for a machine whose memory the weights already fill.
+/// The minimum tokens in the default KV cache, for a machine whose memory the weights already fill.
 const MIN_TOKENS: usize = 512;
 
 /// The bytes that this process could still take, within its container's limit and the machine's.

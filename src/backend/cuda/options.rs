@@ -13,7 +13,7 @@ pub struct CudaOptions {
     /// The device of each rank: all different, joined by NCCL, or all the same, which tests tensor
     /// parallelism on one card. The default is `[0]`.
     pub devices: Vec<usize>,
-    /// The KV pool grows until this share of a card's memory is in use, by any process. The
+    /// The KV cache grows until this share of a card's memory is in use, by any process. The
     /// default is 0.9.
     pub memory_fraction: f64,
     /// Whether decode steps are replayed from CUDA graphs. The default is true.

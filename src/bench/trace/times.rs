@@ -1,7 +1,9 @@
 //! A column of times, in whichever one way they are all written.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
-use chrono::{DateTime, Datelike, Utc};
+use chrono::{DateTime, Datelike, TimeDelta, Utc};
 
 /// A Unix time beyond the year 5000 must be in a smaller unit than seconds, such as milliseconds.
 const YEAR_5000: f64 = 1e11;
@@ -87,15 +89,25 @@ fn moment(text: &str, order: Option<DateOrder>) -> Option<DateTime<Utc>> {
         return None;
     }
     let leading = leading_day_or_month(text);
-    let text = respell(text, leading.map_or('/', |(_, separator)| separator))?;
+    let (text, fraction) = split_fraction(text)?;
+    let text = respell(&text, leading.map_or('/', |(_, separator)| separator))?;
     let time = qsv_dateparser::parse_with_preference(&text, order == Some(DateOrder::DayFirst)).ok()?;
     // The library swaps the day and the month if they fit no other way, but all dates in a column must have one order.
     let expected = order.map(|order| if order == DateOrder::DayFirst { time.day() } else { time.month() });
-    (leading.map(|(number, _)| number) == expected).then_some(time)
+    (leading.map(|(number, _)| number) == expected).then_some(time + TimeDelta::from_std(fraction).ok()?)
 }
 
-/// The library needs slashes after a day or a month, a plain space before the clock, a decimal point, and an
-/// offset written +01:00. It refuses PostgreSQL's +01, and drops the fraction of a second before +0100.
+/// The library reads a fraction of a second in only some of its formats, so that is taken out first.
+fn split_fraction(text: &str) -> Option<(String, Duration)> {
+    let (clock_start, _) = text.match_indices(':').nth(1)?;
+    let (date, rest) = text.split_at_checked(clock_start + ":00".len())?;
+    let Some(rest) = rest.strip_prefix(['.', ',']) else { return Some((text.to_owned(), Duration::ZERO)) };
+    let (digits, zone) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
+    Some((format!("{date}{zone}"), Duration::from_secs_f64(format!("0.{digits}").parse().ok()?)))
+}
+
+/// The library needs slashes after a day or a month, and a plain space before the clock. It refuses PostgreSQL's
+/// offset +01.
 fn respell(text: &str, date_separator: char) -> Option<String> {
     let text = text.replace(['\u{a0}', '\u{202f}'], " ");
     let (date_and_hour, rest) = text.split_once(':')?;
@@ -103,13 +115,6 @@ fn respell(text: &str, date_separator: char) -> Option<String> {
     if date_and_hour.get(10..11) == Some("T") {
         date_and_hour.replace_range(10..11, " ");
     }
-    let mut rest = rest.replace(',', ".");
-    match rest.rsplit_once(['+', '-']) {
-        Some((_, offset)) if offset.len() == 2 => rest.push_str(":00"),
-        Some((clock, offset)) if offset.len() == 4 && offset.is_ascii() && !clock.ends_with(' ') => {
-            rest.insert(rest.len() - 2, ':');
-        }
-        _ => {}
-    }
-    Some(format!("{date_and_hour}:{rest}"))
+    let has_short_offset = rest.rsplit_once(['+', '-']).is_some_and(|(_, offset)| offset.len() == 2);
+    Some(format!("{date_and_hour}:{rest}{}", if has_short_offset { ":00" } else { "" }))
 }

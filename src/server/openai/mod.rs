@@ -24,7 +24,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use stepwatch_timing::{Health, Monitor};
+use stepwatch_timing::{Health, MonitorReader};
 
 use self::fields::Document;
 use self::response::Reply;
@@ -58,11 +58,11 @@ pub fn routes(engine: Engine, tokenizer: Tokenizer, config: ServerConfig) -> Rou
 /// As [`routes`], for a tokenizer that is set later. Until then `/health` and completions answer 503.
 #[doc(hidden)]
 pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>, config: ServerConfig) -> Router {
-    let monitor = engine.monitor().clone();
+    let monitor = engine.monitor().reader();
     let keys = Arc::new(ApiKeys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
     let check_key = from_fn_with_state(keys, require_key);
     let state = Arc::new(AppState::new(engine, Arc::clone(&tokenizer), config));
-    let health = move |monitor: &Monitor| match monitor.health() {
+    let health = move |monitor: &MonitorReader| match monitor.health() {
         Health::Ready if tokenizer.get().is_none() => Health::Starting("loading the tokenizer".to_owned()),
         health => health,
     };

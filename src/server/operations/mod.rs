@@ -1,4 +1,4 @@
-//! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`Monitor`], so they serve our own
+//! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`MonitorReader`], so they serve our own
 //! engine and a watched one alike.
 
 use std::fmt::Display;
@@ -12,7 +12,7 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
-use stepwatch_timing::{Health, Monitor};
+use stepwatch_timing::{Health, Monitor, MonitorReader};
 use tokio::sync::Semaphore;
 
 use super::http::{ApiError, ApiKeys, identify, require_key, run_blocking, with_ids_and_json_errors};
@@ -48,16 +48,19 @@ const MAX_READS: usize = 2;
 /// must neither run where streams are written nor take all the threads that read new requests.
 #[derive(Clone)]
 struct Reader {
-    monitor: Monitor,
+    monitor: MonitorReader,
     permits: Arc<Semaphore>,
 }
 
 impl Reader {
-    fn new(monitor: Monitor) -> Self {
+    fn new(monitor: MonitorReader) -> Self {
         Self { monitor, permits: Arc::new(Semaphore::new(MAX_READS)) }
     }
 
-    async fn read<T: Send + 'static>(self, read: impl FnOnce(&Monitor) -> T + Send + 'static) -> Result<T, ApiError> {
+    async fn read<T: Send + 'static>(
+        self,
+        read: impl FnOnce(&MonitorReader) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
         let permit = self.permits.acquire_owned().await.expect("the semaphore is never closed");
         // The read goes on if its client leaves, so it holds the permit itself.
         run_blocking(move || {
@@ -68,7 +71,7 @@ impl Reader {
         .await
     }
 
-    async fn json(self, write: impl FnOnce(&Monitor) -> serde_json::Result<String> + Send + 'static) -> Response {
+    async fn json(self, write: impl FnOnce(&MonitorReader) -> serde_json::Result<String> + Send + 'static) -> Response {
         match self.read(write).await {
             Ok(Ok(body)) => (JSON, body).into_response(),
             _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
@@ -79,24 +82,24 @@ impl Reader {
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
 pub fn monitor_routes(monitor: Monitor) -> Router {
-    metrics_routes(monitor.clone()).merge(debug_routes(monitor)).layer(from_fn(identify))
+    metrics_routes(monitor.reader()).merge(debug_routes(monitor.reader())).layer(from_fn(identify))
 }
 
 /// [`monitor_routes`] with `/health` and `/live`, for an engine in other processes. With an `api_key`, `/debug` needs it.
 #[doc(hidden)]
-pub fn watch_routes(monitor: Monitor, api_key: Option<String>) -> Router {
+pub fn watch_routes(monitor: MonitorReader, api_key: Option<String>) -> Router {
     // `/live` is the watcher's own, because restarting the watcher would not cure a hung engine.
     let live = get(async || probe_reply(true, "watching"));
-    with_ids_and_json_errors(routes(monitor, api_key, |monitor| monitor.health()).route("/live", live))
+    with_ids_and_json_errors(routes(monitor, api_key, MonitorReader::health).route("/live", live))
 }
 
 /// Every operations route but `/live`. `/health` answers with what `health` says.
 pub(super) fn routes(
-    monitor: Monitor,
+    monitor: MonitorReader,
     api_key: Option<String>,
-    health: impl Fn(&Monitor) -> Health + Clone + Send + Sync + 'static,
+    health: impl Fn(&MonitorReader) -> Health + Clone + Send + Sync + 'static,
 ) -> Router {
-    let ready = move |State(monitor): State<Monitor>| async move {
+    let ready = move |State(monitor): State<MonitorReader>| async move {
         let health = health(&monitor);
         probe_reply(health.is_ready(), health)
     };
@@ -109,8 +112,8 @@ pub(super) fn routes(
 
 /// `/live` for an engine in this process, which a restart of the process can cure.
 #[cfg(feature = "server")]
-pub(super) fn live_route(monitor: Monitor) -> Router {
-    let live = async |State(monitor): State<Monitor>| {
+pub(super) fn live_route(monitor: MonitorReader) -> Router {
+    let live = async |State(monitor): State<MonitorReader>| {
         let health = monitor.health();
         probe_reply(health.is_live(), health)
     };
@@ -123,11 +126,11 @@ fn probe_reply(is_good: bool, reason: impl Display) -> (StatusCode, String) {
 }
 
 /// `/metrics` and the page, which holds no data of its own.
-fn metrics_routes(monitor: Monitor) -> Router {
+fn metrics_routes(monitor: MonitorReader) -> Router {
     Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(Reader::new(monitor))
 }
 
-fn debug_routes(monitor: Monitor) -> Router {
+fn debug_routes(monitor: MonitorReader) -> Router {
     Router::new()
         .route("/debug/steps", get(steps))
         .route("/debug/requests", get(requests))
@@ -143,7 +146,7 @@ async fn page() -> impl IntoResponse {
 }
 
 async fn metrics(State(reader): State<Reader>) -> Result<impl IntoResponse, ApiError> {
-    let body = reader.read(|monitor| monitor.metrics_text()).await?;
+    let body = reader.read(MonitorReader::metrics_text).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
 }
 

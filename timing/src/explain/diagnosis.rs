@@ -259,9 +259,9 @@ impl<'a> Evidence<'a> {
             }
             Cause::BatchFull => format!("it waited {time} for a place in the full batch"),
             Cause::KvFull if self.part(Part::Preempted) > self.part(Part::QueuedMemory) => {
-                format!("it lost {time} because the KV pool was full and it was preempted")
+                format!("it lost {time} because the KV cache was full and it was preempted")
             }
-            Cause::KvFull => format!("it waited {time} for room in the full KV pool"),
+            Cause::KvFull => format!("it waited {time} for room in the full KV cache"),
             Cause::HeavySteps => {
                 let rows = decode_rows / decoding_steps.max(f64::MIN_POSITIVE);
                 let context = decode_context / decode_rows.max(f64::MIN_POSITIVE);

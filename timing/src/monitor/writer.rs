@@ -101,7 +101,7 @@ impl MonitorWriter {
         lock(&self.0.exporter).describe_rank(rank, device);
     }
 
-    /// Says how many pages the KV pool has, and of how many tokens, for routers that size their caches by it.
+    /// Says how many pages the KV cache has, and of how many tokens, for routers that size their caches by it.
     pub fn describe_cache(&self, page_tokens: usize, pages: usize) {
         lock(&self.0.exporter).describe_cache(page_tokens, pages);
     }

@@ -17,7 +17,7 @@ pub enum Cause {
     OtherPrompts,
     /// The batch had no room for it.
     BatchFull,
-    /// The KV pool had no room for it, or it was preempted.
+    /// The KV cache had no room for it, or it was preempted.
     KvFull,
     /// Many rows or long contexts, at the baseline speed for them.
     HeavySteps,
@@ -96,7 +96,7 @@ impl Cause {
             Self::LongAnswer => ("long_answer", "the answer was long"),
             Self::OtherPrompts => ("other_prompts", "steps were prefilling other requests' prompts"),
             Self::BatchFull => ("batch_full", "the batch was full"),
-            Self::KvFull => ("kv_full", "the KV pool was full"),
+            Self::KvFull => ("kv_full", "the KV cache was full"),
             Self::HeavySteps => ("heavy_steps", "steps had many rows or long contexts"),
             Self::SlowRank => ("slow_rank", "a rank was slow"),
             Self::CpuStarved => ("cpu_starved", "the engine was starved of CPU"),

@@ -141,12 +141,12 @@ fn itl_is_explained_by_its_longest_gap_alone_and_the_stall_shows_among_the_slow_
 fn waiting_for_pages_and_preemption_both_mean_a_full_pool() {
     Scene::new(1, &["ttft<20ms@99%"]).wait(Part::QueuedMemory, 50, healthy).prefill(10, 0).expect(
         Cause::KvFull,
-        "Its first token took 57.7 ms, against an SLO of 20.0 ms: it waited 56.1 ms for room in the full KV pool.",
+        "Its first token took 57.7 ms, against an SLO of 20.0 ms: it waited 56.1 ms for room in the full KV cache.",
     );
     Scene::new(1, &["tpot<3ms@99%"]).prefill(10, 0).wait(Part::Preempted, 50, healthy).decode(10, 1, healthy).expect(
         Cause::KvFull,
         "Its tokens took 6.73 ms each, against an SLO of 3.00 ms: \
-         it lost 56.1 ms because the KV pool was full and it was preempted.",
+         it lost 56.1 ms because the KV cache was full and it was preempted.",
     );
 }
 

@@ -1,4 +1,4 @@
-//! The KV pool, and putting a step's tokens into it.
+//! The KV cache, and putting a step's tokens into it.
 //!
 //! The pool is `[page][layer][keys, values][head]`, so that it touches memory a page at a time.
 //! A head's keys are `[dimension][token]`, which makes one vector of scores a page; its values are
@@ -144,7 +144,7 @@ impl<E: KvElement> KvPool<E> {
     pub fn new(config: &Config, pages: usize) -> Result<Self, BackendError> {
         let page_len = PAGE_TOKENS * config.kv_entries_per_token() + PAGE_SKEW;
         Ok(Self {
-            entries: Buffer::new(pages * page_len, Advice::new("the KV pool; lower kv_tokens", &["kv_tokens"]))?
+            entries: Buffer::new(pages * page_len, Advice::new("the KV cache; lower kv_tokens", &["kv_tokens"]))?
                 .with_huge_pages(),
             page_len,
             shape: config.attention,

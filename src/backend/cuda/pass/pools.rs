@@ -81,10 +81,12 @@ impl PoolSizes {
         let asked = setup.kv_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
         let for_snapshots = match asked {
             Some(pages) => {
-                let pool = format!("a KV pool of {} tokens", pages.saturating_mul(PAGE_TOKENS));
+                let pool = format!("a KV cache of {} tokens", pages.saturating_mul(PAGE_TOKENS));
                 take(shared, pages.saturating_mul(page_bytes), pool, &["kv_tokens"])?
             }
-            None => take(shared, page_bytes, "the KV pool".to_owned(), &["max_batch", "step_tokens"])? / SNAPSHOT_SHARE,
+            None => {
+                take(shared, page_bytes, "the KV cache".to_owned(), &["max_batch", "step_tokens"])? / SNAPSHOT_SHARE
+            }
         };
         let wanted = if setup.prefix_cache { SNAPSHOTS_PER_ROW * setup.max_batch } else { 0 };
         let snapshots = for_snapshots.checked_div(slot_bytes).unwrap_or(0).min(wanted);

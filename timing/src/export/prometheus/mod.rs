@@ -50,7 +50,7 @@ impl Exporter {
             rank_info: catalog.gauges("rank_info", "Each rank's device; always 1.", &["rank", "device", "gpu_uuid"]),
             cache_info: catalog.gauges(
                 "kv_cache_info",
-                "The KV pool's pages; always 1.",
+                "The KV cache's pages; always 1.",
                 &["block_size", "num_gpu_blocks"],
             ),
             step_age: catalog.gauge("current_step_age_seconds", "How long the step in progress has run; 0 when idle."),
