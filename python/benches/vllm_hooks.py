@@ -18,7 +18,7 @@ from stepwatch.vllm._worker import WorkerWatch
 from vllm.distributed import parallel_state
 
 LAYERS = 30
-STEPS = 1000
+STEPS = 400
 
 Step = Callable[[], object]
 
@@ -109,23 +109,27 @@ def frontend_step(rows: int, watched: bool) -> Step:
 reporters: list[Rank | Loop | Frontend] = []
 
 
-def us_per_step(step: Step) -> float:
-    """All of the process's threads, at 200 steps a second."""
-    start = time.process_time_ns()
+def us_per_step(step: Step) -> tuple[float, float]:
+    """On the step's own thread and on all of the process's threads, at 200 steps a second."""
+    thread_start = time.thread_time_ns()
+    process_start = time.process_time_ns()
     for _ in range(STEPS):
         step()
         time.sleep(0.005)
+    thread_ns = time.thread_time_ns() - thread_start
     for reporter in reporters:
         reporter.close()
-    return (time.process_time_ns() - start) / STEPS / 1000
+    return thread_ns / STEPS / 1000, (time.process_time_ns() - process_start) / STEPS / 1000
 
 
 def main() -> None:
     cases = [(rank_step, 1), (loop_step, 1), (loop_step, 64), (frontend_step, 1), (frontend_step, 64)]
     with sink():
         for make, rows in cases:
-            added = us_per_step(make(rows, True)) - us_per_step(make(rows, False))
-            print(f"{make.__name__:14} {rows:3} rows  {added:5.0f} µs")
+            watched = us_per_step(make(rows, True))
+            bare = us_per_step(make(rows, False))
+            own = watched[0] - bare[0]
+            print(f"{make.__name__:14} {rows:3} rows  {watched[1] - bare[1]:5.0f} µs, {own:5.0f} on the step's thread")
 
 
 if __name__ == "__main__":

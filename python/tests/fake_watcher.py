@@ -23,6 +23,7 @@ class FakeWatcher:
         self._listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.port: int = self._listener.getsockname()[1]
         self.answer = b'{"welcome":{}}\n'
+        self.answer_delay_seconds = 0.0
         self.reading = threading.Event()
         self.reading.set()
         # Each connection's messages.
@@ -31,8 +32,20 @@ class FakeWatcher:
         self._sockets = [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def received(self, kind: str) -> list[Any]:
-        return [message[kind] for messages in self.connections for message in messages if kind in message]
+    def received(self, kind: str, role: str | None = None) -> list[Any]:
+        connections = [messages for messages in self.connections if role in (None, messages[0]["hello"]["role"])]
+        return [message[kind] for messages in connections for message in messages if kind in message]
+
+    def stalls(self, kind: str, role: str | None = None) -> list[Any]:
+        return [stall for stall in self.received("stall", role) if stall["kind"] == kind]
+
+    def wait_for_stalls(self, kind: str, count: int = 1) -> list[Any]:
+        wait_until(lambda: len(self.stalls(kind)) >= count)
+        return self.stalls(kind)
+
+    def wait_for_batches(self, count: int = 3) -> None:
+        """Afterwards, whatever was measured before this call has arrived."""
+        self.wait_for("alive", len(self.received("alive")) + count)
 
     def wait_for(self, kind: str, count: int = 1) -> list[Any]:
         wait_until(lambda: len(self.received(kind)) >= count)
@@ -59,6 +72,7 @@ class FakeWatcher:
         with suppress(OSError, ValueError), peer, peer.makefile("rb") as lines:
             messages = [json.loads(lines.readline())]
             self.connections.append(messages)
+            time.sleep(self.answer_delay_seconds)
             peer.sendall(self.answer)
             for line in lines:
                 self.reading.wait()

@@ -1,3 +1,4 @@
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,8 @@ def test_steps_that_never_end_are_dropped_and_counted(watcher: FakeWatcher) -> N
 def test_a_requests_life(watcher: FakeWatcher, reporter: type[Loop | Frontend]) -> None:
     with reporter() as requests:
         requests.arrived(4, id="client", response_id="body", at=1, submitted=2)
+        requests.blocked(4, "grammar", at=2)
+        requests.unblocked(4, at=3)
         requests.admitted(4, 30, cached_tokens=0, at=3)
         batch = [4, 4]
         requests.tokens(batch, at=4)
@@ -79,8 +82,11 @@ def test_a_requests_life(watcher: FakeWatcher, reporter: type[Loop | Frontend]) 
         requests.preempted(4, at=5)
         requests.ended(4, "length", at=6)
     watcher.wait_for("bye")
-    assert [message for message in watcher.connections[0] if not message.keys() & {"hello", "alive", "bye"}] == [
+    others = {"hello", "alive", "stall", "bye"}
+    assert [message for message in watcher.connections[0] if not message.keys() & others] == [
         {"arrived": {"request": "4", "id": "client", "response_id": "body", "at": 1, "submitted": 2}},
+        {"blocked": {"request": "4", "part": "grammar", "at": 2}},
+        {"blocked": {"request": "4", "at": 3}},
         {"admitted": {"request": "4", "prompt_tokens": 30, "cached_tokens": 0, "at": 3}},
         {"tokens": {"requests": ["4", "4"], "at": 4}},
         {"preempted": {"request": "4", "at": 5}},
@@ -99,6 +105,7 @@ def test_values_that_the_watcher_would_refuse_never_reach_it(watcher: FakeWatche
     loop.ended("k" * 300 + "a", wrong)
     loop.ended("k" * 300 + "b")
     loop.ended("\ud800")
+    loop.blocked("k", wrong)
     loop.tokens(["k", "k" * 300 + "a"])
     loop.close()
     watcher.wait_for("bye")
@@ -110,4 +117,20 @@ def test_values_that_the_watcher_would_refuse_never_reach_it(watcher: FakeWatche
     assert ends[0]["outcome"] == "error"
     assert len({end["request"] for end in ends if len(end["request"].encode()) <= 256}) == 3
     assert watcher.received("tokens")[0]["requests"] == ["k", ends[0]["request"]]
-    assert loop.dropped == 3
+    assert loop.dropped == 4
+
+
+def test_a_tier_and_a_trace_context_go_with_the_arrival(watcher: FakeWatcher) -> None:
+    Loop().arrived("a", tier="chat", traceparent="00-1")
+    (arrival,) = watcher.wait_for("arrived")
+    assert (arrival["tier"], arrival["traceparent"]) == ("chat", "00-1")
+
+
+@pytest.mark.parametrize(("value", "kept"), [("x", 32), ("x" * 250, 9)])
+def test_settings_are_strings_and_never_make_the_hello_too_long(watcher: FakeWatcher, value: str, kept: int) -> None:
+    settings = {"max-num-seqs": 4, "enforce-eager": True, "unset": None} | {f"flag{n}": value for n in range(50)}
+    Loop(software="mine", software_version="1.2", settings=settings).connect()
+    (hello,) = watcher.wait_for("hello")
+    assert (hello["software"], hello["software_version"]) == ("mine", "1.2")
+    assert list(hello["settings"].items())[:3] == [("max-num-seqs", "4"), ("enforce-eager", "true"), ("flag0", value)]
+    assert len(hello["settings"]) == kept and len(json.dumps(hello)) < 4096

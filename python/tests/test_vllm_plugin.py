@@ -9,10 +9,12 @@ import pytest
 import stepwatch.vllm
 from fake_watcher import FakeWatcher
 from stepwatch import Frontend, Loop
+from stepwatch.vllm._admissions import AdmissionWatch
 from stepwatch.vllm._engine import INHERITED_ID, engine_id
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
 from stepwatch.vllm._hooks import Instrument
 from stepwatch.vllm._scheduler import SchedulerWatch
+from stepwatch.vllm._settings import settings
 
 
 @pytest.fixture(autouse=True)
@@ -103,3 +105,40 @@ def test_ids_are_those_that_the_client_saw(external: str, ids: tuple[str, str | 
 def test_only_processes_with_one_parent_share_a_drawn_id(backend: str, nodes: int, expected: str | None) -> None:
     parallel = SimpleNamespace(distributed_executor_backend=backend, nnodes=nodes)
     assert engine_id(SimpleNamespace(parallel_config=parallel)) == expected
+
+
+def test_a_request_that_is_aborted_because_the_engine_died_is_an_error(watcher: FakeWatcher) -> None:
+    class Engine:
+        errored = False
+
+    states = dict.fromkeys("ab", SimpleNamespace(prompt_len=3))
+    methods = dict.fromkeys(["add_request", "process_outputs", "propagate_error"], lambda *_: None)
+    processor = SimpleNamespace(request_states=states, abort_requests=states.pop, **methods)
+    engine = Engine()
+    FrontendWatch(processor, Frontend()).attach(engine)
+    for key, engine.errored in (("a", False), ("b", True)):
+        processor.add_request(SimpleNamespace(request_id=key, external_req_id=key, arrival_time=time.time()))
+        processor.abort_requests(key)
+    assert [end["outcome"] for end in watcher.wait_for("ended", 2)] == ["cancelled", "error"]
+
+
+@pytest.mark.parametrize(
+    ("boundary", "attention_group", "reason"), [(512, 0, "no_state"), (0, 0, "evicted"), (0, None, None)]
+)
+def test_a_hybrid_model_lacked_a_state_only_if_it_had_the_kv(
+    boundary: int, attention_group: int | None, reason: str | None
+) -> None:
+    scheduler = SimpleNamespace(
+        has_mamba_layers=True,
+        connector=None,
+        vllm_config=SimpleNamespace(speculative_config=None),
+        kv_cache_manager=SimpleNamespace(coordinator=SimpleNamespace(full_attention_group_id=attention_group)),
+    )
+    request = SimpleNamespace(shared_prefix_boundary=boundary)
+    assert AdmissionWatch(scheduler, Loop())._uncached_reason(request) == reason
+
+
+def test_a_setting_that_is_a_path_is_never_sent(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    config = SimpleNamespace(model_config=SimpleNamespace(quantization="/home/me/mine.py", enforce_eager=False))
+    assert settings(config) == {"enforce-eager": "false"}

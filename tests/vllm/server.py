@@ -1,7 +1,9 @@
-"""Starts the real vLLM on two CPU ranks, and acts as its client."""
+"""Starts the real vLLM on one or two CPU ranks, and acts as its client."""
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import time
@@ -10,11 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from watcher import direct, free_port, total
 
+Process = Literal["engine", "worker"]
+
 TIMEOUT_SECONDS = 900
+SLOW_CONNECTOR = [
+    "--kv-transfer-config",
+    '{"kv_connector":"SlowConnector","kv_connector_module_path":"cpu_platform.connector","kv_role":"kv_both"}',
+]
 ENVIRONMENT = {
     # Without these it looks for the network.
     "VLLM_HOST_IP": "127.0.0.1",
@@ -23,7 +31,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # For /collective_rpc, which injects the delay.
+    # For /collective_rpc, which injects the faults.
     "VLLM_SERVER_DEV_MODE": "1",
 }
 # Four rows and about 1,000 tokens of cache, so that a few requests fill either.
@@ -32,8 +40,6 @@ FLAGS = [
     "127.0.0.1",
     "--served-model-name",
     "smol",
-    "--tensor-parallel-size",
-    "2",
     "--dtype",
     "float32",
     "--max-num-seqs",
@@ -57,6 +63,7 @@ FLAGS = [
 class Vllm:
     url: str
     log: Path
+    process: subprocess.Popen[bytes]
 
     def open(self, path: str, body: object = None, request_id: str | None = None) -> Any:
         headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
@@ -90,21 +97,43 @@ class Vllm:
         finally:
             self.open("/collective_rpc", {"method": "delay_mlp", "args": [str(rank), "0"]}).close()
 
+    def arm_fault(self, process: Process, kind: Literal["gc", "sleep"], seconds: float) -> None:
+        """In its next step, the scheduler or each worker collects garbage or sleeps for at least this long."""
+        self.open("/collective_rpc", {"method": f"arm_{process}_fault", "args": [kind, str(seconds)]}).close()
+
+    def pid(self, process: Process | Literal["frontend"]) -> int:
+        """With the `uni` executor, which is the default for one rank, the worker is in the engine's process."""
+        if process == "frontend":
+            return self.process.pid
+        log = self.log.read_text()
+        engines = re.findall(r"\(EngineCore\w* pid=(\d+)\)", log)
+        workers = re.findall(r"\(Worker\w* pid=(\d+)\)", log)
+        return int((workers if process == "worker" and workers else engines)[0])
+
     def is_ready(self) -> bool:
         with suppress(OSError), self.open("/health"):
             return True
         return False
 
 
+def tiny_model(folder: Path) -> Path:
+    """A model of four layers and 512 tokens. It is copied, since vLLM would load its references as weights."""
+    fixture = Path(__file__).parent.parent / "fixtures/llama"
+    return shutil.copytree(fixture, folder / "tiny-llama", ignore=shutil.ignore_patterns("reference.*"))
+
+
 @contextmanager
-def serving(log: Path, address: str, flags: Sequence[str], env: dict[str, str]) -> Iterator[Vllm]:
+def serving(
+    log: Path, address: str, flags: Sequence[str], env: dict[str, str], ranks: int = 2, model: Path | None = None
+) -> Iterator[Vllm]:
     port = free_port()
-    command = ["vllm", "serve", os.environ["STEPWATCH_VLLM_MODEL"], "--port", str(port), *FLAGS, *flags]
+    command = ["vllm", "serve", str(model or os.environ["STEPWATCH_VLLM_MODEL"]), "--port", str(port)]
+    command += ["--tensor-parallel-size", str(ranks), *FLAGS, *flags]
     env = os.environ | ENVIRONMENT | env | {"STEPWATCH_ADDR": address}
     with log.open("w") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
-        vllm = Vllm(f"http://127.0.0.1:{port}", log)
+        vllm = Vllm(f"http://127.0.0.1:{port}", log, process)
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while not vllm.is_ready():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]

@@ -6,9 +6,11 @@ import time
 from contextlib import suppress
 
 from ._environment import Address
+from ._pauses import PauseDetector
 from ._wire import Fields, encode
 
 CONNECT_TIMEOUT_SECONDS = 2.0
+ANSWER_POLL_SECONDS = 0.05
 MAX_ANSWER_BYTES = 4096
 
 
@@ -17,7 +19,8 @@ class Refused(ConnectionError):
 
 
 class Connection:
-    def __init__(self) -> None:
+    def __init__(self, pauses: PauseDetector) -> None:
+        self._pauses = pauses
         self._socket: socket.socket | None = None
         self.unsent = b""
 
@@ -26,19 +29,37 @@ class Connection:
         return self._socket is not None
 
     def open(self, address: Address, hello: Fields) -> None:
-        self._socket = socket.create_connection(address, CONNECT_TIMEOUT_SECONDS)
+        try:
+            self._socket = socket.create_connection(address, CONNECT_TIMEOUT_SECONDS)
+        finally:
+            self._pauses.skip()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(encode(("hello", hello | {"now": time.monotonic_ns()})))
-        answer = b""
-        while not answer.endswith(b"\n") and len(answer) < MAX_ANSWER_BYTES:
-            # Read one byte at a time, so that a later refusal stays in the socket.
-            byte = self._socket.recv(1)
-            if not byte:
-                break
-            answer += byte
+        answer = self._read_answer(self._socket)
         if "welcome" not in _parse(answer):
             raise _failure(answer)
         self._socket.setblocking(False)
+
+    def _read_answer(self, peer: socket.socket) -> bytes:
+        # The wait is in short parts, so that a pause of this process can be told from a slow watcher.
+        peer.settimeout(ANSWER_POLL_SECONDS)
+        timeouts = 0
+        answer = b""
+        while not answer.endswith(b"\n") and len(answer) < MAX_ANSWER_BYTES:
+            try:
+                # Read one byte at a time, so that a later refusal stays in the socket.
+                byte = peer.recv(1)
+            except TimeoutError:
+                timeouts += 1
+                if timeouts * ANSWER_POLL_SECONDS >= CONNECT_TIMEOUT_SECONDS:
+                    raise
+                continue
+            finally:
+                self._pauses.check(ANSWER_POLL_SECONDS)
+            if not byte:
+                break
+            answer += byte
+        return answer
 
     def write(self, lines: bytes = b"") -> None:
         """Writes what the socket takes at once, and keeps the rest in `unsent`."""
@@ -47,9 +68,11 @@ class Connection:
         with suppress(BlockingIOError):
             # After its welcome, the watcher speaks only to end the connection.
             raise _failure(self._socket.recv(MAX_ANSWER_BYTES))
+        self._pauses.check()
         with suppress(BlockingIOError):
             while self.unsent:
                 self.unsent = self.unsent[self._socket.send(self.unsent) :]
+        self._pauses.check()
 
     def finish(self, lines: bytes, seconds: float) -> None:
         """Writes the last lines, and waits until the watcher has read them."""

@@ -1,6 +1,6 @@
 """The step loop's times."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Literal
@@ -31,13 +31,34 @@ class Loop(RequestReporter):
     """An engine's step loop. `ranks` is how many `Rank`s report its steps, and may be 0.
 
     One thread marks the steps. Several may be in flight, and they end in the order in which they began.
+
+    `software` and `software_version` say what the engine is. `settings` has up to 32 of its flags, without their
+    leading dashes, and their values. The watcher shows them, so leave out secrets and paths.
     """
 
-    def __init__(self, ranks: int = 1, *, engine: str | None = None, model: str | None = None) -> None:
-        super().__init__({"role": "loop", "ranks": ranks, "model": model}, engine)
+    def __init__(
+        self,
+        ranks: int = 1,
+        *,
+        engine: str | None = None,
+        model: str | None = None,
+        software: str | None = None,
+        software_version: str | None = None,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        hello = {
+            "role": "loop",
+            "ranks": ranks,
+            "model": model,
+            "software": software,
+            "software_version": software_version,
+            "settings": dict(settings) if settings else None,
+        }
+        super().__init__(hello, engine)
         self._in_flight: list[_Step] = []
         self._last_number: int | None = None
         self._last_end = 0
+        self._has_requests_since: int | None = None
 
     def begin(
         self,
@@ -63,9 +84,11 @@ class Loop(RequestReporter):
         if self._sender is None:
             return
         began = monotonic_ns() if at is None else at
+        self._sender.monitor.claim_thread()
         self._sender.start()
         prefill = as_keys(prefill)
         decode = as_keys(decode)
+        self._prefilled(decode)
         shape = {
             "kind": kind,
             "rows": rows,
@@ -109,6 +132,7 @@ class Loop(RequestReporter):
                 self._drop(index)
                 fields = candidate.shape | self._times(candidate, now) | {"sample_ns": sample_ns}
                 self._sender.put(("step", fields), candidate.values)
+                self._sender.monitor.stacks.recent_steps_ns.append(now - self._started(candidate))
                 self._last_number = candidate.number
                 self._last_end = now
                 del self._in_flight[0]
@@ -120,8 +144,13 @@ class Loop(RequestReporter):
 
     def load(self, running: int, waiting: int, kv_usage: float | None = None) -> None:
         """How many requests are in the batch and in the queue, and the share of the KV cache in use."""
-        if self._sender is not None:
-            self._sender.put(("load", {"running": running, "waiting": waiting, "kv_usage": kv_usage}))
+        if self._sender is None:
+            return
+        if not running and not waiting:
+            self._has_requests_since = None
+        elif self._has_requests_since is None:
+            self._has_requests_since = monotonic_ns()
+        self._sender.put(("load", {"running": running, "waiting": waiting, "kv_usage": kv_usage}))
 
     def _drop(self, oldest: int) -> None:
         del self._in_flight[:oldest]
@@ -146,7 +175,14 @@ class Loop(RequestReporter):
         }
 
     def _poll(self) -> Fields | None:
+        super()._poll()
         # A slice, since the loop's thread may empty the list meanwhile.
         for oldest in self._in_flight[:1]:
             return {"step": oldest.number, "started": self._started(oldest)}
         return None if self._last_number is None else {"step": self._last_number, "done": True}
+
+    def _working_since(self) -> int | None:
+        for oldest in self._in_flight[:1]:
+            return self._started(oldest)
+        since = self._has_requests_since
+        return None if since is None else max(since, self._last_end)

@@ -12,14 +12,23 @@ from ._wire import Fields
 class Rank(Reporter):
     """One of an engine's `ranks`, for work that is done when its call returns. For a GPU, see `stepwatch.cuda`.
 
-    One thread makes the marks. Those outside a step are ignored.
+    One thread makes the marks. Those outside a step are ignored. With `gpu_uuid`, as `nvidia-smi -L` gives it, the
+    rank also reports that device's throttling.
     """
 
     _CLOCK = "host"
 
-    def __init__(self, rank: int = 0, ranks: int = 1, *, engine: str | None = None, device: str | None = None) -> None:
+    def __init__(
+        self,
+        rank: int = 0,
+        ranks: int = 1,
+        *,
+        engine: str | None = None,
+        device: str | None = None,
+        gpu_uuid: str | None = None,
+    ) -> None:
         hello = {"role": "rank", "rank": rank, "ranks": ranks, "device": device, "clock": self._CLOCK}
-        super().__init__(hello, engine)
+        super().__init__(hello, engine, gpu_uuid)
         self._span_builder = SpanBuilder()
         self._marks: list[Mark] | None = None
         # The step and its marks are one tuple, so that the sender's thread never sees a step with another's marks.
@@ -36,6 +45,7 @@ class Rank(Reporter):
         """Starts a step, in `forward`. One that has not ended is dropped."""
         if self._sender is None:
             return
+        self._sender.monitor.claim_thread()
         self._sender.start()
         if self._marks is not None:
             self._sender.count_dropped(1)
@@ -65,6 +75,7 @@ class Rank(Reporter):
         if self._sender is not None and self._latest is not None:
             step = self._latest[0]
             self._latest = (step, None)
+            self._sender.monitor.stacks.recent_steps_ns.append(marks[-1][1] - marks[0][1])
             self._sender.put(partial(self._span_builder.report, step, marks), len(marks))
 
     def _poll(self) -> Fields | None:
@@ -72,3 +83,7 @@ class Rank(Reporter):
             return None
         step, marks = self._latest
         return {"step": step, "done": True} if marks is None else self._span_builder.position(step, marks.copy())
+
+    def _working_since(self) -> int | None:
+        marks = self._marks
+        return None if marks is None or marks[-1][0] is PAUSE else marks[0][1]

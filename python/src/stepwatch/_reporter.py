@@ -1,16 +1,21 @@
 """The base class of ranks, loops and frontends, which owns the connection to the watcher."""
 
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal, TypeVar
 
 from . import _environment
+from ._monitor import Monitor
 from ._sender import Sender
+from ._stalls import thread_timer
 from ._wire import VERSION, Fields
 
 _Self = TypeVar("_Self", bound="Reporter")
 
 
 class Reporter:
-    def __init__(self, hello: Fields, engine: str | None) -> None:
+    def __init__(self, hello: Fields, engine: str | None, gpu_uuid: str | None = None) -> None:
         self._sender: Sender | None = None
         self._dropped_at_close = 0
         address = _environment.address()
@@ -21,7 +26,7 @@ class Reporter:
             "engine": engine or _environment.variable("STEPWATCH_ENGINE"),
             "key": _environment.report_key(),
         }
-        self._sender = Sender(address, shared | hello, self._poll)
+        self._sender = Sender(address, shared | hello, self._poll, partial(Monitor, self._working_since, gpu_uuid))
 
     @property
     def enabled(self) -> bool:
@@ -37,6 +42,26 @@ class Reporter:
         """Connects in the background now, and not at the first report, so that an idle engine shows too."""
         if self._sender is not None:
             self._sender.start()
+
+    @contextmanager
+    def stall(self, kind: Literal["compile", "grammar"]) -> Iterator[None]:
+        """Reports its body as a time in which this reporter could not work, if it takes 1 ms or more.
+
+        It is for a compiler of the engine's own, or for making or applying masks. The body must not `await`.
+        """
+        if self._sender is None:
+            yield
+            return
+        if kind not in ("compile", "grammar"):
+            _environment.warn_once(f"a stall is left out, since {kind!r} is not compile or grammar", topic="stall")
+            yield
+            return
+        self._sender.start()
+        thread_timer.enter(kind, self._sender.monitor.log)
+        try:
+            yield
+        finally:
+            thread_timer.leave(kind)
 
     def close(self) -> None:
         """Sends what is left, waiting a second at most. Later calls of any method do nothing."""
@@ -58,4 +83,8 @@ class Reporter:
 
     def _poll(self) -> Fields | None:
         """The step and activity in progress. It runs on the sender's thread."""
+        return None
+
+    def _working_since(self) -> int | None:
+        """When the work in progress began, or None if there is none. It runs on the sender's thread."""
         return None

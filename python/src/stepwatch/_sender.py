@@ -9,7 +9,8 @@ from collections.abc import Callable
 from . import _process
 from ._connection import Connection, Refused
 from ._environment import Address, warn_once
-from ._stalls import StallTimer
+from ._monitor import Monitor
+from ._pacer import Pacer
 from ._wire import Fields, Message, encode, encode_stall
 
 BATCH_SECONDS = 0.05
@@ -22,8 +23,8 @@ MAX_BACKLOG_BYTES = 4 << 20
 # This is long enough to cover a reconnection. The watcher would mistake older steps for current ones.
 MAX_BACKLOG_SECONDS = 3.0
 
-# A function leaves the work of building its message to the sender's thread.
-Report = Message | Callable[[], Message]
+# A function leaves the work of building its message to the sender's thread. It may have none to send.
+Report = Message | Callable[[], Message | None]
 
 
 class Backlog:
@@ -55,10 +56,13 @@ class Backlog:
 class Sender:
     """`poll` runs on the thread before each batch. It may `put` reports, and returns the reporter's position."""
 
-    def __init__(self, address: Address, hello: Fields, poll: Callable[[], Fields | None]) -> None:
+    def __init__(
+        self, address: Address, hello: Fields, poll: Callable[[], Fields | None], new_monitor: Callable[[], Monitor]
+    ) -> None:
         self._address = address
         self._hello = hello
         self._poll = poll
+        self._new_monitor = new_monitor
         self._closed = False
         self._reset()
         _process.track(self)
@@ -68,7 +72,9 @@ class Sender:
         self._queue: deque[Report] = deque()
         self._values = 0
         self._backlog = Backlog()
-        self._connection = Connection()
+        self.monitor = self._new_monitor()
+        self.pacer = Pacer(self.monitor.pauses)
+        self._connection = Connection(self.monitor.pauses)
         self._retry_at = 0.0
         self._thread: threading.Thread | None = None
         self._unstarted = threading.Lock()
@@ -78,7 +84,6 @@ class Sender:
         self._unqueued = 0
         self._unsent = 0
         self._dropped_told = 0
-        self._stalls = StallTimer()
 
     @property
     def dropped(self) -> int:
@@ -94,7 +99,7 @@ class Sender:
             warn_once(f"nothing is reported, since no thread would start: {error}")
             return
         self._thread = thread
-        self._stalls.start()
+        self.monitor.start()
         _process.close_at_exit()
 
     def put(self, report: Report, values: int = 0) -> None:
@@ -113,7 +118,7 @@ class Sender:
             self._closed = True
             self._says_bye = bye
             self._stopping.set()
-            self._stalls.stop()
+            self.monitor.stop()
 
     def join(self, seconds: float = CLOSE_TIMEOUT_SECONDS) -> None:
         if self._thread is not None:
@@ -122,18 +127,19 @@ class Sender:
     def after_fork(self) -> None:
         """The child starts afresh, and connects only if it reports."""
         self._connection.close()
-        self._stalls.stop()
+        self.monitor.after_fork()
         self._reset()
 
     def _run(self) -> None:
         while not self._closed:
             self._attempt(self._send_batch)
-            with self._stalls.short_wait():
-                self._stopping.wait(BATCH_SECONDS)
+            self._stopping.wait(BATCH_SECONDS)
+            self.monitor.pauses.check(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
         self._unsent += self._backlog.take().count(b"\n")
         self._connection.close()
+        self.monitor.close_files()
 
     def _attempt(self, send: Callable[[], None]) -> None:
         try:
@@ -147,6 +153,8 @@ class Sender:
         self._unsent += self._connection.unsent.count(b"\n")
         self._connection.close()
         self._retry_at = time.monotonic() + RETRY_SECONDS
+        # The engine's log may have blocked.
+        self.monitor.pauses.skip()
 
     def _send_batch(self) -> None:
         position = self._collect()
@@ -173,13 +181,19 @@ class Sender:
         position = self._poll()
         self._values = 0
         queued = len(self._queue)
+        stack = self.monitor.take_stack()
         # The stalls that held up any of those reports have ended by now, and the watcher must hear of them first.
-        for stall in self._stalls.take():
-            self._backlog.add(encode_stall(*stall))
+        for stall in self.monitor.take_stalls():
+            self._backlog.add(encode_stall(stall))
+        if stack is not None:
+            self._backlog.add(encode(stack))
+        self.pacer.start_batch()
         for _ in range(queued):
             report = self._queue.popleft()
             try:
-                self._backlog.add(encode(report() if callable(report) else report))
+                message = report() if callable(report) else report
+                if message is not None:
+                    self._backlog.add(encode(message))
             except Exception as error:  # noqa: BLE001 - the values are the caller's, and may be anything
                 warn_once(f"a report was dropped: {error}", topic=f"report {type(error)}")
                 self._unsent += 1
@@ -189,6 +203,7 @@ class Sender:
     def _alive(self, position: Fields | None) -> bytes:
         dropped = self.dropped
         fields = {"now": time.monotonic_ns(), "dropped": dropped - self._dropped_told or None}
+        fields["blocked_ns"] = self.monitor.blocked_ns()
         self._dropped_told = dropped
         try:
             return encode(("alive", fields | {"position": position}))

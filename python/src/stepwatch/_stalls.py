@@ -1,67 +1,102 @@
-"""Measures the times in which this process could not work, with no call from the engine."""
+"""Stalls, which are the times in which a reporter could not work, and the timing of those that run as code."""
 
 import gc
-import sys
-import time
+import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from time import monotonic_ns
+from typing import NamedTuple
 
-if sys.platform == "linux":
-    import resource
-
-MIN_PAUSE_NS = 500_000_000
-# A paused process does not run, but it may run just before the pause and just after it.
-MAX_BUSY_SHARE_IN_PAUSE = 0.5
-# A thread that waits for the GIL wakes every 5 ms to ask for it, and a paused one does not wake at all.
-MIN_NS_PER_WAKE_IN_PAUSE = 25_000_000
+MIN_STALL_NS = 1_000_000
 # Shorter collections are frequent, and explain no slow step.
 MIN_GC_NS = 2_000_000
 MAX_STALLS = 256
 
 
-class StallTimer:
-    """Keeps the latest stalls as (kind, start, duration), in nanoseconds of the monotonic clock."""
+class Stall(NamedTuple):
+    """With `window_ns`, the time was lost somewhere in the window that starts at `at`."""
+
+    kind: str
+    at: int
+    ns: int
+    window_ns: int | None = None
+
+
+def sampled(kind: str, start: int, end: int, ns: int) -> list[Stall]:
+    """The stall for time that was lost between `start` and `end`, unless it is too short to report."""
+    ns = min(ns, end - start)
+    return [Stall(kind, start, ns, end - start)] if ns >= MIN_STALL_NS else []
+
+
+class StallLog:
+    """One reporter's latest exact stalls. `thread` is the Python id of the thread that does its work."""
 
     def __init__(self) -> None:
-        self._stalls: deque[tuple[str, int, int]] = deque(maxlen=MAX_STALLS)
+        self.thread = threading.get_ident()
+        self._stalls: deque[Stall] = deque(maxlen=MAX_STALLS)
         self._gc_started: int | None = None
 
     def start(self) -> None:
+        _logs.append(self)
         gc.callbacks.append(self._time_gc)
 
     def stop(self) -> None:
         with suppress(ValueError):
+            _logs.remove(self)
             gc.callbacks.remove(self._time_gc)
 
-    def take(self) -> list[tuple[str, int, int]]:
+    def add(self, stall: Stall) -> None:
+        self._stalls.append(stall)
+
+    def take(self) -> list[Stall]:
         return [self._stalls.popleft() for _ in range(len(self._stalls))]
-
-    @contextmanager
-    def short_wait(self) -> Iterator[None]:
-        """Notes a pause if the wait in its body ends late.
-
-        A late end could also mean that another thread held the GIL. This thread would then have kept waking.
-        """
-        cpu_before = time.process_time_ns()
-        wakes_before = _wakes()
-        started = time.monotonic_ns()
-        yield
-        waited = time.monotonic_ns() - started
-        was_idle = time.process_time_ns() - cpu_before < waited * MAX_BUSY_SHARE_IN_PAUSE
-        was_asleep = (_wakes() - wakes_before) * MIN_NS_PER_WAKE_IN_PAUSE <= waited
-        if waited >= MIN_PAUSE_NS and was_idle and was_asleep:
-            self._stalls.append(("paused", started, waited))
 
     def _time_gc(self, phase: str, _info: dict[str, int]) -> None:
         """Python calls this around every collection, on any thread and between any two bytecodes."""
-        now = time.monotonic_ns()
+        now = monotonic_ns()
         if phase == "start":
             self._gc_started = now
         elif self._gc_started is not None and now - self._gc_started >= MIN_GC_NS:
-            self._stalls.append(("gc", self._gc_started, now - self._gc_started))
+            self.add(Stall("gc", self._gc_started, now - self._gc_started))
 
 
-def _wakes() -> int:
-    """How often this thread has slept and woken, which only Linux counts."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
+_logs: list[StallLog] = []
+
+
+class _ThreadTimer(threading.local):
+    """Times the stalls of the calling thread, for each reporter whose work that thread does.
+
+    Stalls may nest, and the innermost has the time. A kernel that is compiled to apply a mask is thus a compile.
+    """
+
+    def __init__(self) -> None:
+        self._open: list[tuple[str, StallLog | None]] = []
+        self._since = 0
+
+    def enter(self, kind: str, log: StallLog | None = None) -> None:
+        """`log` gets the stall even if another thread does its reporter's work."""
+        if self._open[-1:] != [(kind, log)]:
+            self._cut()
+        self._open.append((kind, log))
+
+    def leave(self, kind: str) -> None:
+        # A hook that was installed in the middle of a compile sees only its end.
+        if not self._open or self._open[-1][0] != kind:
+            return
+        if self._open[-2:-1] != self._open[-1:]:
+            self._cut()
+        self._open.pop()
+
+    def _cut(self) -> None:
+        started = self._since
+        self._since = monotonic_ns()
+        if not self._open or self._since - started < MIN_STALL_NS:
+            return
+        stall = Stall(self._open[-1][0], started, self._since - started)
+        named_logs = [log for _, log in self._open]
+        for log in _logs.copy():
+            if log.thread == threading.get_ident() or log in named_logs:
+                log.add(stall)
+
+
+thread_timer = _ThreadTimer()

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ._environment import warn_once
+from ._stalls import Stall
 
 VERSION = 1
 MAX_LINE_BYTES = 1 << 20
 MAX_NAME_BYTES = 256
 MAX_SPANS = 2048
 MAX_HEADER_CHARACTERS = 1024
+MAX_SETTINGS = 32
+# The settings may take half of a hello's 4 KiB.
+MAX_SETTINGS_BYTES = 2048
 HOUR_NS = 3600 * 10**9
 
 Fields = dict[str, Any]
@@ -31,9 +35,12 @@ def encode(message: Message) -> bytes:
     return line
 
 
-def encode_stall(kind: str, at: int, ns: int) -> bytes:
-    """The values are this package's own, so they need no check."""
-    return _to_json({"stall": {"kind": kind, "at": at, "ns": ns}}).encode() + b"\n"
+def encode_stall(stall: Stall) -> bytes:
+    """The values are this package's own, so only their length needs a limit."""
+    fields = {"kind": stall.kind, "at": stall.at, "ns": min(stall.ns, HOUR_NS)}
+    if stall.window_ns is not None:
+        fields["window_ns"] = min(stall.window_ns, HOUR_NS)
+    return _to_json({"stall": fields}).encode() + b"\n"
 
 
 def _name(value: object) -> str:
@@ -78,6 +85,25 @@ def _header(value: object) -> str:
     return str(value)[:MAX_HEADER_CHARACTERS].encode(errors="replace").decode()
 
 
+def _settings(settings: Mapping[object, object]) -> dict[str, str]:
+    kept: dict[str, str] = {}
+    for flag, value in settings.items():
+        if value is None:
+            continue
+        more = kept | {_name(flag): _name(str(value).lower() if isinstance(value, bool) else value)}
+        if len(more) <= MAX_SETTINGS and len(_to_json(more)) <= MAX_SETTINGS_BYTES:
+            kept = more
+        else:
+            warn_once(f"settings beyond {MAX_SETTINGS}, or {MAX_SETTINGS_BYTES} bytes, are left out")
+    return kept
+
+
+def _blocked_part(value: object) -> object:
+    if value not in ("grammar", "kv_transfer"):
+        raise ValueError(f"a request waits for grammar or kv_transfer, not for {value!r}")
+    return value
+
+
 def _ratio(value: Any) -> float:
     return min(max(float(value), 0.0), 1.0)
 
@@ -88,7 +114,7 @@ def _position(fields: Fields) -> Fields:
 
 _COUNTS = ["version", "rank", "ranks", "rows", "tokens", "decode_rows", "running", "collectives"]
 _TOKEN_COUNTS = ["prompt_tokens", "cached_tokens"]
-_LARGE = ["step", "now", "at", "submitted", "started", "dropped", "decode_context", "prompt_context"]
+_LARGE = ["step", "now", "at", "submitted", "started", "dropped", "decode_context", "prompt_context", "blocked_ns"]
 _DURATIONS = ["wall_ns", "prep_ns", "round_trip_ns", "sample_ns"]
 _NAMES = ["role", "instance", "engine", "model", "device", "clock", "activity", "request", "id", "response_id"]
 
@@ -103,8 +129,13 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["prefill", "decode", "requests"], _names),
     **dict.fromkeys(["done", "prep_hidden"], bool),
     **dict.fromkeys(["tier", "traceparent", "tracestate"], _header),
+    **dict.fromkeys(["software", "software_version"], _name),
+    "settings": _settings,
     "key": str,
     "spans": list,
+    "frames": list,
+    "cache": dict,
+    "part": _blocked_part,
     "position": _position,
     "kv_usage": _ratio,
     # In a step report `waiting` is the reason for queueing, and in a load report it is the queue's length.

@@ -1,11 +1,14 @@
 """A rank whose marks are queued on the current CUDA stream."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
+from time import monotonic_ns
 from typing import Any, Protocol
 
-from .._environment import warn_once
+from .._environment import address, warn_once
 from .._rank import Rank
+from .._spans import PAUSE
 from .._wire import Fields
 from ._ring import MarkedStep
 
@@ -37,25 +40,35 @@ class CudaRank(Rank):
         device: str | None = None,
         stamps: bool = True,
     ) -> None:
-        super().__init__(rank, ranks, engine=engine, device=device)
+        super().__init__(rank, ranks, engine=engine, device=device, gpu_uuid=_current_gpu_uuid() if address() else None)
         self._clock = _best_clock(stamps) if self.enabled else None
         self._failed = False
         self._last_step: int | None = None
+        # A stack shows where the host is, so these follow the host and not the device.
+        self._host_began: int | None = None
+        self._host_paused = False
         # Captured graphs go on writing to the clock's memory, whatever becomes of this object.
         _clocks_in_use.append(self._clock)
 
     def begin(self, step: int) -> None:
         if self._sender is not None and self._clock is not None:
+            self._sender.monitor.claim_thread()
             self._sender.start()
+            self._host_began = monotonic_ns()
+            self._host_paused = False
             self._call(self._clock.begin, step)
 
     def enter(self, activity: str) -> None:
         if self._sender is not None and self._clock is not None:
+            self._host_paused = activity is PAUSE
             self._call(self._clock.enter, activity)
 
     def end(self) -> None:
         if self._sender is not None and self._clock is not None:
             self._call(self._clock.end)
+            if self._host_began is not None:
+                self._sender.monitor.stacks.recent_steps_ns.append(monotonic_ns() - self._host_began)
+            self._host_began = None
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         if self._failed:
@@ -79,8 +92,20 @@ class CudaRank(Rank):
             return self._span_builder.position(*current)
         return None if self._last_step is None else {"step": self._last_step, "done": True}
 
+    def _working_since(self) -> int | None:
+        return None if self._host_paused else self._host_began
+
 
 _clocks_in_use: list[Clock | None] = []
+
+
+def _current_gpu_uuid() -> str | None:
+    """NVML numbers devices differently from CUDA, so only the UUID finds the same one."""
+    try:
+        cuda = importlib.import_module("torch").cuda
+        return f"GPU-{cuda.get_device_properties(cuda.current_device()).uuid}"
+    except Exception:  # noqa: BLE001 - without a device the clock fails too, and that is warned about
+        return None
 
 
 def _best_clock(stamps: bool) -> Clock | None:

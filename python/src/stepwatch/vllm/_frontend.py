@@ -3,6 +3,8 @@
 import os
 import re
 import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .._environment import warn_once
@@ -48,8 +50,13 @@ class FrontendWatch:
         self._open: set[str] = set()
         self._delivered: list[str] = []
         self._wall_clock_offset = 0
+        self._engine_has_died: Callable[[], bool] = lambda: False
 
     def attach(self, engine: Any) -> None:
+        if hasattr(type(engine), "errored"):
+            # A strong reference would keep vLLM from shutting down an engine that its user has dropped.
+            reference = weakref.ref(engine)
+            self._engine_has_died = lambda: getattr(reference(), "errored", False)
         # One instrument covers all three hooks, because a request with unreported tokens or end would miss its SLO.
         requests = Instrument("requests", on_failure=self._frontend.close)
         requests.watch(self._processor, "add_request", after=self._added)
@@ -105,8 +112,10 @@ class FrontendWatch:
                 )
 
     def _aborted(self, *_: Any, **__: Any) -> None:
+        # When its engine dies, vLLM may abort a request before it passes the error on.
+        outcome: Outcome = "error" if self._engine_has_died() else "cancelled"
         for key in self._open - self._processor.request_states.keys():
-            self._end(key, "cancelled")
+            self._end(key, outcome)
 
     def _engine_failed(self, *_: Any, **__: Any) -> None:
         for key in list(self._open):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._environment import warn_once
+from .._stalls import thread_timer
 
 _Result = TypeVar("_Result")
 Hook = Callable[..., object]
@@ -72,3 +73,14 @@ class Instrument:
             return result
 
         self.run(setattr, owner, method, watched)
+
+    def time(self, owner: object, method: str, kind: str) -> None:
+        """Reports each long call of a method as a stall of this kind."""
+
+        def enter(*_: Any, **__: Any) -> None:
+            thread_timer.enter(kind)
+
+        def leave(*_: Any, **__: Any) -> None:
+            thread_timer.leave(kind)
+
+        self.watch(owner, method, before=enter, after=leave, failed=leave)

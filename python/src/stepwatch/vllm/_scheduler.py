@@ -1,12 +1,16 @@
 """Steps, admissions, preemptions and load, from vLLM's scheduler."""
 
+import sys
 from time import monotonic_ns
 from typing import Any
 
 from .._environment import variable, warn_once
 from .._loop import Loop, Waiting
+from ._admissions import AdmissionWatch
 from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
 from ._hooks import Instrument
+from ._settings import settings
+from ._waits import GrammarWatch, TransferWatch
 
 LOAD_STEPS = 16
 
@@ -18,7 +22,16 @@ def install(workers_report: bool) -> None:
             warn_once("requests are left out, since vLLM's Rust frontend runs no plugins")
         if is_first_replica(config):
             ranks = reporting_ranks(config) if workers_report else 0
-            loop = Loop(ranks, engine=engine_id(config), model=config.model_config.served_model_name)
+            loop = Loop(
+                ranks,
+                engine=engine_id(config),
+                model=config.model_config.served_model_name,
+                software="vllm",
+                software_version=getattr(sys.modules["vllm"], "__version__", None),
+                settings=Instrument("the settings").run(settings, config),
+            )
+            GrammarWatch(loop).attach(scheduler)
+            TransferWatch(loop).attach(scheduler)
             SchedulerWatch(scheduler, loop).attach()
 
     steps = Instrument("steps")
@@ -33,6 +46,7 @@ class SchedulerWatch:
         self._requests_in_steps = Instrument("the requests in each step")
         self._reasons = Instrument("the reasons for queueing")
         self._admissions = Instrument("admissions")
+        self._admission_watch = AdmissionWatch(scheduler, loop)
         self._preemptions = Instrument("preemptions")
         self._load = Instrument("the load")
         self._kv_usage = Instrument("the KV cache's usage")
@@ -41,6 +55,7 @@ class SchedulerWatch:
         self._busy = False
         self._out_of_blocks = False
         self._last_load: tuple[int, int, float | None] | None = None
+        self._last_load_step = 0
 
     def attach(self) -> None:
         # Wrap the object and not the class, so that a subclass's overrides are timed whole.
@@ -62,9 +77,12 @@ class SchedulerWatch:
     def _scheduling(self, *_: Any, **__: Any) -> None:
         self._prep_began = monotonic_ns()
         self._out_of_blocks = False
+        # After idling, the loop must know that it has requests, or a hang in scheduling them would not be overdue.
+        if not self._busy:
+            self._load.run(self._report_load)
 
     def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
-        self._admissions.run(self._report_admissions, output)
+        self._admissions.run(self._admission_watch.scheduled, output, self._prep_began)
         self._load.run(self._report_load)
         if not output.total_num_scheduled_tokens:
             self._busy = False
@@ -91,6 +109,7 @@ class SchedulerWatch:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
         if step is not None:
             self._loop.end(step)
+        self._admissions.run(self._admission_watch.applied)
         self._busy = bool(self._load.run(self._report_load)) and step is not None
 
     def _shut_down(self, *_: Any, **__: Any) -> None:
@@ -138,19 +157,14 @@ class SchedulerWatch:
         for key in output.preempted_req_ids or ():
             self._loop.preempted(key)
 
-    def _report_admissions(self, output: Any) -> None:
-        for new in output.scheduled_new_reqs:
-            prompt_tokens = self._scheduler.requests[new.req_id].num_prompt_tokens
-            cached_tokens = min(new.num_computed_tokens, prompt_tokens)
-            self._loop.admitted(new.req_id, prompt_tokens, cached_tokens=cached_tokens, at=self._prep_began)
-
     def _report_load(self) -> bool:
         """Says whether any request is left."""
         running, waiting = self._scheduler.get_request_counts()
         kv_usage = self._kv_usage.run(lambda: self._scheduler.kv_cache_manager.usage)
         load = (running, waiting, kv_usage)
         # Most steps change nothing, but a watcher that has restarted needs to hear it again.
-        if load != self._last_load or self._next_step % LOAD_STEPS == 0:
+        if load != self._last_load or self._next_step >= self._last_load_step + LOAD_STEPS:
             self._loop.load(*load)
             self._last_load = load
+            self._last_load_step = self._next_step
         return bool(running or waiting)

@@ -41,6 +41,7 @@ def _attach(worker: Any) -> None:
         rank = CudaRank(number, ranks, engine=engine_id(config), device=str(worker.device), stamps=profile)
     watch = WorkerWatch(worker, rank)
     watch.attach_steps()
+    watch.attach_masks()
     if profile:
         watch.attach_profile(on_cpu)
     rank.connect()
@@ -58,6 +59,13 @@ class WorkerWatch:
         steps = Instrument("this rank's steps", on_failure=self._rank.end)
         steps.watch(self._worker, "execute_model", before=self._executing, after=self._executed)
         steps.watch(self._worker, "sample_tokens", before=self._sampling, after=self._end)
+
+    def attach_masks(self) -> None:
+        masks = Instrument("the applying of masks")
+        applier = masks.run(lambda: self._worker.model_runner.structured_outputs_worker)
+        # A model that samples no tokens has none.
+        if applier is not None:
+            masks.time(applier, "apply_grammar_bitmask", "grammar")
 
     def attach_profile(self, on_cpu: bool) -> None:
         collectives = Instrument("collectives")

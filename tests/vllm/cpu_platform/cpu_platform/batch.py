@@ -73,6 +73,15 @@ def apply_tokens(
             total_lens[slot] += 1
 
 
+def next_prompt_tokens(count: int, starts: Tensor, slots: Tensor, computed: Tensor, tokens: Tensor) -> Tensor:
+    """The token after each input, for scoring a prompt."""
+    following = torch.zeros(count, dtype=torch.int64)
+    for _row, slot, start, end in rows(slots, starts):
+        first = int(computed[slot]) + 1
+        following[start:end] = tokens[slot, first : first + end - start]
+    return following
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "prepare_prefill_inputs_cpu": prompt_inputs,
     "prepare_pos_seq_lens_cpu": positions_and_lengths,
@@ -80,5 +89,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "gather_block_table_cpu": gather_blocks,
     "compute_slot_mapping_cpu": cache_slots,
     "post_update_cpu": apply_tokens,
+    "get_prompt_logprobs_token_ids_cpu": next_prompt_tokens,
     "gumbel_sample_cpu": lambda logits, *_: logits.argmax(dim=-1),
 }

@@ -1,5 +1,6 @@
 """vLLM's CPU platform, without its compiled kernels."""
 
+import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -7,6 +8,8 @@ from vllm.platforms.interface import CpuArchEnum
 
 
 class TorchCpuPlatform(CpuPlatform):
+    simple_compile_backend = os.environ.get("CPU_PLATFORM_COMPILE_BACKEND", "inductor")
+
     @classmethod
     def get_cpu_architecture(cls) -> Any:
         # On an architecture that it does not know, vLLM needs no Triton and sends collectives through gloo.
@@ -24,7 +27,9 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:
         overlap = config.scheduler_config.async_scheduling
+        executor = config.parallel_config.distributed_executor_backend
         super().check_and_update_config(config)
-        # The CPU platform turns this off, but it is how vLLM runs on a GPU.
+        # The CPU platform changes these two, but they are how vLLM runs on a GPU.
+        config.parallel_config.distributed_executor_backend = executor
         config.scheduler_config.async_scheduling = overlap
         config.parallel_config.worker_cls = "cpu_platform.worker.TorchCpuWorker"

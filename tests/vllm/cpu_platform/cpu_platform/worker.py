@@ -1,4 +1,4 @@
-"""vLLM's CPU worker on PyTorch's own operations, with a fault to inject."""
+"""vLLM's CPU worker on PyTorch's own operations, with faults to inject."""
 
 import time
 from typing import Any
@@ -8,6 +8,7 @@ from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import attention, batch
+from .faults import Fault
 
 
 class TorchCpuWorker(CPUWorker):
@@ -17,6 +18,7 @@ class TorchCpuWorker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         for name, operation in (attention.OPERATIONS | batch.OPERATIONS).items():
             setattr(_cpu_ops, name, operation)
+        self._fault = Fault()
         super().__init__(*args, **kwargs)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -36,6 +38,14 @@ class TorchCpuWorker(CPUWorker):
             return forward(hidden)
 
         mlp.forward = delayed
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._fault.happen()
+        return super().execute_model(scheduler_output)
+
+    def arm_worker_fault(self, kind: str, seconds: str) -> None:
+        self._fault.arm(kind, seconds)
 
     def delay_mlp(self, rank: str, seconds: str) -> None:
         """Slows one MLP of one rank. Tests call this through `/collective_rpc`."""

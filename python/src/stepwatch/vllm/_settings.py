@@ -1,0 +1,55 @@
+"""The settings that decide vLLM's speed, by the names of its flags."""
+
+import re
+from enum import Enum
+from functools import reduce
+from typing import Any
+
+from .._environment import variable
+
+# Each flag's place in vLLM's configuration. One that is unset, or that this vLLM lacks, is left out.
+FLAGS = {
+    "max-num-seqs": "scheduler_config.max_num_seqs",
+    "max-num-batched-tokens": "scheduler_config.max_num_batched_tokens",
+    "long-prefill-token-threshold": "scheduler_config.long_prefill_token_threshold",
+    "enable-chunked-prefill": "scheduler_config.enable_chunked_prefill",
+    "async-scheduling": "scheduler_config.async_scheduling",
+    "max-model-len": "model_config.max_model_len",
+    "dtype": "model_config.dtype",
+    "quantization": "model_config.quantization",
+    "enforce-eager": "model_config.enforce_eager",
+    "gpu-memory-utilization": "cache_config.gpu_memory_utilization",
+    "kv-cache-memory-bytes": "cache_config.kv_cache_memory_bytes",
+    "num-gpu-blocks-override": "cache_config.num_gpu_blocks_override",
+    "enable-prefix-caching": "cache_config.enable_prefix_caching",
+    "kv-cache-dtype": "cache_config.cache_dtype",
+    "block-size": "cache_config.block_size",
+    "tensor-parallel-size": "parallel_config.tensor_parallel_size",
+    "pipeline-parallel-size": "parallel_config.pipeline_parallel_size",
+    "data-parallel-size": "parallel_config.data_parallel_size",
+    "enable-expert-parallel": "parallel_config.enable_expert_parallel",
+    "distributed-executor-backend": "parallel_config.distributed_executor_backend",
+    "api-server-count": "parallel_config._api_process_count",
+    "attention-backend": "attention_config.backend",
+    "compilation-config.mode": "compilation_config.mode",
+    "compilation-config.cudagraph_mode": "compilation_config.cudagraph_mode",
+    "speculative-config.method": "speculative_config.method",
+    "speculative-config.num_speculative_tokens": "speculative_config.num_speculative_tokens",
+}
+
+# Some flags also take a path or a class, and those are never sent.
+_PLAIN_VALUE = re.compile(r"[\w.,+-]{1,64}")
+
+
+def settings(config: Any) -> dict[str, str]:
+    values: dict[str, object] = {"OMP_NUM_THREADS": variable("OMP_NUM_THREADS")}
+    for flag, path in FLAGS.items():
+        values[flag] = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
+    texts = {flag: _text(value) for flag, value in values.items() if value is not None}
+    return {flag: text for flag, text in texts.items() if _PLAIN_VALUE.fullmatch(text)}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.name if isinstance(value, Enum) else str(value).removeprefix("torch.")

@@ -1,0 +1,49 @@
+import sys
+import time
+
+import pytest
+from engine_process import IDLE, pause, running
+from fake_watcher import FakeWatcher
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the counters")
+
+
+@pytest.mark.parametrize("busy_threads", [0, 1, 8])
+def test_each_pause_is_found_with_any_number_of_busy_threads(watcher: FakeWatcher, busy_threads: int) -> None:
+    threads = f"for _ in range({busy_threads}): threading.Thread(target=spin).start()"
+    with running(threads + IDLE) as engine:
+        watcher.wait_for("alive", 2)
+        for number in range(3):
+            time.sleep(0.017 * number)
+            started, ended = pause(engine, 0.3)
+            stall = watcher.wait_for_stalls("paused", number + 1)[number]
+            assert stall["at"] < ended and started < stall["at"] + stall["ns"]
+            assert 0.06e9 < stall["ns"] < ended - started + 0.05e9
+            assert "window_ns" not in stall
+    assert len(watcher.stalls("paused")) == 3
+
+
+@pytest.mark.parametrize("switch_interval", [0.005, 0.2])
+def test_a_blocked_gil_is_no_pause(watcher: FakeWatcher, switch_interval: float) -> None:
+    script = f"""
+sys.setswitchinterval({switch_interval})
+with stepwatch.Loop(ranks=0) as loop:
+    loop.connect()
+    time.sleep(0.2)
+    ctypes.PyDLL(None).usleep(1_000_000)
+    time.sleep(0.1)
+"""
+    with running(script):
+        watcher.wait_for("bye")
+    assert not watcher.stalls("paused")
+
+
+def test_a_slow_welcome_is_no_pause_and_hides_none(watcher: FakeWatcher) -> None:
+    watcher.answer_delay_seconds = 1.2
+    with running(IDLE) as engine:
+        watcher.wait_for("hello")
+        time.sleep(0.3)
+        started, ended = pause(engine, 0.4)
+        watcher.wait_for_batches()
+    (stall,) = watcher.stalls("paused")
+    assert stall["ns"] == pytest.approx(ended - started, abs=0.15e9)

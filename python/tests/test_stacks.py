@@ -1,0 +1,68 @@
+import time
+from typing import Any
+
+import pytest
+from fake_watcher import FakeWatcher
+from stepwatch import Loop, Rank, _stacks
+from stepwatch.vllm._hooks import Instrument
+
+
+def innermost(watcher: FakeWatcher) -> set[str]:
+    return {stack["frames"][0].split()[-1] for stack in watcher.received("stack")}
+
+
+def computing(seconds: float = 0.3) -> None:
+    time.sleep(seconds)
+
+
+def waiting() -> None:
+    time.sleep(0.3)
+
+
+def test_a_rank_has_a_stack_only_while_it_is_late_in_a_step(watcher: FakeWatcher) -> None:
+    with Rank() as rank:
+        rank.begin(0)
+        computing()
+        rank.pause()
+        waiting()
+        rank.end()
+        waiting()
+    assert innermost(watcher) == {"computing"}
+
+
+def test_a_step_as_long_as_the_recent_ones_is_not_overdue(watcher: FakeWatcher) -> None:
+    with Loop(ranks=0) as loop:
+        for step, work in enumerate([computing, waiting]):
+            loop.begin(step)
+            work()
+            loop.end()
+    assert innermost(watcher) == {"computing"}
+
+
+def test_a_loop_is_overdue_between_steps_only_while_it_has_requests(watcher: FakeWatcher) -> None:
+    with Loop(ranks=0) as loop:
+        loop.load(0, 0)
+        waiting()
+        loop.load(0, 1)
+        computing()
+        loop.load(0, 0)
+        waiting()
+    assert innermost(watcher) == {"computing"}
+
+
+def test_frames_are_few_short_and_the_engines_own(watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_stacks, "MAX_FREQUENT_STACKS", 2)
+    engine: dict[str, Any] = {"time": time}
+    sources = {
+        "/opt/venv/site-packages/engine/model.py": "def forward(secret):\n time.sleep(0.6)",
+        "/" + "é" * 300 + ".py": "def step(run, *args):\n run(*args)",
+    }
+    for path, source in sources.items():
+        exec(compile(source, path, "exec"), engine)  # noqa: S102 - the frames must come from these paths
+    with Rank() as rank:
+        rank.begin(0)
+        engine["step"](Instrument("steps").run, engine["forward"], "the user's prompt")
+    first, _second = watcher.received("stack")
+    assert first["frames"][0] == "engine/model.py:2 forward"
+    assert first["frames"][1].endswith("é.py:2 step") and len(first["frames"][1].encode()) <= 256
+    assert len(first["frames"]) == 8
