@@ -97,9 +97,11 @@ class Vllm:
         finally:
             self.open("/collective_rpc", {"method": "delay_mlp", "args": [str(rank), "0"]}).close()
 
-    def arm_fault(self, process: Process, kind: Literal["gc", "sleep"], seconds: float) -> None:
-        """In its next step, the scheduler or each worker collects garbage or sleeps for at least this long."""
-        self.open("/collective_rpc", {"method": f"arm_{process}_fault", "args": [kind, str(seconds)]}).close()
+    def arm_fault(
+        self, process: Process, kind: Literal["gc", "sleep"], seconds: float, place: Literal["step", "masks"] = "step"
+    ) -> None:
+        """The scheduler or each worker collects garbage or sleeps for this long, in its next step or its next masks."""
+        self.open("/collective_rpc", {"method": f"arm_{process}_fault", "args": [kind, str(seconds), place]}).close()
 
     def pid(self, process: Process | Literal["frontend"]) -> int:
         """With the `uni` executor, which is the default for one rank, the worker is in the engine's process."""

@@ -52,7 +52,7 @@ def test_tritons_first_compile_of_a_kernel_is_a_stall(
     with stepwatch.Rank() as rank:
         for step in range(2):
             rank.begin(step)
-            fill.warmup(tl.int32, VALUE=1, grid=(1,))
+            fill.warmup(triton.MockTensor(tl.int32), VALUE=1, grid=(1,))
             rank.end()
     wait_until(lambda: watcher.received("bye"))
     assert len(watcher.stalls("compile")) == 1

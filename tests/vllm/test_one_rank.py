@@ -90,18 +90,25 @@ def test_the_loop_says_what_it_is_and_no_hook_is_missing(vllm: Vllm, watcher: Fa
     assert "stepwatch:" not in vllm.log.read_text()
 
 
-def test_a_request_waits_for_its_first_grammar_and_masks_are_stalls(vllm: Vllm, watcher: FakeWatcher) -> None:
+def test_a_request_waits_for_its_first_grammar(vllm: Vllm, watcher: FakeWatcher) -> None:
     fields = {f"field{number}": {"type": "string", "maxLength": 20 + number} for number in range(100)}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    started = time.monotonic_ns()
-    vllm.complete([5, 6, 7], 40, "grammar", structured_outputs={"json": json.dumps(schema)})
+    vllm.complete([5, 6, 7], 4, "grammar", structured_outputs={"json": json.dumps(schema)})
     (arrived,) = about(watcher, "arrived", "grammar")
     (admitted,) = about(watcher, "admitted", "grammar")
     blocked, unblocked = about(watcher, "blocked", "grammar", 2)
     assert blocked["part"] == "grammar" and "part" not in unblocked
     assert arrived["at"] < blocked["at"] < unblocked["at"]
     assert unblocked["at"] - blocked["at"] > (admitted["at"] - arrived["submitted"]) / 2
-    print("mask seconds:", {role: stalled_seconds(watcher, role, "grammar", started) for role in ("loop", "rank")})
+
+
+@pytest.mark.parametrize("process", ["engine", "worker"])
+def test_slow_masks_are_a_stall(vllm: Vllm, watcher: FakeWatcher, process: Process) -> None:
+    # This model has too few tokens for its masks to take a millisecond.
+    vllm.arm_fault(process, "sleep", 0.2, "masks")
+    started = time.monotonic_ns()
+    vllm.complete([5, 6, 7], 2, structured_outputs={"regex": "[a-z]{50}"})
+    wait_until(lambda: stalled_seconds(watcher, ROLES[process], "grammar", started) >= 0.2)
 
 
 def test_a_changed_prefix_is_told_from_an_evicted_one_and_from_a_hit(vllm: Vllm, watcher: FakeWatcher) -> None:

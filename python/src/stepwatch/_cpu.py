@@ -1,13 +1,17 @@
 """Linux's counts of the time in which a thread was ready and got no CPU. Elsewhere they stay at zero."""
 
+import ctypes
+import functools
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 PROC = Path("/proc/self")
 MAX_FILE_BYTES = 1 << 14
+MAX_SCHEDSTAT_BYTES = 128
 
 # Version 1 of cgroups counts nanoseconds, and version 2 microseconds.
 _THROTTLED = re.compile(rb"^throttled_(time|usec) (\d+)$", re.MULTILINE)
@@ -53,11 +57,31 @@ class _Counter(_KernelFile):
         return max(now - before, 0)
 
 
+class _Schedstat(_Counter):
+    """This file never blocks, so it is read with the GIL held, and at one instant with the clock."""
+
+    def __init__(self, native_id: int) -> None:
+        self._buffer = ctypes.create_string_buffer(MAX_SCHEDSTAT_BYTES)
+        super().__init__(PROC / f"task/{native_id}/schedstat", _run_delay_ns)
+
+    def read(self) -> bytes:
+        if self._descriptor is None:
+            return b""
+        length = _pread_with_gil()(self._descriptor, self._buffer, MAX_SCHEDSTAT_BYTES, 0)
+        return self._buffer.raw[: max(length, 0)]
+
+
+@functools.cache
+def _pread_with_gil() -> Any:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
+    return signature(("pread", ctypes.pythonapi))
+
+
 class RunDelay:
     """The time that a thread has waited for a core. The kernel counts a wait only when it ends."""
 
     def __init__(self) -> None:
-        self.total_ns = 0
+        self._total_ns = 0
         self._native_id: int | None = None
         self._counter: _Counter | None = None
 
@@ -65,14 +89,17 @@ class RunDelay:
     def is_measured(self) -> bool:
         return self._counter is not None and self._counter.ns is not None
 
-    def update(self, native_id: int) -> None:
+    def follow(self, native_id: int) -> None:
         """If the thread is another than last time, its waits count from now on."""
-        if self._counter is not None and native_id == self._native_id:
-            self.total_ns += self._counter.rise()
-            return
-        self.close()
-        self._native_id = native_id
-        self._counter = _Counter(PROC / f"task/{native_id}/schedstat", _run_delay_ns)
+        if native_id != self._native_id:
+            self.close()
+            self._native_id = native_id
+            self._counter = _Schedstat(native_id)
+
+    def total_ns(self) -> int:
+        if self._counter is not None:
+            self._total_ns += self._counter.rise()
+        return self._total_ns
 
     def close(self) -> None:
         if self._counter is not None:

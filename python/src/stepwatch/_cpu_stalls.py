@@ -5,7 +5,7 @@ from collections import deque
 from time import monotonic_ns
 from typing import NamedTuple
 
-from ._cpu import RunDelay, Throttling
+from ._cpu import Throttling
 from ._pauses import PauseDetector
 from ._stalls import Stall, sampled
 
@@ -15,7 +15,6 @@ FIND_CGROUP_INTERVAL_NS = 500_000_000
 class _Sample(NamedTuple):
     at: int
     working_delay_ns: int
-    sender_delay_ns: int
     throttled_ns: int
     unobserved_throttled_ns: int
 
@@ -25,8 +24,6 @@ class CpuSampler:
 
     def __init__(self, pauses: PauseDetector) -> None:
         self._pauses = pauses
-        self._working_delay = RunDelay()
-        self._sender_delay = RunDelay()
         self._throttling = Throttling()
         self._find_cgroup_at = 0
         self._core_wait_start = monotonic_ns()
@@ -38,50 +35,38 @@ class CpuSampler:
         now = self._read(working_thread)
         stalls = []
         if self._pauses.has_gaps:
-            # The kernel has counted a wait only once it is over, so the counters are read again after the gap.
-            self._throttling.find_cgroup()
-            stalls += self._confirm_pauses(working_thread)
+            stalls += self._confirm_pauses()
         if self._samples:
             stalls += self._waits(self._samples[-1], now)
         self._samples.append(now)
         return stalls
 
     def close(self) -> None:
-        self._working_delay.close()
-        self._sender_delay.close()
+        self._pauses.working_delay.close()
+        self._pauses.sender_delay.close()
         self._throttling.close()
 
     def _read(self, working_thread: int) -> _Sample:
+        self._pauses.working_delay.follow(working_thread)
+        self._pauses.sender_delay.follow(threading.get_native_id())
         if monotonic_ns() >= self._find_cgroup_at:
             self._find_cgroup_at = monotonic_ns() + FIND_CGROUP_INTERVAL_NS
             self._throttling.find_cgroup()
             self._pauses.check()
-        self._working_delay.update(working_thread)
-        self._pauses.check()
-        self._sender_delay.update(threading.get_native_id())
-        self._pauses.check()
         self._throttling.update()
         self._pauses.check()
-        return self._totals()
+        delay_ns = self._pauses.working_delay.total_ns()
+        return _Sample(monotonic_ns(), delay_ns, self._throttling.total_ns, self._throttling.unobserved_ns)
 
-    def _totals(self) -> _Sample:
-        delays = (self._working_delay.total_ns, self._sender_delay.total_ns)
-        return _Sample(monotonic_ns(), *delays, self._throttling.total_ns, self._throttling.unobserved_ns)
-
-    def _confirm_pauses(self, working_thread: int) -> list[Stall]:
-        # These reads make no check, so that a gap in them is judged by the next sample.
-        self._working_delay.update(working_thread)
-        self._sender_delay.update(threading.get_native_id())
+    def _confirm_pauses(self) -> list[Stall]:
+        # The kernel counts throttling once it is over, so it is read again after the gaps. These reads make no check,
+        # so that a gap in them is judged by the next sample.
+        self._throttling.find_cgroup()
         self._throttling.update()
-        now = self._totals()
-        before = self._samples[0] if self._samples else now
-        # The working thread counts too, since it may hold the GIL's own lock while it waits for a core.
-        delay_ns = max(now.sender_delay_ns - before.sender_delay_ns, now.working_delay_ns - before.working_delay_ns)
-        throttled_ns = now.throttled_ns - before.throttled_ns
-        throttled_ns += now.unobserved_throttled_ns - before.unobserved_throttled_ns
-        pauses = self._pauses.take(delay_ns + throttled_ns)
-        # Without counters from before the gap, a wait for a core would look the same as a pause.
-        return pauses if self._samples and self._sender_delay.is_measured else []
+        throttled_ns = self._throttling.total_ns + self._throttling.unobserved_ns
+        if self._samples:
+            throttled_ns -= self._samples[0].throttled_ns + self._samples[0].unobserved_throttled_ns
+        return self._pauses.take(throttled_ns)
 
     def _waits(self, before: _Sample, now: _Sample) -> list[Stall]:
         delay_ns = now.working_delay_ns - before.working_delay_ns

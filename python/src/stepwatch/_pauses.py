@@ -2,8 +2,10 @@
 
 import sys
 import time
+from collections import deque
 from typing import NamedTuple
 
+from ._cpu import RunDelay
 from ._stalls import Stall
 
 if sys.platform == "linux":
@@ -13,18 +15,20 @@ if sys.platform == "linux":
 MIN_GAP_NS = 120_000_000
 # A timed wait ends a little after its timeout.
 TIMER_SLACK_NS = 500_000
-# A gap is a pause only if it is this many times the waits for a CPU around it.
-MIN_GAP_PER_CPU_WAIT = 2
+# A gap is a pause only if it is this many times the throttling around it.
+MIN_GAP_PER_THROTTLING = 2
+# These cover about a second.
+RECENT_CHECKS = 80
+# A reading that took longer was interrupted, so its counters and its clock may disagree.
+MAX_READING_NS = 20_000_000
 
 
 class _Reading(NamedTuple):
-    """The thread may lose the GIL between any two fields, so its wake-ups are counted on both sides of the clock."""
-
-    wakes_before: int
-    cpu_before: int
     at: int
-    cpu_after: int
-    wakes_after: int
+    wakes: int
+    cpu_ns: int
+    sender_delay_ns: int
+    working_delay_ns: int
 
 
 class _Gap(NamedTuple):
@@ -38,6 +42,9 @@ class PauseDetector:
     """All of the thread's time lies between two calls of `check`, so a pause is found wherever the thread was."""
 
     def __init__(self) -> None:
+        self.sender_delay = RunDelay()
+        self.working_delay = RunDelay()
+        self._recent_delays_ns: deque[int] = deque(maxlen=RECENT_CHECKS)
         self._last: _Reading | None = None
         self._gaps: list[_Gap] = []
 
@@ -48,37 +55,44 @@ class PauseDetector:
     def check(self, slept_seconds: float = 0.0) -> None:
         """Call this after anything that releases the GIL, with the longest that it was meant to wait."""
         before = self._last
-        now = self._last = _read()
-        # Where the system counts no wake-ups, a pause cannot be told from a wait for the GIL.
-        if before is None or not now.wakes_after:
+        now = self._last = self._read()
+        # Without these counters, a pause cannot be told from a wait for the GIL or for a core.
+        if before is None or not now.wakes or not self.sender_delay.is_measured:
             return
         slept_ns = round(slept_seconds * 1e9)
-        cpu_ns = now.cpu_after - before.cpu_before
+        cpu_ns = now.cpu_ns - before.cpu_ns
+        delay_ns = now.sender_delay_ns - before.sender_delay_ns
         # A thread that waits for the GIL wakes once in each switch interval to ask for it, and a paused one does not.
-        wakes = now.wakes_after - before.wakes_before
-        gil_ns = wakes * (round(sys.getswitchinterval() * 1e9) + TIMER_SLACK_NS)
-        unexplained_ns = now.at - before.at - slept_ns - cpu_ns - gil_ns
-        if unexplained_ns >= MIN_GAP_NS:
+        gil_ns = (now.wakes - before.wakes) * (round(sys.getswitchinterval() * 1e9) + TIMER_SLACK_NS)
+        unexplained_ns = now.at - before.at - slept_ns - cpu_ns - delay_ns - gil_ns
+        # This thread also sleeps while another holds the GIL's own lock and waits for a core. That wait is unseen,
+        # so a gap must be longer than any that has been seen lately.
+        self._recent_delays_ns.append(max(delay_ns, now.working_delay_ns - before.working_delay_ns))
+        if unexplained_ns >= MIN_GAP_NS and unexplained_ns > max(self._recent_delays_ns):
             self._gaps.append(_Gap(before.at, now.at, slept_ns, unexplained_ns))
 
     def skip(self) -> None:
         """Ignores the time since the last check, in which the thread made a call that may block for any time."""
-        self._last = _read()
+        self._last = self._read()
 
-    def take(self, cpu_wait_ns: int) -> list[Stall]:
-        """`cpu_wait_ns` covers all waiting for a core or a quota, from before the first gap until after the last."""
+    def take(self, throttled_ns: int) -> list[Stall]:
+        """`throttled_ns` covers all throttling by a quota, from before the first gap until after the last."""
         pauses = []
         for gap in self._gaps:
-            if gap.unexplained_ns > MIN_GAP_PER_CPU_WAIT * cpu_wait_ns:
+            if gap.unexplained_ns > MIN_GAP_PER_THROTTLING * throttled_ns:
                 # The pause began at an unknown point of the sleep, so the middle is taken.
-                ns = gap.unexplained_ns + gap.slept_ns // 2 - cpu_wait_ns
+                ns = gap.unexplained_ns + gap.slept_ns // 2 - throttled_ns
                 pauses.append(Stall("paused", (gap.started + gap.ended - ns) // 2, ns))
         self._gaps.clear()
         return pauses
 
-
-def _read() -> _Reading:
-    return _Reading(_wakes(), time.thread_time_ns(), time.monotonic_ns(), time.thread_time_ns(), _wakes())
+    def _read(self) -> _Reading:
+        while True:
+            at = time.monotonic_ns()
+            delays = (self.sender_delay.total_ns(), self.working_delay.total_ns())
+            reading = _Reading(at, _wakes(), time.thread_time_ns(), *delays)
+            if time.monotonic_ns() - at <= MAX_READING_NS:
+                return reading
 
 
 def _wakes() -> int:

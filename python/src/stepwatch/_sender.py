@@ -27,6 +27,11 @@ MAX_BACKLOG_SECONDS = 3.0
 Report = Message | Callable[[], Message | None]
 
 
+def _count_reports(lines: bytes) -> int:
+    """Stalls and stacks are not the engine's reports, and no step or request is incomplete without them."""
+    return lines.count(b"\n") - lines.count(b'{"stall":') - lines.count(b'{"stack":')
+
+
 class Backlog:
     """Encoded lines that wait for the watcher, bounded in size and in age."""
 
@@ -39,12 +44,14 @@ class Backlog:
         self._bytes += len(line)
 
     def trim(self) -> int:
-        """Drops the oldest lines that are beyond the bounds, and says how many."""
-        before = len(self._lines)
+        """Drops the oldest lines that are beyond the bounds, and says how many were reports."""
+        dropped = 0
         expired = time.monotonic() - MAX_BACKLOG_SECONDS
         while self._lines and (self._bytes > MAX_BACKLOG_BYTES or self._lines[0][0] < expired):
-            self._bytes -= len(self._lines.popleft()[1])
-        return before - len(self._lines)
+            _, line = self._lines.popleft()
+            self._bytes -= len(line)
+            dropped += _count_reports(line)
+        return dropped
 
     def take(self) -> bytes:
         lines = b"".join(line for _, line in self._lines)
@@ -137,7 +144,7 @@ class Sender:
             self.monitor.pauses.check(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
-        self._unsent += self._backlog.take().count(b"\n")
+        self._unsent += _count_reports(self._backlog.take())
         self._connection.close()
         self.monitor.close_files()
 
@@ -150,7 +157,7 @@ class Sender:
         except Exception as error:  # noqa: BLE001 - the thread must outlive any failure
             message = f"cannot report to {self._address}, and will keep trying: {error}"
             warn_once(message, topic=str(self._address))
-        self._unsent += self._connection.unsent.count(b"\n")
+        self._unsent += _count_reports(self._connection.unsent)
         self._connection.close()
         self._retry_at = time.monotonic() + RETRY_SECONDS
         # The engine's log may have blocked.

@@ -44,9 +44,16 @@ _PLAIN_VALUE = re.compile(r"[\w.,+-]{1,64}")
 def settings(config: Any) -> dict[str, str]:
     values: dict[str, object] = {"OMP_NUM_THREADS": variable("OMP_NUM_THREADS")}
     for flag, path in FLAGS.items():
-        values[flag] = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
+        values[flag] = _look_up(config, path)
+    # From 0.36 this flag is None unless it was given, and its default depends on other settings.
+    if values["gpu-memory-utilization"] is None:
+        values["gpu-memory-utilization"] = _look_up(config, "cache_config.resolved_gpu_memory_utilization")
     texts = {flag: _text(value) for flag, value in values.items() if value is not None}
     return {flag: text for flag, text in texts.items() if _PLAIN_VALUE.fullmatch(text)}
+
+
+def _look_up(config: Any, path: str) -> object:
+    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
 
 
 def _text(value: object) -> str:

@@ -6,19 +6,27 @@ from typing import Any
 
 
 class Fault:
-    """It happens once, in the next step."""
+    """It happens once, when the process next gets to its place: `step`, or `masks` for making or applying those."""
 
     def __init__(self) -> None:
-        self._armed: tuple[str, float] | None = None
+        self._armed: dict[str, tuple[str, float]] = {}
 
-    def arm(self, kind: str, seconds: str) -> None:
-        self._armed = (kind, float(seconds))
+    def arm(self, kind: str, seconds: str, place: str) -> None:
+        self._armed[place] = (kind, float(seconds))
 
-    def happen(self) -> None:
-        if self._armed is not None:
-            kind, seconds = self._armed
-            self._armed = None
+    def happen(self, place: str) -> None:
+        if place in self._armed:
+            kind, seconds = self._armed.pop(place)
             {"gc": collect_garbage, "sleep": sleep}[kind](seconds)
+
+    def happen_before(self, owner: object, method: str, place: str) -> None:
+        original = getattr(owner, method)
+
+        def with_fault(*args: Any, **kwargs: Any) -> Any:
+            self.happen(place)
+            return original(*args, **kwargs)
+
+        setattr(owner, method, with_fault)
 
 
 def collect_garbage(seconds: float) -> None:
@@ -38,6 +46,7 @@ def register() -> None:
     """A general plugin. The engine keeps the call `arm_engine_fault` for itself, and passes others to its workers."""
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
+    from vllm.v1.structured_output import StructuredOutputManager
 
     fault = Fault()
     collective_rpc = EngineCore.collective_rpc
@@ -52,8 +61,9 @@ def register() -> None:
     def schedule_with_fault(*args: Any, **kwargs: Any) -> Any:
         output = schedule(*args, **kwargs)
         if output.total_num_scheduled_tokens:
-            fault.happen()
+            fault.happen("step")
         return output
 
     EngineCore.collective_rpc = rpc
     Scheduler.schedule = schedule_with_fault
+    fault.happen_before(StructuredOutputManager, "grammar_bitmask", "masks")

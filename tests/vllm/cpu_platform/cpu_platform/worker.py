@@ -23,6 +23,7 @@ class TorchCpuWorker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        self._fault.happen_before(self.model_runner.structured_outputs_worker, "apply_grammar_bitmask", "masks")
 
         # A custom operation, so that torch.compile keeps the delay where it is.
         @torch.library.custom_op("cpu_platform::delay", mutates_args=["hidden"])
@@ -41,11 +42,11 @@ class TorchCpuWorker(CPUWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if scheduler_output.total_num_scheduled_tokens:
-            self._fault.happen()
+            self._fault.happen("step")
         return super().execute_model(scheduler_output)
 
-    def arm_worker_fault(self, kind: str, seconds: str) -> None:
-        self._fault.arm(kind, seconds)
+    def arm_worker_fault(self, kind: str, seconds: str, place: str) -> None:
+        self._fault.arm(kind, seconds, place)
 
     def delay_mlp(self, rank: str, seconds: str) -> None:
         """Slows one MLP of one rank. Tests call this through `/collective_rpc`."""
