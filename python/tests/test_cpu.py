@@ -71,7 +71,8 @@ def test_an_ancestors_quota_with_a_long_period_is_throttling_and_no_pause(
     with running(BUSY) as engine:
         watcher.wait_for("alive", 2)
         (limited_cgroup / "cgroup.procs").write_text(str(engine.pid))
-        wait_until(lambda: stalled_seconds(watcher, "cpu_quota") > 1)
+        wait_until(lambda: stalled_seconds(watcher, "cpu_quota") > 2)
+    assert stalled_seconds(watcher, "core_wait") < stalled_seconds(watcher, "cpu_quota") / 2
     assert_windows_hold_their_stalls(watcher, "cpu_quota")
     assert not watcher.stalls("paused")
 

@@ -9,7 +9,7 @@ from ._cpu import Throttling
 from ._pauses import PauseDetector
 from ._stalls import Stall, sampled
 
-FIND_CGROUP_INTERVAL_NS = 500_000_000
+FIND_CGROUP_INTERVAL_NS = 100_000_000
 
 
 class _Sample(NamedTuple):
@@ -26,7 +26,8 @@ class CpuSampler:
         self._pauses = pauses
         self._throttling = Throttling()
         self._find_cgroup_at = 0
-        self._core_wait_start = monotonic_ns()
+        self._window_starts = dict.fromkeys(("core_wait", "cpu_quota"), monotonic_ns())
+        self._unmatched_throttled_ns = 0
         # A gap may begin while a sample is being read, so only the sample before that is sure to precede it.
         self._samples: deque[_Sample] = deque(maxlen=2)
 
@@ -70,9 +71,19 @@ class CpuSampler:
 
     def _waits(self, before: _Sample, now: _Sample) -> list[Stall]:
         delay_ns = now.working_delay_ns - before.working_delay_ns
+        throttled_ns = now.throttled_ns - before.throttled_ns
+        # The kernel counts a throttled thread as waiting for a core too, in the same sample or in the next.
+        quota_delay_ns = min(delay_ns, self._unmatched_throttled_ns + throttled_ns)
+        unmatched_ns = self._unmatched_throttled_ns + throttled_ns - quota_delay_ns
+        self._unmatched_throttled_ns = min(unmatched_ns, throttled_ns)
         # A wait that ended in this interval may have begun before it.
-        start = max(before.at - delay_ns, self._core_wait_start)
-        core_waits = sampled("core_wait", start, now.at, delay_ns)
-        if core_waits:
-            self._core_wait_start = start
-        return core_waits + sampled("cpu_quota", before.at, now.at, now.throttled_ns - before.throttled_ns)
+        core_waits = self._stall("core_wait", before.at - delay_ns, now.at, delay_ns - quota_delay_ns)
+        # Throttling is summed over CPUs, so it may exceed the interval only as far as the thread really waited.
+        overrun_ns = max(quota_delay_ns - (now.at - before.at), 0)
+        return core_waits + self._stall("cpu_quota", before.at - overrun_ns, now.at, throttled_ns)
+
+    def _stall(self, kind: str, start: int, end: int, ns: int) -> list[Stall]:
+        stalls = sampled(kind, max(start, self._window_starts[kind]), end, ns)
+        if stalls:
+            self._window_starts[kind] = stalls[0].at
+        return stalls
