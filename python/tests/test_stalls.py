@@ -76,6 +76,8 @@ def test_a_compiler_that_is_imported_later_is_timed_only_on_the_working_thread(
         def capture_end(self) -> None:
             pass
 
+    # Where PyTorch is installed, an earlier test may have imported it, and it would be hooked in place of the stand-in.
+    monkeypatch.delitem(sys.modules, "torch.cuda.graphs", raising=False)
     monkeypatch.setattr(_compiles, "_unhooked", dict.fromkeys(_compiles.COMPILERS, True))
     with Rank() as rank:
         rank.begin(0)
