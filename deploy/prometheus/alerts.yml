@@ -63,7 +63,7 @@ groups:
         labels:
           severity: ticket
         annotations:
-          summary: 'a rank on {{ $labels.instance }} failed, and the ranks were rebuilt'
+          summary: 'a rank on {{ $labels.instance }} failed, and the ranks were started again'
           runbook_url: docs/runbook.md#stepwatchranksrestarted
       - alert: StepwatchReportsDropped
         expr: increase(stepwatch_timing_dropped_total[10m]) > 0
@@ -110,10 +110,13 @@ groups:
         annotations:
           summary: 'the process on {{ $labels.instance }} has restarted'
           runbook_url: docs/runbook.md#stepwatchprocessrestarted
+      # Behind a watcher it is the engine's restarts that count, and only a watcher has engine_up.
       - alert: StepwatchCrashLoop
-        expr: instance:stepwatch_process_restarts:increase30m >= 3
+        expr: >
+          (instance:stepwatch_process_restarts:increase30m unless stepwatch_engine_up) >= 3
+          or round(increase(stepwatch_engine_restarts_total[30m])) >= 3
         labels:
           severity: page
         annotations:
-          summary: 'the process on {{ $labels.instance }} has restarted {{ $value }} times in half an hour'
+          summary: 'the engine on {{ $labels.instance }} has restarted {{ $value }} times in half an hour'
           runbook_url: docs/runbook.md#stepwatchcrashloop

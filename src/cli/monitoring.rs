@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use bytesize::ByteSize;
+use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command};
 use stepwatch_timing::{MonitorConfig, Slo};
@@ -13,6 +14,10 @@ pub struct Monitoring {
     /// A latency SLO, such as 'ttft<500ms@99%'. Repeat the flag, or put commas between SLOs
     #[arg(long = "slo", env = "STEPWATCH_SLO", value_name = "SLO", value_delimiter = ',')]
     pub slos: Vec<Slo>,
+
+    /// The engine's name, which each request carries [default: the host's name]
+    #[arg(long, env = "STEPWATCH_NAME", value_parser = NonEmptyStringValueParser::new())]
+    name: Option<String>,
 
     /// Write the latency histograms to this HdrHistogram interval log
     #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]
@@ -35,6 +40,7 @@ impl Monitoring {
     pub fn config(&self) -> MonitorConfig {
         let mut config = MonitorConfig::default();
         config.process_start = Some(SystemTime::now());
+        config.name = self.name.clone().or(sysinfo::System::host_name().ok()).unwrap_or_default();
         config.slos.clone_from(&self.slos);
         config.hdr_log.clone_from(&self.hdr_log);
         config.access_log.clone_from(&self.access_log);

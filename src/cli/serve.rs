@@ -25,6 +25,10 @@ const BLOCKING_THREADS: usize = 16;
 /// Streams get at least this long to send their last event.
 const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
+/// The flags that change a step's speed, and that the engine does not know by name. A regression names those that changed.
+const SPEED_FLAGS: [&str; 9] =
+    ["device", "threads", "precision", "quantize", "kernels", "no-graphs", "no-profile", "revision", "inject"];
+
 #[derive(Args)]
 #[command(mut_arg("model", |model| {
     model.required(false).required_unless_present("named_model").default_value_if("named_model", ArgPredicate::IsPresent, "MODEL")
@@ -97,7 +101,7 @@ impl Serve {
         let server_config = self.server_config()?;
         let signals = Signals::new()?;
         let factory = DeferredFactory { ranks: self.options.hardware.ranks()?, opened: Arc::default() };
-        let engine = Engine::spawn(factory.clone(), self.engine_config())?;
+        let engine = Engine::spawn(factory.clone(), self.engine_config(&flags))?;
         log.count_drops_in(engine.monitor());
         engine.monitor().writer().note(Event::start("stepwatch", env!("CARGO_PKG_VERSION"), flags));
         let result = self.serve_until_stopped(&engine, factory, server_config, signals).await;
@@ -186,13 +190,16 @@ impl Serve {
         self.served_model_name.as_ref().unwrap_or(&self.options.source.model).clone()
     }
 
-    fn engine_config(&self) -> EngineConfig {
+    fn engine_config(&self, flags: &[String]) -> EngineConfig {
         let mut config = self.options.engine.over(EngineConfig::default());
         config.max_queue = self.max_queue;
         config.step_timeout = self.step_timeout;
         config.max_restarts = self.max_restarts;
         config.monitor = self.monitoring.config();
         config.monitor.model = self.model_name();
+        let given = flags.iter().filter_map(|flag| flag.strip_prefix("--")?.split_once('='));
+        let of_speed = given.filter(|(name, _)| SPEED_FLAGS.contains(name));
+        config.monitor.settings = of_speed.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         config.monitor.vllm_metrics = self.vllm_metrics;
         self.slo_flags.apply(&mut config);
         config

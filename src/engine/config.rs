@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stepwatch_timing::{Indicator, MonitorConfig, Nanos, Tier, profiling_from_env};
+use stepwatch_timing::{Indicator, MonitorConfig, Nanos, Settings, Tier, profiling_from_env};
 
 use super::error::EngineError;
 use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
@@ -142,6 +142,20 @@ impl EngineConfig {
 
     fn tightest_ttft(&self) -> Nanos {
         self.monitor.all_tiers().into_iter().map(|tier| self.slo_targets(tier).ttft).fold(Nanos::INFINITY, Nanos::min)
+    }
+
+    /// The settings in force, under the names of their flags.
+    pub(super) fn settings(&self, info: &EngineInfo) -> Settings {
+        let counts = [
+            ("max-batch", self.max_batch),
+            ("step-tokens", self.step_tokens),
+            ("max-queue", self.max_queue),
+            ("max-context", info.max_context),
+            ("kv-tokens", info.kv_tokens),
+            ("tp", info.ranks.len()),
+        ];
+        let counts = counts.into_iter().map(|(flag, count)| (flag.to_owned(), count.to_string()));
+        counts.chain([("hold-slos".to_owned(), self.hold_slos.to_string())]).collect()
     }
 
     pub(super) fn limits(&self, info: &EngineInfo) -> Limits {

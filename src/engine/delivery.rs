@@ -14,6 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::error::{EngineError, panic_message};
+use super::prompt_history::SeenPrompt;
 use super::request::{ReserveToken, ScoresResult, StopWhen, Token, TokenResult};
 use super::status::Status;
 use crate::backend::Sampled;
@@ -29,6 +30,8 @@ pub(super) struct OpenRequest {
     /// The prompt's length, if it is to be counted.
     pub counted_prompt: Option<usize>,
     pub cached_tokens: usize,
+    /// Set until its prefill is over, if the prefix cache could miss it.
+    pub seen_prompt: Option<SeenPrompt>,
     /// Tells the step loop to drop a request that has ended here.
     pub cancel: Box<dyn Fn() + Send>,
 }
@@ -146,15 +149,17 @@ impl DeliveryLoop {
         let Some(open) = self.requests.get_mut(&id) else { return };
         let request = RequestKey::Number(id);
         match event {
-            RequestEvent::Admitted { cached_tokens } => {
+            RequestEvent::Admitted { cached_tokens, matched_tokens } => {
+                let cache = open.seen_prompt.as_ref().and_then(|seen| seen.cache_miss(cached_tokens, matched_tokens));
                 open.cached_tokens = cached_tokens;
                 let prompt_tokens = open.counted_prompt.unwrap_or(0) as u32;
                 let cached_tokens = cached_tokens as u32;
-                self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens });
+                self.writer.send(EngineEvent::Admitted { request, at: sent, prompt_tokens, cached_tokens, cache });
             }
             RequestEvent::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
             RequestEvent::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
             RequestEvent::Token(sampled, finish) => {
+                open.seen_prompt.take().into_iter().for_each(SeenPrompt::remember);
                 let output = open.output(sampled, finish);
                 if finish.is_none() && outcome_of(&output).is_some() {
                     (open.cancel)();

@@ -22,8 +22,13 @@ pub enum EngineError {
     #[error(transparent)]
     Hung(Hang),
     /// A rank failed, and rebuilding is no longer allowed or cannot help.
-    #[error("{0}")]
-    Ranks(String),
+    #[error("{message}")]
+    Ranks {
+        /// The rank that failed first.
+        rank: usize,
+        /// What happened to it.
+        message: String,
+    },
     /// The model's logits for this request were NaN or infinite. Other requests go on.
     #[error("the model produced NaN or infinite logits for this request")]
     NotFinite,
@@ -56,10 +61,11 @@ impl EngineError {
             Self::Stopped => return Health::Stopped,
             Self::Hung(hang) => return Health::Hung(hang.clone()),
             Self::Config(_) | Self::Load(_) => "the model could not be loaded",
-            Self::Ranks(_) => "a rank failed, and the ranks cannot be restarted",
+            Self::Ranks { .. } => "a rank failed, and the ranks cannot be restarted",
             _ => "the engine has failed",
         };
-        Health::Failed { reason: reason.to_owned(), detail: Some(self.to_string()) }
+        let rank = if let Self::Ranks { rank, .. } = self { Some(*rank) } else { None };
+        Health::Failed { rank, reason: reason.to_owned(), detail: Some(self.to_string()) }
     }
 }
 

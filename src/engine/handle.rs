@@ -177,7 +177,12 @@ impl Engine {
 
         let writer = shared.monitor.writer();
         let mut generations = Vec::new();
-        for (request, &Sequence { id, prompt_len, .. }) in requests.into_iter().zip(&sequences) {
+        for (request, sequence) in requests.into_iter().zip(&sequences) {
+            let &Sequence { id, prompt_len, .. } = sequence;
+            // A prompt that is scored is computed whatever the cache holds.
+            let history =
+                loaded.prompts.as_ref().filter(|_| request.counts_prompt && request.prompt_logprobs.is_none());
+            let seen_prompt = history.and_then(|history| history.look_up(sequence.tokens(), sequence.cache_salt));
             let (sender, tokens) = mpsc::unbounded_channel();
             let (scores_sender, prompt_logprobs) = request.prompt_logprobs.map(|_| oneshot::channel()).unzip();
             let info = request.info.unwrap_or_else(|| unnamed(prompt_len));
@@ -192,6 +197,7 @@ impl Engine {
                 reserve_token: request.reserve_token,
                 counted_prompt: request.counts_prompt.then_some(prompt_len),
                 cached_tokens: 0,
+                seen_prompt,
                 cancel: Box::new(move || drop(step_loop.cast(Command::Cancel(id)))),
             };
             shared.deliver(Delivery::Open(id, Box::new(open)));

@@ -11,6 +11,7 @@ mod executor;
 mod generation;
 mod handle;
 mod masks;
+mod prompt_history;
 mod rank;
 mod rank_actors;
 mod request;

@@ -14,7 +14,7 @@ use stepwatch_timing::{Activity, RankRecorder, ThreadWatch, nanos};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::error::panic_message;
+use super::error::{EngineError, panic_message};
 use crate::backend::{Backend, BackendError, BackendInfo, Probe, RankGroup, RankSetup, Sampled, Step};
 use crate::sync::poll;
 
@@ -34,6 +34,13 @@ pub(super) struct RankCommand {
 pub(super) struct RankFailure {
     pub rank: usize,
     pub cause: BackendError,
+}
+
+impl RankFailure {
+    /// The error of an engine that this has ended. `sequel` follows the failure's own words.
+    pub fn ending_engine(&self, sequel: &str) -> EngineError {
+        EngineError::Ranks { rank: self.rank, message: format!("{self}{sequel}") }
+    }
 }
 
 pub(super) struct Arguments {

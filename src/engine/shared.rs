@@ -11,6 +11,7 @@ use super::config::{EngineConfig, EngineInfo};
 use super::delivery::Delivery;
 use super::error::EngineError;
 use super::executor::Executor;
+use super::prompt_history::PromptHistory;
 use super::status::Status;
 use crate::scheduler::{Limits, RequestId, Sequence};
 
@@ -43,6 +44,8 @@ pub(super) struct EngineContext {
 
 /// What exists once the ranks have been built.
 pub(super) struct Loaded {
+    /// `None` without a prefix cache.
+    pub prompts: Option<Arc<PromptHistory>>,
     pub info: EngineInfo,
     pub step_loop: ActorRef<Command>,
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
-use stepwatch_timing::{HangDetector, Load, StepRecorder, StepReport, nanos};
+use stepwatch_timing::{EngineEvent, HangDetector, Load, Stall, StallKind, StepRecorder, StepReport, nanos};
 
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
@@ -20,6 +20,9 @@ use crate::scheduler::{Limits, Policy, RequestEvent, RequestId, Roster, Schedule
 
 /// How often the mailbox is read while every running request waits for its mask.
 const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
+
+/// A step's wait for masks is reported as a stall from this length.
+const MIN_MASK_STALL: Duration = Duration::from_millis(1);
 
 /// A step that the ranks have been sent and have not all replied to.
 struct LaunchedStep {
@@ -175,6 +178,9 @@ impl StepLoop {
     fn dispatch(&mut self) {
         let started = Instant::now();
         let mask_wait = self.collect_masks();
+        if mask_wait >= MIN_MASK_STALL {
+            self.shared.monitor.writer().send(EngineEvent::Stall(Stall::new(StallKind::Grammar, started, mask_wait)));
+        }
         let scheduled = self.scheduler.schedule(&mut *self.policy, self.shared.scheduler_time(started + mask_wait));
         let dispatched = Instant::now();
         let launch = scheduled.map(|ScheduledStep { step, kind, shape, forecast }| {

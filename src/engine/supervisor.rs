@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use super::aggregator::{self, AggregatorActor};
 use super::config::EngineInfo;
 use super::error::EngineError;
+use super::prompt_history::PromptHistory;
 use super::rank_actors::RankActors;
 use super::shared::{Command, EngineContext, Loaded};
 use super::step_loop::StepLoopActor;
@@ -148,14 +149,12 @@ impl SupervisorActor {
         let failure = failed.first_failure(config.step_timeout).await?;
         tracing::error!("{failure}");
         if let BackendError::Fatal(_) = failure.cause {
-            return Err(EngineError::Ranks(failure.to_string()));
+            return Err(failure.ending_engine(""));
         }
         children.restarts.retain(|restart| restart.elapsed() < RESTART_WINDOW);
         if children.restarts.len() >= config.max_restarts {
             let limit = config.max_restarts;
-            return Err(EngineError::Ranks(format!(
-                "{failure}; the limit of {limit} restarts in ten minutes is used up"
-            )));
+            return Err(failure.ending_engine(&format!("; the limit of {limit} restarts in ten minutes is used up")));
         }
         children.restarts.push_back(Instant::now());
         self.shared.status.advance(Health::Restarting);
@@ -168,7 +167,7 @@ impl SupervisorActor {
             off_thread("freeing the old ranks", stall_limit, move || drop(old_ranks)).await?;
             self.start_ranks(myself, children, stall_limit).await
         };
-        rebuild.await.map_err(|error| EngineError::Ranks(format!("{failure}; rebuilding failed too: {error}")))?;
+        rebuild.await.map_err(|error| failure.ending_engine(&format!("; rebuilding failed too: {error}")))?;
         tracing::info!("the ranks were rebuilt, and requests resume");
         Ok(())
     }
@@ -210,6 +209,7 @@ impl SupervisorActor {
             monitor.writer().describe_rank(rank, &info.device, info.gpu_uuid.as_deref());
         }
         monitor.writer().describe_cache(PAGE_TOKENS, info.kv_tokens / PAGE_TOKENS);
+        monitor.writer().describe_engine(concat!("stepwatch ", env!("CARGO_PKG_VERSION")), config.settings(&info));
 
         let limits = config.limits(&info);
         let overlaps = info.ranks[0].overlaps;
@@ -222,7 +222,8 @@ impl SupervisorActor {
             }
         };
         let _ = step_loop.cast(Command::Attach { executor, limits, overlaps });
-        loaded.get_or_init(|| Loaded { info, step_loop });
+        let prompts = (limits.prefix_cache && limits.can_share()).then(|| PromptHistory::new(info.kv_tokens));
+        loaded.get_or_init(|| Loaded { info, step_loop, prompts });
         status.advance(Health::Ready);
         Ok(())
     }

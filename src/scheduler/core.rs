@@ -8,7 +8,7 @@ use super::batch::{Batch, PendingRow, Running};
 use super::constraint::MaskResult;
 use super::plan::{Plan, View};
 use super::policy::Policy;
-use super::pool::{Limits, Pool};
+use super::pool::{Allocation, Limits, Pool};
 use super::queue::Queue;
 use super::sequence::{Finish, MaskJob, RequestId, Sequence};
 use crate::backend::{Sampled, ScoredToken, Step};
@@ -19,6 +19,8 @@ pub(crate) enum RequestEvent {
     /// It left the queue for the first time.
     Admitted {
         cached_tokens: usize,
+        /// Its first tokens whose pages were cached, with or without a state to resume from.
+        matched_tokens: usize,
     },
     /// It went back to the queue to free memory.
     Preempted,
@@ -285,7 +287,8 @@ impl Scheduler {
             let mut sequence = self.waiting.remove(id).expect("a plan admits waiting requests");
             let allocation = self.pool.allocate(&sequence);
             if !std::mem::replace(&mut sequence.was_admitted, true) {
-                self.events.push((id, RequestEvent::Admitted { cached_tokens: allocation.cached_tokens }));
+                let Allocation { cached_tokens, matched_tokens, .. } = allocation;
+                self.events.push((id, RequestEvent::Admitted { cached_tokens, matched_tokens }));
             }
             self.running.push(Running::new(sequence, allocation));
         }

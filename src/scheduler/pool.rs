@@ -25,6 +25,18 @@ pub(crate) struct Limits {
     pub prefix_cache: bool,
 }
 
+impl Limits {
+    /// Whether a sequence could start from what another computed.
+    pub fn can_share(&self) -> bool {
+        match self.memory {
+            Memory::Unpaged => false,
+            Memory::Paged { .. } => true,
+            // Backends are promised that only the prefix cache uses snapshots.
+            Memory::Hybrid { snapshots, .. } => self.prefix_cache && snapshots > 0,
+        }
+    }
+}
+
 /// What one running sequence holds.
 #[derive(Debug)]
 pub(super) struct Allocation {
@@ -34,6 +46,8 @@ pub(super) struct Allocation {
     pub pages: Vec<u32>,
     /// How many tokens came from the cache.
     pub cached_tokens: usize,
+    /// How many had their pages there. A hybrid model can resume only as far as it also has a snapshot.
+    pub matched_tokens: usize,
     /// The pinned snapshot of the state after them, until the first row takes it over.
     pub snapshot: Option<u32>,
     /// Where in the cache its pages go, if anywhere.
@@ -59,7 +73,6 @@ pub(super) struct Pool {
     paged: bool,
     hybrid: bool,
     prefix_cache: bool,
-    /// Whether a sequence could start from what another computed.
     can_share: bool,
     allocations: u64,
 }
@@ -75,12 +88,7 @@ impl Pool {
             paged: pages.is_some(),
             hybrid: snapshots.is_some(),
             prefix_cache: limits.prefix_cache,
-            can_share: match limits.memory {
-                Memory::Unpaged => false,
-                Memory::Paged { .. } => true,
-                // Backends are promised that only the prefix cache uses snapshots.
-                Memory::Hybrid { snapshots, .. } => limits.prefix_cache && snapshots > 0,
-            },
+            can_share: limits.can_share(),
             allocations: 0,
         }
     }
@@ -96,6 +104,7 @@ impl Pool {
             number: self.allocations,
             slot: self.free_slots.pop().expect("every place in the batch has a slot"),
             cached_tokens: pages.len() * PAGE_TOKENS,
+            matched_tokens,
             cached_pages: pages.len(),
             pages,
             snapshot,

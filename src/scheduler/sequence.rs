@@ -143,7 +143,7 @@ impl Sequence {
         Some(self.slo.deadline()).filter(|deadline| deadline.is_finite() && self.tokens.len() == self.prompt_len)
     }
 
-    pub(super) fn tokens(&self) -> &[u32] {
+    pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 

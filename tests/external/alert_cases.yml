@@ -320,7 +320,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: a, severity: ticket }
             exp_annotations:
-              summary: a rank on a failed, and the ranks were rebuilt
+              summary: a rank on a failed, and the ranks were started again
               runbook_url: docs/runbook.md#stepwatchranksrestarted
       - { eval_time: 15m, alertname: StepwatchRanksRestarted, exp_alerts: [] }
       - { eval_time: 1m, alertname: StepwatchProcessRestarted, exp_alerts: [] }
@@ -341,10 +341,30 @@ tests:
         exp_alerts:
           - exp_labels: { instance: a, severity: page }
             exp_annotations:
-              summary: the process on a has restarted 3 times in half an hour
+              summary: the engine on a has restarted 3 times in half an hour
               runbook_url: docs/runbook.md#stepwatchcrashloop
       - { eval_time: 40m, alertname: StepwatchCrashLoop, exp_alerts: [] }
       - { eval_time: 40m, alertname: StepwatchProcessRestarted, exp_alerts: [] }
+
+  - name: a watched engine's restarts are a crash loop, and its watcher's are not
+    interval: 1m
+    input_series:
+      - series: stepwatch_engine_up{instance="engine-restarts"}
+        values: 1+0x10
+      - series: stepwatch_engine_restarts_total{instance="engine-restarts"}
+        values: 0 0 1 1 2 2 3+0x4
+      - series: stepwatch_engine_up{instance="watcher-restarts"}
+        values: 1+0x10
+      - series: stepwatch_start_time_seconds{instance="watcher-restarts"}
+        values: 7 7 100 100 200 200 300+0x4
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: StepwatchCrashLoop
+        exp_alerts:
+          - exp_labels: { instance: engine-restarts, severity: page }
+            exp_annotations:
+              summary: the engine on engine-restarts has restarted 3 times in half an hour
+              runbook_url: docs/runbook.md#stepwatchcrashloop
 
   - name: a watched engine that stays down pages, and one that restarts in time does not
     interval: 1m

@@ -2,6 +2,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use crate::description::Settings;
 use crate::requests::slo::Slo;
 use crate::requests::tier::Tier;
 
@@ -12,6 +13,10 @@ pub(crate) const MIN_RECORD_BYTES: u64 = 16 << 10;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MonitorConfig {
+    /// The engine's name, which each of its requests carries as `engine`.
+    pub name: String,
+    /// The engine's settings. Remedies quote them, and a regression names those that changed.
+    pub settings: Settings,
     /// The model's name, for labels and the live page.
     pub model: String,
     /// The SLOs. The first on a latency is labelled with its name, and any other with its whole text.
@@ -41,6 +46,8 @@ pub struct MonitorConfig {
 impl Default for MonitorConfig {
     fn default() -> Self {
         Self {
+            name: String::new(),
+            settings: Settings::new(),
             model: String::new(),
             slos: Vec::new(),
             tiers: Vec::new(),

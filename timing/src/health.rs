@@ -26,8 +26,12 @@ pub enum Health {
     Draining,
     /// A step makes no progress, or a process has fallen silent.
     Hung(Hang),
+    /// The process that faces clients does not answer, so no request gets in and no token out.
+    Frozen,
     /// It has ended with a fault.
     Failed {
+        /// The rank that failed first, if it was a rank.
+        rank: Option<usize>,
         /// What went wrong, with no file path.
         reason: String,
         /// The fault's own words, which only the log and the events show.
@@ -48,6 +52,15 @@ impl Health {
         !matches!(self, Self::Hung(_) | Self::Failed { .. } | Self::Stopped)
     }
 
+    /// What has stopped the engine's steps, if a fault has.
+    pub(crate) fn failure(&self) -> Option<Hang> {
+        match self {
+            Self::Hung(hang) => Some(hang.clone()),
+            Self::Failed { rank, reason, .. } => Some(Hang { rank: *rank, reason: reason.clone() }),
+            _ => None,
+        }
+    }
+
     /// What entering this state is recorded as. A restart has an event of its own, which gives its cause.
     pub(crate) fn event(&self) -> Option<Event> {
         let (kind, message) = match self {
@@ -55,7 +68,8 @@ impl Health {
             Self::Ready => (EventKind::Ready, "the engine is ready".to_owned()),
             Self::Draining => (EventKind::Drain, self.to_string()),
             Self::Hung(_) => (EventKind::Hang, self.to_string()),
-            Self::Failed { reason, detail } => (EventKind::Failure, detail.as_ref().unwrap_or(reason).clone()),
+            Self::Frozen => (EventKind::Stall, self.to_string()),
+            Self::Failed { reason, detail, .. } => (EventKind::Failure, detail.as_ref().unwrap_or(reason).clone()),
             Self::Stopped => (EventKind::Stop, self.to_string()),
         };
         Some(Event::new(kind, message))
@@ -71,12 +85,13 @@ impl Default for Health {
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Starting(reason) | Self::Failed { reason, detail: None } => f.write_str(reason),
+            Self::Starting(reason) | Self::Failed { reason, detail: None, .. } => f.write_str(reason),
             Self::Failed { reason, .. } => write!(f, "{reason}; the log and /debug/events say why"),
             Self::Ready => f.write_str("ready"),
             Self::Restarting => f.write_str("the ranks are restarting after a failure"),
             Self::Draining => f.write_str("draining before shutdown"),
             Self::Hung(hang) => hang.fmt(f),
+            Self::Frozen => f.write_str("the frontend is frozen"),
             Self::Stopped => f.write_str("the engine has stopped"),
         }
     }

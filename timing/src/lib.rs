@@ -7,6 +7,7 @@
 //! An engine in several processes reports to `stepwatch watch` with [`RemoteRank`] and [`RemoteLoop`].
 
 mod config;
+mod description;
 mod events;
 mod explain;
 mod export;
@@ -26,9 +27,11 @@ mod units;
 mod watch;
 
 pub use config::{MonitorConfig, MonitorError};
+pub use description::Settings;
+pub use events::stall::{Stack, Stall, StallKind};
+pub use events::threads::ThreadWatch;
 pub use events::writer::EventWriter;
-pub use events::{Arrival, Batch, EngineEvent, RequestKey, Stall, StallKind, Step};
-pub use explain::core_waits::ThreadWatch;
+pub use events::{Arrival, Batch, EngineEvent, RequestKey, Step};
 pub use explain::predictor::StepPredictor;
 pub use export::record::digest::Digest;
 pub use export::record::file::RecordError;
@@ -50,7 +53,7 @@ pub use monitor::writer::MonitorWriter;
 pub use remote::link::RemoteConfig;
 pub use remote::reporters::{RemoteLoop, RemoteRank};
 pub use requests::budget::SloStatus;
-pub use requests::cause::{Cause, CauseTime, EvidenceKind};
+pub use requests::cause::{CacheMiss, CacheMissReason, Cause, CauseTime, EvidenceKind};
 pub use requests::info::RequestInfo;
 pub use requests::log::RequestLog;
 pub use requests::metrics::Load;

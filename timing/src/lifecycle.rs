@@ -1,7 +1,5 @@
 //! What happens to an engine as a whole.
 
-use std::collections::VecDeque;
-
 use serde::{Deserialize, Serialize};
 
 use crate::timestamp::Timestamp;
@@ -30,6 +28,10 @@ pub enum EventKind {
     Drain,
     /// The engine was shut down.
     Stop,
+    /// A process was paused, or the frontend was frozen, for a second or more.
+    Stall,
+    /// This run is slower than an earlier one.
+    Regression,
     /// The record lacks lines before this one, because the disk was full or slow.
     Dropped,
 }
@@ -45,6 +47,8 @@ impl EventKind {
             Self::Failure => "failure",
             Self::Drain => "drain",
             Self::Stop => "stop",
+            Self::Stall => "stall",
+            Self::Regression => "regression",
             Self::Dropped => "dropped",
         }
     }
@@ -87,22 +91,5 @@ impl Event {
     pub(crate) fn dropped(lines: u64) -> Self {
         let message = format!("the disk was full or slow, and the record lacks {lines} of its lines before this one");
         Self { lines: Some(lines), ..Self::new(EventKind::Dropped, message) }
-    }
-}
-
-/// The latest events, oldest first.
-#[derive(Debug, Default)]
-pub(crate) struct RecentEvents(VecDeque<Event>);
-
-impl RecentEvents {
-    pub fn add(&mut self, event: Event) {
-        if self.0.len() == KEPT_EVENTS {
-            self.0.pop_front();
-        }
-        self.0.push_back(event);
-    }
-
-    pub fn all(&self) -> Vec<Event> {
-        self.0.iter().cloned().collect()
     }
 }

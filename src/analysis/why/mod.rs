@@ -1,6 +1,5 @@
 //! What made a request slow, or what went wrong in a period, from a record or from a running server.
 
-mod remedy;
 mod remote;
 mod report;
 pub mod time;

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
-use stepwatch_timing::{Cause, Digest, Event, Outcome, Period, RequestRecord, readable};
+use stepwatch_timing::{Cause, Digest, Event, EvidenceKind, Outcome, Period, RequestRecord, readable};
 
-use super::remedy::remedies;
 use super::time::{describe, local};
 use crate::analysis::printable;
 
@@ -27,7 +26,12 @@ impl Display for RequestReport<'_> {
         if request.outcome == Outcome::Invalid.name() {
             return Ok(());
         }
-        advise(f, if request.cause.is_some() { "What to change" } else { "To make it faster" }, request.factor)
+        if let Some(stack) = &request.stack {
+            writeln!(f, "\nWhere its process was, innermost first")?;
+            stack.iter().try_for_each(|frame| writeln!(f, "  {}", printable(frame)))?;
+        }
+        let heading = if request.cause.is_some() { "What to change" } else { "To make it faster" };
+        advise(f, heading, request.factor, &request.advice())
     }
 }
 
@@ -36,6 +40,9 @@ impl RequestReport<'_> {
         let request = self.0;
         let mut fact = |name: &str, value: &str| writeln!(f, "  {name:<9}{}", printable(value));
         fact("id", &request.id)?;
+        if !request.engine.is_empty() {
+            fact("engine", &request.engine)?;
+        }
         fact("arrived", &local(request.arrived))?;
         match request.outcome.as_str() {
             RequestRecord::RUNNING => fact("outcome", "none yet: it is still running, or its server was killed")?,
@@ -46,6 +53,9 @@ impl RequestReport<'_> {
             fact("choices", &request.choices.to_string())?;
         }
         fact("tokens", &format!("{prompt_tokens} in, {cached_tokens} of them cached; {output_tokens} out"))?;
+        if let Some(miss) = request.cache.filter(|_| request.factor != Cause::CacheMiss) {
+            fact("cache", &miss.to_string())?;
+        }
         match request.cause {
             Some(_) => {
                 fact("missed", &request.missed.join(", "))?;
@@ -74,9 +84,9 @@ impl Display for DigestReport<'_> {
             for &(cause, requests) in &misses {
                 writeln!(f, "  {cause:<16}{requests:>9}{}", share(requests, digest.missed))?;
             }
-            advise(f, "What to change", commonest)?;
+            advise(f, "What to change", commonest, digest.remedies.get(&commonest).map_or(&[], Vec::as_slice))?;
         } else if let Some(longest) = digest.worst.first() {
-            advise(f, "To make the longest request faster", longest.factor)?;
+            advise(f, "To make the longest request faster", longest.factor, &longest.advice())?;
         }
 
         table(f, "Worst requests (give `stepwatch why` an id for its parts)", &digest.worst)?;
@@ -107,9 +117,9 @@ impl DigestReport<'_> {
     }
 }
 
-fn advise(f: &mut Formatter, heading: &str, cause: Cause) -> fmt::Result {
+fn advise(f: &mut Formatter, heading: &str, cause: Cause, remedies: &[String]) -> fmt::Result {
     writeln!(f, "\n{heading} ({})", cause.clause())?;
-    remedies(cause).iter().try_for_each(|remedy| writeln!(f, "  {remedy}"))
+    remedies.iter().try_for_each(|remedy| writeln!(f, "  {}", printable(remedy)))
 }
 
 fn table(f: &mut Formatter, heading: &str, requests: &[RequestRecord]) -> fmt::Result {
@@ -149,11 +159,17 @@ fn events(f: &mut Formatter, events: &[Event]) -> fmt::Result {
     Ok(())
 }
 
-/// The cause, with the rank and the phase that it names.
+/// The cause, with the process or the rank, and the phase, that it names.
 fn culprit(request: &RequestRecord) -> String {
-    let rank = request.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+    let who = request.process.clone().or(request.rank.map(|rank| format!("rank {rank}")));
+    let who = who.map(|who| format!(", {who}")).unwrap_or_default();
     let phase = request.phase.as_ref().map(|phase| format!(", in {phase}")).unwrap_or_default();
-    format!("{}{rank}{phase}", request.factor)
+    let evidence = match request.evidence {
+        Some(EvidenceKind::Measured) => " (measured)",
+        Some(EvidenceKind::Inferred) => " (inferred from the baseline)",
+        None => "",
+    };
+    format!("{}{who}{phase}{evidence}", request.factor)
 }
 
 /// A percentage and a bar.

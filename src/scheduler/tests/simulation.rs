@@ -315,7 +315,7 @@ impl Simulation {
             let outcome = self.outcomes.get_mut(&id).unwrap();
             assert_eq!(outcome.endings, 0, "{event:?} after the end");
             match event {
-                RequestEvent::Admitted { cached_tokens } => {
+                RequestEvent::Admitted { cached_tokens, .. } => {
                     assert_eq!(outcome.cached_tokens.replace(cached_tokens), None)
                 }
                 RequestEvent::Token(sampled, finish) => {

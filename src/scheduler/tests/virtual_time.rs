@@ -111,7 +111,7 @@ pub fn serve(mode: Mode, mut requests: Vec<Request>) -> Vec<Request> {
         for (id, event) in scheduler.take_events() {
             match event {
                 RequestEvent::Token(..) => requests[id as usize].tokens.push(now),
-                RequestEvent::Admitted { cached_tokens } => requests[id as usize].cached_tokens = cached_tokens,
+                RequestEvent::Admitted { cached_tokens, .. } => requests[id as usize].cached_tokens = cached_tokens,
                 _ => {}
             }
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
-use stepwatch_timing::Monitor;
+use stepwatch_timing::{EngineEvent, Monitor, MonitorWriter, Stall, StallKind};
 use tokio::net::{TcpListener, TcpSocket, ToSocketAddrs, lookup_host};
 use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
@@ -25,6 +25,10 @@ const BACKLOG: u32 = 4096;
 /// A connection must be idle for this long before it is closed to make room, so that a new one has time to send its
 /// request.
 const MIN_IDLE: Duration = Duration::from_millis(250);
+
+/// How often the runtime's responsiveness is checked, and from what lag that is a stall.
+const LAG_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_LAG: Duration = Duration::from_millis(20);
 
 /// An [`HttpServer`]'s limits, and the sites that may use it. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -99,6 +103,7 @@ impl HttpServer {
         let routes =
             AllowedSites { origins: allowed_origins, hosts: allowed_hosts }.apply(routes, is_loopback && !has_key);
         let permits = max_connections - max_connections.div_ceil(16);
+        let event_loop = report_event_loop_lag(monitor.writer());
         let handler = Arc::new(Handler::new(routes, monitor, permits, client_timeout));
         let mut connections = Connections::default();
         let accept = async {
@@ -110,12 +115,25 @@ impl HttpServer {
             }
         };
         tokio::select! {
+            () = event_loop => {}
             () = accept => {}
             () = close => {}
         }
         drop(listener);
         handler.close();
         while connections.tasks.join_next().await.is_some() {}
+    }
+}
+
+/// Runs for ever. A timer that fires late shows for how long no connection could be accepted or read.
+async fn report_event_loop_lag(writer: MonitorWriter) {
+    loop {
+        let due = Instant::now() + LAG_CHECK_INTERVAL;
+        tokio::time::sleep(LAG_CHECK_INTERVAL).await;
+        let lag = due.elapsed();
+        if lag >= MIN_LAG {
+            writer.send(EngineEvent::Stall(Stall::new(StallKind::EventLoop, due.into_std(), lag).of_frontend()));
+        }
     }
 }
 

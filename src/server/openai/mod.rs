@@ -16,6 +16,7 @@ mod tools;
 mod unsupported;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use axum::extract::{OriginalUri, Path, Request, State};
 use axum::http::{Method, StatusCode};
@@ -158,7 +159,9 @@ async fn submit_request<R: Send + 'static>(
     head.info.operation = Some(endpoint.operation());
     let caller = request.extensions_mut().remove().expect("the key's check has run");
     let (mut intake, _connected) = Intake::begin(&state, head, caller);
+    let upload_started = Instant::now();
     let body = intake.memory.read_body(request.into_body()).await;
+    intake.info.upload = upload_started.elapsed();
     let body = body.inspect_err(|error| intake.refuse(error))?;
     let body_bytes = body.len();
     let permit = state.memory.parsing_permit(body_bytes).await;
@@ -181,7 +184,9 @@ async fn submit_request<R: Send + 'static>(
         (Parsed::NeedsGrammar(parsed), reply) => {
             let (request, mut intake) = *parsed;
             // No blocking thread waits for the compile, so a queue of grammars holds up no other request.
+            let compile_started = Instant::now();
             let compiled = completion::compile(&state, request).await;
+            intake.info.grammar_compile = compile_started.elapsed();
             let (request, grammar) = compiled.inspect_err(|error| intake.refuse(error))?;
             let permit = state.memory.parsing_permit(body_bytes).await;
             let submitted = run_blocking(move || {

@@ -2,22 +2,25 @@
 //!
 //! A rank's spans travel apart from these, on a channel or a connection of the rank's own.
 
+pub(crate) mod stall;
+pub(crate) mod threads;
 pub(crate) mod tracker;
 pub(crate) mod writer;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use crate::events::stall::{Stack, Stall};
 use crate::measure::{StepKind, StepReport, null_as_default};
+use crate::requests::cause::CacheMiss;
 use crate::requests::info::RequestInfo;
 use crate::requests::part::Part;
 use crate::requests::timeline::Outcome;
 use crate::requests::trace_context::TraceContext;
 use crate::timestamp::clock_reading;
-use crate::units::nanos;
 
 /// The longest key, id or name that is taken from another process.
 const MAX_NAME_BYTES: usize = 256;
@@ -51,6 +54,8 @@ pub enum EngineEvent {
     },
     /// A process could not work for a while.
     Stall(Stall),
+    /// A process's work is overdue, and this is where its code is.
+    Stack(Stack),
     /// A request, or one choice of it, has reached the queue.
     Arrived(Box<Arrival>),
     /// A request has left the queue. Only the first counts.
@@ -65,6 +70,18 @@ pub enum EngineEvent {
         /// How many of those came from the prefix cache.
         #[serde(default, deserialize_with = "null_as_default")]
         cached_tokens: u32,
+        /// Set if most of the others had been seen lately.
+        cache: Option<CacheMiss>,
+    },
+    /// One request waits for something of its own, whatever the steps say, until its admission or the next such event.
+    Blocked {
+        /// Which one.
+        request: RequestKey,
+        /// From when.
+        #[serde(with = "clock_reading")]
+        at: Instant,
+        /// [`Part::Grammar`] or [`Part::KvTransfer`], or `None` once the wait is over.
+        part: Option<Part>,
     },
     /// Tokens were handed on.
     Tokens {
@@ -105,9 +122,13 @@ impl EngineEvent {
             Self::Step(step) => (&mut step.report.started, None),
             Self::Batch(batch) => (&mut batch.started, None),
             Self::Stall(stall) => (&mut stall.at, None),
+            Self::Stack(stack) => (&mut stack.at, None),
             Self::Arrived(arrival) => (&mut arrival.at, Some(&mut arrival.submitted)),
             Self::Tokens { at, step_ended, .. } => (at, step_ended.as_mut()),
-            Self::Admitted { at, .. } | Self::Preempted { at, .. } | Self::Ended { at, .. } => (at, None),
+            Self::Admitted { at, .. }
+            | Self::Blocked { at, .. }
+            | Self::Preempted { at, .. }
+            | Self::Ended { at, .. } => (at, None),
         };
         for time in other.into_iter().chain([time]) {
             *time = map(*time);
@@ -184,97 +205,6 @@ pub struct Batch {
     pub running: Vec<(RequestKey, Part)>,
     /// Why all others wait, those that arrive later included.
     pub waiting: Part,
-}
-
-/// A measured interval in which one process could not work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Stall {
-    /// Why it could not.
-    pub kind: StallKind,
-    /// When it began.
-    #[serde(with = "clock_reading")]
-    pub at: Instant,
-    /// How long it lasted.
-    pub ns: u64,
-    /// Whose process it was. A watcher knows that from the connection.
-    #[serde(skip)]
-    pub(crate) process: StalledProcess,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum StalledProcess {
-    /// The monitor's own process, which holds the step loop and all ranks.
-    #[default]
-    Engine,
-    Scheduler,
-    Rank(usize),
-    Frontend,
-}
-
-impl StalledProcess {
-    pub fn rank(self) -> Option<usize> {
-        if let Self::Rank(rank) = self { Some(rank) } else { None }
-    }
-}
-
-impl std::fmt::Display for StalledProcess {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Engine | Self::Scheduler => f.write_str("scheduler"),
-            Self::Rank(rank) => write!(f, "rank {rank}"),
-            Self::Frontend => f.write_str("frontend"),
-        }
-    }
-}
-
-/// The kinds of [`Stall`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum StallKind {
-    /// The process did not run at all, as under SIGSTOP or during a migration.
-    Paused,
-    /// A garbage collection.
-    Gc,
-    /// A kernel or a graph was compiled or captured.
-    Compile,
-}
-
-impl StallKind {
-    /// What a process did, as the predicate of a sentence.
-    pub(crate) fn predicate(self) -> &'static str {
-        match self {
-            Self::Paused => "was paused",
-            Self::Gc => "was collecting garbage",
-            Self::Compile => "was compiling",
-        }
-    }
-}
-
-impl Stall {
-    /// A timer that is this late means that its whole process was paused.
-    const MIN_PAUSE: Duration = Duration::from_millis(500);
-
-    /// The pause of this process that explains a short wait from `since` to `now`, if it took that long.
-    pub(crate) fn of_late_timer(since: Instant, now: Instant) -> Option<Self> {
-        let waited = now - since;
-        (waited >= Self::MIN_PAUSE).then(|| Self::new(StallKind::Paused, since, waited))
-    }
-
-    /// A stall of the process that reports it.
-    pub fn new(kind: StallKind, at: Instant, duration: Duration) -> Self {
-        Self { kind, at, ns: nanos(duration), process: StalledProcess::default() }
-    }
-
-    /// How much of it lies between `start` and `end`.
-    pub(crate) fn overlap(&self, start: Instant, end: Instant) -> Duration {
-        self.ended().min(end) - self.at.max(start)
-    }
-
-    pub(crate) fn ended(&self) -> Instant {
-        self.at + Duration::from_nanos(self.ns)
-    }
 }
 
 /// A request as it reaches the queue. The choices of one request have the same id and `at`.

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::events::{Arrival, Batch, RequestKey, Step};
+use crate::health::Hang;
+use crate::requests::cause::CacheMiss;
 use crate::requests::log::{RequestLog, RequestRegistry};
 use crate::requests::part::Part;
 use crate::requests::timeline::Outcome;
@@ -27,11 +29,15 @@ struct OpenRequest {
     part: Part,
     /// Set from a preemption or a rank's failure until the next token. It overrides what the steps say.
     interruption: Option<Part>,
+    /// What it alone waits for. This too overrides what the steps say.
+    blocked_on: Option<Part>,
+    last_token: Option<Instant>,
     /// The number of the latest batch that it had a place in.
     last_batch: Option<u64>,
     /// When the first step that it was in began.
     first_step_start: Option<Instant>,
-    /// When the latest step that it was in ended, if that step was reported afterwards.
+    /// When the latest step that it was in ended, if that step was reported afterwards and no token has
+    /// been handed on since.
     last_step_end: Option<Instant>,
     /// As its arrival gave them, for an engine that reports no admission.
     prompt_tokens: usize,
@@ -40,7 +46,7 @@ struct OpenRequest {
 
 impl OpenRequest {
     fn enter(&mut self, part: Part, at: Instant) {
-        let part = self.interruption.unwrap_or(part);
+        let part = self.interruption.or(self.blocked_on).unwrap_or(part);
         if part != self.part {
             self.part = part;
             self.log.enter(part, at);
@@ -48,6 +54,8 @@ impl OpenRequest {
     }
 
     fn run_in(&mut self, batch: u64, part: Part, started: Instant, ended: Option<Instant>) {
+        self.blocked_on = None;
+        self.end_delivery(started);
         self.last_batch = Some(batch);
         self.first_step_start.get_or_insert(started);
         self.last_step_end = ended;
@@ -55,7 +63,16 @@ impl OpenRequest {
         self.enter(part, started);
     }
 
+    /// If the next step starts only after the token was handed on, the time between is the engine's.
+    fn end_delivery(&mut self, next_step: Instant) {
+        if let Some(delivered) = self.last_token.filter(|&at| self.part == Part::Delivery && at < next_step) {
+            self.part = Part::Queued;
+            self.log.enter(Part::Queued, delivered);
+        }
+    }
+
     fn wait(&mut self, part: Part, since: Instant) {
+        self.end_delivery(since);
         // A request that had begun stays interrupted while its tokens are computed again.
         if part == Part::Restart && self.last_batch.is_some() {
             self.interruption = Some(part);
@@ -66,6 +83,7 @@ impl OpenRequest {
     fn admit(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
         if self.stage == Stage::Waiting {
             self.stage = Stage::Admitted;
+            self.blocked_on = None;
             self.log.admitted(at, prompt_tokens, cached_tokens.min(prompt_tokens));
         }
     }
@@ -75,10 +93,16 @@ impl OpenRequest {
         self.admit(self.first_step_start.unwrap_or(at), self.prompt_tokens, 0);
         self.stage = Stage::Decoding;
         self.interruption = None;
-        // An engine that overlaps its steps may hand a token on when a later step has begun already.
-        let step_ended = step_ended.or(self.last_step_end).unwrap_or(at);
-        if step_ended <= at {
-            self.enter(Part::Delivery, step_ended);
+        let previous_token = self.last_token.replace(at);
+        match (step_ended.or(self.last_step_end.take()), previous_token) {
+            // An engine that overlaps its steps may hand a token on when a later step has begun already.
+            (Some(step_ended), _) if step_ended > at => self.last_step_end = Some(step_ended),
+            (Some(step_ended), _) => self.enter(Part::Delivery, step_ended),
+            // No report of its step has come, so nothing says that the token was ready any sooner.
+            (None, Some(previous)) if self.part == Part::Delivery && previous < at => {
+                self.enter(Part::Decode, previous)
+            }
+            (None, _) => {}
         }
         self.log.token(at);
         if self.last_batch.is_none() {
@@ -130,21 +154,30 @@ impl RequestTracker {
             stage: Stage::Waiting,
             part: Part::Intake,
             interruption: None,
+            blocked_on: None,
+            last_token: None,
             last_batch: None,
             first_step_start: None,
             last_step_end: None,
             last_mentioned: submitted,
         };
         request.log.enter(Part::Intake, at);
-        let is_during_batch = self.batch_end.is_none_or(|end| submitted < end);
-        request.enter(if is_during_batch { self.waiting } else { Part::Queued }, submitted);
+        request.enter(self.waiting_at(submitted), submitted);
         self.open.insert(key, request).is_none()
     }
 
-    pub fn admit(&mut self, key: &RequestKey, at: Instant, prompt_tokens: u32, cached_tokens: u32) {
+    pub fn admit(
+        &mut self,
+        key: &RequestKey,
+        at: Instant,
+        prompt_tokens: u32,
+        cached_tokens: u32,
+        cache: Option<CacheMiss>,
+    ) {
         let announces_batches = self.announces_batches;
         let Some(request) = self.find(key, at).filter(|request| request.stage == Stage::Waiting) else { return };
         request.admit(at, prompt_tokens as usize, cached_tokens as usize);
+        cache.into_iter().for_each(|miss| request.log.missed_cache(miss));
         // Its first step will be heard of only when that has ended.
         if !announces_batches {
             request.enter(Part::Prefill, at);
@@ -157,14 +190,24 @@ impl RequestTracker {
         }
     }
 
+    pub fn block(&mut self, key: &RequestKey, at: Instant, part: Option<Part>) {
+        let waiting = self.waiting_at(at);
+        if let Some(request) = self.find(key, at).filter(|request| request.blocked_on != part) {
+            request.blocked_on = part;
+            request.enter(waiting, at);
+        }
+    }
+
     pub fn preempt(&mut self, key: &RequestKey, at: Instant) {
         if let Some(request) = self.find(key, at) {
             request.interruption.get_or_insert(Part::Preempted);
         }
     }
 
-    pub fn end(&mut self, key: &RequestKey, outcome: Outcome, at: Instant) {
-        if let Some(request) = self.open.remove(key) {
+    /// `failure` is the hang or the crash that ended it.
+    pub fn end(&mut self, key: &RequestKey, outcome: Outcome, at: Instant, failure: Option<Hang>) {
+        if let Some(mut request) = self.open.remove(key) {
+            failure.into_iter().for_each(|failure| request.log.fail_with(failure));
             request.log.finish(outcome, at);
         }
     }
@@ -197,9 +240,10 @@ impl RequestTracker {
     }
 
     /// Ends every request with an error, because its engine went at `since`. The next engine starts afresh.
-    pub fn fail_all(&mut self, since: Instant, now: Instant) {
+    pub fn fail_all(&mut self, failure: &Hang, since: Instant, now: Instant) {
         for (_, mut request) in self.open.drain() {
             request.log.enter(Part::Restart, since);
+            request.log.fail_with(failure.clone());
             request.log.finish(Outcome::Error, now);
         }
         *self = Self::new(Arc::clone(&self.registry));
@@ -229,6 +273,11 @@ impl RequestTracker {
         for request in self.open.values_mut().filter(|request| request.last_batch != Some(batch)) {
             request.wait(waiting, started);
         }
+    }
+
+    /// Why a request that is in no step waits at this time.
+    fn waiting_at(&self, at: Instant) -> Part {
+        if self.batch_end.is_none_or(|end| at < end) { self.waiting } else { Part::Queued }
     }
 
     fn find(&mut self, key: &RequestKey, at: Instant) -> Option<&mut OpenRequest> {

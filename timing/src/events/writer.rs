@@ -70,6 +70,7 @@ impl<D: Destination> EventWriter<D> {
             at,
             prompt_tokens: count(prompt_tokens),
             cached_tokens: count(cached_tokens),
+            cache: None,
         });
     }
 

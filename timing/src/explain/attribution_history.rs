@@ -1,10 +1,13 @@
-//! The steps' attributions over time, to be summed over any interval of a request.
+//! What the steps and the processes did over time, to be summed over any interval of a request.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::explain::attributor::{Attribution, Culprit};
-use crate::explain::stalls::{RecentStalls, StalledTime};
+use crate::events::stall::{Process, Stack, Stall};
+use crate::explain::attributor::Attribution;
+use crate::explain::culprit::Losses;
+use crate::explain::stalls::RecentStalls;
 use crate::measure::StepKind;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
@@ -14,6 +17,7 @@ const MAX_ENTRIES: usize = 18_000;
 /// Steps that follow each other share an entry up to this long, if their times are within this ratio.
 const MAX_ENTRY_SPAN: Duration = Duration::from_millis(100);
 const MAX_RATIO_IN_ENTRY: f64 = 1.5;
+const MAX_STACKS: usize = 1024;
 
 /// Sums over some steps. Those that an interval covers in part count in part.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,9 +33,7 @@ pub(crate) struct StepTotals {
     pub prefill: Nanos,
     pub heavy_decode: Nanos,
     pub unexplained: Nanos,
-    pub losses: Vec<(Culprit, Nanos)>,
-    /// The frontend's stall that held back the end of the interval. It is no part of any step.
-    pub frontend_stall: Option<StalledTime>,
+    pub losses: Losses,
 }
 
 impl StepTotals {
@@ -47,23 +49,10 @@ impl StepTotals {
             heavy_decode: attribution.heavy_decode,
             unexplained: attribution.unexplained,
             losses: attribution.losses,
-            frontend_stall: None,
         }
     }
 
-    /// The time lost to the culprits that are `wanted`.
-    pub fn lost(&self, wanted: impl Fn(Culprit) -> bool) -> Nanos {
-        self.losses.iter().filter(|&&(culprit, _)| wanted(culprit)).map(|&(_, lost)| lost).sum()
-    }
-
-    /// The culprits that are `wanted`, the costliest first.
-    pub fn culprits(&self, wanted: impl Fn(Culprit) -> bool) -> Vec<(Culprit, Nanos)> {
-        let mut culprits: Vec<_> = self.losses.iter().copied().filter(|&(culprit, _)| wanted(culprit)).collect();
-        culprits.sort_by(|a, b| b.1.total_cmp(&a.1));
-        culprits
-    }
-
-    fn add(&mut self, other: &Self, share: f64) {
+    pub fn add(&mut self, other: &Self, share: f64) {
         self.steps += share * other.steps;
         self.wall += other.wall * share;
         self.decoding_steps += share * other.decoding_steps;
@@ -73,12 +62,7 @@ impl StepTotals {
         self.prefill += other.prefill * share;
         self.heavy_decode += other.heavy_decode * share;
         self.unexplained += other.unexplained * share;
-        for &(culprit, lost) in &other.losses {
-            match self.losses.iter_mut().find(|(known, _)| *known == culprit) {
-                Some((_, sum)) => *sum += lost * share,
-                None => self.losses.push((culprit, lost * share)),
-            }
-        }
+        other.losses.iter().for_each(|(culprit, lost)| self.losses.add(culprit, lost * share));
     }
 }
 
@@ -95,6 +79,7 @@ impl Entry {
     fn continues_with(&self, next: &Self) -> bool {
         let ratio = next.totals.wall.share_of(self.totals.wall / self.totals.steps);
         self.kind == next.kind
+            && self.totals.losses.is_empty() == next.totals.losses.is_empty()
             && self.totals.unexplained + next.totals.unexplained == Nanos::ZERO
             && next.end - self.start <= MAX_ENTRY_SPAN
             && (1.0 / MAX_RATIO_IN_ENTRY..=MAX_RATIO_IN_ENTRY).contains(&ratio)
@@ -104,11 +89,19 @@ impl Entry {
 #[derive(Debug, Default)]
 pub(crate) struct AttributionHistory {
     entries: VecDeque<Entry>,
-    pub frontend_stalls: RecentStalls,
+    /// Those of every process but the ranks. The sampled ones are kept apart, since they are many.
+    stalls: RecentStalls,
+    sampled_stalls: RecentStalls,
+    stacks: VecDeque<Stack>,
+    /// How this run last compared with a faster one.
+    pub regression: Option<String>,
 }
 
 impl AttributionHistory {
     pub fn add(&mut self, step: &StepRecord, attribution: Attribution) {
+        if attribution.losses.is_empty() && attribution.unexplained == Nanos::ZERO {
+            self.forget_stacks_in(step);
+        }
         // Entries stay in order and apart, whatever times an engine reports.
         let start = self.entries.back().map_or(step.started, |last| last.end.max(step.started));
         let entry =
@@ -126,12 +119,53 @@ impl AttributionHistory {
 
     pub fn between(&self, start: Instant, end: Instant) -> StepTotals {
         let first = self.entries.partition_point(|entry| entry.end <= start);
-        let frontend_stall = self.frontend_stalls.ending_near(start, end);
-        let mut totals = StepTotals { frontend_stall, ..StepTotals::default() };
+        let mut totals = StepTotals::default();
         for entry in self.entries.range(first..).take_while(|entry| entry.start < end) {
             let covered = Nanos::from(entry.end.min(end) - entry.start.max(start));
             totals.add(&entry.totals, covered.share_of((entry.end - entry.start).into()));
         }
         totals
+    }
+
+    pub fn add_stall(&mut self, stall: Stall) {
+        match stall.process {
+            Process::Rank(_) => {}
+            _ if stall.kind.is_sampled() => self.sampled_stalls.add(stall),
+            _ => self.stalls.add(stall),
+        }
+    }
+
+    pub fn stalls_between(&self, start: Instant, end: Instant) -> Vec<Stall> {
+        self.stalls.between(start, end).chain(self.sampled_stalls.between(start, end)).collect()
+    }
+
+    pub fn add_stack(&mut self, stack: Stack) {
+        if self.stacks.len() == MAX_STACKS {
+            self.stacks.pop_front();
+        }
+        self.stacks.push_back(stack);
+    }
+
+    /// The commonest stack of `process`. If none is named, it is that of a rank that was overdue for about as long as the
+    /// step loop, since the loop then only waited for it.
+    pub fn stack_between(&self, start: Instant, end: Instant, process: Option<Process>) -> Option<Arc<[String]>> {
+        let taken: Vec<&Stack> = self.stacks.iter().filter(|stack| (start..=end).contains(&stack.at)).collect();
+        let of = |process| taken.iter().filter(move |stack| stack.process == process);
+        let likeliest = || {
+            let processes: BTreeSet<Process> = taken.iter().map(|stack| stack.process).collect();
+            let weight = |&process: &Process| of(process).count() * if process.rank().is_some() { 2 } else { 1 };
+            processes.into_iter().rev().filter(|process| !process.is_frontend()).max_by_key(weight)
+        };
+        let mut counts: BTreeMap<&Arc<[String]>, usize> = BTreeMap::new();
+        of(process.or_else(likeliest)?).for_each(|stack| *counts.entry(&stack.frames).or_default() += 1);
+        counts.into_iter().max_by_key(|&(_, count)| count).map(|(frames, _)| Arc::clone(frames))
+    }
+
+    /// A reporter cannot tell a long step from a slow one, and the stacks of a healthy step would only mislead.
+    fn forget_stacks_in(&mut self, step: &StepRecord) {
+        if self.stacks.back().is_some_and(|latest| latest.at >= step.started) {
+            self.stacks
+                .retain(|stack| stack.process.is_frontend() || !(step.started..step.ended()).contains(&stack.at));
+        }
     }
 }

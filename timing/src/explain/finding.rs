@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::explain::attribution_history::StepTotals;
-use crate::explain::attributor::Culprit;
+use crate::explain::culprit::Culprit;
 use crate::explain::stragglers::{Straggler, stragglers};
 use crate::requests::budget::SloStatus;
 use crate::requests::cause::Cause;
@@ -129,15 +129,17 @@ impl FindingInputs<'_> {
     /// The costliest of the `wanted` culprits and how many times slower steps are, if they matter together.
     fn slowed_by(&self, wanted: impl Fn(Culprit) -> bool + Copy) -> Option<(Culprit, f64)> {
         let totals = self.present_totals;
-        let share = totals.lost(wanted).share_of(totals.wall);
-        let &(culprit, _) = totals.culprits(wanted).first()?;
+        let share = totals.losses.of(wanted).share_of(totals.wall);
+        let culprit = totals.losses.costliest(wanted)?;
         (self.steps.len().max(self.present.len()) >= SLOWED_STEPS && share >= SLOWED_SHARE)
             .then_some((culprit, 1.0 / (1.0 - share).max(1e-6)))
     }
 
     fn starvation(&self) -> Option<Clause> {
-        let (culprit, times) = self.slowed_by(|culprit| matches!(culprit, Culprit::Starved(_)))?;
-        let who = if let Culprit::Starved(Some(rank)) = culprit { format!("rank {rank}") } else { "the engine".into() };
+        let (culprit, times) = self.slowed_by(|culprit| culprit.cause() == Cause::CpuStarved)?;
+        let has_peers = self.present.last().is_some_and(|step| step.ranks.len() > 1);
+        let who =
+            culprit.rank().filter(|_| has_peers).map_or_else(|| "the engine".to_owned(), |rank| format!("rank {rank}"));
         Some(Clause::blaming(
             Cause::CpuStarved,
             format!("{who} is starved of CPU, and steps take {times:.1}× the baseline"),
@@ -145,7 +147,8 @@ impl FindingInputs<'_> {
     }
 
     fn slowdown(&self) -> Option<Clause> {
-        let (culprit, times) = self.slowed_by(|culprit| !matches!(culprit, Culprit::Starved(_) | Culprit::Rank(..)))?;
+        let (culprit, times) =
+            self.slowed_by(|culprit| culprit.cause() != Cause::CpuStarved && !matches!(culprit, Culprit::Rank(..)))?;
         Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the baseline: {culprit}")))
     }
 

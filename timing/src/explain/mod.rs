@@ -1,20 +1,24 @@
 //! What the steps and requests say about the engine.
 //!
-//! The `attributor` divides each step's time by what the `baseline`, the `stragglers` and the `core_waits`
-//! show. The `attribution_history` sums that over an interval of a request, and the `diagnosis` turns
-//! the sum and the request's parts into a cause.
+//! The `attributor` divides each step's time by what the `stalls`, the `contention`, the `stragglers` and the `baseline`
+//! show. The `attribution_history` sums that over an interval of a request, `shares` divides the interval among the
+//! causes, and the `diagnosis` picks one.
 
 pub(crate) mod attribution_history;
 pub(crate) mod attributor;
 pub(crate) mod baseline;
-pub(crate) mod core_waits;
-pub(crate) mod cost_model;
-pub(crate) mod diagnosis;
+mod contention;
+mod cost_model;
+pub(crate) mod culprit;
+mod diagnosis;
 pub(crate) mod finding;
-pub(crate) mod least_squares;
+mod least_squares;
 pub(crate) mod prediction_metrics;
 pub(crate) mod predictor;
+pub(crate) mod regression;
+mod remedy;
 pub(crate) mod request;
+mod shares;
 pub(crate) mod slow_steps;
-pub(crate) mod stalls;
+mod stalls;
 pub(crate) mod stragglers;

@@ -52,7 +52,7 @@ impl PredictionMetrics {
         self.median_error.set(self.errors.quantiles(now).map_or(0.0, |[error]| error as f64 / MILLIONTHS));
         let latest = &self.latest_decodes_ns;
         let quickest_ns = latest.iter().min().filter(|_| latest.len() == LATEST_DECODES).map(|&ns| ns as f64);
-        let lightest_ns = baseline.model().min_decode_ns().or(quickest_ns).unwrap_or(0.0);
+        let lightest_ns = baseline.min_decode().map(|time| time.0).or(quickest_ns).unwrap_or(0.0);
         let warn = |slo| {
             let lightest = readable(lightest_ns as u64);
             format!("the SLO {slo} cannot be met: the lightest step takes {lightest}, which leaves no room for it")

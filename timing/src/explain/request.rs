@@ -1,18 +1,26 @@
 //! Puts a request's choices, its SLOs and its steps together into a record.
 
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use crate::explain::attribution_history::StepTotals;
-use crate::explain::diagnosis::{Diagnosis, Evidence};
+use crate::description::EngineDescription;
+use crate::events::stall::{Stall, StallKind};
+use crate::explain::attribution_history::AttributionHistory;
+use crate::explain::diagnosis::{Diagnosis, Evidence, is_own};
+use crate::explain::remedy::remedies;
+use crate::explain::shares::{CATCH_UP, Subject};
 use crate::requests::budget::{Budget, Budgets};
-use crate::requests::cause::Cause;
+use crate::requests::cause::{Cause, CauseTime};
 use crate::requests::record::RequestRecord;
 use crate::requests::slo::Indicator;
 use crate::requests::timeline::{Interval, Outcome, RequestTimeline};
-use crate::units::{nanos, readable};
+use crate::sync::lock;
+use crate::units::{Nanos, nanos, readable};
 
-/// A part under this share of a request is not worth a mention.
+/// A part under this share of a request is not worth a mention, nor is a cause under this share of the lost time.
 const MENTIONED_SHARE: f64 = 0.1;
+/// A request that arrives at the end of a stall this long may have waited in the kernel's queue.
+const MIN_FREEZE: Duration = Duration::from_millis(500);
 
 /// A request's record, and the cause of each miss of each choice.
 pub(crate) struct Explained<'a> {
@@ -49,82 +57,175 @@ impl Miss<'_> {
     }
 }
 
-/// `timelines` are those of one request, and `steps` sums the steps between two moments. It gives `None` without timelines.
-pub(crate) fn explain<'a>(
-    timelines: &[RequestTimeline],
-    budgets: &'a Budgets,
-    steps: impl Fn(Instant, Instant) -> StepTotals,
-    now: Instant,
-) -> Option<Explained<'a>> {
-    let mut records = Vec::new();
-    let mut misses = Vec::new();
-    let mut uncounted_prompt = timelines.iter().map(|timeline| timeline.prompt_tokens).max()?;
-    for timeline in timelines {
-        let mut choice = explain_choice(timeline, budgets, &steps, now);
-        // Some engines report a shared prompt for every choice, and what later choices find cached is no saving.
-        match uncounted_prompt.checked_sub(timeline.admitted_tokens) {
-            Some(rest) => uncounted_prompt = rest,
-            None => choice.record.cached_tokens = 0,
-        }
-        records.push(choice.record);
-        misses.extend(choice.misses);
-    }
-    let mut record = RequestRecord::merge(&records)?;
-    record.choices = record.choices.max(timelines.last()?.info.choices as u64);
-    Some(Explained { record, misses })
+/// Explains one engine's requests. The aggregator keeps it up to date, and readers use it for running requests.
+#[derive(Debug)]
+pub(crate) struct Explainer {
+    budgets: Arc<Budgets>,
+    pub history: Mutex<AttributionHistory>,
+    description: Mutex<Arc<EngineDescription>>,
 }
 
-fn explain_choice<'a>(
-    timeline: &RequestTimeline,
-    budgets: &'a Budgets,
-    steps: impl Fn(Instant, Instant) -> StepTotals,
-    now: Instant,
-) -> Explained<'a> {
-    let diagnose = |indicator, interval: &Interval, allowed| {
-        Evidence::new(timeline, indicator, interval, allowed, &steps).diagnose()
-    };
-    let budgets = budgets.of(timeline.info.tier);
-    let whole = timeline.whole(now);
-    let mut misses: Vec<Miss> = budgets.missed_by(timeline, now).map(|(budget, late)| Miss { budget, late }).collect();
-    misses.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
-    let diagnoses = misses.iter().map(|miss| match &miss.late {
-        Some(interval) => {
-            diagnose(miss.budget.slo.indicator, interval, Some((miss.threshold_ns() * interval.events).into()))
-        }
-        None => diagnose(Indicator::E2e, &whole, None),
-    });
-    let diagnoses: Vec<Diagnosis> = diagnoses.collect();
-    let main = diagnoses.first().cloned().unwrap_or_else(|| diagnose(Indicator::E2e, &whole, None));
-    let explanation = match misses.first().and_then(|miss| miss.summary(timeline)) {
-        Some(summary) => format!("{summary}: {}.", main.evidence),
-        None => describe(timeline, &whole, &main),
-    };
+impl Explainer {
+    pub fn new(budgets: Arc<Budgets>, description: EngineDescription) -> Self {
+        Self { budgets, history: Mutex::default(), description: Mutex::new(Arc::new(description)) }
+    }
 
-    let record = RequestRecord {
-        id: timeline.info.id.clone(),
-        response_id: timeline.info.response_id.clone(),
-        outcome: timeline.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
-        tier: budgets.tier.name().to_owned(),
-        arrived: timeline.arrived_by_clock,
-        choices: timeline.is_choice.into(),
-        prompt_tokens: timeline.prompt_tokens as u64,
-        cached_tokens: timeline.cached_tokens as u64,
-        output_tokens: timeline.output_tokens,
-        ttft_ns: timeline.ttft_ns(),
-        max_itl_ns: timeline.max_itl_ns(),
-        e2e_ns: whole.ns(),
-        parts: whole.parts,
-        missed: misses.iter().map(|miss| miss.budget.label.clone()).collect(),
-        cause: misses.first().map(|_| main.cause),
-        factor: main.cause,
-        evidence: main.cause.evidence(),
-        causes: if misses.is_empty() { Vec::new() } else { main.causes },
-        process: main.process.map(|process| process.to_string()),
-        rank: main.rank,
-        phase: main.phase.map(str::to_owned),
-        explanation,
+    pub fn description(&self) -> Arc<EngineDescription> {
+        Arc::clone(&lock(&self.description))
+    }
+
+    pub fn describe(&self, change: impl FnOnce(&mut EngineDescription)) {
+        change(Arc::make_mut(&mut lock(&self.description)));
+    }
+
+    /// `timelines` are those of one request. It gives `None` without any.
+    pub fn explain(&self, timelines: &[RequestTimeline], now: Instant) -> Option<Explained<'_>> {
+        let mut records = Vec::new();
+        let mut misses = Vec::new();
+        let mut uncounted_prompt = timelines.iter().map(|timeline| timeline.prompt_tokens).max()?;
+        let own_prompt_tokens = computed_prompt_tokens(timelines);
+        for timeline in timelines {
+            let mut choice = self.explain_choice(Subject { timeline, own_prompt_tokens, history: &self.history }, now);
+            // Some engines report a shared prompt for every choice, and what later choices find cached is no saving.
+            match uncounted_prompt.checked_sub(timeline.admitted_tokens) {
+                Some(rest) => uncounted_prompt = rest,
+                None => choice.record.cached_tokens = 0,
+            }
+            records.push(choice.record);
+            misses.extend(choice.misses);
+        }
+        let mut record = RequestRecord::merge(&records)?;
+        record.choices = record.choices.max(timelines.last()?.info.choices as u64);
+        Some(Explained { record, misses })
+    }
+
+    fn explain_choice(&self, subject: Subject, now: Instant) -> Explained<'_> {
+        let timeline = subject.timeline;
+        let budgets = self.budgets.of(timeline.info.tier);
+        let whole = timeline.whole(now);
+        let lifetime = Evidence::new(subject, Indicator::E2e, whole, None);
+        let diagnose = |(budget, late): (_, Option<Interval>)| {
+            let miss = Miss { budget, late };
+            let evidence = |late: Interval| {
+                Evidence::new(
+                    subject,
+                    miss.budget.slo.indicator,
+                    late,
+                    Some((miss.threshold_ns() * late.events).into()),
+                )
+            };
+            let diagnosis = late.map_or_else(|| lifetime.diagnose(), |late| evidence(late).diagnose());
+            (miss, diagnosis)
+        };
+        let mut misses: Vec<(Miss, Diagnosis)> = budgets.missed_by(timeline, now).map(diagnose).collect();
+        // A failure is worse than any lateness.
+        let severity = |(miss, found): &(Miss, Diagnosis)| {
+            if found.cause == Cause::Failed { f64::INFINITY } else { miss.severity() }
+        };
+        misses.sort_by(|a, b| severity(b).total_cmp(&severity(a)));
+        let main = misses.first().map_or_else(|| lifetime.diagnose(), |(_, diagnosis)| diagnosis.clone());
+
+        let mut explanation = match misses.first().and_then(|(miss, _)| miss.summary(timeline)) {
+            Some(summary) => format!("{summary}: {}.", main.evidence),
+            None => describe(timeline, &whole, &main),
+        };
+        if let Some(failure) = timeline.failure.as_ref().filter(|_| main.cause != Cause::Failed) {
+            explanation += &format!(" A hang or a crash of the engine ended it ({}).", failure.reason);
+        }
+        let freeze = freeze_before(subject);
+        let may_have_waited_ns = freeze.map(|freeze| nanos(timeline.arrived - freeze.at));
+        if let Some((Stall { kind, process, .. }, ns)) = freeze.zip(may_have_waited_ns) {
+            let wait = readable(ns);
+            explanation += &format!(
+                " It may have waited up to {wait} more before it was seen, since {process} {} until then.",
+                kind.predicate()
+            );
+        }
+
+        let has_lost_time = !misses.is_empty() || !(is_own(main.cause) || main.cause == Cause::Unknown);
+        let needs_remedies = has_lost_time || main.cause == Cause::LongPrompt;
+        let description = self.description();
+        let cache_reason = timeline.cache_miss.map(|miss| miss.reason);
+        let causes = all_causes(main.cause, misses.iter().map(|(_, diagnosis)| diagnosis).chain([&main]), &lifetime);
+        let record = RequestRecord {
+            id: timeline.info.id.clone(),
+            response_id: timeline.info.response_id.clone(),
+            engine: description.name.clone(),
+            outcome: timeline.outcome().map_or(RequestRecord::RUNNING, Outcome::name).to_owned(),
+            tier: budgets.tier.name().to_owned(),
+            arrived: timeline.arrived_by_clock,
+            choices: timeline.is_choice.into(),
+            prompt_tokens: timeline.prompt_tokens as u64,
+            cached_tokens: timeline.cached_tokens as u64,
+            output_tokens: timeline.output_tokens,
+            ttft_ns: timeline.ttft_ns(),
+            max_itl_ns: timeline.max_itl_ns(),
+            e2e_ns: whole.ns(),
+            parts: whole.parts,
+            missed: misses.iter().map(|(miss, _)| miss.budget.label.clone()).collect(),
+            cause: misses.first().map(|_| main.cause),
+            factor: main.cause,
+            evidence: main.cause.evidence(),
+            causes: if has_lost_time { causes } else { Vec::new() },
+            process: main.process.map(|process| process.label()),
+            rank: main.rank,
+            phase: main.phase.map(str::to_owned),
+            stack: main.stack.clone(),
+            cache: timeline.cache_miss,
+            may_have_waited_ns,
+            explanation,
+            remedies: if needs_remedies {
+                remedies(main.cause, main.stall_kind, cache_reason, &description)
+            } else {
+                Vec::new()
+            },
+        };
+        Explained { record, misses: misses.into_iter().map(|(miss, found)| (miss.budget, found.cause)).collect() }
+    }
+}
+
+/// A choice that shares its prompt with another may be admitted with no prompt tokens, but computes what it does not find cached.
+fn computed_prompt_tokens(timelines: &[RequestTimeline]) -> usize {
+    let counted = || timelines.iter().map(|timeline| timeline.admitted_tokens).filter(|&tokens| tokens > 0);
+    let all_prompts = timelines.iter().map(|timeline| timeline.prompt_tokens).max().unwrap_or(0);
+    let mean_prompt = counted().sum::<usize>().checked_div(counted().count()).unwrap_or(all_prompts);
+    let computed = |timeline: &RequestTimeline| {
+        let prompt = if timeline.admitted_tokens > 0 { timeline.admitted_tokens } else { mean_prompt };
+        prompt.saturating_sub(timeline.cached_tokens)
     };
-    Explained { record, misses: misses.iter().zip(diagnoses).map(|(miss, found)| (miss.budget, found.cause)).collect() }
+    timelines.iter().filter(|timeline| timeline.is_choice).map(computed).sum()
+}
+
+/// The causes of all of a request's misses, and the stalls in the rest of its life. A cause of several counts with its
+/// longest time, since their intervals may be the same.
+fn all_causes<'a>(main: Cause, diagnoses: impl Iterator<Item = &'a Diagnosis>, lifetime: &Evidence) -> Vec<CauseTime> {
+    let losses = &lifetime.shares.losses;
+    let is_exact_stall = |kind: Option<StallKind>| kind.is_some_and(|kind| !kind.is_sampled());
+    let stalled =
+        |cause| (cause, losses.of(|culprit| culprit.cause() == cause && is_exact_stall(culprit.stall_kind())));
+    let mut longest = Cause::ALL.map(stalled);
+    for &(cause, time) in diagnoses.flat_map(|diagnosis| &diagnosis.lost) {
+        let (_, known) = &mut longest[cause as usize];
+        *known = known.max(time);
+    }
+    let total: Nanos = longest.iter().map(|&(_, time)| time).sum();
+    longest.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let is_listed =
+        |&(cause, time): &(Cause, Nanos)| time > Nanos::ZERO && (cause == main || time >= total * MENTIONED_SHARE);
+    longest.into_iter().filter(is_listed).map(|(cause, time)| CauseTime { cause, ns: time.0.round() as u64 }).collect()
+}
+
+/// The stall of the process that faces clients at whose end the request arrived. Its client may have sent it at any time
+/// during that stall.
+fn freeze_before(subject: Subject) -> Option<Stall> {
+    let arrived = subject.timeline.arrived;
+    let faces_clients = |stall: &Stall| {
+        subject.is_own_frontend(stall.process)
+            || (subject.has_no_separate_frontend() && stall.kind == StallKind::Paused)
+    };
+    let stalls = lock(subject.history).stalls_between(arrived.checked_sub(CATCH_UP)?, arrived);
+    let freezes = stalls.into_iter().filter(|stall| !stall.kind.is_sampled() && arrived - stall.at >= MIN_FREEZE);
+    freezes.filter(faces_clients).min_by_key(|stall| (stall.kind, stall.at))
 }
 
 fn ending(timeline: &RequestTimeline, took: &str) -> String {

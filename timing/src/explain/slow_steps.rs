@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::explain::attributor::{Attribution, Culprit};
+use crate::explain::attributor::Attribution;
 use crate::explain::baseline::Baseline;
+use crate::explain::culprit::Culprit;
 use crate::measure::{StepKind, StepShape};
 use crate::steps::recent::TracedStep;
 use crate::steps::record::StepRecord;
-use crate::units::{nanos, readable};
+use crate::units::{Nanos, nanos, readable};
 
 /// How many of the slowest steps each kind keeps.
 const SLOWEST_STEPS: usize = 16;
@@ -17,9 +18,29 @@ const SLOWEST_RETENTION: Duration = Duration::from_secs(3600);
 /// An outlier takes this many times as long as is typical, and at least this much longer.
 const OUTLIER_RATIO: f64 = 3.0;
 const OUTLIER_EXCESS: Duration = Duration::from_millis(2);
+/// A stall can cover all of a step, which still did some work.
+const MAX_RATIO_WITHOUT_BASELINE: u64 = 100;
 const LOG_EVERY: Duration = Duration::from_secs(10);
 /// An outlier with this many times the excess of the last one logged does not wait for the interval's end.
 const MUCH_WORSE: u64 = 4;
+
+/// Why a step was slow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reason {
+    Lost(Culprit),
+    /// It lost time, and its shape has no clean baseline. It is compared with itself without that loss.
+    LostWithoutBaseline(Culprit),
+    /// It was slow only for its decode rows, which waited for its prefill.
+    Prefill,
+    /// Its shape has no baseline, and its work cannot account for its time.
+    Unexplained,
+}
+
+impl Reason {
+    fn culprit(self) -> Option<Culprit> {
+        if let Self::Lost(culprit) | Self::LostWithoutBaseline(culprit) = self { Some(culprit) } else { None }
+    }
+}
 
 /// A step that took longer than the baseline expected.
 #[derive(Clone, Debug)]
@@ -29,8 +50,7 @@ pub(crate) struct SlowStep {
     /// Its wall time over the typical step's.
     pub ratio: f64,
     pub seen: Instant,
-    /// `None` if it was slow only for its decode rows, which waited for its prefill.
-    pub culprit: Option<Culprit>,
+    pub reason: Reason,
 }
 
 impl SlowStep {
@@ -39,17 +59,30 @@ impl SlowStep {
     /// same two figures of `attribution`, so the two give the same reason.
     pub fn find(step: &TracedStep, attribution: &Attribution, baseline: &Baseline, now: Instant) -> Option<Self> {
         let record = &step.record;
-        let against = |typical: Arc<StepRecord>, culprit| {
+        let against = |typical: Arc<StepRecord>, reason| {
             let ratio = record.wall_ns as f64 / typical.wall_ns.max(1) as f64;
-            (typical.wall_ns < record.wall_ns).then(|| Self { step: step.clone(), typical, ratio, seen: now, culprit })
+            (typical.wall_ns < record.wall_ns).then(|| Self { step: step.clone(), typical, ratio, seen: now, reason })
         };
-        if record.kind == StepKind::Mixed && attribution.prefill > attribution.lost() {
+        let lost = attribution.losses.total();
+        if record.kind == StepKind::Mixed && attribution.prefill > lost {
             let decode_only = baseline.typical_step(StepKind::Decode, &record.shape.without_prefill())?;
-            return against(Arc::new(decode_only), None).filter(Self::is_outlier);
+            return against(Arc::new(decode_only), Reason::Prefill).filter(Self::is_outlier);
         }
-        let typical = attribution.typical.clone()?;
-        let culprit = attribution.culprit().unwrap_or_else(|| Culprit::of_growth(record, &typical));
-        against(typical, Some(culprit))
+        let typical = attribution.typical.clone();
+        match attribution.losses.costliest(|_| true) {
+            _ if attribution.unexplained > lost => against(typical?, Reason::Unexplained),
+            Some(culprit) if attribution.has_clean_baseline => against(typical?, Reason::Lost(culprit)),
+            Some(culprit) => {
+                let without_loss =
+                    (Nanos::from(record.wall_ns) - lost).whole().max(record.wall_ns / MAX_RATIO_WITHOUT_BASELINE);
+                against(Arc::new(record.scaled_to(without_loss)), Reason::LostWithoutBaseline(culprit))
+            }
+            None => {
+                let typical = typical.filter(|_| attribution.has_clean_baseline)?;
+                let culprit = Culprit::of_growth(record, &typical);
+                against(typical, Reason::Lost(culprit))
+            }
+        }
     }
 
     pub fn is_outlier(&self) -> bool {
@@ -59,12 +92,17 @@ impl SlowStep {
     /// A clause such as "rank 1 was slow in mlp, which cost 8.00 ms". A request that waited for the step gives the same.
     pub fn reason(&self) -> String {
         let excess = readable(self.excess_ns());
-        let Some(culprit) = self.culprit else {
-            let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
-            let requests = format!("{decode_rows} decoding request{}", if decode_rows == 1 { "" } else { "s" });
-            return format!("prefilling {prompt_tokens} prompt tokens held up {requests} for {excess}");
-        };
-        format!("{culprit}, which cost {excess}")
+        let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
+        match self.reason {
+            Reason::Lost(culprit) | Reason::LostWithoutBaseline(culprit) => format!("{culprit}, which cost {excess}"),
+            Reason::Prefill => {
+                let requests = if decode_rows == 1 { "request" } else { "requests" };
+                format!(
+                    "prefilling {prompt_tokens} prompt tokens held up {decode_rows} decoding {requests} for {excess}"
+                )
+            }
+            Reason::Unexplained => "its shape has no baseline yet, and the evidence names no cause".to_owned(),
+        }
     }
 
     pub fn excess_ns(&self) -> u64 {
@@ -139,16 +177,20 @@ pub(crate) struct OutlierLine {
 impl OutlierLine {
     pub fn write(self) {
         let record = &self.slow.step.record;
-        let of_what = if self.slow.culprit.is_none() { " of its decode rows" } else { "" };
+        let SlowStep { ratio, reason, .. } = self.slow;
+        let comparison = match reason {
+            Reason::Lost(_) => format!(", {ratio:.1}× the baseline"),
+            Reason::Prefill => format!(", {ratio:.1}× the baseline of its decode rows"),
+            Reason::LostWithoutBaseline(_) | Reason::Unexplained => String::new(),
+        };
         tracing::warn!(
             step = record.step,
-            rank = self.slow.culprit.and_then(Culprit::rank),
-            phase = self.slow.culprit.and_then(Culprit::phase),
+            rank = reason.culprit().and_then(Culprit::rank),
+            phase = reason.culprit().and_then(Culprit::phase),
             suppressed = self.suppressed,
-            "slow {} step: {}, {:.1}× the baseline{of_what}; {}",
+            "slow {} step: {}{comparison}; {}",
             record.kind.name(),
             readable(record.wall_ns),
-            self.slow.ratio,
             self.slow.reason(),
         );
     }
@@ -172,7 +214,13 @@ mod tests {
             let now = start + Duration::from_secs(second);
             if let Some(ms) = ms {
                 let step = TracedStep { record: record(second, ms), reports: Arc::default() };
-                log.offer(&SlowStep { step, typical: record(0, 1), ratio: ms as f64, seen: now, culprit: None });
+                log.offer(&SlowStep {
+                    step,
+                    typical: record(0, 1),
+                    ratio: ms as f64,
+                    seen: now,
+                    reason: Reason::Prefill,
+                });
             }
             log.take_due(now, second == 99).map(|line| (line.slow.step.record.step, line.suppressed))
         };

@@ -1,20 +1,20 @@
-//! The latest stalls that an engine's processes reported, and which of them fall in an interval.
+//! The latest stalls that an engine's processes reported, and how they divide an interval.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::events::{Stall, StallKind, StalledProcess};
+use crate::events::stall::{Process, Stall, StallKind};
 use crate::units::Nanos;
 
-const MAX_STALLS: usize = 1024;
-/// A frontend works off what it had buffered within this long of a stall's end.
-const CATCH_UP: Duration = Duration::from_millis(250);
+const MAX_STALLS: usize = 4096;
+/// Stalls come in the order of their ends, give or take this.
+const MAX_DISORDER: Duration = Duration::from_secs(2);
 
 /// The time that one process lost to one kind of stall.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StalledTime {
     pub kind: StallKind,
-    pub process: StalledProcess,
+    pub process: Process,
     pub time: Nanos,
 }
 
@@ -29,43 +29,40 @@ impl RecentStalls {
         self.0.push_back(stall);
     }
 
-    /// The stalls that took most of the time from `start` to `end`, where a process can have cost at most `limit`. If the
-    /// scheduler stalled for about as long as a rank, they share a process or a machine, and the rank is not named.
-    pub fn longest_in(
-        &self,
-        start: Instant,
-        end: Instant,
-        limit: impl Fn(StalledProcess) -> Nanos,
-    ) -> Option<StalledTime> {
-        let totals = self.totals(start, end);
-        let limited = totals.iter().map(|total| StalledTime { time: total.time.min(limit(total.process)), ..*total });
-        let longest = limited.max_by(|a, b| a.time.total_cmp(&b.time))?;
-        let is_shared = |other: &&StalledTime| {
-            (other.kind, other.process) == (longest.kind, StalledProcess::Scheduler) && other.time >= longest.time / 2.0
+    /// Those that overlap the time from `start` to `end`.
+    pub fn between(&self, start: Instant, end: Instant) -> impl Iterator<Item = Stall> {
+        let recent = self.0.iter().rev().take_while(move |stall| start < stall.ended() + MAX_DISORDER);
+        recent.filter(move |stall| stall.at < end && start < stall.ended()).copied()
+    }
+}
+
+/// What each process lost from `start` to `end`, by kind and with nothing counted twice. A collection inside a compile
+/// belongs to the compile, and several reporters in one process each report its stalls.
+pub(crate) fn stalled_times(stalls: &[Stall], start: Instant, end: Instant) -> Vec<StalledTime> {
+    let groups: BTreeSet<(Process, StallKind)> = stalls.iter().map(|stall| (stall.process, stall.kind)).collect();
+    let mut times: Vec<StalledTime> = Vec::new();
+    for (process, kind) in groups {
+        let own = stalls.iter().filter(|stall| stall.process == process);
+        let covered = if kind.is_sampled() {
+            own.filter(|stall| stall.kind == kind).map(|stall| stall.time_in(start, end)).sum()
+        } else {
+            union(own.filter(|stall| stall.kind <= kind && !stall.kind.is_sampled()), start, end)
         };
-        Some(StalledTime { process: totals.iter().find(is_shared).unwrap_or(&longest).process, ..longest })
+        let counted: Nanos = times.iter().filter(|time| time.process == process).map(|time| time.time).sum();
+        let time = covered.min((end - start).into()) - counted;
+        times.extend((time > Nanos::ZERO).then_some(StalledTime { kind, process, time }));
     }
+    times
+}
 
-    /// The stall that held back what happened at `end`. One that was over earlier delayed nothing, since the engine
-    /// worked on and the frontend has caught up.
-    pub fn ending_near(&self, start: Instant, end: Instant) -> Option<StalledTime> {
-        let stalls = self.0.iter().filter(|stall| end < stall.ended() + CATCH_UP);
-        let longest = stalls.max_by_key(|stall| stall.overlap(start, end))?;
-        Some(StalledTime { kind: longest.kind, process: longest.process, time: longest.overlap(start, end).into() })
+fn union<'a>(stalls: impl Iterator<Item = &'a Stall>, start: Instant, end: Instant) -> Nanos {
+    let mut stalls: Vec<&Stall> = stalls.collect();
+    stalls.sort_by_key(|stall| stall.at);
+    let mut covered_until = start;
+    let mut total = Nanos::ZERO;
+    for stall in stalls {
+        total += stall.overlap(covered_until, end);
+        covered_until = covered_until.max(stall.ended());
     }
-
-    fn totals(&self, start: Instant, end: Instant) -> Vec<StalledTime> {
-        let mut totals: Vec<StalledTime> = Vec::new();
-        for stall in self.0.iter().filter(|stall| stall.at < end && start < stall.ended()) {
-            let Stall { kind, process, .. } = *stall;
-            let time = stall.overlap(start, end).into();
-            match totals.iter_mut().find(|total| (total.kind, total.process) == (kind, process)) {
-                Some(total) => total.time += time,
-                None => totals.push(StalledTime { kind, process, time }),
-            }
-        }
-        // Several reporters in one process each report its stalls.
-        totals.iter_mut().for_each(|total| total.time = total.time.min((end - start).into()));
-        totals
-    }
+    total
 }

@@ -40,6 +40,12 @@ pub(crate) fn lags(step: &StepRecord) -> impl Iterator<Item = Lag<'_>> {
     lags.filter(|lag| lag.times_slower() * STRAGGLER > 1.0)
 }
 
+/// The ranks that started `step` so late that it was as if they lagged.
+pub(crate) fn late_ranks(step: &StepRecord) -> impl Iterator<Item = &RankRecord> {
+    let is_late = |rank: &&RankRecord| (rank.compute_ns + rank.late_ns) as f64 * STRAGGLER > rank.compute_ns as f64;
+    step.ranks.iter().filter(|rank| rank.compute_ns > 0).filter(is_late)
+}
+
 /// A rank that keeps lagging.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Straggler {

@@ -1,16 +1,19 @@
 //! The files and the collector that a process writes to. All of its monitors share them.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use prometheus::IntCounter;
 
 use crate::config::{MonitorConfig, MonitorError};
+use crate::explain::regression::KnownRuns;
 use crate::export::access_log::AccessLog;
 use crate::export::hdr_log::HdrLog;
 #[cfg(feature = "otel")]
 use crate::export::otel::Spans;
 use crate::export::record::line::Line;
+use crate::export::record::reader::RecordReader;
 use crate::export::record::record_writer::RecordWriter;
 use crate::metrics::catalog::Catalog;
 use crate::requests::record::EndedRequest;
@@ -18,6 +21,8 @@ use crate::requests::record::EndedRequest;
 /// No method but [`flush`](Self::flush) waits: what cannot be queued is dropped and counted.
 pub(crate) struct Sinks {
     pub recorder: Option<Arc<RecordWriter>>,
+    /// The baselines in the record, as soon as they have been read, and those of this process's engines.
+    pub runs: KnownRuns,
     pub hdr_log: Option<HdrLog>,
     access_log: Option<AccessLog>,
     #[cfg(feature = "otel")]
@@ -52,6 +57,7 @@ impl Sinks {
         Ok(Self {
             hdr_log: config.hdr_log.as_deref().map(open_hdr_log).transpose()?,
             recorder: RecordWriter::open(ranks, config, lost_record_lines)?,
+            runs: config.record.clone().map(read_runs).unwrap_or_default(),
             access_log: config.access_log.as_deref().map(open_access_log).transpose()?,
             #[cfg(feature = "otel")]
             spans: config.traces.then(|| Spans::from_env(lost_spans)).flatten(),
@@ -91,4 +97,15 @@ impl Sinks {
         }
         request.info.trace.as_ref().map(|trace| trace.trace_id)
     }
+}
+
+/// A large record takes seconds to read, so that is done in the background. One that cannot be read only leaves this run
+/// with nothing to be compared with.
+fn read_runs(record: PathBuf) -> KnownRuns {
+    let runs = KnownRuns::default();
+    let known = runs.clone();
+    let read =
+        move || RecordReader::open(record)?.runs().map(|stored| stored.into_iter().for_each(|run| known.add(run)));
+    drop(std::thread::Builder::new().name("record-baselines".into()).spawn(read));
+    runs
 }

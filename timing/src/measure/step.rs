@@ -91,7 +91,7 @@ impl StepKind {
 }
 
 /// The work in a step.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepShape {
     /// Rows that fed back a generated token.

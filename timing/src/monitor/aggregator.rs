@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 
-use crate::events::Stall;
+use crate::events::threads::PauseDetector;
 use crate::monitor::pipeline::{CollectMode, Pipeline, Published};
 use crate::sync::lock;
 
@@ -34,9 +34,11 @@ impl PipelineSlot {
     pub fn take(&self, mailbox: Mailbox) -> Option<Aggregator> {
         let mut owner = lock(&self.0);
         match std::mem::replace(&mut *owner, Collector::Aggregator(mailbox)) {
-            Collector::Readers(pipeline) => {
-                Some(Aggregator { pipeline: Some(pipeline), slot: self.clone(), ran: Instant::now() })
-            }
+            Collector::Readers(pipeline) => Some(Aggregator {
+                pipeline: Some(pipeline),
+                slot: self.clone(),
+                pauses: PauseDetector::new(Aggregator::PERIOD),
+            }),
             taken => {
                 *owner = taken;
                 None
@@ -51,9 +53,10 @@ impl PipelineSlot {
             let mailbox = match &mut *owner {
                 Collector::Aggregator(mailbox) => Arc::clone(mailbox),
                 Collector::Readers(pipeline) => {
-                    let lines = pipeline.collect(mode);
+                    let lines = pipeline.collect(mode, || None);
                     drop(owner);
-                    return lines.write();
+                    lines.write();
+                    return;
                 }
             };
             drop(owner);
@@ -87,8 +90,7 @@ pub struct Aggregator {
     /// `None` only while it is dropped.
     pipeline: Option<Box<Pipeline>>,
     slot: PipelineSlot,
-    /// When it last finished a turn.
-    ran: Instant,
+    pauses: PauseDetector,
 }
 
 impl Aggregator {
@@ -113,13 +115,12 @@ impl Aggregator {
 
     fn run(&mut self, mode: CollectMode, published: impl FnOnce()) {
         let Some(pipeline) = &mut self.pipeline else { return };
-        if let Some(pause) = Stall::of_late_timer(self.ran, Instant::now()) {
-            pipeline.note_own_stall(pause);
-        }
-        let lines = pipeline.collect(mode);
+        let lines = pipeline.collect(mode, || self.pauses.check());
         published();
-        lines.write();
-        self.ran = Instant::now();
+        if lines.write() {
+            // A log that blocks is no pause.
+            self.pauses.check();
+        }
     }
 }
 

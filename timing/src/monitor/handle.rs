@@ -11,8 +11,8 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
 use crate::config::{MonitorConfig, MonitorError};
+use crate::events::threads::ThreadWatch;
 use crate::events::writer::EventWriter;
-use crate::explain::core_waits::ThreadWatch;
 use crate::export::sinks::Sinks;
 use crate::lifecycle::Event;
 use crate::measure::RankRecorder;

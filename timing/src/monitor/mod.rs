@@ -1,6 +1,7 @@
 //! One engine's monitor: what is written to it, the pipeline that joins and explains that, and what is read from it.
 
 pub(crate) mod aggregator;
+mod event_log;
 pub(crate) mod handle;
 pub(crate) mod overview;
 mod pipeline;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::explain::attribution_history::AttributionHistory;
 use crate::explain::finding::{Finding, FindingInputs, Misses, RECENT_WINDOW};
 use crate::explain::slow_steps::SlowStep;
 use crate::explain::stragglers::MIN_STEPS;
@@ -70,7 +71,12 @@ impl Overview {
         self.finding.cause
     }
 
-    pub(crate) fn new(published: &Mutex<Published>, gauges: Gauges, now: Instant) -> Self {
+    pub(crate) fn new(
+        published: &Mutex<Published>,
+        attributions: &Mutex<AttributionHistory>,
+        gauges: Gauges,
+        now: Instant,
+    ) -> Self {
         let published = lock(published);
         let latest = published.recent.last(SAMPLE_STEPS);
         let slowest = published.slowest.all();
@@ -79,10 +85,10 @@ impl Overview {
         let mut present = published.recent.covering(RECENT_WINDOW, MIN_STEPS);
         present.retain(|step| now - step.ended() < WINDOW);
         let span = present.first().zip(present.last()).map(|(first, last)| first.started..last.ended());
-        let present_totals = span.map(|span| published.attributions.between(span.start, span.end)).unwrap_or_default();
         let ended = published.requests.ended_since(|ended| now - ended < WINDOW);
         let running = published.requests.running();
         drop(published);
+        let present_totals = span.map(|span| lock(attributions).between(span.start, span.end)).unwrap_or_default();
 
         let mut parts = Parts::default();
         // Where more seem to run than the engine has, the oldest are those whose end was lost.

@@ -2,23 +2,26 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
-use crate::events::{Stall, StalledProcess};
-use crate::explain::attribution_history::AttributionHistory;
-use crate::explain::attributor::{Attribution, StepAttributor};
-use crate::explain::core_waits::WatchedThreads;
+use crate::events::stall::{ANY_FRONTEND, Process, Stall, StallKind};
+use crate::events::threads::WatchedThreads;
+use crate::explain::attributor::StepAttributor;
 use crate::explain::prediction_metrics::PredictionMetrics;
-use crate::explain::request::explain;
+use crate::explain::regression::RunComparison;
+use crate::explain::request::Explainer;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, SlowStep, SlowestSteps};
 use crate::export::hdr_log::HdrLog;
+use crate::export::record::line::Line;
 use crate::export::record::periodic::PeriodicLines;
 use crate::export::sinks::Sinks;
+use crate::lifecycle::{Event, EventKind};
 use crate::measure::RankInbox;
 use crate::metrics::window::{Reading, Series};
+use crate::monitor::event_log::EventLog;
 use crate::requests::choices::TrackedRequest;
 use crate::requests::log::{MAX_NOTICES, RequestNotice, RequestRegistry};
 use crate::requests::recent::RecentRequests;
@@ -28,9 +31,15 @@ use crate::steps::inbox::StepInbox;
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recent::{RecentSteps, TracedStep};
 use crate::sync::lock;
+use crate::units::readable;
+
+/// A pause or a frozen frontend of this length is an event. So that they cannot crowd out the others, such events are at
+/// least [`STALL_EVENT_INTERVAL`] apart, unless the later one is twice as long.
+const MIN_STALL_EVENT: Duration = Duration::from_secs(1);
+const STALL_EVENT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What a pipeline is made of.
-pub(crate) struct PipelineParts {
+pub(super) struct PipelineParts {
     pub inbox: StepInbox,
     /// The channels of ranks that take the place of the inbox's.
     pub new_ranks: Receiver<Vec<RankInbox>>,
@@ -39,6 +48,8 @@ pub(crate) struct PipelineParts {
     pub metrics: StepMetrics,
     pub predictions: PredictionMetrics,
     pub registry: Arc<RequestRegistry>,
+    pub explainer: Arc<Explainer>,
+    pub events: Arc<EventLog>,
     pub notices: Receiver<RequestNotice>,
     pub threads: WatchedThreads,
     pub hdr_log: Option<HdrLog>,
@@ -63,31 +74,42 @@ pub(crate) struct LogLines {
 }
 
 impl LogLines {
-    pub fn write(self) {
+    /// Returns whether there were any.
+    pub fn write(self) -> bool {
+        let has_lines = self.outlier.is_some() || !self.warnings.is_empty();
         self.outlier.into_iter().for_each(OutlierLine::write);
         self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        has_lines
     }
 }
 
 pub(crate) struct Pipeline {
     parts: PipelineParts,
     attributor: StepAttributor,
+    run: RunComparison,
     outliers: OutlierLog,
+    latest_stall_event: Option<Stall>,
     /// Still set at the next collection, it means that this one panicked.
     collecting: bool,
 }
 
 impl Pipeline {
-    pub fn new(parts: PipelineParts) -> Self {
-        let mut pipeline =
-            Self { parts, attributor: StepAttributor::default(), outliers: OutlierLog::default(), collecting: false };
+    pub(super) fn new(parts: PipelineParts) -> Self {
+        let mut pipeline = Self {
+            attributor: StepAttributor::default(),
+            run: RunComparison::new(parts.sinks.runs.clone()),
+            outliers: OutlierLog::default(),
+            latest_stall_event: None,
+            collecting: false,
+            parts,
+        };
         pipeline.publish(Instant::now());
         pipeline
     }
 
     /// Takes in what has been sent and publishes the result. It never waits: files are written
-    /// elsewhere, and the lines for the log are returned.
-    pub fn collect(&mut self, mode: CollectMode) -> LogLines {
+    /// elsewhere, and the lines for the log are returned. `own_pause` says whether this process has been paused.
+    pub fn collect(&mut self, mode: CollectMode, own_pause: impl FnOnce() -> Option<Stall>) -> LogLines {
         if std::mem::replace(&mut self.collecting, true) {
             self.parts.inbox.reset();
             self.attributor = StepAttributor::default();
@@ -95,11 +117,14 @@ impl Pipeline {
         let now = Instant::now();
         // Taken before the steps and explained after them, so that a request's last step is there.
         let notices: Vec<RequestNotice> = self.parts.notices.try_iter().take(MAX_NOTICES).collect();
-        self.add_steps(now);
+        let regression = self.add_steps(now, own_pause);
         self.add_requests(now, notices);
-        self.take_new_ranks();
+        self.store_baseline(now, mode == CollectMode::Flush);
+        self.take_new_ranks(now);
         self.parts.registry.budgets.sample(now);
-        let warnings = self.parts.predictions.publish(now, self.attributor.baseline(), &self.parts.registry.budgets);
+        let mut warnings =
+            self.parts.predictions.publish(now, self.attributor.baseline(), &self.parts.registry.budgets);
+        warnings.extend(regression);
         self.publish(now);
         self.end_hdr_interval(mode);
         self.write_periodic_lines(now, mode);
@@ -111,34 +136,59 @@ impl Pipeline {
         self.parts.inbox.latest_step()
     }
 
-    /// This process has stalled, which is the engine's stall unless that runs elsewhere.
-    pub fn note_own_stall(&mut self, stall: Stall) {
-        if !self.parts.is_remote.load(Ordering::Relaxed) {
-            self.attributor.note_stall(stall);
-        }
-    }
-
-    fn add_steps(&mut self, now: Instant) {
+    /// Gives a warning if the steps have just shown this run to be a regression.
+    fn add_steps(&mut self, now: Instant, own_pause: impl FnOnce() -> Option<Stall>) -> Option<String> {
         let traced = |(record, reports): (_, Vec<_>)| TracedStep { record: Arc::new(record), reports: reports.into() };
         let steps: Vec<TracedStep> = self.parts.inbox.drain(now).into_iter().map(traced).collect();
         // A stall is sent before the step that it held up, so those of these steps are here by now.
-        for stall in self.parts.stalls.try_iter() {
-            match stall.process {
-                StalledProcess::Frontend => lock(&self.parts.published).attributions.frontend_stalls.add(stall),
-                _ => self.attributor.note_stall(stall),
-            }
+        let mut stalls: Vec<Stall> = self.parts.stalls.try_iter().collect();
+        stalls.extend(steps.first().into_iter().flat_map(|first| self.parts.threads.sample(first.record.started)));
+        stalls.extend(own_pause());
+        if self.parts.is_remote.load(Ordering::Relaxed) {
+            // A watcher's own stalls are none of the engine's.
+            stalls.retain(|stall| ![Process::Engine, Process::Frontend(ANY_FRONTEND)].contains(&stall.process));
         }
+        // A pause also blocks an event loop, and is the one that should become an event.
+        stalls.sort_by_key(|stall| stall.kind);
+        stalls.into_iter().for_each(|stall| self.add_stall(stall));
         if steps.is_empty() {
-            return;
+            return None;
         }
-        let records: Vec<_> = steps.iter().map(|step| &step.record).collect();
-        let attributions = self.attributor.attribute(&records, &self.parts.threads.sample());
-        for (step, attribution) in steps.into_iter().zip(attributions) {
-            self.add_step(now, step, attribution);
+        steps.into_iter().for_each(|step| self.add_step(now, step));
+        self.compare_runs(now)
+    }
+
+    fn add_stall(&mut self, stall: Stall) {
+        lock(&self.parts.explainer.history).add_stall(stall);
+        if !stall.process.is_frontend() {
+            self.attributor.note_stall(stall);
+        }
+        let is_freeze = stall.kind == StallKind::Paused || (stall.process.is_frontend() && !stall.kind.is_sampled());
+        let is_news = |latest: Stall| stall.at - latest.at >= STALL_EVENT_INTERVAL || stall.ns / 2 >= latest.ns;
+        if is_freeze && stall.window() >= MIN_STALL_EVENT && self.latest_stall_event.is_none_or(is_news) {
+            self.latest_stall_event = Some(stall);
+            let message = format!("{} {} for {}", stall.process, stall.kind.predicate(), readable(stall.ns));
+            self.parts.events.note(Event::new(EventKind::Stall, message));
         }
     }
 
-    fn add_step(&mut self, now: Instant, step: TracedStep, attribution: Attribution) {
+    fn compare_runs(&mut self, now: Instant) -> Option<String> {
+        let is_news = self.run.compare(self.attributor.baseline(), &self.parts.explainer.description(), now);
+        self.attributor.faster_run = self.run.regression.as_ref().map(|regression| Arc::clone(&regression.faster_run));
+        let clause = self.run.regression.as_ref()?.clause.clone();
+        lock(&self.parts.explainer.history).regression = Some(clause.clone());
+        is_news.then_some(clause).inspect(|clause| self.parts.events.note(Event::new(EventKind::Regression, clause)))
+    }
+
+    fn store_baseline(&mut self, now: Instant, flush: bool) {
+        let stored = self.run.take_due(self.attributor.baseline(), &self.parts.explainer.description(), now, flush);
+        if let Some((stored, recorder)) = stored.zip(self.parts.sinks.recorder.as_ref()) {
+            recorder.write(Line::Baseline(stored.into()));
+        }
+    }
+
+    fn add_step(&mut self, now: Instant, step: TracedStep) {
+        let attribution = self.attributor.attribute(&step.record);
         self.parts.metrics.record(now, &step.record);
         self.parts.predictions.add_step(now, &step.record, attribution.typical.as_deref());
         let slow = SlowStep::find(&step, &attribution, self.attributor.baseline(), now);
@@ -150,9 +200,9 @@ impl Pipeline {
             periodic_lines.add_step(&step.record, outlier);
         }
 
+        lock(&self.parts.explainer.history).add(&step.record, attribution);
         let mut published = lock(&self.parts.published);
         published.history.record(now, &step.record);
-        published.attributions.add(&step.record, attribution);
         published.recent.add(step);
         if let Some(slow) = slow {
             published.slowest.offer(slow);
@@ -180,15 +230,13 @@ impl Pipeline {
     }
 
     fn end_request(&mut self, now: Instant, request: &TrackedRequest) {
-        let PipelineParts { registry, sinks, published, .. } = &self.parts;
-        let steps = |start, end| lock(published).attributions.between(start, end);
+        let PipelineParts { explainer, sinks, published, .. } = &self.parts;
         let timelines = request.timelines();
-        let Some(explained) = explain(&timelines, &registry.budgets, steps, now) else { return };
+        let Some(explained) = explainer.explain(&timelines, now) else { return };
         explained.misses.iter().for_each(|&(budget, cause)| budget.count_miss(cause));
         let record = Arc::new(explained.record);
-        let model = lock(published).model.clone();
         sinks.request_ended(&EndedRequest {
-            model: &model,
+            model: &explainer.description().model,
             info: &timelines[0].info,
             record: &record,
             timelines: &timelines,
@@ -197,10 +245,12 @@ impl Pipeline {
     }
 
     /// Another engine's steps say nothing of this one's baseline.
-    fn take_new_ranks(&mut self) {
+    fn take_new_ranks(&mut self, now: Instant) {
         let Some(ranks) = self.parts.new_ranks.try_iter().last() else { return };
         self.parts.metrics.replace_ranks(ranks.len());
         self.parts.inbox.replace_ranks(ranks);
+        self.store_baseline(now, true);
+        self.run = RunComparison::new(self.parts.sinks.runs.clone());
         self.attributor = StepAttributor::default();
     }
 
@@ -216,13 +266,9 @@ impl Pipeline {
     }
 
     fn write_periodic_lines(&mut self, now: Instant, mode: CollectMode) {
-        let PipelineParts { periodic_lines: Some(periodic_lines), registry, published, .. } = &mut self.parts else {
-            return;
-        };
-        let steps = |start, end| lock(published).attributions.between(start, end);
-        periodic_lines.write_due(now, mode == CollectMode::Flush, |timelines| {
-            Some(explain(timelines, &registry.budgets, steps, now)?.record)
-        });
+        let PipelineParts { periodic_lines: Some(periodic_lines), explainer, .. } = &mut self.parts else { return };
+        periodic_lines
+            .write_due(now, mode == CollectMode::Flush, |timelines| Some(explainer.explain(timelines, now)?.record));
     }
 
     fn end_hdr_interval(&mut self, mode: CollectMode) {
@@ -247,28 +293,23 @@ impl PipelineParts {
 /// that, and no step or token ever takes it. It outlives a failed aggregator.
 #[derive(Debug)]
 pub(crate) struct Published {
-    /// The model's name as the engine gave it.
-    pub model: String,
     /// When the latest collection ended.
     pub at: Instant,
     pub readings: Vec<Reading>,
     pub recent: RecentSteps,
     pub slowest: SlowestSteps,
     pub history: History,
-    pub attributions: AttributionHistory,
     pub requests: RecentRequests,
 }
 
 impl Published {
-    pub fn new(model: &str) -> Self {
+    pub fn new() -> Self {
         Self {
-            model: model.to_owned(),
             at: Instant::now(),
             readings: Vec::new(),
             recent: RecentSteps::default(),
             slowest: SlowestSteps::default(),
             history: History::new(),
-            attributions: AttributionHistory::default(),
             requests: RecentRequests::default(),
         }
     }

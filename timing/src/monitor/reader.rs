@@ -8,7 +8,6 @@ use prometheus::TextEncoder;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
-use crate::explain::request::explain;
 use crate::export::trace::chrome_trace;
 use crate::health::Health;
 use crate::lifecycle::Event;
@@ -36,7 +35,7 @@ impl MonitorReader {
 
     /// The latest 256 events, oldest first.
     pub fn recent_events(&self) -> Vec<Event> {
-        lock(&self.0.events).all()
+        self.0.events.recent()
     }
 
     /// [`recent_steps`](Self::recent_steps) as a JSON list, with null for what the engine does not measure.
@@ -74,10 +73,8 @@ impl MonitorReader {
         let ended = published.requests.find(id);
         drop(published);
 
-        let now = Instant::now();
-        let steps = |start, end| lock(&self.0.published).attributions.between(start, end);
         let latest = running.iter().filter(|request| request.has_id(id)).max_by_key(|request| request.arrived());
-        let explained = latest.and_then(|request| explain(&request.timelines(), &self.0.registry.budgets, steps, now));
+        let explained = latest.and_then(|request| self.0.explainer.explain(&request.timelines(), Instant::now()));
         let records = explained.map(|explained| explained.record).into_iter().chain(ended.map(Arc::unwrap_or_clone));
         records.max_by_key(|record| record.arrived)
     }
@@ -116,7 +113,7 @@ impl MonitorReader {
             current_step_age: self.0.steps.current_step_age(now),
         };
         drop(exporter);
-        Overview::new(&self.0.published, gauges, now)
+        Overview::new(&self.0.published, &self.0.explainer.history, gauges, now)
     }
 
     /// Every metric, in Prometheus's text format.

@@ -9,17 +9,19 @@ use prometheus::IntCounter;
 use prometheus::core::Desc;
 
 use crate::config::{MonitorConfig, MonitorError};
-use crate::events::Stall;
+use crate::description::EngineDescription;
+use crate::events::stall::Stall;
+use crate::events::threads::{ThreadWatch, WatchedThreads};
 use crate::events::tracker::RequestTracker;
-use crate::explain::core_waits::{ThreadWatch, WatchedThreads};
 use crate::explain::prediction_metrics::PredictionMetrics;
+use crate::explain::request::Explainer;
 use crate::export::prometheus::Exporter;
 use crate::export::record::periodic::PeriodicLines;
 use crate::export::sinks::Sinks;
 use crate::health::Health;
-use crate::lifecycle::RecentEvents;
 use crate::measure::{RankInbox, RankRecorder, rank_channel};
 use crate::monitor::aggregator::PipelineSlot;
+use crate::monitor::event_log::EventLog;
 use crate::monitor::pipeline::{CollectMode, Pipeline, PipelineParts, Published};
 use crate::requests::budget::Budgets;
 use crate::requests::log::RequestRegistry;
@@ -31,7 +33,7 @@ use crate::sync::lock;
 use crate::timestamp::Timestamp;
 
 /// How many stalls can wait between two collections.
-const MAX_STALLS: usize = 1_024;
+const MAX_STALLS: usize = 4_096;
 
 pub struct MonitorState {
     pub(super) config: MonitorConfig,
@@ -53,7 +55,8 @@ pub struct MonitorState {
     pub(super) load: LoadGauges,
     pub(super) counters: Counters,
     pub(super) health: Mutex<Health>,
-    pub(super) events: Mutex<RecentEvents>,
+    pub(super) events: Arc<EventLog>,
+    pub(super) explainer: Arc<Explainer>,
     pub(super) latest_restart: Mutex<Option<Instant>>,
     /// Whether the engine is in other processes. A pause of this one is then none of the engine's.
     pub(super) is_remote: Arc<AtomicBool>,
@@ -68,6 +71,7 @@ pub struct MonitorState {
 pub(super) struct Counters {
     pub preemptions: IntCounter,
     pub rank_restarts: IntCounter,
+    pub engine_restarts: IntCounter,
     pub aggregator_restarts: IntCounter,
     pub lost_reports: IntCounter,
 }
@@ -79,6 +83,7 @@ impl MonitorState {
         let counters = Counters {
             preemptions: count("preemptions_total", "Requests put back in the queue to free memory."),
             rank_restarts: count("rank_restarts_total", "Times that the ranks were rebuilt after a failure."),
+            engine_restarts: count("engine_restarts_total", "Times that a watched engine was started again."),
             aggregator_restarts: count("aggregator_restarts_total", "Times that the aggregator was restarted."),
             lost_reports: count("timing_dropped_total", "Timing reports lost to a full channel or a partial step."),
         };
@@ -88,6 +93,11 @@ impl MonitorState {
             RequestRegistry::new(RequestMetrics::new(&mut catalog, keeps_intervals), Arc::clone(&budgets));
         let registry = Arc::new(registry);
 
+        let MonitorConfig { name, model, settings, .. } = config.clone();
+        let description = EngineDescription { name, model, settings, software: String::new() };
+        let explainer = Arc::new(Explainer::new(Arc::clone(&budgets), description));
+        let events = Arc::new(EventLog::new(sinks.recorder.clone()));
+
         let capacity = config.channel_capacity;
         let dropped_reports = Arc::new(AtomicU64::new(0));
         let (steps, step_reports) = StepRecorder::new(capacity, Arc::clone(&dropped_reports), budgets);
@@ -96,7 +106,7 @@ impl MonitorState {
         let (stalls, stall_inbox) = bounded(MAX_STALLS);
         let (threads, thread_watch) = WatchedThreads::new();
         let is_remote = Arc::new(AtomicBool::new(false));
-        let published = Arc::new(Mutex::new(Published::new(&config.model)));
+        let published = Arc::new(Mutex::new(Published::new()));
         let pipeline = Pipeline::new(PipelineParts {
             inbox: StepInbox::new(step_reports, rank_inboxes, Arc::clone(&dropped_reports), capacity),
             new_ranks: new_rank_inboxes,
@@ -105,6 +115,8 @@ impl MonitorState {
             metrics: StepMetrics::new(&mut catalog, ranks, keeps_intervals),
             predictions: PredictionMetrics::new(&mut catalog),
             registry: Arc::clone(&registry),
+            explainer: Arc::clone(&explainer),
+            events: Arc::clone(&events),
             notices,
             threads,
             hdr_log: sinks.hdr_log.clone(),
@@ -132,7 +144,8 @@ impl MonitorState {
             load,
             counters,
             health: Mutex::default(),
-            events: Mutex::default(),
+            events,
+            explainer,
             latest_restart: Mutex::default(),
             is_remote,
             pipeline: PipelineSlot::new(pipeline),

@@ -4,17 +4,18 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
 
+use crate::description::Settings;
 use crate::events::EngineEvent;
 use crate::events::tracker::RequestTracker;
 use crate::events::writer::{Destination, EventWriter};
 use crate::export::prometheus::Device;
-use crate::export::record::line::Line;
 use crate::health::{Health, Position};
 use crate::lifecycle::{Event, EventKind};
 use crate::metrics::measurement::Measurement;
 use crate::monitor::pipeline::CollectMode;
 use crate::monitor::state::MonitorState;
 use crate::requests::metrics::Load;
+use crate::requests::timeline::Outcome;
 use crate::sync::lock;
 
 /// Writes an engine's events to a [`Monitor`](crate::Monitor) in the same process. It can read nothing, and never waits for a reader.
@@ -35,6 +36,7 @@ impl Destination for Arc<MonitorState> {
                 let [kv_usage, state_usage] = [kv_usage, state_usage].map(Option::unwrap_or_default);
                 self.load.set(Load { running, waiting, kv_usage, state_usage });
             }
+            EngineEvent::Stack(stack) => lock(&self.explainer.history).add_stack(stack),
             EngineEvent::Stall(stall) => {
                 if self.stalls.try_send(stall).is_err() {
                     count_drop();
@@ -45,9 +47,10 @@ impl Destination for Arc<MonitorState> {
                     count_drop();
                 }
             }
-            EngineEvent::Admitted { request, at, prompt_tokens, cached_tokens } => {
-                requests().admit(&request, at, prompt_tokens, cached_tokens);
+            EngineEvent::Admitted { request, at, prompt_tokens, cached_tokens, cache } => {
+                requests().admit(&request, at, prompt_tokens, cached_tokens, cache);
             }
+            EngineEvent::Blocked { request, at, part } => requests().block(&request, at, part),
             EngineEvent::Tokens { requests: keys, at, step_ended } => {
                 let mut requests = requests();
                 keys.iter().for_each(|key| requests.token(key, at, step_ended));
@@ -56,7 +59,11 @@ impl Destination for Arc<MonitorState> {
                 self.counters.preemptions.inc();
                 requests().preempt(&request, at);
             }
-            EngineEvent::Ended { request, at, outcome } => requests().end(&request, outcome, at),
+            EngineEvent::Ended { request, at, outcome } => {
+                let was_cut_short = matches!(outcome, Outcome::Error | Outcome::Cancelled);
+                let failure = was_cut_short.then(|| lock(&self.health).failure()).flatten();
+                requests().end(&request, outcome, at, failure);
+            }
         }
     }
 
@@ -79,10 +86,7 @@ impl MonitorWriter {
 
     /// Keeps `event` among the latest, and adds it to the record. It never waits for the disk.
     pub fn note(&self, event: Event) {
-        if let Some(recorder) = &self.0.sinks.recorder {
-            recorder.write(Line::Event(event.clone().into()));
-        }
-        lock(&self.0.events).add(event);
+        self.0.events.note(event);
     }
 
     /// Counts one restart of the ranks, and notes why.
@@ -101,6 +105,15 @@ impl MonitorWriter {
         lock(&self.0.exporter).describe_rank(rank, device);
     }
 
+    /// Says what software the engine is, such as `vllm 0.36.0`, and what it is set to besides
+    /// [`MonitorConfig::settings`](crate::MonitorConfig::settings).
+    pub fn describe_engine(&self, software: &str, settings: Settings) {
+        self.0.explainer.describe(|description| {
+            software.clone_into(&mut description.software);
+            description.settings = self.0.config.settings.clone().into_iter().chain(settings).collect();
+        });
+    }
+
     /// Says how many pages the KV cache has, and of how many tokens, for routers that size their caches by it.
     pub fn describe_cache(&self, page_tokens: usize, pages: usize) {
         lock(&self.0.exporter).describe_cache(page_tokens, pages);
@@ -113,7 +126,11 @@ impl MonitorWriter {
 
     pub(crate) fn describe_model(&self, model: &str) {
         lock(&self.0.exporter).describe_model(model);
-        model.clone_into(&mut lock(&self.0.published).model);
+        self.0.explainer.describe(|description| model.clone_into(&mut description.model));
+    }
+
+    pub(crate) fn count_engine_restart(&self) {
+        self.0.counters.engine_restarts.inc();
     }
 
     pub(crate) fn mark_remote(&self) {

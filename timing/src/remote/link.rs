@@ -10,8 +10,10 @@ use std::{env, fmt, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
+use crate::description::Settings;
+use crate::events::EngineEvent;
+use crate::events::threads::PauseDetector;
 use crate::events::writer::Destination;
-use crate::events::{EngineEvent, Stall};
 use crate::health::Position;
 use crate::remote::protocol::{
     Answer, Clock, Hello, Message, Opening, ProcessMessage, Role, VERSION, encode, report_key,
@@ -38,6 +40,8 @@ pub struct RemoteConfig {
     pub engine: Option<String>,
     /// The model's name, for the page and the metrics.
     pub model: Option<String>,
+    /// The step loop's settings, for remedies to quote.
+    pub settings: Settings,
     /// What a rank runs on.
     pub device: Option<String>,
     /// Whether a rank's spans are a device's times.
@@ -47,7 +51,15 @@ pub struct RemoteConfig {
 impl RemoteConfig {
     /// For the watcher at `address`, with no key.
     pub fn new(address: impl Into<String>) -> Self {
-        Self { address: address.into(), api_key: None, engine: None, model: None, device: None, device_clock: false }
+        Self {
+            address: address.into(),
+            api_key: None,
+            engine: None,
+            model: None,
+            settings: Settings::new(),
+            device: None,
+            device_clock: false,
+        }
     }
 
     /// From `STEPWATCH_ADDR`, `STEPWATCH_API_KEY` and `STEPWATCH_ENGINE`, if the first is set.
@@ -93,6 +105,9 @@ impl Link {
             engine: config.engine,
             key: config.api_key.as_deref().map(report_key),
             model: config.model,
+            software: None,
+            software_version: None,
+            settings: config.settings,
             device: config.device,
             clock: config.device_clock.then_some(Clock::Device),
         };
@@ -183,14 +198,16 @@ impl LinkThread {
     fn deliver(&self, mut stream: TcpStream) -> io::Result<()> {
         let mut lines = Vec::new();
         let mut is_closed = false;
+        let mut pauses = PauseDetector::new(SEND_EVERY);
         while !is_closed {
-            let since = Instant::now();
             is_closed = self.is_closed_within(SEND_EVERY);
             // It goes first, so that the watcher knows of the pause when it judges the step that was paused.
-            if let Some(pause) = Stall::of_late_timer(since, Instant::now()) {
+            if let Some(pause) = pauses.check() {
                 encode(&EngineEvent::Stall(pause), &mut lines);
             }
             self.write_batch(&mut stream, &mut lines)?;
+            // A write that blocks is no pause.
+            pauses.check();
         }
         encode(&ProcessMessage::Bye {}, &mut lines);
         stream.write_all(&lines)?;
@@ -201,7 +218,7 @@ impl LinkThread {
         let reports = self.queue.try_iter().take(QUEUED_REPORTS).map(|report| encode(&report, lines)).count();
         let dropped = self.shared.dropped.swap(0, Ordering::Relaxed);
         let position = *lock(&self.shared.position);
-        encode(&ProcessMessage::Alive { now: Instant::now(), dropped, position }, lines);
+        encode(&ProcessMessage::Alive { now: Instant::now(), dropped, position, blocked_ns: 0 }, lines);
         let written = stream.write_all(lines);
         if written.is_err() {
             self.shared.dropped.fetch_add(dropped.saturating_add(reports as u32), Ordering::Relaxed);

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use crate::description::Settings;
 use crate::events::EngineEvent;
 use crate::health::Position;
 use crate::measure::{Activity, null_as_default};
@@ -38,6 +39,10 @@ pub struct Hello {
     /// The [`report_key`].
     pub key: Option<String>,
     pub model: Option<String>,
+    pub software: Option<String>,
+    pub software_version: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub settings: Settings,
     pub device: Option<String>,
     pub clock: Option<Clock>,
 }
@@ -75,6 +80,9 @@ pub enum ProcessMessage {
         #[serde(default, deserialize_with = "null_as_default")]
         dropped: u32,
         position: Option<Position>,
+        /// How long a frontend's event loop has not answered.
+        #[serde(default, deserialize_with = "null_as_default")]
+        blocked_ns: u64,
     },
     Bye {},
     Spans {

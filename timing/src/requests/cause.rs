@@ -37,12 +37,20 @@ pub enum Cause {
     Compile,
     /// A process did not run at all.
     Paused,
-    /// The process that faces clients stalled, and the engine did not.
+    /// The process that faces clients was stalled or slow, and the engine was not.
     Frontend,
-    /// It waited for its grammar's masks.
+    /// A grammar was being compiled, or its masks made.
     Grammar,
     /// The engine hung or died, which ended it.
     Failed,
+    /// Most of its prompt had been seen lately, and was computed again.
+    CacheMiss,
+    /// It waited for its KV cache from another machine.
+    KvTransfer,
+    /// A device lowered its clocks.
+    Throttled,
+    /// This run is slower than an earlier one on the same shapes.
+    Regression,
     /// The evidence names no cause. A cause that only a later version knows is read as this.
     #[serde(other)]
     Unknown,
@@ -50,7 +58,7 @@ pub enum Cause {
 
 impl Cause {
     /// Every cause, in the order of the variants.
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 22] = [
         Self::LongPrompt,
         Self::LongAnswer,
         Self::OtherPrompts,
@@ -68,6 +76,10 @@ impl Cause {
         Self::Frontend,
         Self::Grammar,
         Self::Failed,
+        Self::CacheMiss,
+        Self::KvTransfer,
+        Self::Throttled,
+        Self::Regression,
         Self::Unknown,
     ];
 
@@ -85,7 +97,9 @@ impl Cause {
     pub fn evidence(self) -> Option<EvidenceKind> {
         match self {
             Self::Unknown => None,
-            Self::LongPrompt | Self::LongAnswer | Self::HeavySteps | Self::SlowSteps => Some(EvidenceKind::Inferred),
+            Self::LongPrompt | Self::LongAnswer | Self::HeavySteps | Self::SlowSteps | Self::Regression => {
+                Some(EvidenceKind::Inferred)
+            }
             _ => Some(EvidenceKind::Measured),
         }
     }
@@ -106,9 +120,13 @@ impl Cause {
             Self::Gc => ("gc", "a process was collecting garbage"),
             Self::Compile => ("compile", "a process was compiling"),
             Self::Paused => ("paused", "a process was paused"),
-            Self::Frontend => ("frontend", "the frontend stalled"),
-            Self::Grammar => ("grammar", "its grammar was slow"),
+            Self::Frontend => ("frontend", "the frontend was stalled or slow"),
+            Self::Grammar => ("grammar", "a grammar was slow"),
             Self::Failed => ("failed", "the engine hung or died"),
+            Self::CacheMiss => ("cache_miss", "the prefix cache missed"),
+            Self::KvTransfer => ("kv_transfer", "the KV cache was slow to arrive"),
+            Self::Throttled => ("throttled", "a device was throttled"),
+            Self::Regression => ("regression", "this run is slower than an earlier one"),
             Self::Unknown => ("unknown", "the evidence names no cause"),
         }
     }
@@ -132,6 +150,42 @@ pub struct CauseTime {
     pub cause: Cause,
     /// Its time.
     pub ns: u64,
+}
+
+/// Prompt tokens that had been seen lately, and that the prefix cache did not serve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheMiss {
+    /// Why it did not.
+    pub reason: CacheMissReason,
+    /// The position, from 0, of the first token that had changed, or else of the first that was computed again.
+    pub at_token: u32,
+    /// About how many were computed again.
+    pub lost_tokens: u32,
+}
+
+/// The reasons for a [`CacheMiss`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CacheMissReason {
+    /// The prompt differs from the earlier one before the tokens that they share.
+    Changed,
+    /// The prefix is the same, and its KV cache had made room for others.
+    Evicted,
+    /// Its KV cache was there, but a hybrid model had saved no recurrent state to resume from.
+    NoState,
+}
+
+impl fmt::Display for CacheMiss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { reason, at_token, lost_tokens } = self;
+        write!(f, "{lost_tokens} prompt tokens that had been seen lately were computed again, since ")?;
+        match reason {
+            CacheMissReason::Changed => write!(f, "the prompt had changed at token {at_token}"),
+            CacheMissReason::Evicted => write!(f, "the prefix cache had evicted them from token {at_token} on"),
+            CacheMissReason::NoState => write!(f, "there was no recurrent state to resume from after token {at_token}"),
+        }
+    }
 }
 
 impl fmt::Display for Cause {

@@ -1,6 +1,7 @@
 //! What identifies a request.
 
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use crate::requests::tier::Tier;
 use crate::requests::trace_context::TraceContext;
@@ -27,6 +28,12 @@ pub struct RequestInfo {
     pub is_streamed: bool,
     /// The caller's trace, which the request's span joins.
     pub trace: Option<TraceContext>,
+    /// How much of its intake went in waiting for its body, which is not the server's time.
+    pub upload: Duration,
+    /// How much of its intake went in compiling its grammar.
+    pub grammar_compile: Duration,
+    /// The frontend that reported its arrival, where a watcher has told them apart, and otherwise 0.
+    pub(crate) frontend: u64,
 }
 
 impl RequestInfo {
@@ -59,6 +66,9 @@ impl Default for RequestInfo {
             max_tokens: None,
             is_streamed: false,
             trace: None,
+            upload: Duration::ZERO,
+            grammar_compile: Duration::ZERO,
+            frontend: 0,
         }
     }
 }

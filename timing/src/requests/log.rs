@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use crate::health::Hang;
 use crate::requests::budget::{Budgets, TierBudgets};
-use crate::requests::cause::Cause;
+use crate::requests::cause::{CacheMiss, Cause};
 use crate::requests::choices::{OpenRequests, TrackedRequest};
 use crate::requests::info::RequestInfo;
 use crate::requests::metrics::RequestMetrics;
@@ -110,6 +111,15 @@ impl RequestLog {
         metrics.queue.record(at, nanos(at - self.request.arrived()));
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.cached_tokens.inc_by(cached_tokens as u64);
+    }
+
+    /// Most of the prompt tokens that it did not find cached had been seen lately.
+    pub fn missed_cache(&mut self, miss: CacheMiss) {
+        self.request.update(self.index, |timeline| timeline.cache_miss = Some(miss));
+    }
+
+    pub(crate) fn fail_with(&mut self, failure: Hang) {
+        self.request.update(self.index, |timeline| timeline.failure = Some(Arc::new(failure)));
     }
 
     /// The request got a token. Tokens with the same `at` are one delivery, and have no gap between them.

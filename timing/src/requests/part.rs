@@ -32,13 +32,15 @@ pub enum Part {
     Restart,
     /// Between its last step's end and the handing on of that token.
     Delivery,
-    /// Left out of steps, because its grammar's mask for the next token was not ready.
+    /// Left out of steps, because its grammar or the mask for its next token was not ready.
     Grammar,
+    /// Waiting for its KV cache from another machine.
+    KvTransfer,
 }
 
 impl Part {
     /// Every part, in the order of the variants.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Intake,
         Self::QueuedBatch,
         Self::QueuedMemory,
@@ -51,6 +53,7 @@ impl Part {
         Self::Restart,
         Self::Delivery,
         Self::Grammar,
+        Self::KvTransfer,
     ];
 
     /// The value of the `part` label, and its key in JSON.
@@ -68,6 +71,7 @@ impl Part {
             Self::Restart => "restart",
             Self::Delivery => "delivery",
             Self::Grammar => "grammar",
+            Self::KvTransfer => "kv_transfer",
         }
     }
 }

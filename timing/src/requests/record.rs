@@ -1,8 +1,10 @@
 //! One request, explained.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use crate::requests::cause::{Cause, CauseTime, EvidenceKind};
+use crate::requests::cause::{CacheMiss, Cause, CauseTime, EvidenceKind};
 use crate::requests::info::RequestInfo;
 use crate::requests::part::Parts;
 use crate::requests::timeline::{Outcome, RequestTimeline};
@@ -17,6 +19,9 @@ pub struct RequestRecord {
     pub id: String,
     /// The id in the reply's body.
     pub response_id: Option<String>,
+    /// The name of the engine that served it.
+    #[serde(default)]
+    pub engine: String,
     /// An [`Outcome`](crate::Outcome)'s name, or [`Self::RUNNING`].
     pub outcome: String,
     /// The tier whose SLOs judge it.
@@ -48,7 +53,7 @@ pub struct RequestRecord {
     pub factor: Cause,
     /// What the `factor` rests on.
     pub evidence: Option<EvidenceKind>,
-    /// For a request that missed an SLO, every cause of a tenth or more of the lost time, the largest first.
+    /// If it missed an SLO or lost most of its time, every cause of a tenth or more of the lost time, the largest first.
     #[serde(default)]
     pub causes: Vec<CauseTime>,
     /// The process whose stall the `factor` is: `frontend`, `scheduler`, or a rank such as `rank 2`.
@@ -57,8 +62,18 @@ pub struct RequestRecord {
     pub rank: Option<usize>,
     /// The phase, or other part of a step, that the `factor` names.
     pub phase: Option<String>,
+    /// The innermost frames of the process that was overdue, each as `file:line function`.
+    pub stack: Option<Arc<[String]>>,
+    /// What the prefix cache could have served, and why it did not.
+    pub cache: Option<CacheMiss>,
+    /// Set if it arrived as a freeze of the frontend ended: how long it may have waited before that, unseen.
+    pub may_have_waited_ns: Option<u64>,
     /// A sentence with figures.
     pub explanation: String,
+    /// What to change about the `factor`, in the engine's own flags. It is empty for a request that only took the time that its
+    /// answer needs. See [`advice`](Self::advice).
+    #[serde(default)]
+    pub remedies: Vec<String>,
 }
 
 impl RequestRecord {
@@ -112,6 +127,7 @@ impl RequestRecord {
             e2e_ns: slowest.e2e_ns,
             parts: slowest.parts,
             missed,
+            cache: explained.cache.or(choices.iter().find_map(|choice| choice.cache)),
             ..explained.clone()
         })
     }

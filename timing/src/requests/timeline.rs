@@ -1,10 +1,12 @@
 //! One choice's timeline so far, as plain data.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::health::Hang;
+use crate::requests::cause::CacheMiss;
 use crate::requests::info::RequestInfo;
 use crate::requests::part::{Part, Parts};
 use crate::requests::slo::Indicator;
@@ -85,11 +87,16 @@ pub(crate) struct RequestTimeline {
     /// The prompt tokens that were reported at its admission, of which `cached_tokens` are a part.
     pub admitted_tokens: usize,
     pub cached_tokens: usize,
+    pub cache_miss: Option<CacheMiss>,
     pub output_tokens: u64,
     pub ended: Option<(Outcome, Instant)>,
+    /// The hang or the crash that ended it.
+    pub failure: Option<Arc<Hang>>,
     /// The parts before `current`.
     settled: Checkpoint,
     current: Part,
+    /// The start of its first step.
+    first_run: Option<Checkpoint>,
     first_token: Option<Checkpoint>,
     latest_token: Option<Checkpoint>,
     longest_gap: Option<Interval>,
@@ -106,9 +113,12 @@ impl RequestTimeline {
             admitted_tokens: 0,
             cached_tokens: 0,
             output_tokens: 0,
+            cache_miss: None,
             ended: None,
+            failure: None,
             settled: Checkpoint { at: arrived, parts: Parts::default() },
             current: Part::Queued,
+            first_run: None,
             first_token: None,
             latest_token: None,
             longest_gap: None,
@@ -119,6 +129,9 @@ impl RequestTimeline {
     pub fn enter(&mut self, part: Part, at: Instant) {
         self.settled = self.checkpoint(at);
         self.current = part;
+        if matches!(part, Part::Prefill | Part::Decode | Part::BesidePrefill) {
+            self.first_run.get_or_insert(self.settled);
+        }
     }
 
     /// Notes a token, and gives the gap before it unless it is the first.
@@ -138,9 +151,19 @@ impl RequestTimeline {
         self.ended.map(|(outcome, _)| outcome)
     }
 
-    /// Whether it ended with an error while its engine was down.
-    pub fn has_lost_its_engine(&self) -> bool {
-        self.outcome() == Some(Outcome::Error) && self.current == Part::Restart
+    /// Cuts an interval that starts at its arrival at the end of its intake and at the start of its first step.
+    pub fn segments(&self, interval: &Interval) -> Vec<Interval> {
+        if interval.start > self.arrived {
+            return vec![*interval];
+        }
+        let intake_ns = interval.parts[Part::Intake];
+        let mut submitted = Checkpoint { at: self.arrived + Duration::from_nanos(intake_ns), parts: Parts::default() };
+        submitted.parts[Part::Intake] = intake_ns;
+        let end = Checkpoint { at: interval.end, parts: interval.parts };
+        let first_run =
+            self.first_run.filter(|first_run| (submitted.at..end.at).contains(&first_run.at)).unwrap_or(end);
+        let cuts = [self.arrival(), submitted, first_run, end];
+        cuts.windows(2).map(|pair| Interval::between(&pair[0], &pair[1])).filter(|segment| segment.ns() > 0).collect()
     }
 
     pub fn ttft_ns(&self) -> Option<u64> {

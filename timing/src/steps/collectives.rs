@@ -15,6 +15,8 @@ pub(crate) struct CollectiveAttribution {
     pub wait_ns: Vec<u64>,
     /// Each rank's lag behind the second-last, where it arrived last.
     pub blame_ns: Vec<u64>,
+    /// The rank that started the step last, and how long after the second-last.
+    pub late_start: Option<(usize, u64)>,
 }
 
 pub(crate) fn attribute(ranks: &[RankReport]) -> CollectiveAttribution {
@@ -26,11 +28,14 @@ pub(crate) fn attribute(ranks: &[RankReport]) -> CollectiveAttribution {
     // Ranks that disagree about their collectives cannot be paired up, so nobody is blamed.
     if ranks.windows(2).all(|pair| collectives(&pair[0].spans).eq(collectives(&pair[1].spans))) {
         let mut arrivals = Vec::with_capacity(ranks.len());
-        loop {
+        for collective in 0.. {
             arrivals.clear();
             arrivals.extend(rest.iter_mut().filter_map(next_arrival));
             let Some(last) = (0..arrivals.len()).min_by_key(|&rank| arrivals[rank].collective.ns) else { break };
             result.add_collective(&arrivals, last);
+            if collective == 0 {
+                result.late_start = late_start(ranks, &arrivals, last, result.blame_ns[last]);
+            }
         }
     }
 
@@ -58,6 +63,16 @@ fn next_arrival<'a>(rest: &mut &'a [Span]) -> Option<RankInterval<'a>> {
     let arrival = RankInterval { interval: &rest[..at], collective: rest[at] };
     *rest = &rest[at + 1..];
     Some(arrival)
+}
+
+/// A rank that starts late keeps the others waiting in the first collective without having worked for longer, and its whole
+/// step is shorter by as much. With one collective alone, that cannot be told from the others leaving it late.
+fn late_start(ranks: &[RankReport], first: &[RankInterval], last: usize, blame_ns: u64) -> Option<(usize, u64)> {
+    collectives(&ranks[last].spans).nth(1)?;
+    let total = |spans| time_in(spans, |_| true);
+    let longer_work_ns = total(first[last].interval) - first.iter().map(|arrival| total(arrival.interval)).min()?;
+    let shorter_step_ns = ranks.iter().map(|rank| total(&rank.spans)).max()? - total(&ranks[last].spans);
+    Some((last, blame_ns.saturating_sub(longer_work_ns).min(shorter_step_ns)))
 }
 
 fn collectives(spans: &[Span]) -> impl Iterator<Item = Activity> {

@@ -66,6 +66,9 @@ pub struct RankRecord {
     /// Its forward pass without its collectives, or zero if they were not told apart.
     #[serde(skip)]
     pub(crate) compute_ns: u64,
+    /// How long after all the others it started the step.
+    #[serde(skip)]
+    pub(crate) late_ns: u64,
 }
 
 impl StepRecord {
@@ -81,6 +84,7 @@ impl StepRecord {
             blame_ns: attribution.blame_ns[rank],
             profile: report.snapshot,
             compute_ns: compute_ns(report),
+            late_ns: attribution.late_start.filter(|&(late, _)| late == rank).map_or(0, |(_, ns)| ns),
         });
         let record =
             Self::new(run, &joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());

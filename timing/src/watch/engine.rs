@@ -1,17 +1,19 @@
 //! The one engine that is being watched: its processes' messages go in, and its monitor's events come out.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::parse::Refusal;
-use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence, Process};
+use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence};
 use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
-use crate::events::{EngineEvent, RequestKey, StalledProcess};
-use crate::health::{HangDetector, Health, MAX_CHECK_GAP, Position};
+use crate::events::stall::Process;
+use crate::events::{EngineEvent, RequestKey};
+use crate::health::{Hang, HangDetector, Health, MAX_CHECK_GAP, Position};
 use crate::measure::{Activity, Phase, Span};
 use crate::metrics::measurement::Measurement;
 use crate::monitor::handle::Monitor;
 use crate::monitor::writer::MonitorWriter;
-use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage};
+use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage, Role};
 use crate::requests::metrics::Load;
 
 const MAX_OPEN_REQUESTS: usize = 65_536;
@@ -23,7 +25,7 @@ pub(super) struct WatchedEngine {
     writer: MonitorWriter,
     peers: Peers,
     hang_detector: HangDetector,
-    /// Events about requests, which may come from several processes.
+    /// Steps and events about requests, which may come from several processes.
     request_events: ReorderBuffer<EngineEvent>,
     absent: Vec<Measurement>,
     /// When the engine's first process came.
@@ -52,13 +54,16 @@ impl WatchedEngine {
     pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Lease, Refusal> {
         let had_engine = !self.peers.members.is_empty();
         let known_ranks = self.peers.ranks;
-        let loop_heard = self.peers.members.get(&Process::Loop).map_or(now, |peer| peer.heard);
+        let loop_heard = self.peers.members.get(&Process::Scheduler).map_or(now, |peer| peer.heard);
         let has_stepped = || self.monitor.recent_steps(1).pop().is_some_and(|step| step.ended() >= self.since);
         let (lease, newcomer) = self.peers.admit(hello, now, has_stepped)?;
 
         let is_new = newcomer == Newcomer::NewEngine;
-        if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Loop) {
+        if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Scheduler) {
             self.fail_requests(loop_heard, now);
+            if had_engine {
+                self.writer.count_engine_restart();
+            }
         }
         if had_engine && newcomer != Newcomer::Member {
             let who = if is_new { "the engine".to_owned() } else { lease.process.to_string() };
@@ -70,7 +75,7 @@ impl WatchedEngine {
         if let Some(ranks) = self.peers.ranks.filter(|_| is_new || known_ranks.is_none()) {
             self.writer.replace_ranks(ranks);
         }
-        self.describe(hello, &lease.process);
+        self.describe(hello, lease.process);
         self.judge_health(now);
         Ok(lease)
     }
@@ -90,20 +95,21 @@ impl WatchedEngine {
         peer.heard = now;
         let place = |reading| clock.place(reading, now);
         match message {
-            Message::OfProcess(ProcessMessage::Alive { dropped, position, .. }) => {
+            Message::OfProcess(ProcessMessage::Alive { dropped, position, blocked_ns, .. }) => {
+                peer.blocked = Duration::from_nanos(blocked_ns);
                 self.writer.count_dropped_reports(dropped.into());
                 let has_moved = std::mem::replace(&mut peer.position, position) != position;
-                if has_moved && lease.process == Process::Loop {
+                if has_moved && lease.process == Process::Scheduler {
                     let running = position.filter(|position| !position.done);
                     let started = running.map(|Position { started, .. }| started.map_or(now, place));
                     self.monitor.steps().set_running(started);
                 }
             }
             Message::OfProcess(ProcessMessage::Bye {}) => {}
-            Message::OfProcess(ProcessMessage::Spans { step, spans }) => self.take_spans(&lease.process, step, &spans),
+            Message::OfProcess(ProcessMessage::Spans { step, spans }) => self.take_spans(lease.process, step, &spans),
             Message::Event(mut event) => {
                 event.map_times(place);
-                self.take_event(&lease.process, event, bytes, now);
+                self.take_event(lease.process, event, bytes, now);
             }
         }
         Ok(())
@@ -113,7 +119,7 @@ impl WatchedEngine {
         let Some(peer) = self.peers.peer(lease) else { return };
         peer.presence = presence;
         peer.heard = now;
-        if lease.process == Process::Loop {
+        if lease.process == Process::Scheduler {
             self.monitor.steps().set_running(None);
         }
         self.judge_health(now);
@@ -122,10 +128,7 @@ impl WatchedEngine {
     /// Passes on the events that nothing earlier can still come before.
     pub fn catch_up(&mut self, now: Instant) {
         while let Some(event) = self.request_events.take_due(now) {
-            match event {
-                EngineEvent::Step(step) => self.writer.requests().end_step(&step),
-                event => self.writer.send(event),
-            }
+            self.writer.send(event);
         }
     }
 
@@ -144,7 +147,7 @@ impl WatchedEngine {
         let forgotten = self.writer.requests().forget_stale(REQUEST_TIMEOUT, now);
         self.writer.count_dropped_reports(forgotten as u64);
         // A loop whose connection broke may yet come back with its requests.
-        let gone = self.peers.members.get(&Process::Loop).filter(|peer| peer.presence != Presence::Connected);
+        let gone = self.peers.members.get(&Process::Scheduler).filter(|peer| peer.presence != Presence::Connected);
         if let Some(since) = gone.map(|peer| peer.heard).filter(|&since| now - since >= self.peers.timeout) {
             self.fail_requests(since, now);
             self.writer.set_load(Load::default());
@@ -154,27 +157,35 @@ impl WatchedEngine {
 
     fn judge_health(&mut self, now: Instant) {
         let hang = self.hang_detector.check(self.peers.positions(), now);
-        let health = self.peers.incomplete(now).or(hang.map(Health::Hung)).unwrap_or(Health::Ready);
+        let frozen = self.peers.has_frozen_frontend(now).then_some(Health::Frozen);
+        let health = self.peers.incomplete(now).or(hang.map(Health::Hung)).or(frozen).unwrap_or(Health::Ready);
         self.writer.set_health(health);
     }
 
     fn fail_requests(&mut self, since: Instant, now: Instant) {
         self.catch_up(now + REORDER_WINDOW);
-        self.writer.requests().fail_all(since, now);
+        let gone = || Hang { rank: None, reason: "the step loop has gone".to_owned() };
+        let failure = self.monitor.health().failure().unwrap_or_else(gone);
+        self.writer.requests().fail_all(&failure, since, now);
     }
 
-    fn describe(&self, hello: &Hello, process: &Process) {
+    fn describe(&self, hello: &Hello, process: Process) {
         if let Some(model) = &hello.model {
             self.writer.describe_model(model);
         }
-        if let Process::Rank(rank) = *process {
+        if hello.role == Role::Loop {
+            let software: Vec<&str> =
+                [&hello.software, &hello.software_version].into_iter().flatten().map(String::as_str).collect();
+            self.writer.describe_engine(&software.join(" "), hello.settings.clone());
+        }
+        if let Process::Rank(rank) = process {
             let clock = if hello.clock == Some(Clock::Device) { "device clock" } else { "host clock" };
             let device = hello.device.as_ref().map_or_else(|| clock.into(), |device| format!("{device} ({clock})"));
             self.writer.describe_rank(rank, &device, None);
         }
     }
 
-    fn take_event(&mut self, sender: &Process, mut event: EngineEvent, bytes: usize, now: Instant) {
+    fn take_event(&mut self, sender: Process, mut event: EngineEvent, bytes: usize, now: Instant) {
         let happened = match &mut event {
             EngineEvent::Load { kv_usage, state_usage, .. } => {
                 let usages = [kv_usage.map(|_| Measurement::KvUsage), state_usage.map(|_| Measurement::StateUsage)];
@@ -182,17 +193,16 @@ impl WatchedEngine {
                 return self.writer.send(event);
             }
             EngineEvent::Stall(stall) => {
-                stall.process = match *sender {
-                    Process::Rank(rank) => StalledProcess::Rank(rank),
-                    Process::Frontend(_) => StalledProcess::Frontend,
-                    _ => StalledProcess::Scheduler,
-                };
+                stall.process = sender;
                 return self.writer.send(event);
             }
+            EngineEvent::Stack(stack) => {
+                stack.process = sender;
+                return self.writer.send(event);
+            }
+            // A step is held too, so that the stalls of every process in it come first.
             EngineEvent::Step(step) => {
-                // The ranks' halves of the step are not held, so neither is this one.
                 let report = step.report;
-                self.monitor.steps().record(report);
                 self.note_given((report.host_logits_ns > 0).then_some(Measurement::Logits));
                 self.note_given((report.host_sample_ns > 0).then_some(Measurement::Sample));
                 // At the end of its prep, so that it follows the admissions that made it.
@@ -201,6 +211,9 @@ impl WatchedEngine {
             EngineEvent::Batch(batch) => batch.started,
             EngineEvent::Arrived(arrival) => {
                 self.note_given([Measurement::Requests]);
+                if let Process::Frontend(frontend) = sender {
+                    Arc::make_mut(&mut arrival.info).frontend = frontend;
+                }
                 // Nothing comes before an arrival, so it is not held.
                 if self.make_room_for(&arrival.request, now) {
                     self.writer.send(event);
@@ -208,6 +221,7 @@ impl WatchedEngine {
                 return;
             }
             EngineEvent::Admitted { at, .. }
+            | EngineEvent::Blocked { at, .. }
             | EngineEvent::Tokens { at, .. }
             | EngineEvent::Preempted { at, .. }
             | EngineEvent::Ended { at, .. } => *at,
@@ -228,7 +242,7 @@ impl WatchedEngine {
         has_room
     }
 
-    fn take_spans(&mut self, sender: &Process, step: u64, spans: &[(Activity, u64)]) {
+    fn take_spans(&mut self, sender: Process, step: u64, spans: &[(Activity, u64)]) {
         let Some(rank) = sender.rank() else { return };
         self.monitor.rank(rank).record_spans(step, spans.iter().map(|&(activity, ns)| Span { activity, ns }));
         let shown = spans.iter().map(|(activity, _)| match activity {

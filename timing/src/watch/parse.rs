@@ -14,6 +14,8 @@ pub(super) const MAX_HELLO: usize = 4 << 10;
 pub(super) const MAX_LINE: usize = 1 << 20;
 const MAX_RANKS: usize = 256;
 const MAX_NS: u64 = 3_600_000_000_000;
+const MAX_STALL_NS: u64 = 365 * 24 * MAX_NS;
+const MAX_FRAMES: usize = 16;
 /// A parser's message can quote the line.
 const MAX_REASON: usize = 400;
 
@@ -61,8 +63,9 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     ensure(version == VERSION, || format!("this watcher reads version {VERSION}, not {version}; upgrade stepwatch"))?;
     let Opening::Hello(hello): Opening = serde_json::from_slice(line).map_err(not_hello)?;
 
-    let names = [&hello.engine, &hello.model, &hello.device].into_iter().flatten().chain([&hello.instance]);
-    check_names(names).map_err(Refusal::new)?;
+    let names = [&hello.engine, &hello.model, &hello.device, &hello.software, &hello.software_version];
+    let settings = hello.settings.iter().flat_map(|(flag, value)| [flag, value]);
+    check_names(names.into_iter().flatten().chain([&hello.instance]).chain(settings)).map_err(Refusal::new)?;
     ensure(hello.ranks.is_some() || hello.role == Role::Frontend, || "a rank or a loop must give `ranks`".into())?;
     let ranks = hello.ranks.unwrap_or(0);
     ensure(ranks <= MAX_RANKS, || format!("{ranks} ranks are more than the limit of {MAX_RANKS}"))?;
@@ -97,11 +100,18 @@ fn check_process_message(message: &ProcessMessage, role: Role) -> Result<(), Ref
 
 fn check_event(event: &EngineEvent, role: Role) -> Result<(), Refusal> {
     match event {
-        EngineEvent::Stall(_) => Ok(()),
+        EngineEvent::Stall(stall) => {
+            let is_within_limit = stall.ns.max(stall.window_ns.unwrap_or(0)) <= MAX_STALL_NS;
+            ensure(is_within_limit, || "a stall is over a year; times are nanoseconds".into())
+        }
+        EngineEvent::Stack(stack) => {
+            ensure(stack.frames.len() <= MAX_FRAMES, || format!("a stack has more than {MAX_FRAMES} frames"))?;
+            check_names(stack.frames.iter()).map_err(Refusal::new)
+        }
         EngineEvent::Step(_) | EngineEvent::Batch(_) if role != Role::Loop => {
             Err(Refusal::new("only the loop sends `step` and `batch`"))
         }
-        _ if role == Role::Rank => Err(Refusal::new("a rank sends only `spans`, `stall`, `alive` and `bye`")),
+        _ if role == Role::Rank => Err(Refusal::new("a rank sends only `spans`, `stall`, `stack`, `alive` and `bye`")),
         EngineEvent::Step(step) => {
             let report = &step.report;
             check_times(&[report.wall_ns, report.prep_ns, report.round_trip_ns])?;
@@ -115,6 +125,10 @@ fn check_event(event: &EngineEvent, role: Role) -> Result<(), Refusal> {
         EngineEvent::Load { kv_usage, state_usage, .. } => {
             let are_shares = [kv_usage, state_usage].into_iter().flatten().all(|usage| (0.0..=1.0).contains(usage));
             ensure(are_shares, || "`kv_usage` and `state_usage` must be from 0 to 1".into())
+        }
+        EngineEvent::Blocked { part, .. } => {
+            let is_own_wait = matches!(part, None | Some(Part::Grammar | Part::KvTransfer));
+            ensure(is_own_wait, || "a blocked request's `part` must be grammar or kv_transfer".into())
         }
         // An arrival was checked as it was read, and the others only look a key up.
         _ => Ok(()),

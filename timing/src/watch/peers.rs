@@ -4,49 +4,28 @@
 //! before the first whole step, their processes may already be mixed, and both are refused.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::{Duration, Instant};
 
 use super::parse::{Refusal, ensure};
+use crate::events::stall::Process;
 use crate::health::{Hang, Health, Position, Positions};
 use crate::remote::protocol::{Hello, Role};
 
 const MAX_FRONTENDS: usize = 64;
+/// A frontend is frozen once it, or its event loop, has not answered for this long. Reporters speak at least each second.
+const FREEZE_TIMEOUT: Duration = Duration::from_millis(2_500);
 const MAX_RIVALS: usize = 4_096;
 /// Reporters try each second, so two that still claim one role will have met again by then.
 const CONTEST: Duration = Duration::from_secs(4);
 
 pub(super) const CONTESTED: &str = "two engines report to this watcher and cannot be told apart; give each its own watcher, or its own STEPWATCH_ENGINE";
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Process {
-    Rank(usize),
-    Loop,
-    /// By its instance.
-    Frontend(String),
-}
-
-impl Process {
-    pub fn rank(&self) -> Option<usize> {
-        if let Self::Rank(rank) = *self { Some(rank) } else { None }
-    }
-
-    fn of(hello: &Hello) -> Self {
-        match hello.role {
-            Role::Rank => Self::Rank(hello.rank.unwrap_or(0)),
-            Role::Loop => Self::Loop,
-            Role::Frontend => Self::Frontend(hello.instance.clone()),
-        }
-    }
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rank(rank) => write!(f, "rank {rank}"),
-            Self::Loop => f.write_str("the step loop"),
-            Self::Frontend(_) => f.write_str("a frontend"),
-        }
+fn process_of(hello: &Hello) -> Process {
+    match hello.role {
+        Role::Rank => Process::Rank(hello.rank.unwrap_or(0)),
+        Role::Loop => Process::Scheduler,
+        Role::Frontend => Process::Frontend(BuildHasherDefault::<DefaultHasher>::new().hash_one(&hello.instance) | 1),
     }
 }
 
@@ -74,6 +53,8 @@ pub(super) struct Peer {
     /// Its latest line, or the close of its connection.
     pub heard: Instant,
     pub position: Option<Position>,
+    /// How long its event loop had not answered, when it last said.
+    pub blocked: Duration,
 }
 
 /// What a newcomer means for the figures kept so far.
@@ -117,8 +98,8 @@ impl Peers {
         now: Instant,
         has_stepped: impl FnOnce() -> bool,
     ) -> Result<(Lease, Newcomer), Refusal> {
-        let process = Process::of(hello);
-        self.check_contest(hello, &process, now)?;
+        let process = process_of(hello);
+        self.check_contest(hello, process, now)?;
         self.forget_absent(now);
 
         let ranks = hello.ranks.filter(|_| hello.role != Role::Frontend);
@@ -156,7 +137,7 @@ impl Peers {
     pub fn positions(&self) -> Positions {
         let of = |process| self.members.get(&process).and_then(|peer| peer.position);
         Positions {
-            step_loop: of(Process::Loop),
+            step_loop: of(Process::Scheduler),
             ranks: (0..self.ranks.unwrap_or(0)).map(Process::Rank).map(of).collect(),
         }
     }
@@ -166,14 +147,14 @@ impl Peers {
         if self.is_contested(now) {
             return Some(Health::Starting(CONTESTED.into()));
         }
-        let members = || self.members.iter().filter(|(process, _)| !matches!(process, Process::Frontend(_)));
+        let members = || self.members.iter().filter(|(process, _)| !process.is_frontend());
         if members().next().is_none() {
             return Some(Health::default());
         }
         // One process's end brings the others down, so the first to go is named.
         let gone = members().filter(|(_, peer)| !self.is_present(peer, now));
         let Some((process, peer)) = gone.min_by_key(|(_, peer)| (peer.presence == Presence::Left, peer.heard)) else {
-            let mut expected = (0..self.ranks.unwrap_or(0)).map(Process::Rank).chain([Process::Loop]);
+            let mut expected = (0..self.ranks.unwrap_or(0)).map(Process::Rank).chain([Process::Scheduler]);
             let missing = expected.find(|process| !self.members.contains_key(process))?;
             return Some(Health::Starting(format!("{missing} has not reported yet")));
         };
@@ -182,13 +163,21 @@ impl Peers {
             Presence::Connected => {
                 Health::Hung(Hang { rank: process.rank(), reason: format!("{process} has stopped answering") })
             }
-            Presence::Died => Health::Failed { reason: format!("{process} has died"), detail: None },
+            Presence::Died => {
+                Health::Failed { rank: process.rank(), reason: format!("{process} has died"), detail: None }
+            }
             // An engine's processes take a while to stop, one after the other.
             Presence::Left if is_any_connected && now - peer.heard >= self.timeout => {
-                Health::Failed { reason: format!("{process} has exited"), detail: None }
+                Health::Failed { rank: process.rank(), reason: format!("{process} has exited"), detail: None }
             }
             Presence::Left => Health::Stopped,
         })
+    }
+
+    pub fn has_frozen_frontend(&self, now: Instant) -> bool {
+        let is_frozen =
+            |peer: &Peer| peer.presence == Presence::Connected && peer.blocked.max(now - peer.heard) >= FREEZE_TIMEOUT;
+        self.members.iter().any(|(process, peer)| process.is_frontend() && is_frozen(peer))
     }
 
     fn register(
@@ -198,7 +187,7 @@ impl Peers {
         newcomer: Newcomer,
         now: Instant,
     ) -> Result<Lease, Refusal> {
-        let frontends = self.members.keys().filter(|&other| matches!(other, Process::Frontend(_)) && *other != process);
+        let frontends = self.members.keys().filter(|&other| other.is_frontend() && *other != process);
         let has_room = hello.role != Role::Frontend || frontends.count() < MAX_FRONTENDS;
         ensure(has_room, || format!("there are {MAX_FRONTENDS} frontends already"))?;
         self.ranks = self.ranks.or(hello.ranks.filter(|_| hello.role != Role::Frontend));
@@ -210,8 +199,9 @@ impl Peers {
             presence: Presence::Connected,
             heard: now,
             position: None,
+            blocked: Duration::ZERO,
         };
-        self.members.insert(process.clone(), peer);
+        self.members.insert(process, peer);
         Ok(Lease { process, number: self.leases })
     }
 
@@ -219,18 +209,18 @@ impl Peers {
     fn forget_absent(&mut self, now: Instant) {
         let timeout = self.timeout;
         let is_present = |peer: &Peer| peer.presence == Presence::Connected && now - peer.heard < timeout;
-        self.members.retain(|process, peer| is_present(peer) || !matches!(process, Process::Frontend(_)));
+        self.members.retain(|process, peer| is_present(peer) || !process.is_frontend());
         if self.members.values().all(|peer| peer.is_successor || !is_present(peer)) {
             self.rivals.clear();
             self.members.values_mut().for_each(|peer| peer.is_successor = false);
         }
     }
 
-    fn check_contest(&mut self, hello: &Hello, process: &Process, now: Instant) -> Result<(), Refusal> {
+    fn check_contest(&mut self, hello: &Hello, process: Process, now: Instant) -> Result<(), Refusal> {
         let contest = self.contest.as_mut().filter(|contest| now < contest.until && hello.engine == self.engine);
         let Some(contest) = contest else { return Ok(()) };
         if hello.role != Role::Frontend {
-            let earlier = contest.claims.insert(process.clone(), hello.instance.clone());
+            let earlier = contest.claims.insert(process, hello.instance.clone());
             if earlier.is_some_and(|instance| instance != hello.instance) {
                 contest.until = now + CONTEST;
             }

@@ -20,6 +20,7 @@ fn samples() -> Vec<Value> {
         "decode_context": 7, "prompt_context": 8, "prefill": ["a"], "decode": ["b"], "waiting": "queued_memory",
     });
     let hello = json!({"version": 1, "role": "rank", "rank": 1, "ranks": 2, "instance": "i", "now": 9, "engine": null});
+    let cache = json!({"reason": "evicted", "at_token": 2, "lost_tokens": 5});
     vec![
         json!({"hello": hello}),
         json!({"alive": {"now": 2_000, "dropped": 1, "position": position}}),
@@ -27,9 +28,12 @@ fn samples() -> Vec<Value> {
         json!({"step": step}),
         json!({"batch": {"started": 6, "running": [["a", "prefill"], ["b", "decode"]], "waiting": "restart"}}),
         json!({"stall": {"kind": "paused", "at": 3, "ns": 800}}),
+        json!({"stall": {"kind": "core_wait", "at": 3, "ns": 300, "window_ns": 800}}),
+        json!({"stack": {"at": 50, "frames": ["a.py:1 f"]}}),
+        json!({"blocked": {"request": "a", "at": 3, "part": "kv_transfer"}}),
         json!({"load": {"running": 1, "waiting": 2, "kv_usage": 0.5}}),
         json!({"arrived": {"request": "a", "at": 1, "id": "b", "response_id": "c", "submitted": 2, "prompt_tokens": 3}}),
-        json!({"admitted": {"request": "a", "at": 4, "prompt_tokens": 8, "cached_tokens": 2}}),
+        json!({"admitted": {"request": "a", "at": 4, "prompt_tokens": 8, "cached_tokens": 2, "cache": cache}}),
         json!({"tokens": {"at": 905, "requests": ["a", "b"]}}),
         json!({"preempted": {"request": "a", "at": 700}}),
         json!({"ended": {"request": "a", "at": 999, "outcome": "stop"}}),
@@ -122,6 +126,28 @@ fn a_stall_of_the_frontend_during_a_prefill_delayed_nothing() {
         json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
     ]);
     assert_eq!(monitor.find_request("a").unwrap().factor, Cause::Unknown);
+}
+
+#[test]
+fn a_request_s_own_wait_is_its_cause_and_a_wait_with_no_cause_still_has_its_stack() {
+    let at = |ms: u64| ms * 1_000_000;
+    let record = |part: Value| {
+        let monitor = watched(&[
+            json!({"arrived": {"request": "a", "at": at(15_000)}}),
+            json!({"blocked": {"request": "a", "at": at(15_100), "part": part}}),
+            json!({"stack": {"at": at(16_000), "frames": ["a.py:1 f"]}}),
+            json!({"stack": {"at": at(17_000), "frames": ["a.py:1 f"]}}),
+            json!({"stack": {"at": at(18_000), "frames": ["b.py:2 g"]}}),
+            json!({"admitted": {"request": "a", "at": at(18_900), "prompt_tokens": 9}}),
+            json!({"tokens": {"at": at(19_000), "requests": ["a"]}}),
+            json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
+        ]);
+        let record = monitor.find_request("a").unwrap();
+        (record.factor, record.stack.map(|frames| frames[0].clone()))
+    };
+    assert_eq!(record(json!("kv_transfer")), (Cause::KvTransfer, None));
+    assert_eq!(record(json!("grammar")).0, Cause::Grammar);
+    assert_eq!(record(Value::Null), (Cause::Unknown, Some("a.py:1 f".into())));
 }
 
 #[test]

@@ -1,98 +1,20 @@
 //! Requests' parts and causes, on steps whose times are made up.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use stepwatch_timing::{
-    Activity, Cause, EngineEvent, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, Stall,
-    StallKind, StepKind, StepReport, Timeline,
+    Activity, Cause, Monitor, Outcome, Part, Phase, RequestInfo, RequestLog, RequestRecord, StepKind, StepReport,
+    Timeline,
 };
 
 use crate::rig::*;
+use crate::scene::*;
 use crate::scrape::Scrape;
 
-const MS: u64 = 1_000 * US;
-
-/// One request beside a rig's steps, on the rig's clock. A lone decode step takes 1.12 ms, each
-/// further row 0.1 ms and each prompt token 0.05 ms.
-struct Scene {
-    rig: Rig,
-    log: RequestLog,
-}
-
-impl Scene {
-    /// The engine has run lone decode steps before the request arrives.
-    fn new(ranks: usize, slos: &[&str]) -> Self {
-        let mut rig = Rig::with(ranks, config(slos));
-        rig.run(12, healthy);
-        let log = rig.monitor.request(rig.next.started);
-        Self { rig, log }
-    }
-
-    fn step(&mut self, part: Part, rows: usize, prompt_tokens: usize, delay: impl Fn(Place) -> u64) {
-        self.log.enter(part, self.rig.next.started);
-        self.rig.next.kind = match (rows, prompt_tokens) {
-            (_, 0) => StepKind::Decode,
-            (0, _) => StepKind::Prefill,
-            _ => StepKind::Mixed,
-        };
-        self.rig.next.rows = rows + usize::from(prompt_tokens > 0);
-        self.rig.next.tokens = rows + prompt_tokens;
-        let work_ns = rows.saturating_sub(1) as u64 * 100 * US + prompt_tokens as u64 * 50 * US;
-        self.rig.run(1, |place| delay(place) + if place.phase == Phase::FullAttn { work_ns } else { 0 });
-    }
-
-    fn wait(&mut self, part: Part, steps: usize, delay: impl Fn(Place) -> u64 + Copy) -> &mut Self {
-        (0..steps).for_each(|_| self.step(part, 1, 0, delay));
-        self
-    }
-
-    /// Prefills its prompt of `own` tokens in one step with `others`.
-    fn prefill(&mut self, own: usize, others: usize) -> &mut Self {
-        self.log.admitted(self.rig.next.started, own, 0);
-        self.step(Part::Prefill, 0, own + others, healthy);
-        self.token()
-    }
-
-    fn decode(&mut self, tokens: usize, rows: usize, delay: impl Fn(Place) -> u64 + Copy) -> &mut Self {
-        for _ in 0..tokens {
-            self.step(Part::Decode, rows, 0, delay);
-            self.token();
-        }
-        self
-    }
-
-    fn token(&mut self) -> &mut Self {
-        self.log.token(self.rig.next.started);
-        self
-    }
-
-    fn end(&mut self, outcome: Outcome) -> RequestRecord {
-        let now = self.rig.next.started;
-        std::mem::replace(&mut self.log, self.rig.monitor.request(now)).finish(outcome, now);
-        let record = self.rig.monitor.recent_requests(1).remove(0);
-        assert_eq!(record.parts.total_ns(), record.e2e_ns);
-        record
-    }
-
-    #[track_caller]
-    fn expect(&mut self, cause: Cause, explanation: &str) -> RequestRecord {
-        let record = self.end(Outcome::Stop);
-        assert_eq!((record.cause, record.explanation.as_str()), (Some(cause), explanation));
-        let query = format!("slo_misses_total slo={} cause={cause}", record.missed[0]);
-        assert_eq!(Scrape::of(&self.rig.monitor).get(&query), 1.0);
-        record
-    }
-}
-
-fn everywhere(phase: Phase, ns: u64) -> impl Fn(Place) -> u64 + Copy {
-    move |place| if place.phase == phase { ns } else { 0 }
-}
-
 #[test]
-fn its_own_work_at_the_usual_speed_is_a_long_prompt_or_answer() {
+fn its_own_work_at_the_baseline_speed_is_a_long_prompt_or_answer() {
     Scene::new(1, &["ttft<20ms@99%"]).wait(Part::QueuedBatch, 9, healthy).prefill(1_000, 0).expect(
         Cause::LongPrompt,
         "Its first token took 61.2 ms, against an SLO of 20.0 ms: \
@@ -212,7 +134,7 @@ fn a_measured_wait_is_not_overruled_by_steps_that_only_seem_slow() {
 }
 
 #[test]
-fn a_freeze_in_a_shape_that_has_never_run_is_not_called_usual() {
+fn a_freeze_in_a_shape_that_has_never_run_is_not_called_the_baseline() {
     let mut scene = Scene::new(1, &["e2e<2s@99%"]);
     scene.prefill(10, 0).decode(1, 4, everywhere(Phase::LmHead, 3_000 * MS)).decode(2, 4, healthy).expect(
         Cause::Unknown,
@@ -258,43 +180,6 @@ fn tokens_that_are_delivered_together_have_one_gap() {
     (0..19).for_each(|_| _ = scene.decode(1, 1, healthy).token().token());
     assert_eq!(scene.end(Outcome::Stop).output_tokens, 58);
     assert_eq!(Scrape::of(&scene.rig.monitor).slo("itl"), (0, 19));
-}
-
-#[test]
-fn a_stall_in_a_slow_step_is_its_cause_and_is_listed_beside_the_others() {
-    for (kind, cause, did) in [
-        (StallKind::Gc, Cause::Gc, "was collecting garbage"),
-        (StallKind::Compile, Cause::Compile, "was compiling"),
-        (StallKind::Paused, Cause::Paused, "was paused"),
-    ] {
-        let mut scene = Scene::new(2, &["e2e<100ms@99%"]);
-        scene.wait(Part::QueuedBatch, 90, healthy).prefill(10, 0).decode(5, 1, healthy);
-        let stall = Stall::new(kind, scene.rig.next.started, Duration::from_millis(400));
-        scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
-        let record = scene.decode(1, 1, slow(1, Phase::Embed, 400 * MS)).end(Outcome::Stop);
-        assert!(record.explanation.ends_with(&format!("because the scheduler's process {did}.")), "{record:?}");
-        assert_eq!((record.cause, record.rank, record.process.as_deref()), (Some(cause), None, Some("scheduler")));
-        let listed: Vec<_> = record.causes.iter().map(|each| (each.cause, each.ns / MS)).collect();
-        assert_eq!(listed, [(cause, 400), (Cause::BatchFull, 100)]);
-    }
-}
-
-#[test]
-fn a_stall_that_is_too_short_to_explain_a_slow_step_is_not_its_cause() {
-    let mut scene = Scene::new(2, &["itl<100ms@99%"]);
-    scene.prefill(10, 0).decode(5, 1, healthy);
-    let stall = Stall::new(StallKind::Gc, scene.rig.next.started, Duration::from_millis(20));
-    scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
-    assert_eq!(scene.decode(1, 1, slow(1, Phase::Embed, 400 * MS)).end(Outcome::Stop).cause, Some(Cause::SlowRank));
-}
-
-#[test]
-fn waiting_for_masks_is_put_down_to_the_grammar() {
-    Scene::new(1, &["itl<20ms@99%"]).prefill(10, 0).wait(Part::Grammar, 50, healthy).decode(1, 1, healthy).expect(
-        Cause::Grammar,
-        "Its longest wait between tokens was 57.2 ms, against an SLO of 20.0 ms: \
-         it waited 56.1 ms for the masks of its grammar.",
-    );
 }
 
 #[test]
@@ -400,12 +285,6 @@ fn a_rank_that_turns_slow_is_named_within_five_seconds_however_slow_its_steps() 
     }
 }
 
-fn named(id: &str) -> Arc<RequestInfo> {
-    let mut info = RequestInfo::with_id(id).unwrap();
-    info.response_id = Some(format!("cmpl-{id}"));
-    Arc::new(info)
-}
-
 #[test]
 fn an_id_finds_the_latest_request_with_all_its_choices_running_or_not() {
     let monitor = Monitor::new(1, config(&["ttft<1s@99%"])).unwrap();
@@ -503,4 +382,18 @@ fn a_slow_mixed_step_and_the_request_that_decoded_in_it_weigh_its_prefill_and_it
         let slow = overview["slowest"].as_array().unwrap().iter().find(|slow| slow["slow"]["step"] == last).unwrap();
         assert!(slow["cause"].as_str().unwrap().starts_with(reason), "{slow}");
     }
+}
+
+#[test]
+fn the_prompts_of_a_request_s_other_choices_are_its_own() {
+    let mut scene = Scene::new(1, &["ttft<20ms@99%"]);
+    let arrived = scene.rig.next.started;
+    let mut choices: Vec<RequestLog> = (0..100).map(|_| scene.rig.monitor.request_with(named("a"), arrived)).collect();
+    choices.iter_mut().enumerate().for_each(|(index, log)| log.admitted(arrived, if index == 0 { 10 } else { 0 }, 0));
+    scene.step(Part::Queued, 0, 1_000, healthy);
+    for mut log in choices {
+        log.token(scene.rig.next.started);
+        log.finish(Outcome::Stop, scene.rig.next.started);
+    }
+    assert_eq!(scene.rig.monitor.find_request("a").unwrap().cause, Some(Cause::LongPrompt));
 }

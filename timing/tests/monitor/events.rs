@@ -28,7 +28,7 @@ fn a_request_s_life(start: Instant) -> Vec<EngineEvent> {
     vec![
         EngineEvent::Arrived(Box::new(arrival)),
         batch(50, None, Part::QueuedBatch),
-        EngineEvent::Admitted { request: key(), at: at(400), prompt_tokens: 9, cached_tokens: 4 },
+        EngineEvent::Admitted { request: key(), at: at(400), prompt_tokens: 9, cached_tokens: 4, cache: None },
         batch(400, Some(Part::Prefill), Part::Queued),
         batch(600, Some(Part::Decode), Part::Queued),
         token(600),

@@ -13,7 +13,8 @@ const PART_MEANINGS = {
   preempted: "between a preemption and its next token",
   restart: "between a rank's failure and its next token",
   delivery: "handing on its last token",
-  grammar: "waiting for its grammar's mask",
+  grammar: "waiting for its grammar or its mask",
+  kv_transfer: "waiting for its KV cache from another machine",
 };
 
 /** @param {string} id */
@@ -71,6 +72,19 @@ function partsTable({ parts, e2e_ns }) {
   return make("table", make("tbody", ...rows));
 }
 
+/**
+ * Its other causes, where its process was, and what to change, as far as it has them.
+ * @param {RequestRecord} request
+ */
+function evidence({ causes, factor, stack, remedies }) {
+  const others = causes.filter(({ cause }) => cause !== factor).map(({ cause, ns }) => `${cause}, for ${duration(ns)}`);
+  return [
+    ...(others.length > 0 ? [make("p.dim", `Also: ${others.join("; ")}.`)] : []),
+    ...(stack === null ? [] : [make("pre.stack", stack.join("\n"))]),
+    ...(remedies.length > 0 ? [make("p.remedy", make("b", "What to change: "), remedies.join(" "))] : []),
+  ];
+}
+
 /** @param {RequestRecord} request */
 function drawRequest(request) {
   /** @param {number | null} ns */
@@ -78,6 +92,7 @@ function drawRequest(request) {
   const facts = terms([
     ["arrived", clockTime(request.arrived)],
     ["outcome", request.outcome],
+    ["tier", request.tier],
     ["missed", request.missed.join(", ") || "nothing"],
     ["first token", ifAny(request.ttft_ns)],
     ["longest gap", ifAny(request.max_itl_ns)],
@@ -90,6 +105,7 @@ function drawRequest(request) {
     "found",
     make("h3", make("code", request.id), causeTag(request)),
     make("p.explanation", request.explanation),
+    ...evidence(request),
     bar(request.parts, request.e2e_ns),
     make("div.columns", partsTable(request), make("dl", ...facts)),
   );

@@ -66,8 +66,13 @@ interface RequestRecord {
   e2e_ns: number;
   parts: Times;
   missed: string[];
+  tier: string;
   cause: string | null;
+  factor: string;
+  causes: { cause: string; ns: number }[];
+  stack: string[] | null;
   explanation: string;
+  remedies: string[];
 }
 
 interface Finding {

@@ -97,6 +97,7 @@ fn own_attributes(record: &RequestRecord) -> Vec<KeyValue> {
         ("stepwatch.cause", record.cause.map(|cause| cause.name().into())),
         ("stepwatch.factor", Some(record.factor.name().into())),
         ("stepwatch.rank", record.rank.map(|rank| integer(rank as u64))),
+        ("stepwatch.process", record.process.as_deref().map(text)),
         ("stepwatch.phase", record.phase.as_deref().map(text)),
         ("stepwatch.explanation", Some(text(&record.explanation))),
     ]);

@@ -30,6 +30,8 @@ pub struct Digest {
     pub missed: u64,
     /// Those, by the cause of their worst miss.
     pub misses_by_cause: BTreeMap<Cause, u64>,
+    /// What to change about each of those causes, from its latest request.
+    pub remedies: BTreeMap<Cause, Vec<String>>,
     /// The ten worst that ended: those that missed an SLO first, by the latency that missed it,
     /// and then the longest.
     pub worst: Vec<RequestRecord>,
@@ -63,9 +65,10 @@ pub(crate) struct DigestBuilder<Place> {
     hasher: RandomState,
     worst: Worst<Place>,
     worst_unfinished: Worst<Place>,
+    latest_by_cause: BTreeMap<Cause, RequestLines<Place>>,
 }
 
-impl<Place> DigestBuilder<Place> {
+impl<Place: Clone> DigestBuilder<Place> {
     pub fn new(period: Period) -> Self {
         Self {
             period,
@@ -74,6 +77,7 @@ impl<Place> DigestBuilder<Place> {
             hasher: RandomState::new(),
             worst: Worst(Vec::new()),
             worst_unfinished: Worst(Vec::new()),
+            latest_by_cause: BTreeMap::new(),
         }
     }
 
@@ -109,7 +113,14 @@ impl<Place> DigestBuilder<Place> {
         }
         self.keep_latest_events();
         let load_all = |worst: Worst<Place>| worst.0.into_iter().filter_map(|lines| lines.load(&load)).collect();
-        Digest { worst: load_all(self.worst), worst_unfinished: load_all(self.worst_unfinished), ..self.digest }
+        let advice = |(cause, lines): (Cause, RequestLines<Place>)| Some((cause, lines.load(&load)?.advice()));
+        let remedies = self.latest_by_cause.into_iter().filter_map(advice).collect();
+        Digest {
+            remedies,
+            worst: load_all(self.worst),
+            worst_unfinished: load_all(self.worst_unfinished),
+            ..self.digest
+        }
     }
 
     /// A running request stays open, since any number of others can end before it does.
@@ -136,6 +147,9 @@ impl<Place> DigestBuilder<Place> {
         if let Some(cause) = summary.cause {
             digest.missed += 1;
             *digest.misses_by_cause.entry(cause).or_default() += 1;
+            if self.latest_by_cause.get(&cause).is_none_or(|latest| latest.summary.arrived < summary.arrived) {
+                self.latest_by_cause.insert(cause, lines.clone());
+            }
         }
         if summary.is_running {
             digest.unfinished += 1;

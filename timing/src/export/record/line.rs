@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 
 use crate::config::MonitorConfig;
+use crate::explain::regression::StoredRun;
 use crate::explain::slow_steps::SlowStep;
 use crate::lifecycle::Event;
 use crate::measure::StepKind;
@@ -26,6 +27,7 @@ pub(crate) enum Line {
     SlowStep(Box<SlowStepLine>),
     Steps(Box<StepSums>),
     Event(Box<Event>),
+    Baseline(Box<StoredRun>),
 }
 
 impl Line {

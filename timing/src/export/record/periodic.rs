@@ -110,8 +110,8 @@ mod tests {
 
     use super::*;
     use crate::config::MonitorConfig;
-    use crate::explain::attribution_history::StepTotals;
-    use crate::explain::request::explain;
+    use crate::explain::request::Explainer;
+    use crate::explain::slow_steps::Reason;
     use crate::measure::{DecodeStepTiming, StepReport};
     use crate::metrics::catalog::Catalog;
     use crate::requests::budget::Budgets;
@@ -130,14 +130,13 @@ mod tests {
         let config = MonitorConfig { record: Some(folder.path().into()), ..MonitorConfig::default() };
         let recorder = RecordWriter::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
         let budgets = Budgets::new(&config, &mut Catalog::default()).unwrap();
+        let explainer = Explainer::new(Arc::new(budgets), Default::default());
         let mut periodic_lines = PeriodicLines::new(recorder);
         let start = Instant::now();
         for ms in (0..=20_000).step_by(250) {
             let now = start + Duration::from_millis(ms);
             before_collection(&mut periodic_lines, now, ms);
-            periodic_lines.write_due(now, false, |timelines| {
-                Some(explain(timelines, &budgets, |_, _| StepTotals::default(), now)?.record)
-            });
+            periodic_lines.write_due(now, false, |timelines| Some(explainer.explain(timelines, now)?.record));
         }
         periodic_lines.recorder.flush().unwrap();
 
@@ -171,7 +170,13 @@ mod tests {
         let stalls = |periodic_lines: &mut PeriodicLines, now, ms| {
             if let Some(&wall_ms) = [5, 7, 900, 6, 8].get(ms as usize / 250) {
                 let traced = TracedStep { record: step(wall_ms), reports: Arc::default() };
-                let slow = SlowStep { step: traced, typical: step(1), ratio: wall_ms as f64, seen: now, culprit: None };
+                let slow = SlowStep {
+                    step: traced,
+                    typical: step(1),
+                    ratio: wall_ms as f64,
+                    seen: now,
+                    reason: Reason::Prefill,
+                };
                 periodic_lines.add_step(&slow.step.record, Some(&slow));
             }
         };

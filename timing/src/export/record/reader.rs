@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use memchr::memchr;
 use memchr::memmem::Finder;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
+use crate::explain::regression::StoredRun;
 use crate::export::record::digest::{Digest, DigestBuilder};
 use crate::export::record::file::{Lines, RecordError, read_header, type_of};
 use crate::export::record::request_header::{Period, RequestHeader, RequestLines};
@@ -134,6 +136,23 @@ impl RecordReader {
         })
     }
 
+    /// The latest baseline of each run.
+    pub(crate) fn runs(&self) -> Result<Vec<StoredRun>, RecordError> {
+        #[derive(Deserialize)]
+        struct Of {
+            engine_run: String,
+        }
+        let mut latest: BTreeMap<String, Place> = BTreeMap::new();
+        self.scan(|r#type, line, place| {
+            if r#type == Some("baseline")
+                && let Ok(Of { engine_run }) = serde_json::from_slice(line)
+            {
+                latest.insert(engine_run, place);
+            }
+        })?;
+        Ok(latest.into_values().filter_map(Place::load).collect())
+    }
+
     /// Visits every line, with its type if it has one.
     fn scan<'a>(&'a self, mut visit: impl FnMut(Option<&str>, &[u8], Place<'a>)) -> Result<(), RecordError> {
         for path in &self.files {
@@ -152,11 +171,11 @@ impl RecordReader {
 
 impl Place<'_> {
     /// `None` if a writer has deleted the file since, or the line lacks a key.
-    fn load(self) -> Option<RequestRecord> {
+    fn load<T: DeserializeOwned>(self) -> Option<T> {
         let mut lines = Lines::open(self.path, self.offset).ok()??;
         let parsed = serde_json::from_slice(lines.next().ok()??.1);
         parsed
-            .inspect_err(|cause| tracing::warn!("a request in {:?} is left out: {:?}", self.path, cause.to_string()))
+            .inspect_err(|cause| tracing::warn!("a line of {:?} is left out: {:?}", self.path, cause.to_string()))
             .ok()
     }
 }

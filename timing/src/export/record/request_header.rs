@@ -106,6 +106,7 @@ impl<'a> RequestHeader<'a> {
 
 /// Where the lines of one request are: its end, or else the latest sight of it running. Earlier
 /// versions wrote an end for each choice, and those are merged as a monitor merges choices.
+#[derive(Clone)]
 pub(crate) struct RequestLines<Place> {
     /// That of the line which explains the request.
     pub summary: LineSummary,

@@ -1,0 +1,194 @@
+//! Compares this run's baseline with those of earlier runs, since a run that is slow from its start has no other.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::description::EngineDescription;
+use crate::explain::baseline::{Baseline, StoredCell};
+use crate::sync::lock;
+use crate::timestamp::Timestamp;
+
+/// A run is a regression if its steps take this many times as long. Two runs on one machine can differ by a third.
+const REGRESSION_RATIO: f64 = 1.4;
+/// Two runs are compared once the shapes that they share have had this many steps in this one.
+const MIN_SHARED_STEPS: u64 = 8;
+const MAX_EARLIER_RUNS: usize = 64;
+/// A young run is compared and stored often. Each wait is twice the one before, up to these.
+const FIRST_WAIT: Duration = Duration::from_millis(10);
+const MAX_COMPARE_WAIT: Duration = Duration::from_secs(1);
+const MAX_STORE_WAIT: Duration = Duration::from_secs(60);
+
+/// One run's baseline, as a line of the record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct StoredRun {
+    /// The same in all lines of one engine's run. A watcher's record can hold many.
+    pub engine_run: String,
+    pub started_at: Timestamp,
+    pub engine: EngineDescription,
+    /// Such a run is never what a later one is compared with.
+    pub is_regression: bool,
+    pub shapes: Vec<StoredCell>,
+}
+
+#[derive(Debug)]
+struct KnownRun {
+    stored: StoredRun,
+    baseline: Arc<Baseline>,
+}
+
+/// The latest runs that were no regression: those in the record, and those that this process has seen.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct KnownRuns(Arc<Mutex<Vec<Arc<KnownRun>>>>);
+
+impl KnownRuns {
+    /// Replaces what was known of the same run.
+    pub fn add(&self, stored: StoredRun) {
+        let baseline = Arc::new(Baseline::restore(&stored.shapes));
+        let mut runs = lock(&self.0);
+        runs.retain(|run| run.stored.engine_run != stored.engine_run);
+        if !stored.is_regression {
+            runs.push(Arc::new(KnownRun { stored, baseline }));
+            runs.sort_by_key(|run| std::cmp::Reverse(run.stored.started_at));
+            runs.truncate(MAX_EARLIER_RUNS);
+        }
+    }
+
+    /// The runs of `engine`'s model that began before `started_at`: those under its own name first, and then the latest.
+    fn before(&self, engine: &EngineDescription, started_at: Timestamp) -> Vec<Arc<KnownRun>> {
+        let mut runs = lock(&self.0).clone();
+        runs.retain(|run| run.stored.started_at < started_at && run.stored.engine.model == engine.model);
+        runs.sort_by_key(|run| run.stored.engine.name != engine.name);
+        runs
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Regression {
+    pub faster_run: Arc<Baseline>,
+    /// Such as "this run is 2.1× slower than that of …, and changed --threads from 2 to 1".
+    pub clause: String,
+}
+
+/// A wait that doubles each time that it falls due.
+#[derive(Debug)]
+struct Backoff {
+    due: Option<Instant>,
+    wait: Duration,
+    max_wait: Duration,
+}
+
+impl Backoff {
+    fn new(max_wait: Duration) -> Self {
+        Self { due: None, wait: FIRST_WAIT, max_wait }
+    }
+
+    fn is_due(&self, now: Instant) -> bool {
+        self.due.is_none_or(|due| now >= due)
+    }
+
+    fn restart(&mut self, now: Instant) {
+        self.due = Some(now + self.wait);
+        self.wait = self.max_wait.min(self.wait * 2);
+    }
+}
+
+/// One engine's present run.
+#[derive(Debug)]
+pub(crate) struct RunComparison {
+    known: KnownRuns,
+    id: String,
+    started_at: Timestamp,
+    pub regression: Option<Regression>,
+    compare: Backoff,
+    store: Backoff,
+    has_unstored_steps: bool,
+}
+
+impl RunComparison {
+    pub fn new(known: KnownRuns) -> Self {
+        Self {
+            known,
+            id: format!("{:016x}", RandomState::new().hash_one(())),
+            started_at: Timestamp::now(),
+            regression: None,
+            compare: Backoff::new(MAX_COMPARE_WAIT),
+            store: Backoff::new(MAX_STORE_WAIT),
+            has_unstored_steps: false,
+        }
+    }
+
+    /// Call it after steps have run. It returns true if the run has just proved to be a regression.
+    pub fn compare(&mut self, baseline: &Baseline, engine: &EngineDescription, now: Instant) -> bool {
+        self.has_unstored_steps = true;
+        if engine.model.is_empty() || !self.compare.is_due(now) {
+            return false;
+        }
+        let own = baseline.store();
+        if own.is_empty() {
+            return false;
+        }
+        self.compare.restart(now);
+        let earlier_runs = self.known.before(engine, self.started_at);
+        let compared = earlier_runs.iter().find_map(|run| Some((run, times_slower(&own, &run.baseline)?)));
+        let regression = compared.filter(|&(_, ratio)| ratio >= REGRESSION_RATIO).map(|(run, ratio)| Regression {
+            faster_run: Arc::clone(&run.baseline),
+            clause: clause(ratio, engine, &run.stored),
+        });
+        let was_known = std::mem::replace(&mut self.regression, regression).is_some();
+        self.regression.is_some() && !was_known
+    }
+
+    /// The line for the record, if one is due. With `flush` it is due if any step has run since the last.
+    pub fn take_due(
+        &mut self,
+        baseline: &Baseline,
+        engine: &EngineDescription,
+        now: Instant,
+        flush: bool,
+    ) -> Option<StoredRun> {
+        if !self.has_unstored_steps || !(flush || self.store.is_due(now)) {
+            return None;
+        }
+        self.has_unstored_steps = false;
+        let shapes = Some(baseline.store()).filter(|shapes| !shapes.is_empty())?;
+        self.store.restart(now);
+        let run = StoredRun {
+            engine_run: self.id.clone(),
+            started_at: self.started_at,
+            engine: engine.clone(),
+            is_regression: self.regression.is_some(),
+            shapes,
+        };
+        self.known.add(run.clone());
+        Some(run)
+    }
+}
+
+/// The ratio of the two runs' times for the median step of this one, among the shapes that have settled in both.
+fn times_slower(own: &[StoredCell], earlier: &Baseline) -> Option<f64> {
+    let ratio =
+        |cell: &StoredCell| Some((cell.ns as f64 / earlier.expected(&cell.shape)?.time.0, u64::from(cell.steps)));
+    let mut ratios: Vec<(f64, u64)> = own.iter().filter_map(ratio).collect();
+    ratios.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let total = Some(ratios.iter().map(|&(_, steps)| steps).sum::<u64>()).filter(|&steps| steps >= MIN_SHARED_STEPS)?;
+    let mut counted = 0;
+    let median = ratios.into_iter().find(|&(_, steps)| {
+        counted += steps;
+        2 * counted >= total
+    });
+    median.map(|(ratio, _)| ratio)
+}
+
+fn clause(ratio: f64, engine: &EngineDescription, earlier: &StoredRun) -> String {
+    let started = humantime::format_rfc3339_seconds(earlier.started_at.into());
+    let changes = engine.changes_since(&earlier.engine);
+    let changed = if changes.is_empty() {
+        "with the same settings".to_owned()
+    } else {
+        format!("and changed {}", changes.join(", "))
+    };
+    format!("this run is {ratio:.1}× slower on the same shapes than the run of {started}, {changed}")
+}
