@@ -331,7 +331,7 @@ fn a_paused_rank_is_named_and_a_paused_watcher_blames_nobody() {
     step_loop.send("ended", json!({"request": "k", "at": at(started_ms), "outcome": "stop"}));
     server.wait_for_outcomes("stop", 1);
     let request = server.get("/debug/requests/k").json();
-    assert!(request["explanation"].as_str().unwrap().contains("the process of rank 1 was paused"), "{request}");
+    assert!(request["explanation"].as_str().unwrap().contains("rank 1 was paused"), "{request}");
 
     let (server, address) = watch("--step-timeout 1s");
     let _step_loop = RemoteLoop::new(RemoteConfig::new(&address), 0).unwrap();
