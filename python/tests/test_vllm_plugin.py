@@ -46,6 +46,19 @@ def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCapt
     assert len(caplog.messages) == 1
 
 
+def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_before(watcher: FakeWatcher) -> None:
+    scheduler = SimpleNamespace(
+        schedule=lambda: SimpleNamespace(total_num_scheduled_tokens=1, num_scheduled_tokens={"a": 1}),
+        update_from_output=lambda scheduled: None,
+    )
+    SchedulerWatch(scheduler, Loop(), runs_model=True).attach()
+    quick, slow = scheduler.schedule(), scheduler.schedule()
+    time.sleep(0.3)
+    scheduler.update_from_output(quick)
+    scheduler.update_from_output(slow)
+    assert [step["wall_ns"] >= 0.3e9 for step in watcher.wait_for("step", 2)] == [False, True]
+
+
 def test_a_scheduler_that_lacks_the_rest_still_reports_steps(
     watcher: FakeWatcher, caplog: pytest.LogCaptureFixture
 ) -> None:

@@ -32,6 +32,8 @@ struct OpenRequest {
     /// What it alone waits for. This too overrides what the steps say.
     blocked_on: Option<Part>,
     last_token: Option<Instant>,
+    /// Set while it is in no step, and the token of its latest decode step has not been handed on.
+    awaits_delivery: bool,
     /// The number of the latest batch that it had a place in.
     last_batch: Option<u64>,
     /// When the first step that it was in began.
@@ -73,6 +75,10 @@ impl OpenRequest {
 
     fn wait(&mut self, part: Part, since: Instant) {
         self.end_delivery(since);
+        // A request whose last token has been made needs no more room, though it stays open until that is handed on.
+        let is_decoding = matches!(self.part, Part::Decode | Part::BesidePrefill);
+        self.awaits_delivery |= is_decoding && self.last_step_end.is_some();
+        let part = if self.awaits_delivery && part != Part::Restart { Part::Queued } else { part };
         // A request that had begun stays interrupted while its tokens are computed again.
         if part == Part::Restart && self.last_batch.is_some() {
             self.interruption = Some(part);
@@ -93,6 +99,7 @@ impl OpenRequest {
         self.admit(self.first_step_start.unwrap_or(at), self.prompt_tokens, 0);
         self.stage = Stage::Decoding;
         self.interruption = None;
+        self.awaits_delivery = false;
         let previous_token = self.last_token.replace(at);
         match (step_ended.or(self.last_step_end.take()), previous_token) {
             // An engine that overlaps its steps may hand a token on when a later step has begun already.
@@ -156,6 +163,7 @@ impl RequestTracker {
             interruption: None,
             blocked_on: None,
             last_token: None,
+            awaits_delivery: false,
             last_batch: None,
             first_step_start: None,
             last_step_end: None,

@@ -59,6 +59,8 @@ pub(crate) struct StoredCell {
     pub shape: StepShape,
     pub ns: u64,
     pub steps: u32,
+    /// False if its steps were all held up. `ns` is then their time less what that was measured to cost.
+    pub is_clean: bool,
 }
 
 #[derive(Debug)]
@@ -75,6 +77,8 @@ struct Cell {
     /// How many normal steps it has had. It is 0 until it settles.
     steps: u32,
     is_clean: bool,
+    /// The mean share of its steps' time that contention was charged with.
+    contended_share: f64,
     /// The mean of |ln(a step's time / the expected time)|.
     deviation: f64,
     /// The steps on which it may settle, each with whether it was clean.
@@ -145,18 +149,19 @@ impl Baseline {
         let cell = |stored: &StoredCell| {
             let cost = Some(Cost { work: Work::of(&stored.shape), ns: stored.ns.max(1) as f64 });
             let steps = stored.steps.max(SETTLING_STEPS as u32);
-            (cell_key(&stored.shape), Cell { cost, steps, is_clean: true, ..Cell::default() })
+            (cell_key(&stored.shape), Cell { cost, steps, is_clean: stored.is_clean, ..Cell::default() })
         };
         let mut baseline = Self { cells: stored.iter().take(STORED_CELLS).map(cell).collect(), ..Self::default() };
         baseline.refit();
         baseline
     }
 
-    /// The busiest of the cells that have settled on clean steps.
+    /// The busiest of the cells that have settled.
     pub fn store(&self) -> Vec<StoredCell> {
         let store = |cell: &Cell| {
-            let cost = cell.settled().filter(|_| cell.is_clean)?;
-            Some(StoredCell { shape: cost.work.rounded(), ns: cost.ns as u64, steps: cell.steps })
+            let cost = cell.settled()?;
+            let ns = if cell.is_clean { cost.ns } else { cost.ns * (1.0 - cell.contended_share) };
+            Some(StoredCell { shape: cost.work.rounded(), ns: ns as u64, steps: cell.steps, is_clean: cell.is_clean })
         };
         let mut stored: Vec<StoredCell> = self.cells.values().filter_map(store).collect();
         stored.sort_by_key(|cell| std::cmp::Reverse(cell.steps));
@@ -200,6 +205,13 @@ impl Baseline {
         self.rough(shape).map_or(bound, |rough| bound.min(rough.time * FIT_TOLERANCE))
     }
 
+    /// The most that a shape can take when nothing holds it up, going by the cells that settled on clean steps.
+    pub fn clean_bound(&self, shape: &StepShape) -> Nanos {
+        let work = Work::of(shape);
+        let clean = self.cells.values().filter(|cell| cell.is_clean).filter_map(Cell::settled);
+        Nanos(clean.map(|cost| cost.ns * work.growth_from(cost.work)).fold(f64::INFINITY, f64::min))
+    }
+
     /// The time of the lightest decode step that has run.
     pub fn lightest_decode(&self) -> Option<Nanos> {
         let mut decodes = self.cells.iter().filter(|(key, _)| is_decode_only(key));
@@ -221,9 +233,9 @@ impl Baseline {
         Some(reference.step.scaled_to(time.0.round() as u64))
     }
 
-    /// Takes in a step whose time was `time` without its stalls and its ranks' lag. It `is_clean` if nothing is known to
-    /// have held it up.
-    pub fn learn(&mut self, step: &Arc<StepRecord>, time: Nanos, is_clean: bool) {
+    /// Takes in a step whose time was `time` without its stalls and its ranks' lag, and of which contention cost
+    /// `contended`. It `is_clean` if nothing is known to have held it up.
+    pub fn learn(&mut self, step: &Arc<StepRecord>, time: Nanos, contended: Nanos, is_clean: bool) {
         let key = cell_key(&step.shape);
         let cost = Cost { work: Work::of(&step.shape), ns: time.0.max(1.0) };
         let settled = self.cells.get(&key).and_then(Cell::settled);
@@ -240,6 +252,8 @@ impl Baseline {
 
         let is_plausible = settled.is_some() || self.is_plausible(&step.shape, time);
         let cell = self.cells.entry(key).or_default();
+        let weight = 1.0 / f64::from(cell.steps.min(MAX_MEAN_STEPS) + cell.candidates.len() as u32 + 1);
+        cell.contended_share += weight * (contended.share_of(time).min(1.0) - cell.contended_share);
         let has_changed = if let Some((mean, expected)) = settled.zip(expected) {
             cell.follow(mean, cost, Nanos(cost.ns).share_of(expected.time), is_clean)
         } else {
@@ -313,7 +327,7 @@ mod tests {
             let mut step = StepRecord::premerged(0, &report, DecodeStepTiming::new());
             step.shape = shape;
             let step = Arc::new(step);
-            (0..steps).for_each(|_| self.learn(&step, Nanos(ms * MS), true));
+            (0..steps).for_each(|_| self.learn(&step, Nanos(ms * MS), Nanos::ZERO, true));
         }
 
         fn expected_ms(&self, shape: StepShape) -> Option<f64> {

@@ -22,8 +22,8 @@ const MIN_SHARE_OF_OVERRUN: f64 = 0.4;
 const MIN_INFERRED_SHARE: f64 = 0.1;
 /// Starvation is the cause, whatever else happened, from this share of the interval.
 const DOMINANT_STARVATION: f64 = 0.7;
-/// With less, it takes the place of another measured cause only if it cost this many times as much.
-const STARVATION_MARGIN: f64 = 1.5;
+/// A request that met its SLOs is not said to have lost less than this to starvation, which is a few time slices.
+const MIN_STARVATION: Nanos = Nanos(50e6);
 
 /// A cause, and what backs it up.
 #[derive(Clone, Debug)]
@@ -121,9 +121,20 @@ impl<'a> Evidence<'a> {
         self.allowed.is_some_and(|allowed| self.total() - time < allowed)
     }
 
+    /// Starvation stretches everything alike. This is another cause's `time` with its part of that.
+    fn stretched(&self, time: Nanos) -> Nanos {
+        time * self.total().share_of(self.total() - self.shares.of(Cause::CpuStarved))
+    }
+
+    /// Every request has some jitter, so one that met its SLOs has lost time to a fault only if that was most of its time.
+    fn is_jitter(&self, cause: Cause) -> bool {
+        let is_fault = matches!(cause, Cause::SlowSteps | Cause::SlowRank | Cause::Frontend | Cause::Regression);
+        self.allowed.is_none() && is_fault && self.shares.of(cause) < self.total() / 2.0
+    }
+
     fn cause_apart_from_starvation(&self) -> Cause {
         let Some(allowed) = self.allowed.filter(|&allowed| self.own_work() < allowed) else {
-            return match (self.largest(|_| true).0, self.indicator) {
+            return match (self.largest(|cause| !self.is_jitter(cause)).0, self.indicator) {
                 // An answer's length does not make its gaps long.
                 (Cause::LongAnswer, Indicator::Itl | Indicator::Tpot) => {
                     let StepTotals { decode_rows, decoding_steps, .. } = self.shares.steps;
@@ -134,8 +145,7 @@ impl<'a> Evidence<'a> {
             };
         };
         let (cause, time) = self.largest(|cause| !is_own(cause));
-        // Starvation stretches everything alike, so each other cause gets its part of it.
-        let stretched = time * self.total().share_of(self.total() - self.shares.of(Cause::CpuStarved));
+        let stretched = self.stretched(time);
         let is_slight =
             cause.evidence() == Some(EvidenceKind::Inferred) && stretched < self.total() * MIN_INFERRED_SHARE;
         if is_slight || stretched < (self.total() - allowed) * MIN_SHARE_OF_OVERRUN {
@@ -160,15 +170,13 @@ impl<'a> Evidence<'a> {
     fn weigh_starvation(&self, other: Cause) -> Cause {
         let starved = self.shares.of(Cause::CpuStarved);
         let is_cause = match (other, self.allowed) {
+            (_, None) if starved < MIN_STARVATION => false,
             _ if starved >= self.total() * DOMINANT_STARVATION => true,
             (Cause::Unknown, Some(allowed)) => {
                 starved >= self.shares.of(other) && starved >= (self.total() - allowed) * MIN_SHARE_OF_OVERRUN
             }
-            (Cause::HeavySteps, _) => self.would_have_met_without(starved),
-            _ if other.evidence() == Some(EvidenceKind::Inferred) => {
-                self.would_have_met_without(starved) && starved >= self.shares.of(other)
-            }
-            _ => self.would_have_met_without(starved) && starved >= self.shares.of(other) * STARVATION_MARGIN,
+            (Cause::HeavySteps, _) => self.would_have_met_without(starved) || starved >= self.shares.of(other) * 2.0,
+            _ => self.would_have_met_without(starved) && starved >= self.stretched(self.shares.of(other)),
         };
         if is_cause && starved > Nanos::ZERO { Cause::CpuStarved } else { other }
     }

@@ -91,9 +91,10 @@ impl Clause {
 impl FindingInputs<'_> {
     pub fn finding(&self) -> Finding {
         let starvation = self.starvation();
-        // A starved rank computes slowly too, but that is not its own doing.
-        let stragglers =
+        let mut stragglers =
             if starvation.is_none() && self.compares_ranks() { stragglers(self.present) } else { Vec::new() };
+        // A rank that was starved or stalled computes slowly too, but that is not its own doing.
+        stragglers.retain(|straggler| self.lags_by_itself(straggler.rank));
         let burn = self.burn();
         let (urgent_misses, tolerated_misses) =
             if burn.is_some() { (self.misses(), None) } else { (None, self.misses()) };
@@ -119,6 +120,12 @@ impl FindingInputs<'_> {
             straggler: stragglers.first().map(|straggler| straggler.rank),
             stragglers: stragglers.iter().map(|straggler| straggler.rank).collect(),
         }
+    }
+
+    fn lags_by_itself(&self, rank: usize) -> bool {
+        let losses = &self.present_totals.losses;
+        let by_itself = losses.of(|culprit| matches!(culprit, Culprit::Rank(slow, _) if slow == rank));
+        by_itself >= losses.of(|culprit| culprit.stall_kind().is_some())
     }
 
     fn compares_ranks(&self) -> bool {

@@ -13,6 +13,8 @@ use crate::timestamp::Timestamp;
 
 /// A run is a regression if its steps take this many times as long. Two runs on one machine can differ by a third.
 const REGRESSION_RATIO: f64 = 1.4;
+/// Or this many times, if either run was on a busy machine and its times are only estimates.
+const CONTENDED_REGRESSION_RATIO: f64 = 2.0;
 /// Two runs are compared once the shapes that they share have had this many steps in this one.
 const MIN_SHARED_STEPS: u64 = 8;
 const MAX_EARLIER_RUNS: usize = 64;
@@ -132,11 +134,12 @@ impl RunComparison {
         }
         self.compare.restart(now);
         let earlier_runs = self.known.before(engine, self.started_at);
-        let compared = earlier_runs.iter().find_map(|run| Some((run, times_slower(&own, &run.baseline)?)));
-        let regression = compared.filter(|&(_, ratio)| ratio >= REGRESSION_RATIO).map(|(run, ratio)| Regression {
-            faster_run: Arc::clone(&run.baseline),
-            clause: clause(ratio, engine, &run.stored),
-        });
+        let compared = earlier_runs.iter().find_map(|run| Some((run, median_comparison(&own, &run.baseline)?)));
+        let regression =
+            compared.filter(|(_, median)| median.is_regression()).map(|(run, Comparison { ratio, .. })| Regression {
+                faster_run: Arc::clone(&run.baseline),
+                clause: clause(ratio, engine, &run.stored),
+            });
         let was_known = std::mem::replace(&mut self.regression, regression).is_some();
         self.regression.is_some() && !was_known
     }
@@ -167,19 +170,35 @@ impl RunComparison {
     }
 }
 
-/// The ratio of the two runs' times for the median step of this one, among the shapes that have settled in both.
-fn times_slower(own: &[StoredCell], earlier: &Baseline) -> Option<f64> {
-    let ratio =
-        |cell: &StoredCell| Some((cell.ns as f64 / earlier.expected(&cell.shape)?.time.0, u64::from(cell.steps)));
-    let mut ratios: Vec<(f64, u64)> = own.iter().filter_map(ratio).collect();
-    ratios.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let total = Some(ratios.iter().map(|&(_, steps)| steps).sum::<u64>()).filter(|&steps| steps >= MIN_SHARED_STEPS)?;
+/// One shape that has settled in both runs.
+struct Comparison {
+    /// This run's time over the earlier one's.
+    ratio: f64,
+    steps: u64,
+    is_clean: bool,
+}
+
+impl Comparison {
+    fn is_regression(&self) -> bool {
+        self.ratio >= if self.is_clean { REGRESSION_RATIO } else { CONTENDED_REGRESSION_RATIO }
+    }
+}
+
+/// The comparison for the median step of this run.
+fn median_comparison(own: &[StoredCell], earlier: &Baseline) -> Option<Comparison> {
+    let compare = |cell: &StoredCell| {
+        let before = earlier.expected(&cell.shape)?;
+        let is_clean = cell.is_clean && before.is_clean;
+        Some(Comparison { ratio: cell.ns as f64 / before.time.0, steps: cell.steps.into(), is_clean })
+    };
+    let mut shapes: Vec<Comparison> = own.iter().filter_map(compare).collect();
+    shapes.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+    let total = Some(shapes.iter().map(|shape| shape.steps).sum::<u64>()).filter(|&steps| steps >= MIN_SHARED_STEPS)?;
     let mut counted = 0;
-    let median = ratios.into_iter().find(|&(_, steps)| {
-        counted += steps;
+    shapes.into_iter().find(|shape| {
+        counted += shape.steps;
         2 * counted >= total
-    });
-    median.map(|(ratio, _)| ratio)
+    })
 }
 
 fn clause(ratio: f64, engine: &EngineDescription, earlier: &StoredRun) -> String {

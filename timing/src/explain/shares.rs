@@ -175,7 +175,10 @@ impl Shares {
                 by_stalls * stalled.time.share_of(all_stalled),
             );
         }
-        self.add(Cause::Frontend, own - by_stalls);
+        // An engine may hand a token on only after its next step, so a late delivery by itself accuses nobody while steps run.
+        let in_steps = (segment.steps.wall - segment.sum(RUNNING)).min(segment.part(Part::Delivery)).max(Nanos::ZERO);
+        self.add(Cause::Frontend, own - by_stalls - in_steps);
+        self.add(Cause::Unknown, in_steps.min(own - by_stalls));
         // The time that a body takes to arrive is its client's, or the network's.
         self.add(Cause::Unknown, upload.min(own + upload - by_stalls));
         (by_stalls - own - upload).max(Nanos::ZERO)

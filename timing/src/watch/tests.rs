@@ -151,6 +151,26 @@ fn a_request_s_own_wait_is_its_cause_and_a_wait_with_no_cause_still_has_its_stac
 }
 
 #[test]
+fn a_request_whose_last_token_is_late_does_not_wait_for_the_full_batch_that_runs_on() {
+    let at = |ms: u64| ms * 1_000_000;
+    let step = |step: u64, request| {
+        let waiting = if step < 28 { "queued_batch" } else { "queued_memory" };
+        let times =
+            json!({"started": at(15_000 + 100 * step), "wall_ns": at(100), "prep_ns": 0, "round_trip_ns": at(100)});
+        let mut fields =
+            json!({"step": step, "kind": "decode", "rows": 1, "tokens": 1, "decode": [request], "waiting": waiting});
+        fields.as_object_mut().unwrap().extend(times.as_object().unwrap().clone());
+        json!({"step": fields})
+    };
+    let mut messages = vec![json!({"arrived": {"request": "a", "at": at(15_000)}}), step(0, "a")];
+    messages.extend((1..30).map(|number| step(number, "another")));
+    messages.push(json!({"stall": {"kind": "paused", "at": at(15_050), "ns": at(2_950)}}));
+    messages.push(json!({"tokens": {"at": at(18_000), "requests": ["a"]}}));
+    messages.push(json!({"ended": {"request": "a", "at": at(18_000), "outcome": "stop"}}));
+    assert_eq!(watched(&messages).find_request("a").unwrap().factor, Cause::Frontend);
+}
+
+#[test]
 fn a_phase_that_was_never_measured_has_no_series() {
     let spans = json!({"spans": {"step": 1, "spans": [["forward", 700], ["lm_head", 40]]}});
     let metrics = watched(&[spans]).metrics_text();

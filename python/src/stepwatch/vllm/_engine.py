@@ -28,6 +28,13 @@ def is_first_replica(config: Any) -> bool:
     return not getattr(config.parallel_config, "data_parallel_index", 0)
 
 
+def runs_model_on_this_thread(config: Any) -> bool:
+    """The uniproc executor calls the model from the scheduler's thread, and on a CPU that returns when the work is done."""
+    from vllm.platforms import current_platform
+
+    return bool(config.parallel_config.distributed_executor_backend == "uni" and current_platform.device_type == "cpu")
+
+
 def reporting_ranks(config: Any) -> int:
     """How many ranks report their steps: all of them, or 0 if they cannot."""
     from vllm.platforms import current_platform

@@ -7,7 +7,7 @@ from typing import Any
 from .._environment import variable, warn_once
 from .._loop import Loop, Waiting
 from ._admissions import AdmissionWatch
-from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
+from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks, runs_model_on_this_thread
 from ._hooks import Instrument
 from ._settings import settings
 from ._waits import GrammarWatch, TransferWatch
@@ -32,15 +32,18 @@ def install(workers_report: bool) -> None:
             )
             GrammarWatch(loop).attach(scheduler)
             TransferWatch(loop).attach(scheduler)
-            SchedulerWatch(scheduler, loop).attach()
+            SchedulerWatch(scheduler, loop, runs_model=runs_model_on_this_thread(config)).attach()
 
     steps = Instrument("steps")
     steps.watch(steps.find("vllm.v1.core.sched.scheduler:Scheduler"), "__init__", after=attach)
 
 
 class SchedulerWatch:
-    def __init__(self, scheduler: Any, loop: Loop) -> None:
+    """With `runs_model`, each step has been computed by the time that the next is scheduled."""
+
+    def __init__(self, scheduler: Any, loop: Loop, *, runs_model: bool = False) -> None:
         self._scheduler = scheduler
+        self._runs_model = runs_model
         self._loop = loop
         self._steps = Instrument("steps", on_failure=loop.abandon)
         self._requests_in_steps = Instrument("the requests in each step")
@@ -75,6 +78,9 @@ class SchedulerWatch:
         self._out_of_blocks |= blocks is None
 
     def _scheduling(self, *_: Any, **__: Any) -> None:
+        # vLLM takes a step's tokens only after it has run the next one, whose time that is.
+        if self._runs_model:
+            self._loop.end()
         self._prep_began = monotonic_ns()
         self._out_of_blocks = False
         # After idling, the loop must know that it has requests, or a hang in scheduling them would not be overdue.

@@ -161,6 +161,7 @@ impl StepAttributor {
         division.charge_stalls(stalled_times(&stalls, step.started, step.ended()), clean);
         let own_time = division.left - division.lag;
         let doubt = self.charge_contention(&mut division, expected);
+        let contended = own_time - (division.left - division.lag);
         let is_clean = division.losses.is_empty();
         division.charge_lag();
 
@@ -169,7 +170,7 @@ impl StepAttributor {
             let culprit = Culprit::of_growth(step, typical.as_deref().unwrap_or(&step.scaled_to(0)));
             division.charge(culprit, division.left - doubt - expected.time, false);
         }
-        self.baseline.learn(step, own_time, is_clean);
+        self.baseline.learn(step, own_time, contended, is_clean);
         let attribution = Attribution { typical, has_clean_baseline: clean.is_some(), ..Attribution::default() };
         if division.left - doubt > plausible {
             return Attribution { unexplained: division.left, losses: division.losses, ..attribution };
@@ -199,6 +200,9 @@ impl StepAttributor {
             // There is nothing clean to compare with, so the stall itself is the loss.
             let culprit = name(&contentions, contended, step);
             let lost = (division.left - own_lag) * share(&contended).min(MAX_CONTENDED_SHARE);
+            // Processes that wait in turn lose more together than any one of them shows.
+            let beyond_bound = division.left - own_lag - self.baseline.clean_bound(&step.shape);
+            let lost = if beyond_bound <= lost * 2.0 { lost.max(beyond_bound) } else { lost };
             let is_behind_lag =
                 |other: &Contention| division.is_lagging(other.process) && other.available >= division.lag / 2.0;
             let is_of_lag = !is_slow_by_itself && contentions.iter().any(is_behind_lag);
