@@ -173,12 +173,28 @@ impl<'a> Evidence<'a> {
             (_, None) if starved < MIN_STARVATION => false,
             _ if starved >= self.total() * DOMINANT_STARVATION => true,
             (Cause::Unknown, Some(allowed)) => {
+                if let Some(own) = self.unusual_length().filter(|_| self.stretched(self.own_work()) >= allowed) {
+                    return own;
+                }
                 starved >= self.shares.of(other) && starved >= (self.total() - allowed) * MIN_SHARE_OF_OVERRUN
             }
             (Cause::HeavySteps, _) => self.would_have_met_without(starved) || starved >= self.shares.of(other) * 2.0,
             _ => self.would_have_met_without(starved) && starved >= self.stretched(self.shares.of(other)),
         };
         if is_cause && starved > Nanos::ZERO { Cause::CpuStarved } else { other }
+    }
+
+    /// Its own work, if that is far longer than that of any request which met the SLOs on this machine. The length is
+    /// then what sets it apart from them.
+    fn unusual_length(&self) -> Option<Cause> {
+        let (prompt_tokens, output_tokens) = lock(self.subject.history).longest_in_time?;
+        let (own, _) = self.largest(is_own);
+        let is_unusual = match (own, self.indicator) {
+            (Cause::LongPrompt, Indicator::Ttft | Indicator::E2e) => self.subject.own_prompt_tokens > 2 * prompt_tokens,
+            (Cause::LongAnswer, Indicator::E2e) => self.subject.timeline.output_tokens > 2 * output_tokens,
+            _ => false,
+        };
+        is_unusual.then_some(own)
     }
 
     /// The costliest culprit of `cause`, if culprits account for most of that cause's time.

@@ -142,6 +142,12 @@ impl Explainer {
             );
         }
 
+        if misses.is_empty() && matches!(timeline.outcome(), Some(Outcome::Stop | Outcome::Length)) {
+            let mut history = lock(&self.history);
+            let (prompt_tokens, output_tokens) = history.longest_in_time.get_or_insert_default();
+            *prompt_tokens = subject.own_prompt_tokens.max(*prompt_tokens);
+            *output_tokens = timeline.output_tokens.max(*output_tokens);
+        }
         let has_lost_time = !misses.is_empty() || !(is_own(main.cause) || main.cause == Cause::Unknown);
         let needs_remedies = has_lost_time || main.cause == Cause::LongPrompt;
         let description = self.description();

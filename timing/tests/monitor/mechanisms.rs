@@ -87,10 +87,11 @@ fn a_pause_while_no_step_runs_is_the_cause_of_the_wait_and_a_later_arrival_may_h
 
 #[test]
 fn on_a_busy_machine_starvation_is_the_cause_only_where_it_made_the_difference() {
-    let cause = |slo, waits: usize, prompt_tokens: u64| {
+    let cause = |slo, earlier_tokens, waits: usize, prompt_tokens: u64| {
         let mut scene = Scene::new(1, &[slo]);
         (0..6).for_each(|_| scene.step(Part::Queued, 0, prompt_tokens as usize, healthy));
         scene.end(Outcome::Cancelled);
+        scene.prefill(earlier_tokens, 0).end(Outcome::Stop);
         // Half of the next second goes in waiting for a core.
         let mut waits_for_a_core = Stall::new(StallKind::CoreWait, scene.rig.next.started, Duration::from_millis(500));
         waits_for_a_core.window_ns = Some(1_000 * MS);
@@ -105,9 +106,10 @@ fn on_a_busy_machine_starvation_is_the_cause_only_where_it_made_the_difference()
         );
         scene.token().end(Outcome::Stop).cause.unwrap()
     };
-    assert_eq!(cause("ttft<70ms@99%", 0, 1_000), Cause::CpuStarved);
-    assert_eq!(cause("ttft<30ms@99%", 0, 1_000), Cause::LongPrompt);
-    assert_eq!(cause("ttft<70ms@99%", 50, 10), Cause::BatchFull);
+    assert_eq!(cause("ttft<70ms@99%", 900, 0, 1_000), Cause::CpuStarved);
+    assert_eq!(cause("ttft<70ms@99%", 10, 0, 1_000), Cause::LongPrompt, "no such prompt has been in time");
+    assert_eq!(cause("ttft<30ms@99%", 900, 0, 1_000), Cause::LongPrompt);
+    assert_eq!(cause("ttft<70ms@99%", 10, 50, 10), Cause::BatchFull);
 }
 
 #[test]
