@@ -27,6 +27,7 @@ pub(super) struct WatchedEngine {
     hang_detector: HangDetector,
     /// Steps and events about requests, which may come from several processes.
     request_events: ReorderBuffer<EngineEvent>,
+    latest_tokens: Option<Instant>,
     absent: Vec<Measurement>,
     /// When the engine's first process came.
     since: Instant,
@@ -45,6 +46,7 @@ impl WatchedEngine {
             peers: Peers::new(step_timeout),
             hang_detector: HangDetector::new(step_timeout, now),
             request_events: ReorderBuffer::default(),
+            latest_tokens: None,
             absent: Measurement::all(),
             since: now,
             last_tick: now,
@@ -220,11 +222,15 @@ impl WatchedEngine {
                 }
                 return;
             }
-            EngineEvent::Admitted { at, .. }
-            | EngineEvent::Blocked { at, .. }
-            | EngineEvent::Tokens { at, .. }
-            | EngineEvent::Preempted { at, .. }
-            | EngineEvent::Ended { at, .. } => *at,
+            EngineEvent::Tokens { at, .. } => {
+                self.latest_tokens = self.latest_tokens.max(Some(*at));
+                *at
+            }
+            // The sender's clock may have been corrected since the last token, which must still come first.
+            EngineEvent::Ended { at, .. } => self.latest_tokens.map_or(*at, |tokens| tokens.max(*at)),
+            EngineEvent::Admitted { at, .. } | EngineEvent::Blocked { at, .. } | EngineEvent::Preempted { at, .. } => {
+                *at
+            }
         };
         self.request_events.add(event, happened, now, bytes);
         self.catch_up(now);

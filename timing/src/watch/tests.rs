@@ -171,6 +171,16 @@ fn a_request_whose_last_token_is_late_does_not_wait_for_the_full_batch_that_runs
 }
 
 #[test]
+fn an_end_that_seems_to_come_just_before_its_last_token_does_not_lose_it() {
+    let monitor = watched(&[
+        json!({"arrived": {"request": "a", "at": 15_000_000_000_u64}}),
+        json!({"tokens": {"at": 16_000_000_000_u64, "requests": ["a"]}}),
+        json!({"ended": {"request": "a", "at": 15_999_990_000_u64, "outcome": "stop"}}),
+    ]);
+    assert_eq!(monitor.find_request("a").unwrap().output_tokens, 1);
+}
+
+#[test]
 fn a_phase_that_was_never_measured_has_no_series() {
     let spans = json!({"spans": {"step": 1, "spans": [["forward", 700], ["lm_head", 40]]}});
     let metrics = watched(&[spans]).metrics_text();
