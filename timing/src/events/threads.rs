@@ -16,7 +16,7 @@ use crate::events::stall::{Process, Stall, StallKind};
 use crate::units::nanos;
 
 /// A thread that neither ran nor wanted to for this much longer than it meant to sleep was paused, with its process.
-const MIN_PAUSE: Duration = Duration::from_millis(200);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
 
 thread_local! {
     static CURRENT: RefCell<Option<ThreadWatch>> = const { RefCell::new(None) };

@@ -29,10 +29,13 @@ pub(crate) struct StepTotals {
     pub decode_rows: f64,
     pub decode_context: f64,
     pub prompt_tokens: f64,
-    /// As in an [`Attribution`], and so are the next three.
+    /// The wall time of the steps whose shapes had no baseline.
+    pub without_baseline: Nanos,
+    /// As in an [`Attribution`], and so are the rest.
     pub prefill: Nanos,
     pub heavy_decode: Nanos,
     pub unexplained: Nanos,
+    pub frozen: Nanos,
     pub losses: Losses,
 }
 
@@ -45,6 +48,8 @@ impl StepTotals {
             decode_rows: step.shape.decode_rows as f64,
             decode_context: step.shape.decode_context as f64,
             prompt_tokens: step.shape.prompt_tokens as f64,
+            without_baseline: if attribution.has_baseline { Nanos::ZERO } else { step.wall_ns.into() },
+            frozen: attribution.frozen,
             prefill: attribution.prefill,
             heavy_decode: attribution.heavy_decode,
             unexplained: attribution.unexplained,
@@ -59,6 +64,8 @@ impl StepTotals {
         self.decode_rows += share * other.decode_rows;
         self.decode_context += share * other.decode_context;
         self.prompt_tokens += share * other.prompt_tokens;
+        self.without_baseline += other.without_baseline * share;
+        self.frozen += other.frozen * share;
         self.prefill += other.prefill * share;
         self.heavy_decode += other.heavy_decode * share;
         self.unexplained += other.unexplained * share;
@@ -101,7 +108,7 @@ pub(crate) struct AttributionHistory {
 
 impl AttributionHistory {
     pub fn add(&mut self, step: &StepRecord, attribution: Attribution) {
-        if attribution.losses.is_empty() && attribution.unexplained == Nanos::ZERO {
+        if attribution.has_baseline && attribution.losses.is_empty() {
             self.forget_stacks_in(step);
         }
         // Entries stay in order and apart, whatever times an engine reports.
@@ -116,6 +123,8 @@ impl AttributionHistory {
         if self.entries.len() == MAX_ENTRIES {
             self.entries.pop_front();
         }
+        // Growing by doubling would end at nearly twice the room that is needed.
+        self.entries.reserve_exact(MAX_ENTRIES - self.entries.len());
         self.entries.push_back(entry);
     }
 

@@ -24,6 +24,7 @@ const MIN_INFERRED_SHARE: f64 = 0.1;
 const DOMINANT_STARVATION: f64 = 0.7;
 /// A request that met its SLOs is not said to have lost less than this to starvation, which is a few time slices.
 const MIN_STARVATION: Nanos = Nanos(50e6);
+const WITHOUT_BASELINE: &str = ", in steps of a shape that has no baseline yet";
 
 /// A cause, and what backs it up.
 #[derive(Clone, Debug)]
@@ -207,10 +208,16 @@ impl<'a> Evidence<'a> {
     /// A stack says nothing of a wait for room, or of a process that did not run.
     fn stack(&self, cause: Cause, process: Option<Process>) -> Option<Arc<[String]>> {
         use Cause::{Compile, Failed, Frontend, Gc, Grammar, SlowRank, SlowSteps, Unknown};
-        if ![Compile, Failed, Frontend, Gc, Grammar, SlowRank, SlowSteps, Unknown].contains(&cause) {
+        let may_have_stalled = cause == Cause::LongPrompt && self.allowed.is_some() && self.lacks_baseline();
+        if !may_have_stalled && ![Compile, Failed, Frontend, Gc, Grammar, SlowRank, SlowSteps, Unknown].contains(&cause)
+        {
             return None;
         }
         lock(self.subject.history).stack_between(self.interval.start, self.interval.end, process)
+    }
+
+    fn lacks_baseline(&self) -> bool {
+        self.shares.steps.without_baseline > self.shares.steps.wall / 2.0
     }
 
     fn clause(&self, cause: Cause, time: Nanos) -> String {
@@ -218,13 +225,12 @@ impl<'a> Evidence<'a> {
         let StepTotals { wall, decoding_steps, decode_rows, decode_context, prompt_tokens, prefill, .. } =
             self.shares.steps;
         let parts = self.interval.parts;
+        let speed = if self.lacks_baseline() { WITHOUT_BASELINE } else { ", at the baseline speed" };
         match cause {
             Cause::LongPrompt => {
-                format!("prefilling its {own_prompt_tokens} uncached prompt tokens took {time}, at the baseline speed")
+                format!("prefilling its {own_prompt_tokens} uncached prompt tokens took {time}{speed}")
             }
-            Cause::LongAnswer => {
-                format!("decoding its {} tokens took {time}, at the baseline speed", timeline.output_tokens)
-            }
+            Cause::LongAnswer => format!("decoding its {} tokens took {time}{speed}", timeline.output_tokens),
             Cause::OtherPrompts => {
                 let own = if parts[Part::Prefill] > 0 { own_prompt_tokens as f64 } else { 0.0 };
                 let others = (prompt_tokens - own).max(0.0);
@@ -291,8 +297,12 @@ impl<'a> Evidence<'a> {
         let (part, ns) = self.interval.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
         let StepTotals { wall, unexplained, ref losses, .. } = self.shares.steps;
         let speed = match part {
-            _ if RUNNING.contains(&part) && unexplained > wall * MIN_INFERRED_SHARE => {
-                ", in steps of a shape that has no baseline yet"
+            _ if RUNNING.contains(&part) && unexplained > wall * MIN_INFERRED_SHARE => WITHOUT_BASELINE,
+            Part::Intake if Nanos::from(self.subject.timeline.info.upload) > Nanos::from(ns) / 2.0 => {
+                ", mostly waiting for its client to send the body"
+            }
+            Part::QueuedBatch | Part::QueuedMemory | Part::QueuedPrompts if wall < self.total() / 2.0 => {
+                ", mostly while no step ran"
             }
             Part::Decode if wall >= Nanos::from(ns) / 2.0 && losses.total() < wall * MIN_INFERRED_SHARE => {
                 " at the baseline speed"

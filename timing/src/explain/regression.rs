@@ -13,10 +13,10 @@ use crate::timestamp::Timestamp;
 
 /// A run is a regression if its steps take this many times as long. Two runs on one machine can differ by a third.
 const REGRESSION_RATIO: f64 = 1.4;
-/// Or this many times, if either run was on a busy machine and its times are only estimates.
-const CONTENDED_REGRESSION_RATIO: f64 = 2.0;
-/// Two runs are compared once the shapes that they share have had this many steps in this one.
-const MIN_SHARED_STEPS: u64 = 8;
+/// Or this many times, if the times are only estimates. They are if either run was on a busy machine, or if the shapes
+/// that the runs share have had fewer than [`MIN_SHARED_STEPS`] in this one.
+const ROUGH_REGRESSION_RATIO: f64 = 2.0;
+const MIN_SHARED_STEPS: u64 = 16;
 const MAX_EARLIER_RUNS: usize = 64;
 /// A young run is compared and stored often. Each wait is twice the one before, up to these.
 const FIRST_WAIT: Duration = Duration::from_millis(10);
@@ -103,6 +103,8 @@ pub(crate) struct RunComparison {
     known: KnownRuns,
     id: String,
     started_at: Timestamp,
+    /// The baseline of the earlier run that is likeliest to be like this one.
+    pub earlier_run: Option<Arc<Baseline>>,
     pub regression: Option<Regression>,
     compare: Backoff,
     store: Backoff,
@@ -115,6 +117,7 @@ impl RunComparison {
             known,
             id: format!("{:016x}", RandomState::new().hash_one(())),
             started_at: Timestamp::now(),
+            earlier_run: None,
             regression: None,
             compare: Backoff::new(MAX_COMPARE_WAIT),
             store: Backoff::new(MAX_STORE_WAIT),
@@ -128,18 +131,23 @@ impl RunComparison {
         if engine.model.is_empty() || !self.compare.is_due(now) {
             return false;
         }
+        let earlier_runs = self.known.before(engine, self.started_at);
+        self.earlier_run = earlier_runs.first().map(|run| Arc::clone(&run.baseline));
         let own = baseline.store();
         if own.is_empty() {
             return false;
         }
         self.compare.restart(now);
-        let earlier_runs = self.known.before(engine, self.started_at);
-        let compared = earlier_runs.iter().find_map(|run| Some((run, median_comparison(&own, &run.baseline)?)));
-        let regression =
-            compared.filter(|(_, median)| median.is_regression()).map(|(run, Comparison { ratio, .. })| Regression {
+        // Decode steps far outnumber the others, and would hide a change that slows only prefill.
+        let (decode, prefill): (Vec<_>, Vec<_>) = own.into_iter().partition(|cell| cell.shape.prompt_tokens == 0);
+        let regression = [(decode, "decode"), (prefill, "prefill")].into_iter().find_map(|(own, kind)| {
+            let compare = |run: &'_ Arc<KnownRun>| Some((Arc::clone(run), median_comparison(&own, &run.baseline)?));
+            let (run, median) = earlier_runs.iter().find_map(compare).filter(|(_, median)| median.is_regression())?;
+            Some(Regression {
                 faster_run: Arc::clone(&run.baseline),
-                clause: clause(ratio, engine, &run.stored),
-            });
+                clause: clause(median.ratio, kind, engine, &run.stored),
+            })
+        });
         let was_known = std::mem::replace(&mut self.regression, regression).is_some();
         self.regression.is_some() && !was_known
     }
@@ -175,12 +183,12 @@ struct Comparison {
     /// This run's time over the earlier one's.
     ratio: f64,
     steps: u64,
-    is_clean: bool,
+    is_sound: bool,
 }
 
 impl Comparison {
     fn is_regression(&self) -> bool {
-        self.ratio >= if self.is_clean { REGRESSION_RATIO } else { CONTENDED_REGRESSION_RATIO }
+        self.ratio >= if self.is_sound { REGRESSION_RATIO } else { ROUGH_REGRESSION_RATIO }
     }
 }
 
@@ -188,20 +196,21 @@ impl Comparison {
 fn median_comparison(own: &[StoredCell], earlier: &Baseline) -> Option<Comparison> {
     let compare = |cell: &StoredCell| {
         let before = earlier.expected(&cell.shape)?;
-        let is_clean = cell.is_clean && before.is_clean;
-        Some(Comparison { ratio: cell.ns as f64 / before.time.0, steps: cell.steps.into(), is_clean })
+        let is_sound = cell.is_clean && before.is_clean;
+        Some(Comparison { ratio: cell.ns as f64 / before.time.0, steps: cell.steps.into(), is_sound })
     };
     let mut shapes: Vec<Comparison> = own.iter().filter_map(compare).collect();
     shapes.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
-    let total = Some(shapes.iter().map(|shape| shape.steps).sum::<u64>()).filter(|&steps| steps >= MIN_SHARED_STEPS)?;
+    let total: u64 = shapes.iter().map(|shape| shape.steps).sum();
     let mut counted = 0;
-    shapes.into_iter().find(|shape| {
+    let median = shapes.into_iter().find(|shape| {
         counted += shape.steps;
         2 * counted >= total
-    })
+    })?;
+    Some(Comparison { is_sound: median.is_sound && total >= MIN_SHARED_STEPS, ..median })
 }
 
-fn clause(ratio: f64, engine: &EngineDescription, earlier: &StoredRun) -> String {
+fn clause(ratio: f64, kind: &str, engine: &EngineDescription, earlier: &StoredRun) -> String {
     let started = humantime::format_rfc3339_seconds(earlier.started_at.into());
     let changes = engine.changes_since(&earlier.engine);
     let changed = if changes.is_empty() {
@@ -209,5 +218,5 @@ fn clause(ratio: f64, engine: &EngineDescription, earlier: &StoredRun) -> String
     } else {
         format!("and changed {}", changes.join(", "))
     };
-    format!("this run is {ratio:.1}× slower on the same shapes than the run of {started}, {changed}")
+    format!("this run is {ratio:.1}× slower on the same {kind} shapes than the run of {started}, {changed}")
 }

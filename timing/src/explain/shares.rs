@@ -107,17 +107,19 @@ impl Shares {
     }
 
     /// A part that depends on steps gives up the share of its time that those steps lost. A wait whose reason the engine
-    /// gave is measured, so it gives up only losses that were measured too.
+    /// gave is measured, so it gives up only losses that were measured too, and time in which the engine stood still.
     fn add_segment(&mut self, segment: &Segment) {
-        let StepTotals { wall, unexplained, prefill, ref losses, .. } = *segment.steps;
+        let StepTotals { wall, unexplained, frozen, prefill, ref losses, .. } = *segment.steps;
         let running = segment.sum(RUNNING);
         let waiting = segment.sum(WAITS.map(|(part, _)| part));
         let coverage = wall.share_of(running + waiting).min(1.0);
         let queued_in_steps = (wall - running - waiting).max(Nanos::ZERO).min(segment.part(Part::Queued));
 
+        let measured = losses.of(Culprit::is_measured);
+        let exposed_to_inferred = running + waiting * frozen.share_of(losses.total() - measured + unexplained).min(1.0);
         let mut charged = Losses::default();
         for (culprit, lost) in losses.iter() {
-            let exposed = if culprit.is_measured() { running + waiting } else { running };
+            let exposed = if culprit.is_measured() { running + waiting } else { exposed_to_inferred };
             charged.add(culprit, (exposed * coverage + queued_in_steps) * lost.share_of(wall));
         }
         let mut outside = OutsideSteps {
@@ -129,23 +131,26 @@ impl Shares {
         segment.charge_engine_stalls(&mut charged, &mut outside, waiting);
         charged.iter().for_each(|(culprit, time)| self.add_loss(culprit, time));
 
-        let measured_share = losses.of(Culprit::is_measured).share_of(wall);
-        let wait_share = coverage * (1.0 - measured_share) + outside.wait_share;
+        // A full batch keeps the engine stepping, so a wait while it ran no step has another reason.
+        let idle_share = if wall > Nanos::ZERO { outside.wait_share } else { 0.0 };
+        let wait_share = coverage * (1.0 - (measured + frozen).share_of(wall)) + outside.wait_share - idle_share;
         WAITS.into_iter().for_each(|(part, cause)| self.add(cause, segment.part(part) * wait_share));
         BLOCKED.into_iter().for_each(|(part, cause)| self.add(cause, segment.part(part)));
 
         let normal_share = (1.0 - (losses.total() + unexplained).share_of(wall)).max(0.0);
         let behind_prefill = queued_in_steps * prefill.share_of(wall);
         let queued = queued_in_steps * normal_share - behind_prefill + outside.queued;
+        let undelivered_outside = outside.running.min(segment.undelivered() * (1.0 - coverage));
+        let unaccounted = queued + undelivered_outside + waiting * idle_share;
         let undelivered = segment.undelivered() * coverage * normal_share;
         let engine_lost = losses.total().max(charged.total());
-        let held_back = self.add_frontend(segment, outside.frontend, queued + undelivered, engine_lost);
-        let held_back_in_decode = (held_back - queued).max(Nanos::ZERO);
+        let held_back = self.add_frontend(segment, outside.frontend, unaccounted + undelivered, engine_lost);
+        let held_back_in_decode = (held_back - unaccounted).max(Nanos::ZERO);
 
         self.add(Cause::OtherPrompts, behind_prefill);
-        self.add(Cause::Unknown, queued - held_back);
-        self.add(Cause::Unknown, outside.running);
-        self.add(Cause::Unknown, (running * coverage + queued_in_steps) * unexplained.share_of(wall));
+        self.add(Cause::Unknown, unaccounted - held_back);
+        self.add(Cause::Unknown, outside.running - undelivered_outside);
+        self.add(Cause::Unknown, (exposed_to_inferred * coverage + queued_in_steps) * unexplained.share_of(wall));
         self.add_running(segment, coverage * normal_share, held_back_in_decode);
     }
 

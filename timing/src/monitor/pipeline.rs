@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
-use crate::events::stall::{ANY_FRONTEND, Process, Stall, StallKind};
+use crate::events::stall::{ANY_FRONTEND, Process, Stall};
 use crate::events::threads::WatchedThreads;
 use crate::explain::attributor::StepAttributor;
 use crate::explain::prediction_metrics::PredictionMetrics;
@@ -33,7 +33,7 @@ use crate::steps::recent::{RecentSteps, TracedStep};
 use crate::sync::lock;
 use crate::units::readable;
 
-/// A pause or a frozen frontend of this length is an event. So that they cannot crowd out the others, such events are at
+/// A stall of this length is an event. So that they cannot crowd out the others, such events are at
 /// least [`STALL_EVENT_INTERVAL`] apart, unless the later one is twice as long.
 const MIN_STALL_EVENT: Duration = Duration::from_secs(1);
 const STALL_EVENT_INTERVAL: Duration = Duration::from_secs(10);
@@ -163,9 +163,9 @@ impl Pipeline {
         if !stall.process.is_frontend() {
             self.attributor.note_stall(stall);
         }
-        let is_freeze = stall.kind == StallKind::Paused || (stall.process.is_frontend() && !stall.kind.is_sampled());
         let is_news = |latest: Stall| stall.at - latest.at >= STALL_EVENT_INTERVAL || stall.ns / 2 >= latest.ns;
-        if is_freeze && stall.window() >= MIN_STALL_EVENT && self.latest_stall_event.is_none_or(is_news) {
+        if !stall.kind.is_sampled() && stall.window() >= MIN_STALL_EVENT && self.latest_stall_event.is_none_or(is_news)
+        {
             self.latest_stall_event = Some(stall);
             let message = format!("{} {} for {}", stall.process, stall.kind.predicate(), readable(stall.ns));
             self.parts.events.note(Event::new(EventKind::Stall, message));
@@ -174,6 +174,7 @@ impl Pipeline {
 
     fn compare_runs(&mut self, now: Instant) -> Option<String> {
         let is_news = self.run.compare(self.attributor.baseline(), &self.parts.explainer.description(), now);
+        self.attributor.earlier_run.clone_from(&self.run.earlier_run);
         self.attributor.faster_run = self.run.regression.as_ref().map(|regression| Arc::clone(&regression.faster_run));
         let clause = self.run.regression.as_ref()?.clause.clone();
         lock(&self.parts.explainer.history).regression = Some(clause.clone());

@@ -69,7 +69,11 @@ fn line() -> impl Strategy<Value = Vec<u8>> {
 /// A monitor that has taken `messages` from an engine of one rank, whose clock read 20 s as it connected.
 /// Stalls come from its frontend.
 fn watched(messages: &[Value]) -> Monitor {
-    let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
+    watched_with(MonitorConfig::default(), messages)
+}
+
+fn watched_with(config: MonitorConfig, messages: &[Value]) -> Monitor {
+    let monitor = Monitor::new(0, config).unwrap();
     let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
     let now = Instant::now();
     let mut senders = [("loop", Value::Null), ("rank", json!(0)), ("frontend", Value::Null)].map(|(role, rank)| {
@@ -126,6 +130,27 @@ fn a_stall_of_the_frontend_during_a_prefill_delayed_nothing() {
         json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
     ]);
     assert_eq!(monitor.find_request("a").unwrap().factor, Cause::Unknown);
+}
+
+#[test]
+fn a_frontend_that_froze_before_it_reported_a_request_is_still_the_cause_of_its_gap() {
+    let at = |ms: u64| ms * 1_000_000;
+    let step = |step: u64| {
+        let started = at(15_010 + 5 * step);
+        json!({"step": {"step": step, "kind": "decode", "rows": 1, "tokens": 1, "started": started, "wall_ns": at(5),
+            "prep_ns": 0, "round_trip_ns": at(5), "decode": ["reported too late"]}})
+    };
+    let spans = |step: u64| json!({"spans": {"step": step, "spans": [["mlp", at(4)]]}});
+    let mut messages: Vec<Value> = (0..9).flat_map(|index| [spans(index), step(index)]).collect();
+    messages.extend([
+        json!({"arrived": {"request": "a", "at": at(15_000)}}),
+        json!({"tokens": {"at": at(15_010), "requests": ["a"]}}),
+        json!({"stall": {"kind": "paused", "at": at(15_010), "ns": at(3_990)}}),
+        json!({"tokens": {"at": at(19_000), "requests": ["a"]}}),
+        json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
+    ]);
+    let config = MonitorConfig { slos: vec!["itl<200ms@99%".parse().unwrap()], ..MonitorConfig::default() };
+    assert_eq!(watched_with(config, &messages).find_request("a").unwrap().cause, Some(Cause::Frontend));
 }
 
 #[test]

@@ -15,11 +15,17 @@ use crate::scrape::Scrape;
 
 #[test]
 fn its_own_work_at_the_baseline_speed_is_a_long_prompt_or_answer() {
-    Scene::new(1, &["ttft<20ms@99%"]).wait(Part::QueuedBatch, 9, healthy).prefill(1_000, 0).expect(
-        Cause::LongPrompt,
-        "Its first token took 61.2 ms, against an SLO of 20.0 ms: \
-         prefilling its 1000 uncached prompt tokens took 51.1 ms, at the baseline speed.",
-    );
+    for (earlier_prefills, speed) in [(5, "at the baseline speed"), (0, "in steps of a shape that has no baseline yet")]
+    {
+        let mut scene = Scene::new(1, &["ttft<20ms@99%"]);
+        (0..earlier_prefills).for_each(|_| scene.step(Part::Queued, 0, 1_000, healthy));
+        scene.end(Outcome::Invalid);
+        let explanation = format!(
+            "Its first token took 61.2 ms, against an SLO of 20.0 ms: \
+             prefilling its 1000 uncached prompt tokens took 51.1 ms, {speed}."
+        );
+        scene.wait(Part::QueuedBatch, 9, healthy).prefill(1_000, 0).expect(Cause::LongPrompt, &explanation);
+    }
     Scene::new(1, &["e2e<50ms@99%"]).prefill(10, 0).decode(100, 1, healthy).expect(
         Cause::LongAnswer,
         "It took 114 ms, against an SLO of 50.0 ms: decoding its 101 tokens took 112 ms, at the baseline speed.",

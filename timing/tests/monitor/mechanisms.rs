@@ -170,3 +170,49 @@ fn a_run_that_is_slow_from_its_start_is_a_regression_until_it_is_mended() {
     }
     assert_eq!(run("4", 0).factor, Cause::LongAnswer);
 }
+
+#[test]
+fn a_regression_of_prefill_alone_is_never_put_down_to_the_prompt() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || {
+        let mut config = config(&["ttft<60ms@99%"]);
+        config.model = "a model".into();
+        config.record = Some(folder.path().into());
+        let rig = Rig::with(1, config);
+        Scene { log: rig.monitor.request(rig.next.started), rig }
+    };
+    let request = |scene: &mut Scene, delay_ns| {
+        scene.log.admitted(scene.rig.next.started, 1_000, 0);
+        scene.step(Part::Prefill, 0, 1_000, everywhere(Phase::Embed, delay_ns));
+        scene.token().decode(30, 1, healthy).end(Outcome::Stop).cause
+    };
+    let mut scene = start();
+    (0..6).for_each(|_| assert_eq!(request(&mut scene, 0), None));
+    scene.rig.monitor.flush().unwrap();
+    drop(scene);
+
+    let mut scene = start();
+    wait_until("the runs are compared", || request(&mut scene, 100 * MS) == Some(Cause::Regression));
+    let events = scene.rig.monitor.recent_events();
+    assert!(events.iter().any(|event| event.message.contains("3.0× slower on the same prefill shapes")), "{events:?}");
+}
+
+#[test]
+fn a_queue_behind_an_engine_that_stood_still_is_not_put_down_to_the_batch() {
+    let waiting = || {
+        let mut scene = Scene::new(1, &["ttft<100ms@99%"]);
+        scene.wait(Part::QueuedBatch, 20, healthy);
+        scene
+    };
+    let cause = |scene: &mut Scene| scene.wait(Part::QueuedBatch, 20, healthy).prefill(10, 0).end(Outcome::Stop).cause;
+    let freeze = everywhere(Phase::Embed, 900 * MS);
+    assert_eq!(cause(waiting().wait(Part::QueuedBatch, 1, freeze)), Some(Cause::SlowSteps));
+
+    let mut in_a_new_shape = waiting();
+    in_a_new_shape.step(Part::QueuedBatch, 4, 0, freeze);
+    assert_eq!(cause(&mut in_a_new_shape), Some(Cause::Unknown));
+
+    let mut between_steps = waiting();
+    between_steps.rig.next.started += Duration::from_millis(900);
+    assert_eq!(cause(&mut between_steps), Some(Cause::Unknown));
+}

@@ -28,6 +28,10 @@ const MIN_STALL_SHARE: f64 = 0.1;
 const MAX_CONTENDED_SHARE: f64 = 0.95;
 /// A rank that lags in this many steps in a row, while its peers are as starved as it is, is slow by itself.
 const PERSISTENT_STEPS: u32 = 6;
+/// No error of the baseline makes a step take this many times what it should, so such a step stood still.
+const FREEZE_RATIO: f64 = 10.0;
+/// A shape with no baseline in this run may take this many times what it took in an earlier one.
+const EARLIER_RUN_TOLERANCE: f64 = 2.0;
 
 /// One step's wall time, divided: `wall = Σ losses + prefill + heavy_decode + the lightest decode step's time`,
 /// or else `wall = Σ losses + unexplained`.
@@ -36,7 +40,9 @@ pub(crate) struct Attribution {
     pub losses: Losses,
     /// What the baseline expected of the step before it ran.
     pub typical: Option<Arc<StepRecord>>,
-    /// Whether that rests on a settled cell of clean steps.
+    /// Whether the baseline was sound enough to call the step slow.
+    pub has_baseline: bool,
+    /// Whether it rested on a settled cell of clean steps.
     pub has_clean_baseline: bool,
     /// The normal cost of its prompt tokens.
     pub prefill: Nanos,
@@ -44,6 +50,8 @@ pub(crate) struct Attribution {
     pub heavy_decode: Nanos,
     /// The time of a shape that has no baseline, if the work in it cannot account for that.
     pub unexplained: Nanos,
+    /// Its inferred loss or its unexplained time, if it took [`FREEZE_RATIO`] times what it should.
+    pub frozen: Nanos,
 }
 
 /// A step's time while it is being divided.
@@ -131,7 +139,9 @@ impl<'a> Division<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct StepAttributor {
     baseline: Baseline,
-    /// The baseline of an earlier run, while this one is known to be slower.
+    /// The baseline of the run that this one is compared with.
+    pub earlier_run: Option<Arc<Baseline>>,
+    /// The same, while this run is known to be slower.
     pub faster_run: Option<Arc<Baseline>>,
     /// Those of the scheduler and the ranks.
     stalls: RecentStalls,
@@ -154,7 +164,7 @@ impl StepAttributor {
         let expected = self.baseline.expected(&step.shape);
         let clean = expected.filter(|expected| expected.is_clean);
         let typical = self.baseline.typical_step(step.kind, &step.shape).map(Arc::new);
-        let plausible = self.baseline.plausible_time(&step.shape);
+        let plausible = self.plausible_time(&step.shape);
 
         let mut division = Division::new(step);
         let stalls: Vec<Stall> = self.stalls.between(step.started, step.ended()).collect();
@@ -165,13 +175,17 @@ impl StepAttributor {
         let is_clean = division.losses.is_empty();
         division.charge_lag();
 
+        let should_take = expected.map_or(plausible, |expected| expected.time);
+        let is_frozen = should_take > Nanos::ZERO && division.left - doubt >= should_take * FREEZE_RATIO;
+        let frozen = if is_frozen { division.left - doubt - should_take } else { Nanos::ZERO };
         if let Some(expected) = expected.filter(|expected| division.left - doubt > expected.limit) {
             // With no step of its kind to compare with, the largest part is the best guess.
             let culprit = Culprit::of_growth(step, typical.as_deref().unwrap_or(&step.scaled_to(0)));
             division.charge(culprit, division.left - doubt - expected.time, false);
         }
         self.baseline.learn(step, own_time, contended, is_clean);
-        let attribution = Attribution { typical, has_clean_baseline: clean.is_some(), ..Attribution::default() };
+        let [has_baseline, has_clean_baseline] = [expected, clean].map(|expected| expected.is_some());
+        let attribution = Attribution { typical, has_baseline, has_clean_baseline, frozen, ..Attribution::default() };
         if division.left - doubt > plausible {
             return Attribution { unexplained: division.left, losses: division.losses, ..attribution };
         }
@@ -180,6 +194,15 @@ impl StepAttributor {
         self.charge_regression(&mut division);
         let [prefill, heavy_decode] = [prefill, heavy_decode].map(|time| time * division.left.share_of(normal));
         Attribution { losses: division.losses, prefill, heavy_decode, ..attribution }
+    }
+
+    /// An earlier run also bounds a shape that is new to this one, unless the difference can be charged to a regression.
+    fn plausible_time(&self, shape: &StepShape) -> Nanos {
+        let plausible = self.baseline.plausible_time(shape);
+        let earlier_run =
+            self.earlier_run.as_ref().filter(|_| self.faster_run.is_none() && plausible < Nanos::INFINITY);
+        let earlier = earlier_run.and_then(|run| run.expected(shape));
+        earlier.map_or(plausible, |earlier| plausible.min(earlier.time * EARLIER_RUN_TOLERANCE))
     }
 
     /// Gives the time that contention may have cost beyond what was charged, of which nothing may be inferred.

@@ -151,3 +151,16 @@ fn several_culprits_of_one_step_each_get_their_time_and_a_collection_inside_a_co
     let compile = Culprit::Stalled(StallKind::Compile, Process::Rank(1));
     assert_eq!(engine.computing([10, 1_010]), [(compile, 600), (SLOW_RANK, 400)]);
 }
+
+#[test]
+fn a_new_shape_that_took_far_less_in_an_earlier_run_is_unexplained() {
+    let shape = StepShape { decode_rows: 1, ..StepShape::default() };
+    let plausible_ms = |earlier_run| {
+        let mut engine = Engine::new();
+        engine.attributor.earlier_run = earlier_run;
+        engine.computing([50, 50]);
+        (engine.attributor.plausible_time(&shape).0 / MS as f64).round()
+    };
+    let earlier_run = Arc::new(Baseline::restore(&Engine::settled([0; 3]).attributor.baseline.store()));
+    assert_eq!([None, Some(earlier_run)].map(plausible_ms), [100.0, 20.0]);
+}
