@@ -170,8 +170,12 @@ impl<'a> Evidence<'a> {
     /// takes the place of `other` only if it dominates, or if it is what made the request late.
     fn weigh_starvation(&self, other: Cause) -> Cause {
         let starved = self.shares.of(Cause::CpuStarved);
+        let timeline = self.subject.timeline;
+        let is_still_waiting = timeline.ended.is_none() && timeline.output_tokens == 0;
         let is_cause = match (other, self.allowed) {
             (_, None) if starved < MIN_STARVATION => false,
+            // Nothing shows yet that a place would have come in time on an idle machine.
+            (Cause::BatchFull | Cause::KvFull, _) if is_still_waiting => false,
             _ if starved >= self.total() * DOMINANT_STARVATION => true,
             (Cause::Unknown, Some(allowed)) => {
                 if let Some(own) = self.unusual_length().filter(|_| self.stretched(self.own_work()) >= allowed) {

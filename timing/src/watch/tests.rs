@@ -138,10 +138,12 @@ fn a_frontend_that_froze_before_it_reported_a_request_is_still_the_cause_of_its_
     let step = |step: u64| {
         let started = at(15_010 + 5 * step);
         json!({"step": {"step": step, "kind": "decode", "rows": 1, "tokens": 1, "started": started, "wall_ns": at(5),
-            "prep_ns": 0, "round_trip_ns": at(5), "decode": ["reported too late"]}})
+            "prep_ns": 0, "round_trip_ns": at(5)}})
     };
     let spans = |step: u64| json!({"spans": {"step": step, "spans": [["mlp", at(4)]]}});
-    let mut messages: Vec<Value> = (0..9).flat_map(|index| [spans(index), step(index)]).collect();
+    // The engine has said who is in its steps before the watcher hears of this request.
+    let mut messages = vec![json!({"batch": {"started": at(14_000), "running": [], "waiting": "queued"}})];
+    messages.extend((0..9).flat_map(|index| [spans(index), step(index)]));
     messages.extend([
         json!({"arrived": {"request": "a", "at": at(15_000)}}),
         json!({"tokens": {"at": at(15_010), "requests": ["a"]}}),

@@ -113,6 +113,18 @@ fn on_a_busy_machine_starvation_is_the_cause_only_where_it_made_the_difference()
 }
 
 #[test]
+fn a_wait_for_a_place_that_has_not_ended_is_the_batch_s_on_a_busy_machine_too() {
+    let mut scene = Scene::new(1, &["ttft<70ms@99%"]);
+    scene.log = scene.rig.monitor.request_with(named("waiting"), scene.rig.next.started);
+    let mut waits_for_a_core = Stall::new(StallKind::CoreWait, scene.rig.next.started, Duration::from_millis(900));
+    waits_for_a_core.window_ns = Some(1_000 * MS);
+    scene.rig.monitor.writer().send(EngineEvent::Stall(waits_for_a_core));
+    scene.wait(Part::QueuedBatch, 20, everywhere(Phase::LmHead, 5 * MS));
+    scene.log.enter(Part::QueuedBatch, scene.rig.next.started);
+    assert_eq!(scene.rig.monitor.find_request("waiting").unwrap().cause, Some(Cause::BatchFull));
+}
+
+#[test]
 fn a_prefill_of_tokens_that_had_been_seen_is_a_cache_miss() {
     let mut scene = Scene::new(1, &["ttft<20ms@99%"]);
     scene.log.missed_cache(CacheMiss { reason: CacheMissReason::Changed, at_token: 37, lost_tokens: 900 });
