@@ -14,11 +14,13 @@ spec:
       # A Service named vllm or stepwatch would otherwise set VLLM_PORT or STEPWATCH_PORT to a URL.
       enableServiceLinks: false
       automountServiceAccountToken: false
+      # The watcher's user must be able to write the record.
+      securityContext: { fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
       initContainers:
         # A sidecar: it starts before vLLM and stops after it.
         - name: stepwatch
           restartPolicy: Always
-          image: stepwatch:0.1.0
+          image: stepwatch-watch:0.1.0
           args:
             - watch
             - --listen=127.0.0.1:7070
@@ -27,6 +29,9 @@ spec:
             - --slo=itl<50ms@99%
             - --record=/record
           env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: { fieldPath: metadata.name }
             - name: STEPWATCH_API_KEY
               valueFrom:
                 secretKeyRef: { name: stepwatch, key: api-key }
@@ -44,7 +49,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
           volumeMounts:
-            - { name: record, mountPath: /record }
+            - { name: record, mountPath: /record, subPathExpr: $(POD_NAME) }
       containers:
         - name: vllm
           # vLLM's image, with this repository's python/ installed.
@@ -65,9 +70,19 @@ spec:
             - { name: shared-memory, mountPath: /dev/shm }
       volumes:
         - name: record
-          emptyDir: {}
+          persistentVolumeClaim: { claimName: stepwatch-records }
         - name: shared-memory
           emptyDir: { medium: Memory, sizeLimit: 2Gi }
+---
+# Each pod has a folder here, which outlives it. The storage class must be one that several nodes can mount.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: stepwatch-records
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: { storage: 20Gi }
 ---
 # Needs the Prometheus Operator.
 apiVersion: monitoring.coreos.com/v1
