@@ -173,8 +173,16 @@ spec:
           annotations:
             summary: '{{ $labels.instance }} does not answer scrapes'
             runbook_url: docs/runbook.md#stepwatchtargetdown
+        - alert: StepwatchEngineNeverStarted
+          expr: stepwatch_engine_starting == 1
+          for: 30m
+          labels:
+            severity: page
+          annotations:
+            summary: 'the engine that {{ $labels.instance }} watches has not started in half an hour'
+            runbook_url: docs/runbook.md#stepwatchengineneverstarted
         - alert: StepwatchEngineDown
-          expr: stepwatch_engine_up == 0
+          expr: stepwatch_engine_up == 0 unless stepwatch_engine_starting == 1
           for: 2m
           labels:
             severity: page

@@ -4,6 +4,7 @@
 mod bench;
 #[cfg(feature = "cli")]
 mod check;
+mod child;
 mod compare;
 #[cfg(feature = "cli")]
 mod device;
@@ -77,10 +78,11 @@ pub fn run() -> i32 {
         exit_on_signals_as_pid_1();
     }
     let log = cli.logging.install().expect("a thread can be started");
+    let mut code = 0;
     let result = match cli.command {
         #[cfg(feature = "cli")]
         Command::Serve(serve) => serve.run(log, given_flags(definition, matches)),
-        Command::Watch(watch) => watch.run(log, given_flags(definition, matches)),
+        Command::Watch(watch) => watch.run(log, given_flags(definition, matches)).map(|of_command| code = of_command),
         #[cfg(feature = "cli")]
         Command::Generate(generate) => generate.run(),
         #[cfg(feature = "cli")]
@@ -91,13 +93,10 @@ pub fn run() -> i32 {
         Command::Check(check) => check.run(),
         Command::Completions { shell } => print_completions(shell),
     };
-    let code = match result {
-        Err(error) if !is_broken_pipe(&error) => {
-            log.report_error(&describe(&error, definition));
-            1
-        }
-        _ => 0,
-    };
+    if let Some(error) = result.err().filter(|error| !is_broken_pipe(error)) {
+        log.report_error(&describe(&error, definition));
+        code = 1;
+    }
     log.finish();
     code
 }

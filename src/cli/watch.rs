@@ -1,6 +1,10 @@
 //! `stepwatch watch`: the monitor and its routes, for an engine in other processes.
 
-use std::net::ToSocketAddrs;
+use std::env;
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +13,7 @@ use stepwatch::ConfigError;
 use stepwatch::server::watch_routes;
 use stepwatch_timing::{Event, EventKind, Monitor, WatchConfig, Watcher, parse_duration};
 
+use super::child::{Child, exit_code};
 use super::listen::{Listen, Signals};
 use super::logging::Log;
 use super::monitoring::Monitoring;
@@ -35,11 +40,15 @@ pub struct Watch {
     /// An engine that makes no progress in a step for this long is hung
     #[arg(long, env = "STEPWATCH_STEP_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     step_timeout: Duration,
+
+    /// The engine to run, such as `vllm serve MODEL`; the watcher passes signals on, and exits as it does
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
 impl Watch {
-    /// Runs the command. `flags` are written to the record.
-    pub fn run(self, log: &Log, flags: Vec<String>) -> Result<()> {
+    /// Watches, and gives the exit code. `flags` are written to the record.
+    pub fn run(self, log: &Log, flags: Vec<String>) -> Result<i32> {
         let monitor = Monitor::new(0, self.monitoring.config()).map_err(ConfigError::from)?;
         log.count_drops_in(&monitor);
         monitor.writer().note(Event::start("stepwatch watch", env!("CARGO_PKG_VERSION"), flags));
@@ -47,19 +56,51 @@ impl Watch {
         let result = runtime.block_on(self.watch(monitor.clone()));
         runtime.shutdown_background();
         monitor.writer().note(match &result {
-            Ok(()) => Event::new(EventKind::Stop, "the watcher has stopped"),
+            Ok(_) => Event::new(EventKind::Stop, "the watcher has stopped"),
             Err(error) => Event::new(EventKind::Failure, format!("{error:#}")),
         });
-        result.and(monitor.flush().map_err(Into::into))
+        let flushed = monitor.flush();
+        let Some(status) = result? else { return Ok(flushed.map(|()| 0)?) };
+        // A supervisor acts on the engine's code, which a fault of the watcher must not change.
+        flushed.unwrap_or_else(|error| tracing::error!("{error}"));
+        Ok(exit_code(status))
     }
 
-    async fn watch(&self, monitor: Monitor) -> Result<()> {
-        let mut signals = Signals::new()?;
+    /// Gives the status of the engine's command, if there is one.
+    async fn watch(&self, monitor: Monitor) -> Result<Option<ExitStatus>> {
+        let signals = self.command.is_empty().then(Signals::new).transpose()?;
         let watcher = self.start_watcher(monitor.clone())?;
         tracing::info!("taking reports on {}", watcher.local_addr());
-        let _http = self.http.start(watch_routes(monitor.reader(), self.http.api_key.clone()), monitor).await?;
-        signals.next().await;
-        Ok(())
+        let routes = watch_routes(monitor.reader(), self.http.api_key.clone());
+        let _http = self.http.start(routes, monitor.clone()).await?;
+        if let Some(mut signals) = signals {
+            signals.next().await;
+            return Ok(None);
+        }
+        let mut command = self.engine_command(watcher.local_addr());
+        let child = Child::spawn(&mut command).with_context(|| format!("cannot run {:?}", self.command[0]))?;
+        Ok(Some(tokio::task::spawn_blocking(move || follow(child, &watcher, &monitor)).await?))
+    }
+
+    /// The engine's command, with the variables that make its processes report to `address`.
+    fn engine_command(&self, mut address: SocketAddr) -> Command {
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).env("STEPWATCH_ADDR", address.to_string());
+        if let Some(key) = &self.http.api_key {
+            command.env("STEPWATCH_API_KEY", key);
+        }
+        if env::var_os("STEPWATCH_ENGINE").is_none() {
+            command.env("STEPWATCH_ENGINE", format!("{:016x}", RandomState::new().hash_one(())));
+        }
+        // Where this variable is set, vLLM loads only the plugins that it lists.
+        if let Some(mut plugins) = env::var_os("VLLM_PLUGINS") {
+            plugins.push(",stepwatch");
+            command.env("VLLM_PLUGINS", plugins);
+        }
+        command
     }
 
     fn start_watcher(&self, monitor: Monitor) -> Result<Watcher> {
@@ -78,4 +119,19 @@ impl Watch {
         config.step_timeout = self.step_timeout;
         Watcher::start(&addresses[..], monitor, config).with_context(|| format!("cannot take reports on {listen}"))
     }
+}
+
+/// Waits for the engine to exit, and for its last reports.
+fn follow(child: Child, watcher: &Watcher, monitor: &Monitor) -> ExitStatus {
+    let mut was_stopped = false;
+    let status = child.wait(|| {
+        was_stopped = true;
+        watcher.expect_stop();
+    });
+    watcher.drain();
+    let kind = if status.success() || was_stopped { EventKind::Stop } else { EventKind::Failure };
+    let message = format!("the engine's command ended with {status}");
+    tracing::info!("{message}");
+    monitor.writer().note(Event::new(kind, message));
+    status
 }

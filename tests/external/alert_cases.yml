@@ -381,6 +381,24 @@ tests:
               summary: the engine that a watches is hung, dead or not reporting
               runbook_url: docs/runbook.md#stepwatchenginedown
 
+  - name: a slow start pages nobody until it has taken half an hour
+    interval: 1m
+    input_series:
+      - series: stepwatch_engine_up{instance="a"}
+        values: 0x40
+      - series: stepwatch_engine_starting{instance="a"}
+        values: 1x40
+    alert_rule_test:
+      - { eval_time: 29m, alertname: StepwatchEngineDown, exp_alerts: [] }
+      - { eval_time: 29m, alertname: StepwatchEngineNeverStarted, exp_alerts: [] }
+      - eval_time: 31m
+        alertname: StepwatchEngineNeverStarted
+        exp_alerts:
+          - exp_labels: { instance: a, severity: page }
+            exp_annotations:
+              summary: the engine that a watches has not started in half an hour
+              runbook_url: docs/runbook.md#stepwatchengineneverstarted
+
   - name: a tier burns its own budget, whatever the others do
     interval: 1m
     input_series:

@@ -88,8 +88,8 @@ def selectors(expression: str) -> list[str]:
 def shipped_queries() -> Iterator[str]:
     # An alert has data only while it fires, and an `or` hides an operand that has none.
     for rule in RULES:
-        # Only a watcher has this one.
-        yield from (series for series in selectors(rule["expr"]) if series != "stepwatch_engine_up")
+        only_a_watcher_s = ("stepwatch_engine_up", "stepwatch_engine_starting")
+        yield from (series for series in selectors(rule["expr"]) if series not in only_a_watcher_s)
     yield from (rule["record"] for rule in RULES if "record" in rule)
 
     queries = list(PANEL_QUERIES)

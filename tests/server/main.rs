@@ -26,3 +26,5 @@ mod shutdown;
 mod structured;
 mod unread;
 mod watch;
+#[cfg(target_os = "linux")]
+mod watch_command;

@@ -134,10 +134,10 @@ impl Collector for MonitorReader {
 
     fn collect(&self) -> Vec<MetricFamily> {
         let readings = self.current().readings.clone();
-        let is_ready = self.health().is_ready();
+        let health = self.health();
         let exporter = lock(&self.0.exporter);
         if self.0.is_remote.load(Ordering::Relaxed) {
-            exporter.set_engine_up(is_ready);
+            exporter.set_engine_health(&health);
         }
         exporter.set_step_age(self.0.steps.current_step_age(Instant::now()));
         exporter.families(&readings)

@@ -118,6 +118,7 @@ impl WatchedEngine {
     }
 
     pub fn release(&mut self, lease: &Lease, presence: Presence, now: Instant) {
+        let presence = if self.peers.is_stopping { Presence::Left } else { presence };
         let Some(peer) = self.peers.peer(lease) else { return };
         peer.presence = presence;
         peer.heard = now;
@@ -138,6 +139,27 @@ impl WatchedEngine {
         self.request_events.is_empty()
     }
 
+    pub fn expect_stop(&mut self) {
+        self.peers.is_stopping = true;
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.peers.members.values().any(|peer| peer.presence == Presence::Connected)
+    }
+
+    /// Passes on all that is held. The requests of a loop that has gone will have no other end.
+    pub fn drain(&mut self, now: Instant) {
+        self.catch_up(now + REORDER_WINDOW);
+        if let Some(since) = self.loop_gone_since() {
+            self.fail_requests(since, now);
+        }
+    }
+
+    fn loop_gone_since(&self) -> Option<Instant> {
+        let step_loop = self.peers.members.get(&Process::Scheduler)?;
+        (step_loop.presence != Presence::Connected).then_some(step_loop.heard)
+    }
+
     /// Does what falls due with time.
     pub fn tick(&mut self, now: Instant) {
         let gap = now - std::mem::replace(&mut self.last_tick, now);
@@ -149,8 +171,7 @@ impl WatchedEngine {
         let forgotten = self.writer.requests().forget_stale(REQUEST_TIMEOUT, now);
         self.writer.count_dropped_reports(forgotten as u64);
         // A loop whose connection broke may yet come back with its requests.
-        let gone = self.peers.members.get(&Process::Scheduler).filter(|peer| peer.presence != Presence::Connected);
-        if let Some(since) = gone.map(|peer| peer.heard).filter(|&since| now - since >= self.peers.timeout) {
+        if let Some(since) = self.loop_gone_since().filter(|&since| now - since >= self.peers.timeout) {
             self.fail_requests(since, now);
             self.writer.set_load(Load::default());
         }

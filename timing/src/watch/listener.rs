@@ -21,6 +21,7 @@ const MAX_CONNECTIONS: usize = 2 * MAX_PENDING;
 /// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
 const REFUSALS_LOGGED: usize = 16;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A [`Watcher`]'s settings. Start from the default and set fields.
 #[derive(Clone)]
@@ -77,6 +78,22 @@ impl Watcher {
     /// The address that was bound.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.address
+    }
+
+    /// Says that the engine has been told to stop. Its processes may then go without a `bye`, as vLLM's do, and not count
+    /// as dead.
+    pub fn expect_stop(&self) {
+        lock(&self.0.state.engine).expect_stop();
+    }
+
+    /// Takes in the last reports of an engine that has exited, and ends the requests that it left open. It waits up to
+    /// 2 s for the engine's connections to close.
+    pub fn drain(&self) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        while lock(&self.0.state.engine).is_connected() && Instant::now() < deadline {
+            thread::sleep(Aggregator::PERIOD);
+        }
+        lock(&self.0.state.engine).drain(Instant::now());
     }
 }
 

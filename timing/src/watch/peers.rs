@@ -79,6 +79,8 @@ pub(super) struct Peers {
     engine: Option<String>,
     pub ranks: Option<usize>,
     pub members: BTreeMap<Process, Peer>,
+    /// Whether this engine has been told to stop.
+    pub is_stopping: bool,
     /// Instances that were refused a role, and so must not get it when its present process dies.
     rivals: HashSet<String>,
     contest: Option<Contest>,
@@ -88,7 +90,16 @@ pub(super) struct Peers {
 impl Peers {
     pub fn new(timeout: Duration) -> Self {
         let members = BTreeMap::new();
-        Self { timeout, engine: None, ranks: None, members, rivals: HashSet::new(), contest: None, leases: 0 }
+        Self {
+            timeout,
+            engine: None,
+            ranks: None,
+            members,
+            is_stopping: false,
+            rivals: HashSet::new(),
+            contest: None,
+            leases: 0,
+        }
     }
 
     /// `has_stepped` says whether the present engine has made a whole step.
@@ -167,7 +178,7 @@ impl Peers {
                 Health::Failed { rank: process.rank(), reason: format!("{process} has died"), detail: None }
             }
             // An engine's processes take a while to stop, one after the other.
-            Presence::Left if is_any_connected && now - peer.heard >= self.timeout => {
+            Presence::Left if is_any_connected && !self.is_stopping && now - peer.heard >= self.timeout => {
                 Health::Failed { rank: process.rank(), reason: format!("{process} has exited"), detail: None }
             }
             Presence::Left => Health::Stopped,

@@ -11,6 +11,7 @@ use prometheus::{Gauge, GaugeVec};
 use serde::Serialize;
 
 use crate::config::MonitorConfig;
+use crate::health::Health;
 use crate::metrics::catalog::{Catalog, NO_LABELS};
 use crate::metrics::measurement::Measurement;
 use crate::metrics::window::{QUANTILES, Reading};
@@ -31,8 +32,9 @@ pub(crate) struct Exporter {
     devices: Vec<Device>,
     absent: Vec<Measurement>,
     build_info: GaugeVec,
-    /// It has a series only for an engine that is watched from outside.
+    /// These two have a series only for an engine that is watched from outside.
     engine_up: GaugeVec,
+    engine_starting: GaugeVec,
     cache_info: GaugeVec,
     rank_info: GaugeVec,
     step_age: Gauge,
@@ -57,6 +59,11 @@ impl Exporter {
             engine_up: catalog.gauges(
                 "engine_up",
                 "Whether the watched engine is whole and makes progress.",
+                NO_LABELS,
+            ),
+            engine_starting: catalog.gauges(
+                "engine_starting",
+                "Whether some of the watched engine's processes have yet to report.",
                 NO_LABELS,
             ),
             catalog,
@@ -100,8 +107,9 @@ impl Exporter {
         &self.absent
     }
 
-    pub fn set_engine_up(&self, is_up: bool) {
-        self.engine_up.with_label_values(NO_LABELS).set(is_up.into());
+    pub fn set_engine_health(&self, health: &Health) {
+        self.engine_up.with_label_values(NO_LABELS).set(health.is_ready().into());
+        self.engine_starting.with_label_values(NO_LABELS).set(matches!(health, Health::Starting(_)).into());
     }
 
     pub fn describe_rank(&mut self, rank: usize, device: Device) {
