@@ -27,12 +27,13 @@ impl Child {
 
     /// Passes signals on until the child exits. `on_stop` is called before each that asks it to stop.
     pub fn wait(mut self, mut on_stop: impl FnMut()) -> ExitStatus {
+        unblock_signals();
         loop {
             for signal in self.signals.wait() {
                 if [SIGINT, SIGTERM].contains(&signal.si_signo) {
                     on_stop();
                 }
-                if signal.si_signo != SIGCHLD && !is_from_keyboard(&signal) {
+                if signal.si_signo != SIGCHLD && !(is_from_keyboard(&signal) && self.shares_process_group()) {
                     // SAFETY: `kill` takes no pointer. The child has not been reaped, so its id is still its own.
                     unsafe { libc::kill(self.pid, signal.si_signo) };
                 }
@@ -41,6 +42,12 @@ impl Child {
                 return status;
             }
         }
+    }
+
+    /// A launcher such as `timeout` or `setsid` starts a group of its own, which the terminal does not signal.
+    fn shares_process_group(&self) -> bool {
+        // SAFETY: neither call takes a pointer.
+        unsafe { libc::getpgid(self.pid) == libc::getpgrp() }
     }
 
     /// The first process of a container also inherits the engine's orphans, so this reaps every process that has exited.
@@ -57,7 +64,17 @@ impl Child {
     }
 }
 
-/// The terminal has sent such a signal to the child too, and engines take a second Ctrl-C as an order to stop at once.
+/// This thread takes every signal, even those that the watcher's parent had blocked.
+fn unblock_signals() {
+    // SAFETY: the set is valid for both calls, and `sigemptyset` initialises it.
+    unsafe {
+        let mut none: libc::sigset_t = std::mem::zeroed();
+        libc::sigemptyset(&mut none);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+    }
+}
+
+/// The terminal sends such a signal to the whole group, and engines take a second Ctrl-C as an order to stop at once.
 fn is_from_keyboard(signal: &siginfo_t) -> bool {
     // SAFETY: the kernel fills in the sender's fields for these two signals, with zeros if it sent them itself.
     [SIGINT, SIGQUIT].contains(&signal.si_signo) && signal.si_code > 0 && unsafe { signal.si_pid() } == 0

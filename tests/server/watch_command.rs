@@ -7,7 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::client::wait_for;
-use crate::process::{Server, assert_fails, output_of, send_signal};
+use crate::process::{Process, Server, assert_fails, output_of, run_by, send_signal};
 
 /// Connects as a step loop on descriptor 3, with one open request.
 const REPORT: &str = r#"
@@ -87,6 +87,15 @@ fn an_engine_that_is_still_starting_says_so_and_outlives_its_watcher() {
     assert_eq!(server.exit_code(), None);
     fs::write(folder.path().join("go"), "").unwrap();
     wait_for_file(folder.path(), "outlived");
+}
+
+#[test]
+fn the_command_s_exit_is_seen_though_the_watcher_inherits_a_blocked_signal() {
+    let folder = TempDir::new().unwrap();
+    let mut launcher = Command::new("/usr/bin/env");
+    launcher.arg("--block-signal=CHLD").current_dir(folder.path());
+    let mut watcher = Process::spawn(&mut run_by(launcher, &watching(folder.path(), "exit 5")));
+    assert_eq!(watcher.exit_code(), Some(5));
 }
 
 #[test]

@@ -19,6 +19,8 @@ use crate::requests::metrics::Load;
 const MAX_OPEN_REQUESTS: usize = 65_536;
 /// A request that nothing has mentioned for this long has lost its end.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
+/// An engine that is told to stop refuses new requests within this long.
+const STOP_TAKES_EFFECT: Duration = Duration::from_secs(1);
 
 pub(super) struct WatchedEngine {
     monitor: Monitor,
@@ -118,7 +120,7 @@ impl WatchedEngine {
     }
 
     pub fn release(&mut self, lease: &Lease, presence: Presence, now: Instant) {
-        let presence = if self.peers.is_stopping { Presence::Left } else { presence };
+        let presence = if self.peers.stopping_since.is_some() { Presence::Left } else { presence };
         let Some(peer) = self.peers.peer(lease) else { return };
         peer.presence = presence;
         peer.heard = now;
@@ -139,8 +141,8 @@ impl WatchedEngine {
         self.request_events.is_empty()
     }
 
-    pub fn expect_stop(&mut self) {
-        self.peers.is_stopping = true;
+    pub fn expect_stop(&mut self, now: Instant) {
+        self.peers.stopping_since = Some(now);
     }
 
     pub fn is_connected(&self) -> bool {
@@ -234,6 +236,8 @@ impl WatchedEngine {
             EngineEvent::Batch(batch) => batch.started,
             EngineEvent::Arrived(arrival) => {
                 self.note_given([Measurement::Requests]);
+                // An engine that still takes new requests has ignored the order to stop.
+                self.peers.stopping_since.take_if(|since| arrival.at - *since >= STOP_TAKES_EFFECT);
                 if let Process::Frontend(frontend) = sender {
                     Arc::make_mut(&mut arrival.info).frontend = frontend;
                 }

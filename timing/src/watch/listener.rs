@@ -83,7 +83,7 @@ impl Watcher {
     /// Says that the engine has been told to stop. Its processes may then go without a `bye`, as vLLM's do, and not count
     /// as dead.
     pub fn expect_stop(&self) {
-        lock(&self.0.state.engine).expect_stop();
+        lock(&self.0.state.engine).expect_stop(Instant::now());
     }
 
     /// Takes in the last reports of an engine that has exited, and ends the requests that it left open. It waits up to

@@ -79,8 +79,8 @@ pub(super) struct Peers {
     engine: Option<String>,
     pub ranks: Option<usize>,
     pub members: BTreeMap<Process, Peer>,
-    /// Whether this engine has been told to stop.
-    pub is_stopping: bool,
+    /// When this engine was told to stop, unless it has since shown that it goes on.
+    pub stopping_since: Option<Instant>,
     /// Instances that were refused a role, and so must not get it when its present process dies.
     rivals: HashSet<String>,
     contest: Option<Contest>,
@@ -95,7 +95,7 @@ impl Peers {
             engine: None,
             ranks: None,
             members,
-            is_stopping: false,
+            stopping_since: None,
             rivals: HashSet::new(),
             contest: None,
             leases: 0,
@@ -178,7 +178,7 @@ impl Peers {
                 Health::Failed { rank: process.rank(), reason: format!("{process} has died"), detail: None }
             }
             // An engine's processes take a while to stop, one after the other.
-            Presence::Left if is_any_connected && !self.is_stopping && now - peer.heard >= self.timeout => {
+            Presence::Left if is_any_connected && self.stopping_since.is_none() && now - peer.heard >= self.timeout => {
                 Health::Failed { rank: process.rank(), reason: format!("{process} has exited"), detail: None }
             }
             Presence::Left => Health::Stopped,

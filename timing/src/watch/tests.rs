@@ -259,3 +259,23 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_engine_that_takes_requests_after_it_was_told_to_stop_can_still_die() {
+    let health = |arrived_ms: u64| {
+        let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
+        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
+        let start = Instant::now();
+        let hello = json!({"hello": {"version": 1, "role": "loop", "ranks": 0, "instance": "s", "now": 0}});
+        let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
+        let lease = engine.admit(&hello, start).unwrap();
+        engine.expect_stop(start);
+        let now = start + Duration::from_secs(5);
+        let line = json!({"arrived": {"request": "a", "at": arrived_ms * 1_000_000}}).to_string();
+        let message = parse::message(line.as_bytes(), hello.role).unwrap();
+        engine.take(&lease, &RemoteClock::new(hello.now, start), message, line.len(), now).unwrap();
+        engine.release(&lease, Presence::Died, now);
+        monitor.health().to_string()
+    };
+    assert_eq!([100, 3_000].map(health), ["the engine has stopped", "the step loop has died"]);
+}
