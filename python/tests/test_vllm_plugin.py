@@ -1,5 +1,6 @@
 """How the plugin fails. What it reports is proved on the real vLLM, in the repository's tests/vllm."""
 
+import asyncio
 import sys
 import time
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from stepwatch.vllm._admissions import AdmissionWatch
 from stepwatch.vllm._engine import INHERITED_ID, engine_id
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
 from stepwatch.vllm._hooks import Instrument
+from stepwatch.vllm._http import request_fields, watch_routes
 from stepwatch.vllm._scheduler import SchedulerWatch
 from stepwatch.vllm._settings import settings
 
@@ -155,3 +157,24 @@ def test_a_setting_that_is_a_path_is_never_sent(monkeypatch: pytest.MonkeyPatch)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     config = SimpleNamespace(model_config=SimpleNamespace(quantization="/home/me/mine.py", enforce_eager=False))
     assert settings(config) == {"enforce-eager": "false"}
+
+
+def test_requests_that_overlap_each_keep_their_own_tier_and_trace() -> None:
+    class Serving:
+        async def _check_model(self, request: object) -> None:
+            await asyncio.sleep(0)
+
+        async def _get_trace_headers(self, headers: dict[str, str]) -> None:
+            await asyncio.sleep(0)
+
+        async def serve(self, tier: object, headers: dict[str, str]) -> dict[str, Any]:
+            await self._check_model(SimpleNamespace(service_tier=tier))
+            await self._get_trace_headers(headers)
+            return request_fields()
+
+    async def serve_all() -> list[dict[str, Any]]:
+        requests = [("chat", {"traceparent": "a"}), ("batch", {}), (7, {"tracestate": "b" * 100_000})]
+        return await asyncio.gather(*(Serving().serve(*request) for request in requests))
+
+    watch_routes(Serving, Instrument("tiers"))
+    assert asyncio.run(serve_all()) == [{"tier": "chat", "traceparent": "a"}, {"tier": "batch"}, {}]

@@ -126,10 +126,16 @@ def tiny_model(folder: Path) -> Path:
 
 @contextmanager
 def serving(
-    log: Path, address: str, flags: Sequence[str], env: dict[str, str], ranks: int = 2, model: Path | None = None
+    log: Path,
+    address: str,
+    flags: Sequence[str],
+    env: dict[str, str],
+    ranks: int = 2,
+    model: Path | None = None,
+    launcher: Sequence[str] = (),
 ) -> Iterator[Vllm]:
     port = free_port()
-    command = ["vllm", "serve", str(model or os.environ["STEPWATCH_VLLM_MODEL"]), "--port", str(port)]
+    command = [*launcher, "vllm", "serve", str(model or os.environ["STEPWATCH_VLLM_MODEL"]), "--port", str(port)]
     command += ["--tensor-parallel-size", str(ranks), *FLAGS, *flags]
     env = os.environ | ENVIRONMENT | env | {"STEPWATCH_ADDR": address}
     with log.open("w") as output:

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import time
+import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from typing import Any
 
 import pytest
 from fake_watcher import FakeWatcher, wait_until
+from watcher import direct
 
 from server import SLOW_CONNECTOR, Process, Vllm, serving, tiny_model
 
@@ -63,6 +65,14 @@ def admission(vllm: Vllm, watcher: FakeWatcher, request_id: str, tokens: list[in
 
 def stalled_seconds(watcher: FakeWatcher, role: str, kind: str, since: int) -> float:
     return sum(stall["ns"] for stall in watcher.stalls(kind, role) if stall["at"] >= since) / 1e9
+
+
+def test_a_request_arrives_with_its_trace_context(vllm: Vllm, watcher: FakeWatcher) -> None:
+    parent = f"00-{'1' * 32}-{'2' * 16}-01"
+    headers = {"Content-Type": "application/json", "X-Request-Id": "traced", "traceparent": parent}
+    body = json.dumps({"prompt": [5, 6, 7], "max_tokens": 1}).encode()
+    direct.open(urllib.request.Request(f"{vllm.url}/v1/completions", body, headers)).close()
+    assert about(watcher, "arrived", "traced")[0]["traceparent"] == parent
 
 
 def test_the_loop_says_what_it_is_and_no_hook_is_missing(vllm: Vllm, watcher: FakeWatcher) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from .._environment import warn_once
 from .._requests import Frontend, Outcome
 from ._engine import engine_id
 from ._hooks import Instrument
+from ._http import SERVING, request_fields, watch_routes
 
 ENGINES = ("vllm.v1.engine.async_llm:AsyncLLM", "vllm.v1.engine.llm_engine:LLMEngine")
 # vLLM's other reasons, and a stop string, are all a stop.
@@ -27,6 +29,10 @@ def install() -> None:
             warn_once("with data parallelism, only the first replica's steps are reported, and no requests")
             return
         FrontendWatch(engine.output_processor, Frontend(engine=engine_id(engine.vllm_config))).attach(engine)
+        # Only the API server has loaded the routes, which are slow to import.
+        if "vllm.entrypoints.serve" in sys.modules:
+            routes = Instrument("tiers and trace contexts")
+            watch_routes(routes.find(SERVING), routes)
 
     for path in ENGINES:
         requests = Instrument(f"the requests of {path.partition(':')[2]}")
@@ -82,6 +88,7 @@ class FrontendWatch:
             prompt_tokens=self._processor.request_states[key].prompt_len,
             at=min(self._monotonic(request.arrival_time), submitted),
             submitted=submitted,
+            **request_fields(),
         )
 
     def _monotonic(self, wall_seconds: float) -> int:
@@ -123,7 +130,7 @@ class FrontendWatch:
 
     def _rejected(self, _error: Exception, n: int = 1, request_id: str | None = None, *_: Any, **__: Any) -> None:
         key = request_id or f"rejected-{os.urandom(8).hex()}"
-        self._frontend.arrived(key)
+        self._frontend.arrived(key, **request_fields())
         self._frontend.ended(key, "rejected")
 
     def _end(self, key: str, outcome: Outcome, at: int | None = None) -> None:
