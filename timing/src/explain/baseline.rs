@@ -182,6 +182,11 @@ impl Baseline {
         Some(Expected { time: Nanos(ns), limit: Nanos(limit_ns), is_clean: cell.is_clean })
     }
 
+    /// How many normal steps this shape's cell has had, or 0 until it settles.
+    pub fn steps_of(&self, shape: &StepShape) -> u32 {
+        self.cells.get(&cell_key(shape)).map_or(0, |cell| cell.steps)
+    }
+
     /// The best guess, or `None` for a shape too unlike any that has run.
     pub fn rough(&self, shape: &StepShape) -> Option<Expected> {
         let work = Work::of(shape);

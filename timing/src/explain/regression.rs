@@ -12,11 +12,11 @@ use crate::sync::lock;
 use crate::timestamp::Timestamp;
 
 /// A run is a regression if its steps take this many times as long. Two runs on one machine can differ by a third.
-const REGRESSION_RATIO: f64 = 1.4;
+pub(super) const REGRESSION_RATIO: f64 = 1.4;
 /// Or this many times, if the times are only estimates. They are if either run was on a busy machine, or if the shapes
 /// that the runs share have had fewer than [`MIN_SHARED_STEPS`] in this one.
 const ROUGH_REGRESSION_RATIO: f64 = 2.0;
-const MIN_SHARED_STEPS: u64 = 16;
+pub(super) const MIN_SHARED_STEPS: u64 = 16;
 const MAX_EARLIER_RUNS: usize = 64;
 /// A young run is compared and stored often. Each wait is twice the one before, up to these.
 const FIRST_WAIT: Duration = Duration::from_millis(10);

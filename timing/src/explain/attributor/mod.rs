@@ -16,6 +16,7 @@ use crate::explain::baseline::{Baseline, Expected};
 use crate::explain::contention::{CONTENDED_SHARE, Contention, ContentionBudgets};
 use crate::explain::cost_model::SETTLED_TOLERANCE;
 use crate::explain::culprit::{Culprit, Losses};
+use crate::explain::regression::{MIN_SHARED_STEPS, REGRESSION_RATIO};
 use crate::explain::stalls::{RecentStalls, StalledTime, stalled_times};
 use crate::explain::stragglers::{lags, late_ranks};
 use crate::measure::StepShape;
@@ -30,8 +31,6 @@ const MAX_CONTENDED_SHARE: f64 = 0.95;
 const PERSISTENT_STEPS: u32 = 6;
 /// No error of the baseline makes a step take this many times what it should, so such a step stood still.
 const FREEZE_RATIO: f64 = 10.0;
-/// A shape with no baseline in this run may take this many times what it took in an earlier one.
-const EARLIER_RUN_TOLERANCE: f64 = 2.0;
 
 /// One step's wall time, divided: `wall = Σ losses + prefill + heavy_decode + the lightest decode step's time`,
 /// or else `wall = Σ losses + unexplained`.
@@ -196,13 +195,13 @@ impl StepAttributor {
         Attribution { losses: division.losses, prefill, heavy_decode, ..attribution }
     }
 
-    /// An earlier run also bounds a shape that is new to this one, unless the difference can be charged to a regression.
+    /// An earlier run also bounds a shape until this one has had enough steps of it to show a regression.
     fn plausible_time(&self, shape: &StepShape) -> Nanos {
         let plausible = self.baseline.plausible_time(shape);
-        let earlier_run =
-            self.earlier_run.as_ref().filter(|_| self.faster_run.is_none() && plausible < Nanos::INFINITY);
-        let earlier = earlier_run.and_then(|run| run.expected(shape));
-        earlier.map_or(plausible, |earlier| plausible.min(earlier.time * EARLIER_RUN_TOLERANCE))
+        let is_undecided = self.faster_run.is_none() && u64::from(self.baseline.steps_of(shape)) < MIN_SHARED_STEPS;
+        let earlier = self.earlier_run.as_ref().filter(|_| is_undecided).and_then(|run| run.expected(shape));
+        let clean = earlier.filter(|earlier| earlier.is_clean);
+        clean.map_or(plausible, |earlier| plausible.min(earlier.time * REGRESSION_RATIO))
     }
 
     /// Gives the time that contention may have cost beyond what was charged, of which nothing may be inferred.

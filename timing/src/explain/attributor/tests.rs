@@ -153,14 +153,14 @@ fn several_culprits_of_one_step_each_get_their_time_and_a_collection_inside_a_co
 }
 
 #[test]
-fn a_new_shape_that_took_far_less_in_an_earlier_run_is_unexplained() {
+fn a_shape_that_took_less_in_an_earlier_run_is_unexplained_until_the_runs_can_be_compared() {
     let shape = StepShape { decode_rows: 1, ..StepShape::default() };
-    let plausible_ms = |earlier_run| {
+    let earlier_run = Arc::new(Baseline::restore(&Engine::settled([0; 3]).attributor.baseline.store()));
+    let plausible_ms = |steps| {
         let mut engine = Engine::new();
-        engine.attributor.earlier_run = earlier_run;
-        engine.computing([50, 50]);
+        engine.attributor.earlier_run = Some(Arc::clone(&earlier_run));
+        (0..steps).for_each(|_| _ = engine.computing([18, 18]));
         (engine.attributor.plausible_time(&shape).0 / MS as f64).round()
     };
-    let earlier_run = Arc::new(Baseline::restore(&Engine::settled([0; 3]).attributor.baseline.store()));
-    assert_eq!([None, Some(earlier_run)].map(plausible_ms), [100.0, 20.0]);
+    assert_eq!([1, 10, 20].map(plausible_ms), [14.0, 14.0, f64::INFINITY]);
 }
