@@ -14,7 +14,7 @@ from stepwatch.vllm._admissions import AdmissionWatch
 from stepwatch.vllm._engine import INHERITED_ID, engine_id
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
 from stepwatch.vllm._hooks import Instrument
-from stepwatch.vllm._http import request_fields, watch_routes
+from stepwatch.vllm._http import RouteWatch
 from stepwatch.vllm._scheduler import SchedulerWatch
 from stepwatch.vllm._settings import settings
 
@@ -167,14 +167,17 @@ def test_requests_that_overlap_each_keep_their_own_tier_and_trace() -> None:
         async def _get_trace_headers(self, headers: dict[str, str]) -> None:
             await asyncio.sleep(0)
 
-        async def serve(self, tier: object, headers: dict[str, str]) -> dict[str, Any]:
+        async def serve(self, request_id: str, tier: object, headers: dict[str, str]) -> None:
             await self._check_model(SimpleNamespace(service_tier=tier))
             await self._get_trace_headers(headers)
-            return request_fields()
+            engine.generate("a prompt", None, request_id)
 
-    async def serve_all() -> list[dict[str, Any]]:
-        requests = [("chat", {"traceparent": "a"}), ("batch", {}), (7, {"tracestate": "b" * 100_000})]
-        return await asyncio.gather(*(Serving().serve(*request) for request in requests))
+    async def serve_all() -> None:
+        requests = [("a", "chat", {"traceparent": "p"}), ("b", "batch", {}), ("c", 7, {"tracestate": "s" * 100_000})]
+        await asyncio.gather(*(Serving().serve(*request) for request in requests))
 
-    watch_routes(Serving, Instrument("tiers"))
-    assert asyncio.run(serve_all()) == [{"tier": "chat", "traceparent": "a"}, {"tier": "batch"}, {}]
+    engine = SimpleNamespace(generate=lambda *_: None)
+    routes = RouteWatch()
+    routes.attach(Serving, engine, Instrument("tiers"))
+    asyncio.run(serve_all())
+    assert [routes.fields(name) for name in "abc"] == [{"tier": "chat", "traceparent": "p"}, {"tier": "batch"}, {}]

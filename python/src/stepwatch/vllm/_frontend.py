@@ -12,7 +12,7 @@ from .._environment import warn_once
 from .._requests import Frontend, Outcome
 from ._engine import engine_id
 from ._hooks import Instrument
-from ._http import SERVING, request_fields, watch_routes
+from ._http import SERVING, RouteWatch
 
 ENGINES = ("vllm.v1.engine.async_llm:AsyncLLM", "vllm.v1.engine.llm_engine:LLMEngine")
 # vLLM's other reasons, and a stop string, are all a stop.
@@ -29,10 +29,6 @@ def install() -> None:
             warn_once("with data parallelism, only the first replica's steps are reported, and no requests")
             return
         FrontendWatch(engine.output_processor, Frontend(engine=engine_id(engine.vllm_config))).attach(engine)
-        # Only the API server has loaded the routes, which are slow to import.
-        if "vllm.entrypoints.serve" in sys.modules:
-            routes = Instrument("tiers and trace contexts")
-            watch_routes(routes.find(SERVING), routes)
 
     for path in ENGINES:
         requests = Instrument(f"the requests of {path.partition(':')[2]}")
@@ -53,6 +49,7 @@ class FrontendWatch:
     def __init__(self, processor: Any, frontend: Frontend) -> None:
         self._processor = processor
         self._frontend = frontend
+        self._routes = RouteWatch()
         self._open: set[str] = set()
         self._delivered: list[str] = []
         self._wall_clock_offset = 0
@@ -72,6 +69,10 @@ class FrontendWatch:
         # Only the asynchronous engine refuses requests.
         if hasattr(engine, "check_admission"):
             Instrument("rejected requests").watch(engine, "check_admission", failed=self._rejected)
+        # Only the API server has loaded the routes, which are slow to import.
+        if "vllm.entrypoints.serve" in sys.modules:
+            routes = Instrument("tiers and trace contexts")
+            self._routes.attach(routes.find(SERVING), engine, routes)
 
     def _added(self, _result: None, request: Any, *_: Any, **__: Any) -> None:
         key = request.request_id
@@ -88,7 +89,7 @@ class FrontendWatch:
             prompt_tokens=self._processor.request_states[key].prompt_len,
             at=min(self._monotonic(request.arrival_time), submitted),
             submitted=submitted,
-            **request_fields(),
+            **self._routes.fields(request.external_req_id),
         )
 
     def _monotonic(self, wall_seconds: float) -> int:
@@ -130,7 +131,7 @@ class FrontendWatch:
 
     def _rejected(self, _error: Exception, n: int = 1, request_id: str | None = None, *_: Any, **__: Any) -> None:
         key = request_id or f"rejected-{os.urandom(8).hex()}"
-        self._frontend.arrived(key, **request_fields())
+        self._frontend.arrived(key, **self._routes.fields(request_id))
         self._frontend.ended(key, "rejected")
 
     def _end(self, key: str, outcome: Outcome, at: int | None = None) -> None:
