@@ -198,21 +198,14 @@ def changed_prefix(stage: Stage) -> None:
         record["cache"]["reason"] == "changed" and 0 <= record["cache"]["at_token"] - header <= 1
     )
     with stage.serving({"ttft": 120 * stage.prompt_token}) as traffic:
-        system, document = traffic.tokens(header), traffic.tokens(stage.about(350))
-        traffic.unscored([*system, 3, *document], 2)()
-        for turn in range(4):
-            traffic.request([*system, 4 + turn, *traffic.tokens(turn), *document], 2)()
+        traffic.change_prefix(traffic.tokens(header), traffic.tokens(stage.about(350)), turns=4)
 
 
 @incident(INCIDENTS, "cache_miss")
 def evicted_prefix(stage: Stage) -> None:
     stage.holds = lambda record: bool(record["cache"]["reason"] == "evicted")
     with stage.serving({"ttft": 120 * stage.prompt_token}, "--kv-tokens=512") as traffic:
-        documents = [traffic.tokens(400) for _ in range(3)]
-        for document in documents:
-            traffic.unscored(document, 2)()
-        for document in documents:
-            traffic.request(document + traffic.tokens(10), 2)()
+        traffic.revisit([traffic.tokens(400) for _ in range(3)])
 
 
 @incident(INCIDENTS, "grammar")

@@ -73,6 +73,19 @@ class Traffic:
         for _ in range(count):
             self.request(prompt_tokens, output_tokens)()
 
+    def change_prefix(self, system: list[int], document: list[int], turns: int) -> None:
+        """Sends one document again and again, with other tokens between it and the system prompt each time."""
+        self.unscored([*system, 3, *document], 2)()
+        for turn in range(turns):
+            self.request([*system, 4 + turn, *self.tokens(turn), *document], 2)()
+
+    def revisit(self, documents: list[list[int]]) -> None:
+        """Sends every document, and then asks about each again in the same order."""
+        for document in documents:
+            self.unscored(document, 2)()
+        for document in documents:
+            self.request(document + self.tokens(10), 2)()
+
     def calmly(self, count: int) -> None:
         for _ in range(count):
             self.in_turn(1)
