@@ -4,7 +4,7 @@ from typing import Any
 import pytest
 from fake_watcher import FakeWatcher
 from stepwatch import Loop, Rank, _stacks
-from stepwatch.vllm._hooks import Instrument
+from stepwatch._plugin.hooks import Instrument
 
 
 def innermost(watcher: FakeWatcher) -> set[str]:

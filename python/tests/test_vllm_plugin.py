@@ -9,11 +9,11 @@ from typing import Any
 import pytest
 import stepwatch.vllm
 from fake_watcher import FakeWatcher
-from stepwatch import Frontend, Loop
+from stepwatch import Loop
+from stepwatch._plugin.identity import INHERITED_RUN
 from stepwatch.vllm._admissions import AdmissionWatch
-from stepwatch.vllm._engine import INHERITED_ID, engine_id
+from stepwatch.vllm._engine import INHERITED_REPLICAS, Instrument, _configured, identity
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
-from stepwatch.vllm._hooks import Instrument
 from stepwatch.vllm._http import RouteWatch
 from stepwatch.vllm._scheduler import SchedulerWatch
 from stepwatch.vllm._settings import settings
@@ -23,7 +23,8 @@ from stepwatch.vllm._settings import settings
 def no_vllm(monkeypatch: pytest.MonkeyPatch, fresh_process: None) -> None:
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr(stepwatch.vllm, "_registered", False)
-    monkeypatch.setenv(INHERITED_ID, "inherited")
+    monkeypatch.setenv(INHERITED_RUN, "inherited")
+    monkeypatch.setenv(INHERITED_REPLICAS, "1")
 
 
 def test_without_an_address_it_never_looks_for_vllm(caplog: pytest.LogCaptureFixture) -> None:
@@ -36,7 +37,7 @@ def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture) -> Non
     stepwatch.vllm.register()
     stepwatch.vllm.register()
     left_out = [message.split(", ")[1].split(" will be left out")[0] for message in caplog.messages]
-    assert left_out == ["ranks", "steps", "the requests of AsyncLLM", "the requests of LLMEngine"]
+    assert left_out == ["the run's id", "ranks", "steps", "the requests of AsyncLLM", "the requests of LLMEngine"]
 
 
 def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture) -> None:
@@ -51,13 +52,13 @@ def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCapt
 def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_before(watcher: FakeWatcher) -> None:
     scheduler = SimpleNamespace(
         schedule=lambda: SimpleNamespace(total_num_scheduled_tokens=1, num_scheduled_tokens={"a": 1}),
-        update_from_output=lambda scheduled: None,
+        update_from_output=lambda scheduled, tokens: None,
     )
     SchedulerWatch(scheduler, Loop(), runs_model=True).attach()
     quick, slow = scheduler.schedule(), scheduler.schedule()
     time.sleep(0.3)
-    scheduler.update_from_output(quick)
-    scheduler.update_from_output(slow)
+    scheduler.update_from_output(quick, None)
+    scheduler.update_from_output(slow, None)
     assert [step["wall_ns"] >= 0.3e9 for step in watcher.wait_for("step", 2)] == [False, True]
 
 
@@ -90,7 +91,7 @@ def test_choices_share_their_arrival_and_failures_and_refusals_end_requests(watc
     methods = dict.fromkeys(["add_request", "process_outputs", "abort_requests", "propagate_error"], nothing)
     processor = SimpleNamespace(request_states=states, **methods)
     engine = SimpleNamespace(check_admission=refuse)
-    FrontendWatch(processor, Frontend()).attach(engine)
+    FrontendWatch(processor).attach(engine)
     arrival = time.time()
     for key in states:
         processor.add_request(SimpleNamespace(request_id=key, external_req_id="chatcmpl-a", arrival_time=arrival))
@@ -116,10 +117,32 @@ def test_ids_are_those_that_the_client_saw(external: str, ids: tuple[str, str | 
     assert client_ids(external) == ids
 
 
-@pytest.mark.parametrize(("backend", "nodes", "expected"), [("mp", 1, "inherited"), ("mp", 2, None), ("ray", 1, None)])
-def test_only_processes_with_one_parent_share_a_drawn_id(backend: str, nodes: int, expected: str | None) -> None:
-    parallel = SimpleNamespace(distributed_executor_backend=backend, nnodes=nodes)
-    assert engine_id(SimpleNamespace(parallel_config=parallel)) == expected
+def configuration(**changes: object) -> Any:
+    parallel = {
+        "distributed_executor_backend": "mp",
+        "nnodes": 1,
+        "data_parallel_backend": "mp",
+        "data_parallel_size": 1,
+        "data_parallel_size_local": 1,
+        "data_parallel_index": 0,
+    }
+    return SimpleNamespace(parallel_config=SimpleNamespace(**parallel | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "run", "replica"),
+    [
+        ({}, "inherited", None),
+        ({"nnodes": 2}, None, None),
+        ({"distributed_executor_backend": "ray"}, None, None),
+        ({"data_parallel_size": 2, "data_parallel_size_local": 2}, "inherited", 0),
+        ({"data_parallel_size": 2}, None, 0),
+    ],
+)
+def test_only_processes_with_one_parent_share_a_run(changes: dict[str, object], run: str, replica: int) -> None:
+    _configured(configuration(**changes))
+    # The first replica of a dense model has the configuration of an engine with no others.
+    assert identity(configuration()) == {"run": run, "replica": replica}
 
 
 def test_a_request_that_is_aborted_because_the_engine_died_is_an_error(watcher: FakeWatcher) -> None:
@@ -130,7 +153,7 @@ def test_a_request_that_is_aborted_because_the_engine_died_is_an_error(watcher: 
     methods = dict.fromkeys(["add_request", "process_outputs", "propagate_error"], lambda *_: None)
     processor = SimpleNamespace(request_states=states, abort_requests=states.pop, **methods)
     engine = Engine()
-    FrontendWatch(processor, Frontend()).attach(engine)
+    FrontendWatch(processor).attach(engine)
     for key, engine.errored in (("a", False), ("b", True)):
         processor.add_request(SimpleNamespace(request_id=key, external_req_id=key, arrival_time=time.time()))
         processor.abort_requests(key)

@@ -176,7 +176,7 @@ def test_a_sleep_in_a_step_shows_in_the_stack(vllm: Vllm, watcher: FakeWatcher, 
     frames = next(frames for frames in stacks if frames[0].endswith(" sleep"))
     assert "faults.py:" in frames[0]
     assert any(frame.startswith("vllm/v1/") for frame in frames)
-    assert not any("_hooks.py" in frame for frame in frames)
+    assert not any("hooks.py" in frame for frame in frames)
 
 
 def test_a_request_waits_for_remote_kv_which_is_not_cached(vllm: Vllm, watcher: FakeWatcher) -> None:

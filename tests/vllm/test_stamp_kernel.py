@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 import triton
-from stepwatch._spans import BEGIN, LEAVE, PAUSE
+from stepwatch._marks import BEGIN, LEAVE
 from stepwatch.cuda import _kernel, _ring
 from stepwatch.cuda._stamps import compare
 from triton.backends.compiler import GPUTarget
@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_it_compiles_to_a_reading_of_the_global_timer(capability: int) -> None:
-    signature = {"ring": "*i64", "cursor": "*i64", "code": "i32", "step": "i32"}
+    signature = {"ring": "*i64", "cursor": "*i64", "code": "i32", "serial": "i32"}
     target = GPUTarget("cuda", capability, 32)
     compiled = triton.compile(ASTSource(_kernel.stamp, signature), target=target, options={"num_warps": 1})
     assert "%globaltimer" in compiled.asm["ptx"]
@@ -30,18 +30,13 @@ def test_interpreted_it_writes_what_the_reader_reads(monkeypatch: pytest.MonkeyP
     stamp: Any = InterpretedFunction(_kernel.stamp.fn)
     ring = torch.zeros(_ring.SLOTS, dtype=torch.int64)
     cursor = torch.zeros(1, dtype=torch.int64)
-    for name in (_ring.STEP, BEGIN, "nccl", LEAVE, _ring.END):
+    for name in (BEGIN, "nccl", LEAVE):
         stamp[(1,)](ring, cursor, _ring.CODES[name], 41)
 
-    steps = _ring.RingReader(ring.tolist()).read()
-    ((step, marks),) = steps
-    assert step == 41
-    assert [(name, ns - marks[0][1]) for name, ns in marks] == [
-        (BEGIN, 0),
-        ("nccl", 1000),
-        (LEAVE, 2000),
-        (PAUSE, 3000),
-    ]
-    assert compare(steps, 3010) == {"stamps_ns": 3000, "events_ns": 3010}
-    with pytest.raises(RuntimeError, match="3000 ns where CUDA events gave 3100 ns"):
-        compare(steps, 3100)
+    reader = _ring.RingReader(ring.tolist())
+    reader.read()
+    marks = reader.take(41)
+    assert [(name, ns - marks[0][1]) for name, ns in marks] == [(BEGIN, 0), ("nccl", 1000), (LEAVE, 2000)]
+    assert compare(marks, 1010) == {"stamps_ns": 1000, "events_ns": 1010}
+    with pytest.raises(RuntimeError, match="1000 ns where CUDA events gave 1100 ns"):
+        compare(marks, 1100)

@@ -1,6 +1,6 @@
 """The step loop's times."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Literal
@@ -45,6 +45,8 @@ class Loop(RequestReporter):
         software: str | None = None,
         software_version: str | None = None,
         settings: Mapping[str, object] | None = None,
+        run: str | None = None,
+        replica: int | None = None,
     ) -> None:
         hello = {
             "role": "loop",
@@ -53,6 +55,8 @@ class Loop(RequestReporter):
             "software": software,
             "software_version": software_version,
             "settings": dict(settings) if settings else None,
+            "run": run,
+            "replica": replica,
         }
         super().__init__(hello, engine)
         self._in_flight: list[_Step] = []
@@ -73,6 +77,7 @@ class Loop(RequestReporter):
         decode_rows: int | None = None,
         decode_context: int | None = None,
         prompt_context: int | None = None,
+        draft_tokens: int | None = None,
         at: int | None = None,
         busy: bool = False,
     ) -> None:
@@ -80,6 +85,7 @@ class Loop(RequestReporter):
 
         `prefill` and `decode` are the requests in it, and `waiting` is why the others are not. `busy` says that the
         engine has had work ever since the previous step, so that the gap counts towards this one, however long.
+        `draft_tokens` is how many of `tokens` are drafts to verify.
         """
         if self._sender is None:
             return
@@ -99,6 +105,7 @@ class Loop(RequestReporter):
             "decode_rows": decode_rows,
             "decode_context": decode_context,
             "prompt_context": prompt_context,
+            "draft_tokens": draft_tokens,
         }
         # A step that was begun and never dispatched is discarded.
         if self._in_flight and self._in_flight[-1].dispatched is None:
@@ -119,20 +126,38 @@ class Loop(RequestReporter):
                 candidate.replied = monotonic_ns()
                 return
 
-    def end(self, step: int | None = None, *, sample_ns: int | None = None) -> None:
+    def running_since(self) -> int | None:
+        """When the ranks could start on the oldest step: at its dispatch, or at the previous step's end if later."""
+        for oldest in self._in_flight[:1]:
+            return max(oldest.dispatched or oldest.began, self._last_end)
+        return None
+
+    def end(
+        self,
+        step: int | None = None,
+        *,
+        sample_ns: int | None = None,
+        drafts: Sequence[tuple[Key, int, int]] | None = None,
+        at: int | None = None,
+    ) -> None:
         """The tokens of this step, or of the oldest, are applied. Steps before it that have not ended are dropped.
 
-        `sample_ns` is any sampling that the loop did itself, after the reply.
+        `sample_ns` is any sampling that the loop did itself, after the reply. `drafts` has each request whose drafts
+        were verified, how many it had and how many were accepted. `at` ends the step at an earlier time than now.
         """
         if self._sender is None:
             return
-        now = monotonic_ns()
+        now = monotonic_ns() if at is None else at
         for index, candidate in enumerate(self._in_flight):
-            if step in (None, candidate.number):
-                self._drop(index)
-                fields = candidate.shape | self._times(candidate, now) | {"sample_ns": sample_ns}
-                self._sender.put(("step", fields), candidate.values)
-                self._sender.monitor.stacks.recent_steps_ns.append(now - self._started(candidate))
+            if step is None or step == candidate.number:
+                if index:
+                    self._drop(index)
+                fields = candidate.shape
+                fields.update(
+                    self._times(candidate, now), sample_ns=sample_ns, drafts=tuple(drafts) if drafts else None
+                )
+                self._sender.put(("step", fields), candidate.values + len(drafts or ()))
+                self._sender.monitor.stacks.recent_steps_ns.append(fields["wall_ns"])
                 self._last_number = candidate.number
                 self._last_end = now
                 del self._in_flight[0]
@@ -164,7 +189,7 @@ class Loop(RequestReporter):
     def _times(self, step: _Step, end: int) -> Fields:
         started = self._started(step)
         dispatched = step.dispatched or step.began
-        replied = step.replied or end
+        replied = min(step.replied or end, end)
         return {
             "step": step.number,
             "started": started,

@@ -22,6 +22,7 @@ class Monitor:
         self.pauses = PauseDetector()
         self.stacks = StackSampler()
         self._working_since = working_since
+        self._thread: threading.Thread | None = None
         self._native_thread = threading.get_native_id()
         self._cpu: CpuSampler | None = None
         self._gpu = None if gpu_uuid is None else GpuSampler(gpu_uuid)
@@ -52,8 +53,12 @@ class Monitor:
 
     def claim_thread(self) -> None:
         """The calling thread is the one that does the reporter's work."""
-        self.log.thread = threading.get_ident()
-        self._native_thread = threading.get_native_id()
+        # The native id takes a system call, so it is read only when the thread is another.
+        thread = threading.current_thread()
+        if thread is not self._thread:
+            self._thread = thread
+            self.log.thread = threading.get_ident()
+            self._native_thread = threading.get_native_id()
 
     def watch_event_loop(self) -> None:
         """Times the calling thread's asyncio loop, if it has one, unless a loop that is being timed still runs."""

@@ -15,6 +15,10 @@ _Self = TypeVar("_Self", bound="Reporter")
 
 
 class Reporter:
+    """`engine` is the engine's name. `run` is a random id that its processes share until it is restarted, and
+    `replica` its number under data parallelism.
+    """
+
     def __init__(self, hello: Fields, engine: str | None, gpu_uuid: str | None = None) -> None:
         self._sender: Sender | None = None
         self._dropped_at_close = 0

@@ -133,8 +133,8 @@ class Frontend(RequestReporter):
     If it is made or reports on a running asyncio loop, it also reports the times when that loop is blocked.
     """
 
-    def __init__(self, *, engine: str | None = None) -> None:
-        super().__init__({"role": "frontend"}, engine)
+    def __init__(self, *, engine: str | None = None, run: str | None = None, replica: int | None = None) -> None:
+        super().__init__({"role": "frontend", "run": run, "replica": replica}, engine)
         # The watcher waits for a frontend's arrivals only once it knows that there is one.
         self.connect()
         if self._sender is not None:

@@ -108,14 +108,24 @@ def _ratio(value: Any) -> float:
     return min(max(float(value), 0.0), 1.0)
 
 
-def _position(fields: Fields) -> Fields:
+def _graph(value: object) -> object:
+    if value not in ("full", "piecewise", "eager"):
+        raise ValueError(f"a step's graph is full, piecewise or eager, not {value!r}")
+    return value
+
+
+def _drafts(rows: Sequence[tuple[object, Any, Any]]) -> list[tuple[str, int, int]]:
+    return [(_name(request), _count(drafted), _count(accepted)) for request, drafted, accepted in rows]
+
+
+def _nested(fields: Fields) -> Fields:
     return {key: _CHECKS[key](value) for key, value in fields.items() if value is not None}
 
 
-_COUNTS = ["version", "rank", "ranks", "rows", "tokens", "decode_rows", "running", "collectives"]
-_TOKEN_COUNTS = ["prompt_tokens", "cached_tokens"]
+_COUNTS = ["version", "rank", "ranks", "rows", "tokens", "decode_rows", "running", "collectives", "replica"]
+_TOKEN_COUNTS = ["prompt_tokens", "cached_tokens", "draft_tokens"]
 _LARGE = ["step", "now", "at", "submitted", "started", "dropped", "decode_context", "prompt_context", "blocked_ns"]
-_DURATIONS = ["wall_ns", "prep_ns", "round_trip_ns", "sample_ns"]
+_DURATIONS = ["wall_ns", "prep_ns", "round_trip_ns", "sample_ns", "ns"]
 _NAMES = ["role", "instance", "engine", "model", "device", "clock", "activity", "request", "id", "response_id"]
 
 _count = _up_to(2**32 - 1)
@@ -123,20 +133,24 @@ _reason = _one_of("queued_batch", "queued_memory", "queued_prompts", "queued", o
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(_COUNTS + _TOKEN_COUNTS, _count),
-    **dict.fromkeys(_LARGE, _up_to(2**63 - 1)),
+    **dict.fromkeys([*_LARGE, "round"], _up_to(2**63 - 1)),
     **dict.fromkeys(_DURATIONS, _up_to(HOUR_NS)),
     **dict.fromkeys(_NAMES, _name),
     **dict.fromkeys(["prefill", "decode", "requests"], _names),
     **dict.fromkeys(["done", "prep_hidden"], bool),
     **dict.fromkeys(["tier", "traceparent", "tracestate"], _header),
-    **dict.fromkeys(["software", "software_version"], _name),
+    **dict.fromkeys(["software", "software_version", "run"], _name),
     "settings": _settings,
     "key": str,
     "spans": list,
     "frames": list,
     "cache": dict,
     "part": _blocked_part,
-    "position": _position,
+    "position": _nested,
+    "lockstep": _nested,
+    "sampled": dict,
+    "graph": _graph,
+    "drafts": _drafts,
     "kv_usage": _ratio,
     # In a step report `waiting` is the reason for queueing, and in a load report it is the queue's length.
     "waiting": lambda value: _reason(value) if isinstance(value, str) else _count(value),

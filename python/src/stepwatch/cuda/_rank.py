@@ -4,29 +4,23 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from .._environment import address, warn_once
+from .._marks import PAUSE
 from .._rank import Rank
-from .._spans import PAUSE
 from .._wire import Fields
-from ._ring import MarkedStep
 
-
-class Clock(Protocol):
-    def begin(self, step: int) -> None: ...
-    def enter(self, activity: str) -> None: ...
-    def end(self) -> None: ...
-
-    def read(self) -> tuple[list[MarkedStep], MarkedStep | None]:
-        """The steps that the device has ended since the last call, and the one that it is in. It never waits."""
+if TYPE_CHECKING:
+    from ._events import DeviceClock, DeviceStep
+    from ._stamps import Stamps
 
 
 class CudaRank(Rank):
     """`Rank` for the current CUDA device. Make it before any graph is captured.
 
-    `enter` and `leave` may be captured in a graph; `begin` and `end` may not. With `stamps=False`, or if the stamps
-    disagree with CUDA events at the start, only whole steps are timed.
+    `enter` and `leave` queue a stamp, and may be captured in a graph. `begin` and `end` record a CUDA event, and may
+    not. With `stamps=False`, or if the stamps disagree with events at the start, only steps and stages are timed.
     """
 
     _CLOCK = "device"
@@ -39,18 +33,22 @@ class CudaRank(Rank):
         engine: str | None = None,
         device: str | None = None,
         stamps: bool = True,
+        run: str | None = None,
+        replica: int | None = None,
     ) -> None:
-        super().__init__(rank, ranks, engine=engine, device=device, gpu_uuid=_current_gpu_uuid() if address() else None)
+        gpu_uuid = _current_gpu_uuid() if address() else None
+        super().__init__(rank, ranks, engine=engine, device=device, gpu_uuid=gpu_uuid, run=run, replica=replica)
         self._clock = _best_clock(stamps) if self.enabled else None
         self._failed = False
         self._last_step: int | None = None
+        self._last_queued: DeviceStep | None = None
         # A stack shows where the host is, so these follow the host and not the device.
         self._host_began: int | None = None
         self._host_paused = False
         # Captured graphs go on writing to the clock's memory, whatever becomes of this object.
         _clocks_in_use.append(self._clock)
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int | None) -> None:
         if self._sender is not None and self._clock is not None:
             self._sender.monitor.claim_thread()
             self._sender.start()
@@ -63,12 +61,22 @@ class CudaRank(Rank):
             self._host_paused = activity is PAUSE
             self._call(self._clock.enter, activity)
 
-    def end(self) -> None:
+    def stage(self, activity: str) -> None:
+        """Outside a graph this records an event. No stamp of the step may come before a `forward` stage."""
         if self._sender is not None and self._clock is not None:
-            self._call(self._clock.end)
+            self._host_paused = activity is PAUSE
+            self._call(self._clock.stage, activity)
+
+    def end(self, *, graph: str | None = None, lockstep: tuple[int, int] | None = None) -> None:
+        if self._sender is not None and self._clock is not None:
+            self._last_queued = self._call(self._clock.end, graph, lockstep)
             if self._host_began is not None:
                 self._sender.monitor.stacks.recent_steps_ns.append(monotonic_ns() - self._host_began)
             self._host_began = None
+
+    def last_duration(self) -> Callable[[], int | None]:
+        step = self._last_queued
+        return lambda: None if step is None else self._call(step.duration_ns)
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         if self._failed:
@@ -84,19 +92,20 @@ class CudaRank(Rank):
         sender = self._sender
         if sender is None or self._clock is None:
             return None
-        ended, current = self._call(self._clock.read) or ([], None)
-        for step, marks in ended:
-            sender.put(partial(self._span_builder.report, step, marks), len(marks))
-            self._last_step = step
-        if current is not None:
-            return self._span_builder.position(*current)
+        for step, marks in self._call(self._clock.take_ended, sender.pacer.share_gil) or ():
+            sender.put(partial(self._span_builder.report, step.number, marks, step.graph, step.lockstep), len(marks))
+            if step.number is not None:
+                self._last_step = step.number
+        number, marks = self._call(self._clock.current) or (None, [])
+        if number is not None:
+            return self._span_builder.position(number, marks)
         return None if self._last_step is None else {"step": self._last_step, "done": True}
 
     def _working_since(self) -> int | None:
         return None if self._host_paused else self._host_began
 
 
-_clocks_in_use: list[Clock | None] = []
+_clocks_in_use: list["DeviceClock | None"] = []
 
 
 def _current_gpu_uuid() -> str | None:
@@ -108,20 +117,23 @@ def _current_gpu_uuid() -> str | None:
         return None
 
 
-def _best_clock(stamps: bool) -> Clock | None:
-    if stamps:
-        try:
-            from ._stamps import StampClock
-
-            clock = StampClock()
-            clock.check()
-            return clock
-        except Exception as error:  # noqa: BLE001 - a compiler or a driver may raise anything
-            warn_once(f"only whole steps are timed, since the device's stamps failed their check: {error!r}")
+def _best_clock(stamps: bool) -> "DeviceClock | None":
     try:
-        from ._events import EventClock
+        from ._events import DeviceClock
 
-        return EventClock()
-    except Exception as error:  # noqa: BLE001 - likewise
+        return DeviceClock(_checked_stamps() if stamps else None)
+    except Exception as error:  # noqa: BLE001 - a driver may raise anything
         warn_once(f"there is no device clock, so this rank's steps are left out: {error!r}")
+        return None
+
+
+def _checked_stamps() -> "Stamps | None":
+    try:
+        from ._stamps import Stamps
+
+        stamps = Stamps()
+        stamps.check()
+        return stamps
+    except Exception as error:  # noqa: BLE001 - a compiler or a driver may raise anything
+        warn_once(f"only whole steps and stages are timed, since the device's stamps failed their check: {error!r}")
         return None

@@ -1,11 +1,12 @@
 """Reading the ring of stamps that the device writes into host memory.
 
-A stamp is one 64-bit word, so it is never seen half written: the writer's lap, a code, and a time or a step's number.
+A stamp is one 64-bit word, so it is never seen half written: the writer's lap, a code, and a time or a step's serial.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from .._spans import ACTIVITIES, BEGIN, LEAVE, MAX_MARKS, PAUSE, Mark
+from .._marks import ACTIVITIES, OWN_MARKS, Mark
+from .._spans import MAX_MARKS
 
 SLOTS = 1 << 16
 CODE_SHIFT = 48
@@ -13,13 +14,11 @@ LAP_SHIFT = 53
 VALUE_MASK = (1 << CODE_SHIFT) - 1
 CODE_MASK = (1 << LAP_SHIFT - CODE_SHIFT) - 1
 LAP_MASK = (1 << 10) - 1
+STAMPS_BETWEEN_YIELDS = 16
 
 STEP = "<step>"
-END = "<end>"
-NAMES = (STEP, BEGIN, END, LEAVE, PAUSE, *ACTIVITIES)
+NAMES = (STEP, *OWN_MARKS, *ACTIVITIES)
 CODES = {name: code for code, name in enumerate(NAMES)}
-
-MarkedStep = tuple[int, list[Mark]]
 
 
 class RingReader:
@@ -27,40 +26,41 @@ class RingReader:
         self._words = words
         self._index = 0
         self._last_time = 0
-        # The step that the device is in.
-        self.current: MarkedStep | None = None
+        self._serial = -1
+        # The stamps of each step that has not been taken, by its serial. The first is the step's beginning.
+        self.steps: dict[int, list[Mark]] = {}
 
-    def read(self) -> list[MarkedStep]:
-        """The steps that have ended since the last call."""
-        ended: list[MarkedStep] = []
+    def read(self, share_gil: Callable[[], None] = lambda: None) -> None:
         slots = len(self._words)
-        for _ in range(slots):
+        for count in range(slots):
+            if count % STAMPS_BETWEEN_YIELDS == 0:
+                share_gil()
             lap, slot = divmod(self._index, slots)
             word = self._words[slot]
             # The writer's first lap is 1, so that zeroed memory reads as the lap before.
             laps_ahead = (word >> LAP_SHIFT) - (lap + 1) & LAP_MASK
             if laps_ahead == LAP_MASK:
                 break
-            # Stamps were overwritten. The watcher counts the steps that never become whole.
+            # Stamps were overwritten, and some may have been the current step's.
             if laps_ahead:
-                self.current = None
+                self.steps.pop(self._serial, None)
             self._index += laps_ahead * slots + 1
-            self._take(NAMES[word >> CODE_SHIFT & CODE_MASK], word & VALUE_MASK, ended)
-        return ended
+            self._add(NAMES[word >> CODE_SHIFT & CODE_MASK], word & VALUE_MASK)
 
-    def _take(self, name: str, value: int, ended: list[MarkedStep]) -> None:
+    def take(self, serial: int) -> list[Mark] | None:
+        """The stamps of a step that has ended, or None if any were lost. Earlier steps are forgotten."""
+        marks = self.steps.get(serial)
+        self.steps = {later: stamps for later, stamps in self.steps.items() if later > serial}
+        return marks
+
+    def _add(self, name: str, value: int) -> None:
         if name == STEP:
-            self.current = (value, [])
+            self._serial = value
+            self.steps[value] = []
             return
+        marks = self.steps.get(self._serial)
         # Warm-up runs replay the graphs too.
-        if self.current is None:
-            return
-        # A stamp holds only the clock's low bits, which wrap every three days.
-        self._last_time += (value - self._last_time) & VALUE_MASK
-        marks = self.current[1]
-        if name == END:
-            marks.append((PAUSE, self._last_time))
-            ended.append(self.current)
-            self.current = None
-        elif len(marks) < MAX_MARKS:
+        if marks is not None and len(marks) < MAX_MARKS:
+            # A stamp holds only the clock's low bits, which wrap every three days.
+            self._last_time += (value - self._last_time) & VALUE_MASK
             marks.append((name, self._last_time))

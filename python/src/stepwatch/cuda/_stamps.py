@@ -1,4 +1,4 @@
-"""The clock that stamps each mark on the device."""
+"""Marks that a kernel stamps with the device's timer."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from typing import cast
 
 import torch
 
-from .._spans import BEGIN, LEAVE, PAUSE, known
+from .._marks import BEGIN, LEAVE, OWN_MARKS, Mark, known
 from ._kernel import stamp
-from ._ring import CODES, END, SLOTS, STEP, MarkedStep, RingReader
+from ._ring import CODES, SLOTS, RingReader
 
 # About 20 ms, against which a launch and the timer's tick are small.
 CHECK_CYCLES = 30_000_000
 CHECK_TOLERANCE = 0.02
 
 
-class StampClock:
+class Stamps:
     def __init__(self) -> None:
         # Pinned, so that the sender's thread reads it with no CUDA call, even while the device hangs.
         self._ring = torch.zeros(SLOTS, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -23,21 +23,14 @@ class StampClock:
         words = (ctypes.c_int64 * SLOTS).from_address(self._ring.data_ptr())
         self.reader = RingReader(cast(Sequence[int], words))
 
-    def begin(self, step: int) -> None:
-        self._stamp(STEP, step)
-        self._stamp(BEGIN)
+    def begin(self, serial: int) -> None:
+        self._stamp(BEGIN, serial)
 
     def enter(self, activity: str) -> None:
-        self._stamp(activity if activity in (LEAVE, PAUSE) else known(activity))
-
-    def end(self) -> None:
-        self._stamp(END)
-
-    def read(self) -> tuple[list[MarkedStep], MarkedStep | None]:
-        return self.reader.read(), self.reader.current
+        self._stamp(activity if activity in OWN_MARKS else known(activity))
 
     def check(self) -> dict[str, int]:
-        """Times one step, with a graph in it, by stamps and by CUDA events. Raises if they disagree."""
+        """Times a graph by stamps and by CUDA events. Raises if they disagree."""
         self.enter("forward")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -48,24 +41,23 @@ class StampClock:
         end = torch.cuda.Event(enable_timing=True)
         # The timed work is queued behind this sleep, so that launch latency is in neither measurement.
         torch.cuda._sleep(CHECK_CYCLES)
-        start.record()
         self.begin(0)
+        start.record()
         graph.replay()
-        self.end()
         end.record()
         end.synchronize()
-        return compare(self.reader.read(), round(start.elapsed_time(end) * 1e6))
+        self.reader.read()
+        return compare(self.reader.take(0) or [], round(start.elapsed_time(end) * 1e6))
 
-    def _stamp(self, name: str, step: int = 0) -> None:
-        stamp[(1,)](self._ring, self._cursor, CODES[name], step, num_warps=1)
+    def _stamp(self, name: str, serial: int = 0) -> None:
+        stamp[(1,)](self._ring, self._cursor, CODES[name], serial, num_warps=1)
 
 
-def compare(steps: list[MarkedStep], events_ns: int) -> dict[str, int]:
-    names = [name for _, marks in steps for name, _ in marks]
-    if names != [BEGIN, "nccl", LEAVE, PAUSE]:
+def compare(marks: list[Mark], events_ns: int) -> dict[str, int]:
+    names = [name for name, _ in marks]
+    if names != [BEGIN, "nccl", LEAVE]:
         raise RuntimeError(f"the stamps of the check were {names}")
-    marks = steps[0][1]
-    stamps_ns = marks[-1][1] - marks[0][1]
+    stamps_ns = marks[2][1] - marks[1][1]
     if abs(stamps_ns - events_ns) > CHECK_TOLERANCE * events_ns:
         raise RuntimeError(f"the stamps gave {stamps_ns} ns where CUDA events gave {events_ns} ns")
     return {"stamps_ns": stamps_ns, "events_ns": events_ns}

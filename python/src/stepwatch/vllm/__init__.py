@@ -14,7 +14,7 @@ def register() -> None:
 
     from . import _engine, _frontend, _scheduler, _worker
 
-    _engine.choose_id()
+    _engine.install()
     workers_report = _worker.install()
     _scheduler.install(workers_report)
     _frontend.install()

@@ -4,7 +4,7 @@ from typing import Any
 
 from .._cache_misses import MIN_LOST_TOKENS, UncachedReason
 from .._loop import Loop
-from ._hooks import Instrument
+from ._engine import Instrument
 
 
 class AdmissionWatch:
@@ -33,6 +33,8 @@ class AdmissionWatch:
 
     def applied(self) -> None:
         """The loop sees no tokens, and a request for one token never decodes, so it is told when a prefill ends."""
+        if not self._in_prefill:
+            return
         for key, request in list(self._in_prefill.items()):
             if request.num_output_tokens or request.is_finished():
                 self._loop.prefilled(key, completely=bool(request.num_output_tokens))

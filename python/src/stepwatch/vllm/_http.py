@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from ._hooks import Instrument
+from ._engine import Instrument
 
 SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 # These are a client's text, and are kept for the latest requests only.

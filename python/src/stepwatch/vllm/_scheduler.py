@@ -6,13 +6,13 @@ from typing import Any
 
 from .._environment import variable, warn_once
 from .._loop import Loop, Waiting
+from .._plugin.steps import LoadReporter
+from . import _batch
 from ._admissions import AdmissionWatch
-from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks, runs_model_on_this_thread
-from ._hooks import Instrument
+from ._engine import STEP_ATTRIBUTE, Instrument, identity, is_on_cpu, is_uniproc, reporting_ranks
 from ._settings import settings
+from ._uniproc import Launches, launches
 from ._waits import GrammarWatch, TransferWatch
-
-LOAD_STEPS = 16
 
 
 def install(workers_report: bool) -> None:
@@ -20,28 +20,35 @@ def install(workers_report: bool) -> None:
         config = scheduler.vllm_config
         if variable("VLLM_USE_RUST_FRONTEND") == "1":
             warn_once("requests are left out, since vLLM's Rust frontend runs no plugins")
-        if is_first_replica(config):
-            ranks = reporting_ranks(config) if workers_report else 0
-            loop = Loop(
-                ranks,
-                engine=engine_id(config),
-                model=config.model_config.served_model_name,
-                software="vllm",
-                software_version=getattr(sys.modules["vllm"], "__version__", None),
-                settings=Instrument("the settings").run(settings, config),
-            )
-            GrammarWatch(loop).attach(scheduler)
-            TransferWatch(loop).attach(scheduler)
-            SchedulerWatch(scheduler, loop, runs_model=runs_model_on_this_thread(config)).attach()
+        loop = Loop(
+            reporting_ranks(config) if workers_report else 0,
+            model=config.model_config.served_model_name,
+            software="vllm",
+            software_version=getattr(sys.modules["vllm"], "__version__", None),
+            settings=Instrument("the settings").run(settings, config),
+            **identity(config),
+        )
+        GrammarWatch(loop).attach(scheduler)
+        TransferWatch(loop).attach(scheduler)
+        # On a CPU a launch is the whole step, which is too long for the step before it to wait for its report.
+        is_synchronous = is_uniproc(config) and is_on_cpu() and config.speculative_config is None
+        overlaps = is_uniproc(config) and not is_synchronous
+        SchedulerWatch(scheduler, loop, runs_model=is_synchronous, launches=launches if overlaps else None).attach()
 
     steps = Instrument("steps")
     steps.watch(steps.find("vllm.v1.core.sched.scheduler:Scheduler"), "__init__", after=attach)
 
 
 class SchedulerWatch:
-    """With `runs_model`, each step has been computed by the time that the next is scheduled."""
+    """With `runs_model`, each step has been computed by the time that the next is scheduled.
 
-    def __init__(self, scheduler: Any, loop: Loop, *, runs_model: bool = False) -> None:
+    With `launches`, the scheduler's thread launches each step, and the device computes it meanwhile.
+    """
+
+    def __init__(
+        self, scheduler: Any, loop: Loop, *, runs_model: bool = False, launches: Launches | None = None
+    ) -> None:
+        self._launches = launches
         self._scheduler = scheduler
         self._runs_model = runs_model
         self._loop = loop
@@ -51,14 +58,16 @@ class SchedulerWatch:
         self._admissions = Instrument("admissions")
         self._admission_watch = AdmissionWatch(scheduler, loop)
         self._preemptions = Instrument("preemptions")
+        self._speculation = Instrument("drafts")
         self._load = Instrument("the load")
         self._kv_usage = Instrument("the KV cache's usage")
         self._next_step = 0
         self._prep_began = 0
         self._busy = False
         self._out_of_blocks = False
-        self._last_load: tuple[int, int, float | None] | None = None
-        self._last_load_step = 0
+        self._load_reporter = LoadReporter(loop)
+        self._early_end: int | None = None
+        self._drafts: list[tuple[str, int, int]] | None = None
 
     def attach(self) -> None:
         # Wrap the object and not the class, so that a subclass's overrides are timed whole.
@@ -90,23 +99,37 @@ class SchedulerWatch:
     def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
         self._admissions.run(self._admission_watch.scheduled, output, self._prep_began)
         self._load.run(self._report_load)
-        if not output.total_num_scheduled_tokens:
+        tokens = output.total_num_scheduled_tokens
+        if not tokens:
             self._busy = False
             return
         step = self._next_step
         self._next_step += 1
         setattr(output, STEP_ATTRIBUTE, step)
         rows = len(output.num_scheduled_tokens)
-        tokens = output.total_num_scheduled_tokens
-        shape = self._requests_in_steps.run(self._shape, output) or {"kind": "decode" if tokens == rows else "mixed"}
-        waiting = self._reasons.run(self._why_others_wait, output, shape["kind"])
-        self._loop.begin(step, rows=rows, tokens=tokens, waiting=waiting, at=self._prep_began, busy=self._busy, **shape)
+        draft_tokens = self._speculation.run(_batch.count_draft_tokens, output) or 0
+        shape = self._requests_in_steps.run(_batch.shape, output, draft_tokens)
+        shape = shape or {"kind": "decode" if tokens - draft_tokens == rows else "mixed"}
+        self._loop.begin(
+            step,
+            rows=rows,
+            tokens=tokens,
+            draft_tokens=draft_tokens or None,
+            waiting=self._reasons.run(self._why_others_wait, output, shape["kind"]),
+            at=self._prep_began,
+            busy=self._busy,
+            **shape,
+        )
         self._loop.dispatched()
 
-    def _replied(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    def _replied(self, scheduler_output: Any, model_runner_output: Any, *_: Any, **__: Any) -> None:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
         if step is not None:
             self._loop.replied(step)
+            if self._launches is not None:
+                self._early_end = self._launches.early_end(step, self._loop.running_since())
+            if self._speculation.works and scheduler_output.scheduled_spec_decode_tokens:
+                self._drafts = self._speculation.run(_batch.verified_drafts, scheduler_output, model_runner_output)
         # Preemptions are reported here and not at scheduling, when the previous step's token is still on its way and
         # would seem to end the preemption.
         self._preemptions.run(self._report_preemptions, scheduler_output)
@@ -114,38 +137,13 @@ class SchedulerWatch:
     def _applied(self, _result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
         if step is not None:
-            self._loop.end(step)
+            self._loop.end(step, drafts=self._drafts, at=self._early_end)
+            self._drafts = None
         self._admissions.run(self._admission_watch.applied)
         self._busy = bool(self._load.run(self._report_load)) and step is not None
 
     def _shut_down(self, *_: Any, **__: Any) -> None:
         self._loop.close()
-
-    def _shape(self, output: Any) -> dict[str, Any]:
-        prefill = []
-        decode = []
-        prompt_context = 0
-        decode_context = 0
-        requests = self._scheduler.requests
-        for key, tokens in output.num_scheduled_tokens.items():
-            request = requests[key]
-            # The count already includes this step.
-            context = request.num_computed_tokens - tokens
-            # After a preemption, generated tokens are recomputed as prefill.
-            if context < request.num_prompt_tokens or context < request.num_tokens - 1:
-                prefill.append(key)
-                prompt_context += tokens * context + tokens * (tokens - 1) // 2
-            else:
-                decode.append(key)
-                decode_context += context
-        return {
-            "kind": "mixed" if prefill and decode else "prefill" if prefill else "decode",
-            "prefill": prefill,
-            "decode": decode,
-            "decode_rows": len(decode),
-            "prompt_context": prompt_context,
-            "decode_context": decode_context,
-        }
 
     def _why_others_wait(self, output: Any, kind: str) -> Waiting:
         scheduler = self._scheduler
@@ -166,11 +164,7 @@ class SchedulerWatch:
     def _report_load(self) -> bool:
         """Says whether any request is left."""
         running, waiting = self._scheduler.get_request_counts()
-        kv_usage = self._kv_usage.run(lambda: self._scheduler.kv_cache_manager.usage)
-        load = (running, waiting, kv_usage)
-        # Most steps change nothing, but a watcher that has restarted needs to hear it again.
-        if load != self._last_load or self._next_step >= self._last_load_step + LOAD_STEPS:
-            self._loop.load(*load)
-            self._last_load = load
-            self._last_load_step = self._next_step
+        if self._load_reporter.is_due(self._next_step, running, waiting):
+            kv_usage = self._kv_usage.run(lambda: self._scheduler.kv_cache_manager.usage)
+            self._load_reporter.report(self._next_step, running, waiting, kv_usage)
         return bool(running or waiting)

@@ -1,13 +1,10 @@
 """The settings that decide vLLM's speed, by the names of its flags."""
 
-import re
-from enum import Enum
-from functools import reduce
 from typing import Any
 
-from .._environment import variable
+from .._plugin.settings import read_settings
 
-# Each flag's place in vLLM's configuration. One that is unset, or that this vLLM lacks, is left out.
+# Each flag's place in vLLM's configuration.
 FLAGS = {
     "max-num-seqs": "scheduler_config.max_num_seqs",
     "max-num-batched-tokens": "scheduler_config.max_num_batched_tokens",
@@ -33,30 +30,14 @@ FLAGS = {
     "attention-backend": "attention_config.backend",
     "compilation-config.mode": "compilation_config.mode",
     "compilation-config.cudagraph_mode": "compilation_config.cudagraph_mode",
+    "max-cudagraph-capture-size": "compilation_config.max_cudagraph_capture_size",
     "speculative-config.method": "speculative_config.method",
     "speculative-config.num_speculative_tokens": "speculative_config.num_speculative_tokens",
 }
 
-# Some flags also take a path or a class, and those are never sent.
-_PLAIN_VALUE = re.compile(r"[\w.,+-]{1,64}")
+# This flag is None unless it was given, and its default depends on other settings.
+DEFAULTS = {"gpu-memory-utilization": "cache_config.resolved_gpu_memory_utilization"}
 
 
 def settings(config: Any) -> dict[str, str]:
-    values: dict[str, object] = {"OMP_NUM_THREADS": variable("OMP_NUM_THREADS")}
-    for flag, path in FLAGS.items():
-        values[flag] = _look_up(config, path)
-    # From 0.36 this flag is None unless it was given, and its default depends on other settings.
-    if values["gpu-memory-utilization"] is None:
-        values["gpu-memory-utilization"] = _look_up(config, "cache_config.resolved_gpu_memory_utilization")
-    texts = {flag: _text(value) for flag, value in values.items() if value is not None}
-    return {flag: text for flag, text in texts.items() if _PLAIN_VALUE.fullmatch(text)}
-
-
-def _look_up(config: Any, path: str) -> object:
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return value.name if isinstance(value, Enum) else str(value).removeprefix("torch.")
+    return read_settings(config, DEFAULTS) | read_settings(config, FLAGS)

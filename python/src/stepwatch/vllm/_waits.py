@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._loop import Loop
-from ._hooks import Instrument
+from ._engine import Instrument
 
 # A grammar's backend is built on the thread that receives requests. A shorter use of that thread delays nobody.
 MIN_BACKEND_BUILD_NS = 20_000_000

@@ -1,15 +1,14 @@
-"""A rank's steps and collectives, from vLLM's worker."""
+"""A rank's steps, from vLLM's worker."""
 
 from typing import Any
 
-from .._environment import variable
-from .._rank import Rank
-from ..cuda import CudaRank
-from . import _phases
-from ._engine import STEP_ATTRIBUTE, engine_id, is_first_replica, reporting_ranks
-from ._hooks import Instrument
+from .._plugin.marks import RankMarks, make_marks, profiles
+from . import _model
+from ._engine import STEP_ATTRIBUTE, Instrument, identity, is_uniproc, reporting_ranks
+from ._uniproc import Launches, launches
 
-COLLECTIVES = ("all_reduce", "all_gather", "all_gatherv", "gather", "reduce_scatter", "reduce_scatterv")
+GPU_RUNNER = "vllm.v1.worker.gpu.model_runner"
+GRAPHS = {"FULL": "full", "PIECEWISE": "piecewise", "NONE": "eager"}
 
 
 def install() -> bool:
@@ -30,119 +29,116 @@ def install() -> bool:
 def _attach(worker: Any) -> None:
     config = worker.vllm_config
     ranks = reporting_ranks(config)
-    if not ranks or not is_first_replica(config):
+    if not ranks:
         return
-    profile = variable("SMILE_DECODE_PROFILE") != "0"
-    on_cpu = worker.device.type == "cpu"
-    number = worker.rank % ranks
-    if on_cpu:
-        rank = Rank(number, ranks, engine=engine_id(config), device="cpu")
-    else:
-        rank = CudaRank(number, ranks, engine=engine_id(config), device=str(worker.device), stamps=profile)
-    watch = WorkerWatch(worker, rank)
-    watch.attach_steps()
-    watch.attach_masks()
-    if profile:
-        watch.attach_profile(on_cpu)
-    rank.connect()
+    marks = make_marks(worker.rank % ranks, ranks, worker.device, identity(config))
+    WorkerWatch(worker, marks, launches if is_uniproc(config) else None).attach()
+    if profiles():
+        _model.attach(worker, marks)
+    marks.rank.connect()
 
 
 class WorkerWatch:
-    def __init__(self, worker: Any, rank: Rank) -> None:
+    def __init__(self, worker: Any, marks: RankMarks, launches: Launches | None) -> None:
         self._worker = worker
-        self._rank = rank
-        self._in_step = False
-        self._in_logits = False
-        self._collective_depth = 0
+        self._marks = marks
+        self._launches = launches
+        self._step: int | None = None
+        self._tokens = 0
+        self._graph: str | None = None
+        self._rounds = 0
+        self._lockstep: tuple[int, int] | None = None
 
-    def attach_steps(self) -> None:
-        steps = Instrument("this rank's steps", on_failure=self._rank.end)
+    def attach(self) -> None:
+        steps = Instrument("this rank's steps", on_failure=self._marks.end)
         steps.watch(self._worker, "execute_model", before=self._executing, after=self._executed)
         steps.watch(self._worker, "sample_tokens", before=self._sampling, after=self._end)
+        optional = {
+            "the applying of masks": self._watch_masks,
+            "the drafter's time": self._watch_drafter,
+            "the steps' graphs": self._watch_graphs,
+            "waits for other replicas": self._watch_lockstep,
+        }
+        for name, watch in optional.items():
+            instrument = Instrument(name)
+            instrument.run(watch, instrument)
 
-    def attach_masks(self) -> None:
-        masks = Instrument("the applying of masks")
-        applier = masks.run(lambda: self._worker.model_runner.structured_outputs_worker)
+    def _watch_masks(self, instrument: Instrument) -> None:
+        applier = self._worker.model_runner.structured_outputs_worker
         # A model that samples no tokens has none.
         if applier is not None:
-            masks.time(applier, "apply_grammar_bitmask", "grammar")
+            instrument.time(applier, "apply_grammar_bitmask", "grammar")
 
-    def attach_profile(self, on_cpu: bool) -> None:
-        collectives = Instrument("collectives")
-        collectives.run(self._watch_collectives, collectives)
-        logits = Instrument("the logits' time")
-        logits.run(self._watch_logits, logits)
-        # Without marks for the collectives, the time spent waiting in them would count towards a phase.
-        if collectives.works:
-            phases = Instrument("the layers' phases")
-            phases.run(_phases.attach, self._worker, self._rank, on_cpu, phases)
+    def _watch_drafter(self, instrument: Instrument) -> None:
+        if self._worker.vllm_config.speculative_config is not None:
+            for method in ("propose", "capture"):
+                self._marks.watch_drafter(instrument, self._worker.model_runner.speculator, method)
 
-    def _watch_logits(self, instrument: Instrument) -> None:
-        from torch.compiler import is_compiling
+    def _watch_graphs(self, instrument: Instrument) -> None:
+        # Drafters import this function into modules of their own, so only the target's calls come here.
+        if self._has_graphs():
+            instrument.watch(instrument.find(GPU_RUNNER), "dispatch_cg_and_sync_dp", after=self._dispatched)
 
-        model = self._worker.get_model()
-        # A pooling model has no logits.
-        if self._worker.vllm_config.model_config.runner_type != "pooling":
-            hooks = {"before": self._computing_logits, "after": self._computed_logits}
-            instrument.watch(model, "compute_logits", unless=is_compiling, **hooks)
+    def _has_graphs(self) -> bool:
+        mode = self._worker.vllm_config.compilation_config.cudagraph_mode
+        return mode is not None and mode.name != "NONE"
 
-    def _watch_collectives(self, instrument: Instrument) -> None:
-        from torch.compiler import is_compiling
-        from vllm.distributed.parallel_state import get_tp_group
-
-        group = get_tp_group()
-        if group.world_size == 1:
+    def _watch_lockstep(self, instrument: Instrument) -> None:
+        # Only a mixture's replicas keep this size.
+        if self._worker.vllm_config.parallel_config.data_parallel_size == 1:
             return
-        if self._worker.vllm_config.compilation_config.mode and not group.use_custom_op_call:
-            raise RuntimeError("torch.compile would trace into the collectives")
+        from vllm.distributed.parallel_state import get_dp_group
 
-        def entering(*_: Any, **__: Any) -> None:
-            self._collective_depth += 1
-            if self._collective_depth == 1:
-                self._rank.enter("gather" if self._in_logits else "nccl")
+        # The first is how the runner for GPUs agrees on the batch's size, and the second how the one for CPUs does.
+        self._marks.watch_replica_sync(instrument, get_dp_group(), "cpu_all_reduce_", self._synced)
+        self._marks.watch_replica_sync(instrument, instrument.find("vllm.v1.worker.dp_utils"), "_run_ar", self._synced)
+        instrument.watch(self._worker, "execute_dummy_batch", before=self._idling, after=self._idled)
 
-        def left(*_: Any, **__: Any) -> None:
-            self._collective_depth -= 1
-            if self._collective_depth:
-                return
-            if self._in_logits:
-                self._rank.enter("logits")
-            else:
-                self._rank.leave()
-
-        # The communicator runs inside an opaque operation, so on a GPU these marks are captured with the graph.
-        communicator = group.device_communicator
-        for method in COLLECTIVES:
-            if method == "all_reduce" or hasattr(communicator, method):
-                instrument.watch(communicator, method, before=entering, after=left, failed=left, unless=is_compiling)
+    def _begin(self, step: int | None, tokens: int) -> None:
+        self._step = step
+        self._tokens = tokens
+        self._graph = None
+        self._lockstep = None
+        self._marks.begin(step)
 
     def _executing(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
-        step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
-        self._in_step = step is not None
-        self._in_logits = False
-        if step is not None:
-            self._rank.begin(step)
+        self._step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
+        if self._step is not None:
+            self._begin(self._step, scheduler_output.total_num_scheduled_tokens)
+
+    def _dispatched(self, dispatch: Any, *_: Any, **__: Any) -> None:
+        # vLLM turns graphs off after loading the model, if its attention backend cannot be captured.
+        if self._has_graphs():
+            self._graph = GRAPHS[dispatch[0].cg_mode.name]
+
+    def _synced(self) -> None:
+        # Every replica takes part in each of these collectives, from its warm-up on, so their counts agree.
+        self._rounds += 1
+        self._lockstep = self._lockstep or (self._rounds, self._tokens)
 
     def _executed(self, output: Any, *_: Any, **__: Any) -> None:
         # Without an output, the loop goes on to ask for the tokens.
         if output is not None:
             self._end()
-        elif self._in_step:
-            self._rank.pause()
+        elif self._step is not None:
+            self._marks.pause()
+            if self._launches is not None:
+                self._launches.returned(self._step)
 
     def _sampling(self, *_: Any, **__: Any) -> None:
-        if self._in_step:
-            self._rank.enter("sample")
-
-    def _computing_logits(self, *_: Any, **__: Any) -> None:
-        self._in_logits = True
-        self._rank.enter("lm_head")
-
-    def _computed_logits(self, *_: Any, **__: Any) -> None:
-        self._in_logits = False
-        self._rank.enter("sample")
+        if self._step is not None:
+            self._marks.stage("sample")
 
     def _end(self, *_: Any, **__: Any) -> None:
-        if self._in_step:
-            self._rank.end()
-        self._in_step = False
+        if self._step is None:
+            return
+        self._marks.end(self._graph, self._lockstep)
+        if self._launches is not None:
+            self._launches.returned(self._step, self._marks.rank.last_duration())
+        self._step = None
+
+    def _idling(self, *_: Any, **__: Any) -> None:
+        self._begin(None, 0)
+
+    def _idled(self, *_: Any, **__: Any) -> None:
+        self._marks.end(self._graph, self._lockstep)
