@@ -4,7 +4,7 @@
 //! watcher is killed.
 
 use std::io;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, pid_t, siginfo_t};
@@ -17,7 +17,10 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+    /// `open_files` is the command's soft and hard limit on open files.
+    pub fn spawn(command: &mut Command, (soft, hard): (u64, u64)) -> io::Result<Self> {
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(move || rlimit::Resource::NOFILE.set(soft, hard)) };
         let signals = SignalsInfo::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
         let pid = command.spawn()?.id() as pid_t;
         // It is handled only now, so that the child inherits `nohup`'s ignoring of it.

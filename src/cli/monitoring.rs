@@ -17,7 +17,7 @@ pub struct Monitoring {
 
     /// The engine's name, which each request carries [default: the host's name]
     #[arg(long, env = "STEPWATCH_NAME", value_parser = NonEmptyStringValueParser::new())]
-    name: Option<String>,
+    pub name: Option<String>,
 
     /// Write the latency histograms to this HdrHistogram interval log
     #[arg(long, env = "STEPWATCH_HDR_LOG", value_name = "FILE")]

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -71,19 +70,26 @@ impl Watch {
         let signals = self.command.is_empty().then(Signals::new).transpose()?;
         let watcher = self.start_watcher(monitor.clone())?;
         tracing::info!("taking reports on {}", watcher.local_addr());
-        let routes = watch_routes(monitor.reader(), self.http.api_key.clone());
+        let routes = watch_routes(watcher.fleet(), self.http.api_key.clone());
+        // The listener raises this limit, and the engine should run as it would without a watcher.
+        let open_files = rlimit::Resource::NOFILE.get()?;
         let _http = self.http.start(routes, monitor.clone()).await?;
-        if let Some(mut signals) = signals {
+        let status = if let Some(mut signals) = signals {
             signals.next().await;
-            return Ok(None);
-        }
-        let mut command = self.engine_command(watcher.local_addr());
-        let child = Child::spawn(&mut command).with_context(|| format!("cannot run {:?}", self.command[0]))?;
-        Ok(Some(tokio::task::spawn_blocking(move || follow(child, &watcher, &monitor)).await?))
+            None
+        } else {
+            let mut command = self.engine_command(watcher.local_addr(), monitor.name());
+            let child = Child::spawn(&mut command, open_files);
+            let child = child.with_context(|| format!("cannot run {:?}", self.command[0]))?;
+            let watcher = watcher.clone();
+            Some(tokio::task::spawn_blocking(move || follow(child, &watcher, &monitor)).await?)
+        };
+        watcher.end_intervals();
+        Ok(status)
     }
 
-    /// The engine's command, with the variables that make its processes report to `address`.
-    fn engine_command(&self, mut address: SocketAddr) -> Command {
+    /// The engine's command, with the variables that make its processes report to `address` as the engine `name`.
+    fn engine_command(&self, mut address: SocketAddr, name: &str) -> Command {
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
@@ -93,7 +99,7 @@ impl Watch {
             command.env("STEPWATCH_API_KEY", key);
         }
         if env::var_os("STEPWATCH_ENGINE").is_none() {
-            command.env("STEPWATCH_ENGINE", format!("{:016x}", RandomState::new().hash_one(())));
+            command.env("STEPWATCH_ENGINE", name);
         }
         // Where this variable is set, vLLM loads only the plugins that it lists.
         if let Some(mut plugins) = env::var_os("VLLM_PLUGINS") {
@@ -117,6 +123,7 @@ impl Watch {
         let mut config = WatchConfig::default();
         config.api_key.clone_from(&self.http.api_key);
         config.step_timeout = self.step_timeout;
+        config.name.clone_from(&self.monitoring.name);
         Watcher::start(&addresses[..], monitor, config).with_context(|| format!("cannot take reports on {listen}"))
     }
 }

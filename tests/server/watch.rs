@@ -129,7 +129,7 @@ fn a_rust_engine_s_slow_rank_is_named_with_its_phase_and_a_restart_with_other_ra
         assert_eq!([&request["rank"], &request["phase"]], [&json!(ranks - 1), &json!("mlp")], "{request}");
         assert_eq!(server.wait_for_health(503), "the engine has stopped\n");
     }
-    assert_eq!([server.metric("timing_dropped_total"), server.metric("rank_restarts_total")], [0.0, 1.0]);
+    assert_eq!([server.metric("timing_dropped_total"), server.metric("engine_restarts_total")], [0.0, 1.0]);
 }
 
 #[test]
@@ -246,7 +246,6 @@ fn a_bad_line_or_another_engine_is_refused_with_the_cause_and_harms_nobody() {
         (json!({"ranks": 257}), "limit of 256"),
         (json!({"model": "m".repeat(5_000)}), "over 4 KiB"),
         (json!({"ranks": 0, "instance": "b"}), "another engine"),
-        (json!({"role": "frontend", "ranks": null, "engine": "b"}), "another engine"),
     ] {
         Reporter::knock(&address, hello).assert_refused(words);
     }
@@ -267,6 +266,33 @@ fn a_bad_line_or_another_engine_is_refused_with_the_cause_and_harms_nobody() {
     step_loop.step(1, 9_999, 1, json!({}));
     server.wait_for_metric(r#"step_seconds_count{batch="1",kind="decode"}"#, 2);
     server.assert_probes_answer();
+}
+
+#[test]
+fn several_engines_are_served_together_and_each_by_its_name() {
+    let (server, address) = watch("");
+    let mut loops = ["a b", "c"].map(|id| Reporter::seated(&address, json!({"ranks": 0, "engine": id})));
+    for (step_loop, ms) in loops.iter_mut().zip([7, 5]) {
+        step_loop.send("arrived", json!({"request": "k", "id": format!("order-{ms}"), "at": at(ms)}));
+        step_loop.step(0, ms, 1, json!({}));
+        step_loop.send("ended", json!({"request": "k", "at": at(9), "outcome": "stop"}));
+    }
+    let [first, second] = loops;
+    first.leave();
+    drop(second);
+    server.wait_for_metric(r#"requests_total{engine="c",outcome="stop"}"#, 1);
+
+    let engines_of = |route: &str| {
+        let items = server.get(route).json();
+        Vec::from_iter(items.as_array().unwrap().iter().map(|item| item["engine"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(engines_of("/debug/steps"), ["c", "a b"]);
+    assert_eq!(engines_of("/debug/requests?last=9&engine=a%20b"), ["a b"]);
+    assert_eq!(server.get("/debug/requests/order-5").json()["engine"], "c");
+    assert_eq!(server.get("/debug/overview?engine=c").json()["engine"], "c");
+    assert_eq!(server.get("/debug/overview?engine=d").status, 404);
+    assert_eq!(server.get("/health").text, "c: the step loop has died\n");
+    assert_eq!(server.get("/debug/engines").json()[0]["health"], "the engine has stopped");
 }
 
 #[test]

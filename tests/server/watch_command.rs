@@ -42,10 +42,12 @@ fn wait_for_file(folder: &Path, name: &str) {
 #[test]
 fn the_command_gets_its_arguments_and_the_variables_and_neither_is_recorded() {
     let folder = TempDir::new().unwrap();
-    let script = r#"echo "${STEPWATCH_ADDR%:*} $STEPWATCH_API_KEY ${#STEPWATCH_ENGINE} $VLLM_PLUGINS $0""#;
+    let script = r#"echo "${STEPWATCH_ADDR%:*} $STEPWATCH_API_KEY $STEPWATCH_ENGINE $VLLM_PLUGINS $0""#;
     let mut command = watch(folder.path());
-    command.args(["--api-key=secret", "--", "bash", "-c", script, "--token=a secret;"]).env("VLLM_PLUGINS", "lora");
-    assert_eq!(output_of(&mut command), "127.0.0.1 secret 16 lora,stepwatch --token=a secret;\n");
+    command
+        .args(["--api-key=secret", "--name=gpu-7", "--", "bash", "-c", script, "--token=a secret;"])
+        .env("VLLM_PLUGINS", "lora");
+    assert_eq!(output_of(&mut command), "127.0.0.1 secret gpu-7 lora,stepwatch --token=a secret;\n");
     assert!(!recorded(folder.path()).contains("secret"));
 }
 
@@ -96,6 +98,14 @@ fn the_command_s_exit_is_seen_though_the_watcher_inherits_a_blocked_signal() {
     launcher.arg("--block-signal=CHLD").current_dir(folder.path());
     let mut watcher = Process::spawn(&mut run_by(launcher, &watching(folder.path(), "exit 5")));
     assert_eq!(watcher.exit_code(), Some(5));
+}
+
+#[test]
+fn the_command_keeps_the_limit_on_open_files_that_the_watcher_was_given() {
+    let folder = TempDir::new().unwrap();
+    let mut launcher = Command::new("/bin/sh");
+    launcher.args(["-c", r#"ulimit -Sn 512 && exec "$@""#, "sh"]).current_dir(folder.path());
+    assert_eq!(output_of(&mut run_by(launcher, &watching(folder.path(), "ulimit -Sn"))), "512\n");
 }
 
 #[test]

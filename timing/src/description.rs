@@ -35,3 +35,11 @@ impl EngineDescription {
 pub(crate) fn as_typed(setting: &str) -> String {
     if setting.starts_with(char::is_uppercase) { setting.to_owned() } else { format!("--{setting}") }
 }
+
+/// It serialises as `item` does, with the name of its engine first.
+#[derive(Debug, Serialize)]
+pub(crate) struct OfEngine<T> {
+    pub engine: String,
+    #[serde(flatten)]
+    pub item: T,
+}

@@ -46,6 +46,7 @@ pub use measure::{
     Timeline, UnknownPhase, profiling_from_env,
 };
 pub use monitor::aggregator::{Aggregator, Refresh};
+pub use monitor::fleet::FleetReader;
 pub use monitor::handle::Monitor;
 pub use monitor::overview::Overview;
 pub use monitor::reader::MonitorReader;

@@ -60,6 +60,9 @@ impl EventKind {
 pub struct Event {
     /// When it happened.
     pub at: Timestamp,
+    /// The engine's name, or for a watcher's own events the watcher's. The monitor that notes it fills this in.
+    #[serde(default)]
+    pub engine: String,
     /// An [`EventKind`]'s name, or one that a later version wrote.
     pub kind: String,
     /// What happened, for people.
@@ -80,7 +83,9 @@ impl Event {
     pub fn new(kind: EventKind, message: impl Into<String>) -> Self {
         let mut message: String = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { at: Timestamp::now(), kind: kind.name().into(), message, version: None, flags: Vec::new(), lines: None }
+        let at = Timestamp::now();
+        let kind = kind.name().into();
+        Self { at, engine: String::new(), kind, message, version: None, flags: Vec::new(), lines: None }
     }
 
     /// The start of `program`. The flags are stored and shown as they are, so leave secrets out.

@@ -25,7 +25,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use stepwatch_timing::{Health, MonitorReader};
+use stepwatch_timing::FleetReader;
 
 use self::fields::Document;
 use self::response::Reply;
@@ -63,11 +63,10 @@ pub fn routes_while_loading(engine: Engine, tokenizer: Arc<OnceLock<Tokenizer>>,
     let keys = Arc::new(ApiKeys { api_key: config.api_key.clone(), tier_keys: config.tier_keys.clone() });
     let check_key = from_fn_with_state(keys, require_key);
     let state = Arc::new(AppState::new(engine, Arc::clone(&tokenizer), config));
-    let health = move |monitor: &MonitorReader| match monitor.health() {
-        Health::Ready if tokenizer.get().is_none() => Health::Starting("loading the tokenizer".to_owned()),
-        health => health,
+    let unready = move |fleet: &FleetReader| {
+        fleet.unready().or_else(|| tokenizer.get().is_none().then(|| "loading the tokenizer".to_owned()))
     };
-    let routes = operations::routes(monitor.clone(), state.config.api_key.clone(), health)
+    let routes = operations::routes(monitor.clone().into(), state.config.api_key.clone(), unready)
         .merge(operations::live_route(monitor))
         .nest("/v1", v1_routes(Arc::clone(&state)).layer(check_key.clone()))
         .merge(token_routes(state).route_layer(check_key));

@@ -1,18 +1,19 @@
-//! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`MonitorReader`], so they serve our own
-//! engine and a watched one alike.
+//! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`FleetReader`], so they serve our own
+//! engine and watched ones alike.
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Query, State};
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::request::Parts;
 use axum::http::{HeaderName, StatusCode, header};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
-use serde::Deserialize;
-use stepwatch_timing::{Health, Monitor, MonitorReader};
+use serde::{Deserialize, Serialize};
+use stepwatch_timing::{FleetReader, Monitor, MonitorReader};
 use tokio::sync::Semaphore;
 
 use super::http::{ApiError, ApiKeys, identify, require_key, run_blocking, with_ids_and_json_errors};
@@ -44,34 +45,34 @@ const JSON: [(HeaderName, &str); 2] = [(header::CONTENT_TYPE, "application/json"
 /// The most concurrent reads for `/metrics`, and as many again for `/debug`. The others wait without taking a thread.
 const MAX_READS: usize = 2;
 
-/// Reads a monitor on threads that may block. A read waits for the aggregator and can run to megabytes, so it
+/// Reads the engines on threads that may block. A read waits for the aggregator and can run to megabytes, so it
 /// must neither run where streams are written nor take all the threads that read new requests.
 #[derive(Clone)]
 struct Reader {
-    monitor: MonitorReader,
+    fleet: FleetReader,
     permits: Arc<Semaphore>,
 }
 
 impl Reader {
-    fn new(monitor: MonitorReader) -> Self {
-        Self { monitor, permits: Arc::new(Semaphore::new(MAX_READS)) }
+    fn new(fleet: FleetReader) -> Self {
+        Self { fleet, permits: Arc::new(Semaphore::new(MAX_READS)) }
     }
 
     async fn read<T: Send + 'static>(
         self,
-        read: impl FnOnce(&MonitorReader) -> T + Send + 'static,
+        read: impl FnOnce(&FleetReader) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         let permit = self.permits.acquire_owned().await.expect("the semaphore is never closed");
         // The read goes on if its client leaves, so it holds the permit itself.
         run_blocking(move || {
-            let answer = read(&self.monitor);
+            let answer = read(&self.fleet);
             drop(permit);
             answer
         })
         .await
     }
 
-    async fn json(self, write: impl FnOnce(&MonitorReader) -> serde_json::Result<String> + Send + 'static) -> Response {
+    async fn json(self, write: impl FnOnce(&FleetReader) -> serde_json::Result<String> + Send + 'static) -> Response {
         match self.read(write).await {
             Ok(Ok(body)) => (JSON, body).into_response(),
             _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
@@ -79,45 +80,63 @@ impl Reader {
     }
 }
 
+#[derive(Deserialize)]
+struct EngineQuery {
+    engine: Option<String>,
+}
+
+/// As an extractor, it reads only the engine that `?engine=` names, or else all of them.
+impl FromRequestParts<Self> for Reader {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, all: &Self) -> Result<Self, Response> {
+        let Query(query) = Query::<EngineQuery>::try_from_uri(&parts.uri).map_err(IntoResponse::into_response)?;
+        let Some(name) = query.engine else { return Ok(all.clone()) };
+        let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no engine has this name").into_response();
+        Ok(Self { fleet: all.fleet.only(&name).ok_or_else(unknown)?, permits: Arc::clone(&all.permits) })
+    }
+}
+
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
 pub fn monitor_routes(monitor: Monitor) -> Router {
-    metrics_routes(monitor.reader()).merge(debug_routes(monitor.reader())).layer(from_fn(identify))
+    let fleet = FleetReader::from(monitor.reader());
+    metrics_routes(fleet.clone()).merge(debug_routes(fleet)).layer(from_fn(identify))
 }
 
-/// [`monitor_routes`] with `/health` and `/live`, for an engine in other processes. With an `api_key`, `/debug` needs it.
+/// [`monitor_routes`] with `/health` and `/live`, for engines in other processes. With an `api_key`, `/debug` needs it.
 #[doc(hidden)]
-pub fn watch_routes(monitor: MonitorReader, api_key: Option<String>) -> Router {
+pub fn watch_routes(fleet: FleetReader, api_key: Option<String>) -> Router {
     // `/live` is the watcher's own, because restarting the watcher would not cure a hung engine.
     let live = get(async || probe_reply(true, "watching"));
-    with_ids_and_json_errors(routes(monitor, api_key, MonitorReader::health).route("/live", live))
+    with_ids_and_json_errors(routes(fleet, api_key, FleetReader::unready).route("/live", live))
 }
 
-/// Every operations route but `/live`. `/health` answers with what `health` says.
+/// Every operations route but `/live`. `/health` fails with the reason that `unready` gives.
 pub(super) fn routes(
-    monitor: MonitorReader,
+    fleet: FleetReader,
     api_key: Option<String>,
-    health: impl Fn(&MonitorReader) -> Health + Clone + Send + Sync + 'static,
+    unready: impl Fn(&FleetReader) -> Option<String> + Clone + Send + Sync + 'static,
 ) -> Router {
-    let ready = move |State(monitor): State<MonitorReader>| async move {
-        let health = health(&monitor);
-        probe_reply(health.is_ready(), health)
+    let health = move |reader: Reader| async move {
+        let reason = unready(&reader.fleet);
+        probe_reply(reason.is_none(), reason.as_deref().unwrap_or("ready"))
     };
     Router::new()
-        .route("/health", get(ready))
-        .with_state(monitor.clone())
-        .merge(debug_routes(monitor.clone()).route_layer(from_fn_with_state(ApiKeys::only(api_key), require_key)))
-        .merge(metrics_routes(monitor))
+        .route("/health", get(health))
+        .with_state(Reader::new(fleet.clone()))
+        .merge(debug_routes(fleet.clone()).route_layer(from_fn_with_state(ApiKeys::only(api_key), require_key)))
+        .merge(metrics_routes(fleet))
 }
 
 /// `/live` for an engine in this process, which a restart of the process can cure.
 #[cfg(feature = "server")]
 pub(super) fn live_route(monitor: MonitorReader) -> Router {
-    let live = async |State(monitor): State<MonitorReader>| {
+    let live = move || async move {
         let health = monitor.health();
         probe_reply(health.is_live(), health)
     };
-    Router::new().route("/live", get(live)).with_state(monitor)
+    Router::new().route("/live", get(live))
 }
 
 fn probe_reply(is_good: bool, reason: impl Display) -> (StatusCode, String) {
@@ -126,28 +145,45 @@ fn probe_reply(is_good: bool, reason: impl Display) -> (StatusCode, String) {
 }
 
 /// `/metrics` and the page, which holds no data of its own.
-fn metrics_routes(monitor: MonitorReader) -> Router {
-    Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(Reader::new(monitor))
+fn metrics_routes(fleet: FleetReader) -> Router {
+    Router::new().route("/", get(page)).route("/metrics", get(metrics)).with_state(Reader::new(fleet))
 }
 
-fn debug_routes(monitor: MonitorReader) -> Router {
+fn debug_routes(fleet: FleetReader) -> Router {
     Router::new()
+        .route("/debug/engines", get(engines))
         .route("/debug/steps", get(steps))
         .route("/debug/requests", get(requests))
         .route("/debug/requests/{*id}", get(request))
         .route("/debug/events", get(events))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
-        .with_state(Reader::new(monitor))
+        .with_state(Reader::new(fleet))
 }
 
 async fn page() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(PAGE))
 }
 
-async fn metrics(State(reader): State<Reader>) -> Result<impl IntoResponse, ApiError> {
-    let body = reader.read(MonitorReader::metrics_text).await?;
+async fn metrics(reader: Reader) -> Result<impl IntoResponse, ApiError> {
+    let body = reader.read(FleetReader::metrics_text).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body))
+}
+
+/// An element of `/debug/engines`.
+#[derive(Serialize)]
+struct EngineSummary {
+    name: String,
+    ready: bool,
+    health: String,
+}
+
+async fn engines(reader: Reader) -> Response {
+    let summary = |engine: MonitorReader| {
+        let health = engine.health();
+        EngineSummary { name: engine.name().to_owned(), ready: health.is_ready(), health: health.to_string() }
+    };
+    reader.json(move |fleet| serde_json::to_string(&Vec::from_iter(fleet.engines().into_iter().map(summary)))).await
 }
 
 #[derive(Deserialize)]
@@ -155,12 +191,12 @@ struct LastQuery {
     last: Option<usize>,
 }
 
-async fn steps(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {
-    reader.json(move |monitor| monitor.recent_steps_json(query.last.unwrap_or(usize::MAX))).await
+async fn steps(reader: Reader, Query(query): Query<LastQuery>) -> Response {
+    reader.json(move |fleet| fleet.recent_steps_json(query.last.unwrap_or(usize::MAX))).await
 }
 
-async fn requests(State(reader): State<Reader>, Query(query): Query<LastQuery>) -> Response {
-    reader.json(move |monitor| serde_json::to_string(&monitor.recent_requests(query.last.unwrap_or(usize::MAX)))).await
+async fn requests(reader: Reader, Query(query): Query<LastQuery>) -> Response {
+    reader.json(move |fleet| serde_json::to_string(&fleet.recent_requests(query.last.unwrap_or(usize::MAX)))).await
 }
 
 #[derive(Deserialize)]
@@ -168,24 +204,21 @@ struct IdPath {
     id: String,
 }
 
-async fn request(
-    State(reader): State<Reader>,
-    path: Result<Path<IdPath>, PathRejection>,
-) -> Result<Response, ApiError> {
+async fn request(reader: Reader, path: Result<Path<IdPath>, PathRejection>) -> Result<Response, ApiError> {
     let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no running or recent request has this id");
     let Path(IdPath { id }) = path.map_err(|_| unknown())?;
-    let record = reader.read(move |monitor| monitor.find_request(&id)).await?.ok_or_else(unknown)?;
+    let record = reader.read(move |fleet| fleet.find_request(&id)).await?.ok_or_else(unknown)?;
     Ok((JSON, axum::Json(record)).into_response())
 }
 
-async fn events(State(reader): State<Reader>) -> Response {
-    reader.json(move |monitor| serde_json::to_string(&monitor.recent_events())).await
+async fn events(reader: Reader) -> Response {
+    reader.json(move |fleet| serde_json::to_string(&fleet.recent_events())).await
 }
 
-async fn trace(State(reader): State<Reader>) -> Response {
-    reader.json(move |monitor| Ok(monitor.chrome_trace())).await
+async fn trace(reader: Reader) -> Response {
+    reader.json(move |fleet| Ok(fleet.engines()[0].chrome_trace())).await
 }
 
-async fn overview(State(reader): State<Reader>) -> Response {
-    reader.json(move |monitor| serde_json::to_string(&monitor.overview())).await
+async fn overview(reader: Reader) -> Response {
+    reader.json(move |fleet| serde_json::to_string(&fleet.engines()[0].overview())).await
 }

@@ -185,9 +185,18 @@ pub struct Step {
     pub decode: Option<Vec<RequestKey>>,
     /// Why the others waited.
     pub waiting: Option<Part>,
+    /// Each request whose draft tokens it verified, how many those were, and how many it accepted.
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
+    pub drafts: Vec<(RequestKey, u32, u32)>,
 }
 
 impl Step {
+    /// Its report, which has at least the draft tokens that its requests had.
+    pub(crate) fn whole_report(&self) -> StepReport {
+        let drafted: usize = self.drafts.iter().map(|&(_, drafted, _)| drafted as usize).sum();
+        StepReport { draft_tokens: self.report.draft_tokens.max(drafted), ..self.report }
+    }
+
     /// The part in which its decoding requests spend it.
     pub(crate) fn decode_part(&self) -> Part {
         if self.report.kind == StepKind::Decode { Part::Decode } else { Part::BesidePrefill }

@@ -16,6 +16,8 @@ pub(crate) enum Process {
     Scheduler,
     /// By a hash of its instance, or [`ANY_FRONTEND`].
     Frontend(u64),
+    /// Another engine, which runs in lockstep with this one.
+    Replica(u32),
     /// The scheduler and all ranks at once, as when they share a process.
     #[default]
     Engine,
@@ -39,6 +41,7 @@ impl Process {
             Self::Engine | Self::Scheduler => "scheduler".to_owned(),
             Self::Rank(rank) => format!("rank {rank}"),
             Self::Frontend(_) => "frontend".to_owned(),
+            Self::Replica(_) => self.to_string(),
         }
     }
 }
@@ -50,6 +53,7 @@ impl fmt::Display for Process {
             Self::Rank(rank) => write!(f, "rank {rank}"),
             Self::Scheduler => f.write_str("the step loop"),
             Self::Frontend(_) => f.write_str("the frontend"),
+            Self::Replica(replica) => write!(f, "replica {replica}"),
             Self::Engine => f.write_str("the engine"),
         }
     }

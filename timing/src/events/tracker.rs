@@ -227,6 +227,11 @@ impl RequestTracker {
     }
 
     pub fn end_step(&mut self, step: &Step) {
+        for &(ref key, drafted, accepted) in &step.drafts {
+            self.registry.metrics.draft_tokens.inc_by(drafted.into());
+            self.registry.metrics.accepted_tokens.inc_by(accepted.into());
+            self.open.get_mut(key).into_iter().for_each(|request| request.log.verified(drafted, accepted));
+        }
         if self.announces_batches {
             return;
         }

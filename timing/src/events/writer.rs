@@ -39,7 +39,8 @@ impl<D: Destination> EventWriter<D> {
 
     /// Reports a step that has ended.
     pub fn record(&self, report: StepReport) {
-        self.send(EngineEvent::Step(Box::new(Step { report, prefill: None, decode: None, waiting: None })));
+        let step = Step { report, prefill: None, decode: None, waiting: None, drafts: Vec::new() };
+        self.send(EngineEvent::Step(Box::new(step)));
         self.0.set_position(Position { step: report.step, done: true, ..Position::default() });
     }
 

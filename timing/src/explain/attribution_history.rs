@@ -31,6 +31,8 @@ pub(crate) struct StepTotals {
     pub prompt_tokens: f64,
     /// The wall time of the steps whose shapes had no baseline.
     pub without_baseline: Nanos,
+    /// The wall time of the decode steps that fell out of their graphs.
+    pub outside_graph: Nanos,
     /// As in an [`Attribution`], and so are the rest.
     pub prefill: Nanos,
     pub heavy_decode: Nanos,
@@ -49,6 +51,7 @@ impl StepTotals {
             decode_context: step.shape.decode_context as f64,
             prompt_tokens: step.shape.prompt_tokens as f64,
             without_baseline: if attribution.has_baseline { Nanos::ZERO } else { step.wall_ns.into() },
+            outside_graph: if step.fell_out_of_graph() { step.wall_ns.into() } else { Nanos::ZERO },
             frozen: attribution.frozen,
             prefill: attribution.prefill,
             heavy_decode: attribution.heavy_decode,
@@ -65,6 +68,7 @@ impl StepTotals {
         self.decode_context += share * other.decode_context;
         self.prompt_tokens += share * other.prompt_tokens;
         self.without_baseline += other.without_baseline * share;
+        self.outside_graph += other.outside_graph * share;
         self.frozen += other.frozen * share;
         self.prefill += other.prefill * share;
         self.heavy_decode += other.heavy_decode * share;

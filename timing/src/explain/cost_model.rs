@@ -5,6 +5,8 @@
 //!
 //! - `fit(shape) = c₀ + c₁ decode_rows + c₂ prompt_tokens + c₃ decode_context + c₄ prompt_context`, with no c below 0.
 //! - `time(shape) = cell.time × fit(shape) / fit(cell.shape)`, or `fit(shape)` where there is no cell.
+//!
+//! A draft token counts as one more decode row.
 
 use crate::explain::least_squares::LeastSquares;
 use crate::measure::StepShape;
@@ -28,7 +30,7 @@ pub(super) type CellKey = [u32; 4];
 pub(super) fn cell_key(shape: &StepShape) -> CellKey {
     let octave = |value: u64| value.checked_ilog2().map_or(0, |log| log + 1);
     [
-        octave((shape.decode_rows as u64).saturating_pow(2)),
+        octave((shape.decode_tokens() as u64).saturating_pow(2)),
         octave((shape.prompt_tokens as u64).saturating_pow(2)),
         octave(shape.decode_context / DECODE_CONTEXT_GRAIN),
         octave(shape.prompt_context / PROMPT_CONTEXT_GRAIN),
@@ -45,14 +47,14 @@ pub(super) struct Work([f64; 4]);
 
 impl Work {
     pub fn of(shape: &StepShape) -> Self {
-        let StepShape { decode_rows, prompt_tokens, decode_context, prompt_context } = *shape;
-        Self([decode_rows as f64, prompt_tokens as f64, decode_context as f64, prompt_context as f64])
+        let StepShape { prompt_tokens, decode_context, prompt_context, .. } = *shape;
+        Self([shape.decode_tokens() as f64, prompt_tokens as f64, decode_context as f64, prompt_context as f64])
     }
 
     pub fn rounded(self) -> StepShape {
         let [decode_rows, prompt_tokens, decode_context, prompt_context] = self.0.map(|amount| amount.round() as u64);
         let [decode_rows, prompt_tokens] = [decode_rows, prompt_tokens].map(|count| count as usize);
-        StepShape { decode_rows, prompt_tokens, decode_context, prompt_context }
+        StepShape { decode_rows, prompt_tokens, draft_tokens: 0, decode_context, prompt_context }
     }
 
     /// The most that this can take as a multiple of `other`'s time, at the same speed: work that is at most k times
@@ -135,7 +137,8 @@ pub(super) mod testing {
 
     pub fn shape(decode_rows: usize, prompt_tokens: usize, context: u64) -> StepShape {
         let decode_context = decode_rows as u64 * context;
-        StepShape { decode_rows, prompt_tokens, decode_context, prompt_context: prompt_tokens as u64 * context }
+        let prompt_context = prompt_tokens as u64 * context;
+        StepShape { decode_rows, prompt_tokens, draft_tokens: 0, decode_context, prompt_context }
     }
 
     /// Bound by memory up to a few tokens and by arithmetic beyond, as a processor is.

@@ -18,8 +18,12 @@ pub(crate) enum Culprit {
     Rank(usize, Activity),
     /// This rank's host started the step after the others had.
     LateRank(usize),
+    /// This replica, which runs in lockstep with the engine, kept it waiting or had a far larger step.
+    Replica(u32),
     /// This part grew on all ranks.
     Part(PathPart),
+    /// This phase grew in the layers that were timed.
+    Sampled(Phase),
     /// The forward pass grew outside any phase: in time that no phase names, or as ranks left collectives late.
     Forward { in_collectives: bool },
     /// An earlier run took less time for the same shape.
@@ -41,6 +45,7 @@ impl Culprit {
         match self {
             Self::Stalled(kind, Process::Engine) if kind.is_sampled() => None,
             Self::Stalled(_, process) => Some(process),
+            Self::Replica(replica) => Some(Process::Replica(replica)),
             _ => None,
         }
     }
@@ -52,7 +57,8 @@ impl Culprit {
     pub fn cause(self) -> Cause {
         match self {
             Self::Rank(..) | Self::LateRank(_) => Cause::SlowRank,
-            Self::Part(_) | Self::Forward { .. } => Cause::SlowSteps,
+            Self::Replica(_) => Cause::Lockstep,
+            Self::Part(_) | Self::Sampled(_) | Self::Forward { .. } => Cause::SlowSteps,
             Self::Regression => Cause::Regression,
             Self::Stalled(_, Process::Frontend(_)) => Cause::Frontend,
             Self::Stalled(kind, _) => match kind {
@@ -67,18 +73,19 @@ impl Culprit {
         }
     }
 
-    /// Whether it was seen at work, or against the other ranks, and not only inferred from a baseline.
+    /// Whether it was seen at work, or against other ranks or replicas, and not only inferred from a baseline.
     pub fn is_measured(self) -> bool {
-        matches!(self, Self::Stalled(..) | Self::Rank(..) | Self::LateRank(_))
+        matches!(self, Self::Stalled(..) | Self::Rank(..) | Self::LateRank(_) | Self::Replica(_))
     }
 
     /// The phase or the part of the step in which the time was lost, if that is known.
     pub fn phase(self) -> Option<&'static str> {
         match self {
-            Self::Stalled(..) | Self::Regression => None,
+            Self::Stalled(..) | Self::Replica(_) | Self::Regression => None,
             Self::Rank(_, activity) => Some(activity.name()),
             Self::LateRank(_) => Some(PathPart::Barrier.name()),
             Self::Part(part) => Some(part.name()),
+            Self::Sampled(phase) => Some(phase.name()),
             Self::Forward { .. } => Some("forward"),
         }
     }
@@ -92,6 +99,9 @@ impl Culprit {
         let phase_ns = |step: &StepRecord, phase| step.timing.profile.map_or(0, |profile| profile.get(phase));
         match part {
             PathPart::Other if forward_in_no_phase_ns > step.critical_path[part] / 2 => {
+                if let Some(phase) = sampled_growth(step, typical, growth(part)) {
+                    return Self::Sampled(phase);
+                }
                 let is_all_named =
                     |rank: &RankRecord| rank.profile.is_some_and(|profile| profile.total_ns() == rank.forward_ns);
                 Self::Forward { in_collectives: step.ranks.len() > 1 && step.ranks.iter().all(is_all_named) }
@@ -104,12 +114,23 @@ impl Culprit {
     }
 }
 
+/// The sampled phase whose growth, were it the same in all layers, would be over two thirds of `growth_ns`, and of the
+/// growth of all sampled phases.
+fn sampled_growth(step: &StepRecord, typical: &StepRecord, growth_ns: u64) -> Option<Phase> {
+    let (now, before) = step.sampled.zip(typical.sampled)?;
+    let growth = |phase| now.extrapolated_ns(phase).saturating_sub(before.extrapolated_ns(phase));
+    let all_growth_ns = now.iter().map(|(phase, _)| growth(phase)).fold(0, u64::saturating_add).max(growth_ns);
+    now.iter().map(|(phase, _)| phase).find(|&phase| growth(phase) > all_growth_ns / 3 * 2)
+}
+
 impl fmt::Display for Culprit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stalled(kind, process) => write!(f, "{process} {}", kind.predicate()),
             Self::Rank(rank, phase) => write!(f, "rank {rank} was slow in {phase}"),
             Self::LateRank(rank) => write!(f, "the host of rank {rank} was late in starting its steps"),
+            Self::Replica(replica) => write!(f, "replica {replica} held up the replicas that run in lockstep with it"),
+            Self::Sampled(phase) => write!(f, "{phase} was slower than the baseline in the sampled layers"),
             Self::Part(PathPart::Other) => f.write_str("the step loop was slow to apply tokens"),
             Self::Part(part) => write!(f, "{} was slower than the baseline", part.name()),
             Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),

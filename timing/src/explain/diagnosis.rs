@@ -37,6 +37,8 @@ pub(super) struct Diagnosis {
     pub rank: Option<usize>,
     pub phase: Option<&'static str>,
     pub stack: Option<Arc<[String]>>,
+    /// Whether its steps were slow or heavy, and mostly ran outside their CUDA graphs.
+    pub fell_out_of_graph: bool,
     /// A clause with figures.
     pub evidence: String,
 }
@@ -69,6 +71,9 @@ impl<'a> Evidence<'a> {
             Cause::Refused | Cause::Failed => vec![(cause, time)],
             _ => self.shares.iter().filter(|&(other, _)| !is_own(other) || is_own(cause)).collect(),
         };
+        let StepTotals { outside_graph, wall, .. } = self.shares.steps;
+        let fell_out_of_graph = matches!(cause, Cause::SlowSteps | Cause::HeavySteps) && outside_graph > wall / 2.0;
+        let graph_clause = if fell_out_of_graph { "; they fell out of their CUDA graphs" } else { "" };
         Diagnosis {
             cause,
             lost,
@@ -77,7 +82,8 @@ impl<'a> Evidence<'a> {
             rank,
             phase: culprit.and_then(Culprit::phase),
             stack: self.stack(cause, process.or(rank.map(Process::Rank))),
-            evidence: self.clause(cause, time),
+            fell_out_of_graph,
+            evidence: self.clause(cause, time) + graph_clause,
         }
     }
 
@@ -129,7 +135,8 @@ impl<'a> Evidence<'a> {
 
     /// Every request has some jitter, so one that met its SLOs has lost time to a fault only if that was most of its time.
     fn is_jitter(&self, cause: Cause) -> bool {
-        let is_fault = matches!(cause, Cause::SlowSteps | Cause::SlowRank | Cause::Frontend | Cause::Regression);
+        use Cause::{Frontend, Lockstep, Regression, SlowRank, SlowSteps};
+        let is_fault = matches!(cause, SlowSteps | SlowRank | Frontend | Regression | Lockstep);
         self.allowed.is_none() && is_fault && self.shares.of(cause) < self.total() / 2.0
     }
 
@@ -253,7 +260,7 @@ impl<'a> Evidence<'a> {
                     "its steps took {each} each, which is the baseline for {rows:.0} rows with {context:.0} tokens of context"
                 )
             }
-            Cause::SlowRank | Cause::CpuStarved | Cause::SlowSteps | Cause::Throttled => {
+            Cause::SlowRank | Cause::CpuStarved | Cause::SlowSteps | Cause::Throttled | Cause::Lockstep => {
                 let normal = wall - self.shares.steps.losses.total();
                 let pace = (normal > wall / 1000.0 && normal < wall)
                     .then(|| format!(", and steps took {:.1}× the baseline", wall.share_of(normal)));

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::explain::attribution_history::StepTotals;
 use crate::explain::culprit::Culprit;
 use crate::explain::stragglers::{Straggler, stragglers};
+use crate::measure::SampledLayers;
 use crate::requests::budget::SloStatus;
 use crate::requests::cause::Cause;
 use crate::requests::part::{Part, Parts};
@@ -130,7 +131,8 @@ impl FindingInputs<'_> {
 
     fn compares_ranks(&self) -> bool {
         let is_enough = self.present.len() >= ENOUGH_STEPS || self.present_totals.wall >= LONG_STEPS.into();
-        is_enough && self.present.last().is_some_and(|step| step.ranks.len() > 1 && step.ranks[0].compute_ns > 0)
+        let timed_ranks = |step: &Arc<StepRecord>| step.ranks.iter().filter(|rank| rank.compute_ns > 0).count();
+        is_enough && self.present.last().map_or(0, timed_ranks) > 1
     }
 
     /// The costliest of the `wanted` culprits and how many times slower steps are, if they matter together.
@@ -213,6 +215,12 @@ impl FindingInputs<'_> {
         let latest = self.steps.last()?;
         let wall_ns = self.steps.iter().map(|step| step.wall_ns).sum::<u64>() / self.steps.len() as u64;
         let takes = format!("a {} step takes {}", latest.kind.name(), readable(wall_ns));
+        if let Some(sampled) = SampledLayers::mean(self.steps.iter().filter_map(|step| step.sampled)) {
+            let each = sampled.iter().map(|(phase, layer)| format!("{} in {phase}", readable(layer.mean_ns)));
+            let each: Vec<String> = each.collect();
+            let layers = (!each.is_empty()).then(|| format!("; a sampled layer takes {}", each.join(" and ")));
+            return Some(Clause::plain(takes + &layers.unwrap_or_default()));
+        }
         if latest.timing.profile.is_none() || latest.ranks.is_empty() {
             return Some(Clause::plain(takes));
         }

@@ -29,6 +29,8 @@ const MAX_CONTEXT: Setting =
 const MAX_QUEUE: Setting = Setting(&["max-queue", "max-queued-requests"], "the limit on the queue's length");
 const RANKS: Setting = Setting(&["tp", "tensor-parallel-size", "tp-size"], "the number of ranks");
 const THREADS: Setting = Setting(&["threads", "OMP_NUM_THREADS"], "the number of threads");
+const GRAPH_BATCH: Setting =
+    Setting(&["max-cudagraph-capture-size", "cuda-graph-max-bs"], "the largest batch that has a CUDA graph");
 const FRONTENDS: Setting = Setting(&["api-server-count", "tokenizer-worker-num"], "the number of frontends");
 
 impl EngineDescription {
@@ -54,6 +56,11 @@ impl RequestRecord {
         }
         remedies(self.factor, None, self.cache.map(|miss| miss.reason), &EngineDescription::default())
     }
+}
+
+/// For steps that fell out of their graphs.
+pub(super) fn graph_remedy(engine: &EngineDescription) -> String {
+    format!("Raise {}, so that these steps run in a graph.", engine.name_of(&GRAPH_BATCH))
 }
 
 pub(super) fn remedies(
@@ -148,6 +155,10 @@ pub(super) fn remedies(
         (Cause::Regression, _) => &[
             "Undo what changed since the earlier run. If nothing did, compare the machine, the driver and the libraries.",
             "If this speed is intended, start a new record, so that later runs are compared with this one.",
+        ],
+        (Cause::Lockstep, _) => &[
+            "Replicas of a mixture wait for each other in every step. Look at that replica's own requests and events.",
+            &format!("If it was only prefilling, lower {}, or prefill on other machines.", name(&STEP_TOKENS)),
         ],
         (Cause::Unknown, _) => {
             &["No setting is known to help. Start from the largest part, and from the events at that time."]

@@ -7,7 +7,7 @@ use crate::description::EngineDescription;
 use crate::events::stall::{Stall, StallKind};
 use crate::explain::attribution_history::AttributionHistory;
 use crate::explain::diagnosis::{Diagnosis, Evidence, is_own};
-use crate::explain::remedy::remedies;
+use crate::explain::remedy::{graph_remedy, remedies};
 use crate::explain::shares::{CATCH_UP, Subject};
 use crate::requests::budget::{Budget, Budgets};
 use crate::requests::cause::{Cause, CauseTime};
@@ -153,6 +153,8 @@ impl Explainer {
         let description = self.description();
         let cache_reason = timeline.cache_miss.map(|miss| miss.reason);
         let causes = all_causes(main.cause, misses.iter().map(|(_, diagnosis)| diagnosis).chain([&main]), &lifetime);
+        let for_graph = main.fell_out_of_graph.then(|| graph_remedy(&description));
+        let for_cause = || remedies(main.cause, main.stall_kind, cache_reason, &description);
         let record = RequestRecord {
             id: timeline.info.id.clone(),
             response_id: timeline.info.response_id.clone(),
@@ -164,6 +166,8 @@ impl Explainer {
             prompt_tokens: timeline.prompt_tokens as u64,
             cached_tokens: timeline.cached_tokens as u64,
             output_tokens: timeline.output_tokens,
+            draft_tokens: timeline.draft_tokens,
+            accepted_tokens: timeline.accepted_tokens,
             ttft_ns: timeline.ttft_ns(),
             max_itl_ns: timeline.max_itl_ns(),
             e2e_ns: whole.ns(),
@@ -180,11 +184,7 @@ impl Explainer {
             cache: timeline.cache_miss,
             may_have_waited_ns,
             explanation,
-            remedies: if needs_remedies {
-                remedies(main.cause, main.stall_kind, cache_reason, &description)
-            } else {
-                Vec::new()
-            },
+            remedies: if needs_remedies { for_graph.into_iter().chain(for_cause()).collect() } else { Vec::new() },
         };
         Explained { record, misses: misses.into_iter().map(|(miss, found)| (miss.budget, found.cause)).collect() }
     }

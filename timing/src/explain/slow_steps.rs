@@ -94,7 +94,10 @@ impl SlowStep {
         let excess = readable(self.excess_ns());
         let StepShape { decode_rows, prompt_tokens, .. } = self.step.record.shape;
         match self.reason {
-            Reason::Lost(culprit) | Reason::LostWithoutBaseline(culprit) => format!("{culprit}, which cost {excess}"),
+            Reason::Lost(culprit) | Reason::LostWithoutBaseline(culprit) => {
+                let graph = if self.step.record.fell_out_of_graph() { "; it fell out of its CUDA graph" } else { "" };
+                format!("{culprit}, which cost {excess}{graph}")
+            }
             Reason::Prefill => {
                 let requests = if decode_rows == 1 { "request" } else { "requests" };
                 format!(
@@ -175,7 +178,7 @@ pub(crate) struct OutlierLine {
 }
 
 impl OutlierLine {
-    pub fn write(self) {
+    pub fn write(self, engine: &str) {
         let record = &self.slow.step.record;
         let SlowStep { ratio, reason, .. } = self.slow;
         let comparison = match reason {
@@ -188,6 +191,7 @@ impl OutlierLine {
             rank = reason.culprit().and_then(Culprit::rank),
             phase = reason.culprit().and_then(Culprit::phase),
             suppressed = self.suppressed,
+            engine = (!engine.is_empty()).then_some(engine),
             "slow {} step: {}{comparison}; {}",
             record.kind.name(),
             readable(record.wall_ns),

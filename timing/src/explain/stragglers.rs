@@ -33,9 +33,9 @@ impl Lag<'_> {
     }
 }
 
-/// The ranks that lag in `step`. Without profiling none can be told.
+/// The ranks that lag in `step`, among those whose collectives were timed.
 pub(crate) fn lags(step: &StepRecord) -> impl Iterator<Item = Lag<'_>> {
-    let fastest = step.ranks.iter().min_by_key(|rank| rank.compute_ns).filter(|rank| rank.compute_ns > 0);
+    let fastest = step.ranks.iter().filter(|rank| rank.compute_ns > 0).min_by_key(|rank| rank.compute_ns);
     let lags = step.ranks.iter().filter_map(move |slow| Some(Lag { slow, fastest: fastest? }));
     lags.filter(|lag| lag.times_slower() * STRAGGLER > 1.0)
 }
@@ -95,8 +95,7 @@ fn phase_with_most(lag_ns: u64, excess: impl Fn(Phase) -> u64) -> Activity {
 
 /// How much longer `phase` took on `slow` than on `fastest`.
 fn excess(slow: &RankRecord, fastest: &RankRecord, phase: Phase) -> u64 {
-    let time = |rank: &RankRecord| rank.profile.map_or(0, |profile| profile.get(phase));
-    time(slow).saturating_sub(time(fastest))
+    slow.estimated_ns(phase).saturating_sub(fastest.estimated_ns(phase))
 }
 
 /// The one of DeltaNet's phases that holds over three quarters of `phase`'s excess, or else `phase` itself.

@@ -13,7 +13,7 @@ use crate::export::writer::Writer;
 use crate::metrics::window::Hdr;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A minute of intervals can wait for the disk.
+/// A minute of one engine's intervals can wait for the disk.
 const QUEUED_INTERVALS: usize = 12;
 /// Longer than any histogram's line.
 const MAX_LINE_BYTES: u64 = 64 << 10;
@@ -40,7 +40,7 @@ impl HdrInterval {
 }
 
 /// Timestamps are absolute, so that a restarted server can append to the same file.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct HdrLog {
     pub writer: Writer<HdrInterval>,
     began: Instant,
@@ -62,6 +62,11 @@ impl HdrLog {
         let write = move |interval: HdrInterval| append_whole(&file, &interval.lines()?);
         let writer = Writer::spawn("the HDR log", QUEUED_INTERVALS, write)?;
         Ok(Self { writer, began: Instant::now(), began_by_clock: now })
+    }
+
+    /// Writes to the same file, with intervals of its own from now on.
+    pub fn for_engine(&self) -> Self {
+        Self { writer: self.writer.clone(), began: Instant::now(), began_by_clock: SystemTime::now() }
     }
 
     pub fn is_due(&self) -> bool {

@@ -17,9 +17,11 @@ use crate::export::record::reader::RecordReader;
 use crate::export::record::record_writer::RecordWriter;
 use crate::metrics::catalog::Catalog;
 use crate::requests::record::EndedRequest;
+use crate::timestamp::Timestamp;
 
 /// No method but [`flush`](Self::flush) waits: what cannot be queued is dropped and counted.
 pub(crate) struct Sinks {
+    pub opened_at: Timestamp,
     pub recorder: Option<Arc<RecordWriter>>,
     /// The baselines in the record, as soon as they have been read, and those of this process's engines.
     pub runs: KnownRuns,
@@ -55,6 +57,7 @@ impl Sinks {
             opened.map_err(|cause| MonitorError::AccessLog { path: path.into(), cause })
         };
         Ok(Self {
+            opened_at: Timestamp::now(),
             hdr_log: config.hdr_log.as_deref().map(open_hdr_log).transpose()?,
             recorder: RecordWriter::open(ranks, config, lost_record_lines)?,
             runs: config.record.clone().map(read_runs).unwrap_or_default(),

@@ -8,15 +8,33 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use super::lockstep::ReplicaRound;
 use super::timeline::{SPAN_CAPACITY, sum_phases};
-use super::{Activity, Phase, Snapshot, Span, Timeline};
+use super::{Activity, GraphMode, Phase, Sampling, Snapshot, Span, Timeline};
 
 /// One rank's half of a step.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct RankReport {
     pub step: u64,
+    /// It has no time for a phase that was only sampled.
     pub snapshot: Option<Snapshot>,
     pub spans: Vec<Span>,
+    pub details: RankDetails,
+}
+
+/// What a watched rank may say of a step besides its spans.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RankDetails {
+    pub sampling: Option<Sampling>,
+    pub graph: Option<GraphMode>,
+    pub round: Option<ReplicaRound>,
+}
+
+impl RankDetails {
+    /// Whether the spans hold all of the step's time in `phase`.
+    pub fn is_whole(&self, phase: Phase) -> bool {
+        self.sampling.is_none() || !Sampling::covers(phase)
+    }
 }
 
 /// Sends one rank's timelines to the aggregator.
@@ -35,19 +53,23 @@ impl RankRecorder {
         timeline.close();
         self.send(|empty| {
             let snapshot = timeline.snapshot();
-            RankReport { step, snapshot, spans: std::mem::replace(&mut timeline.spans, empty) }
+            RankReport { step, snapshot, spans: std::mem::replace(&mut timeline.spans, empty), ..RankReport::default() }
         });
         timeline.clear();
     }
 
     /// Reports spans that were measured elsewhere. They have a profile if any is of a phase that computes.
     pub fn record_spans(&self, step: u64, measured: impl IntoIterator<Item = Span>) {
+        self.record_with(step, measured, RankDetails::default());
+    }
+
+    pub(crate) fn record_with(&self, step: u64, measured: impl IntoIterator<Item = Span>, details: RankDetails) {
         self.send(|mut spans| {
             spans.clear();
             spans.extend(measured);
             let computes = |span: &Span| matches!(span.activity, Activity::Phase(phase) if phase != Phase::Nccl);
-            let snapshot = spans.iter().any(computes).then(|| sum_phases(&spans));
-            RankReport { step, snapshot, spans }
+            let snapshot = spans.iter().any(computes).then(|| sum_phases(&spans).only(|phase| details.is_whole(phase)));
+            RankReport { step, snapshot, spans, details }
         });
     }
 

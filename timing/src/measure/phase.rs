@@ -104,6 +104,8 @@ pub enum Activity {
     Logits,
     /// Choosing the tokens.
     Sample,
+    /// Proposing draft tokens for the next step to verify.
+    Draft,
 }
 
 impl Activity {
@@ -125,6 +127,7 @@ impl Activity {
             Self::Gather => "gather",
             Self::Logits => "logits",
             Self::Sample => "sample",
+            Self::Draft => "draft",
         }
     }
 }
@@ -153,8 +156,9 @@ impl<'de> Deserialize<'de> for Activity {
         struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
         let Name(name) = Name::deserialize(deserializer)?;
-        let mut all = Phase::all().map(Self::Phase).chain([Self::Forward, Self::Gather, Self::Logits, Self::Sample]);
-        let unknown = || format!("{}, or forward, gather, logits or sample", UnknownPhase(name.to_string()));
+        let others = [Self::Forward, Self::Gather, Self::Logits, Self::Sample, Self::Draft];
+        let mut all = Phase::all().map(Self::Phase).chain(others);
+        let unknown = || format!("{}, or forward, gather, logits, sample or draft", UnknownPhase(name.to_string()));
         all.find(|activity| activity.name() == name).ok_or_else(|| de::Error::custom(unknown()))
     }
 }

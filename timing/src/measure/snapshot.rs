@@ -90,6 +90,12 @@ impl Snapshot {
         self
     }
 
+    /// The same with no time in the phases that are not `wanted`.
+    pub(crate) fn only(mut self, wanted: impl Fn(Phase) -> bool) -> Self {
+        Phase::all().filter(|&phase| !wanted(phase)).for_each(|phase| *self.field(phase) = 0);
+        self
+    }
+
     /// The sum of the six top-level phases: for one rank's snapshot, its forward time.
     pub fn total_ns(&self) -> u64 {
         Phase::TOP_LEVEL.iter().fold(0, |sum, &phase| sum.saturating_add(self.get(phase)))

@@ -13,7 +13,7 @@ pub struct DecodeStepTiming {
     /// Host work before dispatch: admission, activating pages and slots, building inputs.
     pub prep_ns: u64,
     /// Host wall time from dispatch (or the previous step's end, if later) to the last rank's
-    /// reply, less the logits and sampling time inside that span.
+    /// reply, less the logits, sampling and drafting time inside that span.
     pub forward_ns: u64,
     /// The largest forward time that a rank measured for itself.
     pub slowest_rank_ns: u64,
@@ -90,6 +90,27 @@ impl StepKind {
     }
 }
 
+/// How an engine that has CUDA graphs ran a step, from the most captured to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GraphMode {
+    Full,
+    Piecewise,
+    /// It fell out of them.
+    Eager,
+}
+
+impl GraphMode {
+    /// The value of the `graph` label.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::Piecewise => "piecewise",
+            Self::Eager => "eager",
+        }
+    }
+}
+
 /// The work in a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -98,6 +119,9 @@ pub struct StepShape {
     pub decode_rows: usize,
     /// Prompt tokens prefilled, over all rows.
     pub prompt_tokens: usize,
+    /// Draft tokens verified, over all rows.
+    #[serde(skip)]
+    pub draft_tokens: usize,
     /// As in [`StepReport`].
     pub decode_context: u64,
     /// As in [`StepReport`].
@@ -105,6 +129,11 @@ pub struct StepShape {
 }
 
 impl StepShape {
+    /// The tokens of its decode rows, drafts included.
+    pub(crate) fn decode_tokens(&self) -> usize {
+        self.decode_rows.saturating_add(self.draft_tokens)
+    }
+
     /// Its decode rows alone.
     pub(crate) fn without_prefill(self) -> Self {
         Self { prompt_tokens: 0, prompt_context: 0, ..self }
@@ -135,6 +164,9 @@ pub struct StepReport {
     pub tokens: usize,
     /// How many rows fed back a generated token. `None` in a mixed step counts as all but one.
     pub decode_rows: Option<usize>,
+    /// How many of `tokens` were drafts to verify.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub draft_tokens: usize,
     /// The tokens before each decoding row's own, summed. Leave it 0 if it is unknown.
     #[serde(default, deserialize_with = "null_as_default")]
     pub decode_context: u64,
@@ -174,6 +206,7 @@ impl StepReport {
             rows,
             tokens,
             decode_rows: None,
+            draft_tokens: 0,
             decode_context: 0,
             prompt_context: 0,
             started,
@@ -194,10 +227,12 @@ impl StepReport {
             StepKind::Prefill => 0,
             StepKind::Mixed => self.decode_rows.unwrap_or(self.rows.saturating_sub(1)),
         };
-        let prompt_tokens = if self.kind == StepKind::Decode { 0 } else { self.tokens.saturating_sub(decode_rows) };
+        let decode_tokens = decode_rows.saturating_add(self.draft_tokens);
+        let prompt_tokens = if self.kind == StepKind::Decode { 0 } else { self.tokens.saturating_sub(decode_tokens) };
         StepShape {
             decode_rows,
             prompt_tokens,
+            draft_tokens: self.draft_tokens,
             decode_context: self.decode_context,
             prompt_context: self.prompt_context,
         }

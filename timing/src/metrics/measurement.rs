@@ -13,12 +13,16 @@ pub(crate) enum Measurement {
     Ranks,
     /// The phases that compute.
     Phases,
-    /// Time in collectives, and so waiting, blame and the ranks' speeds.
+    /// Time in some or all collectives, and so waiting, blame and the ranks' speeds.
     Collectives,
     /// The logits stage.
     Logits,
     /// The sampling stage.
     Sample,
+    /// The drafter's time.
+    DraftTime,
+    /// How many tokens were drafted and accepted.
+    Drafts,
     /// Requests, their tokens and their latencies.
     Requests,
     /// How many requests run and wait.
@@ -27,7 +31,7 @@ pub(crate) enum Measurement {
     KvUsage,
     /// The state slots' usage.
     StateUsage,
-    /// One of the phases that compute.
+    /// One phase, in every layer.
     #[serde(untagged)]
     Phase(#[serde(serialize_with = "phase_name")] Phase),
 }
@@ -37,12 +41,14 @@ fn phase_name<S: serde::Serializer>(phase: &Phase, serializer: S) -> Result<S::O
 }
 
 impl Measurement {
-    const GROUPS: [Self; 9] = [
+    const GROUPS: [Self; 11] = [
         Self::Ranks,
         Self::Phases,
         Self::Collectives,
         Self::Logits,
         Self::Sample,
+        Self::DraftTime,
+        Self::Drafts,
         Self::Requests,
         Self::Load,
         Self::KvUsage,
@@ -51,8 +57,7 @@ impl Measurement {
 
     /// Every figure.
     pub fn all() -> Vec<Self> {
-        let phases = Phase::all().filter(|&phase| phase != Phase::Nccl).map(Self::Phase);
-        Self::GROUPS.into_iter().chain(phases).collect()
+        Self::GROUPS.into_iter().chain(Phase::all().map(Self::Phase)).collect()
     }
 
     /// Takes this figure out of a serialised [`StepRecord`](crate::StepRecord).
@@ -61,12 +66,18 @@ impl Measurement {
             path.retain(|part, _| !self.covers_part(part));
         }
         let is_covered = |key: &str| key.strip_suffix("_ns").is_some_and(|stage| self.covers_part(stage));
-        for (_, value) in step.as_object_mut().into_iter().flatten().filter(|(key, _)| is_covered(key)) {
-            *value = Value::Null;
-        }
-        for rank in step["ranks"].as_array_mut().into_iter().flatten().filter(|_| self == Self::Collectives) {
-            rank["wait_ns"] = Value::Null;
-            rank["blame_ns"] = Value::Null;
+        let blank = |times: &mut Value| {
+            let covered = times.as_object_mut().into_iter().flatten().filter(|(key, _)| is_covered(key));
+            covered.for_each(|(_, value)| *value = Value::Null);
+        };
+        blank(step);
+        blank(&mut step["profile"]);
+        for rank in step["ranks"].as_array_mut().into_iter().flatten() {
+            blank(&mut rank["profile"]);
+            if self == Self::Collectives {
+                rank["wait_ns"] = Value::Null;
+                rank["blame_ns"] = Value::Null;
+            }
         }
     }
 
@@ -76,11 +87,11 @@ impl Measurement {
             Self::Ranks => ["slowest_rank", "tp_barrier", "barrier"].contains(&name),
             Self::Phases => name.parse().is_ok_and(|phase: Phase| phase != Phase::Nccl),
             Self::Phase(phase) => name == phase.name(),
-            Self::Collectives => name == "nccl",
             Self::Logits => name == "logits",
             Self::Sample => name == "sample",
+            Self::DraftTime => name == "draft",
             Self::Requests => ["ttft", "itl", "tpot", "e2e", "queue"].contains(&name),
-            Self::Load | Self::KvUsage | Self::StateUsage => false,
+            Self::Collectives | Self::Drafts | Self::Load | Self::KvUsage | Self::StateUsage => false,
         }
     }
 
@@ -90,7 +101,8 @@ impl Measurement {
             Self::Ranks => &["slowest_rank_seconds", "tp_barrier_seconds"],
             Self::Phases => &["phase_max_seconds", "delta_phase_max_seconds", "rank_phase_seconds_total"],
             Self::Collectives => &["rank_wait_seconds_total", "rank_blame_seconds_total", "rank_speed_ratio"],
-            Self::Logits | Self::Sample | Self::Phase(_) => &[],
+            Self::Logits | Self::Sample | Self::DraftTime | Self::Phase(_) => &[],
+            Self::Drafts => &["draft_tokens_total", "accepted_tokens_total"],
             Self::Requests => &[
                 "time_to_first_token_seconds",
                 "inter_token_latency_seconds",

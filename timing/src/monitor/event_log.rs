@@ -9,17 +9,19 @@ use crate::lifecycle::{Event, KEPT_EVENTS};
 use crate::sync::lock;
 
 pub(super) struct EventLog {
+    engine: String,
     recent: Mutex<VecDeque<Event>>,
     recorder: Option<Arc<RecordWriter>>,
 }
 
 impl EventLog {
-    pub fn new(recorder: Option<Arc<RecordWriter>>) -> Self {
-        Self { recent: Mutex::default(), recorder }
+    pub fn new(engine: String, recorder: Option<Arc<RecordWriter>>) -> Self {
+        Self { engine, recent: Mutex::default(), recorder }
     }
 
     /// It never waits for the disk.
     pub fn note(&self, event: Event) {
+        let event = Event { engine: self.engine.clone(), ..event };
         if let Some(recorder) = &self.recorder {
             recorder.write(Line::Event(event.clone().into()));
         }

@@ -67,10 +67,10 @@ impl Monitor {
         Ok(Self(MonitorReader(Arc::new(MonitorState::new(ranks, config, sinks)?))))
     }
 
-    /// A monitor for another engine, with the same SLOs and its own metrics. It writes to the same
+    /// A monitor for another engine, with the same settings and its own metrics. It writes to the same
     /// record, logs and collector as this one.
-    pub fn for_another_engine(&self, ranks: usize, model: &str) -> Self {
-        let config = MonitorConfig { model: model.to_owned(), ..self.state().config.clone() };
+    pub fn for_another_engine(&self, name: &str, ranks: usize) -> Self {
+        let config = MonitorConfig { name: name.to_owned(), ..self.state().config.clone() };
         let state = MonitorState::new(ranks, config, Arc::clone(&self.state().sinks));
         Self(MonitorReader(Arc::new(state.expect("these settings made a monitor before"))))
     }
@@ -118,8 +118,13 @@ impl Monitor {
     /// Takes in the waiting reports and writes out the HDR log and the record. Call it before exiting.
     /// It waits at most five seconds for each.
     pub fn flush(&self) -> io::Result<()> {
-        self.state().refresh(CollectMode::Flush);
+        self.end_intervals();
         self.state().sinks.flush()
+    }
+
+    /// Takes in the waiting reports, and queues the lines that would otherwise wait for their interval's end.
+    pub(crate) fn end_intervals(&self) {
+        self.state().refresh(CollectMode::Flush);
     }
 
     fn state(&self) -> &Arc<MonitorState> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod aggregator;
 mod event_log;
+pub(crate) mod fleet;
 pub(crate) mod handle;
 pub(crate) mod overview;
 mod pipeline;

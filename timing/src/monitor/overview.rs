@@ -11,7 +11,7 @@ use crate::explain::finding::{Finding, FindingInputs, Misses, RECENT_WINDOW};
 use crate::explain::slow_steps::SlowStep;
 use crate::explain::stragglers::MIN_STEPS;
 use crate::export::prometheus::Device;
-use crate::measure::{Phase, Snapshot, StepKind};
+use crate::measure::{Phase, SampledLayers, Snapshot, StepKind};
 use crate::metrics::measurement::Measurement;
 use crate::metrics::window::{Reading, WINDOW};
 use crate::monitor::pipeline::Published;
@@ -37,9 +37,10 @@ const WORST_REQUESTS: usize = 8;
 /// It serialises as `/debug/overview`, whose layout follows the page and may change.
 #[derive(Clone, Debug, Serialize)]
 pub struct Overview {
+    engine: String,
     model: String,
     version: &'static str,
-    /// When the monitor was made. It tells the page that another server has taken this one's place.
+    /// When the process's first monitor was made. It tells the page that another server has taken this one's place.
     started: Timestamp,
     uptime_ns: u64,
     restarts: Option<Restarts>,
@@ -78,7 +79,7 @@ impl Overview {
         now: Instant,
     ) -> Self {
         let published = lock(published);
-        let latest = published.recent.last(SAMPLE_STEPS);
+        let latest = published.recent.of_this_run(SAMPLE_STEPS);
         let slowest = published.slowest.all();
         let latencies = published.readings.clone();
         let history = published.history.read(now);
@@ -99,6 +100,7 @@ impl Overview {
         let misses = misses(&ended);
 
         let Gauges {
+            engine,
             model,
             started,
             uptime,
@@ -125,6 +127,7 @@ impl Overview {
         let fastest_ns = (0..devices.len()).filter_map(|rank| median_compute_ns(rank, &present)).min();
         let ranks = devices.into_iter().enumerate();
         Self {
+            engine,
             model,
             version: env!("CARGO_PKG_VERSION"),
             started,
@@ -149,6 +152,7 @@ impl Overview {
 
 /// What an overview shows that does not pass through the aggregator.
 pub(crate) struct Gauges {
+    pub engine: String,
     pub model: String,
     pub started: Timestamp,
     pub uptime: Duration,
@@ -225,6 +229,7 @@ struct RankView {
     /// The step's time in transfers, which is the same for every rank.
     transfer_ns: u64,
     profile: Option<Snapshot>,
+    sampled: Option<SampledLayers>,
 }
 
 impl RankView {
@@ -250,6 +255,7 @@ impl RankView {
             blame_ns: mean(own.iter().map(|record| record.blame_ns).sum()),
             transfer_ns: mean(steps.iter().map(|step| step.critical_path[Phase::Nccl]).sum()),
             profile,
+            sampled: SampledLayers::mean(own.iter().filter_map(|record| record.sampled)),
         }
     }
 }

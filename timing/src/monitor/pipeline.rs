@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use prometheus::IntCounter;
 
+use crate::description::EngineDescription;
 use crate::events::stall::{ANY_FRONTEND, Process, Stall};
 use crate::events::threads::WatchedThreads;
 use crate::explain::attributor::StepAttributor;
@@ -69,6 +70,7 @@ pub(crate) enum CollectMode {
 /// A log can block, so these are written once no lock is held.
 #[must_use]
 pub(crate) struct LogLines {
+    engine: Arc<EngineDescription>,
     outlier: Option<OutlierLine>,
     warnings: Vec<String>,
 }
@@ -77,8 +79,9 @@ impl LogLines {
     /// Returns whether there were any.
     pub fn write(self) -> bool {
         let has_lines = self.outlier.is_some() || !self.warnings.is_empty();
-        self.outlier.into_iter().for_each(OutlierLine::write);
-        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let engine = self.engine.name.as_str();
+        self.outlier.into_iter().for_each(|outlier| outlier.write(engine));
+        self.warnings.iter().for_each(|warning| tracing::warn!(engine, "{warning}"));
         has_lines
     }
 }
@@ -129,7 +132,8 @@ impl Pipeline {
         self.end_hdr_interval(mode);
         self.write_periodic_lines(now, mode);
         self.collecting = false;
-        LogLines { outlier: self.outliers.take_due(now, mode == CollectMode::Flush), warnings }
+        let outlier = self.outliers.take_due(now, mode == CollectMode::Flush);
+        LogLines { engine: self.parts.explainer.description(), outlier, warnings }
     }
 
     pub fn latest_step(&self) -> Option<u64> {
@@ -250,6 +254,7 @@ impl Pipeline {
         let Some(ranks) = self.parts.new_ranks.try_iter().last() else { return };
         self.parts.metrics.replace_ranks(ranks.len());
         self.parts.inbox.replace_ranks(ranks);
+        lock(&self.parts.published).recent.start_run();
         self.store_baseline(now, true);
         self.run = RunComparison::new(self.parts.sinks.runs.clone());
         self.attributor = StepAttributor::default();

@@ -8,6 +8,7 @@ use prometheus::TextEncoder;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::MetricFamily;
 
+use crate::description::OfEngine;
 use crate::export::trace::chrome_trace;
 use crate::health::Health;
 use crate::lifecycle::Event;
@@ -28,6 +29,11 @@ use crate::units::nanos;
 pub struct MonitorReader(pub(super) Arc<MonitorState>);
 
 impl MonitorReader {
+    /// The engine's name.
+    pub fn name(&self) -> &str {
+        &self.0.config.name
+    }
+
     /// What the engine last said, or a watcher last judged, of its health. It never waits for a collection.
     pub fn health(&self) -> Health {
         lock(&self.0.health).clone()
@@ -38,31 +44,14 @@ impl MonitorReader {
         self.0.events.recent()
     }
 
-    /// [`recent_steps`](Self::recent_steps) as a JSON list, with null for what the engine does not measure.
-    pub fn recent_steps_json(&self, last: usize) -> serde_json::Result<String> {
-        let steps = self.recent_steps(last);
-        let absent = lock(&self.0.exporter).absent().to_vec();
-        if absent.is_empty() {
-            return serde_json::to_string(&steps);
-        }
-        let measured = steps.iter().map(|step| {
-            let mut step = serde_json::to_value(step)?;
-            absent.iter().for_each(|measurement| measurement.remove_from_step(&mut step));
-            Ok(step.to_string())
-        });
-        Ok(format!("[{}]", measured.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
-    }
-
     /// The `last` steps, oldest first. The latest 2,048 are kept.
     pub fn recent_steps(&self, last: usize) -> Vec<StepRecord> {
-        let steps = self.current().recent.last(last);
-        steps.into_iter().map(Arc::unwrap_or_clone).collect()
+        self.shared_steps(last).into_iter().map(Arc::unwrap_or_clone).collect()
     }
 
     /// The `last` requests that ended, oldest first. The latest 10,000 are kept.
     pub fn recent_requests(&self, last: usize) -> Vec<RequestRecord> {
-        let requests = self.current().requests.last(last);
-        requests.into_iter().map(Arc::unwrap_or_clone).collect()
+        self.shared_requests(last).into_iter().map(Arc::unwrap_or_clone).collect()
     }
 
     /// The request with this id, or whose reply has it, running or ended. Of several with one id it
@@ -98,8 +87,9 @@ impl MonitorReader {
         let load = self.0.load.get();
         let reports_load = self.0.is_remote.load(Ordering::Relaxed) && !exporter.absent().contains(&Measurement::Load);
         let gauges = Gauges {
+            engine: self.name().into(),
             model: exporter.model().into(),
-            started: self.0.started,
+            started: self.0.sinks.opened_at,
             uptime: now - self.0.origin,
             restarts: lock(&self.0.latest_restart)
                 .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
@@ -119,6 +109,26 @@ impl MonitorReader {
     /// Every metric, in Prometheus's text format.
     pub fn metrics_text(&self) -> String {
         TextEncoder.encode_to_string(&self.collect()).expect("each family has a name and a series")
+    }
+
+    pub(super) fn shared_steps(&self, last: usize) -> Vec<Arc<StepRecord>> {
+        self.current().recent.last(last)
+    }
+
+    pub(super) fn shared_requests(&self, last: usize) -> Vec<Arc<RequestRecord>> {
+        self.current().requests.last(last)
+    }
+
+    /// One of its steps as an element of `/debug/steps`, with null for what the engine does not measure.
+    pub(super) fn step_json(&self, step: &StepRecord) -> serde_json::Result<String> {
+        let named = OfEngine { engine: self.name().to_owned(), item: step };
+        let absent = lock(&self.0.exporter).absent().to_vec();
+        if absent.is_empty() {
+            return serde_json::to_string(&named);
+        }
+        let mut object = serde_json::to_value(named)?;
+        absent.iter().for_each(|measurement| measurement.remove_from_step(&mut object));
+        Ok(object.to_string())
     }
 
     fn current(&self) -> MutexGuard<'_, Published> {

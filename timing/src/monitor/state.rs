@@ -15,6 +15,7 @@ use crate::events::threads::{ThreadWatch, WatchedThreads};
 use crate::events::tracker::RequestTracker;
 use crate::explain::prediction_metrics::PredictionMetrics;
 use crate::explain::request::Explainer;
+use crate::export::hdr_log::HdrLog;
 use crate::export::prometheus::Exporter;
 use crate::export::record::periodic::PeriodicLines;
 use crate::export::sinks::Sinks;
@@ -30,7 +31,6 @@ use crate::steps::inbox::StepInbox;
 use crate::steps::metrics::StepMetrics;
 use crate::steps::recorder::StepRecorder;
 use crate::sync::lock;
-use crate::timestamp::Timestamp;
 
 /// How many stalls can wait between two collections.
 const MAX_STALLS: usize = 4_096;
@@ -39,7 +39,6 @@ pub struct MonitorState {
     pub(super) config: MonitorConfig,
     pub(super) sinks: Arc<Sinks>,
     pub(super) origin: Instant,
-    pub(super) started: Timestamp,
 
     pub(super) ranks: Mutex<Vec<RankRecorder>>,
     /// Takes the channels of another engine's ranks to the pipeline.
@@ -96,7 +95,7 @@ impl MonitorState {
         let MonitorConfig { name, model, settings, .. } = config.clone();
         let description = EngineDescription { name, model, settings, software: String::new() };
         let explainer = Arc::new(Explainer::new(Arc::clone(&budgets), description));
-        let events = Arc::new(EventLog::new(sinks.recorder.clone()));
+        let events = Arc::new(EventLog::new(config.name.clone(), sinks.recorder.clone()));
 
         let capacity = config.channel_capacity;
         let dropped_reports = Arc::new(AtomicU64::new(0));
@@ -119,8 +118,8 @@ impl MonitorState {
             events: Arc::clone(&events),
             notices,
             threads,
-            hdr_log: sinks.hdr_log.clone(),
-            periodic_lines: sinks.recorder.clone().map(PeriodicLines::new),
+            hdr_log: sinks.hdr_log.as_ref().map(HdrLog::for_engine),
+            periodic_lines: sinks.recorder.clone().map(|recorder| PeriodicLines::new(config.name.clone(), recorder)),
             sinks: Arc::clone(&sinks),
             lost_reports: counters.lost_reports.clone(),
             published: Arc::clone(&published),
@@ -132,7 +131,6 @@ impl MonitorState {
             config,
             sinks,
             origin: Instant::now(),
-            started: Timestamp::now(),
             ranks: Mutex::new(recorders),
             new_ranks,
             steps,

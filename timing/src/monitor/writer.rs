@@ -28,7 +28,7 @@ impl Destination for Arc<MonitorState> {
         let count_drop = || self.dropped_reports.fetch_add(1, Ordering::Relaxed);
         match event {
             EngineEvent::Step(step) => {
-                self.steps.record(step.report);
+                self.steps.record(step.whole_report());
                 requests().end_step(&step);
             }
             EngineEvent::Batch(batch) => requests().start_batch(&batch),
@@ -129,12 +129,18 @@ impl MonitorWriter {
         self.0.explainer.describe(|description| model.clone_into(&mut description.model));
     }
 
-    pub(crate) fn count_engine_restart(&self) {
-        self.0.counters.engine_restarts.inc();
+    pub(crate) fn count_engine_restarts(&self, restarts: u64) {
+        self.0.counters.engine_restarts.inc_by(restarts);
     }
 
+    pub(crate) fn engine_restarts(&self) -> u64 {
+        self.0.counters.engine_restarts.get()
+    }
+
+    /// The engine is in other processes, and has yet to report anything.
     pub(crate) fn mark_remote(&self) {
         self.0.is_remote.store(true, Ordering::Relaxed);
+        self.set_absent(&Measurement::all());
     }
 
     /// Says which figures the engine does not give. The metrics and the page then leave them out.

@@ -103,6 +103,8 @@ impl Link {
             instance: format!("{:016x}", RandomState::new().hash_one(())),
             now: Instant::now(),
             engine: config.engine,
+            run: None,
+            replica: None,
             key: config.api_key.as_deref().map(report_key),
             model: config.model,
             software: None,

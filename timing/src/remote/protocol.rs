@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::description::Settings;
 use crate::events::EngineEvent;
 use crate::health::Position;
-use crate::measure::{Activity, null_as_default};
+use crate::measure::{Activity, GraphMode, LockstepReport, Sampling, null_as_default};
 use crate::timestamp::clock_reading;
 
 pub const VERSION: u64 = 1;
@@ -36,6 +36,8 @@ pub struct Hello {
     #[serde(with = "clock_reading")]
     pub now: Instant,
     pub engine: Option<String>,
+    pub run: Option<String>,
+    pub replica: Option<u32>,
     /// The [`report_key`].
     pub key: Option<String>,
     pub model: Option<String>,
@@ -84,15 +86,29 @@ pub enum ProcessMessage {
         #[serde(default, deserialize_with = "null_as_default")]
         blocked_ns: u64,
     },
+    /// The whole engine has been told to stop.
+    Stopping {},
     Bye {},
-    Spans {
-        step: u64,
-        spans: Vec<(Activity, u64)>,
-    },
+    Spans(Spans),
 }
 
 impl ProcessMessage {
-    pub const NAMES: [&str; 3] = ["alive", "bye", "spans"];
+    pub const NAMES: [&str; 4] = ["alive", "stopping", "bye", "spans"];
+}
+
+/// A rank's part of a step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spans {
+    /// `None` for the dummy step of an idle replica.
+    pub step: Option<u64>,
+    #[serde(default)]
+    pub spans: Vec<(Activity, u64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampled: Option<Sampling>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub graph: Option<GraphMode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lockstep: Option<LockstepReport>,
 }
 
 /// What a reporter sends in place of the watcher's API key. The connection is not encrypted, and this opens no route.

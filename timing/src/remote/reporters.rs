@@ -6,7 +6,7 @@ use crate::events::writer::{Destination, EventWriter};
 use crate::health::Position;
 use crate::measure::{Activity, Timeline};
 use crate::remote::link::{Link, RemoteConfig};
-use crate::remote::protocol::{MAX_SPANS, Message, ProcessMessage};
+use crate::remote::protocol::{MAX_SPANS, Message, ProcessMessage, Spans};
 
 /// Reports a step loop's steps and requests to `stepwatch watch`, as a [`RemoteRank`] does a rank's.
 pub type RemoteLoop = EventWriter<Link>;
@@ -70,8 +70,8 @@ impl RemoteRank {
     pub fn end(&mut self) {
         self.timeline.close();
         let spans = self.timeline.spans().iter().take(MAX_SPANS).map(|span| (span.activity, span.ns));
-        self.link
-            .enqueue(Message::OfProcess(ProcessMessage::Spans { step: self.position.step, spans: spans.collect() }));
+        let spans = Spans { step: Some(self.position.step), spans: spans.collect(), ..Spans::default() };
+        self.link.enqueue(Message::OfProcess(ProcessMessage::Spans(spans)));
         self.link.set_position(Position { done: true, ..self.position });
     }
 }

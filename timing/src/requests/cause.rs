@@ -51,6 +51,8 @@ pub enum Cause {
     Throttled,
     /// This run is slower than an earlier one on the same shapes.
     Regression,
+    /// Another data-parallel replica held up the steps that they take together.
+    Lockstep,
     /// The evidence names no cause. A cause that only a later version knows is read as this.
     #[serde(other)]
     Unknown,
@@ -58,7 +60,7 @@ pub enum Cause {
 
 impl Cause {
     /// Every cause, in the order of the variants.
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 23] = [
         Self::LongPrompt,
         Self::LongAnswer,
         Self::OtherPrompts,
@@ -80,6 +82,7 @@ impl Cause {
         Self::KvTransfer,
         Self::Throttled,
         Self::Regression,
+        Self::Lockstep,
         Self::Unknown,
     ];
 
@@ -127,6 +130,7 @@ impl Cause {
             Self::KvTransfer => ("kv_transfer", "the KV cache was slow to arrive"),
             Self::Throttled => ("throttled", "a device was throttled"),
             Self::Regression => ("regression", "this run is slower than an earlier one"),
+            Self::Lockstep => ("lockstep", "another replica held up the steps"),
             Self::Unknown => ("unknown", "the evidence names no cause"),
         }
     }

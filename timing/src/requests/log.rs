@@ -118,6 +118,14 @@ impl RequestLog {
         self.request.update(self.index, |timeline| timeline.cache_miss = Some(miss));
     }
 
+    /// A step verified `drafted` of its draft tokens, and `accepted` of them were right.
+    pub(crate) fn verified(&mut self, drafted: u32, accepted: u32) {
+        self.request.update(self.index, |timeline| {
+            timeline.draft_tokens += u64::from(drafted);
+            timeline.accepted_tokens += u64::from(accepted);
+        });
+    }
+
     pub(crate) fn fail_with(&mut self, failure: Hang) {
         self.request.update(self.index, |timeline| timeline.failure = Some(Arc::new(failure)));
     }

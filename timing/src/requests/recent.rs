@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::requests::choices::TrackedRequest;
 use crate::requests::record::RequestRecord;
 
-const RECENT_REQUESTS: usize = 10_000;
+pub(crate) const RECENT_REQUESTS: usize = 10_000;
 
 #[derive(Debug)]
 struct Ended {

@@ -37,6 +37,12 @@ pub struct RequestRecord {
     pub cached_tokens: u64,
     /// The tokens generated for all its choices.
     pub output_tokens: u64,
+    /// With speculation, the draft tokens that were verified for it.
+    #[serde(default)]
+    pub draft_tokens: u64,
+    /// How many of those were accepted.
+    #[serde(default)]
+    pub accepted_tokens: u64,
     /// From its arrival to its first token, in the choice that waited longest for one.
     pub ttft_ns: Option<u64>,
     /// The longest gap between two tokens of a choice.
@@ -56,7 +62,7 @@ pub struct RequestRecord {
     /// If it missed an SLO or lost most of its time, every cause of a tenth or more of the lost time, the largest first.
     #[serde(default)]
     pub causes: Vec<CauseTime>,
-    /// The process whose stall the `factor` is: `frontend`, `scheduler`, or a rank such as `rank 2`.
+    /// The process whose stall the `factor` is: `frontend`, `scheduler`, a rank such as `rank 2`, or `replica 1`.
     pub process: Option<String>,
     /// The rank that the `factor` names, if it names one.
     pub rank: Option<usize>,
@@ -122,6 +128,8 @@ impl RequestRecord {
             prompt_tokens,
             cached_tokens: total(|choice| choice.cached_tokens).min(prompt_tokens),
             output_tokens: total(|choice| choice.output_tokens),
+            draft_tokens: total(|choice| choice.draft_tokens),
+            accepted_tokens: total(|choice| choice.accepted_tokens),
             ttft_ns: choices.iter().filter_map(|choice| choice.ttft_ns).max(),
             max_itl_ns: choices.iter().filter_map(|choice| choice.max_itl_ns).max(),
             e2e_ns: slowest.e2e_ns,

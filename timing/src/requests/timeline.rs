@@ -89,6 +89,8 @@ pub(crate) struct RequestTimeline {
     pub cached_tokens: usize,
     pub cache_miss: Option<CacheMiss>,
     pub output_tokens: u64,
+    pub draft_tokens: u64,
+    pub accepted_tokens: u64,
     pub ended: Option<(Outcome, Instant)>,
     /// The hang or the crash that ended it.
     pub failure: Option<Arc<Hang>>,
@@ -113,6 +115,8 @@ impl RequestTimeline {
             admitted_tokens: 0,
             cached_tokens: 0,
             output_tokens: 0,
+            draft_tokens: 0,
+            accepted_tokens: 0,
             cache_miss: None,
             ended: None,
             failure: None,

@@ -19,7 +19,29 @@ pub(crate) struct CollectiveAttribution {
     pub late_start: Option<(usize, u64)>,
 }
 
-pub(crate) fn attribute(ranks: &[RankReport]) -> CollectiveAttribution {
+/// A rank that timed no collectives, as one whose device clock has failed, is left out, and the others are still compared.
+pub(crate) fn attribute(all: &[RankReport]) -> CollectiveAttribution {
+    let is_timed = |rank: &RankReport| rank.spans.iter().any(|span| span.activity == Phase::Nccl.into());
+    let is_any_timed = all.iter().any(is_timed);
+    let (numbers, ranks): (Vec<usize>, Vec<&RankReport>) =
+        all.iter().enumerate().filter(|(_, rank)| !is_any_timed || is_timed(rank)).unzip();
+    let among_peers = attribute_among(&ranks);
+
+    let by_rank = |times: &[u64]| {
+        let mut by_rank = vec![0; all.len()];
+        numbers.iter().zip(times).for_each(|(&rank, &ns)| by_rank[rank] = ns);
+        by_rank
+    };
+    CollectiveAttribution {
+        path: among_peers.path.only(|phase| ranks.iter().all(|rank| rank.details.is_whole(phase))),
+        gather_ns: among_peers.gather_ns,
+        wait_ns: by_rank(&among_peers.wait_ns),
+        blame_ns: by_rank(&among_peers.blame_ns),
+        late_start: among_peers.late_start.map(|(index, ns)| (numbers[index], ns)),
+    }
+}
+
+fn attribute_among(ranks: &[&RankReport]) -> CollectiveAttribution {
     let zeros = vec![0; ranks.len()];
     let mut result =
         CollectiveAttribution { wait_ns: zeros.clone(), blame_ns: zeros, ..CollectiveAttribution::default() };
@@ -67,7 +89,7 @@ fn next_arrival<'a>(rest: &mut &'a [Span]) -> Option<RankInterval<'a>> {
 
 /// A rank that starts late keeps the others waiting in the first collective without having worked for longer, and its whole
 /// step is shorter by as much. With one collective alone, that cannot be told from the others leaving it late.
-fn late_start(ranks: &[RankReport], first: &[RankInterval], last: usize, blame_ns: u64) -> Option<(usize, u64)> {
+fn late_start(ranks: &[&RankReport], first: &[RankInterval], last: usize, blame_ns: u64) -> Option<(usize, u64)> {
     collectives(&ranks[last].spans).nth(1)?;
     let total = |spans| time_in(spans, |_| true);
     let longer_work_ns = total(first[last].interval) - first.iter().map(|arrival| total(arrival.interval)).min()?;

@@ -20,13 +20,15 @@ pub enum PathPart {
     Logits,
     /// Choosing the tokens.
     Sample,
+    /// Proposing draft tokens.
+    Draft,
     /// Whatever the rest leaves of the wall time. Without profiling, that includes the forward pass.
     Other,
 }
 
 impl PathPart {
     /// Every part, in the order in which it is exported.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Phase(Phase::Embed),
         Self::Phase(Phase::FullAttn),
         Self::Phase(Phase::LinearAttn),
@@ -37,6 +39,7 @@ impl PathPart {
         Self::Barrier,
         Self::Logits,
         Self::Sample,
+        Self::Draft,
         Self::Other,
     ];
 
@@ -48,6 +51,7 @@ impl PathPart {
             Self::Barrier => "barrier",
             Self::Logits => "logits",
             Self::Sample => "sample",
+            Self::Draft => "draft",
             Self::Other => "other",
         }
     }
@@ -65,13 +69,14 @@ impl From<Phase> for PathPart {
 pub struct CriticalPath([u64; PathPart::ALL.len()]);
 
 impl CriticalPath {
-    pub(crate) fn new(phases: &Snapshot, timing: &DecodeStepTiming, host: &StepReport) -> Self {
+    pub(crate) fn new(phases: &Snapshot, timing: &DecodeStepTiming, draft_ns: u64, host: &StepReport) -> Self {
         let measured = |part| match part {
             PathPart::Phase(phase) => phases.get(phase),
             PathPart::Prep if !host.prep_hidden => timing.prep_ns,
             PathPart::Barrier => timing.tp_barrier_ns,
             PathPart::Logits => timing.logits_ns,
             PathPart::Sample => timing.sample_ns,
+            PathPart::Draft => draft_ns,
             PathPart::Prep | PathPart::Other => 0,
         };
         let other_ns = host.wall_ns.saturating_sub(PathPart::ALL.into_iter().map(measured).sum());

@@ -118,7 +118,7 @@ mod tests {
             return join.add_host(Instant::now(), StepReport::new(step, StepKind::Decode, 1, 1));
         }
         let spans = vec![Span { activity: Phase::Mlp.into(), ns: sender as u64 }];
-        join.add_rank(Instant::now(), sender, RankReport { step, snapshot: None, spans })
+        join.add_rank(Instant::now(), sender, RankReport { step, spans, ..RankReport::default() })
     }
 
     #[test]

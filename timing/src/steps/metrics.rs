@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram};
+use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramVec, IntCounterVec};
 
-use crate::measure::{Phase, StepKind};
+use crate::measure::{Phase, Sampling, StepKind};
 use crate::metrics::catalog::{Catalog, PHASE_BOUNDS, STEP_BOUNDS};
 use crate::metrics::window::{Series, Window};
 use crate::steps::critical_path::PathPart;
@@ -20,13 +20,15 @@ fn time_names() -> impl Iterator<Item = &'static str> {
     STAGES.into_iter().chain(["slowest_rank", "tp_barrier"]).chain(Phase::all().map(Phase::name))
 }
 
-/// A step's six times and, if it was profiled, its eleven phases.
-fn times(record: &StepRecord) -> impl Iterator<Item = u64> {
+/// A step's six times and its eleven phases, with `None` for a phase that was not timed in every layer.
+fn times(record: &StepRecord) -> impl Iterator<Item = Option<u64>> {
     let step = record.timing;
-    let phases = step.profile.into_iter().flat_map(|profile| Phase::all().map(move |phase| profile.get(phase)));
+    let is_sampled = record.sampled.is_some();
+    let phase_ns = move |phase| Some(step.profile.filter(|_| !(is_sampled && Sampling::covers(phase)))?.get(phase));
     [step.prep_ns, step.forward_ns, step.logits_ns, step.sample_ns, step.slowest_rank_ns, step.tp_barrier_ns]
+        .map(Some)
         .into_iter()
-        .chain(phases)
+        .chain(Phase::all().map(phase_ns))
 }
 
 #[derive(Debug)]
@@ -67,7 +69,9 @@ impl KindMetrics {
     fn record(&self, record: &StepRecord) {
         let batch = BATCHES.partition_point(|&(_, most)| most < record.rows);
         self.wall[batch].observe(seconds(record.wall_ns));
-        self.times.iter().zip(times(record)).for_each(|(histogram, ns)| histogram.observe(seconds(ns)));
+        for (histogram, ns) in self.times.iter().zip(times(record)) {
+            ns.into_iter().for_each(|ns| histogram.observe(seconds(ns)));
+        }
         self.path.iter().zip(record.critical_path.parts()).for_each(|(counter, (_, ns))| counter.inc_by(seconds(ns)));
     }
 }
@@ -132,9 +136,46 @@ impl RankMetrics {
     }
 }
 
+/// What only some watched engines report. A series exists from the first step that has it.
+#[derive(Debug)]
+struct DetailMetrics {
+    sampled_layer: HistogramVec,
+    graph_steps: IntCounterVec,
+    lockstep_wait: CounterVec,
+}
+
+impl DetailMetrics {
+    fn new(catalog: &mut Catalog) -> Self {
+        Self {
+            sampled_layer: catalog.histograms(
+                "sampled_layer_seconds",
+                "One layer's time in a phase, where only some layers are timed.",
+                &["kind", "phase"],
+                PHASE_BOUNDS,
+            ),
+            graph_steps: catalog.counts("graph_steps_total", "Steps by their use of CUDA graphs.", &["kind", "graph"]),
+            lockstep_wait: catalog.totals("lockstep_wait_seconds_total", "Time waiting for a replica.", &["replica"]),
+        }
+    }
+
+    fn record(&self, record: &StepRecord) {
+        let kind = record.kind.name();
+        for (phase, layer) in record.sampled.iter().flat_map(|sampled| sampled.iter()) {
+            self.sampled_layer.with_label_values(&[kind, phase.name()]).observe(seconds(layer.mean_ns));
+        }
+        if let Some(graph) = record.graph {
+            self.graph_steps.with_label_values(&[kind, graph.name()]).inc();
+        }
+        if let Some((replica, ns)) = record.lockstep.waited_for {
+            self.lockstep_wait.with_label_values(&[replica.to_string()]).inc_by(seconds(ns));
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct StepMetrics {
     kinds: [KindMetrics; StepKind::ALL.len()],
+    details: DetailMetrics,
     rank_families: RankFamilies,
     ranks: Vec<RankMetrics>,
     excess: Counter,
@@ -146,6 +187,7 @@ impl StepMetrics {
     pub fn new(catalog: &mut Catalog, ranks: usize, logged: bool) -> Self {
         let mut metrics = Self {
             kinds: KindMetrics::for_each_kind(catalog),
+            details: DetailMetrics::new(catalog),
             excess: catalog.total("critical_path_excess_seconds_total", "Critical path beyond the wall time."),
             rank_families: RankFamilies::new(catalog),
             ranks: Vec::new(),
@@ -165,11 +207,14 @@ impl StepMetrics {
 
     pub fn record(&mut self, now: Instant, record: &StepRecord) {
         self.kinds[record.kind as usize].record(record);
+        self.details.record(record);
         self.excess.inc_by(seconds(record.critical_path.total_ns().saturating_sub(record.wall_ns)));
         self.ranks.iter_mut().zip(&record.ranks).for_each(|(metrics, rank)| metrics.record(now, rank));
         if record.kind == StepKind::Decode {
-            let values = [record.wall_ns].into_iter().chain(times(record));
-            self.series.iter_mut().zip(values).for_each(|(series, ns)| series.record(now, ns));
+            let values = [Some(record.wall_ns)].into_iter().chain(times(record));
+            for (series, ns) in self.series.iter_mut().zip(values) {
+                ns.into_iter().for_each(|ns| series.record(now, ns));
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use crate::measure::RankReport;
 use crate::steps::record::StepRecord;
 use crate::units::nanos;
 
-const RECENT_STEPS: usize = 2048;
+pub(crate) const RECENT_STEPS: usize = 2048;
 /// Recent steps keep their timelines up to this many spans in all: a trace of a few megabytes.
 const RECENT_SPANS: usize = 65_536;
 
@@ -30,6 +30,8 @@ pub(crate) struct RecentSteps {
     records: VecDeque<Arc<StepRecord>>,
     traced: VecDeque<TracedStep>,
     traced_spans: usize,
+    /// How many steps have come since the engine was last started.
+    in_this_run: usize,
 }
 
 impl RecentSteps {
@@ -37,6 +39,7 @@ impl RecentSteps {
         // Nearly always the end: steps are joined out of order only when reports come so.
         let at = self.records.partition_point(|earlier| earlier.order() <= step.record.order());
         self.records.insert(at, Arc::clone(&step.record));
+        self.in_this_run = self.in_this_run.saturating_add(1);
         if self.records.len() > RECENT_STEPS {
             self.records.pop_front();
         }
@@ -53,10 +56,20 @@ impl RecentSteps {
         self.records.iter().skip(self.records.len().saturating_sub(last)).cloned().collect()
     }
 
-    /// The latest steps that together took `span`, and no fewer than `min_steps`, oldest first.
+    /// The steps so far say nothing of the ranks that come now.
+    pub fn start_run(&mut self) {
+        self.in_this_run = 0;
+    }
+
+    /// The `last` steps since the engine was last started.
+    pub fn of_this_run(&self, last: usize) -> Vec<Arc<StepRecord>> {
+        self.last(last.min(self.in_this_run))
+    }
+
+    /// The latest steps of this run that together took `span`, and no fewer than `min_steps`, oldest first.
     pub fn covering(&self, span: Duration, min_steps: usize) -> Vec<Arc<StepRecord>> {
         let before = self.records.iter().rev().scan(0, |ns, step| Some(std::mem::replace(ns, *ns + step.wall_ns)));
-        self.last(before.take_while(|&ns| ns < nanos(span)).count().max(min_steps))
+        self.of_this_run(before.take_while(|&ns| ns < nanos(span)).count().max(min_steps))
     }
 
     /// The steps whose timelines are kept.

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use crate::measure::{
-    Activity, DecodeStepTiming, Phase, RankReport, Snapshot, StepForecast, StepKind, StepReport, StepShape,
+    Activity, DecodeStepTiming, GraphMode, Lockstep, Phase, RankReport, SampledLayers, Snapshot, StepForecast,
+    StepKind, StepReport, StepShape,
 };
 use crate::steps::collectives::{CollectiveAttribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
@@ -33,6 +34,14 @@ pub struct StepRecord {
     pub critical_path: CriticalPath,
     /// What each rank measured.
     pub ranks: Vec<RankRecord>,
+    /// If only some layers were timed, one layer's time in each phase, on the rank where it took longest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sampled: Option<SampledLayers>,
+    /// The least captured way in which any rank ran it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) graph: Option<GraphMode>,
+    #[serde(skip)]
+    pub(crate) lockstep: Lockstep,
     /// When the wall time began, by the wall clock.
     pub started_at: Timestamp,
     /// The work in it.
@@ -63,7 +72,9 @@ pub struct RankRecord {
     pub blame_ns: u64,
     /// Its phases, when profiling.
     pub profile: Option<Snapshot>,
-    /// Its forward pass without its collectives, or zero if they were not told apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sampled: Option<SampledLayers>,
+    /// Its forward pass without its collectives, or zero if they were not told apart. It is an estimate if it sampled.
     #[serde(skip)]
     pub(crate) compute_ns: u64,
     /// How long after all the others it started the step.
@@ -71,31 +82,74 @@ pub struct RankRecord {
     pub(crate) late_ns: u64,
 }
 
+impl RankRecord {
+    /// Its time in `phase`, extrapolated if it only sampled that. It serves to choose among phases.
+    pub(crate) fn estimated_ns(&self, phase: Phase) -> u64 {
+        let sampled_ns = self.sampled.map_or(0, |sampled| sampled.extrapolated_ns(phase));
+        self.profile.map_or(0, |profile| profile.get(phase)).max(sampled_ns)
+    }
+}
+
 impl StepRecord {
     /// Merges the ranks' reports through the thread's [`DecodeStepTiming`] holder, which must be
     /// clear, and leaves it so.
     pub(crate) fn merge(run: u64, joined: &Joined) -> Self {
         let attribution = attribute(&joined.ranks);
-        fill(&mut DecodeStepTiming::current().borrow_mut(), joined, &attribution);
+        let draft_ns = longest(&joined.ranks, |activity| activity == Activity::Draft);
+        fill(&mut DecodeStepTiming::current().borrow_mut(), joined, &attribution, draft_ns);
+        let timing = *DecodeStepTiming::current().borrow();
+        DecodeStepTiming::clear();
+
+        let compute_times = compute_times(&joined.ranks);
         let ranks = joined.ranks.iter().enumerate().map(|(rank, report)| RankRecord {
             rank,
             forward_ns: time_in(&report.spans, Activity::is_forward),
             wait_ns: attribution.wait_ns[rank],
             blame_ns: attribution.blame_ns[rank],
             profile: report.snapshot,
-            compute_ns: compute_ns(report),
+            sampled: report.details.sampling.map(|sampling| sampling.layers(&report.spans)),
+            compute_ns: compute_times[rank],
             late_ns: attribution.late_start.filter(|&(late, _)| late == rank).map_or(0, |(_, ns)| ns),
         });
-        let record =
-            Self::new(run, &joined.host, *DecodeStepTiming::current().borrow(), &attribution.path, ranks.collect());
-        DecodeStepTiming::clear();
-        record
+        let ranks: Vec<RankRecord> = ranks.collect();
+        let details = || joined.ranks.iter().map(|rank| &rank.details);
+        Self {
+            critical_path: CriticalPath::new(&attribution.path, &timing, draft_ns, &joined.host),
+            sampled: ranks.iter().filter_map(|rank| rank.sampled).reduce(SampledLayers::max),
+            graph: details().filter_map(|details| details.graph).max(),
+            lockstep: details().find_map(|details| Some(details.round.as_ref()?.resolve())).unwrap_or_default(),
+            ranks,
+            ..Self::premerged(run, &joined.host, timing)
+        }
     }
 
     /// A step that its own loop merged. A max-merged profile is no breakdown, so it stays off the
     /// critical path.
     pub(crate) fn premerged(run: u64, host: &StepReport, timing: DecodeStepTiming) -> Self {
-        Self::new(run, host, timing, &Snapshot::new(), Vec::new())
+        let StepReport { step, kind, rows, tokens, wall_ns, started, .. } = *host;
+        Self {
+            step,
+            kind,
+            rows,
+            tokens,
+            timing,
+            wall_ns,
+            critical_path: CriticalPath::new(&Snapshot::new(), &timing, 0, host),
+            ranks: Vec::new(),
+            sampled: None,
+            graph: None,
+            lockstep: Lockstep::default(),
+            started_at: Timestamp::of(started),
+            shape: host.shape(),
+            forecast: host.forecast,
+            started,
+            run,
+        }
+    }
+
+    /// Whether it is a decode step that ran outside the engine's graphs. Large prefills never run in one.
+    pub(crate) fn fell_out_of_graph(&self) -> bool {
+        self.kind == StepKind::Decode && self.graph == Some(GraphMode::Eager)
     }
 
     pub(crate) fn ended(&self) -> Instant {
@@ -123,35 +177,28 @@ impl StepRecord {
             sample_ns: scale(sample_ns),
             profile: profile.map(scale_profile),
         };
+        let sampled = self.sampled.map(|sampled| sampled.map(scale));
         // No rank ever ran the scaled step.
-        Self { timing, wall_ns, critical_path: self.critical_path.map(scale), ranks: Vec::new(), ..*self }
+        Self { timing, wall_ns, critical_path: self.critical_path.map(scale), sampled, ranks: Vec::new(), ..*self }
     }
 
     /// Sorts steps in the order in which they ran.
     pub(crate) fn order(&self) -> (u64, u64) {
         (self.run, self.step)
     }
+}
 
-    fn new(run: u64, host: &StepReport, timing: DecodeStepTiming, phases: &Snapshot, ranks: Vec<RankRecord>) -> Self {
-        let StepReport { step, kind, rows, tokens, wall_ns, started, .. } = *host;
-        let critical_path = CriticalPath::new(phases, &timing, host);
-        let started_at = Timestamp::of(started);
-        Self {
-            step,
-            kind,
-            rows,
-            tokens,
-            timing,
-            wall_ns,
-            critical_path,
-            ranks,
-            started_at,
-            shape: host.shape(),
-            forecast: host.forecast,
-            started,
-            run,
-        }
-    }
+/// A rank that samples waits unseen in the collectives of its other layers. That wait is taken to be the time by which
+/// those layers would be quicker on it than on the slowest rank.
+fn compute_times(ranks: &[RankReport]) -> Vec<u64> {
+    let untimed_ns = |rank: &RankReport| rank.details.sampling.map(|sampling| sampling.untimed_ns(&rank.spans));
+    let slowest_ns = ranks.iter().filter_map(untimed_ns).max().unwrap_or(0);
+    let without_unseen_wait = |rank: &RankReport| {
+        let unnamed_ns = time_in(&rank.spans, |activity| activity == Activity::Forward);
+        let wait_ns = untimed_ns(rank).map_or(0, |own_ns| (slowest_ns - own_ns).min(unnamed_ns));
+        compute_ns(rank).saturating_sub(wait_ns)
+    };
+    ranks.iter().map(without_unseen_wait).collect()
 }
 
 fn compute_ns(report: &RankReport) -> u64 {
@@ -162,16 +209,20 @@ fn compute_ns(report: &RankReport) -> u64 {
     if is_told_apart { time_in(&report.spans, |activity| activity.is_forward() && activity != collective) } else { 0 }
 }
 
-fn fill(timing: &mut DecodeStepTiming, Joined { host, ranks }: &Joined, attribution: &CollectiveAttribution) {
-    let longest =
-        |wanted: fn(Activity) -> bool| ranks.iter().map(|rank| time_in(&rank.spans, wanted)).max().unwrap_or(0);
-    let logits_ns = attribution.gather_ns + longest(|activity| activity == Activity::Logits);
-    let sample_ns = longest(|activity| activity == Activity::Sample);
+/// The most time that any rank spent in the `wanted` activities.
+fn longest(ranks: &[RankReport], wanted: fn(Activity) -> bool) -> u64 {
+    ranks.iter().map(|rank| time_in(&rank.spans, wanted)).max().unwrap_or(0)
+}
+
+fn fill(timing: &mut DecodeStepTiming, joined: &Joined, attribution: &CollectiveAttribution, draft_ns: u64) {
+    let Joined { host, ranks } = joined;
+    let logits_ns = attribution.gather_ns + longest(ranks, |activity| activity == Activity::Logits);
+    let sample_ns = longest(ranks, |activity| activity == Activity::Sample);
 
     timing.prep_ns = host.prep_ns;
-    timing.forward_ns = host.round_trip_ns.saturating_sub(logits_ns + sample_ns);
+    timing.forward_ns = host.round_trip_ns.saturating_sub(logits_ns + sample_ns + draft_ns);
     // Where no rank reports, nothing can be called a barrier.
-    timing.slowest_rank_ns = if ranks.is_empty() { timing.forward_ns } else { longest(Activity::is_forward) };
+    timing.slowest_rank_ns = if ranks.is_empty() { timing.forward_ns } else { longest(ranks, Activity::is_forward) };
     timing.tp_barrier_ns = timing.forward_ns.saturating_sub(timing.slowest_rank_ns);
     timing.logits_ns = logits_ns + host.host_logits_ns;
     timing.sample_ns = sample_ns + host.host_sample_ns;

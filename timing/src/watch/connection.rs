@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use subtle::ConstantTimeEq;
 
-use super::engine::WatchedEngine;
 use super::parse::{self, MAX_HELLO, MAX_LINE, Refusal, ensure};
 use super::peers::{Lease, Presence};
+use super::registry::{Registry, SharedEngine};
 use super::reorder::{REORDER_WINDOW, RemoteClock};
-use crate::monitor::handle::Monitor;
-use crate::remote::protocol::{Answer, Hello, Message, ProcessMessage, encode, report_key};
+use crate::remote::protocol::{Answer, Hello, Message, ProcessMessage, Role, encode, report_key};
 use crate::sync::lock;
 
 pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,9 +25,26 @@ const LINGER: Duration = Duration::from_millis(500);
 
 /// What all connections share.
 pub(super) struct WatcherState {
-    pub monitor: Monitor,
     pub api_key: Option<String>,
-    pub engine: Mutex<WatchedEngine>,
+    pub registry: Mutex<Registry>,
+}
+
+/// A process whose hello was accepted.
+struct Admission {
+    role: Role,
+    engine: SharedEngine,
+    lease: Lease,
+    clock: RemoteClock,
+}
+
+impl Admission {
+    /// A reporter waits for the close, so that all that it sent can be read as soon as it has gone.
+    fn finish(&self) {
+        if !lock(&self.engine).is_caught_up() {
+            std::thread::sleep(REORDER_WINDOW);
+            lock(&self.engine).catch_up(Instant::now());
+        }
+    }
 }
 
 enum Ending {
@@ -58,15 +74,15 @@ impl<'a> Connection<'a> {
     /// Calls `admitted` once the hello is accepted. Gives the refusal, if it ends with one.
     pub fn serve(state: &'a WatcherState, stream: &'a TcpStream, admitted: impl FnOnce()) -> Option<Refusal> {
         let mut connection = Self { state, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
-        let ending = connection.handshake().and_then(|(hello, lease, clock)| {
+        let ending = connection.handshake().and_then(|mut admission| {
             admitted();
-            let ending = connection.take_reports(&hello, &lease, clock);
+            let ending = connection.take_reports(&mut admission);
             let presence = if ending.is_ok() { Presence::Left } else { Presence::Died };
-            lock(&state.engine).release(&lease, presence, Instant::now());
-            ending
+            lock(&admission.engine).release(&admission.lease, presence, Instant::now());
+            ending.map(|()| admission)
         });
         match ending {
-            Ok(()) => connection.finish(),
+            Ok(admission) => admission.finish(),
             Err(Ending::Broken) => {}
             Err(Ending::Refused(refusal)) => {
                 // It may have gone already.
@@ -77,16 +93,15 @@ impl<'a> Connection<'a> {
         None
     }
 
-    fn handshake(&mut self) -> Result<(Hello, Lease, RemoteClock), Ending> {
+    fn handshake(&mut self) -> Result<Admission, Ending> {
         self.stream().set_write_timeout(Some(HELLO_TIMEOUT))?;
         self.stream().set_read_timeout(Some(SILENCE_TIMEOUT))?;
         parse::read_line(&mut self.reader, MAX_HELLO, &mut self.line)??;
         let now = Instant::now();
         let hello = parse::hello(&self.line)?;
         self.check_key(&hello)?;
-        let lease = lock(&self.state.engine).admit(&hello, now)?;
-        let clock = RemoteClock::new(hello.now, now);
-        Ok((hello, lease, clock))
+        let (engine, lease) = lock(&self.state.registry).admit(&hello, now)?;
+        Ok(Admission { role: hello.role, engine, lease, clock: RemoteClock::new(hello.now, now) })
     }
 
     fn check_key(&self, hello: &Hello) -> Result<(), Ending> {
@@ -107,31 +122,24 @@ impl<'a> Connection<'a> {
     }
 
     /// Returns `Ok` at `bye`.
-    fn take_reports(&mut self, hello: &Hello, lease: &Lease, mut clock: RemoteClock) -> Result<(), Ending> {
+    fn take_reports(&mut self, Admission { role, engine, lease, clock }: &mut Admission) -> Result<(), Ending> {
+        let monitor = lock(engine).monitor.clone();
         self.answer(&Answer::Welcome {})?;
         let mut burst = 0;
         loop {
             parse::read_line(&mut self.reader, MAX_LINE, &mut self.line)??;
-            let message = parse::message(&self.line, hello.role)?;
+            let message = parse::message(&self.line, *role)?;
             let now = Instant::now();
             match message {
                 Message::OfProcess(ProcessMessage::Bye {}) => return Ok(()),
                 Message::OfProcess(ProcessMessage::Alive { now: reading, .. }) => clock.follow(reading, now),
                 _ => burst += 1,
             }
-            lock(&self.state.engine).take(lease, &clock, message, self.line.len(), now)?;
+            lock(engine).take(lease, clock, message, self.line.len(), now)?;
             if burst == BURST {
-                self.state.monitor.collect_reports();
+                monitor.collect_reports();
                 burst = 0;
             }
-        }
-    }
-
-    /// A reporter waits for the close, so that all that it sent can be read as soon as it has gone.
-    fn finish(&self) {
-        if !lock(&self.state.engine).is_caught_up() {
-            std::thread::sleep(REORDER_WINDOW);
-            lock(&self.state.engine).catch_up(Instant::now());
         }
     }
 

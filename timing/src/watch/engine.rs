@@ -1,19 +1,20 @@
-//! The one engine that is being watched: its processes' messages go in, and its monitor's events come out.
+//! One engine that is being watched: its processes' messages go in, and its monitor's events come out.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::parse::Refusal;
-use super::peers::{CONTESTED, Lease, Newcomer, Peers, Presence};
+use super::peers::{Lease, Newcomer, Peers, Presence};
 use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
 use crate::events::stall::Process;
 use crate::events::{EngineEvent, RequestKey};
 use crate::health::{Hang, HangDetector, Health, MAX_CHECK_GAP, Position};
-use crate::measure::{Activity, Phase, Span};
+use crate::lifecycle::{Event, EventKind};
+use crate::measure::{Activity, LockstepGroup, Phase, RankDetails, Span};
 use crate::metrics::measurement::Measurement;
 use crate::monitor::handle::Monitor;
 use crate::monitor::writer::MonitorWriter;
-use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage, Role};
+use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage, Role, Spans};
 use crate::requests::metrics::Load;
 
 const MAX_OPEN_REQUESTS: usize = 65_536;
@@ -23,7 +24,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const STOP_TAKES_EFFECT: Duration = Duration::from_secs(1);
 
 pub(super) struct WatchedEngine {
-    monitor: Monitor,
+    pub monitor: Monitor,
     writer: MonitorWriter,
     peers: Peers,
     hang_detector: HangDetector,
@@ -31,17 +32,17 @@ pub(super) struct WatchedEngine {
     request_events: ReorderBuffer<EngineEvent>,
     latest_tokens: Option<Instant>,
     absent: Vec<Measurement>,
-    /// When the engine's first process came.
-    since: Instant,
+    /// The replicas that it may run in lockstep with, and its own number among them.
+    lockstep: Option<(Arc<LockstepGroup>, u32)>,
     last_tick: Instant,
+    logged_health: Health,
 }
 
 impl WatchedEngine {
-    pub fn new(monitor: Monitor, step_timeout: Duration) -> Self {
+    pub fn new(monitor: Monitor, step_timeout: Duration, lockstep: Option<(Arc<LockstepGroup>, u32)>) -> Self {
         let now = Instant::now();
         let writer = monitor.writer();
         writer.mark_remote();
-        writer.set_absent(&Measurement::all());
         Self {
             monitor,
             writer,
@@ -50,31 +51,33 @@ impl WatchedEngine {
             request_events: ReorderBuffer::default(),
             latest_tokens: None,
             absent: Measurement::all(),
-            since: now,
+            lockstep,
             last_tick: now,
+            logged_health: Health::default(),
         }
+    }
+
+    /// Counts as a restart of `predecessor`, which had another id.
+    pub fn succeed(&self, predecessor: &Self) {
+        self.writer.count_engine_restarts(predecessor.writer.engine_restarts() + 1);
+        self.note_restart("the engine", &predecessor.monitor.health());
     }
 
     pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Lease, Refusal> {
         let had_engine = !self.peers.members.is_empty();
         let known_ranks = self.peers.ranks;
         let loop_heard = self.peers.members.get(&Process::Scheduler).map_or(now, |peer| peer.heard);
-        let has_stepped = || self.monitor.recent_steps(1).pop().is_some_and(|step| step.ended() >= self.since);
-        let (lease, newcomer) = self.peers.admit(hello, now, has_stepped)?;
+        let (lease, newcomer) = self.peers.admit(hello, now)?;
 
         let is_new = newcomer == Newcomer::NewEngine;
         if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Scheduler) {
             self.fail_requests(loop_heard, now);
-            if had_engine {
-                self.writer.count_engine_restart();
-            }
+            self.writer.count_engine_restarts(had_engine.into());
         }
         if had_engine && newcomer != Newcomer::Member {
             let who = if is_new { "the engine".to_owned() } else { lease.process.to_string() };
-            self.writer.note_restart(format!("{who} was started again"));
-        }
-        if is_new {
-            self.since = now;
+            self.note_restart(&who, &self.monitor.health());
+            self.lockstep.iter().for_each(|(group, _)| group.clear());
         }
         if let Some(ranks) = self.peers.ranks.filter(|_| is_new || known_ranks.is_none()) {
             self.writer.replace_ranks(ranks);
@@ -93,9 +96,7 @@ impl WatchedEngine {
         bytes: usize,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let replaced =
-            if self.peers.is_contested(now) { CONTESTED } else { "another process has taken this one's place" };
-        let peer = self.peers.peer(lease).ok_or_else(|| Refusal::new(replaced))?;
+        let peer = self.peers.peer(lease).ok_or_else(|| Refusal::new("the watcher had given up on this process"))?;
         peer.heard = now;
         let place = |reading| clock.place(reading, now);
         match message {
@@ -110,7 +111,8 @@ impl WatchedEngine {
                 }
             }
             Message::OfProcess(ProcessMessage::Bye {}) => {}
-            Message::OfProcess(ProcessMessage::Spans { step, spans }) => self.take_spans(lease.process, step, &spans),
+            Message::OfProcess(ProcessMessage::Stopping {}) => self.expect_stop(now),
+            Message::OfProcess(ProcessMessage::Spans(spans)) => self.take_spans(lease.process, spans),
             Message::Event(mut event) => {
                 event.map_times(place);
                 self.take_event(lease.process, event, bytes, now);
@@ -157,13 +159,35 @@ impl WatchedEngine {
         }
     }
 
+    /// When its last process went or fell silent, if none is left.
+    pub fn gone_since(&self, now: Instant) -> Option<Instant> {
+        let last_heard = self.peers.members.values().map(|peer| peer.heard).max();
+        last_heard.filter(|_| self.peers.is_vacant(now))
+    }
+
+    /// Ends all that is open. A silent process that speaks again is refused, and connects afresh.
+    pub fn retire(&mut self, now: Instant) {
+        self.fail_requests(self.gone_since(now).unwrap_or(now), now);
+        self.peers.members.clear();
+        self.monitor.end_intervals();
+    }
+
+    /// Only a restart after a fault counts against the ranks.
+    fn note_restart(&self, who: &str, before: &Health) {
+        if *before == Health::Stopped {
+            self.writer.note(Event::new(EventKind::Start, format!("{who} was started again after a stop")));
+        } else {
+            self.writer.note_restart(format!("{who} was started again"));
+        }
+    }
+
     fn loop_gone_since(&self) -> Option<Instant> {
         let step_loop = self.peers.members.get(&Process::Scheduler)?;
         (step_loop.presence != Presence::Connected).then_some(step_loop.heard)
     }
 
-    /// Does what falls due with time.
-    pub fn tick(&mut self, now: Instant) {
+    /// Does what falls due with time. It gives the engine's health if that has changed since the last call.
+    pub fn tick(&mut self, now: Instant) -> Option<Health> {
         let gap = now - std::mem::replace(&mut self.last_tick, now);
         if gap > MAX_CHECK_GAP {
             // The watcher itself was paused, so the engine's silence says nothing.
@@ -178,6 +202,8 @@ impl WatchedEngine {
             self.writer.set_load(Load::default());
         }
         self.judge_health(now);
+        let health = self.monitor.health();
+        (std::mem::replace(&mut self.logged_health, health.clone()) != health).then_some(health)
     }
 
     fn judge_health(&mut self, now: Instant) {
@@ -230,6 +256,7 @@ impl WatchedEngine {
                 let report = step.report;
                 self.note_given((report.host_logits_ns > 0).then_some(Measurement::Logits));
                 self.note_given((report.host_sample_ns > 0).then_some(Measurement::Sample));
+                self.note_given((!step.drafts.is_empty()).then_some(Measurement::Drafts));
                 // At the end of its prep, so that it follows the admissions that made it.
                 report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns })
             }
@@ -273,23 +300,30 @@ impl WatchedEngine {
         has_room
     }
 
-    fn take_spans(&mut self, sender: Process, step: u64, spans: &[(Activity, u64)]) {
-        let Some(rank) = sender.rank() else { return };
-        self.monitor.rank(rank).record_spans(step, spans.iter().map(|&(activity, ns)| Span { activity, ns }));
+    fn take_spans(&mut self, sender: Process, Spans { step, spans, sampled, graph, lockstep }: Spans) {
+        let round = self.lockstep.as_ref().zip(lockstep).map(|((group, replica), report)| group.add(*replica, report));
+        let Some((rank, step)) = sender.rank().zip(step) else { return };
+        let details = RankDetails { sampling: sampled, graph, round };
         let shown = spans.iter().map(|(activity, _)| match activity {
             Activity::Phase(Phase::Nccl) => Measurement::Collectives,
             Activity::Phase(_) => Measurement::Phases,
             Activity::Gather | Activity::Logits => Measurement::Logits,
             Activity::Sample => Measurement::Sample,
+            Activity::Draft => Measurement::DraftTime,
             Activity::Forward => Measurement::Ranks,
         });
         let phases = spans.iter().filter_map(|&(activity, _)| match activity {
-            Activity::Phase(phase) => Some([phase, phase.top_level()].map(Measurement::Phase)),
+            Activity::Phase(phase) if details.is_whole(phase) => {
+                Some([phase, phase.top_level()].map(Measurement::Phase))
+            }
             _ => None,
         });
         // A lone rank has no collectives, so its zeros are true.
-        let alone = (self.peers.ranks == Some(1)).then_some(Measurement::Collectives);
-        self.note_given(shown.chain(phases.flatten()).chain(alone).chain([Measurement::Ranks]));
+        let is_alone = self.peers.ranks == Some(1) && lockstep.is_none();
+        let alone = is_alone.then_some([Measurement::Collectives, Measurement::Phase(Phase::Nccl)]);
+        self.note_given(shown.chain(phases.chain(alone).flatten()).chain([Measurement::Ranks]));
+        let spans = spans.into_iter().map(|(activity, ns)| Span { activity, ns });
+        self.monitor.rank(rank).record_with(step, spans, details);
     }
 
     fn note_given(&mut self, measurements: impl IntoIterator<Item = Measurement>) {

@@ -1,4 +1,4 @@
-//! Accepts reporters, and keeps time for the engine that they make up.
+//! Accepts reporters, and keeps time for the engines that they make up.
 
 use std::collections::{HashSet, VecDeque};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -7,17 +7,18 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use super::connection::{Connection, HELLO_TIMEOUT, WatcherState};
-use super::engine::WatchedEngine;
 use super::parse::Refusal;
+use super::registry::{Registry, SharedEngine};
 use crate::health::Health;
 use crate::monitor::aggregator::Aggregator;
+use crate::monitor::fleet::FleetReader;
 use crate::monitor::handle::Monitor;
 use crate::sync::lock;
 
-/// More than a whole engine connecting at once. The oldest makes room for a newcomer.
-const MAX_PENDING: usize = 512;
+/// More than a whole fleet connecting at once. The oldest makes room for a newcomer.
+const MAX_PENDING: usize = 1024;
 /// With those that were admitted, and those that have been replaced and not yet noticed.
-const MAX_CONNECTIONS: usize = 2 * MAX_PENDING;
+const MAX_CONNECTIONS: usize = 3 * MAX_PENDING;
 /// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
 const REFUSALS_LOGGED: usize = 16;
@@ -31,15 +32,18 @@ pub struct WatchConfig {
     pub api_key: Option<String>,
     /// An engine that makes no progress in a step for this long is hung. Default 10 s.
     pub step_timeout: Duration,
+    /// What to call the first engine, whatever its id. Any other is called by its id, or without one by the
+    /// watcher's [`MonitorConfig::name`](crate::MonitorConfig::name).
+    pub name: Option<String>,
 }
 
 impl Default for WatchConfig {
     fn default() -> Self {
-        Self { api_key: None, step_timeout: Duration::from_secs(10) }
+        Self { api_key: None, step_timeout: Duration::from_secs(10), name: None }
     }
 }
 
-/// Feeds a [`Monitor`] with one engine's reports, and collects them. Clones share everything, and it
+/// Takes the reports of any number of engines, with a [`Monitor`] for each. Clones share everything, and it
 /// stops with the last.
 #[derive(Clone)]
 pub struct Watcher(Arc<Listener>);
@@ -60,12 +64,12 @@ struct ConnectionLimiter {
 }
 
 impl Watcher {
-    /// Listens on `address`. The monitor's ranks are replaced by those of whichever engine reports.
+    /// Listens on `address`. Each engine's monitor has the SLOs of `monitor`, and writes to its files.
     pub fn start(address: impl ToSocketAddrs, monitor: Monitor, config: WatchConfig) -> io::Result<Self> {
         let listener = TcpListener::bind(address)?;
-        let engine = Mutex::new(WatchedEngine::new(monitor.clone(), config.step_timeout));
+        let registry = Mutex::new(Registry::new(monitor.clone(), config.name, config.step_timeout));
         monitor.collect_in_background()?;
-        let state = Arc::new(WatcherState { monitor, api_key: config.api_key, engine });
+        let state = Arc::new(WatcherState { api_key: config.api_key, registry });
         let server = Arc::new(Listener { state, address: listener.local_addr()?, limiter: Arc::default() });
 
         let for_listener = Arc::downgrade(&server);
@@ -80,20 +84,31 @@ impl Watcher {
         self.0.address
     }
 
-    /// Says that the engine has been told to stop. Its processes may then go without a `bye`, as vLLM's do, and not count
-    /// as dead.
-    pub fn expect_stop(&self) {
-        lock(&self.0.state.engine).expect_stop(Instant::now());
+    /// Reads the engines.
+    pub fn fleet(&self) -> FleetReader {
+        lock(&self.0.state.registry).fleet()
     }
 
-    /// Takes in the last reports of an engine that has exited, and ends the requests that it left open. It waits up to
-    /// 2 s for the engine's connections to close.
+    /// Says that the engines have been told to stop. Their processes may then go without a `bye`, as vLLM's do, and not
+    /// count as dead.
+    pub fn expect_stop(&self) {
+        self.0.engines().iter().for_each(|engine| lock(engine).expect_stop(Instant::now()));
+    }
+
+    /// Takes in the last reports of engines that have exited, and ends the requests that they left open. It waits up to
+    /// 2 s for their connections to close.
     pub fn drain(&self) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
-        while lock(&self.0.state.engine).is_connected() && Instant::now() < deadline {
+        let engines = self.0.engines();
+        while engines.iter().any(|engine| lock(engine).is_connected()) && Instant::now() < deadline {
             thread::sleep(Aggregator::PERIOD);
         }
-        lock(&self.0.state.engine).drain(Instant::now());
+        engines.iter().for_each(|engine| lock(engine).drain(Instant::now()));
+    }
+
+    /// Hands the files all that is known of the engines' steps. Call it before the last [`Monitor::flush`].
+    pub fn end_intervals(&self) {
+        self.0.engines().iter().for_each(|engine| lock(engine).monitor.end_intervals());
     }
 }
 
@@ -114,14 +129,7 @@ fn accept(listener: &TcpListener, server: &Weak<Listener>) {
 }
 
 fn keep_time(server: &Weak<Listener>) {
-    let mut logged = Health::default();
-    while let Some(health) = server.upgrade().map(|server| server.tick()) {
-        match &health {
-            _ if health == logged => {}
-            Health::Hung(_) | Health::Failed { .. } => tracing::error!("{health}"),
-            _ => tracing::info!("{health}"),
-        }
-        logged = health;
+    while server.upgrade().map(|server| server.tick()).is_some() {
         thread::sleep(Aggregator::PERIOD);
     }
 }
@@ -146,11 +154,25 @@ impl Listener {
         thread::Builder::new().name("watch-read".into()).spawn(serve).map(drop)
     }
 
-    fn tick(&self) -> Health {
+    fn tick(&self) {
         let now = Instant::now();
         lock(&self.limiter).close_pending_while(|since, _| now - since >= HELLO_TIMEOUT);
-        lock(&self.state.engine).tick(now);
-        self.state.monitor.health()
+        for engine in self.engines() {
+            let mut watched = lock(&engine);
+            let Some(health) = watched.tick(Instant::now()) else { continue };
+            let engine = watched.monitor.name().to_owned();
+            // A log can block, so no lock is held.
+            drop(watched);
+            match health {
+                Health::Hung(_) | Health::Failed { .. } => tracing::error!(engine, "{health}"),
+                _ => tracing::info!(engine, "{health}"),
+            }
+        }
+        lock(&self.state.registry).retire_absent(Instant::now());
+    }
+
+    fn engines(&self) -> Vec<SharedEngine> {
+        lock(&self.state.registry).engines()
     }
 }
 

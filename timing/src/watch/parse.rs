@@ -7,12 +7,13 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::events::{EngineEvent, check_names};
-use crate::remote::protocol::{Hello, MAX_SPANS, Message, Opening, ProcessMessage, Role, VERSION};
+use crate::remote::protocol::{Hello, MAX_SPANS, Message, Opening, ProcessMessage, Role, Spans, VERSION};
 use crate::requests::part::Part;
 
 pub(super) const MAX_HELLO: usize = 4 << 10;
 pub(super) const MAX_LINE: usize = 1 << 20;
 const MAX_RANKS: usize = 256;
+const MAX_REPLICA: u32 = 4_095;
 const MAX_NS: u64 = 3_600_000_000_000;
 const MAX_STALL_NS: u64 = 365 * 24 * MAX_NS;
 const MAX_FRAMES: usize = 16;
@@ -63,7 +64,7 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     ensure(version == VERSION, || format!("this watcher reads version {VERSION}, not {version}; upgrade stepwatch"))?;
     let Opening::Hello(hello): Opening = serde_json::from_slice(line).map_err(not_hello)?;
 
-    let names = [&hello.engine, &hello.model, &hello.device, &hello.software, &hello.software_version];
+    let names = [&hello.engine, &hello.run, &hello.model, &hello.device, &hello.software, &hello.software_version];
     let settings = hello.settings.iter().flat_map(|(flag, value)| [flag, value]);
     check_names(names.into_iter().flatten().chain([&hello.instance]).chain(settings)).map_err(Refusal::new)?;
     ensure(hello.ranks.is_some() || hello.role == Role::Frontend, || "a rank or a loop must give `ranks`".into())?;
@@ -71,6 +72,7 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     ensure(ranks <= MAX_RANKS, || format!("{ranks} ranks are more than the limit of {MAX_RANKS}"))?;
     let has_place = hello.role != Role::Rank || hello.rank.is_some_and(|rank| rank < ranks);
     ensure(has_place, || format!("a rank must give a `rank` below `ranks`, which is {ranks}"))?;
+    ensure(hello.replica.unwrap_or(0) <= MAX_REPLICA, || format!("`replica` is over the limit of {MAX_REPLICA}"))?;
     Ok(hello)
 }
 
@@ -92,10 +94,14 @@ pub(super) fn message(line: &[u8], role: Role) -> Result<Message, Refusal> {
 }
 
 fn check_process_message(message: &ProcessMessage, role: Role) -> Result<(), Refusal> {
-    let ProcessMessage::Spans { spans, .. } = message else { return Ok(()) };
+    let ProcessMessage::Spans(Spans { step, spans, sampled, lockstep, .. }) = message else { return Ok(()) };
     ensure(role == Role::Rank, || "only a rank sends `spans`".into())?;
     ensure(spans.len() <= MAX_SPANS, || format!("a step has more than {MAX_SPANS} spans"))?;
-    check_times(&[spans.iter().fold(0, |sum: u64, &(_, ns)| sum.saturating_add(ns))])
+    ensure(step.is_some() || lockstep.is_some(), || "`spans` must give its `step`".into())?;
+    let is_possible = sampled.is_none_or(|sampling| sampling.is_possible());
+    ensure(is_possible, || "`sampled` has more layers timed than there are".into())?;
+    let total_ns = spans.iter().fold(0, |sum: u64, &(_, ns)| sum.saturating_add(ns));
+    check_times(&[total_ns, lockstep.map_or(0, |lockstep| lockstep.ns)])
 }
 
 fn check_event(event: &EngineEvent, role: Role) -> Result<(), Refusal> {
@@ -111,13 +117,18 @@ fn check_event(event: &EngineEvent, role: Role) -> Result<(), Refusal> {
         EngineEvent::Step(_) | EngineEvent::Batch(_) if role != Role::Loop => {
             Err(Refusal::new("only the loop sends `step` and `batch`"))
         }
-        _ if role == Role::Rank => Err(Refusal::new("a rank sends only `spans`, `stall`, `stack`, `alive` and `bye`")),
+        _ if role == Role::Rank => {
+            Err(Refusal::new("a rank sends only `spans`, `stall`, `stack`, `alive`, `stopping` and `bye`"))
+        }
         EngineEvent::Step(step) => {
             let report = &step.report;
             check_times(&[report.wall_ns, report.prep_ns, report.round_trip_ns])?;
             check_times(&[report.host_logits_ns, report.host_sample_ns])?;
-            let counts = [report.rows, report.tokens, report.decode_rows.unwrap_or(0)];
+            let counts =
+                [report.rows, report.tokens, report.decode_rows.unwrap_or(0), step.whole_report().draft_tokens];
             ensure(counts.into_iter().all(|count| u32::try_from(count).is_ok()), || "a count is over 2^32".into())?;
+            let are_possible = step.drafts.iter().all(|&(_, drafted, accepted)| accepted <= drafted);
+            ensure(are_possible, || "`drafts` has more tokens accepted than drafted".into())?;
             let waits = [Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts, Part::Queued];
             let is_wait = step.waiting.is_none_or(|part| waits.contains(&part));
             ensure(is_wait, || format!("`waiting` must be one of {}", waits.map(Part::name).join(", ")))

@@ -18,6 +18,7 @@ fn samples() -> Vec<Value> {
         "step": 1, "kind": "mixed", "rows": 2, "tokens": 9, "started": 5, "wall_ns": 900, "prep_ns": 10,
         "prep_hidden": false, "round_trip_ns": 800, "logits_ns": 5, "sample_ns": 5, "decode_rows": 1,
         "decode_context": 7, "prompt_context": 8, "prefill": ["a"], "decode": ["b"], "waiting": "queued_memory",
+        "draft_tokens": 2, "drafts": [["b", 2, 1]],
     });
     let hello = json!({"version": 1, "role": "rank", "rank": 1, "ranks": 2, "instance": "i", "now": 9, "engine": null});
     let cache = json!({"reason": "evicted", "at_token": 2, "lost_tokens": 5});
@@ -25,6 +26,8 @@ fn samples() -> Vec<Value> {
         json!({"hello": hello}),
         json!({"alive": {"now": 2_000, "dropped": 1, "position": position}}),
         json!({"spans": {"step": 1, "spans": [["mlp", 300], ["nccl", 40], ["gather", 9], ["sample", 1]]}}),
+        json!({"spans": {"step": 1, "spans": [["forward", 9], ["mlp", 30], ["nccl", 4], ["draft", 1]], "graph": "eager",
+            "sampled": {"mlp": [1, 2]}, "lockstep": {"round": 1, "ns": 2, "tokens": 1}}}),
         json!({"step": step}),
         json!({"batch": {"started": 6, "running": [["a", "prefill"], ["b", "decode"]], "waiting": "restart"}}),
         json!({"stall": {"kind": "paused", "at": 3, "ns": 800}}),
@@ -74,7 +77,7 @@ fn watched(messages: &[Value]) -> Monitor {
 
 fn watched_with(config: MonitorConfig, messages: &[Value]) -> Monitor {
     let monitor = Monitor::new(0, config).unwrap();
-    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
+    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10), None);
     let now = Instant::now();
     let mut senders = [("loop", Value::Null), ("rank", json!(0)), ("frontend", Value::Null)].map(|(role, rank)| {
         let hello =
@@ -223,7 +226,7 @@ proptest! {
     ) {
         let slos = vec!["itl<1us@50%".parse().unwrap(), "e2e<1us@50%".parse().unwrap()];
         let monitor = Monitor::new(0, MonitorConfig { channel_capacity: 16, slos, ..MonitorConfig::default() }).unwrap();
-        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
+        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10), Some((Default::default(), 0)));
         let mut now = Instant::now();
         let mut admitted = [json!(0), json!(1), Value::Null].map(|rank| {
             let role = if rank.is_null() { "loop" } else { "rank" };
@@ -239,7 +242,7 @@ proptest! {
             let (role, lease, clock) = &mut admitted[*sender];
             match (parse::message(line, *role), parse::hello(line)) {
                 (Ok(report), _) => drop(engine.take(lease, clock, report, line.len(), now)),
-                // Late, since a stranger may clear the seats.
+                // Late, since a stranger may take a role.
                 (_, Ok(hello)) if index > 300 => drop(engine.admit(&hello, now)),
                 (Err(parse::Refusal(reason)), _) => prop_assert!(!reason.is_empty() && !reason.contains(char::is_control)),
             }
@@ -264,7 +267,7 @@ proptest! {
 fn an_engine_that_takes_requests_after_it_was_told_to_stop_can_still_die() {
     let health = |arrived_ms: u64| {
         let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
-        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10));
+        let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10), None);
         let start = Instant::now();
         let hello = json!({"hello": {"version": 1, "role": "loop", "ranks": 0, "instance": "s", "now": 0}});
         let hello = parse::hello(hello.to_string().as_bytes()).unwrap();

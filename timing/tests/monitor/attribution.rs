@@ -23,7 +23,7 @@ fn the_max_merge_counts_a_slow_rank_twice_and_the_critical_path_once() {
     assert_eq!(
         path.join(", "),
         "embed 100, full_attn 100, linear_attn 500, mlp 800, nccl 50, lm_head 100, \
-         prep 30, barrier 5, logits 10, sample 20, other 7"
+         prep 30, barrier 5, logits 10, sample 20, draft 0, other 7"
     );
     let waits: Vec<_> = step.ranks.iter().map(|rank| (rank.wait_ns / US, rank.blame_ns / US)).collect();
     assert_eq!(waits, [(600, 0), (600, 0), (0, 600), (600, 0)]);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use stepwatch_timing::{
-    Arrival, Batch, EngineEvent, Monitor, MonitorConfig, Outcome, Part, RemoteConfig, RemoteLoop, RequestInfo,
-    RequestKey, RequestRecord, TraceContext, WatchConfig, Watcher,
+    Arrival, Batch, EngineEvent, FleetReader, Monitor, MonitorConfig, Outcome, Part, RemoteConfig, RemoteLoop,
+    RequestInfo, RequestKey, RequestRecord, TraceContext, WatchConfig, Watcher,
 };
 
 use crate::rig::config;
@@ -40,10 +40,10 @@ fn a_request_s_life(start: Instant) -> Vec<EngineEvent> {
     ]
 }
 
-fn only_request(monitor: &Monitor) -> RequestRecord {
+fn only_request(fleet: &FleetReader) -> RequestRecord {
     let deadline = Instant::now() + Duration::from_secs(60);
     loop {
-        if let Some(request) = monitor.recent_requests(1).pop() {
+        if let Some(request) = fleet.recent_requests(1).pop() {
             return request;
         }
         assert!(Instant::now() < deadline, "no request ended");
@@ -65,15 +65,15 @@ fn the_same_events_give_the_same_account_in_memory_and_over_a_socket() {
     let remote = RemoteLoop::new(RemoteConfig::new(watcher.local_addr().to_string()), 0).unwrap();
     events.into_iter().for_each(|event| remote.send(event));
 
-    for monitor in [&local, &watching] {
-        let request = only_request(monitor);
+    for fleet in [local.reader().into(), watcher.fleet()] {
+        let request = only_request(&fleet);
         // The watcher may correct the sender's clock between two lines, by microseconds.
         let ms = |part| (request.parts[part] as f64 / 1e6).round();
         let parts = [Part::Intake, Part::QueuedBatch, Part::Prefill, Part::Preempted].map(ms);
         assert_eq!(parts, [50.0, 350.0, 200.0, 290.0], "{request:?}");
         assert_eq!((request.tier.as_str(), request.cached_tokens, request.output_tokens), ("chat", 4, 2));
         assert_eq!(request.cause.map(|cause| cause.name()), Some("batch_full"));
-        assert_eq!(Scrape::of(monitor).get("preemptions_total"), 1.0);
+        assert_eq!(Scrape::of(&fleet.engines()[0]).get("preemptions_total"), 1.0);
     }
     watching.flush().unwrap();
     assert!(std::fs::read_to_string(folder.path().join("access")).unwrap().contains(TRACE));
@@ -86,7 +86,7 @@ fn the_monitors_of_one_process_count_apart_and_share_their_files() {
     config.access_log = Some(folder.path().join("access"));
     config.record = Some(folder.path().join("record"));
     let first = Monitor::new(1, config).unwrap();
-    let second = first.for_another_engine(2, "another");
+    let second = first.for_another_engine("another", 2);
     for (monitor, id) in [(&first, "a"), (&second, "b"), (&second, "c")] {
         let now = Instant::now();
         monitor.writer().arrived(id, now);
@@ -95,7 +95,7 @@ fn the_monitors_of_one_process_count_apart_and_share_their_files() {
     }
 
     assert_eq!([&first, &second].map(|monitor| monitor.recent_requests(9).len()), [1, 2]);
-    assert!(second.metrics_text().contains("model=\"another\""));
+    assert_eq!(second.recent_requests(1)[0].engine, "another");
     assert_eq!(std::fs::read_to_string(folder.path().join("access")).unwrap().lines().count(), 3);
     let record = stepwatch_timing::RecordReader::open(folder.path().join("record")).unwrap();
     assert!(["a", "b", "c"].iter().all(|id| record.find(id, Default::default()).unwrap().is_some()));

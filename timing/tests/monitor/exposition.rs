@@ -5,10 +5,12 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use prometheus::core::Collector;
 use prometheus::{IntCounter, Registry, TextEncoder};
-use stepwatch_timing::{Load, Monitor, MonitorConfig, Outcome, StepKind, WatchConfig, Watcher};
+use serde_json::json;
+use stepwatch_timing::{Load, Monitor, MonitorConfig, Outcome, StepKind};
 
 use crate::rig::*;
 use crate::scrape::Scrape;
+use crate::watched::{Engine, in_lockstep, sampled, watcher};
 
 fn everything_on() -> MonitorConfig {
     let mut config = config(&["ttft<1s@99%"]);
@@ -30,8 +32,16 @@ fn the_docs_list_exactly_the_exported_families_with_their_types_and_labels() {
     }
 
     let monitor = Monitor::new(2, everything_on()).unwrap();
-    let watched = Monitor::new(0, MonitorConfig::default()).unwrap();
-    let _watcher = Watcher::start("127.0.0.1:0", watched.clone(), WatchConfig::default()).unwrap();
+    let watcher = watcher();
+    for replica in [1, 0] {
+        let mut engine = Engine::connect(&watcher, 1, json!({"replica": replica}));
+        let mut rank = sampled([1, 1], [1, 1]);
+        rank["lockstep"] = in_lockstep(0, replica, 1)["lockstep"].take();
+        rank["graph"] = json!("full");
+        engine.step("k0", &[rank], json!({}));
+        engine.leave();
+    }
+    let watched = watcher.fleet().engines().remove(0);
     monitor.writer().describe_cache(16, 64);
     let mut exported = BTreeMap::new();
     for family in watched.collect().into_iter().chain(monitor.collect()) {

@@ -17,3 +17,4 @@ mod rig;
 mod scene;
 mod scrape;
 mod slow_steps;
+mod watched;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use stepwatch_timing::Monitor;
+use stepwatch_timing::MonitorReader;
 
 /// Every sample, by its name and labels as they are written, less the prefix `stepwatch_`.
 pub struct Scrape(pub BTreeMap<String, f64>);
 
 impl Scrape {
-    pub fn of(monitor: &Monitor) -> Self {
+    pub fn of(monitor: &MonitorReader) -> Self {
         let text = monitor.metrics_text();
         let samples = text.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
         let parse = |(key, value): (&str, &str)| (key.trim_start_matches("stepwatch_").into(), value.parse().unwrap());

@@ -25,13 +25,30 @@ function accepted(response) {
   return response;
 }
 
-/** @returns {Promise<Overview>} */
-async function fetchOverview() {
-  return accepted(await get("debug/overview")).json();
+/**
+ * @param {string} route
+ * @param {string} engine
+ */
+function ofEngine(route, engine) {
+  return `${route}?${new URLSearchParams({ engine })}`;
 }
 
-async function fetchTrace() {
-  return accepted(await get("debug/trace")).blob();
+/** @returns {Promise<EngineSummary[]>} */
+async function fetchEngines() {
+  return accepted(await get("debug/engines")).json();
+}
+
+/**
+ * @param {string} engine
+ * @returns {Promise<Overview>}
+ */
+async function fetchOverview(engine) {
+  return accepted(await get(ofEngine("debug/overview", engine))).json();
+}
+
+/** @param {string} engine */
+async function fetchTrace(engine) {
+  return accepted(await get(ofEngine("debug/trace", engine))).blob();
 }
 
 /** Another engine may serve only the monitor's routes. */
@@ -40,9 +57,12 @@ async function fetchRoutes() {
   return { hasHealth: health.status !== 404, hasApi: models.ok };
 }
 
-/** @returns {Promise<Unready | null>} */
-async function fetchUnready() {
-  const health = await get("health");
+/**
+ * @param {string} engine
+ * @returns {Promise<Unready | null>}
+ */
+async function fetchUnready(engine) {
+  const health = await get(ofEngine("health", engine));
   const reason = (await health.text()).trim();
   return health.status === 503 ? { reason, isLive: (await get("live")).status !== 503 } : null;
 }

@@ -7,6 +7,7 @@ const SILENCE_MS = 3000;
 const panels = /** @type {HTMLElement} */ (document.querySelector("main"));
 const keyInput = /** @type {HTMLInputElement} */ (byId("key"));
 const idInput = /** @type {HTMLInputElement} */ (byId("id"));
+const engineSelect = /** @type {HTMLSelectElement} */ (byId("engine"));
 /**
  * What the server last said, and when.
  * @type {{ overview: Overview, finding: Finding, at: number } | undefined}
@@ -72,10 +73,9 @@ function showProblem(error) {
   keyInput.select();
 }
 
-/** Rows that are open or focused would otherwise stay, beside another server's. */
-function forgetServer() {
+/** Rows that are open or focused would otherwise stay, beside another engine's. */
+function forgetEngine() {
   for (const id of ["misses", "worst", "slowest", "found"]) byId(id).replaceChildren();
-  isSuccessor = true;
   isRequestOpen = true;
 }
 
@@ -90,13 +90,28 @@ async function showWantedRequest() {
   else update("found");
 }
 
+/**
+ * Lists the engines, and gives the name of the chosen one.
+ * @param {EngineSummary[]} engines
+ */
+function chooseEngine(engines) {
+  const chosen = engines.find(({ name }) => name === engineSelect.value) ?? engines[0];
+  const options = engines.map(({ name, ready, health }) => new Option(ready ? name : `${name} (${health})`, name));
+  update("engine", ...options);
+  engineSelect.value = chosen.name;
+  engineSelect.hidden = engines.length < 2;
+  return chosen.name;
+}
+
 async function refresh() {
-  const overview = await fetchOverview();
+  const engine = chooseEngine(await fetchEngines());
+  const overview = await fetchOverview(engine);
   if (overview.started !== shown?.overview.started) {
     routes = await fetchRoutes();
-    if (shown) forgetServer();
+    isSuccessor = shown !== undefined;
   }
-  show(overview, routes.hasHealth ? await fetchUnready() : null);
+  if (shown && (overview.started !== shown.overview.started || engine !== shown.overview.engine)) forgetEngine();
+  show(overview, routes.hasHealth ? await fetchUnready(engine) : null);
   if (isRequestOpen) await showWantedRequest();
 }
 
@@ -120,7 +135,7 @@ async function goToRequest() {
 
 async function downloadTrace() {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await fetchTrace());
+  link.href = URL.createObjectURL(await fetchTrace(engineSelect.value));
   link.download = "stepwatch-trace.json";
   link.click();
   URL.revokeObjectURL(link.href);
@@ -138,6 +153,7 @@ byId("find").addEventListener("submit", (event) => {
   else location.hash = requestHash(id);
 });
 byId("download").addEventListener("click", () => downloadTrace().catch(showProblem));
+engineSelect.addEventListener("change", () => refresh().catch(showProblem));
 byId("kinds").addEventListener("change", drawChosenChart);
 addEventListener("hashchange", goToRequest);
 addEventListener("resize", drawChosenChart);

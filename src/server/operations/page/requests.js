@@ -90,6 +90,7 @@ function drawRequest(request) {
   /** @param {number | null} ns */
   const ifAny = (ns) => (ns === null ? "–" : duration(ns));
   const facts = terms([
+    ["engine", request.engine],
     ["arrived", clockTime(request.arrived)],
     ["outcome", request.outcome],
     ["tier", request.tier],
@@ -101,6 +102,9 @@ function drawRequest(request) {
     ["of them cached", count(request.cached_tokens)],
     ["output tokens", count(request.output_tokens)],
   ]);
+  if (request.draft_tokens > 0) {
+    facts.push(...terms([["drafts accepted", `${count(request.accepted_tokens)} of ${count(request.draft_tokens)}`]]));
+  }
   update(
     "found",
     make("h3", make("code", request.id), causeTag(request)),

@@ -9,8 +9,8 @@ const SLOWEST_SHOWN = 10;
  * @param {number} transferNs
  * @returns {Times}
  */
-function rankTimes({ profile, forward_ns, wait_ns }, transferNs) {
-  if (!profile) return { forward: Math.max(0, forward_ns - wait_ns), wait: wait_ns };
+function rankTimes({ profile, sampled, forward_ns, wait_ns }, transferNs) {
+  if (!profile || sampled) return { forward: Math.max(0, forward_ns - wait_ns), wait: wait_ns };
   const own = Object.fromEntries(COMPUTE_PHASES.map((phase) => [phase, profile[`${phase}_ns`]]));
   return { ...own, nccl: transferNs, wait: wait_ns };
 }
@@ -21,6 +21,22 @@ function rankTimes({ profile, forward_ns, wait_ns }, transferNs) {
  */
 function figure(value, caption) {
   return make("div.number", make("b", value), make("small", caption));
+}
+
+/**
+ * Each rank's time in one layer, which is not to be read as its time in the step.
+ * @param {RankTimes[]} ranks
+ */
+function sampledLayers(ranks) {
+  const sampling = ranks.flatMap(({ rank, sampled }) => (sampled ? [{ rank, phases: Object.entries(sampled) }] : []));
+  if (sampling.length === 0) return [];
+  const times = sampling.map(({ phases }) => Object.fromEntries(phases.map(([phase, { mean_ns }]) => [phase, mean_ns])));
+  const longest = Math.max(...times.map(total));
+  const counts = sampling[0].phases.map(([phase, { layers, of }]) => `${layers} of ${of} in ${phase}`).join(", ");
+  return [
+    make("p.dim", `One layer, sampled: ${counts}. Waiting and blame cover only these layers.`),
+    ...sampling.map(({ rank }, index) => make("div.rank", make("b", `rank ${rank}`), bar(times[index], longest))),
+  ];
 }
 
 /** @param {Overview} overview */
@@ -45,7 +61,7 @@ function drawRanks({ ranks, finding, absent }) {
   if (!absent.includes("phases") && ranks.every(({ profile }) => profile === null)) {
     rows.push(make("p.dim", "Rank speed and phases are not measured, because profiling is off."));
   }
-  update("ranks", ...rows);
+  update("ranks", ...rows, ...sampledLayers(ranks));
 }
 
 /** @param {SlowStep} step */
@@ -69,7 +85,8 @@ function breakdown({ slow, typical }) {
     figure(duration(wait_ns), "wait"),
     figure(duration(blame_ns), "blame"),
   ));
-  return make("div.breakdown", make("table", make("thead", head), make("tbody", ...rows)), make("div.ranks", ...ranks));
+  const table = make("table", make("thead", head), make("tbody", ...rows));
+  return make("div.breakdown", table, make("div.ranks", ...ranks, ...sampledLayers(slow.ranks)));
 }
 
 /** @param {SlowStep} step */

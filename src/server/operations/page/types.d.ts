@@ -8,6 +8,8 @@ interface RankTimes {
   wait_ns: number;
   blame_ns: number;
   profile: Times | null;
+  /** One layer's time in each phase, if only some layers are timed. */
+  sampled?: Record<string, { layers: number; of: number; mean_ns: number }> | null;
 }
 
 interface RankView extends RankTimes {
@@ -54,13 +56,22 @@ interface SloStatus extends Counts {
   burn_1h: number | null;
 }
 
+interface EngineSummary {
+  name: string;
+  ready: boolean;
+  health: string;
+}
+
 interface RequestRecord {
   id: string;
+  engine: string;
   outcome: string;
   arrived: string;
   prompt_tokens: number;
   cached_tokens: number;
   output_tokens: number;
+  draft_tokens: number;
+  accepted_tokens: number;
   ttft_ns: number | null;
   max_itl_ns: number | null;
   e2e_ns: number;
@@ -88,6 +99,7 @@ interface Unready {
 }
 
 interface Overview {
+  engine: string;
   model: string;
   started: string;
   uptime_ns: number;

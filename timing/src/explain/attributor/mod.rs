@@ -6,7 +6,7 @@
 //! - `slowdown` is `left − lag − expected`, if `left − lag` is over the baseline's limit, and otherwise 0.
 //! - `overrun` is `lag + slowdown`.
 //!
-//! What was measured is charged first: stalls, then contention, then `lag` to the ranks. Only what is left of `slowdown`
+//! What was measured is charged first: stalls, then contention, then waits for other replicas, then `lag` to the ranks. Only what is left of `slowdown`
 //! is inferred, and goes to the part of the step that grew.
 
 use std::sync::Arc;
@@ -25,6 +25,8 @@ use crate::units::Nanos;
 
 /// A stall under this share of a step is not charged.
 const MIN_STALL_SHARE: f64 = 0.1;
+/// Nor is a wait for another replica under this share, since no two replicas have just the same work.
+const MIN_LOCKSTEP_SHARE: f64 = 0.25;
 /// A counter can overshoot, and a step that ended did run for some of its time.
 const MAX_CONTENDED_SHARE: f64 = 0.95;
 /// A rank that lags in this many steps in a row, while its peers are as starved as it is, is slow by itself.
@@ -124,6 +126,18 @@ impl<'a> Division<'a> {
         }
     }
 
+    /// A replica that stalls inside a collective also seems to wait there, so what has been charged already is left out.
+    /// It gives the time that it charged.
+    fn charge_lockstep(&mut self) -> Nanos {
+        let Some((replica, wait_ns)) = self.step.lockstep.waited_for else { return Nanos::ZERO };
+        let wait = (Nanos::from(wait_ns) - self.losses.total()).min(self.left - self.lag);
+        if wait < Nanos::from(self.step.wall_ns) * MIN_LOCKSTEP_SHARE {
+            return Nanos::ZERO;
+        }
+        self.charge(Culprit::Replica(replica), wait, false);
+        wait
+    }
+
     /// The step waited for the slowest rank, but each lagging rank would have held it up. They share the lag in proportion
     /// to their own.
     fn charge_lag(&mut self) {
@@ -172,6 +186,7 @@ impl StepAttributor {
         let doubt = self.charge_contention(&mut division, expected);
         let contended = own_time - (division.left - division.lag);
         let is_clean = division.losses.is_empty();
+        let own_time = own_time - division.charge_lockstep();
         division.charge_lag();
 
         let should_take = expected.map_or(plausible, |expected| expected.time);
@@ -179,7 +194,8 @@ impl StepAttributor {
         let frozen = if is_frozen { division.left - doubt - should_take } else { Nanos::ZERO };
         if let Some(expected) = expected.filter(|expected| division.left - doubt > expected.limit) {
             // With no step of its kind to compare with, the largest part is the best guess.
-            let culprit = Culprit::of_growth(step, typical.as_deref().unwrap_or(&step.scaled_to(0)));
+            let of_growth = || Culprit::of_growth(step, typical.as_deref().unwrap_or(&step.scaled_to(0)));
+            let culprit = step.lockstep.heavier.map_or_else(of_growth, Culprit::Replica);
             division.charge(culprit, division.left - doubt - expected.time, false);
         }
         self.baseline.learn(step, own_time, contended, is_clean);

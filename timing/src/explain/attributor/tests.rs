@@ -51,7 +51,7 @@ impl Engine {
             let mut snapshot = Snapshot::new();
             spans.iter().for_each(|&(phase, ms)| snapshot.add(phase, ms * MS));
             let spans = spans.into_iter().map(|(phase, ms)| Span { activity: phase.into(), ns: ms * MS }).collect();
-            RankReport { step: 0, snapshot: Some(snapshot), spans }
+            RankReport { snapshot: Some(snapshot), spans, ..RankReport::default() }
         };
         let ns = spans.iter().map(|spans| spans.iter().map(|(_, ms)| ms * MS).sum()).max().unwrap();
         let report = StepReport::new(0, StepKind::Decode, 1, 1);

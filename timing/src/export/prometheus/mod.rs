@@ -157,8 +157,30 @@ impl Exporter {
     }
 }
 
+/// Joins the families of several engines, each of whose series gets its engine's name as a label.
+pub(crate) fn with_engine_labels<'a>(engines: impl Iterator<Item = (&'a str, Vec<MetricFamily>)>) -> Vec<MetricFamily> {
+    let mut joined: Vec<MetricFamily> = Vec::new();
+    for (engine, families) in engines {
+        for mut family in families {
+            for series in family.mut_metric() {
+                let labels = [label("engine", engine)].into_iter().chain(series.take_label());
+                series.set_label(labels.collect());
+            }
+            match joined.iter_mut().find(|known| known.name() == family.name()) {
+                Some(known) => known.mut_metric().append(family.mut_metric()),
+                None => joined.push(family),
+            }
+        }
+    }
+    joined
+}
+
 /// Takes `measurement` out of `family`, and says whether anything is left.
 fn keeps_series_without(family: &mut MetricFamily, measurement: Measurement) -> bool {
+    // Its phases are those that are absent elsewhere.
+    if family.name() == "stepwatch_sampled_layer_seconds" {
+        return true;
+    }
     let is_of_measurement = |label: &LabelPair| {
         ["phase", "stage", "series"].contains(&label.name()) && measurement.covers_part(label.value())
     };

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 
 use crate::config::MonitorConfig;
+use crate::description::OfEngine;
 use crate::explain::regression::StoredRun;
 use crate::explain::slow_steps::SlowStep;
 use crate::lifecycle::Event;
@@ -24,8 +25,8 @@ pub(crate) enum Line {
     Header(Box<Header>),
     Request(Box<RequestRecord>),
     Running(Box<RequestRecord>),
-    SlowStep(Box<SlowStepLine>),
-    Steps(Box<StepSums>),
+    SlowStep(Box<OfEngine<SlowStepLine>>),
+    Steps(Box<OfEngine<StepSums>>),
     Event(Box<Event>),
     Baseline(Box<StoredRun>),
 }

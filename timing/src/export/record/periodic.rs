@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use crate::description::OfEngine;
 use crate::explain::slow_steps::SlowStep;
 use crate::export::record::line::{Line, SlowStepLine, StepSums};
 use crate::export::record::record_writer::RecordWriter;
@@ -27,6 +28,7 @@ struct Running {
 
 /// The aggregator's side of the record.
 pub(crate) struct PeriodicLines {
+    engine: String,
     recorder: Arc<RecordWriter>,
     running: Vec<Running>,
     /// The worst outlier that is not written yet, and how many others there were.
@@ -37,9 +39,10 @@ pub(crate) struct PeriodicLines {
 }
 
 impl PeriodicLines {
-    pub fn new(recorder: Arc<RecordWriter>) -> Self {
+    pub fn new(engine: String, recorder: Arc<RecordWriter>) -> Self {
         let now = Instant::now();
         Self {
+            engine,
             recorder,
             running: Vec::new(),
             worst: None,
@@ -78,12 +81,13 @@ impl PeriodicLines {
     ) {
         self.write_running(now, explain);
         if let Some((worst, others)) = self.worst.take_if(|_| flush || now >= self.slow_step_due) {
-            self.recorder.write(Line::SlowStep(SlowStepLine::new(&worst, others).into()));
+            let line = OfEngine { engine: self.engine.clone(), item: SlowStepLine::new(&worst, others) };
+            self.recorder.write(Line::SlowStep(line.into()));
             self.slow_step_due = now + SLOW_STEP_EVERY;
         }
         if flush || now >= self.sums_due {
             for sums in self.sums.iter_mut().filter_map(Option::take) {
-                self.recorder.write(Line::Steps(sums.into()));
+                self.recorder.write(Line::Steps(OfEngine { engine: self.engine.clone(), item: sums }.into()));
             }
             self.sums_due = now + SUMS_EVERY;
         }
@@ -131,7 +135,7 @@ mod tests {
         let recorder = RecordWriter::open(1, &config, IntCounter::new("n", "n").unwrap()).unwrap().unwrap();
         let budgets = Budgets::new(&config, &mut Catalog::default()).unwrap();
         let explainer = Explainer::new(Arc::new(budgets), Default::default());
-        let mut periodic_lines = PeriodicLines::new(recorder);
+        let mut periodic_lines = PeriodicLines::new(String::new(), recorder);
         let start = Instant::now();
         for ms in (0..=20_000).step_by(250) {
             let now = start + Duration::from_millis(ms);
