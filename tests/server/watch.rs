@@ -272,10 +272,10 @@ fn a_bad_line_or_another_engine_is_refused_with_the_cause_and_harms_nobody() {
 fn several_engines_are_served_together_and_each_by_its_name() {
     let (server, address) = watch("");
     let mut loops = ["a b", "c"].map(|id| Reporter::seated(&address, json!({"ranks": 0, "engine": id})));
-    for (step_loop, ms) in loops.iter_mut().zip([7, 5]) {
+    for (step_loop, ms) in loops.iter_mut().zip([7_000, 1_000]) {
         step_loop.send("arrived", json!({"request": "k", "id": format!("order-{ms}"), "at": at(ms)}));
         step_loop.step(0, ms, 1, json!({}));
-        step_loop.send("ended", json!({"request": "k", "at": at(9), "outcome": "stop"}));
+        step_loop.send("ended", json!({"request": "k", "at": at(9_000), "outcome": "stop"}));
     }
     let [first, second] = loops;
     first.leave();
@@ -288,7 +288,7 @@ fn several_engines_are_served_together_and_each_by_its_name() {
     };
     assert_eq!(engines_of("/debug/steps"), ["c", "a b"]);
     assert_eq!(engines_of("/debug/requests?last=9&engine=a%20b"), ["a b"]);
-    assert_eq!(server.get("/debug/requests/order-5").json()["engine"], "c");
+    assert_eq!(server.get("/debug/requests/order-1000").json()["engine"], "c");
     assert_eq!(server.get("/debug/overview?engine=c").json()["engine"], "c");
     assert_eq!(server.get("/debug/overview?engine=d").status, 404);
     assert_eq!(server.get("/health").text, "c: the step loop has died\n");

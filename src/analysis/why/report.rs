@@ -53,6 +53,9 @@ impl RequestReport<'_> {
             fact("choices", &request.choices.to_string())?;
         }
         fact("tokens", &format!("{prompt_tokens} in, {cached_tokens} of them cached; {output_tokens} out"))?;
+        if request.draft_tokens > 0 {
+            fact("drafts", &format!("{} of {} tokens accepted", request.accepted_tokens, request.draft_tokens))?;
+        }
         if let Some(miss) = request.cache.filter(|_| request.factor != Cause::CacheMiss) {
             fact("cache", &miss.to_string())?;
         }

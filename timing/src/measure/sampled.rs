@@ -21,6 +21,10 @@ impl Sampling {
         [self.full_attn, self.linear_attn, self.mlp]
     }
 
+    pub(crate) fn timed_layers(&self) -> u32 {
+        self.counts().into_iter().map(|(timed, _)| u32::from(timed)).sum()
+    }
+
     pub(crate) fn is_possible(&self) -> bool {
         self.counts().into_iter().all(|(timed, all)| timed <= all)
     }

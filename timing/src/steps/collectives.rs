@@ -19,12 +19,12 @@ pub(crate) struct CollectiveAttribution {
     pub late_start: Option<(usize, u64)>,
 }
 
-/// A rank that timed no collectives, as one whose device clock has failed, is left out, and the others are still compared.
+/// A rank that timed fewer collectives, as one whose device clock has failed, is left out, and the others are still compared.
 pub(crate) fn attribute(all: &[RankReport]) -> CollectiveAttribution {
-    let is_timed = |rank: &RankReport| rank.spans.iter().any(|span| span.activity == Phase::Nccl.into());
-    let is_any_timed = all.iter().any(is_timed);
+    let timed = |rank: &RankReport| collectives(&rank.spans).count();
+    let most_timed = all.iter().map(timed).max();
     let (numbers, ranks): (Vec<usize>, Vec<&RankReport>) =
-        all.iter().enumerate().filter(|(_, rank)| !is_any_timed || is_timed(rank)).unzip();
+        all.iter().enumerate().filter(|(_, rank)| Some(timed(rank)) == most_timed).unzip();
     let among_peers = attribute_among(&ranks);
 
     let by_rank = |times: &[u64]| {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use crate::measure::{
-    Activity, DecodeStepTiming, GraphMode, Lockstep, Phase, RankReport, SampledLayers, Snapshot, StepForecast,
-    StepKind, StepReport, StepShape,
+    Activity, DecodeStepTiming, GraphMode, Lockstep, Phase, RankReport, SampledLayers, Sampling, Snapshot,
+    StepForecast, StepKind, StepReport, StepShape,
 };
 use crate::steps::collectives::{CollectiveAttribution, attribute, time_in};
 use crate::steps::critical_path::CriticalPath;
@@ -189,11 +189,16 @@ impl StepRecord {
 }
 
 /// A rank that samples waits unseen in the collectives of its other layers. That wait is taken to be the time by which
-/// those layers would be quicker on it than on the slowest rank.
+/// those layers would be quicker on it than on the slowest rank. One that sampled fewer layers than the others cannot be
+/// compared with them.
 fn compute_times(ranks: &[RankReport]) -> Vec<u64> {
     let untimed_ns = |rank: &RankReport| rank.details.sampling.map(|sampling| sampling.untimed_ns(&rank.spans));
     let slowest_ns = ranks.iter().filter_map(untimed_ns).max().unwrap_or(0);
+    let most_layers = ranks.iter().filter_map(|rank| rank.details.sampling.as_ref().map(Sampling::timed_layers)).max();
     let without_unseen_wait = |rank: &RankReport| {
+        if rank.details.sampling.is_some_and(|sampling| Some(sampling.timed_layers()) < most_layers) {
+            return 0;
+        }
         let unnamed_ns = time_in(&rank.spans, |activity| activity == Activity::Forward);
         let wait_ns = untimed_ns(rank).map_or(0, |own_ns| (slowest_ns - own_ns).min(unnamed_ns));
         compute_ns(rank).saturating_sub(wait_ns)

@@ -147,7 +147,8 @@ fn a_slow_rank_is_named_from_sampled_layers_though_another_rank_timed_none() {
     let watcher = watcher();
     let mut engine = Engine::connect(&watcher, 3, json!({}));
     for slowest in [HEALTHY, [150, 600]] {
-        let whole = json!({"spans": [["forward", (410 + LAYERS * (slowest[0] + slowest[1] + 20)) * US]]});
+        let rest_ns = (300 + LAYERS * (slowest[0] + slowest[1] + 20)) * US;
+        let whole = json!({"spans": [["forward", 100 * US], ["nccl", 10 * US], ["forward", rest_ns]], "sampled": {}});
         engine.request(|_| vec![whole.clone(), sampled(HEALTHY, slowest), sampled(slowest, slowest)], json!({}));
     }
     engine.leave();

@@ -28,7 +28,7 @@ function figure(value, caption) {
  * @param {RankTimes[]} ranks
  */
 function sampledLayers(ranks) {
-  const sampling = ranks.flatMap(({ rank, sampled }) => (sampled ? [{ rank, phases: Object.entries(sampled) }] : []));
+  const sampling = ranks.map(({ rank, sampled }) => ({ rank, phases: Object.entries(sampled ?? {}) })).filter(({ phases }) => phases.length > 0);
   if (sampling.length === 0) return [];
   const times = sampling.map(({ phases }) => Object.fromEntries(phases.map(([phase, { mean_ns }]) => [phase, mean_ns])));
   const longest = Math.max(...times.map(total));
