@@ -3,14 +3,18 @@
 import asyncio
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 import stepwatch.vllm
+from conftest import Clock
 from fake_watcher import FakeWatcher
 from stepwatch import Loop
+from stepwatch._connection import Connection
 from stepwatch._plugin.identity import INHERITED_RUN
+from stepwatch.vllm import _scheduler, _uniproc
 from stepwatch.vllm._admissions import AdmissionWatch
 from stepwatch.vllm._engine import INHERITED_REPLICAS, Instrument, _configured, identity
 from stepwatch.vllm._frontend import FrontendWatch, client_ids
@@ -27,6 +31,17 @@ def no_vllm(monkeypatch: pytest.MonkeyPatch, fresh_process: None) -> None:
     monkeypatch.setenv(INHERITED_REPLICAS, "1")
 
 
+def decoding(*keys: str) -> Any:
+    """The least of a scheduler's output that gives a step."""
+    return SimpleNamespace(
+        total_num_scheduled_tokens=len(keys),
+        num_scheduled_tokens=dict.fromkeys(keys, 1),
+        scheduled_new_reqs=[],
+        scheduled_spec_decode_tokens={},
+        preempted_req_ids=None,
+    )
+
+
 def test_without_an_address_it_never_looks_for_vllm(caplog: pytest.LogCaptureFixture) -> None:
     stepwatch.vllm.register()
     assert not caplog.messages
@@ -37,7 +52,14 @@ def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture) -> Non
     stepwatch.vllm.register()
     stepwatch.vllm.register()
     left_out = [message.split(", ")[1].split(" will be left out")[0] for message in caplog.messages]
-    assert left_out == ["the run's id", "ranks", "steps", "the requests of AsyncLLM", "the requests of LLMEngine"]
+    assert left_out == [
+        "the run's id",
+        "ranks",
+        "steps",
+        "the requests of AsyncLLM",
+        "the requests of LLMEngine",
+        "orderly stops with several API servers",
+    ]
 
 
 def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture) -> None:
@@ -51,7 +73,7 @@ def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCapt
 
 def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_before(watcher: FakeWatcher) -> None:
     scheduler = SimpleNamespace(
-        schedule=lambda: SimpleNamespace(total_num_scheduled_tokens=1, num_scheduled_tokens={"a": 1}),
+        schedule=lambda: decoding("a"),
         update_from_output=lambda scheduled, tokens: None,
     )
     SchedulerWatch(scheduler, Loop(), runs_model=True).attach()
@@ -62,11 +84,62 @@ def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_bef
     assert [step["wall_ns"] >= 0.3e9 for step in watcher.wait_for("step", 2)] == [False, True]
 
 
+def test_a_pause_in_the_next_launch_is_the_next_steps_time(
+    watcher: FakeWatcher, clock: Clock, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """The device takes 10 ms for each step, and the host 2 ms to launch one, but 1,002 ms to launch the third."""
+    for module in (_scheduler, _uniproc):
+        monkeypatch.setattr(module, "monotonic_ns", lambda: clock.ms * 10**6)
+    scheduler = SimpleNamespace(
+        schedule=lambda: decoding("a"),
+        update_from_output=lambda scheduled, tokens: None,
+        get_request_counts=lambda: (1, 0),
+    )
+    launches = _uniproc.Launches()
+    SchedulerWatch(scheduler, Loop(), launches=launches).attach()
+    in_flight = []
+    device_ends = 0
+    for step, pause in enumerate([0, 0, 1000, 0, 0, 0]):
+        scheduled = scheduler.schedule()
+        device_begins = max(device_ends, clock.ms)
+        device_ends = max(device_begins, clock.ms + pause) + 10
+        clock.ms += 2 + pause
+        launches.returned(step, partial(int, (device_ends - device_begins) * 10**6))
+        in_flight.append((scheduled, device_ends))
+        if len(in_flight) == 2:
+            oldest, ends = in_flight.pop(0)
+            clock.ms = max(clock.ms, ends)
+            scheduler.update_from_output(oldest, None)
+    assert [step["wall_ns"] // 10**6 for step in watcher.wait_for("step", 5)] == [10, 10, 1000, 10, 10]
+
+
+def test_only_a_living_engine_says_that_it_is_stopping_and_before_it_stops(
+    watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    class Engine:
+        errored = True
+
+        def shutdown(self) -> None:
+            # The sender's thread is cut off here, as a kill would.
+            if not self.errored:
+                monkeypatch.setattr(Connection, "write", lambda *_: None)
+
+    engine = Engine()
+    methods = dict.fromkeys(["add_request", "process_outputs", "abort_requests", "propagate_error"], print)
+    FrontendWatch(SimpleNamespace(**methods)).attach(engine)
+    engine.shutdown()
+    watcher.wait_for_batches()
+    assert not watcher.received("stopping")
+    engine.errored = False
+    engine.shutdown()
+    assert watcher.wait_for("stopping") == [{}]
+
+
 def test_a_scheduler_that_lacks_the_rest_still_reports_steps(
     watcher: FakeWatcher, caplog: pytest.LogCaptureFixture
 ) -> None:
     scheduler = SimpleNamespace(
-        schedule=lambda: SimpleNamespace(total_num_scheduled_tokens=2, num_scheduled_tokens={"a": 1, "b": 1}),
+        schedule=lambda: decoding("a", "b"),
         update_from_output=lambda scheduled, tokens: tokens,
         get_request_counts=lambda: (2, 0),
     )
@@ -77,7 +150,7 @@ def test_a_scheduler_that_lacks_the_rest_still_reports_steps(
     assert [(step["step"], step["kind"], step["rows"]) for step in steps] == [(n, "decode", 2) for n in range(3)]
     assert not {"waiting", "decode", "decode_context"} & steps[0].keys()
     assert watcher.received("load")[0] == {"running": 2, "waiting": 0}
-    assert sum("admissions will be left out" in message for message in caplog.messages) == 1
+    assert sum("the requests in each step will be left out" in message for message in caplog.messages) == 1
 
 
 def test_choices_share_their_arrival_and_failures_and_refusals_end_requests(watcher: FakeWatcher) -> None:

@@ -19,6 +19,9 @@ from watcher import direct, free_port, total
 Process = Literal["engine", "worker"]
 
 TIMEOUT_SECONDS = 900
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+# vLLM's own tests set this, to trace the model and skip minutes of generating code.
+TRACED = {"VLLM_CPU_CI_ENV": "1", "CPU_PLATFORM_COMPILE_BACKEND": "eager"}
 SLOW_CONNECTOR = [
     "--kv-transfer-config",
     '{"kv_connector":"SlowConnector","kv_connector_module_path":"cpu_platform.connector","kv_role":"kv_both"}',
@@ -34,6 +37,8 @@ ENVIRONMENT = {
     # For /collective_rpc, which injects the faults.
     "VLLM_SERVER_DEV_MODE": "1",
 }
+# Forked processes do not each import vLLM again.
+FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 # Four rows and about 1,000 tokens of cache, so that a few requests fill either.
 FLAGS = [
     "--host",
@@ -65,18 +70,27 @@ class Vllm:
     log: Path
     process: subprocess.Popen[bytes]
 
-    def open(self, path: str, body: object = None, request_id: str | None = None) -> Any:
+    def open(self, path: str, body: object = None, request_id: str | None = None, replica: int | None = None) -> Any:
         headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
+        if replica is not None:
+            headers["X-data-parallel-rank"] = str(replica)
         data = None if body is None else json.dumps(body).encode()
         return direct.open(urllib.request.Request(self.url + path, data, headers), timeout=TIMEOUT_SECONDS)
 
-    def post(self, path: str, body: dict[str, Any], request_id: str | None = None) -> Any:
-        with self.open(path, {"temperature": 0} | body, request_id) as response:
+    def post(self, path: str, body: dict[str, Any], request_id: str | None = None, replica: int | None = None) -> Any:
+        with self.open(path, {"temperature": 0} | body, request_id, replica) as response:
             return json.load(response)
 
-    def complete(self, prompt: Sequence[int], tokens: int, request_id: str | None = None, **options: Any) -> Any:
+    def complete(
+        self,
+        prompt: Sequence[int],
+        tokens: int,
+        request_id: str | None = None,
+        replica: int | None = None,
+        **options: Any,
+    ) -> Any:
         body = {"prompt": list(prompt), "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
-        return self.post("/v1/completions", body | options, request_id)
+        return self.post("/v1/completions", body | options, request_id, replica)
 
     def stream(self, tokens: int, request_id: str) -> Any:
         """A response that has given its first token."""
@@ -118,10 +132,12 @@ class Vllm:
         return False
 
 
-def tiny_model(folder: Path) -> Path:
-    """A model of four layers and 512 tokens. It is copied, since vLLM would load its references as weights."""
-    fixture = Path(__file__).parent.parent / "fixtures/llama"
-    return shutil.copytree(fixture, folder / "tiny-llama", ignore=shutil.ignore_patterns("reference.*"))
+def tiny_model(folder: Path, name: str = "llama") -> Path:
+    """A model of a few layers and 512 tokens. It is copied, since vLLM would load its references as weights."""
+    model = shutil.copytree(FIXTURES / name, folder / f"tiny-{name}", ignore=shutil.ignore_patterns("reference.*"))
+    for tokenizer in (FIXTURES / "llama").glob("tokenizer*"):
+        shutil.copy(tokenizer, model)
+    return model
 
 
 @contextmanager

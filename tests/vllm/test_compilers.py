@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,14 +12,6 @@ import triton.language as tl
 from fake_watcher import FakeWatcher, wait_until
 from stepwatch._compiles import COMPILERS, Compiler, hook_imported
 from triton.backends.compiler import GPUTarget
-
-
-@pytest.fixture
-def watcher(monkeypatch: pytest.MonkeyPatch) -> Iterator[FakeWatcher]:
-    fake = FakeWatcher()
-    monkeypatch.setenv("STEPWATCH_ADDR", f"127.0.0.1:{fake.port}")
-    yield fake
-    fake.stop()
 
 
 @pytest.mark.parametrize("compiler", COMPILERS, ids=lambda compiler: compiler.module)

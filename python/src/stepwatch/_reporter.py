@@ -67,6 +67,15 @@ class Reporter:
         finally:
             thread_timer.leave(kind)
 
+    def stopping(self) -> None:
+        """Says that the engine has been told to stop, so that its processes may be killed and not count as dead.
+
+        It waits for the message to be sent, for a second at most. Do not call it after a crash.
+        """
+        if self._sender is not None:
+            self._sender.put(("stopping", {}))
+            self._sender.flush()
+
     def close(self) -> None:
         """Sends what is left, waiting a second at most. Later calls of any method do nothing."""
         sender = self._sender

@@ -86,6 +86,7 @@ class Sender:
         self._thread: threading.Thread | None = None
         self._unstarted = threading.Lock()
         self._stopping = threading.Event()
+        self._flushes: deque[threading.Event] = deque()
         self._says_bye = True
         # Reporters increment `_unqueued` and the sender's thread increments `_unsent`, so that neither needs a lock.
         self._unqueued = 0
@@ -110,12 +111,19 @@ class Sender:
         _process.close_at_exit()
 
     def put(self, report: Report, values: int = 0) -> None:
-        self.start()
+        if self._thread is None:
+            self.start()
         if self._values >= MAX_VALUES:
             self._unqueued += 1
             return
         self._values += VALUES_PER_REPORT + values
         self._queue.append(report)
+
+    def flush(self) -> None:
+        """Waits until the thread has tried to send what is queued, or for a second at most."""
+        tried = threading.Event()
+        self._flushes.append(tried)
+        tried.wait(CLOSE_TIMEOUT_SECONDS)
 
     def count_dropped(self, reports: int) -> None:
         self._unqueued += reports
@@ -138,9 +146,14 @@ class Sender:
         self._reset()
 
     def _run(self) -> None:
+        self.pacer.start_batch()
         while not self._closed:
+            flushes = len(self._flushes)
             self._attempt(self._send_batch)
+            for _ in range(flushes):
+                self._flushes.popleft().set()
             self._stopping.wait(BATCH_SECONDS)
+            self.pacer.start_batch()
             self.monitor.pauses.check(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
@@ -171,7 +184,9 @@ class Sender:
         if self._connection.unsent:
             self._connection.write()
         else:
-            self._connection.write(self._backlog.take() + self._alive(position))
+            lines = self._backlog.take() + self._alive(position)
+            self.pacer.share_gil()
+            self._connection.write(lines)
 
     def _send_last(self) -> None:
         position = self._collect()
@@ -185,25 +200,30 @@ class Sender:
 
     def _collect(self) -> Fields | None:
         """Moves the queue to the backlog, and returns the position."""
+        self.pacer.share_gil()
         position = self._poll()
+        self.pacer.share_gil()
         self._values = 0
         queued = len(self._queue)
         stack = self.monitor.take_stack()
         # The stalls that held up any of those reports have ended by now, and the watcher must hear of them first.
         for stall in self.monitor.take_stalls():
+            self.pacer.share_gil()
             self._backlog.add(encode_stall(stall))
         if stack is not None:
             self._backlog.add(encode(stack))
-        self.pacer.start_batch()
         for _ in range(queued):
+            self.pacer.share_gil()
             report = self._queue.popleft()
             try:
                 message = report() if callable(report) else report
                 if message is not None:
+                    self.pacer.share_gil()
                     self._backlog.add(encode(message))
             except Exception as error:  # noqa: BLE001 - the values are the caller's, and may be anything
                 warn_once(f"a report was dropped: {error}", topic=f"report {type(error)}")
                 self._unsent += 1
+        self.pacer.share_gil()
         self._unsent += self._backlog.trim()
         return position
 

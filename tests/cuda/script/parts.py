@@ -203,6 +203,16 @@ def torch_clock(run: Run) -> None:
         note_target(results, "ns_per_stamp", under=1_100)
 
 
+def torch_marks(run: Run) -> None:
+    with run.step("the plugins' sampled marks in a captured model") as results:
+        if run.machine.stand_ins:
+            raise Skipped("PyTorch does not run on the stand-ins")
+        script: Command = ["env", "PYTHONPATH=python/src", sys.executable, "-B", "-m", "tests.cuda.script.torch_marks"]
+        results |= json.loads(run.succeed(script).stdout.splitlines()[-1])
+        note_target(results, "sampled_device_cost", under=0.01)
+        note_target(results, "sampled_host_us", under=50)
+
+
 def trained(run: Run) -> None:
     with run.step("SmolLM2's answer") as results:
         if not run.machine.trained:
@@ -223,6 +233,7 @@ PARTS = {
     "transformers": Part(transformers, 400),
     "clock": Part(clock, 200),
     "torch_clock": Part(torch_clock, 150),
+    "torch_marks": Part(torch_marks, 150),
     "http": Part(http, 150),
     "speed_4b": Part(lambda run: decode_and_prefill(run, "4b", {1: 0.8, 32: 0.7}, 20_000), 200),
     "large_pools": Part(lambda run: run_tests(run, "large_gpu"), 200),

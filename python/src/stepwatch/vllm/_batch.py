@@ -1,6 +1,6 @@
 """A step's rows and drafts, from what vLLM's scheduler and its model runner give each other."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from .._plugin.steps import Row, decode_shape, step_shape
@@ -32,8 +32,8 @@ def count_draft_tokens(output: Any) -> int:
     return sum(map(len, output.scheduled_spec_decode_tokens.values()))
 
 
-def verified_drafts(output: Any, model_output: Any) -> list[tuple[str, int, int]]:
-    """Call this before the scheduler cuts off the tokens after a stop."""
+def verified_drafts(output: Any, model_output: Any, requests: Container[str]) -> list[tuple[str, int, int]]:
+    """Call this before the scheduler cuts off the tokens after a stop. `requests` are those that have not ended."""
     drafts = output.scheduled_spec_decode_tokens
     keys = model_output.req_ids
     # A runner that does not count its drafts has filled every slot.
@@ -42,5 +42,5 @@ def verified_drafts(output: Any, model_output: Any) -> list[tuple[str, int, int]
     return [
         (key, count, len(tokens) - 1)
         for key, count, tokens in zip(keys, counts, model_output.sampled_token_ids)
-        if count and tokens
+        if count and tokens and key in requests
     ]

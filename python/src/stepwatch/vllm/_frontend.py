@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._environment import variable
 from .._plugin.identity import inherited_run
 from .._requests import Frontend, Outcome
-from ._engine import Instrument, has_replicas
+from ._engine import INHERITED_REPLICAS, Instrument, has_replicas
 from ._http import SERVING, RouteWatch
 
 ENGINES = ("vllm.v1.engine.async_llm:AsyncLLM", "vllm.v1.engine.llm_engine:LLMEngine")
@@ -29,6 +30,19 @@ def install() -> None:
     for path in ENGINES:
         requests = Instrument(f"the requests of {path.partition(':')[2]}")
         requests.watch(requests.find(path), "__init__", after=attach)
+    stops = Instrument("orderly stops with several API servers")
+    stops.watch(stops.find("vllm.v1.utils:APIServerProcessManager"), "shutdown", before=_stopping_servers)
+
+
+def _stopping_servers(*_: Any, **__: Any) -> None:
+    """The parent of several API servers kills them at once, so it speaks for them. Its signal handler raises this."""
+    if not isinstance(sys.exc_info()[1], SystemExit) or inherited_run() is None:
+        return
+    count = int(variable(INHERITED_REPLICAS) or 1)
+    replicas: Sequence[int | None] = range(count) if count > 1 else [None]
+    for replica in replicas:
+        with Frontend(run=inherited_run(), replica=replica) as frontend:
+            frontend.stopping()
 
 
 def _replicas(engine: Any) -> Sequence[int | None]:
@@ -71,6 +85,8 @@ class FrontendWatch:
             # A strong reference would keep vLLM from shutting down an engine that its user has dropped.
             reference = weakref.ref(engine)
             self._engine_has_died = lambda: getattr(reference(), "errored", False)
+        if hasattr(engine, "shutdown"):
+            Instrument("orderly stops").watch(engine, "shutdown", before=self._stopping)
         # One instrument covers these hooks, because a request with unreported tokens or end would miss its SLO.
         requests = Instrument("requests", on_failure=self._close)
         requests.watch(self._processor, "add_request", after=self._added)
@@ -86,6 +102,12 @@ class FrontendWatch:
         if "vllm.entrypoints.serve" in sys.modules:
             routes = Instrument("tiers and trace contexts")
             self._routes.attach(routes.find(SERVING), engine, routes)
+
+    def _stopping(self, *_: Any, **__: Any) -> None:
+        # vLLM also shuts down after its engine has died.
+        if not self._engine_has_died():
+            for frontend in self._frontends.values():
+                frontend.stopping()
 
     def _close(self) -> None:
         for frontend in self._frontends.values():

@@ -57,7 +57,6 @@ class SchedulerWatch:
         self._reasons = Instrument("the reasons for queueing")
         self._admissions = Instrument("admissions")
         self._admission_watch = AdmissionWatch(scheduler, loop)
-        self._preemptions = Instrument("preemptions")
         self._speculation = Instrument("drafts")
         self._load = Instrument("the load")
         self._kv_usage = Instrument("the KV cache's usage")
@@ -97,8 +96,10 @@ class SchedulerWatch:
             self._load.run(self._report_load)
 
     def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
-        self._admissions.run(self._admission_watch.scheduled, output, self._prep_began)
-        self._load.run(self._report_load)
+        # Most steps only decode. The code here is cold in each, so every call that is skipped saves microseconds.
+        if output.scheduled_new_reqs:
+            self._admissions.run(self._admission_watch.scheduled, output, self._prep_began)
+            self._load.run(self._report_load)
         tokens = output.total_num_scheduled_tokens
         if not tokens:
             self._busy = False
@@ -107,7 +108,7 @@ class SchedulerWatch:
         self._next_step += 1
         setattr(output, STEP_ATTRIBUTE, step)
         rows = len(output.num_scheduled_tokens)
-        draft_tokens = self._speculation.run(_batch.count_draft_tokens, output) or 0
+        draft_tokens = _batch.count_draft_tokens(output) if output.scheduled_spec_decode_tokens else 0
         shape = self._requests_in_steps.run(_batch.shape, output, draft_tokens)
         shape = shape or {"kind": "decode" if tokens - draft_tokens == rows else "mixed"}
         self._loop.begin(
@@ -128,11 +129,14 @@ class SchedulerWatch:
             self._loop.replied(step)
             if self._launches is not None:
                 self._early_end = self._launches.early_end(step, self._loop.running_since())
-            if self._speculation.works and scheduler_output.scheduled_spec_decode_tokens:
-                self._drafts = self._speculation.run(_batch.verified_drafts, scheduler_output, model_runner_output)
+            if scheduler_output.scheduled_spec_decode_tokens:
+                self._drafts = self._speculation.run(
+                    _batch.verified_drafts, scheduler_output, model_runner_output, self._scheduler.requests
+                )
         # Preemptions are reported here and not at scheduling, when the previous step's token is still on its way and
         # would seem to end the preemption.
-        self._preemptions.run(self._report_preemptions, scheduler_output)
+        for key in scheduler_output.preempted_req_ids or ():
+            self._loop.preempted(key)
 
     def _applied(self, _result: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
         step = getattr(scheduler_output, STEP_ATTRIBUTE, None)
@@ -156,10 +160,6 @@ class SchedulerWatch:
         if not waiting or output.total_num_scheduled_tokens >= scheduler.max_num_scheduled_tokens:
             return "queued" if kind == "decode" else "queued_prompts"
         return "queued"
-
-    def _report_preemptions(self, output: Any) -> None:
-        for key in output.preempted_req_ids or ():
-            self._loop.preempted(key)
 
     def _report_load(self) -> bool:
         """Says whether any request is left."""

@@ -14,16 +14,16 @@ GRAPHS = {"FULL": "full", "PIECEWISE": "piecewise", "NONE": "eager"}
 def install() -> bool:
     """Says whether ranks can report, so that the loop does not wait for those that cannot."""
     ranks = Instrument("ranks")
-
-    def initialised(_: None, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        worker = wrapper.worker
-        ranks.watch(worker, "load_model", after=lambda *_, **__: _attach(worker))
-
     base = ranks.find("vllm.v1.worker.worker_base:WorkerBase")
     for method in ("load_model", "execute_model", "sample_tokens"):
         ranks.run(getattr, base, method)
-    ranks.watch(ranks.find("vllm.v1.worker.worker_base:WorkerWrapperBase"), "init_device", after=initialised)
+    ranks.watch(ranks.find("vllm.v1.worker.worker_base:WorkerWrapperBase"), "init_device", after=_initialised)
     return ranks.works
+
+
+def _initialised(_result: None, wrapper: Any, *_: Any, **__: Any) -> None:
+    worker = wrapper.worker
+    Instrument("ranks").watch(worker, "load_model", after=lambda *_, **__: _attach(worker))
 
 
 def _attach(worker: Any) -> None:

@@ -28,8 +28,10 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, config: Any) -> None:
         overlap = config.scheduler_config.async_scheduling
         executor = config.parallel_config.distributed_executor_backend
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(config)
-        # The CPU platform changes these two, but they are how vLLM runs on a GPU.
+        # The CPU platform changes these three, but they are how vLLM runs on a GPU.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
         config.parallel_config.distributed_executor_backend = executor
         config.scheduler_config.async_scheduling = overlap
         config.parallel_config.worker_cls = "cpu_platform.worker.TorchCpuWorker"

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.utils.cpu_resource_utils import get_memory_affinity
+from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import attention, batch
+from . import attention, batch, experts
 from .faults import Fault
 
 
@@ -18,6 +20,9 @@ class TorchCpuWorker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         for name, operation in (attention.OPERATIONS | batch.OPERATIONS).items():
             setattr(_cpu_ops, name, operation)
+        experts.install()
+        # Otherwise each replica would need a NUMA node of its own.
+        cpu_worker.get_worker_memory_nodes = lambda assigned: get_memory_affinity()
         self._fault = Fault()
         super().__init__(*args, **kwargs)
 
@@ -31,7 +36,9 @@ class TorchCpuWorker(CPUWorker):
             if self.delay_seconds:
                 time.sleep(self.delay_seconds)
 
-        mlp = self.get_model().model.layers[1].mlp
+        # The plugin samples the middle layers of a compiled model.
+        layers = self.get_model().model.layers
+        mlp = layers[(len(layers) - 1) // 2].mlp
         forward = mlp.forward
 
         def delayed(hidden: torch.Tensor) -> Any:
@@ -49,5 +56,7 @@ class TorchCpuWorker(CPUWorker):
         self._fault.arm(kind, seconds, place)
 
     def delay_mlp(self, rank: str, seconds: str) -> None:
-        """Slows one MLP of one rank. Tests call this through `/collective_rpc`."""
-        self.delay_seconds = float(seconds) if self.rank == int(rank) else 0.0
+        """Slows one MLP of one rank, counted across replicas. Tests call this through `/collective_rpc`."""
+        parallel = self.parallel_config
+        number = parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size
+        self.delay_seconds = float(seconds) if number == int(rank) else 0.0
