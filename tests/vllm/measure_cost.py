@@ -66,7 +66,7 @@ def report(folder: Path) -> None:
     for name, us in [*parts.items(), ("in all", parts.total())]:
         print(f"{name:46}{us:7.1f}")
     print("µs for which a sender holds the GIL, by where it lets go: count, median, p90, p99")
-    for name, times in [*holds.items(), ("in all", [us for times in holds.values() for us in times])]:
+    for name, times in [*holds.items(), ("in all", [us for each in holds.values() for us in each])]:
         cuts = statistics.quantiles(times, n=100, method="inclusive")
         print(f"  {name:44}{len(times):7}{cuts[49]:7.0f}{cuts[89]:7.0f}{cuts[98]:7.0f}")
 
