@@ -36,7 +36,8 @@ def test_each_replica_is_an_engine_with_its_own_steps_and_requests(watcher: Fake
     assert len({hello["run"] for hello in hellos}) == 1 and not any("engine" in hello for hello in hellos)
     for replica, request_id in enumerate(["first", "second"]):
         roles = sorted(hello["role"] for hello in sent(watcher, replica, "hello"))
-        assert roles == ["frontend", "frontend", "loop", "rank"]
+        # The third frontend is the servers' parent, which connects to say that the engine is stopping.
+        assert roles == ["frontend"] * 3 + ["loop", "rank"]
         keys = {kind: {each["request"] for each in sent(watcher, replica, kind)} for kind in ("arrived", "admitted")}
         assert keys["arrived"] == keys["admitted"]
         assert request_id in [arrival["id"] for arrival in sent(watcher, replica, "arrived")]
