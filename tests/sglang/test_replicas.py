@@ -61,12 +61,14 @@ def test_each_replica_is_an_engine_of_the_same_run(sglang: Sglang, watcher: Fake
 def test_a_request_is_whole_on_its_own_replica(sglang: Sglang, watcher: FakeWatcher, replica: int, stream: bool) -> None:
     key = f"routed-{replica}"
     body = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True, "stream": stream, "service_tier": "chat"}
-    sglang.send("/v1/completions", body | {"rid": key, "routed_dp_rank": replica}, {"X-Request-Id": "mine"})
+    headers = {"X-Request-Id": "mine", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
+    sglang.send("/v1/completions", body | {"rid": key, "routed_dp_rank": replica}, headers)
     wait_until(lambda: any(end["request"] == key for end in received(watcher, replica, "ended")))
     watcher.wait_for_batches(18)
 
     (arrived,) = [arrival for arrival in received(watcher, replica, "arrived") if arrival["request"] == key]
     assert (arrived["id"], arrived["tier"], arrived["prompt_tokens"]) == ("mine", "chat", 3)
+    assert arrived["traceparent"] == headers["traceparent"]
     tokens = [message["at"] for message in received(watcher, replica, "tokens") if key in message["requests"]]
     assert len(tokens) == 4 and arrived["at"] < arrived["submitted"] < min(tokens)
     for kind in ("arrived", "admitted", "tokens", "ended", "step"):

@@ -1,6 +1,7 @@
 """One server with two ranks and the overlap loop, for all of these. They run in this order, and the last crashes it."""
 
 import random
+import time
 import urllib.error
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -74,11 +75,10 @@ def test_a_request_is_found_by_its_header_its_rid_and_the_id_in_its_reply(sglang
     assert watcher.ended_request("native")["output_tokens"] == 1
 
 
-def test_a_stream_has_its_tier_and_its_trace(sglang: Sglang, watcher: Watcher) -> None:
+def test_a_stream_has_its_tier(sglang: Sglang, watcher: Watcher) -> None:
     body = {"prompt": [5, 6, 7], "max_tokens": 2, "stream": True, "service_tier": "chat"}
-    sglang.send("/v1/completions", body, {"X-Request-Id": "tiered", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01"})
-    record = watcher.ended_request("tiered")
-    assert (record["tier"], record["trace_id"]) == ("chat", "1" * 32)
+    sglang.send("/v1/completions", body, {"X-Request-Id": "tiered"})
+    assert watcher.ended_request("tiered")["tier"] == "chat"
 
 
 def test_a_long_prompt_is_the_cause_of_another_streams_stall(sglang: Sglang, watcher: Watcher) -> None:
@@ -161,7 +161,7 @@ def test_counts_equal_sglangs_own_and_latencies_agree(sglang: Sglang, watcher: W
 
     assert watcher.metric("generated_tokens_total") == sglang.metric("generation_tokens_total")
     assert watcher.metric("prompt_tokens_total") == sglang.metric("prompt_tokens_total")
-    assert watcher.metric("cached_tokens_total") == sglang.metric("cached_tokens_total")
+    assert watcher.metric("cached_prompt_tokens_total") == sglang.metric("cached_tokens_total")
     assert watcher.metric("requests_total") == sglang.metric("num_requests_total")
     latencies = {
         "time_to_first_token_seconds": "time_to_first_token_seconds",
@@ -186,6 +186,16 @@ def test_several_choices_are_one_request_whose_shared_prefill_is_its_own(
     record = watcher.ended_request(f"choices-{stream}")
     assert (record["outcome"], record["prompt_tokens"], record["output_tokens"]) == ("length", 150, 6)
     assert record["parts"]["prefill"] > record["ttft_ns"] / 2
+
+
+def test_a_pause_of_generation_is_in_no_step(sglang: Sglang, watcher: Watcher) -> None:
+    with sglang.stream(12, "paused") as stream:
+        sglang.send("/pause_generation", {"mode": "in_place"}, {})
+        time.sleep(3)
+        sglang.send("/continue_generation", {}, {})
+        stream.read()
+    record = watcher.ended_request("paused")
+    assert sum(step["wall_ns"] for step in watcher.steps()[-11:]) < record["e2e_ns"] - 2e9
 
 
 def test_a_prompt_that_is_too_long_is_invalid(sglang: Sglang, watcher: Watcher) -> None:

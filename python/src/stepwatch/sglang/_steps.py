@@ -57,7 +57,8 @@ class StepWatch:
         self._steps.watch(scheduler, "get_next_batch_to_run", before=self._scheduling, after=self._scheduled)
         self._steps.watch(scheduler, "run_batch", before=self._launching, after=self._launched)
         self._steps.watch(scheduler, "process_batch_result", after=self._processed)
-        Instrument("pauses").watch(scheduler, "pause_generation", after=self._paused)
+        pauses = Instrument("the pauses of generation")
+        pauses.watch(pauses.run(lambda: type(scheduler.pause_state)), "start_window", after=self._paused)
         replies = Instrument("the time of the ranks' reply")
         # The object is frozen. This method returns as soon as a decode step's tokens are on the host.
         processor = replies.run(lambda: type(scheduler.batch_result_processor))
