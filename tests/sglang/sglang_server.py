@@ -12,8 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from server import TIMEOUT_SECONDS, Vllm
 from watcher import direct, free_port, total
+
+from server import TIMEOUT_SECONDS, Vllm
 
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
@@ -37,8 +38,8 @@ FLAGS = [
     "--sleep-on-idle",
     # A few requests fill either the batch or the cache.
     "--max-running-requests=4",
-    "--max-total-tokens=600",
-    "--context-length=512",
+    "--max-total-tokens=300",
+    "--context-length=256",
 ]
 
 

@@ -26,7 +26,8 @@ def watcher(layout: str) -> Iterator[FakeWatcher]:
 
 @pytest.fixture(scope="module")
 def sglang(layout: str, watcher: FakeWatcher, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sglang]:
-    with serving(tmp_path_factory.mktemp("sglang") / "log", f"127.0.0.1:{watcher.port}", FLAGS[layout]) as started:
+    log = tmp_path_factory.mktemp("sglang") / "log"
+    with serving(log, f"127.0.0.1:{watcher.port}", FLAGS[layout], env={"CPU_ENGINE_SAMPLED": "1"}) as started:
         yield started
 
 
@@ -47,8 +48,8 @@ def test_each_replica_is_an_engine_of_the_same_run(sglang: Sglang, watcher: Fake
     assert (hello["software"], hello["software_version"]) == ("sglang", version("sglang"))
     expected = {
         "max-running-requests": "4",
-        "max-total-tokens": "600",
-        "context-length": "512",
+        "max-total-tokens": "300",
+        "context-length": "256",
         "tokenizer-worker-num": "1",
         "disable-overlap-schedule": "false",
         "OMP_NUM_THREADS": "1",
@@ -58,7 +59,9 @@ def test_each_replica_is_an_engine_of_the_same_run(sglang: Sglang, watcher: Fake
 
 
 @pytest.mark.parametrize(("replica", "stream"), [(0, False), (1, True)])
-def test_a_request_is_whole_on_its_own_replica(sglang: Sglang, watcher: FakeWatcher, replica: int, stream: bool) -> None:
+def test_a_request_is_whole_on_its_own_replica(
+    sglang: Sglang, watcher: FakeWatcher, replica: int, stream: bool
+) -> None:
     key = f"routed-{replica}"
     body = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True, "stream": stream, "service_tier": "chat"}
     headers = {"X-Request-Id": "mine", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
@@ -75,7 +78,7 @@ def test_a_request_is_whole_on_its_own_replica(sglang: Sglang, watcher: FakeWatc
         assert key not in str(received(watcher, 1 - replica, kind))
 
 
-def test_answers_are_unchanged_and_only_replicas_in_lockstep_share_rounds(
+def test_answers_are_unchanged_and_only_replicas_that_wait_for_each_other_share_rounds(
     sglang: Sglang, watcher: FakeWatcher, layout: str
 ) -> None:
     case = CASES[0]
@@ -91,3 +94,9 @@ def test_answers_are_unchanged_and_only_replicas_in_lockstep_share_rounds(
         assert "step" in busy and "step" not in idle
         assert idle["lockstep"]["ns"] > 0
     assert "stepwatch:" not in sglang.log.read_text()
+
+
+def test_the_marks_for_a_gpu_time_three_layers(sglang: Sglang, watcher: FakeWatcher) -> None:
+    report = received(watcher, 0, "spans")[-1]
+    assert report["sampled"] == {"full_attn": [3, 30], "mlp": [3, 30]}
+    assert {"forward", "full_attn", "mlp", "lm_head", "sample"} <= {name for name, _ in report["spans"]}

@@ -13,6 +13,10 @@ from sglang_server import Sglang, serving
 from test_eager import CASES, LAYER_PHASES, together
 from watcher import Watcher, eventually, watching
 
+# SGLang lets nobody pause it unless it has a key for that.
+ADMIN_KEY = "test"
+AS_ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
+
 
 @pytest.fixture(scope="module")
 def watcher(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Watcher]:
@@ -24,7 +28,7 @@ def watcher(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Watcher]:
 @pytest.fixture(scope="module")
 def sglang(watcher: Watcher, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sglang]:
     # It then admits requests whose answers may not fit, and has to retract one.
-    flags = ["--tp-size=2", "--schedule-conservativeness=0.01"]
+    flags = ["--tp-size=2", "--schedule-conservativeness=0.01", f"--admin-api-key={ADMIN_KEY}"]
     with serving(tmp_path_factory.mktemp("sglang") / "log", watcher.address, flags) as started:
         yield started
 
@@ -83,7 +87,7 @@ def test_a_stream_has_its_tier(sglang: Sglang, watcher: Watcher) -> None:
 
 def test_a_long_prompt_is_the_cause_of_another_streams_stall(sglang: Sglang, watcher: Watcher) -> None:
     with sglang.stream(12, "stalled") as stream:
-        sglang.complete(prompt(0, 500), 1)
+        sglang.complete(prompt(0, 240), 1)
         stream.read()
     record = watcher.ended_request("stalled")
     assert record["factor"] == "other_prompts"
@@ -98,16 +102,21 @@ def test_a_full_batch_is_named_with_sglangs_flag(sglang: Sglang, watcher: Watche
 
 
 def test_a_full_cache_is_the_reason_for_queueing_and_retracts(sglang: Sglang, watcher: Watcher) -> None:
-    # Both prompts fit, and the two answers do not.
-    records = together(sglang, watcher, "retracted", 2, 288, 20)
+    # Both prompts fit, and the two answers do not. SGLang would foresee that if they ignored the stop token.
+    body = {"prompt": prompt(4, 130), "max_tokens": 36, "min_tokens": 36, "stream": True}
+    with sglang.open("/v1/completions", body, "earlier") as stream:
+        stream.readline()
+        sglang.complete(prompt(5, 130), 24, "later", ignore_eos=False, min_tokens=24)
+        stream.read()
+    records = [watcher.ended_request(name) for name in ("earlier", "later")]
     assert watcher.metric("preemptions_total") == sglang.metric("num_retracted_requests_total") > 0
     retracted = max(records, key=lambda record: record["parts"]["preempted"])
     assert retracted["parts"]["preempted"] > retracted["max_itl_ns"] / 2
 
-    last = max(together(sglang, watcher, "memory", 2, 310, 24), key=lambda record: record["ttft_ns"])
+    last = max(together(sglang, watcher, "memory", 2, 150, 24), key=lambda record: record["ttft_ns"])
     assert last["parts"]["queued_memory"] > last["parts"]["queued"]
     assert last["factor"] == "kv_full"
-    assert "--max-total-tokens (now 600)" in last["remedies"][0]
+    assert "--max-total-tokens (now 300)" in last["remedies"][0]
 
 
 def test_a_changed_prefix_is_told_from_an_evicted_one_and_from_a_hit(sglang: Sglang, watcher: Watcher) -> None:
@@ -122,7 +131,7 @@ def test_a_changed_prefix_is_told_from_an_evicted_one_and_from_a_hit(sglang: Sgl
     # One byte of hash in 256 is the same by chance.
     assert changed["reason"] == "changed" and changed["at_token"] in (20, 21, 22)
     assert cache("salted", first, cache_salt="another tenant") is None
-    sglang.open("/flush_cache", {}).close()
+    sglang.send("/flush_cache", {}, AS_ADMIN)
     assert cache("evicted", first) == {"reason": "evicted", "at_token": 0, "lost_tokens": 119}
 
 
@@ -190,9 +199,9 @@ def test_several_choices_are_one_request_whose_shared_prefill_is_its_own(
 
 def test_a_pause_of_generation_is_in_no_step(sglang: Sglang, watcher: Watcher) -> None:
     with sglang.stream(12, "paused") as stream:
-        sglang.send("/pause_generation", {"mode": "in_place"}, {})
+        sglang.send("/pause_generation", {"mode": "in_place"}, AS_ADMIN)
         time.sleep(3)
-        sglang.send("/continue_generation", {}, {})
+        sglang.send("/continue_generation", {}, AS_ADMIN)
         stream.read()
     record = watcher.ended_request("paused")
     assert sum(step["wall_ns"] for step in watcher.steps()[-11:]) < record["e2e_ns"] - 2e9
@@ -205,7 +214,7 @@ def test_a_prompt_that_is_too_long_is_invalid(sglang: Sglang, watcher: Watcher) 
 
 
 def test_a_client_that_leaves_cancels_its_request_and_the_load_follows(sglang: Sglang, watcher: Watcher) -> None:
-    with sglang.stream(400, "left"):
+    with sglang.stream(240, "left"):
         eventually(lambda: watcher.metric("requests_running") == 1)
         assert watcher.metric("kv_cache_usage_ratio") > 0
     assert watcher.ended_request("left")["outcome"] == "cancelled"

@@ -25,7 +25,12 @@ def sglang(port: int, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sgla
     folder = tmp_path_factory.mktemp("sglang")
     launcher = [os.environ["STEPWATCH_BIN"], "watch", f"--port={port}", "--listen=127.0.0.1:0"]
     launcher += [f"--record={folder / 'record'}", "--slo=ttft<2s@99%", "--step-timeout=600s", "--"]
-    flags = ["--disable-overlap-schedule", "--enable-mixed-chunk", "--chunked-prefill-size=64", "--max-queued-requests=2"]
+    flags = [
+        "--disable-overlap-schedule",
+        "--enable-mixed-chunk",
+        "--chunked-prefill-size=64",
+        "--max-queued-requests=2",
+    ]
     with serving(folder / "log", "", flags, launcher) as started:
         yield started
 

@@ -2,13 +2,17 @@
 
 `mlp:RANK:SECONDS` delays that rank's first MLP in each of the request's steps. `gc:RANK:SECONDS` collects garbage in
 its scheduler for that long, and `crash:RANK:0` raises there, in the request's prefill.
+
+With CPU_ENGINE_SAMPLED set, the ranks make the marks that they would make on a GPU.
 """
 
+import os
 import sys
 import time
 from typing import Any
 
 from cpu_platform.faults import collect_garbage
+from stepwatch.sglang._ranks import RankWatch
 
 
 def register() -> None:
@@ -19,6 +23,8 @@ def register() -> None:
     group = "sglang.srt.distributed.parallel_state.init_model_parallel_group"
     HookRegistry.register(group, without_nccl, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.run_batch", run_with_faults, HookType.AROUND)
+    if "CPU_ENGINE_SAMPLED" in os.environ:
+        RankWatch._runs_uncompiled_on_cpu = lambda _: False
 
 
 def without_nccl(init_group: Any, *args: Any, **kwargs: Any) -> Any:

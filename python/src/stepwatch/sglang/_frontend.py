@@ -142,7 +142,7 @@ class FrontendWatch:
     def _answered(self, recv_obj: Any, *_: Any, **__: Any) -> None:
         now = monotonic_ns()
         # An embedding has no tokens.
-        counts = getattr(recv_obj, "completion_tokens", None)
+        counts = getattr(recv_obj, "completion_tokens", None) or []
         streamed: list[str] = []
         for index, rid in enumerate(recv_obj.rids if counts else ()):
             sequence = self._sequences.get(rid)

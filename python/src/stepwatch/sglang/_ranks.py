@@ -32,7 +32,7 @@ class RankWatch:
         self._marks = marks
         self._context = context
         self._runner = scheduler.tp_worker.model_runner
-        self._on_cpu = self._runner.device == "cpu"
+        self._on_cpu: bool = self._runner.device == "cpu"
         self._graphs = Instrument("the steps that fall out of their graphs")
         self._graph: str | None = None
         self._lockstep: tuple[int, int] | None = None
@@ -48,7 +48,7 @@ class RankWatch:
         phases = Instrument("the layers' phases")
         model = self._runner.model
         found = phases.run(lambda: find_layers(model, self._runner.model_config.num_hidden_layers))
-        if self._on_cpu and not self._context.get_context().config_leaf("enable_torch_compile"):
+        if self._runs_uncompiled_on_cpu():
             if found and collectives.works:
                 self._marks.watch_modules(phases, *found)
             return
@@ -71,6 +71,9 @@ class RankWatch:
             drafts = Instrument("the drafts' time")
             drafts.run(self._watch_drafter, drafts)
         return steps.works
+
+    def _runs_uncompiled_on_cpu(self) -> bool:
+        return self._on_cpu and not self._context.get_context().config_leaf("enable_torch_compile")
 
     def _watch_collectives(self, instrument: Instrument) -> None:
         parallel = self._context.get_parallel()

@@ -32,7 +32,9 @@ class RequestWatch:
             streamer = tokens.run(lambda: type(scheduler.output_streamer))
             tokens.watch(streamer, "stream_output", before=self._streaming)
         retractions = Instrument("retractions")
-        retractions.watch(retractions.run(getattr, scheduler, "request_retirer"), "retract", after=self._note_retraction)
+        retractions.watch(
+            retractions.run(getattr, scheduler, "request_retirer"), "retract", after=self._note_retraction
+        )
         grammars = Instrument("waits for grammars")
         manager = grammars.run(getattr, scheduler, "grammar_manager")
         grammars.watch(manager, "process_req_with_grammar", after=self._looked_up_grammar)
@@ -65,7 +67,9 @@ class RequestWatch:
             setattr(request, IS_ADMITTED, True)
             prompt = self._cache_misses.run(self._comparable_prompt, request) or {}
             key = _metadata.keys(request)[0]
-            self._loop.admitted(key, len(request.origin_input_ids), cached_tokens=request.cached_tokens, at=at, **prompt)
+            self._loop.admitted(
+                key, len(request.origin_input_ids), cached_tokens=request.cached_tokens, at=at, **prompt
+            )
 
     def _end_prefills(self, batch: Any) -> None:
         """A streamed request for one token never decodes, so the loop is told when its prefill ends."""

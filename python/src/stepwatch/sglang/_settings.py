@@ -36,7 +36,11 @@ FLAGS = (
     "speculative-algorithm",
     "speculative-num-draft-tokens",
 )
-GRAPH_FLAGS = {f"cuda-graph-backend-{phase}": f"graphs.{phase}.backend" for phase in ("decode", "prefill")}
+GRAPH_FLAGS = {
+    "cuda-graph-backend-decode": "graphs.decode.backend",
+    "cuda-graph-backend-prefill": "graphs.prefill.backend",
+    "cuda-graph-max-bs-decode": "graphs.decode.max_bs",
+}
 
 
 def settings(scheduler: Any, context: Any) -> dict[str, str]:
