@@ -66,8 +66,8 @@ def serving(
     log: Path, address: str, flags: Sequence[str], launcher: Sequence[str] = (), env: dict[str, str] | None = None
 ) -> Iterator[Sglang]:
     port = free_port()
-    command = [*launcher, sys.executable, "-m", "sglang.launch_server", f"--port={port}", *FLAGS, *flags]
-    command += ["--model-path", os.environ["STEPWATCH_SGLANG_MODEL"]]
+    command = [*launcher, sys.executable, "-m", "sglang.launch_server", f"--port={port}"]
+    command += ["--model-path", os.environ["STEPWATCH_SGLANG_MODEL"], *FLAGS, *flags]
     variables = os.environ | ENVIRONMENT | (env or {}) | {"STEPWATCH_ADDR": address}
     with log.open("w") as output:
         process = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)

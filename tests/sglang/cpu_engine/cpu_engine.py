@@ -18,8 +18,11 @@ from stepwatch.sglang._ranks import RankWatch
 def register() -> None:
     if "sglang.srt.managers.scheduler" not in sys.modules:
         return
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    # Data-parallel attention pads its batches with this length, which only the backend for AMX gives.
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     group = "sglang.srt.distributed.parallel_state.init_model_parallel_group"
     HookRegistry.register(group, without_nccl, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.run_batch", run_with_faults, HookType.AROUND)
