@@ -90,9 +90,7 @@ def test_a_request_is_whole_on_its_own_replica(
         assert key not in str(received(watcher, 1 - replica, kind))
 
 
-def test_only_replicas_that_wait_for_each_other_share_rounds(
-    sglang: Sglang, watcher: FakeWatcher, layout: str
-) -> None:
+def test_only_replicas_that_wait_for_each_other_share_rounds(sglang: Sglang, watcher: FakeWatcher, layout: str) -> None:
     sglang.complete([5, 6, 7], 4, routed_dp_rank=0)
     watcher.wait_for_batches(18)
     busy, idle = (received(watcher, replica, "spans")[-1] for replica in (0, 1))
@@ -118,3 +116,4 @@ def test_every_process_says_goodbye_after_a_sigterm(sglang: Sglang, watcher: Fak
     sglang.process.terminate()
     sglang.process.wait(120)
     watcher.wait_for("bye", len(watcher.connections))
+    assert [len(received(watcher, replica, "stopping")) for replica in (0, 1)] == [1, 1]

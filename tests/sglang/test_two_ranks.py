@@ -101,7 +101,7 @@ def test_a_full_batch_is_named_with_sglangs_flag(sglang: Sglang, watcher: Watche
     assert "--max-running-requests (now 4)" in last["remedies"][0]
 
 
-def test_a_full_cache_is_the_reason_for_queueing_and_retracts(sglang: Sglang, watcher: Watcher) -> None:
+def test_a_retraction_is_a_preemption(sglang: Sglang, watcher: Watcher) -> None:
     # Both prompts fit, and the two answers do not. SGLang would foresee that if they ignored the stop token.
     body = {"prompt": prompt(4, 130), "max_tokens": 36, "min_tokens": 36, "stream": True}
     with sglang.open("/v1/completions", body, "earlier") as stream:
@@ -109,10 +109,12 @@ def test_a_full_cache_is_the_reason_for_queueing_and_retracts(sglang: Sglang, wa
         sglang.complete(prompt(5, 130), 24, "later", ignore_eos=False, min_tokens=24)
         stream.read()
     records = [watcher.ended_request(name) for name in ("earlier", "later")]
-    assert watcher.metric("preemptions_total") == sglang.metric("num_retracted_requests_total") > 0
+    assert watcher.metric("preemptions_total") == sglang.metric("num_retracted_requests_total", tp_rank=0) > 0
     retracted = max(records, key=lambda record: record["parts"]["preempted"])
     assert retracted["parts"]["preempted"] > retracted["max_itl_ns"] / 2
 
+
+def test_a_full_cache_is_named_with_sglangs_flag(sglang: Sglang, watcher: Watcher) -> None:
     last = max(together(sglang, watcher, "memory", 2, 150, 24), key=lambda record: record["ttft_ns"])
     assert last["parts"]["queued_memory"] > last["parts"]["queued"]
     assert last["factor"] == "kv_full"

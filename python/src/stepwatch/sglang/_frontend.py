@@ -10,6 +10,7 @@ from .._requests import Frontend, Outcome
 from . import _metadata
 from ._engine import Instrument, context, identity
 
+MODULE = "sglang.srt.managers.tokenizer_manager"
 # The attribute of SGLang's request that holds its `_Prompt`. The copies that SGLang makes for choices inherit it.
 PROMPT = "stepwatch_prompt"
 MAX_TEXT_LENGTH = 512
@@ -22,7 +23,7 @@ def install() -> None:
         FrontendWatch(manager, frontends).attach()
 
     requests = Instrument("requests")
-    manager = requests.find("sglang.srt.managers.tokenizer_manager:TokenizerManager")
+    manager = requests.find(f"{MODULE}:TokenizerManager")
     # The dispatcher keeps the method that takes aborts, so that must be wrapped first.
     requests.watch(manager, "init_request_dispatcher", before=attach)
 
@@ -90,6 +91,12 @@ class FrontendWatch:
         requests.watch(self._manager, "_handle_batch_output", before=self._answered)
         requests.watch(self._manager, "_release_req_states_on_failure", before=self._failed)
         requests.watch(self._manager, "_handle_abort_req", before=self._aborted)
+        stops = Instrument("orderly stops")
+        stops.watch(stops.find(f"{MODULE}:SignalHandler"), "sigterm_handler", before=self._stopping)
+
+    def _stopping(self, *_: Any, **__: Any) -> None:
+        for frontend in self._frontends:
+            frontend.stopping()
 
     def _close(self) -> None:
         for frontend in self._frontends:
