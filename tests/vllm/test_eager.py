@@ -117,7 +117,7 @@ def test_a_delayed_rank_is_named_with_its_phase(vllm: Vllm, watcher: Watcher) ->
     with vllm.delayed_mlp(rank=1, seconds=1.2):
         vllm.complete([5, 6, 7], 8, "delayed")
     record = watcher.ended_request("delayed")
-    assert (record["cause"], record["rank"], record["phase"]) == ("slow_rank", 1, "mlp")
+    assert (record["cause"], record["rank"], record["phase"]) == ("slow_rank", 1, "mlp"), record
 
 
 def test_counts_equal_vllms_own_and_latencies_agree(vllm: Vllm, watcher: Watcher) -> None:
