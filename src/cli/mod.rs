@@ -10,6 +10,7 @@ mod compare;
 mod device;
 #[cfg(feature = "cli")]
 mod generate;
+mod history;
 mod listen;
 mod logging;
 mod monitoring;

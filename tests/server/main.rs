@@ -9,6 +9,7 @@ mod commands;
 mod compare;
 mod connections;
 mod faults;
+mod fleet;
 mod folders;
 mod holding;
 mod hub;

@@ -63,21 +63,21 @@ fn reads_that_wait_for_the_aggregator_hold_up_no_other_work() {
     let mut aggregator = monitor.take_aggregator(mailbox).unwrap();
 
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder.worker_threads(1).max_blocking_threads(5).enable_all().build().unwrap();
+    let runtime = builder.worker_threads(1).max_blocking_threads(7).enable_all().build().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let client = Client::new(listener.local_addr().unwrap(), "");
     let tokenize = axum::routing::get(async || tokio::task::spawn_blocking(|| "done").await.unwrap());
     runtime.spawn(axum::serve(listener, monitor_routes(monitor).route("/work", tokenize)).into_future());
 
     let mut waiting = Vec::new();
-    wait_for("four reads to wait", || {
+    wait_for("two reads of each group of routes to wait", || {
         // A reader asks only an aggregator that has published lately.
         aggregator.collect();
         for path in ["/metrics", "/debug/overview", "/debug/requests/a", "/metrics"] {
             waiting.push(client.send_raw(&format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")));
         }
         assert_eq!(client.get("/work").text, "done");
-        (reads.len() >= 4 && waiting.len() >= 16).then_some(())
+        (reads.len() >= 6 && waiting.len() >= 16).then_some(())
     });
     drop(release);
 }

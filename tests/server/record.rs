@@ -13,30 +13,30 @@ use crate::process::{SLOW, Server, assert_fails, endless, fixture, output_of, ru
 
 const AWKWARD_ID: &str = r#"a/b?c%2F#d"e\f/.."#;
 
-fn recording(folder: &Path, flags: &str) -> Command {
+pub fn recording(folder: &Path, flags: &str) -> Command {
     let mut command = stepwatch("serve", fixture("qwen3"), flags);
     command.arg("--record").arg(folder);
     command
 }
 
-fn why(arguments: &[&str]) -> Command {
+pub fn why(arguments: &[&str]) -> Command {
     let mut binary = Command::new(env!("CARGO_BIN_EXE_stepwatch"));
     binary.arg("why").args(arguments).env_clear().env("TZ", "UTC");
     binary
 }
 
-fn why_in(record: &Path, arguments: &[&str]) -> Command {
+pub fn why_in(record: &Path, arguments: &[&str]) -> Command {
     let mut command = why(arguments);
     command.arg("--record").arg(record);
     command
 }
 
 #[track_caller]
-fn json_of(command: &mut Command) -> Value {
+pub fn json_of(command: &mut Command) -> Value {
     serde_json::from_str(&output_of(command.arg("--json"))).unwrap()
 }
 
-fn column<'a>(rows: &'a Value, key: &str) -> Vec<&'a str> {
+pub fn column<'a>(rows: &'a Value, key: &str) -> Vec<&'a str> {
     rows.as_array().unwrap().iter().map(|row| row[key].as_str().unwrap()).collect()
 }
 
@@ -48,7 +48,7 @@ fn send(server: &Server, id: &str, body: &Value) -> std::net::TcpStream {
     ))
 }
 
-fn short() -> Value {
+pub fn short() -> Value {
     json!({"prompt": "confidential words", "max_tokens": 3, "ignore_eos": true})
 }
 
@@ -56,7 +56,7 @@ fn all_text(folder: &Path) -> String {
     fs::read_dir(folder).unwrap().map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect()
 }
 
-fn sample() -> std::path::PathBuf {
+pub fn sample() -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("timing/tests/records/format-1")
 }
 
@@ -158,7 +158,8 @@ fn no_string_of_a_record_can_send_a_terminal_an_escape() {
     let mut text = String::new();
     for line in all_text(&sample()).lines() {
         let mut line: Value = serde_json::from_str(line).unwrap();
-        for key in ["/id", "/outcome", "/missed/0", "/phase", "/explanation", "/kind", "/message", "/flags/0"] {
+        for key in ["/id", "/outcome", "/missed/0", "/phase", "/explanation", "/tier", "/kind", "/message", "/flags/0"]
+        {
             if let Some(value) = line.pointer_mut(key) {
                 *value = json!("\x1b[2J\u{9b}\r\u{202e}x");
             }
@@ -188,7 +189,6 @@ fn mistakes_get_one_line_that_names_the_remedy() {
         &["no request has the id nobody"],
     );
     assert_fails(&mut why(&["nobody", "--url", &format!("{url}/elsewhere")]), &["no stepwatch server"]);
-    assert_fails(&mut why_in(&sample(), &["--url", &url]), &["not both"]);
     assert_fails(why_in(&sample(), &["nobody"]).env("STEPWATCH_URL", &url), &["no request", "the record"]);
     assert_fails(&mut why_in(&sample(), &["--since", "1m", "--until", "2m"]), &["is after --until"]);
     assert_fails(&mut why_in(&fixture("qwen3"), &[]), &["qwen3 is no record"]);

@@ -33,10 +33,14 @@ pub use events::threads::ThreadWatch;
 pub use events::writer::EventWriter;
 pub use events::{Arrival, Batch, EngineEvent, RequestKey, Step};
 pub use explain::predictor::StepPredictor;
-pub use export::record::digest::Digest;
+pub use export::record::coverage::{Coverage, CoverageKind};
+pub use export::record::digest::{Digest, EngineCounts, Unanswered};
 pub use export::record::file::RecordError;
+pub use export::record::incident::{Incident, IncidentCause};
 pub use export::record::reader::{RecordReader, StepSummary};
 pub use export::record::request_header::Period;
+pub use export::record::search::{Found, RequestQuery};
+pub use export::record::timeline::TimelineBucket;
 #[doc(hidden)]
 pub use export::writer::Writer as QueuedWriter;
 pub use health::{Hang, HangDetector, Health, Position, Positions};

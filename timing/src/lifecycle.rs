@@ -34,6 +34,8 @@ pub enum EventKind {
     Regression,
     /// The record lacks lines before this one, because the disk was full or slow.
     Dropped,
+    /// The process left no end in its record, and was started again. Only a reader of the record notes this.
+    Killed,
 }
 
 impl EventKind {
@@ -50,6 +52,7 @@ impl EventKind {
             Self::Stall => "stall",
             Self::Regression => "regression",
             Self::Dropped => "dropped",
+            Self::Killed => "killed",
         }
     }
 }
@@ -91,6 +94,17 @@ impl Event {
     /// The start of `program`. The flags are stored and shown as they are, so leave secrets out.
     pub fn start(program: &str, version: &str, flags: Vec<String>) -> Self {
         Self { version: Some(version.into()), flags, ..Self::new(EventKind::Start, format!("{program} {version}")) }
+    }
+
+    pub(crate) fn is(&self, kind: EventKind) -> bool {
+        self.kind == kind.name()
+    }
+
+    /// Whether it is an incident by itself.
+    pub(crate) fn is_fault(&self) -> bool {
+        [EventKind::Hang, EventKind::Failure, EventKind::Restart, EventKind::Killed]
+            .into_iter()
+            .any(|kind| self.is(kind))
     }
 
     pub(crate) fn dropped(lines: u64) -> Self {

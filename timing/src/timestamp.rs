@@ -37,6 +37,15 @@ impl Timestamp {
         translate(current, instant).into()
     }
 
+    /// The whole seconds since 1970.
+    pub(crate) fn second(self) -> u64 {
+        self.0.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    }
+
+    pub(crate) fn at_second(second: u64) -> Self {
+        (UNIX_EPOCH + Duration::from_secs(second)).into()
+    }
+
     pub(crate) fn after(self, ns: u64) -> Self {
         (self.0 + Duration::from_nanos(ns)).into()
     }

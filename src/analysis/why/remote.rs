@@ -4,18 +4,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::de::DeserializeOwned;
-use stepwatch_timing::{Digest, Period, RequestRecord};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use stepwatch_timing::{Digest, Found, Period, RequestQuery};
 use ureq::Agent;
 use ureq::http::StatusCode;
 use ureq::tls::{RootCerts, TlsConfig};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// This asks for all the requests that a server keeps.
-const ALL_REQUESTS: &str = "/debug/requests?last=10000";
-/// This is several times the size of the answer to [`ALL_REQUESTS`].
+/// This is many times the size of a digest, and holds some 30,000 of Prometheus's targets.
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
+#[derive(Clone)]
 pub struct Remote {
     agent: Agent,
     base: String,
@@ -41,45 +40,62 @@ impl Remote {
         }
     }
 
-    pub fn find(&self, id: &str, period: Period) -> Result<Option<RequestRecord>> {
-        let path = format!("/debug/requests/{}", utf8_percent_encode(id, NON_ALPHANUMERIC));
-        if let Some(latest) = self.get(&path)?.filter(|latest| period.touches(latest)) {
-            return Ok(Some(latest));
+    pub fn url(&self) -> &str {
+        &self.base
+    }
+
+    pub fn search(&self, query: &RequestQuery) -> Result<Option<Found>> {
+        let id = utf8_percent_encode(&query.id, NON_ALPHANUMERIC);
+        let found: Option<Found> = self.get_json(&format!("/debug/requests/{id}{}", parameters(query.period)))?;
+        // This tells a wrong URL from a wrong id.
+        if found.is_none() && self.get_json::<IgnoredAny>("/debug/requests?last=0")?.is_none() {
+            bail!("{}/debug/requests is not found; that is no stepwatch server", self.base);
         }
-        // An earlier request may have had the same id. This also tells a wrong URL from a wrong id.
-        let requests: Vec<RequestRecord> = self.list(ALL_REQUESTS)?;
-        let named = requests.into_iter().filter(|request| request.has_id(id) && period.touches(request));
-        Ok(named.max_by_key(|request| request.arrived))
+        Ok(found.filter(|found| query.period.touches(&found.request)))
     }
 
     pub fn digest(&self, period: Period) -> Result<Digest> {
-        Ok(Digest::new(&self.list(ALL_REQUESTS)?, self.list("/debug/events")?, period))
-    }
-
-    fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
-        let missing = || format!("{}{path} is not found; that is no stepwatch server, or an older one", self.base);
-        self.get(path)?.with_context(missing)
-    }
-
-    /// Returns `None` for a 404.
-    fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let base = &self.base;
-        let mut request = self.agent.get(format!("{base}{path}"));
+        let missing = || {
+            format!("{base}/debug/digest is not found; that is no stepwatch server, or an older one: read its --record")
+        };
+        let mut digest: Digest =
+            self.get_json(&format!("/debug/digest{}", parameters(period)))?.with_context(missing)?;
+        digest.sources.iter_mut().for_each(|source| source.name.clone_from(base));
+        Ok(digest)
+    }
+
+    /// The status and the body.
+    pub fn get(&self, path: &str) -> Result<(StatusCode, Vec<u8>), ureq::Error> {
+        let mut request = self.agent.get(format!("{}{path}", self.base));
         if let Some(authorization) = &self.authorization {
             request = request.header("authorization", authorization);
         }
-        let unreachable = || format!("cannot ask {base} (if the server is gone, try --record)");
-        let mut response = request.call().with_context(unreachable)?;
-        match response.status() {
+        let mut response = request.call()?;
+        Ok((response.status(), response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?))
+    }
+
+    /// Returns `None` for a 404.
+    fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let base = &self.base;
+        let (status, body) =
+            self.get(path).with_context(|| format!("cannot ask {base} (if the server is gone, try --record)"))?;
+        match status {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => return Ok(None),
             StatusCode::UNAUTHORIZED if self.authorization.is_some() => bail!("{base} refuses this --api-key"),
             StatusCode::UNAUTHORIZED => bail!("{base} wants a key; give --api-key, or set STEPWATCH_API_KEY"),
             status => bail!("{base}{path} answers {status}"),
         }
-        let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec().with_context(unreachable)?;
         serde_json::from_slice(&body)
             .map(Some)
             .with_context(|| format!("{base}{path} does not answer as stepwatch does"))
     }
+}
+
+/// The query string, with its `?`.
+fn parameters(period: Period) -> String {
+    let bounds = [("since", period.since), ("until", period.until)];
+    let pairs: Vec<String> = bounds.into_iter().filter_map(|(name, time)| Some(format!("{name}={}", time?))).collect();
+    if pairs.is_empty() { String::new() } else { format!("?{}", pairs.join("&")) }
 }

@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use chrono::{DateTime, Local, MappedLocalTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
+use chrono::{DateTime, Days, Local, MappedLocalTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 use stepwatch_timing::{Period, Timestamp};
 
 const CLOCKS: [&str; 2] = ["%H:%M:%S%.f", "%H:%M"];
-const HOW: &str = "write 10m for ten minutes ago, 07:30 or '2026-12-27 07:30' in local time, or 2026-12-27T07:30:00Z";
+const HOW: &str = "write 10m for ten minutes ago, 07:30, 'yesterday 14:00' or '2026-12-27 07:30' in local time, or 2026-12-27T07:30:00Z";
 
 pub fn parse(text: &str) -> Result<Timestamp, &'static str> {
     parse_at(text.trim(), &Local::now()).map(Timestamp::from)
@@ -18,7 +18,7 @@ fn parse_at(text: &str, now: &DateTime<impl TimeZone>) -> Result<SystemTime, &'s
         return SystemTime::from(now.clone()).checked_sub(ago).ok_or("that is too long ago");
     }
 
-    let text = text.to_uppercase().replace("UTC", "Z").replace('T', " ");
+    let text = with_date(text, now.date_naive()).to_uppercase().replace("UTC", "Z").replace('T', " ");
     let with_offset = |clock| DateTime::parse_from_str(&text, &format!("%F {clock} %#z")).ok();
     if let Some(time) = CLOCKS.into_iter().find_map(with_offset) {
         return Ok(time.into());
@@ -34,6 +34,17 @@ fn parse_at(text: &str, now: &DateTime<impl TimeZone>) -> Result<SystemTime, &'s
         MappedLocalTime::Single(time) => Ok(time.into()),
         _ => Err("the clocks changed then, so that local time came twice or never; add an offset, such as +01:00"),
     }
+}
+
+/// Replaces a leading `today` or `yesterday` with its date.
+fn with_date(text: &str, today: NaiveDate) -> String {
+    let (word, clock) = text.split_once(' ').unwrap_or((text, ""));
+    let date = match word.to_lowercase().as_str() {
+        "today" => today,
+        "yesterday" => today - Days::new(1),
+        _ => return text.to_owned(),
+    };
+    format!("{date} {clock}").trim_end().to_owned()
 }
 
 /// Formats `time` in the local zone, in a form that [`parse`] reads.
@@ -64,6 +75,9 @@ mod tests {
             (&["2026-12-27 09:30", "2026-12-27T09:30:00", "9:30", "09:30:00"], "2026-12-27T07:30:00Z"),
             (&["2026-12-27T07:30:00.25Z", "2026-12-27 09:30:00.250"], "2026-12-27T07:30:00.250000Z"),
             (&["2026-12-27", "1h", "60m ago", "-1h", "1 hour ago", "30min 1800s"], "2026-12-26T22:00:00Z"),
+            (&["today", "Today 00:00"], "2026-12-26T22:00:00Z"),
+            (&["yesterday"], "2026-12-25T22:00:00Z"),
+            (&["yesterday 14:00", "Yesterday 12:00 UTC"], "2026-12-26T12:00:00Z"),
             (&["now"], "2026-12-26T23:00:00Z"),
             (&["2d"], "2026-12-24T23:00:00Z"),
         ] {
@@ -73,7 +87,17 @@ mod tests {
 
     #[test]
     fn what_could_mean_two_things_or_nothing_is_refused() {
-        for text in ["", "10", "01/02/2026", "27-12-26", "2026-13-01", "25:00", "2026-12-27 07:30 CET", "--json"] {
+        for text in [
+            "",
+            "10",
+            "yesterday noon",
+            "01/02/2026",
+            "27-12-26",
+            "2026-13-01",
+            "25:00",
+            "2026-12-27 07:30 CET",
+            "--json",
+        ] {
             assert_eq!(in_utc(text), Err(HOW), "{text}");
         }
     }

@@ -1,22 +1,22 @@
 //! `/metrics`, `/debug`, `/health`, `/live` and the live page. They read only a [`FleetReader`], so they serve our own
 //! engine and watched ones alike.
 
+mod history;
+mod reader;
+
 use std::fmt::Display;
-use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{FromRequestParts, Path, Query};
-use axum::http::request::Parts;
-use axum::http::{HeaderName, StatusCode, header};
+use axum::extract::Query;
+use axum::http::{StatusCode, header};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use serde::{Deserialize, Serialize};
 use stepwatch_timing::{FleetReader, Monitor, MonitorReader};
-use tokio::sync::Semaphore;
 
-use super::http::{ApiError, ApiKeys, identify, require_key, run_blocking, with_ids_and_json_errors};
+use self::reader::Reader;
+use super::http::{ApiError, ApiKeys, identify, require_key, with_ids_and_json_errors};
 
 /// The page is one document, so that it works wherever the router is nested.
 const PAGE: &str = concat!(
@@ -39,63 +39,6 @@ const PAGE: &str = concat!(
 /// The page may talk to its own server and to nothing else.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
                            img-src data:; connect-src 'self'; form-action 'none'";
-
-const JSON: [(HeaderName, &str); 2] = [(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")];
-
-/// The most concurrent reads for `/metrics`, and as many again for `/debug`. The others wait without taking a thread.
-const MAX_READS: usize = 2;
-
-/// Reads the engines on threads that may block. A read waits for the aggregator and can run to megabytes, so it
-/// must neither run where streams are written nor take all the threads that read new requests.
-#[derive(Clone)]
-struct Reader {
-    fleet: FleetReader,
-    permits: Arc<Semaphore>,
-}
-
-impl Reader {
-    fn new(fleet: FleetReader) -> Self {
-        Self { fleet, permits: Arc::new(Semaphore::new(MAX_READS)) }
-    }
-
-    async fn read<T: Send + 'static>(
-        self,
-        read: impl FnOnce(&FleetReader) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let permit = self.permits.acquire_owned().await.expect("the semaphore is never closed");
-        // The read goes on if its client leaves, so it holds the permit itself.
-        run_blocking(move || {
-            let answer = read(&self.fleet);
-            drop(permit);
-            answer
-        })
-        .await
-    }
-
-    async fn json(self, write: impl FnOnce(&FleetReader) -> serde_json::Result<String> + Send + 'static) -> Response {
-        match self.read(write).await {
-            Ok(Ok(body)) => (JSON, body).into_response(),
-            _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct EngineQuery {
-    engine: Option<String>,
-}
-
-/// As an extractor, it reads only the engine that `?engine=` names, or else all of them.
-impl FromRequestParts<Self> for Reader {
-    type Rejection = Response;
-
-    async fn from_request_parts(parts: &mut Parts, all: &Self) -> Result<Self, Response> {
-        let Query(query) = Query::<EngineQuery>::try_from_uri(&parts.uri).map_err(IntoResponse::into_response)?;
-        let Some(name) = query.engine else { return Ok(all.clone()) };
-        let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no engine has this name").into_response();
-        Ok(Self { fleet: all.fleet.only(&name).ok_or_else(unknown)?, permits: Arc::clone(&all.permits) })
-    }
-}
 
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
@@ -154,11 +97,11 @@ fn debug_routes(fleet: FleetReader) -> Router {
         .route("/debug/engines", get(engines))
         .route("/debug/steps", get(steps))
         .route("/debug/requests", get(requests))
-        .route("/debug/requests/{*id}", get(request))
         .route("/debug/events", get(events))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
-        .with_state(Reader::new(fleet))
+        .with_state(Reader::new(fleet.clone()))
+        .merge(history::routes(fleet))
 }
 
 async fn page() -> impl IntoResponse {
@@ -197,18 +140,6 @@ async fn steps(reader: Reader, Query(query): Query<LastQuery>) -> Response {
 
 async fn requests(reader: Reader, Query(query): Query<LastQuery>) -> Response {
     reader.json(move |fleet| serde_json::to_string(&fleet.recent_requests(query.last.unwrap_or(usize::MAX)))).await
-}
-
-#[derive(Deserialize)]
-struct IdPath {
-    id: String,
-}
-
-async fn request(reader: Reader, path: Result<Path<IdPath>, PathRejection>) -> Result<Response, ApiError> {
-    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "no running or recent request has this id");
-    let Path(IdPath { id }) = path.map_err(|_| unknown())?;
-    let record = reader.read(move |fleet| fleet.find_request(&id)).await?.ok_or_else(unknown)?;
-    Ok((JSON, axum::Json(record)).into_response())
 }
 
 async fn events(reader: Reader) -> Response {

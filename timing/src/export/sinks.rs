@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use prometheus::IntCounter;
 
@@ -12,6 +12,7 @@ use crate::export::access_log::AccessLog;
 use crate::export::hdr_log::HdrLog;
 #[cfg(feature = "otel")]
 use crate::export::otel::Spans;
+use crate::export::record::index::RecordIndex;
 use crate::export::record::line::Line;
 use crate::export::record::reader::RecordReader;
 use crate::export::record::record_writer::RecordWriter;
@@ -23,6 +24,8 @@ use crate::timestamp::Timestamp;
 pub(crate) struct Sinks {
     pub opened_at: Timestamp,
     pub recorder: Option<Arc<RecordWriter>>,
+    /// Only those who ask about the past take this lock.
+    pub record_index: Mutex<RecordIndex>,
     /// The baselines in the record, as soon as they have been read, and those of this process's engines.
     pub runs: KnownRuns,
     pub hdr_log: Option<HdrLog>,
@@ -60,6 +63,7 @@ impl Sinks {
             opened_at: Timestamp::now(),
             hdr_log: config.hdr_log.as_deref().map(open_hdr_log).transpose()?,
             recorder: RecordWriter::open(ranks, config, lost_record_lines)?,
+            record_index: Mutex::default(),
             runs: config.record.clone().map(read_runs).unwrap_or_default(),
             access_log: config.access_log.as_deref().map(open_access_log).transpose()?,
             #[cfg(feature = "otel")]

@@ -79,11 +79,6 @@ impl FleetReader {
         requests.into_iter().map(Arc::unwrap_or_clone).collect()
     }
 
-    /// The request with this id in any engine. Of several it is the latest to arrive.
-    pub fn find_request(&self, id: &str) -> Option<RequestRecord> {
-        self.monitors().iter().filter_map(|monitor| monitor.find_request(id)).max_by_key(|request| request.arrived)
-    }
-
     /// The latest 256 events of each engine and of the process itself, oldest first.
     pub fn recent_events(&self) -> Vec<Event> {
         latest(self.monitors().iter().map(MonitorReader::recent_events).collect(), usize::MAX, |event| event.at)
@@ -121,7 +116,13 @@ impl FleetReader {
         }
     }
 
-    fn monitors(&self) -> Vec<MonitorReader> {
+    /// Whether the requests and events of some engines may have been dropped with those engines.
+    pub(super) fn may_have_forgotten_engines(&self) -> bool {
+        lock(&self.engines).retired.len() == MAX_RETIRED
+    }
+
+    /// The process's own, then the retired from the earliest on, and then the current ones.
+    pub(super) fn monitors(&self) -> Vec<MonitorReader> {
         let engines = lock(&self.engines);
         [&self.own].into_iter().chain(&engines.retired).chain(&engines.current).cloned().collect()
     }

@@ -4,6 +4,7 @@ pub(crate) mod aggregator;
 mod event_log;
 pub(crate) mod fleet;
 pub(crate) mod handle;
+pub(crate) mod history;
 pub(crate) mod overview;
 mod pipeline;
 pub(crate) mod reader;

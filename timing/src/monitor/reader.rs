@@ -131,7 +131,7 @@ impl MonitorReader {
         Ok(object.to_string())
     }
 
-    fn current(&self) -> MutexGuard<'_, Published> {
+    pub(super) fn current(&self) -> MutexGuard<'_, Published> {
         self.0.refresh(CollectMode::Collect);
         lock(&self.0.published)
     }

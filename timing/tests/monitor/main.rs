@@ -7,6 +7,8 @@ mod causes;
 mod events;
 mod exposition;
 mod hdr_log;
+mod history;
+mod incidents;
 mod losses;
 mod mechanisms;
 mod memory;

@@ -14,11 +14,11 @@ use tempfile::TempDir;
 
 use crate::rig::*;
 
-const MS: u64 = 1_000_000;
-const HEADER: &str = r#"{"type":"header","format":1}"#;
-const ALWAYS: Period = Period { since: None, until: None };
+pub const MS: u64 = 1_000_000;
+pub const HEADER: &str = r#"{"type":"header","format":1}"#;
+pub const ALWAYS: Period = Period { since: None, until: None };
 
-fn recording_in(folder: &Path) -> MonitorConfig {
+pub fn recording_in(folder: &Path) -> MonitorConfig {
     let mut config = config(&["ttft<100ms@99%"]);
     config.record = Some(folder.into());
     config
@@ -29,7 +29,7 @@ fn named(id: &str) -> Arc<RequestInfo> {
 }
 
 /// A request, or one choice of it, that waits for a place in the batch and then gets its one token.
-fn serve(monitor: &Monitor, id: &str, arrived: Instant, ms: u64) {
+pub fn serve(monitor: &Monitor, id: &str, arrived: Instant, ms: u64) {
     let ended = arrived + Duration::from_millis(ms);
     let mut log = monitor.request_with(named(id), arrived);
     log.enter(Part::QueuedBatch, arrived);
@@ -37,12 +37,12 @@ fn serve(monitor: &Monitor, id: &str, arrived: Instant, ms: u64) {
     log.finish(Outcome::Length, ended);
 }
 
-fn at_second(second: u64) -> Timestamp {
+pub fn at_second(second: u64) -> Timestamp {
     (UNIX_EPOCH + Duration::from_secs(1_800_000_000 + second)).into()
 }
 
 /// A line with only the keys that a reader needs.
-fn request(id: &str, second: u64, ms: u64) -> Value {
+pub fn request(id: &str, second: u64, ms: u64) -> Value {
     json!({
         "type": "request", "id": id, "outcome": "stop", "tier": "default", "arrived": at_second(second),
         "prompt_tokens": 1, "cached_tokens": 0, "output_tokens": 1, "e2e_ns": ms * MS, "parts": {"decode": ms * MS},
@@ -50,23 +50,23 @@ fn request(id: &str, second: u64, ms: u64) -> Value {
     })
 }
 
-fn with(mut line: Value, more: Value) -> Value {
+pub fn with(mut line: Value, more: Value) -> Value {
     line.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     line
 }
 
-fn running(id: &str, second: u64, ms: u64) -> Value {
+pub fn running(id: &str, second: u64, ms: u64) -> Value {
     with(request(id, second, ms), json!({"type": "running", "outcome": "running"}))
 }
 
-fn folder_of(text: impl AsRef<[u8]>) -> (TempDir, PathBuf) {
+pub fn folder_of(text: impl AsRef<[u8]>) -> (TempDir, PathBuf) {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("a.jsonl");
     fs::write(&file, text).unwrap();
     (folder, file)
 }
 
-fn record_of(lines: impl IntoIterator<Item = Value>) -> (TempDir, RecordReader) {
+pub fn record_of(lines: impl IntoIterator<Item = Value>) -> (TempDir, RecordReader) {
     let text = lines.into_iter().fold(format!("{HEADER}\n"), |text, line| text + &line.to_string() + "\n");
     let (folder, file) = folder_of(text);
     (folder, RecordReader::open(file).unwrap())
@@ -99,7 +99,8 @@ fn the_record_says_of_each_request_and_event_what_the_monitor_said() {
     record.visit(|request| lines.push((request.choices, request.output_tokens)), drop).unwrap();
     assert_eq!(lines, [(1, 1), (1, 1), (1, 1), (3, 2)]);
     assert_eq!(record.find("length", ALWAYS).unwrap(), None, "that is an outcome");
-    let digest = record.digest(ALWAYS).unwrap();
+    let mut digest = record.digest(ALWAYS).unwrap();
+    digest.sources.clear();
     assert_eq!(digest, Digest::new(&monitor.recent_requests(9), monitor.recent_events(), ALWAYS));
     assert_eq!(ids_and_ms(&digest.worst), [("choices", 700), ("id", 300), (ids[1], 200), ("quick", 5)]);
     assert_eq!(digest.misses_by_cause, [(Cause::BatchFull, 3)].into());

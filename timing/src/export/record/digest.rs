@@ -1,23 +1,23 @@
-//! What went wrong in a period, from any number of requests and in bounded memory.
+//! What went wrong in a period, on any number of engines.
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::export::record::request_header::{LineSummary, Period, RequestHeader, RequestLines};
+use crate::export::record::coverage::Coverage;
+use crate::export::record::incident::{Incident, incidents_of, join_incidents};
+use crate::export::record::request_header::{Period, RequestLines, sort_worst_first};
+use crate::export::record::scan::Scan;
+use crate::export::record::tally::{EngineTally, Tally, WORST_OF_DIGEST};
+use crate::export::record::timeline::{TimelineBucket, rebucket};
 use crate::lifecycle::{Event, KEPT_EVENTS};
 use crate::requests::cause::Cause;
 use crate::requests::record::RequestRecord;
 use crate::timestamp::Timestamp;
 
-/// How many requests each list names.
-const LISTED: usize = 10;
-/// The lines of a request count once if fewer than half this many others end between them.
-const GENERATION: usize = 28_000;
-
 /// The requests and events of a period, summed up. A request with several choices counts once.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Digest {
     /// How many requests there were.
@@ -30,8 +30,16 @@ pub struct Digest {
     pub missed: u64,
     /// Those, by the cause of their worst miss.
     pub misses_by_cause: BTreeMap<Cause, u64>,
-    /// What to change about each of those causes, from its latest request.
+    /// What to change about each of those causes, from its latest request on the engine where it was commonest.
     pub remedies: BTreeMap<Cause, Vec<String>>,
+    /// The misses and the faults, grouped, oldest first. Of more than 100, these are the gravest.
+    pub incidents: Vec<Incident>,
+    /// How many lesser incidents are left out.
+    pub omitted_incidents: u64,
+    /// The requests by their arrival, in up to about 120 buckets of one length. Empty ones are left out.
+    pub timeline: Vec<TimelineBucket>,
+    /// The engines that had a request or an event, in the order of their names.
+    pub engines: Vec<EngineCounts>,
     /// The ten worst that ended: those that missed an SLO first, by the latency that missed it,
     /// and then the longest.
     pub worst: Vec<RequestRecord>,
@@ -43,139 +51,146 @@ pub struct Digest {
     pub events: Vec<Event>,
     /// Lines of a record that were torn or damaged, and so skipped.
     pub unreadable_lines: u64,
+    /// What each record or server covers.
+    pub sources: Vec<Coverage>,
+    /// The servers and records that were asked, and are not in the figures.
+    pub unanswered: Vec<Unanswered>,
+}
+
+/// One engine's share of a [`Digest`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EngineCounts {
+    /// It is empty if its record names no engine.
+    pub name: String,
+    /// How many requests it had.
+    pub requests: u64,
+    /// How many of those missed an SLO.
+    pub missed: u64,
+}
+
+/// A server that did not answer, or a record that could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unanswered {
+    /// The server's URL, or the record's path.
+    pub url: String,
+    /// What went wrong.
+    pub reason: String,
 }
 
 impl Digest {
-    /// Sums up what a running monitor has kept.
+    /// Sums up these requests and events. It has no `sources`.
     pub fn new(requests: &[RequestRecord], events: Vec<Event>, period: Period) -> Self {
-        let mut builder = DigestBuilder::new(period);
-        requests.iter().for_each(|request| builder.add_request(&RequestHeader::of(request), request));
-        events.into_iter().for_each(|event| builder.add_event(event));
-        builder.finish(|request| Some(request.clone()))
-    }
-}
-
-/// A digest in the making. Of a request it keeps only a `Place`, from which it can be loaded.
-pub(crate) struct DigestBuilder<Place> {
-    period: Period,
-    digest: Digest,
-    /// The requests that may yet get another line, by a hash of id and arrival. When the first
-    /// generation is full, the second is counted and forgotten.
-    open: [HashMap<u64, RequestLines<Place>>; 2],
-    hasher: RandomState,
-    worst: Worst<Place>,
-    worst_unfinished: Worst<Place>,
-    latest_by_cause: BTreeMap<Cause, RequestLines<Place>>,
-}
-
-impl<Place: Clone> DigestBuilder<Place> {
-    pub fn new(period: Period) -> Self {
-        Self {
-            period,
-            digest: Digest::default(),
-            open: Default::default(),
-            hasher: RandomState::new(),
-            worst: Worst(Vec::new()),
-            worst_unfinished: Worst(Vec::new()),
-            latest_by_cause: BTreeMap::new(),
-        }
+        let mut scan = Scan::new(period);
+        requests.iter().for_each(|request| scan.add_from_memory(Arc::new(request.clone())));
+        events.into_iter().for_each(|event| scan.add_event(event));
+        Self::of_tally(&scan.finish(), period)
     }
 
-    pub fn add_request(&mut self, header: &RequestHeader, place: Place) {
-        let summary = header.summary();
-        let key = self.hasher.hash_one((&header.id, summary.arrived));
-        let [newer, older] = &mut self.open;
-        match newer.get_mut(&key).or_else(|| older.get_mut(&key)) {
-            Some(lines) => lines.add(summary, place),
-            None => drop(newer.insert(key, RequestLines::new(summary, place))),
+    /// Adds up digests of one `period` that have no request in common.
+    pub fn merge(digests: impl IntoIterator<Item = Self>, period: Period) -> Self {
+        let mut sum = Self::default();
+        let mut most_misses: BTreeMap<Cause, u64> = BTreeMap::new();
+        for mut part in digests {
+            for (&cause, &requests) in &part.misses_by_cause {
+                *sum.misses_by_cause.entry(cause).or_default() += requests;
+                let is_commonest_here = most_misses.get(&cause).is_none_or(|&most| most < requests);
+                if is_commonest_here && let Some(remedies) = part.remedies.remove(&cause) {
+                    most_misses.insert(cause, requests);
+                    sum.remedies.insert(cause, remedies);
+                }
+            }
+            sum.append(part);
         }
-        if self.open[0].len() >= GENERATION {
-            self.start_generation();
-        }
+        sum.condense(period);
+        sum
     }
 
-    pub fn add_event(&mut self, event: Event) {
-        if self.period.overlaps(event.at, 0) {
-            self.digest.events.push(event);
-        }
-        if self.digest.events.len() >= 2 * KEPT_EVENTS {
-            self.keep_latest_events();
-        }
+    /// Engines are summed up one by one and then merged, so that it does not matter which of them share a source.
+    pub(crate) fn of_tally(tally: &Tally, period: Period) -> Self {
+        let engines = tally.engines.iter().map(|(name, engine)| Self::of_engine(name, engine, period));
+        Self { unreadable_lines: tally.unreadable_lines, ..Self::merge(engines, period) }
     }
 
-    pub fn add_unreadable_line(&mut self) {
-        self.digest.unreadable_lines += 1;
-    }
-
-    pub fn finish(mut self, load: impl Fn(Place) -> Option<RequestRecord>) -> Digest {
-        for lines in std::mem::take(&mut self.open).into_iter().flat_map(HashMap::into_values) {
-            self.count(lines);
-        }
-        self.keep_latest_events();
-        let load_all = |worst: Worst<Place>| worst.0.into_iter().filter_map(|lines| lines.load(&load)).collect();
-        let advice = |(cause, lines): (Cause, RequestLines<Place>)| Some((cause, lines.load(&load)?.advice()));
-        let remedies = self.latest_by_cause.into_iter().filter_map(advice).collect();
-        Digest {
-            remedies,
-            worst: load_all(self.worst),
-            worst_unfinished: load_all(self.worst_unfinished),
-            ..self.digest
-        }
-    }
-
-    /// A running request stays open, since any number of others can end before it does.
-    fn start_generation(&mut self) {
-        self.open.swap(0, 1);
-        for (key, lines) in std::mem::replace(&mut self.open[0], HashMap::with_capacity(GENERATION)) {
-            if lines.summary.is_running && self.open[0].len() < GENERATION / 2 {
-                self.open[0].insert(key, lines);
+    fn of_engine(name: &str, engine: &EngineTally, period: Period) -> Self {
+        let events = engine.events();
+        let (incidents, omitted_incidents) = incidents_of(name, engine, &events);
+        let load = |worst: &[RequestLines]| worst.iter().filter_map(RequestLines::load).collect();
+        let advice = |(&cause, lines): (&Cause, &RequestLines)| Some((cause, lines.load()?.advice()));
+        let mut digest = Self {
+            first_arrived: engine.arrivals.map(|(first, _)| first),
+            last_arrived: engine.arrivals.map(|(_, last)| last),
+            remedies: engine.latest_by_cause.iter().filter_map(advice).collect(),
+            incidents,
+            omitted_incidents,
+            worst: load(&engine.worst.0),
+            unfinished: engine.unfinished,
+            worst_unfinished: load(&engine.worst_unfinished.0),
+            events,
+            ..Self::default()
+        };
+        for (&(cause, second), &requests) in &engine.counts.values {
+            let mut bucket = TimelineBucket::empty(second, engine.counts.seconds);
+            if let Some(cause) = cause {
+                bucket.add_misses(cause, requests);
+                *digest.misses_by_cause.entry(cause).or_default() += requests;
             } else {
-                self.count(lines);
+                bucket.requests = requests;
             }
+            digest.requests += bucket.requests;
+            digest.missed += bucket.missed;
+            digest.timeline.push(bucket);
         }
+        digest.engines = vec![EngineCounts { name: name.to_owned(), requests: digest.requests, missed: digest.missed }];
+        digest.condense_timeline(period);
+        digest
     }
 
-    fn count(&mut self, lines: RequestLines<Place>) {
-        if !lines.is_in(self.period) {
-            return;
-        }
-        let summary = lines.summary;
-        let digest = &mut self.digest;
-        digest.requests += 1;
-        digest.first_arrived = Some(digest.first_arrived.unwrap_or(summary.arrived).min(summary.arrived));
-        digest.last_arrived = digest.last_arrived.max(Some(summary.arrived));
-        if let Some(cause) = summary.cause {
-            digest.missed += 1;
-            *digest.misses_by_cause.entry(cause).or_default() += 1;
-            if self.latest_by_cause.get(&cause).is_none_or(|latest| latest.summary.arrived < summary.arrived) {
-                self.latest_by_cause.insert(cause, lines.clone());
+    /// Adds the counts and the lists of `part`, but not what it has by cause.
+    fn append(&mut self, part: Self) {
+        self.requests += part.requests;
+        self.first_arrived = self.first_arrived.into_iter().chain(part.first_arrived).min();
+        self.last_arrived = self.last_arrived.max(part.last_arrived);
+        self.missed += part.missed;
+        self.incidents.extend(part.incidents);
+        self.omitted_incidents += part.omitted_incidents;
+        self.timeline.extend(part.timeline);
+        self.engines.extend(part.engines);
+        self.worst.extend(part.worst);
+        self.unfinished += part.unfinished;
+        self.worst_unfinished.extend(part.worst_unfinished);
+        self.events.extend(part.events);
+        self.unreadable_lines += part.unreadable_lines;
+        self.sources.extend(part.sources);
+        self.unanswered.extend(part.unanswered);
+    }
+
+    /// Puts the lists in order, joins what belongs together in them, and cuts them to their lengths.
+    fn condense(&mut self, period: Period) {
+        let (incidents, omitted) = join_incidents(std::mem::take(&mut self.incidents));
+        self.incidents = incidents;
+        self.omitted_incidents += omitted;
+        self.condense_timeline(period);
+        self.engines.sort_by(|a, b| a.name.cmp(&b.name));
+        self.engines.dedup_by(|later, kept| {
+            let is_same = later.name == kept.name;
+            if is_same {
+                kept.requests += later.requests;
+                kept.missed += later.missed;
             }
+            is_same
+        });
+        for worst in [&mut self.worst, &mut self.worst_unfinished] {
+            sort_worst_first(worst);
+            worst.truncate(WORST_OF_DIGEST);
         }
-        if summary.is_running {
-            digest.unfinished += 1;
-            self.worst_unfinished.offer(lines);
-        } else {
-            self.worst.offer(lines);
-        }
+        self.events.sort_by_key(|event| event.at);
+        self.events.drain(..self.events.len().saturating_sub(KEPT_EVENTS));
     }
 
-    fn keep_latest_events(&mut self) {
-        let events = &mut self.digest.events;
-        events.sort_by_key(|event| event.at);
-        events.drain(..events.len().saturating_sub(KEPT_EVENTS));
-    }
-}
-
-/// The worst requests so far, the very worst first.
-struct Worst<Place>(Vec<RequestLines<Place>>);
-
-impl<Place> Worst<Place> {
-    fn offer(&mut self, lines: RequestLines<Place>) {
-        let badness = |summary: &LineSummary| (summary.cause.is_some(), summary.felt_ns, summary.arrived);
-        let position = self.0.partition_point(|kept| badness(&kept.summary) >= badness(&lines.summary));
-        if position < LISTED {
-            self.0.truncate(LISTED - 1);
-            self.0.insert(position, lines);
+    fn condense_timeline(&mut self, period: Period) {
+        if let Some((first, last)) = period.since.or(self.first_arrived).zip(period.until.or(self.last_arrived)) {
+            self.timeline = rebucket(std::mem::take(&mut self.timeline), first..=last);
         }
     }
 }

@@ -44,7 +44,7 @@ impl Line {
 #[derive(Debug, Serialize)]
 pub(crate) struct Header {
     format: u64,
-    run: String,
+    pub run: String,
     started_at: Timestamp,
     version: &'static str,
     model: String,

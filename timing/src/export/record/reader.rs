@@ -3,28 +3,26 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use memchr::memchr;
-use memchr::memmem::Finder;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 use crate::explain::regression::StoredRun;
-use crate::export::record::digest::{Digest, DigestBuilder};
-use crate::export::record::file::{Lines, RecordError, read_header, type_of};
-use crate::export::record::request_header::{Period, RequestHeader, RequestLines};
+use crate::export::record::coverage::{Activity, Runs};
+use crate::export::record::digest::Digest;
+use crate::export::record::file::{Place, RecordError, RecordFile};
+use crate::export::record::request_header::Period;
+use crate::export::record::scan::Scan;
+use crate::export::record::search::{Found, RequestQuery, Search};
 use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
-
-/// How many of the latest requests with one id a search keeps.
-const MAX_CANDIDATES: usize = 64;
 
 /// Reads what [`MonitorConfig::record`](crate::MonitorConfig::record) wrote, while it is being
 /// written or afterwards. Its memory does not grow with the record.
 #[derive(Clone, Debug)]
 pub struct RecordReader {
-    /// Each run's together and in order, so that the lines of one request are close.
-    files: Vec<PathBuf>,
+    path: PathBuf,
+    files: Vec<Arc<RecordFile>>,
 }
 
 /// The sums over a few seconds' steps of one kind.
@@ -43,83 +41,55 @@ pub struct StepSummary {
     pub critical_path: BTreeMap<String, u64>,
 }
 
-/// Where a line starts.
-#[derive(Clone, Copy)]
-struct Place<'a> {
-    path: &'a Path,
-    offset: u64,
-}
-
 impl RecordReader {
     /// Opens a record's folder, or one file of it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, RecordError> {
         let path = path.as_ref();
-        let mut files = Vec::new();
-        let mut headless = Vec::new();
-        for file in candidates(path).map_err(RecordError::io(path))? {
-            let Some(mut lines) = Lines::open(&file, 0).map_err(RecordError::io(&file))? else { continue };
-            let Some((_, first)) = lines.next().map_err(RecordError::io(&file))? else { continue };
-            match read_header(&file, first)? {
-                Some(run) => files.push((run, file)),
-                None => headless.push(file),
-            }
-        }
-        if files.is_empty() {
-            return Err(RecordError::NotARecord(path.into()));
-        }
-        for file in headless {
+        let (files, others) = list_files(path)?;
+        for file in others.iter().filter(|file| fs::metadata(file).is_ok_and(|file| file.len() > 0)) {
             tracing::warn!("{file:?} does not start with a record's header, and is left out");
         }
-        files.sort();
-        Ok(Self { files: files.into_iter().map(|(_, file)| file).collect() })
+        Ok(Self { path: path.into(), files })
+    }
+
+    /// The folder or file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Takes the requests and events that name no engine, as those of version 0.1.0 do, to be this one's.
+    pub fn with_default_engine(self, name: &str) -> Self {
+        let named = |file| Arc::new(RecordFile { default_engine: name.to_owned(), ..Arc::unwrap_or_clone(file) });
+        Self { files: self.files.into_iter().map(named).collect(), ..self }
     }
 
     /// The request with this id, or whose reply had it. Of several in `period` it is the latest to
     /// arrive. One that never ended is given as it was last seen.
     pub fn find(&self, id: &str, period: Period) -> Result<Option<RequestRecord>, RecordError> {
-        let quoted = format!("\"{id}\"");
-        let finder = Finder::new(&quoted);
-        let may_have_id = |line: &[u8]| finder.find(line).is_some() || memchr(b'\\', line).is_some();
-        // By arrival. Whether one is in the period is known only when all its lines have been seen.
-        let mut candidates: BTreeMap<_, RequestLines<Place>> = BTreeMap::new();
-        self.scan(|r#type, line, place| {
-            if matches!(r#type, Some("request" | "running"))
-                && may_have_id(line)
-                && let Some(header) = RequestHeader::parse(line).filter(|header| header.has_id(id))
-            {
-                let summary = header.summary();
-                match candidates.get_mut(&summary.arrived) {
-                    Some(lines) => lines.add(summary, place),
-                    None => drop(candidates.insert(summary.arrived, RequestLines::new(summary, place))),
-                }
-                if candidates.len() > 2 * MAX_CANDIDATES {
-                    candidates.retain(|_, lines| lines.is_in(period));
-                    while candidates.len() > MAX_CANDIDATES {
-                        candidates.pop_first();
-                    }
-                }
-            }
-        })?;
-        let found = candidates.into_values().rfind(|lines| lines.is_in(period));
-        Ok(found.and_then(|lines| lines.load(Place::load)))
+        Ok(self.search(&RequestQuery::new(id, period))?.map(|found| found.request))
+    }
+
+    /// The latest request to arrive that `query` describes, with the others that had its id.
+    pub fn search(&self, query: &RequestQuery) -> Result<Option<Found>, RecordError> {
+        let mut search = Search::new(query);
+        self.scan(|r#type, line, place| search.add_line(r#type, line, place))?;
+        Ok(search.finish())
     }
 
     /// Sums up the requests and events of `period`.
     pub fn digest(&self, period: Period) -> Result<Digest, RecordError> {
-        let mut builder = DigestBuilder::new(period);
-        self.scan(|r#type, line, place| {
-            let read = match r#type {
-                Some("request" | "running") => {
-                    RequestHeader::parse(line).map(|header| builder.add_request(&header, place))
-                }
-                Some("event") => serde_json::from_slice(line).ok().map(|event| builder.add_event(event)),
-                other => other.map(drop),
-            };
-            if read.is_none() {
-                builder.add_unreadable_line();
-            }
-        })?;
-        Ok(builder.finish(Place::load))
+        let mut scan = Scan::new(period);
+        let mut runs = Runs::default();
+        for file in &self.files {
+            let mut activity = Activity::default();
+            file.scan(None, |r#type, line, place| scan.add_line(r#type, line, place, &mut activity, |_| {}))?;
+            runs.add(file, &activity);
+        }
+        let (mut tally, running) = scan.pause();
+        runs.kills(running.values()).into_iter().for_each(|event| tally.add_event(event, period));
+        running.into_values().for_each(|request| tally.add_request(request, period));
+        let sources = vec![runs.coverage(self.path.display().to_string())];
+        Ok(Digest { sources, ..Digest::of_tally(&tally, period) })
     }
 
     /// Visits every request that ended and every sum of steps, in the order written. Where an earlier
@@ -150,34 +120,30 @@ impl RecordReader {
                 latest.insert(engine_run, place);
             }
         })?;
-        Ok(latest.into_values().filter_map(Place::load).collect())
+        Ok(latest.into_values().filter_map(|place| place.load()).collect())
     }
 
     /// Visits every line, with its type if it has one.
-    fn scan<'a>(&'a self, mut visit: impl FnMut(Option<&str>, &[u8], Place<'a>)) -> Result<(), RecordError> {
-        for path in &self.files {
-            let Some(mut lines) = Lines::open(path, 0).map_err(RecordError::io(path))? else { continue };
-            while let Some((offset, line)) = lines.next().map_err(RecordError::io(path))? {
-                match type_of(line).as_deref() {
-                    // Files may have been joined into one.
-                    Some("header") => drop(read_header(path, line)?),
-                    r#type => visit(r#type, line, Place { path, offset }),
-                }
-            }
-        }
-        Ok(())
+    fn scan(&self, mut visit: impl FnMut(Option<&str>, &[u8], Place)) -> Result<(), RecordError> {
+        self.files.iter().try_for_each(|file| file.scan(None, &mut visit).map(drop))
     }
 }
 
-impl Place<'_> {
-    /// `None` if a writer has deleted the file since, or the line lacks a key.
-    fn load<T: DeserializeOwned>(self) -> Option<T> {
-        let mut lines = Lines::open(self.path, self.offset).ok()??;
-        let parsed = serde_json::from_slice(lines.next().ok()??.1);
-        parsed
-            .inspect_err(|cause| tracing::warn!("a line of {:?} is left out: {:?}", self.path, cause.to_string()))
-            .ok()
+/// The files of the record at `path` in their order, and the other `.jsonl` files there.
+pub(crate) fn list_files(path: &Path) -> Result<(Vec<Arc<RecordFile>>, Vec<PathBuf>), RecordError> {
+    let mut files = Vec::new();
+    let mut others = Vec::new();
+    for candidate in candidates(path).map_err(RecordError::io(path))? {
+        match RecordFile::open(&candidate)? {
+            Some(file) => files.push(Arc::new(file)),
+            None => others.push(candidate),
+        }
     }
+    if files.is_empty() {
+        return Err(RecordError::NotARecord(path.into()));
+    }
+    files.sort();
+    Ok((files, others))
 }
 
 /// Regular files only: a pipe could be read just once, and opening one can block.

@@ -36,6 +36,8 @@ impl Losses {
 
 /// Takes lines from any thread, and never waits for the disk.
 pub(crate) struct RecordWriter {
+    /// What its files' headers call this process.
+    pub run: String,
     writer: Writer<Line>,
     syncer: Syncer,
     losses: Arc<Losses>,
@@ -50,11 +52,13 @@ impl RecordWriter {
             return Err(MonitorError::RecordLimit(config.record_limit));
         }
         let failed = |cause| MonitorError::Record { path: path.clone(), cause };
-        let header = Line::Header(Header::new(ranks, config).into());
+        let header = Header::new(ranks, config);
+        let run = header.run.clone();
+        let header = Line::Header(header.into());
         let syncer = Syncer::spawn(sync_to_disk).map_err(failed)?;
         let mut folder = Folder::open(path, config.record_limit, header.encode(), syncer.clone()).map_err(failed)?;
         let recorder = Self::spawn(dropped, syncer, move |lines| folder.append(lines)).map_err(failed)?;
-        Ok(Some(Arc::new(recorder)))
+        Ok(Some(Arc::new(Self { run, ..recorder })))
     }
 
     /// `append` writes the first of the lines, or more, and says how many.
@@ -69,7 +73,7 @@ impl RecordWriter {
             move |lines: Vec<Line>| write_or_count(&lines, &losses, &mut append)
         };
         let writer = Writer::spawn_batched("the record", QUEUED_LINES, LINES_PER_WRITE, write)?;
-        Ok(Self { writer, syncer, losses, warned: Mutex::new(None) })
+        Ok(Self { run: String::new(), writer, syncer, losses, warned: Mutex::new(None) })
     }
 
     pub fn write(&self, line: Line) {
@@ -87,6 +91,11 @@ impl RecordWriter {
             let warn = || tracing::error!("the record's disk is {QUEUED_LINES} lines behind, so lines are dropped");
             drop(std::thread::Builder::new().spawn(warn));
         }
+    }
+
+    /// Waits, for a few seconds at most, until a reader can see what is queued.
+    pub fn drain(&self) -> io::Result<()> {
+        self.writer.flush()
     }
 
     pub fn flush(&self) -> io::Result<()> {

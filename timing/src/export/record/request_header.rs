@@ -1,9 +1,11 @@
 //! As much of a request as it takes to pick it out and to rank it.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::export::record::file::Place;
 use crate::requests::cause::Cause;
 use crate::requests::record::{RequestRecord, explanation_rank};
 use crate::timestamp::Timestamp;
@@ -38,6 +40,10 @@ pub(crate) struct RequestHeader<'a> {
     pub id: Cow<'a, str>,
     #[serde(borrow)]
     response_id: Option<Text<'a>>,
+    #[serde(borrow, default)]
+    pub engine: Cow<'a, str>,
+    #[serde(borrow, default)]
+    pub tier: Cow<'a, str>,
     #[serde(borrow)]
     outcome: Cow<'a, str>,
     arrived: Timestamp,
@@ -62,6 +68,20 @@ pub(crate) struct LineSummary {
     pub cause: Option<Cause>,
     /// The latency that its worst miss is about, or else its whole time.
     pub felt_ns: u64,
+    /// How long after its arrival its worst miss was over, at the latest.
+    pub missed_within_ns: u64,
+}
+
+impl LineSummary {
+    /// The worst request is the one for which this is highest.
+    pub fn badness(&self) -> (bool, u64, Timestamp) {
+        (self.cause.is_some(), self.felt_ns, self.arrived)
+    }
+}
+
+/// Puts the worst first.
+pub(crate) fn sort_worst_first(requests: &mut [RequestRecord]) {
+    requests.sort_by_cached_key(|request| std::cmp::Reverse(RequestHeader::of(request).summary().badness()));
 }
 
 impl<'a> RequestHeader<'a> {
@@ -74,6 +94,8 @@ impl<'a> RequestHeader<'a> {
         Self {
             id: Cow::from(&record.id),
             response_id: record.response_id.as_ref().map(|id| Text(id.into())),
+            engine: Cow::from(&record.engine),
+            tier: Cow::from(&record.tier),
             outcome: Cow::from(&record.outcome),
             arrived: record.arrived,
             ttft_ns: record.ttft_ns,
@@ -84,15 +106,16 @@ impl<'a> RequestHeader<'a> {
         }
     }
 
-    pub fn has_id(&self, id: &str) -> bool {
-        self.id == id || self.response_id.as_ref().is_some_and(|Text(own)| own == id)
+    /// Its own id, and its reply's.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        [&self.id].into_iter().chain(self.response_id.as_ref().map(|Text(id)| id)).map(Cow::as_ref)
     }
 
     pub fn summary(&self) -> LineSummary {
-        let felt_ns = match self.missed.first() {
-            Some(Text(label)) if label.starts_with("ttft") => self.ttft_ns,
-            Some(Text(label)) if label.starts_with("itl") => self.max_itl_ns,
-            _ => None,
+        let (felt_ns, missed_within_ns) = match self.missed.first() {
+            Some(Text(label)) if label.starts_with("ttft") => (self.ttft_ns, self.ttft_ns),
+            Some(Text(label)) if label.starts_with("itl") => (self.max_itl_ns, None),
+            _ => (None, None),
         };
         LineSummary {
             arrived: self.arrived,
@@ -100,28 +123,62 @@ impl<'a> RequestHeader<'a> {
             is_running: self.outcome == RequestRecord::RUNNING,
             cause: self.cause,
             felt_ns: felt_ns.unwrap_or(self.e2e_ns),
+            missed_within_ns: missed_within_ns.unwrap_or(self.e2e_ns),
         }
+    }
+}
+
+/// Where the whole of a request's line is.
+#[derive(Clone, Debug)]
+pub(crate) enum Stored {
+    Record(Place),
+    Memory(Arc<RequestRecord>),
+}
+
+impl Stored {
+    /// `engine`, or if the line names none, the one that its file stands for.
+    pub fn engine_or_default<'a>(&'a self, engine: &'a str) -> &'a str {
+        match self {
+            Self::Record(place) if engine.is_empty() => &place.file.default_engine,
+            _ => engine,
+        }
+    }
+
+    fn load(&self) -> Option<RequestRecord> {
+        let request: RequestRecord = match self {
+            Self::Record(place) => place.load()?,
+            Self::Memory(request) => RequestRecord::clone(request),
+        };
+        Some(RequestRecord { engine: self.engine_or_default(&request.engine).to_owned(), ..request })
     }
 }
 
 /// Where the lines of one request are: its end, or else the latest sight of it running. Earlier
 /// versions wrote an end for each choice, and those are merged as a monitor merges choices.
-#[derive(Clone)]
-pub(crate) struct RequestLines<Place> {
+#[derive(Clone, Debug)]
+pub(crate) struct RequestLines {
     /// That of the line which explains the request.
     pub summary: LineSummary,
     longest_ns: u64,
-    first: Place,
-    further_choices: Vec<Place>,
+    first: Stored,
+    further_choices: Vec<Stored>,
 }
 
-impl<Place> RequestLines<Place> {
-    pub fn new(summary: LineSummary, place: Place) -> Self {
+impl RequestLines {
+    pub fn new(summary: LineSummary, place: Stored) -> Self {
         Self { summary, longest_ns: summary.e2e_ns, first: place, further_choices: Vec::new() }
     }
 
+    /// `None` if the request is in memory.
+    pub fn place(&self) -> Option<&Place> {
+        match &self.first {
+            Stored::Record(place) => Some(place),
+            Stored::Memory(_) => None,
+        }
+    }
+
     /// Takes a later line with the same id and arrival.
-    pub fn add(&mut self, line: LineSummary, place: Place) {
+    pub fn add(&mut self, line: LineSummary, place: Stored) {
         if !self.summary.is_running && !line.is_running {
             self.add_choice(line, place);
         } else if !line.is_running || line.e2e_ns > self.longest_ns {
@@ -129,7 +186,7 @@ impl<Place> RequestLines<Place> {
         }
     }
 
-    fn add_choice(&mut self, line: LineSummary, place: Place) {
+    fn add_choice(&mut self, line: LineSummary, place: Stored) {
         if explanation_rank(line.cause, line.e2e_ns) >= explanation_rank(self.summary.cause, self.summary.e2e_ns) {
             self.summary = line;
         }
@@ -143,8 +200,9 @@ impl<Place> RequestLines<Place> {
         period.overlaps(self.summary.arrived, self.longest_ns)
     }
 
-    pub fn load(self, load: impl Fn(Place) -> Option<RequestRecord>) -> Option<RequestRecord> {
-        let lines: Vec<RequestRecord> = [self.first].into_iter().chain(self.further_choices).filter_map(load).collect();
+    pub fn load(&self) -> Option<RequestRecord> {
+        let places = [&self.first].into_iter().chain(&self.further_choices);
+        let lines: Vec<RequestRecord> = places.filter_map(Stored::load).collect();
         RequestRecord::merge(&lines)
     }
 }
