@@ -79,11 +79,12 @@ impl DigestReport<'_> {
         writeln!(f, "This covers arrivals from {} to {}.", local(first), local(last))
     }
 
-    /// Of many sources, it shows those that began last, since they leave the most uncovered.
+    /// Of many sources, it shows those that lack something, and then those that began last.
     fn sources(&self, f: &mut Formatter) -> fmt::Result {
         let mut sources: Vec<&Coverage> = self.digest.sources.iter().collect();
         if sources.len() > SHOWN_SOURCES {
-            sources.sort_by_key(|source| (source.has_requests && source.has_slos, Reverse(source.since)));
+            let is_whole = |source: &Coverage| source.has_requests && source.has_slos && source.notes.is_empty();
+            sources.sort_by_key(|source| (is_whole(source), Reverse(source.since)));
             writeln!(f, "\nOf {} servers and records, these cover the least (--json has all)", sources.len())?;
         }
         let indent = if sources.len() > SHOWN_SOURCES { "  " } else { "" };
