@@ -1,7 +1,8 @@
 //! Follows an engine's requests through its events, and decides which part each is in.
 //!
 //! An engine says who is in a step either as it begins, with a [`Batch`], or once it has ended, in its
-//! [`Step`]. A request that is not named waits, for the reason that the engine gives.
+//! [`Step`]. A request that is not named waits, for the reason that the engine gives. If a step names nobody, its kind
+//! and each request's tokens say who was in it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::events::{Arrival, Batch, RequestKey, Step};
 use crate::health::Hang;
+use crate::measure::StepKind;
 use crate::requests::cause::CacheMiss;
 use crate::requests::log::{RequestLog, RequestRegistry};
 use crate::requests::part::Part;
@@ -22,9 +24,20 @@ enum Stage {
     Decoding,
 }
 
+/// A step that did not say who was in it.
+#[derive(Clone, Copy, Debug)]
+struct UnlistedStep {
+    batch: u64,
+    started: Instant,
+    ended: Instant,
+    /// The part that its decode rows were in, if it had any.
+    decode_part: Option<Part>,
+}
+
 #[derive(Debug)]
 struct OpenRequest {
     log: RequestLog,
+    submitted: Instant,
     stage: Stage,
     part: Part,
     /// Set from a preemption or a rank's failure until the next token. It overrides what the steps say.
@@ -116,6 +129,24 @@ impl OpenRequest {
             self.enter(Part::Decode, at);
         }
     }
+
+    /// A first token shows that the latest `prefill` step had this request, and that the `latest` step, if it is still
+    /// running, does not prefill it any more.
+    fn first_unlisted_token(
+        &mut self,
+        at: Instant,
+        step_ended: Option<Instant>,
+        prefill: Option<UnlistedStep>,
+        latest: UnlistedStep,
+    ) {
+        if let Some(step) = prefill.filter(|step| self.last_batch.is_none() && step.started >= self.submitted) {
+            self.run_in(step.batch, Part::Prefill, step.started, Some(step.ended));
+        }
+        self.token(at, step_ended);
+        if latest.ended > at {
+            self.run_in(latest.batch, latest.decode_part.unwrap_or(Part::Delivery), at, Some(latest.ended));
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -130,6 +161,10 @@ pub(crate) struct RequestTracker {
     waiting: Part,
     /// When that batch ended, if it has.
     batch_end: Option<Instant>,
+    /// The latest step, if it named no requests.
+    unlisted: Option<UnlistedStep>,
+    /// The latest such step that prefilled.
+    unlisted_prefill: Option<UnlistedStep>,
 }
 
 impl RequestTracker {
@@ -141,6 +176,8 @@ impl RequestTracker {
             announces_batches: false,
             waiting: Part::Queued,
             batch_end: None,
+            unlisted: None,
+            unlisted_prefill: None,
         }
     }
 
@@ -158,6 +195,7 @@ impl RequestTracker {
         let mut request = OpenRequest {
             prompt_tokens: info.prompt_tokens.unwrap_or(0),
             log: RequestLog::new(Arc::clone(&self.registry), info, at),
+            submitted,
             stage: Stage::Waiting,
             part: Part::Intake,
             interruption: None,
@@ -193,8 +231,11 @@ impl RequestTracker {
     }
 
     pub fn token(&mut self, key: &RequestKey, at: Instant, step_ended: Option<Instant>) {
-        if let Some(request) = self.find(key, at) {
-            request.token(at, step_ended);
+        let (latest, prefill) = (self.unlisted, self.unlisted_prefill);
+        let Some(request) = self.find(key, at) else { return };
+        match latest.filter(|_| request.stage != Stage::Decoding) {
+            Some(latest) => request.first_unlisted_token(at, step_ended, prefill, latest),
+            None => request.token(at, step_ended),
         }
     }
 
@@ -222,6 +263,7 @@ impl RequestTracker {
 
     pub fn start_batch(&mut self, batch: &Batch) {
         self.announces_batches = true;
+        self.unlisted = None;
         let running = batch.running.iter().map(|(key, part)| (key, *part));
         self.apply_batch(running, batch.waiting, batch.started, None);
     }
@@ -238,10 +280,17 @@ impl RequestTracker {
         let started = step.report.started;
         let ended = started + Duration::from_nanos(step.report.wall_ns);
         let mut running = Vec::new();
+        self.unlisted = None;
         if step.prefill.is_none() && step.decode.is_none() {
+            let prefills = step.report.kind != StepKind::Decode;
+            let decode_part = (step.report.kind != StepKind::Prefill).then(|| step.decode_part());
+            self.unlisted = Some(UnlistedStep { batch: self.batches + 1, started, ended, decode_part });
+            if prefills {
+                self.unlisted_prefill = self.unlisted;
+            }
             let part_of = |stage| match stage {
                 Stage::Waiting => None,
-                Stage::Admitted => Some(Part::Prefill),
+                Stage::Admitted => prefills.then_some(Part::Prefill),
                 Stage::Decoding => Some(step.decode_part()),
             };
             running.extend(self.open.iter().filter_map(|(key, request)| Some((key.clone(), part_of(request.stage)?))));

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
-use stepwatch_timing::{Cause, FleetReader, Monitor, MonitorReader, RequestRecord, WatchConfig, Watcher};
+use stepwatch_timing::{Cause, FleetReader, Monitor, MonitorReader, Part, RequestRecord, WatchConfig, Watcher};
 
 use crate::rig::config;
 use crate::scrape::Scrape;
@@ -282,4 +282,47 @@ fn an_engine_that_says_it_is_stopping_may_go_without_a_bye() {
     drop(engine);
     watcher.drain();
     assert_eq!(watcher.fleet().unready().unwrap(), "the engine has stopped");
+}
+
+/// The request of an engine whose steps list no requests. It has three steps of 100 ms, of these `kinds`, and the token
+/// of each step from `first_token` on is handed on `lag_ns` after that step.
+fn without_lists(kinds: [&str; 3], first_token: u64, lag_ns: u64, is_admitted: bool) -> RequestRecord {
+    const STEP: u64 = 100_000 * US;
+    let watcher = watcher();
+    let mut engine = Engine::connect(&watcher, 0, json!({}));
+    let start = engine.clock;
+    // One write, so that the watcher has them all in hand before any is due.
+    let mut lines =
+        Vec::from_iter(is_admitted.then(|| json!({"admitted": {"request": "k0", "at": start, "prompt_tokens": 9}})));
+    for (step, kind) in (0..).zip(kinds) {
+        let started = start + step * STEP;
+        lines.push(json!({"step": {"step": step, "kind": kind, "rows": 1, "tokens": 1, "started": started,
+            "wall_ns": STEP, "prep_ns": 0, "round_trip_ns": STEP}}));
+        lines.extend(
+            (step >= first_token).then(|| json!({"tokens": {"at": started + STEP + lag_ns, "requests": ["k0"]}})),
+        );
+    }
+    lines.push(json!({"ended": {"request": "k0", "at": start + 3 * STEP + lag_ns, "outcome": "stop"}}));
+    let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+    engine.processes[0].get_mut().write_all(text.as_bytes()).unwrap();
+    engine.leave();
+    latest_request(&watcher.fleet())
+}
+
+#[test]
+fn without_request_lists_a_prefill_is_only_the_steps_that_prefilled_before_the_first_token() {
+    let in_ms = |request: RequestRecord| {
+        [Part::Prefill, Part::Decode, Part::BesidePrefill].map(|part| request.parts[part] / (1_000 * US))
+    };
+    for is_admitted in [true, false] {
+        for lag_ns in [0, 10 * US] {
+            let run = |kinds, first_token| in_ms(without_lists(kinds, first_token, lag_ns, is_admitted));
+            let case = format!("admitted: {is_admitted}, lag: {lag_ns}");
+            let [prefill, decode, beside] = run(["prefill", "decode", "decode"], 0);
+            assert!(prefill == 100 && (199..=200).contains(&decode) && beside == 0, "{case}: {prefill} {decode}");
+            assert_eq!(run(["decode", "prefill", "decode"], 1)[0], 100, "{case}");
+        }
+    }
+    let request = without_lists(["prefill", "mixed", "mixed"], 0, 10 * US, true);
+    assert!(Some(request.parts[Part::Prefill]) <= request.ttft_ns, "{request:?}");
 }
