@@ -1,6 +1,7 @@
 //! Answers from measurements that were already taken. Nothing here needs an engine or a tokenizer.
 
 pub mod compare;
+pub mod report;
 pub mod spread;
 pub mod why;
 

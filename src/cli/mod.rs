@@ -16,6 +16,7 @@ mod logging;
 mod monitoring;
 #[cfg(feature = "cli")]
 mod options;
+mod report;
 #[cfg(feature = "cli")]
 mod serve;
 #[cfg(feature = "cli")]
@@ -58,6 +59,8 @@ enum Command {
     Compare(compare::Compare),
     /// Say why a request was slow, or what went wrong lately
     Why(why::Why),
+    /// Write the incidents of a period as one HTML file, which needs no server
+    Report(report::Report),
     /// Test the device, and print what a bug report needs
     #[cfg(feature = "cli")]
     Check(check::Check),
@@ -90,6 +93,7 @@ pub fn run() -> i32 {
         Command::Bench(bench) => bench.run(),
         Command::Compare(compare) => compare.run(),
         Command::Why(why) => why.run(matches),
+        Command::Report(report) => report.run(matches),
         #[cfg(feature = "cli")]
         Command::Check(check) => check.run(),
         Command::Completions { shell } => print_completions(shell),

@@ -15,7 +15,8 @@ mod intake;
 mod memory;
 #[cfg(feature = "server")]
 mod openai;
-mod operations;
+#[doc(hidden)]
+pub mod operations;
 #[cfg(feature = "server")]
 mod state;
 

@@ -1,4 +1,4 @@
-"""The live page, in headless Chromium."""
+"""The live page of `serve`, in headless Chromium."""
 
 import json
 import os
@@ -6,42 +6,20 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from browsing import assert_fits_a_phone, expect_finding, find, hold_a_phone, wait_for_refresh
 from conftest import FIXTURES, Serve, Server
-from playwright.sync_api import Browser, Error, Locator, Page, Route, expect, sync_playwright
+from playwright.sync_api import Page, Route, expect
 from traffic import abandon, complete, under_load
 
-TIMEOUT_MS = 120_000
+pytest_plugins = ["chromium"]
+
 SLOW_RANK = ("--tp", 2, "--inject", "slow,rank=1,phase=mlp,us=10000")
 # Steps of a fifth of a second or more, so that a long request outlasts any test.
 SLOW_STEPS = ("--inject", "slow,rank=0,phase=lm_head,us=200000")
 LONG_ANSWER = 480
-
-expect.set_options(timeout=TIMEOUT_MS)
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser: Browser) -> Iterator[Page]:
-    page = browser.new_page()
-    page.set_default_timeout(TIMEOUT_MS)
-    errors: list[Error] = []
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    page.close()
-    assert not errors
-
-
-def expect_finding(page: Page, level: str, headline: str) -> None:
-    expect(page.locator(f"#finding[data-level={level}] h1")).to_have_text(re.compile(headline))
 
 
 def expect_what_health_says(page: Page, server: Server, level: str, reason: str) -> None:
@@ -50,21 +28,6 @@ def expect_what_health_says(page: Page, server: Server, level: str, reason: str)
     assert health.status == 503
     expect(page.locator("h1")).to_have_text(health.text())
     expect(page.locator("#welcome")).to_be_hidden()
-
-
-def wait_for_refresh(page: Page) -> None:
-    """The second request is made only when the answer to the first has been drawn."""
-    for _ in range(2):
-        with page.expect_request("**/debug/overview"):
-            pass
-
-
-def find(page: Page, request_id: str) -> Locator:
-    field = page.get_by_label("Request id")
-    field.fill(request_id)
-    field.press("Enter")
-    expect(page.locator("#found h3 code")).to_have_text(request_id)
-    return page.locator("#found")
 
 
 def run_suggested_command(page: Page, key: str = "") -> None:
@@ -89,6 +52,7 @@ def test_it_names_a_hung_rank_and_remembers_it_when_the_server_has_gone(serve: S
     abandon(server, 5)
     page.goto(server.url)
     expect_what_health_says(page, server, "trouble", "^rank 1 is stuck")
+    expect(page.locator("#ranks .rank.bad")).to_contain_text(["rank 1 stuck"])
 
     server.process.kill()
     expect_finding(page, "trouble", "does not answer")
@@ -206,7 +170,7 @@ def test_a_miss_leads_to_its_request_and_a_step_opens_using_only_the_page_s_own_
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(server.url)
     expect(page.locator("h2:visible")).to_have_text(
-        ["SLOs", "Misses by cause", "Latency", "Requests", "Critical path", "Ranks", "Slowest steps"]
+        ["History", "SLOs", "Misses by cause", "Latency", "Requests", "Critical path", "Ranks", "Slowest steps"]
     )
     expect(page.locator("#slos .bad.number")).to_have_text(["100.0×", "100.0×"])
     expect(page.locator("#latencies tr", has_text="token gap")).to_contain_text(" ms")
@@ -249,14 +213,12 @@ def test_it_is_readable_at_a_phone_s_width(serve: Serve, page: Page) -> None:
     server = serve(*SLOW_RANK, "--slo", "itl<5ms@99%")
     longest_id = "x" * 128
     complete(server, 30, request_id=longest_id)
-    page.set_viewport_size({"width": 360, "height": 740})
+    hold_a_phone(page)
     page.goto(server.url)
     find(page, longest_id)
     page.locator("#slowest summary").first.click()
 
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    overflowing = "cards => cards.filter(card => card.scrollWidth > card.clientWidth).map(card => card.textContent)"
-    assert page.locator(".card:visible, #found").evaluate_all(overflowing) == []
+    assert_fits_a_phone(page)
     bar_widths = page.locator(".bar:visible").evaluate_all("bars => bars.map(bar => bar.clientWidth)")
     assert len(bar_widths) >= 6 and min(bar_widths) > 280
     clipped = """labels => labels.filter(label => {

@@ -2,6 +2,7 @@
 //! engine and watched ones alike.
 
 mod history;
+mod page;
 mod reader;
 
 use std::fmt::Display;
@@ -15,30 +16,10 @@ use axum::routing::get;
 use serde::{Deserialize, Serialize};
 use stepwatch_timing::{FleetReader, Monitor, MonitorReader};
 
+pub use self::page::report_page;
+use self::page::{LIVE_PAGE, LIVE_PAGE_POLICY};
 use self::reader::Reader;
 use super::http::{ApiError, ApiKeys, identify, require_key, with_ids_and_json_errors};
-
-/// The page is one document, so that it works wherever the router is nested.
-const PAGE: &str = concat!(
-    include_str!("page/index.html"),
-    "<style>\n",
-    include_str!("page/style.css"),
-    "</style>\n<script type=\"module\">\n",
-    include_str!("page/draw.js"),
-    include_str!("page/update.js"),
-    include_str!("page/api.js"),
-    include_str!("page/health.js"),
-    include_str!("page/requests.js"),
-    include_str!("page/slos.js"),
-    include_str!("page/chart.js"),
-    include_str!("page/steps.js"),
-    include_str!("page/main.js"),
-    "</script>\n",
-);
-
-/// The page may talk to its own server and to nothing else.
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
-                           img-src data:; connect-src 'self'; form-action 'none'";
 
 /// `/metrics`, `/debug` and the live page at `/`, for an engine of your own. Nothing here asks for
 /// a key, and no answer holds a prompt or a token.
@@ -100,12 +81,13 @@ fn debug_routes(fleet: FleetReader) -> Router {
         .route("/debug/events", get(events))
         .route("/debug/trace", get(trace))
         .route("/debug/overview", get(overview))
+        .route("/debug/statuses", get(statuses))
         .with_state(Reader::new(fleet.clone()))
         .merge(history::routes(fleet))
 }
 
 async fn page() -> impl IntoResponse {
-    ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(PAGE))
+    ([(header::CONTENT_SECURITY_POLICY, LIVE_PAGE_POLICY)], Html(LIVE_PAGE))
 }
 
 async fn metrics(reader: Reader) -> Result<impl IntoResponse, ApiError> {
@@ -148,6 +130,10 @@ async fn events(reader: Reader) -> Response {
 
 async fn trace(reader: Reader) -> Response {
     reader.json(move |fleet| Ok(fleet.engines()[0].chrome_trace())).await
+}
+
+async fn statuses(reader: Reader) -> Response {
+    reader.json(FleetReader::statuses_json).await
 }
 
 async fn overview(reader: Reader) -> Response {

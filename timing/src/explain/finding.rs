@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::events::stall::StallKind;
 use crate::explain::attribution_history::StepTotals;
-use crate::explain::culprit::Culprit;
+use crate::explain::culprit::{Culprit, Losses};
 use crate::explain::stragglers::{Straggler, stragglers};
 use crate::measure::SampledLayers;
 use crate::requests::budget::SloStatus;
@@ -14,10 +15,15 @@ use crate::requests::cause::Cause;
 use crate::requests::part::{Part, Parts};
 use crate::steps::critical_path::{CriticalPath, PathPart};
 use crate::steps::record::StepRecord;
+use crate::timestamp::Timestamp;
 use crate::units::{nanos, readable};
 
 /// The latest steps that cover this long show how the ranks are doing now.
 pub(crate) const RECENT_WINDOW: Duration = Duration::from_secs(3);
+/// Requests that ended this recently still show how the queue is doing, and stalls this recent are news.
+pub(crate) const JUST_ENDED: Duration = Duration::from_secs(10);
+/// A process is named once it has stood still for this much of that time.
+const STANDSTILL: Duration = Duration::from_millis(500);
 /// Fewer steps than this name nobody, unless they are long: the first ones warm caches up.
 const ENOUGH_STEPS: usize = 10;
 const LONG_STEPS: Duration = Duration::from_secs(2);
@@ -34,6 +40,7 @@ const STALLED: Duration = Duration::from_secs(10);
 enum Level {
     Idle,
     Healthy,
+    Warning,
     Trouble,
 }
 
@@ -55,8 +62,9 @@ pub(crate) struct Finding {
 pub(crate) struct Misses {
     pub cause: Cause,
     pub requests: usize,
-    /// The id of the latest.
+    /// The id of the latest, and when it arrived.
     pub example: String,
+    pub arrived: Timestamp,
 }
 
 /// What a finding is drawn from.
@@ -66,6 +74,8 @@ pub(crate) struct FindingInputs<'a> {
     /// The steps of the [`RECENT_WINDOW`], of any kind, and their sums.
     pub present: &'a [Arc<StepRecord>],
     pub present_totals: &'a StepTotals,
+    /// What each process lost to stalls in the last [`JUST_ENDED`].
+    pub stalled: &'a Losses,
     /// The commonest cause first.
     pub misses: &'a [Misses],
     /// Summed over the running requests and those that have just ended.
@@ -95,19 +105,30 @@ impl FindingInputs<'_> {
         let mut stragglers =
             if starvation.is_none() && self.compares_ranks() { stragglers(self.present) } else { Vec::new() };
         // A rank that was starved or stalled computes slowly too, but that is not its own doing.
-        stragglers.retain(|straggler| self.lags_by_itself(straggler.rank));
+        let stalled_ranks = Vec::from_iter(stragglers.extract_if(.., |lagging| !self.lags_by_itself(lagging.rank)));
+        let stalled_lag = stalled_ranks.first().and_then(|lagging| self.lag_beside_stall(lagging.rank));
         let burn = self.burn();
         let (urgent_misses, tolerated_misses) =
             if burn.is_some() { (self.misses(), None) } else { (None, self.misses()) };
-        let troubles = [self.stall(), starvation, name_stragglers(&stragglers), urgent_misses, self.waiting(), burn];
+        let standstill = self.standstill();
+        // Requests that wait for no known reason beside a process that stood still were waiting for that process.
+        let waiting = self.waiting().filter(|waiting| standstill.is_none() || waiting.cause != Some(Cause::Unknown));
+        let is_felt = standstill.as_ref().is_some_and(|standstill| self.has_misses_for(standstill.cause));
+        let (felt_standstill, harmless_standstill) = if is_felt { (standstill, None) } else { (None, standstill) };
+        let troubles =
+            [self.stall(), felt_standstill, starvation, name_stragglers(&stragglers), urgent_misses, waiting, burn];
         let is_trouble = troubles.iter().any(Option::is_some);
-        let all_clear = (!is_trouble && self.compares_ranks()).then(|| Clause::plain("no rank is a straggler"));
-        let remarks = [tolerated_misses, self.unmeetable(), self.slowdown(), all_clear, self.breakdown()];
+        let all_clear = (!is_trouble && stalled_ranks.is_empty() && self.compares_ranks())
+            .then(|| Clause::plain("no rank is a straggler"));
+        let warnings = [harmless_standstill, stalled_lag, self.unmeetable(), self.slowdown()];
+        let is_warning = warnings.iter().any(Option::is_some);
+        let remarks = [tolerated_misses, all_clear, self.breakdown()];
 
-        let mut clauses = troubles.into_iter().chain(remarks).flatten();
+        let mut clauses = troubles.into_iter().chain(warnings).chain(remarks).flatten();
         let first = clauses.next();
         let level = match &first {
             _ if is_trouble => Level::Trouble,
+            _ if is_warning => Level::Warning,
             Some(_) => Level::Healthy,
             None => Level::Idle,
         };
@@ -127,6 +148,11 @@ impl FindingInputs<'_> {
         let losses = &self.present_totals.losses;
         let by_itself = losses.of(|culprit| matches!(culprit, Culprit::Rank(slow, _) if slow == rank));
         by_itself >= losses.of(|culprit| culprit.stall_kind().is_some())
+    }
+
+    fn lag_beside_stall(&self, rank: usize) -> Option<Clause> {
+        let culprit = self.present_totals.losses.costliest(|culprit| culprit.stall_kind().is_some())?;
+        Some(Clause::blaming(culprit.cause(), format!("rank {rank} lagged while {culprit}")))
     }
 
     fn compares_ranks(&self) -> bool {
@@ -161,9 +187,28 @@ impl FindingInputs<'_> {
         Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the baseline: {culprit}")))
     }
 
+    fn has_misses_for(&self, cause: Option<Cause>) -> bool {
+        self.misses.iter().any(|misses| Some(misses.cause) == cause)
+    }
+
+    /// A stall for which requests missed comes first. A frontend comes last, since it also stalls with its whole process.
+    fn standstill(&self) -> Option<Clause> {
+        let stops_process = |kind: StallKind| !kind.is_sampled() && kind != StallKind::Grammar;
+        let stalls = self.stalled.ranked(|culprit| culprit.stall_kind().is_some_and(stops_process));
+        let long = stalls.into_iter().filter(|&(_, time)| time >= STANDSTILL.into());
+        let (culprit, time) = long.min_by_key(|&(culprit, _)| {
+            (!self.has_misses_for(Some(culprit.cause())), culprit.cause() == Cause::Frontend)
+        })?;
+        let text = format!("{culprit} for {} of the last {} s", readable(time.0 as u64), JUST_ENDED.as_secs());
+        Some(Clause::blaming(culprit.cause(), text))
+    }
+
     fn cost_of(&self, rank: usize) -> String {
         let blames = self.present.iter().filter_map(|step| step.ranks.get(rank)).map(|own| own.blame_ns);
-        format!("the others wait {} a step for rank {rank}", readable(blames.sum::<u64>() / self.present.len() as u64))
+        let wait = readable(blames.sum::<u64>() / self.present.len() as u64);
+        let is_sampled = self.present.iter().any(|step| step.sampled.is_some());
+        let scope = if is_sampled { " in the sampled layers alone" } else { "" };
+        format!("the others wait {wait} a step for rank {rank}{scope}")
     }
 
     fn stall(&self) -> Option<Clause> {

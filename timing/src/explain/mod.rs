@@ -20,5 +20,5 @@ mod remedy;
 pub(crate) mod request;
 mod shares;
 pub(crate) mod slow_steps;
-mod stalls;
+pub(crate) mod stalls;
 pub(crate) mod stragglers;

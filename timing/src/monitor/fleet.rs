@@ -96,6 +96,11 @@ impl FleetReader {
         Ok(format!("[{}]", objects.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
     }
 
+    /// How each engine is doing, as a JSON list. Its layout follows the live page and may change.
+    pub fn statuses_json(&self) -> serde_json::Result<String> {
+        serde_json::to_string(&Vec::from_iter(self.engines().iter().map(|engine| engine.overview().status)))
+    }
+
     pub(crate) fn add(&self, engine: MonitorReader) {
         let current = &mut lock(&self.engines).current;
         current.push(engine);

@@ -9,4 +9,5 @@ pub(crate) mod overview;
 mod pipeline;
 pub(crate) mod reader;
 mod state;
+mod status;
 pub(crate) mod writer;

@@ -1,20 +1,25 @@
 //! Everything that the live page shows, read at one moment.
 
 use std::cmp::Reverse;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use crate::explain::attribution_history::AttributionHistory;
-use crate::explain::finding::{Finding, FindingInputs, Misses, RECENT_WINDOW};
+use crate::explain::culprit::{Culprit, Losses};
+use crate::explain::finding::{FindingInputs, JUST_ENDED, Misses, RECENT_WINDOW};
 use crate::explain::slow_steps::SlowStep;
+use crate::explain::stalls::stalled_times;
 use crate::explain::stragglers::MIN_STEPS;
 use crate::export::prometheus::Device;
+use crate::health::Health;
 use crate::measure::{Phase, SampledLayers, Snapshot, StepKind};
 use crate::metrics::measurement::Measurement;
 use crate::metrics::window::{Reading, WINDOW};
 use crate::monitor::pipeline::Published;
+use crate::monitor::status::{Restarts, Status, Unready};
 use crate::requests::budget::{Counts, SloStatus};
 use crate::requests::cause::Cause;
 use crate::requests::metrics::Load;
@@ -28,8 +33,6 @@ use crate::units::nanos;
 
 /// How many of the latest steps the finding's mean step is drawn from.
 const SAMPLE_STEPS: usize = 256;
-/// Requests that ended this recently still show how the queue is doing.
-const JUST_ENDED: Duration = Duration::from_secs(10);
 const WORST_REQUESTS: usize = 8;
 
 /// The state of the engine as the live page shows it.
@@ -37,19 +40,10 @@ const WORST_REQUESTS: usize = 8;
 /// It serialises as `/debug/overview`, whose layout follows the page and may change.
 #[derive(Clone, Debug, Serialize)]
 pub struct Overview {
-    engine: String,
-    model: String,
+    #[serde(flatten)]
+    pub(super) status: Status,
     version: &'static str,
-    /// When the process's first monitor was made. It tells the page that another server has taken this one's place.
-    started: Timestamp,
-    uptime_ns: u64,
-    restarts: Option<Restarts>,
-    finding: Finding,
-    load: Load,
-    current_step_ns: u64,
     dropped: u64,
-    /// What the engine does not give. Those figures read zero here, and the page leaves them out.
-    absent: Vec<Measurement>,
     history: Vec<Second>,
     ranks: Vec<RankView>,
     latencies: Vec<Reading>,
@@ -64,12 +58,12 @@ pub struct Overview {
 impl Overview {
     /// What an operator should know first, such as "rank 1 is 1.6× slower, in mlp".
     pub fn finding(&self) -> &str {
-        &self.finding.headline
+        &self.status.finding.headline
     }
 
     /// The cause that the [`finding`](Self::finding) names, if it names one.
     pub fn cause(&self) -> Option<Cause> {
-        self.finding.cause
+        self.status.finding.cause
     }
 
     pub(crate) fn new(
@@ -89,7 +83,10 @@ impl Overview {
         let ended = published.requests.ended_since(|ended| now - ended < WINDOW);
         let running = published.requests.running();
         drop(published);
-        let present_totals = span.map(|span| lock(attributions).between(span.start, span.end)).unwrap_or_default();
+        let attributions = lock(attributions);
+        let present_totals = span.map(|span| attributions.between(span.start, span.end)).unwrap_or_default();
+        let stalled = stalled_lately(&attributions, present.last().map_or(now, |step| step.ended().max(now)));
+        drop(attributions);
 
         let mut parts = Parts::default();
         // Where more seem to run than the engine has, the oldest are those whose end was lost.
@@ -105,6 +102,9 @@ impl Overview {
             started,
             uptime,
             restarts,
+            health,
+            is_watched,
+            awaits_reports_on,
             devices,
             load,
             dropped,
@@ -119,6 +119,7 @@ impl Overview {
             steps: &steps,
             present: &present,
             present_totals: &present_totals,
+            stalled: &stalled,
             misses: &misses,
             parts,
             slo_statuses: &slos,
@@ -126,18 +127,26 @@ impl Overview {
         };
         let fastest_ns = (0..devices.len()).filter_map(|rank| median_compute_ns(rank, &present)).min();
         let ranks = devices.into_iter().enumerate();
-        Self {
+        let status = Status {
             engine,
             model,
-            version: env!("CARGO_PKG_VERSION"),
+            now: Timestamp::of(now),
             started,
             uptime_ns: nanos(uptime),
             restarts,
+            is_watched,
+            awaits_reports_on,
+            unready: Unready::of(&health, is_watched),
             finding: evidence.finding(),
             load,
             current_step_ns: nanos(current_step_age),
-            dropped,
+            longest_step_ns: history.iter().map(|second| second.slowest_ns).max().unwrap_or(0),
             absent,
+        };
+        Self {
+            status,
+            version: env!("CARGO_PKG_VERSION"),
+            dropped,
             history,
             ranks: ranks.map(|(rank, device)| RankView::new(rank, device, &present, fastest_ns)).collect(),
             latencies,
@@ -157,6 +166,9 @@ pub(crate) struct Gauges {
     pub started: Timestamp,
     pub uptime: Duration,
     pub restarts: Option<Restarts>,
+    pub health: Health,
+    pub is_watched: bool,
+    pub awaits_reports_on: Option<SocketAddr>,
     pub devices: Vec<Device>,
     pub load: Load,
     /// How many requests an engine in another process says that it has.
@@ -168,11 +180,18 @@ pub(crate) struct Gauges {
     pub current_step_age: Duration,
 }
 
-/// How often the ranks have been rebuilt, and when last.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct Restarts {
-    pub count: u64,
-    pub latest_ns_ago: u64,
+/// The stalls of the [`JUST_ENDED`] before `end`. A rank's count as far as they held up a step. Those of the other
+/// processes count whole, since they also hold up requests that are in no step.
+fn stalled_lately(attributions: &AttributionHistory, end: Instant) -> Losses {
+    let start = end.checked_sub(JUST_ENDED).unwrap_or(end);
+    let mut stalled = Losses::default();
+    for own in stalled_times(&attributions.stalls_between(start, end), start, end) {
+        stalled.add(Culprit::Stalled(own.kind, own.process), own.time);
+    }
+    let in_steps = attributions.between(start, end).losses;
+    let of_ranks = in_steps.iter().filter(|(culprit, _)| culprit.stall_kind().and(culprit.rank()).is_some());
+    of_ranks.for_each(|(culprit, time)| stalled.add(culprit, time));
+    stalled
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -186,8 +205,8 @@ struct MissView {
 fn misses(requests: &[Arc<RequestRecord>]) -> Vec<Misses> {
     let of_cause = |cause| {
         let mut missed = requests.iter().filter(|request| request.cause == Some(cause));
-        let example = missed.next()?.id.clone();
-        Some(Misses { cause, requests: 1 + missed.count(), example })
+        let latest = missed.next()?;
+        Some(Misses { cause, requests: 1 + missed.count(), example: latest.id.clone(), arrived: latest.arrived })
     };
     let mut misses: Vec<Misses> = Cause::ALL.into_iter().filter_map(of_cause).collect();
     misses.sort_by_key(|misses| Reverse(misses.requests));

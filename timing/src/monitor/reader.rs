@@ -13,9 +13,10 @@ use crate::export::trace::chrome_trace;
 use crate::health::Health;
 use crate::lifecycle::Event;
 use crate::metrics::measurement::Measurement;
-use crate::monitor::overview::{Gauges, Overview, Restarts};
+use crate::monitor::overview::{Gauges, Overview};
 use crate::monitor::pipeline::{CollectMode, Published};
 use crate::monitor::state::MonitorState;
+use crate::monitor::status::Restarts;
 use crate::requests::budget::SloStatus;
 use crate::requests::record::RequestRecord;
 use crate::steps::record::StepRecord;
@@ -83,9 +84,11 @@ impl MonitorReader {
     pub fn overview(&self) -> Overview {
         self.0.refresh(CollectMode::Collect);
         let now = Instant::now();
+        let health = self.health();
         let exporter = lock(&self.0.exporter);
         let load = self.0.load.get();
-        let reports_load = self.0.is_remote.load(Ordering::Relaxed) && !exporter.absent().contains(&Measurement::Load);
+        let is_watched = self.0.is_remote.load(Ordering::Relaxed);
+        let reports_load = is_watched && !exporter.absent().contains(&Measurement::Load);
         let gauges = Gauges {
             engine: self.name().into(),
             model: exporter.model().into(),
@@ -93,6 +96,9 @@ impl MonitorReader {
             uptime: now - self.0.origin,
             restarts: lock(&self.0.latest_restart)
                 .map(|at| Restarts { count: self.0.counters.rank_restarts.get(), latest_ns_ago: nanos(now - at) }),
+            health,
+            is_watched,
+            awaits_reports_on: *lock(&self.0.report_address),
             devices: exporter.devices().into(),
             absent: exporter.absent().into(),
             load,

@@ -1,5 +1,6 @@
 //! All that one engine's monitor holds, and how its parts are connected.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -59,6 +60,8 @@ pub struct MonitorState {
     pub(super) latest_restart: Mutex<Option<Instant>>,
     /// Whether the engine is in other processes. A pause of this one is then none of the engine's.
     pub(super) is_remote: Arc<AtomicBool>,
+    /// Where engines report, if this is a watcher's own monitor.
+    pub(super) report_address: Mutex<Option<SocketAddr>>,
 
     pub(super) pipeline: PipelineSlot,
     pub(super) has_had_aggregator: AtomicBool,
@@ -146,6 +149,7 @@ impl MonitorState {
             explainer,
             latest_restart: Mutex::default(),
             is_remote,
+            report_address: Mutex::default(),
             pipeline: PipelineSlot::new(pipeline),
             has_had_aggregator: AtomicBool::new(false),
             published,

@@ -1,5 +1,6 @@
 //! Writing an engine's events, and what is known of it as a whole, to its monitor.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
@@ -127,6 +128,10 @@ impl MonitorWriter {
     pub(crate) fn describe_model(&self, model: &str) {
         lock(&self.0.exporter).describe_model(model);
         self.0.explainer.describe(|description| model.clone_into(&mut description.model));
+    }
+
+    pub(crate) fn describe_listener(&self, address: SocketAddr) {
+        *lock(&self.0.report_address) = Some(address);
     }
 
     pub(crate) fn count_engine_restarts(&self, restarts: u64) {

@@ -26,7 +26,7 @@ pub(crate) struct Second {
     kind: StepKind,
     steps: u64,
     rows: f64,
-    slowest_ns: u64,
+    pub slowest_ns: u64,
     critical_path: CriticalPath,
 }
 

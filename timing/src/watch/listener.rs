@@ -67,6 +67,7 @@ impl Watcher {
     /// Listens on `address`. Each engine's monitor has the SLOs of `monitor`, and writes to its files.
     pub fn start(address: impl ToSocketAddrs, monitor: Monitor, config: WatchConfig) -> io::Result<Self> {
         let listener = TcpListener::bind(address)?;
+        monitor.writer().describe_listener(listener.local_addr()?);
         let registry = Mutex::new(Registry::new(monitor.clone(), config.name, config.step_timeout));
         monitor.collect_in_background()?;
         let state = Arc::new(WatcherState { api_key: config.api_key, registry });

@@ -1,9 +1,12 @@
 //! What the live page is sent.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
-use stepwatch_timing::Phase;
+use stepwatch_timing::{Cause, EngineEvent, Outcome, Part, Phase, Stall, StallKind};
 
 use crate::rig::*;
+use crate::scene::*;
 
 fn overview(rig: &Rig) -> Value {
     serde_json::to_value(rig.monitor.overview()).unwrap()
@@ -51,4 +54,47 @@ fn restarts_are_counted_and_dated_and_leave_the_start_as_it_was() {
     let elapsed_ns = after["uptime_ns"].as_u64().unwrap() - before["uptime_ns"].as_u64().unwrap();
     assert!(after["restarts"]["latest_ns_ago"].as_u64().unwrap() <= elapsed_ns);
     assert_eq!(after["started"], before["started"]);
+}
+
+fn pause(scene: &Scene, ms: u64) {
+    let stall = Stall::new(StallKind::Paused, scene.rig.next.started, Duration::from_millis(ms));
+    scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
+}
+
+#[test]
+fn a_pause_for_which_a_request_missed_comes_before_other_troubles() {
+    let mut scene = Scene::new(2, &["itl<400ms@99%"]);
+    scene.prefill(10, 0).decode(5, 1, healthy);
+    pause(&scene, 800);
+    scene.decode(1, 1, everywhere(Phase::Embed, 800 * MS)).decode(40, 1, slow(1, Phase::Mlp, 40 * MS));
+    assert_eq!(scene.end(Outcome::Stop).cause, Some(Cause::Paused));
+
+    let finding = &overview(&scene.rig)["finding"];
+    assert_eq!(finding["headline"], "the engine was paused for 800 ms of the last 10 s");
+    assert_eq!([&finding["level"], &finding["straggler"]], [&json!("trouble"), &json!(1)]);
+}
+
+#[test]
+fn requests_that_waited_for_a_paused_engine_between_steps_are_not_said_to_queue() {
+    let mut scene = Scene::new(1, &[]);
+    pause(&scene, 2_000);
+    scene.log.enter(Part::Queued, scene.rig.next.started);
+    scene.rig.next.started += Duration::from_secs(2);
+    scene.prefill(10, 0).end(Outcome::Stop);
+
+    let finding = &overview(&scene.rig)["finding"];
+    assert_eq!(finding["headline"], "the engine was paused for 2.00 s of the last 10 s");
+    assert_eq!([&finding["level"], &finding["cause"]], ["warning", "paused"]);
+}
+
+#[test]
+fn a_rank_that_lags_only_in_stalls_is_neither_a_straggler_nor_well() {
+    let mut scene = Scene::new(2, &[]);
+    for _ in 0..10 {
+        pause(&scene, 20);
+        scene.rig.run(1, slow(1, Phase::Mlp, 10 * MS));
+    }
+    let finding = &overview(&scene.rig)["finding"];
+    assert_eq!(finding["headline"], "rank 1 lagged while the engine was paused");
+    assert_eq!([&finding["level"], &finding["straggler"]], [&json!("warning"), &Value::Null]);
 }

@@ -69,7 +69,7 @@ function drawChart(seconds) {
   const columns = seconds.map((second) => {
     const x = width - (second.seconds_ago + 1) * pitch;
     let y = floor;
-    const blocks = Object.entries(second.critical_path).map(([part, ns]) => {
+    const blocks = Object.entries(second.critical_path).filter(([, ns]) => ns > 0).map(([part, ns]) => {
       y -= ns * pixelsPerNs;
       return shape("rect", { x, y, width: pitch * 0.86, height: ns * pixelsPerNs, fill: `var(--${part})` });
     });

@@ -37,19 +37,41 @@ function age(ns) {
   return `${Math.floor(seconds / 86_400)} days`;
 }
 
+const clock = { alwaysDates: false };
+
 /**
- * In the reader's time zone, with the date unless it is today's.
+ * In the reader's time zone, with the day unless it is today.
  * @param {string | number} time
+ * @param {Intl.DateTimeFormatOptions} [more]
  */
-function clockTime(time) {
+function clockTime(time, more) {
   const date = new Date(time);
-  const isToday = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString("en-GB", { dateStyle: isToday ? undefined : "medium", timeStyle: "medium" });
+  const isToday = !clock.alwaysDates && date.toDateString() === new Date().toDateString();
+  const day = isToday ? {} : /** @type {const} */ ({ day: "numeric", month: "short" });
+  return date.toLocaleString("en-GB", { ...day, hour: "2-digit", minute: "2-digit", second: "2-digit", ...more });
 }
 
 /** @param {number} number */
 function count(number) {
   return number.toLocaleString("en");
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+function counted(number, noun) {
+  return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/** @param {string} clause */
+function capitalised(clause) {
+  return clause.charAt(0).toUpperCase() + clause.slice(1);
+}
+
+/** @param {string} clause */
+function sentence(clause) {
+  return `${capitalised(clause)}.`;
 }
 
 /** @param {number} share */
@@ -100,4 +122,13 @@ function strip(times, fullNs) {
 /** @param {[string, string][]} pairs names and values, for a `dl` */
 function terms(pairs) {
   return pairs.map(([name, value]) => make("div", make("dt", name), make("dd", value)));
+}
+
+/** @param {Finding} finding */
+function drawFinding({ level, headline, details }) {
+  byId("finding").hidden = false;
+  byId("finding").dataset.level = level;
+  update("headline", headline);
+  update("details", details.join(" "));
+  document.title = level === "idle" || level === "healthy" ? "stepwatch" : `${headline} – stepwatch`;
 }

@@ -6,6 +6,17 @@ const RECENT_RESTART_NS = 600e9;
 const OVERDUE_NS = 2e9;
 const OVERDUE_RATIO = 3;
 
+/** @type {Record<Unready["state"], string>} */
+const UNREADY_LEVELS = {
+  starting: "warning",
+  draining: "warning",
+  stopped: "idle",
+  restarting: "trouble",
+  hung: "trouble",
+  frozen: "trouble",
+  failed: "trouble",
+};
+
 /** @param {Overview} overview */
 function drawHeader({ model, load, dropped, uptime_ns, restarts, absent }) {
   const given = (/** @type {string} */ figure, /** @type {string} */ text) => (absent.includes(figure) ? "–" : text);
@@ -41,45 +52,59 @@ function drawAbsent({ absent, history }) {
   update("absent", `Not measured, since the engine does not report them: ${names.join(", ")}.`);
 }
 
-/** @param {string} clause */
-function sentence(clause) {
-  return `${clause[0].toUpperCase()}${clause.slice(1)}.`;
+/** @param {Finding} finding */
+function isAlarming({ level }) {
+  return level === "trouble" || level === "warning";
 }
 
 /**
  * What is worth a look, though it may be no trouble.
- * @param {Overview} overview
+ * @param {Status} status
  * @param {boolean} isSuccessor whether this page has seen another server at this address
  */
-function warnings({ finding, current_step_ns, history, restarts, uptime_ns }, isSuccessor) {
+function warnings({ finding, current_step_ns, longest_step_ns, restarts, uptime_ns, is_watched }, isSuccessor) {
   const clauses = [];
-  const overdueNs = Math.max(OVERDUE_NS, ...history.map((second) => OVERDUE_RATIO * second.slowest_ns));
-  if (current_step_ns > overdueNs && finding.level !== "trouble") {
+  if (current_step_ns > Math.max(OVERDUE_NS, OVERDUE_RATIO * longest_step_ns) && finding.level !== "trouble") {
     clauses.push(`no step has ended for ${age(current_step_ns)}`);
   }
   if (restarts && restarts.latest_ns_ago < RECENT_RESTART_NS) {
-    clauses.push(`the ranks were restarted after a failure, ${age(restarts.latest_ns_ago)} ago`);
+    const who = is_watched ? "the engine was" : "the ranks were";
+    clauses.push(`${who} restarted after a failure, ${age(restarts.latest_ns_ago)} ago`);
   }
   if (isSuccessor && uptime_ns < RECENT_RESTART_NS) {
-    clauses.push(`the server restarted ${age(uptime_ns)} ago, and its figures with it`);
+    clauses.push(`the server restarted ${age(uptime_ns)} ago, and its live figures with it`);
   }
   return clauses;
 }
 
 /**
+ * What follows from an engine's not being ready.
+ * @param {Unready} unready
+ * @param {boolean} isWatched
+ */
+function consequences({ state }, isWatched) {
+  if (state === "stopped") return [];
+  if (!isWatched && (state === "hung" || state === "failed")) {
+    return ["The engine will not recover: /health and /live answer 503, and the process must be restarted."];
+  }
+  return ["The engine is not ready, so /health answers 503."];
+}
+
+/**
  * The engine's health comes before the monitor's finding, and trouble before a warning.
- * @param {Finding} finding
- * @param {Unready | null} unready
- * @param {string[]} clauses the {@link warnings}
+ * @param {Status} status
+ * @param {boolean} isSuccessor
  * @returns {Finding}
  */
-function verdict(finding, unready, clauses) {
+function verdict(status, isSuccessor) {
+  const { finding, unready } = status;
+  const clauses = warnings(status, isSuccessor);
+  if (unready && status.awaits_reports_on !== null) {
+    return { level: "idle", headline: unready.reason, details: clauses.map(sentence) };
+  }
   if (unready) {
-    const meaning = unready.isLive
-      ? "The engine is not ready: /health answers 503, so a router sends it no requests."
-      : "The engine will not recover: /health and /live answer 503, and the process must be restarted.";
-    const level = unready.isLive ? "warning" : "trouble";
-    return { level, headline: unready.reason, details: [meaning, ...clauses.map(sentence)] };
+    const details = [...consequences(unready, status.is_watched), ...clauses.map(sentence)];
+    return { level: UNREADY_LEVELS[unready.state], headline: unready.reason, details };
   }
   if (finding.level === "trouble" || clauses.length === 0) {
     return { ...finding, details: [...finding.details, ...clauses.map(sentence)] };
@@ -88,12 +113,16 @@ function verdict(finding, unready, clauses) {
   return { level: "warning", headline, details: [...[...others, finding.headline].map(sentence), ...finding.details] };
 }
 
-/** @param {Finding} finding */
-function drawFinding({ level, headline, details }) {
-  byId("finding").dataset.level = level;
-  update("headline", headline);
-  update("details", details.join(" "));
-  document.title = level === "idle" || level === "healthy" ? "stepwatch" : `${headline} – stepwatch`;
+/**
+ * The next step for a watcher that has no engine.
+ * @param {string} listener its address for reports
+ */
+function drawHowToConnect(listener) {
+  const [, host, port] = /^(.*):(\d+)$/.exec(listener) ?? [];
+  const isAnyHost = host === "0.0.0.0" || host === "[::]";
+  const variables = [`STEPWATCH_ADDR=${isAnyHost ? location.hostname : host}:${port}`];
+  if (sessionStorage.getItem(KEY_ITEM) !== null) variables.push("STEPWATCH_API_KEY=KEY");
+  update("connect-command", `${variables.join(" ")} vllm serve MODEL`);
 }
 
 /**

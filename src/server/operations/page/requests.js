@@ -1,4 +1,6 @@
-// The slowest requests, and one request in full. Its id is in the address, so a link leads to it.
+// Lists of requests, and one request in full.
+
+const LINKED_NAMESAKES = 8;
 
 /** @type {Record<string, string>} */
 const PART_MEANINGS = {
@@ -17,24 +19,12 @@ const PART_MEANINGS = {
   kv_transfer: "waiting for its KV cache from another machine",
 };
 
-/** @param {string} id */
-function requestHash(id) {
-  return `#${new URLSearchParams({ request: id })}`;
-}
-
-function wantedId() {
-  return new URLSearchParams(location.hash.slice(1)).get("request") ?? "";
-}
-
 /**
- * @param {string} spec as for {@link make}
- * @param {string} id
- * @param {...(Node | string)} children
+ * A client that retries may use an id again, so a request is known by its arrival too.
+ * @param {{ id: string, arrived: string }} request
  */
-function requestLink(spec, id, ...children) {
-  const link = make(spec, ...children);
-  link.setAttribute("href", requestHash(id));
-  return link;
+function requestKey({ id, arrived }) {
+  return `${id} ${arrived}`;
 }
 
 /** @param {RequestRecord} request */
@@ -42,22 +32,25 @@ function causeTag({ cause, outcome }) {
   return cause === null ? make("span.tag", outcome) : make("span.tag.bad", cause);
 }
 
-/** @param {Overview} overview */
-function drawWorstRequests({ worst_requests }) {
-  const longest = Math.max(1, ...worst_requests.map(({ e2e_ns }) => e2e_ns));
-  const rows = worst_requests.map((request) => keyed(`${request.id} ${request.arrived}`, requestLink(
+/**
+ * A row for each request, and a legend of their parts.
+ * @param {RequestRecord[]} requests
+ * @param {boolean} namesEngines
+ */
+function requestRows(requests, namesEngines) {
+  if (requests.length === 0) return [];
+  const longest = Math.max(1, ...requests.map(({ e2e_ns }) => e2e_ns));
+  const rows = requests.map((request) => keyed(requestKey(request), link(
     "a.request",
-    request.id,
-    make("code", request.id),
+    { request: request.id, arrived: request.arrived },
+    make("span.name", make("code", request.id), ...(namesEngines ? [make("small", ` ${request.engine}`)] : [])),
     causeTag(request),
     make("span.number", duration(request.e2e_ns)),
     strip(request.parts, longest),
     make("small.number", clockTime(request.arrived)),
   )));
-  update("worst", ...(rows.length > 0 ? rows : [make("p.dim", "None ended in the last minute.")]));
-
-  const parts = Object.keys(PART_MEANINGS).filter((part) => worst_requests.some((request) => request.parts[part] > 0));
-  update("parts-legend", ...parts.map((part) => make("span", swatch(part), part)));
+  const parts = Object.keys(PART_MEANINGS).filter((part) => requests.some((request) => request.parts[part] > 0));
+  return [...rows, make("div.legend", ...parts.map((part) => make("span", swatch(part), part)))];
 }
 
 /** @param {RequestRecord} request */
@@ -85,15 +78,42 @@ function evidence({ causes, factor, stack, remedies }) {
   ];
 }
 
+/**
+ * Leads to the other requests that have this id.
+ * @param {RequestRecord} request
+ */
+function namesakeNote({ id, namesakes = [] }) {
+  if (namesakes.length === 0) return [];
+  const links = namesakes.slice(-LINKED_NAMESAKES).flatMap((arrived, index) => [
+    index === 0 ? " " : ", ",
+    link("a.other", { request: id, arrived }, clockTime(arrived, { fractionalSecondDigits: 3 })),
+  ]);
+  const words = namesakes.length === 1 ? "Two requests have this id. The other arrived at" : "Several requests have this id. Others arrived at";
+  return [make("p.namesakes", words, ...links, ".")];
+}
+
+/**
+ * @param {string} id
+ * @param {...Node} tags
+ */
+function requestHeading(id, ...tags) {
+  return make("h3", make("code", id), ...tags, link("a.close", { request: null, arrived: null }, "Close"));
+}
+
+/** Brings the request's card into view. It takes the focus too, unless the reader is typing. */
+function revealRequest() {
+  if (!(document.activeElement instanceof HTMLInputElement)) byId("found").focus({ preventScroll: true });
+  byId("found").scrollIntoView({ block: "nearest" });
+}
+
 /** @param {RequestRecord} request */
 function drawRequest(request) {
   /** @param {number | null} ns */
   const ifAny = (ns) => (ns === null ? "–" : duration(ns));
   const facts = terms([
-    ["engine", request.engine],
+    ["engine", request.engine || "–"],
     ["arrived", clockTime(request.arrived)],
     ["outcome", request.outcome],
-    ["tier", request.tier],
     ["missed", request.missed.join(", ") || "nothing"],
     ["first token", ifAny(request.ttft_ns)],
     ["longest gap", ifAny(request.max_itl_ns)],
@@ -107,24 +127,11 @@ function drawRequest(request) {
   }
   update(
     "found",
-    make("h3", make("code", request.id), causeTag(request)),
+    requestHeading(request.id, causeTag(request), make("span.tag", `tier ${request.tier}`)),
+    ...namesakeNote(request),
     make("p.explanation", request.explanation),
     ...evidence(request),
     bar(request.parts, request.e2e_ns),
     make("div.columns", partsTable(request), make("dl", ...facts)),
-  );
-}
-
-/** @param {string} id */
-function drawUnknownRequest(id) {
-  update(
-    "found",
-    make("h3", make("code", id), make("span.tag", "not found")),
-    make(
-      "p.dim",
-      "This server keeps its latest 10,000 requests. If it was recording, ",
-      make("code", "stepwatch why ID --record DIR"),
-      " finds older ones, and those from before a restart.",
-    ),
   );
 }

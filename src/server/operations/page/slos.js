@@ -1,4 +1,4 @@
-// What users feel: the SLOs, why they were missed, and the latencies.
+// What users feel: the SLOs, why they were missed, the slowest requests and the latencies.
 
 const LATENCIES = {
   ttft: "first token",
@@ -11,7 +11,7 @@ const LATENCIES = {
 
 /** @param {Counts} counts */
 function goodShare({ good, bad }) {
-  return good + bad > 0 ? `${percent(good / (good + bad))} of ${count(good + bad)} good` : "no events yet";
+  return good + bad > 0 ? `${percent(good / (good + bad))} of ${count(good + bad)} good` : null;
 }
 
 /**
@@ -29,37 +29,57 @@ function burnMeter(period, burn) {
 }
 
 /** @param {Overview} overview */
-function drawSlos({ slos, goodput }) {
-  const rows = slos.map((standing) => make(
+function drawSlos({ slos, goodput, absent }) {
+  /** @param {Counts} counts */
+  const standing = (counts) => make("small", goodShare(counts) ?? (absent.includes("requests") ? "not measured" : "no events yet"));
+  const rows = slos.map((status) => make(
     "div.slo",
-    make("p", make("code", standing.slo), make("small", goodShare(standing))),
-    ...burnMeter("5 min", standing.burn_5m),
-    ...burnMeter("1 h", standing.burn_1h),
+    make("p", make("code", status.slo), ...(status.is_unmeetable ? [make("span.tag.bad", "cannot be met")] : []), standing(status)),
+    ...burnMeter("5 min", status.burn_5m),
+    ...burnMeter("1 h", status.burn_1h),
   ));
   if (slos.length === 0) rows.push(make("p.dim", "None is set. Add one with ", make("code", "--slo 'ttft<500ms@99%'")));
-  const joint = make("div.slo", make("p", make("code", "goodput"), make("small", goodShare(goodput))));
-  update("slos", ...rows, joint);
+  update("slos", ...rows, make("div.slo", make("p", make("code", "goodput"), standing(goodput))));
+}
+
+/**
+ * Why there are no requests to show, if there are none.
+ * @param {Overview} overview
+ */
+function whyNoRequests({ absent, worst_requests }) {
+  if (absent.includes("requests")) return "Not measured, since the engine has reported no requests.";
+  return worst_requests.length === 0 ? "No request ended in the last minute." : null;
 }
 
 /** @param {Overview} overview */
-function drawMisses({ misses, slos }) {
+function drawMisses(overview) {
+  const { misses, slos } = overview;
   const most = Math.max(...misses.map(({ requests }) => requests));
-  const rows = misses.map(({ cause, clause, requests, example }) => {
-    const fill = make("i");
-    fill.style.width = `${100 * requests / most}%`;
-    const link = requestLink(
-      "a.miss",
-      example,
-      make("code", cause),
-      make("b.number", count(requests)),
-      make("div.meter.bad", fill),
-      make("small", clause),
-    );
-    link.title = "Show the latest of these requests";
-    return keyed(cause, link);
+  const rows = misses.map((each) => {
+    const row = link("a.miss", { request: each.example, arrived: each.arrived }, ...causeMeter(each, most));
+    row.title = "Show the latest of these requests";
+    return keyed(each.cause, row);
   });
-  const none = slos.length === 0 ? "A miss needs an SLO." : "No request missed an SLO.";
+  const none = whyNoRequests(overview) ?? (slos.length === 0 ? "A miss needs an SLO." : "None missed in the last minute.");
   update("misses", ...(rows.length > 0 ? rows : [make("p.dim", none)]));
+}
+
+/** @type {RequestRecord[]} */
+let listedRequests = [];
+
+/**
+ * A row that has the focus is not pushed off by slower requests, but it too goes after its minute.
+ * @param {Overview} overview
+ */
+function drawWorstRequests(overview) {
+  const { worst_requests, engine, now } = overview;
+  const focusedKey = /** @type {HTMLElement | null} */ (byId("worst").querySelector(":focus"))?.dataset.key;
+  const isRecent = (/** @type {RequestRecord} */ { arrived, e2e_ns }) => Date.parse(now) - Date.parse(arrived) - e2e_ns / 1e6 < MINUTE_MS;
+  const isPushedOff = !worst_requests.some((request) => requestKey(request) === focusedKey);
+  const held = listedRequests.filter((request) => requestKey(request) === focusedKey && request.engine === engine && isRecent(request));
+  listedRequests = [...worst_requests, ...(isPushedOff ? held : [])];
+  const none = whyNoRequests(overview);
+  update("worst", ...(none === null ? requestRows(listedRequests, false) : [make("p.dim", none)]));
 }
 
 /** @param {Overview} overview */

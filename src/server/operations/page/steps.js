@@ -9,10 +9,28 @@ const SLOWEST_SHOWN = 10;
  * @param {number} transferNs
  * @returns {Times}
  */
-function rankTimes({ profile, sampled, forward_ns, wait_ns }, transferNs) {
-  if (!profile || sampled) return { forward: Math.max(0, forward_ns - wait_ns), wait: wait_ns };
+function stepTimes({ profile, forward_ns, wait_ns }, transferNs) {
+  if (!profile) return { forward: Math.max(0, forward_ns - wait_ns), wait: wait_ns };
   const own = Object.fromEntries(COMPUTE_PHASES.map((phase) => [phase, profile[`${phase}_ns`]]));
   return { ...own, nccl: transferNs, wait: wait_ns };
+}
+
+/**
+ * A bar for each rank. Where only some layers are timed, a rank's step holds waiting that nobody saw, and so says
+ * nothing of its speed. The bars are then of one layer, and a note says so.
+ * @param {RankTimes[]} ranks
+ * @param {number} transferNs
+ */
+function rankBars(ranks, transferNs) {
+  const sampled = ranks.map((rank) => Object.entries(rank.sampled ?? {}));
+  const layers = sampled.find((phases) => phases.length > 0);
+  const times = layers
+    ? sampled.map((phases) => Object.fromEntries(phases.map(([phase, { mean_ns }]) => [phase, mean_ns])))
+    : ranks.map((rank) => stepTimes(rank, transferNs));
+  const longest = Math.max(0, ...times.map(total));
+  const counts = layers?.map(([phase, timed]) => `${timed.layers} of ${timed.of} ${phase}`).join(" and ");
+  const note = layers ? [make("p.dim", make("b", "Each bar is one layer."), ` ${counts} layers are timed, and waiting and blame cover only those.`)] : [];
+  return { bars: longest > 0 ? times.map((own) => bar(own, longest)) : [], note };
 }
 
 /**
@@ -23,45 +41,33 @@ function figure(value, caption) {
   return make("div.number", make("b", value), make("small", caption));
 }
 
-/**
- * Each rank's time in one layer, which is not to be read as its time in the step.
- * @param {RankTimes[]} ranks
- */
-function sampledLayers(ranks) {
-  const sampling = ranks.map(({ rank, sampled }) => ({ rank, phases: Object.entries(sampled ?? {}) })).filter(({ phases }) => phases.length > 0);
-  if (sampling.length === 0) return [];
-  const times = sampling.map(({ phases }) => Object.fromEntries(phases.map(([phase, { mean_ns }]) => [phase, mean_ns])));
-  const longest = Math.max(...times.map(total));
-  const counts = sampling[0].phases.map(([phase, { layers, of }]) => `${layers} of ${of} in ${phase}`).join(", ");
-  return [
-    make("p.dim", `One layer, sampled: ${counts}. Waiting and blame cover only these layers.`),
-    ...sampling.map(({ rank }, index) => make("div.rank", make("b", `rank ${rank}`), bar(times[index], longest))),
-  ];
-}
+/** @type {Record<string, string>} */
+const RANK_FAULTS = { hung: "stuck", failed: "dead" };
 
 /** @param {Overview} overview */
-function drawRanks({ ranks, finding, absent }) {
-  const times = ranks.map((rank) => rankTimes(rank, rank.transfer_ns));
-  const longest = Math.max(...times.map(total));
-  if (longest <= 0) {
+function drawRanks({ ranks, finding, absent, unready }) {
+  const { bars, note } = rankBars(ranks, ranks[0]?.transfer_ns ?? 0);
+  byId("sampled").hidden = note.length === 0;
+  const faultyRank = unready?.rank ?? null;
+  if (bars.length === 0 && faultyRank === null) {
     update("ranks", make("p.dim", absent.includes("ranks") ? "No rank has reported a step." : "No steps in the last minute."));
     return;
   }
   const rows = ranks.map(({ rank, device, speed_ratio, blame_ns }) => {
-    const name = make("div", make("b", `rank ${rank}`), make("small", device));
+    const fault = unready && rank === faultyRank ? RANK_FAULTS[unready.state] : finding.stragglers.includes(rank) ? "slow" : null;
+    const name = make("div", make("b", `rank ${rank} `), ...(fault ? [make("span.tag.bad", fault)] : []), make("small", device));
     name.title = device;
-    return make(
-      finding.stragglers.includes(rank) ? "div.rank.bad" : "div.rank",
-      name,
-      bar(times[rank], longest),
+    const figures = [
+      bars[rank],
       speed_ratio === null ? figure("–", "speed") : figure(speed_ratio.toFixed(2), "speed"),
       figure(absent.includes("collectives") ? "–" : duration(blame_ns), "blame"),
-    );
+    ];
+    return make(fault ? "div.rank.bad" : "div.rank", name, ...(bars.length > 0 ? figures : []));
   });
-  if (!absent.includes("phases") && ranks.every(({ profile }) => profile === null)) {
+  if (bars.length > 0 && !absent.includes("phases") && ranks.every(({ profile }) => profile === null)) {
     rows.push(make("p.dim", "Rank speed and phases are not measured, because profiling is off."));
   }
-  update("ranks", ...rows, ...sampledLayers(ranks));
+  update("ranks", ...note, ...rows);
 }
 
 /** @param {SlowStep} step */
@@ -76,17 +82,16 @@ function breakdown({ slow, typical }) {
   });
   const head = make("tr", ...["critical path", "this step", "baseline", "change"].map((title) => make("th", title)));
 
-  const times = slow.ranks.map((rank) => rankTimes(rank, slow.critical_path.nccl));
-  const longest = Math.max(...times.map(total));
+  const { bars, note } = rankBars(slow.ranks, slow.critical_path.nccl);
   const ranks = slow.ranks.map(({ rank, wait_ns, blame_ns }) => make(
     "div.rank",
     make("b", `rank ${rank}`),
-    bar(times[rank], longest),
+    bars[rank] ?? "",
     figure(duration(wait_ns), "wait"),
     figure(duration(blame_ns), "blame"),
   ));
   const table = make("table", make("thead", head), make("tbody", ...rows));
-  return make("div.breakdown", table, make("div.ranks", ...ranks, ...sampledLayers(slow.ranks)));
+  return make("div.breakdown", table, make("div.ranks", ...note, ...ranks));
 }
 
 /** @param {SlowStep} step */
@@ -101,7 +106,7 @@ function slowRow(step) {
     strip(slow.critical_path, total(slow.critical_path)),
     make("small.number", clockTime(slow.started_at)),
   );
-  return keyed(`${slow.step} ${slow.started_at}`, make("details", summary, breakdown(step)));
+  return keyed(`${slow.step} ${slow.started_at}`, make("details.held", summary, breakdown(step)));
 }
 
 /** @param {Overview} overview */

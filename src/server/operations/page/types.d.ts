@@ -54,6 +54,7 @@ interface SloStatus extends Counts {
   slo: string;
   burn_5m: number | null;
   burn_1h: number | null;
+  is_unmeetable: boolean;
 }
 
 interface EngineSummary {
@@ -84,6 +85,8 @@ interface RequestRecord {
   stack: string[] | null;
   explanation: string;
   remedies: string[];
+  /** When the other requests with its id arrived, if it was asked for by id. */
+  namesakes?: string[];
 }
 
 interface Finding {
@@ -92,24 +95,40 @@ interface Finding {
   details: string[];
 }
 
-/** Why /health answers 503, and whether /live does not. */
+/** Why an engine takes no traffic. */
 interface Unready {
+  state: "starting" | "restarting" | "draining" | "hung" | "frozen" | "failed" | "stopped";
   reason: string;
-  isLive: boolean;
+  rank: number | null;
 }
 
-interface Overview {
+interface Status {
   engine: string;
   model: string;
+  now: string;
   started: string;
   uptime_ns: number;
   restarts: { count: number; latest_ns_ago: number } | null;
+  is_watched: boolean;
+  /** Set if this is a watcher that has no engine yet. */
+  awaits_reports_on: string | null;
+  unready: Unready | null;
   finding: Finding & { stragglers: number[] };
-  current_step_ns: number;
   load: { running: number; waiting: number; kv_usage: number };
-  dropped: number;
+  current_step_ns: number;
+  longest_step_ns: number;
   /** The figures that the engine does not give. */
   absent: string[];
+}
+
+interface CauseCount {
+  cause: string;
+  clause: string;
+  requests: number;
+}
+
+interface Overview extends Status {
+  dropped: number;
   history: Second[];
   ranks: RankView[];
   /** The quantiles are 0.5, 0.9, 0.99, 0.999 and 1. */
@@ -117,6 +136,81 @@ interface Overview {
   slos: SloStatus[];
   goodput: Counts;
   slowest: SlowStep[];
-  misses: { cause: string; clause: string; requests: number; example: string }[];
+  misses: (CauseCount & { example: string; arrived: string })[];
   worst_requests: RequestRecord[];
+}
+
+interface EngineEvent {
+  at: string;
+  engine: string;
+  kind: string;
+  message: string;
+}
+
+interface Incident {
+  began: string;
+  ended: string;
+  engines: string[];
+  tiers: string[];
+  missed: number;
+  requests: number;
+  causes: CauseCount[];
+  /** Whether its misses came now and then over a long time. */
+  is_steady: boolean;
+  summary: string;
+  remedies: string[];
+  best_change: string | null;
+  worst: RequestRecord[];
+  events: EngineEvent[];
+}
+
+interface Bucket {
+  at: string;
+  seconds: number;
+  requests: number;
+  missed: number;
+  misses_by_cause: Record<string, number>;
+}
+
+/** What one record, or one server's memory, covers. */
+interface Coverage {
+  name: string;
+  kind: string;
+  since: string | null;
+  until: string | null;
+  has_requests: boolean;
+  has_slos: boolean;
+  notes: string[];
+}
+
+interface Digest {
+  requests: number;
+  missed: number;
+  misses_by_cause: Record<string, number>;
+  worst: RequestRecord[];
+  worst_unfinished: RequestRecord[];
+  events: EngineEvent[];
+  incidents: Incident[];
+  omitted_incidents: number;
+  unreadable_lines: number;
+  sources: Coverage[];
+  unanswered: { url: string; reason: string }[];
+  timeline: Bucket[];
+  engines: { name: string; requests: number; missed: number }[];
+  slow_replicas?: { engine: string; times_slower: number; summary: string }[];
+}
+
+/** In milliseconds since 1970. */
+interface Span {
+  since: number;
+  until: number;
+}
+
+/** What `stepwatch report` puts in its file. */
+interface PeriodReport {
+  version: string;
+  made: string;
+  since: string | null;
+  until: string | null;
+  digest: Digest;
 }

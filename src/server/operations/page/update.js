@@ -52,14 +52,15 @@ function identity(node) {
 }
 
 /**
- * A row that is open or has the focus stays, even when it has dropped off its list.
+ * A row of the class `held` stays while it is open or has the focus, even when it has dropped off its list.
  * @param {Node} node
  */
 function isInUse(node) {
-  return node instanceof HTMLElement && node.matches("[data-key]:is([open], :focus-within)");
+  return node instanceof HTMLElement && node.matches(".held:is([open], :focus-within)");
 }
 
 /**
+ * Whether a row is open is the reader's choice, once the row is there.
  * @param {Node} old
  * @param {Node} fresh
  */
@@ -69,7 +70,9 @@ function patch(old, fresh) {
     for (const name of old.getAttributeNames()) {
       if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
     }
-    for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+    for (const { name, value } of fresh.attributes) {
+      if (name !== "open") old.setAttribute(name, value);
+    }
     updateChildren(old, [...fresh.childNodes]);
   } else {
     old.nodeValue = fresh.nodeValue;
