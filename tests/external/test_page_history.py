@@ -1,6 +1,7 @@
 """Incidents, on the live page and in the file that `stepwatch report` writes."""
 
 import os
+import re
 import resource
 import stat
 import subprocess
@@ -108,6 +109,16 @@ def test_a_report_is_the_page_s_view_in_one_file(page: Page, record: Path, tmp_p
     page.locator(".incident[open] a.request").first.click()
     expect(page.locator("#found .remedy")).to_contain_text("--max-num-seqs")
     assert fetched == [output.as_uri()]
+
+
+def test_a_record_of_the_first_release_makes_a_report(page: Page, tmp_path: Path) -> None:
+    output = tmp_path / "report.html"
+    assert report(output, "--record", Path(__file__).parents[2] / "timing/tests/records/format-1").returncode == 0
+    page.goto(output.as_uri())
+    expect_finding(page, "trouble", "missed an SLO$")
+    page.locator(".incident a.request").first.click()
+    expect(page.locator("#found .explanation")).to_contain_text("against")
+    assert not re.search("undefined|null|NaN", page.locator("body").inner_text())
 
 
 def test_a_report_keeps_to_its_period_and_says_who_did_not_answer(page: Page, record: Path, tmp_path: Path) -> None:

@@ -183,3 +183,15 @@ def test_a_fleet_opens_on_its_engines_in_trouble_and_a_link_leads_to_one(watcher
     wait_for_refresh(page)
     expect(page.locator("#engines a")).to_have_count(64)
     assert_fits_a_phone(page)
+
+
+def test_an_engine_that_is_only_slower_than_its_peers_needs_a_look(watcher: Watcher, page: Page) -> None:
+    engines = [Engine(watcher, name) for name in "abc"]
+    for engine in engines:
+        engine.request("one")
+    slow = {"slow_replicas": [{"engine": "b", "times_slower": 2.0, "summary": "Steps take 2.0× as long on b."}]}
+    page.route("**/debug/digest?*", lambda route: route.fulfill(json=route.fetch().json() | slow))
+    page.goto(watcher.url)
+    expect_finding(page, "warning", "^1 of 3 engines needs a look$")
+    expect(page.locator("#alarms a span")).to_have_text(["Steps take 2.0× as long on b."])
+    page.unroute_all(behavior="ignoreErrors")
