@@ -77,6 +77,31 @@ spec:
             rate(stepwatch_rank_blame_seconds_total[1m])
             / ignoring (rank) group_left () (sum without (kind, batch) (rate(stepwatch_step_seconds_sum[1m])) > 0)
 
+    # A replica is compared with those of its job that have the same model and settings, and only on like shapes of step.
+    - name: stepwatch-replicas
+      rules:
+        - record: shape:stepwatch_steps:increase5m
+          expr: increase(stepwatch_shape_steps_total[5m]) > 0
+        - record: shape:stepwatch_step_seconds:increase5m
+          expr: increase(stepwatch_shape_seconds_total[5m]) and shape:stepwatch_steps:increase5m
+        # What its steps of one shape would have taken at the mean of all the others.
+        - record: shape:stepwatch_peer_seconds:increase5m
+          expr: >
+            shape:stepwatch_steps:increase5m
+            * (
+              sum by (job, config, shape) (shape:stepwatch_step_seconds:increase5m)
+              - on (job, config, shape) group_right () shape:stepwatch_step_seconds:increase5m
+            )
+            / (
+              sum by (job, config, shape) (shape:stepwatch_steps:increase5m)
+              - on (job, config, shape) group_right () shape:stepwatch_steps:increase5m >= 5
+            )
+        - record: replica:stepwatch_slowdown:ratio5m
+          expr: >
+            sum without (shape) (shape:stepwatch_step_seconds:increase5m and shape:stepwatch_peer_seconds:increase5m)
+            / sum without (shape) (shape:stepwatch_peer_seconds:increase5m)
+            and sum without (shape) (shape:stepwatch_steps:increase5m and shape:stepwatch_peer_seconds:increase5m) >= 50
+
     - name: stepwatch-targets
       rules:
         # A target is ours if its job has our name, or if it has lately answered as a stepwatch.
@@ -86,7 +111,8 @@ spec:
             or (up and on (job, instance) present_over_time(stepwatch_build_info[6h]))
         # Without a start time, a restart still shows as a counter that fell.
         - record: instance:stepwatch_process_restarts:increase30m
-          expr: changes(stepwatch_start_time_seconds[30m]) or resets(stepwatch_prompt_tokens_total[30m])
+          expr: >
+            max without (engine) (changes(stepwatch_start_time_seconds[30m]) or resets(stepwatch_prompt_tokens_total[30m]))
 
     # The long window shows that it matters, and the short one that it is still happening. At these
     # rates, the long window spends 2%, 5% and 10% of a 30-day budget. On an idle server one slow
@@ -137,7 +163,7 @@ spec:
           labels:
             severity: page
           annotations:
-            summary: 'a step on {{ $labels.instance }} has run for {{ printf "%.0f" $value }} s'
+            summary: 'a step on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} has run for {{ printf "%.0f" $value }} s'
             runbook_url: docs/runbook.md#stepwatchstepstalled
         - alert: StepwatchStraggler
           expr: stepwatch_rank_speed_ratio < 0.75
@@ -145,21 +171,31 @@ spec:
           labels:
             severity: ticket
           annotations:
-            summary: 'rank {{ $labels.rank }} on {{ $labels.instance }} runs at {{ humanizePercentage $value }} of the fastest'
+            summary: 'rank {{ $labels.rank }} on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} runs at {{ humanizePercentage $value }} of the fastest'
             runbook_url: docs/runbook.md#stepwatchstraggler
+        - alert: StepwatchSlowReplica
+          expr: replica:stepwatch_slowdown:ratio5m >= 1.4
+          for: 2m
+          labels:
+            severity: ticket
+          annotations:
+            summary: >-
+              {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} is {{ printf "%.1f" $value }}× slower than its peers
+              on the same shapes of step
+            runbook_url: docs/runbook.md#stepwatchslowreplica
         - alert: StepwatchRanksRestarted
           expr: increase(stepwatch_rank_restarts_total[10m]) > 0
           labels:
             severity: ticket
           annotations:
-            summary: 'a rank on {{ $labels.instance }} failed, and the ranks were started again'
+            summary: 'a rank on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} failed, and the ranks were started again'
             runbook_url: docs/runbook.md#stepwatchranksrestarted
         - alert: StepwatchReportsDropped
           expr: increase(stepwatch_timing_dropped_total[10m]) > 0
           labels:
             severity: ticket
           annotations:
-            summary: '{{ $labels.instance }} lost timing reports, so its step metrics miss some steps'
+            summary: '{{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} lost timing reports, so its step metrics miss some steps'
             runbook_url: docs/runbook.md#stepwatchreportsdropped
 
     # A server that is gone counts no bad events, so none of the above would fire.
@@ -179,7 +215,7 @@ spec:
           labels:
             severity: page
           annotations:
-            summary: 'the engine that {{ $labels.instance }} watches has not started in half an hour'
+            summary: 'the engine that {{ $labels.instance }} watches{{ with $labels.engine }} ({{ . }}){{ end }} has not started in half an hour'
             runbook_url: docs/runbook.md#stepwatchengineneverstarted
         - alert: StepwatchEngineDown
           expr: stepwatch_engine_up == 0 unless stepwatch_engine_starting == 1
@@ -187,7 +223,7 @@ spec:
           labels:
             severity: page
           annotations:
-            summary: 'the engine that {{ $labels.instance }} watches is hung, dead or not reporting'
+            summary: 'the engine that {{ $labels.instance }} watches{{ with $labels.engine }} ({{ . }}){{ end }} is hung, dead or not reporting'
             runbook_url: docs/runbook.md#stepwatchenginedown
         # A job that has lost all its targets, or no job at all.
         - alert: StepwatchTargetAbsent
@@ -210,10 +246,10 @@ spec:
         # Behind a watcher it is the engine's restarts that count, and only a watcher has engine_up.
         - alert: StepwatchCrashLoop
           expr: >
-            (instance:stepwatch_process_restarts:increase30m unless stepwatch_engine_up) >= 3
+            (instance:stepwatch_process_restarts:increase30m unless ignoring (engine) stepwatch_engine_up) >= 3
             or round(increase(stepwatch_engine_restarts_total[30m])) >= 3
           labels:
             severity: page
           annotations:
-            summary: 'the engine on {{ $labels.instance }} has restarted {{ $value }} times in half an hour'
+            summary: 'the engine on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} has restarted {{ $value }} times in half an hour'
             runbook_url: docs/runbook.md#stepwatchcrashloop

@@ -48,7 +48,7 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: 'a step on {{ $labels.instance }} has run for {{ printf "%.0f" $value }} s'
+          summary: 'a step on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} has run for {{ printf "%.0f" $value }} s'
           runbook_url: docs/runbook.md#stepwatchstepstalled
       - alert: StepwatchStraggler
         expr: stepwatch_rank_speed_ratio < 0.75
@@ -56,21 +56,31 @@ groups:
         labels:
           severity: ticket
         annotations:
-          summary: 'rank {{ $labels.rank }} on {{ $labels.instance }} runs at {{ humanizePercentage $value }} of the fastest'
+          summary: 'rank {{ $labels.rank }} on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} runs at {{ humanizePercentage $value }} of the fastest'
           runbook_url: docs/runbook.md#stepwatchstraggler
+      - alert: StepwatchSlowReplica
+        expr: replica:stepwatch_slowdown:ratio5m >= 1.4
+        for: 2m
+        labels:
+          severity: ticket
+        annotations:
+          summary: >-
+            {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} is {{ printf "%.1f" $value }}× slower than its peers
+            on the same shapes of step
+          runbook_url: docs/runbook.md#stepwatchslowreplica
       - alert: StepwatchRanksRestarted
         expr: increase(stepwatch_rank_restarts_total[10m]) > 0
         labels:
           severity: ticket
         annotations:
-          summary: 'a rank on {{ $labels.instance }} failed, and the ranks were started again'
+          summary: 'a rank on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} failed, and the ranks were started again'
           runbook_url: docs/runbook.md#stepwatchranksrestarted
       - alert: StepwatchReportsDropped
         expr: increase(stepwatch_timing_dropped_total[10m]) > 0
         labels:
           severity: ticket
         annotations:
-          summary: '{{ $labels.instance }} lost timing reports, so its step metrics miss some steps'
+          summary: '{{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} lost timing reports, so its step metrics miss some steps'
           runbook_url: docs/runbook.md#stepwatchreportsdropped
 
   # A server that is gone counts no bad events, so none of the above would fire.
@@ -90,7 +100,7 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: 'the engine that {{ $labels.instance }} watches has not started in half an hour'
+          summary: 'the engine that {{ $labels.instance }} watches{{ with $labels.engine }} ({{ . }}){{ end }} has not started in half an hour'
           runbook_url: docs/runbook.md#stepwatchengineneverstarted
       - alert: StepwatchEngineDown
         expr: stepwatch_engine_up == 0 unless stepwatch_engine_starting == 1
@@ -98,7 +108,7 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: 'the engine that {{ $labels.instance }} watches is hung, dead or not reporting'
+          summary: 'the engine that {{ $labels.instance }} watches{{ with $labels.engine }} ({{ . }}){{ end }} is hung, dead or not reporting'
           runbook_url: docs/runbook.md#stepwatchenginedown
       # A job that has lost all its targets, or no job at all.
       - alert: StepwatchTargetAbsent
@@ -121,10 +131,10 @@ groups:
       # Behind a watcher it is the engine's restarts that count, and only a watcher has engine_up.
       - alert: StepwatchCrashLoop
         expr: >
-          (instance:stepwatch_process_restarts:increase30m unless stepwatch_engine_up) >= 3
+          (instance:stepwatch_process_restarts:increase30m unless ignoring (engine) stepwatch_engine_up) >= 3
           or round(increase(stepwatch_engine_restarts_total[30m])) >= 3
         labels:
           severity: page
         annotations:
-          summary: 'the engine on {{ $labels.instance }} has restarted {{ $value }} times in half an hour'
+          summary: 'the engine on {{ $labels.instance }}{{ with $labels.engine }} ({{ . }}){{ end }} has restarted {{ $value }} times in half an hour'
           runbook_url: docs/runbook.md#stepwatchcrashloop

@@ -71,6 +71,31 @@ groups:
           rate(stepwatch_rank_blame_seconds_total[1m])
           / ignoring (rank) group_left () (sum without (kind, batch) (rate(stepwatch_step_seconds_sum[1m])) > 0)
 
+  # A replica is compared with those of its job that have the same model and settings, and only on like shapes of step.
+  - name: stepwatch-replicas
+    rules:
+      - record: shape:stepwatch_steps:increase5m
+        expr: increase(stepwatch_shape_steps_total[5m]) > 0
+      - record: shape:stepwatch_step_seconds:increase5m
+        expr: increase(stepwatch_shape_seconds_total[5m]) and shape:stepwatch_steps:increase5m
+      # What its steps of one shape would have taken at the mean of all the others.
+      - record: shape:stepwatch_peer_seconds:increase5m
+        expr: >
+          shape:stepwatch_steps:increase5m
+          * (
+            sum by (job, config, shape) (shape:stepwatch_step_seconds:increase5m)
+            - on (job, config, shape) group_right () shape:stepwatch_step_seconds:increase5m
+          )
+          / (
+            sum by (job, config, shape) (shape:stepwatch_steps:increase5m)
+            - on (job, config, shape) group_right () shape:stepwatch_steps:increase5m >= 5
+          )
+      - record: replica:stepwatch_slowdown:ratio5m
+        expr: >
+          sum without (shape) (shape:stepwatch_step_seconds:increase5m and shape:stepwatch_peer_seconds:increase5m)
+          / sum without (shape) (shape:stepwatch_peer_seconds:increase5m)
+          and sum without (shape) (shape:stepwatch_steps:increase5m and shape:stepwatch_peer_seconds:increase5m) >= 50
+
   - name: stepwatch-targets
     rules:
       # A target is ours if its job has our name, or if it has lately answered as a stepwatch.
@@ -80,4 +105,5 @@ groups:
           or (up and on (job, instance) present_over_time(stepwatch_build_info[6h]))
       # Without a start time, a restart still shows as a counter that fell.
       - record: instance:stepwatch_process_restarts:increase30m
-        expr: changes(stepwatch_start_time_seconds[30m]) or resets(stepwatch_prompt_tokens_total[30m])
+        expr: >
+          max without (engine) (changes(stepwatch_start_time_seconds[30m]) or resets(stepwatch_prompt_tokens_total[30m]))

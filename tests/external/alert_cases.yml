@@ -5,7 +5,13 @@ rule_files:
 evaluation_interval: 1m
 # promtool otherwise takes the groups in random order, and an alert may read the last minute's record.
 group_eval_order:
-  [stepwatch-objectives, stepwatch-steps, stepwatch-targets, stepwatch-burn, stepwatch-engine, stepwatch-availability]
+  - stepwatch-objectives
+  - stepwatch-steps
+  - stepwatch-replicas
+  - stepwatch-targets
+  - stepwatch-burn
+  - stepwatch-engine
+  - stepwatch-availability
 
 tests:
   - name: an outage pages once the hour is bad enough, and stops soon after it ends
@@ -420,3 +426,43 @@ tests:
             exp_annotations:
               summary: chat:ttft has burnt its error budget 100.0× too fast for an hour; the commonest cause is kv_full
               runbook_url: docs/runbook.md#stepwatchfastburn
+
+  - name: a slow replica is named, and neither heavier traffic, other settings nor a few steps make one
+    interval: 1m
+    input_series:
+      - series: stepwatch_shape_steps_total{job="llm", instance="light", config="x", shape="decode/0/0"}
+        values: 0+1000x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="light", config="x", shape="decode/0/0"}
+        values: 0+10x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="heavy", config="x", shape="decode/0/0"}
+        values: 0+100x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="heavy", config="x", shape="decode/0/0"}
+        values: 0+1x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="heavy", config="x", shape="decode/15/0"}
+        values: 0+1000x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="heavy", config="x", shape="decode/15/0"}
+        values: 0+50x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="w", engine="slow", config="x", shape="decode/0/0"}
+        values: 0+500x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="w", engine="slow", config="x", shape="decode/0/0"}
+        values: 0+10x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="other", config="y", shape="decode/0/0"}
+        values: 0+500x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="other", config="y", shape="decode/0/0"}
+        values: 0+20x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="idle", config="x", shape="decode/0/0"}
+        values: 0+2x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="idle", config="x", shape="decode/0/0"}
+        values: 0+0.02x10
+      - series: stepwatch_shape_steps_total{job="llm", instance="idle", config="x", shape="decode/15/0"}
+        values: 0+5x10
+      - series: stepwatch_shape_seconds_total{job="llm", instance="idle", config="x", shape="decode/15/0"}
+        values: 0+1x10
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: StepwatchSlowReplica
+        exp_alerts:
+          - exp_labels: { job: llm, instance: w, engine: slow, config: x, severity: ticket }
+            exp_annotations:
+              summary: w (slow) is 2.0× slower than its peers on the same shapes of step
+              runbook_url: docs/runbook.md#stepwatchslowreplica

@@ -15,9 +15,24 @@ pub(crate) struct EngineDescription {
     /// Such as `vllm 0.36.0`.
     pub software: String,
     pub settings: Settings,
+    pub ranks: usize,
 }
 
+/// An engine works these out from the memory that it finds free, so they differ a little between like engines.
+const MEASURED_SETTINGS: [&str; 2] = ["kv-tokens", "max-total-tokens"];
+
 impl EngineDescription {
+    /// A short text that engines share if they have the same model and settings. One that names no model has none.
+    pub fn config_digest(&self) -> Option<String> {
+        let mut settings = self.settings.clone();
+        settings.retain(|flag, _| !MEASURED_SETTINGS.contains(&flag.as_str()));
+        // Replicas on one machine are each given other cards.
+        settings.entry("device".into()).and_modify(|device| device.retain(|c| !c.is_ascii_digit()));
+        let config = serde_json::to_vec(&(&self.model, settings, self.ranks)).expect("every key is a string");
+        let digest = hmac_sha256::Hash::hash(&config);
+        (!self.model.is_empty()).then(|| digest[..6].iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
     /// What differs from `earlier`, such as "--threads from 2 to 1".
     pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
         let software = (self.software != earlier.software)

@@ -6,6 +6,7 @@
 //! An engine can also say what happens as [`EngineEvent`]s, through [`Monitor::writer`].
 //! An engine in several processes reports to `stepwatch watch` with [`RemoteRank`] and [`RemoteLoop`].
 
+mod backoff;
 mod config;
 mod description;
 mod events;
@@ -35,6 +36,7 @@ pub use events::{Arrival, Batch, EngineEvent, RequestKey, Step};
 pub use explain::predictor::StepPredictor;
 pub use export::record::coverage::{Coverage, CoverageKind};
 pub use export::record::digest::{Digest, EngineCounts, Unanswered};
+pub use explain::shape_times::SlowReplica;
 pub use export::record::file::RecordError;
 pub use export::record::incident::{Incident, IncidentCause};
 pub use export::record::reader::{RecordReader, StepSummary};

@@ -32,6 +32,8 @@ pub enum EventKind {
     Stall,
     /// This run is slower than an earlier one.
     Regression,
+    /// This engine is slower than its peers.
+    SlowReplica,
     /// The record lacks lines before this one, because the disk was full or slow.
     Dropped,
     /// The process left no end in its record, and was started again. Only a reader of the record notes this.
@@ -51,6 +53,7 @@ impl EventKind {
             Self::Stop => "stop",
             Self::Stall => "stall",
             Self::Regression => "regression",
+            Self::SlowReplica => "slow_replica",
             Self::Dropped => "dropped",
             Self::Killed => "killed",
         }

@@ -106,6 +106,8 @@ pub(crate) struct AttributionHistory {
     stacks: VecDeque<Stack>,
     /// How this run last compared with a faster one.
     pub regression: Option<String>,
+    /// How the engine last compared with its peers, when it was slower.
+    pub slow_replica: Option<String>,
     /// The most uncached prompt tokens, and the most output tokens, of any request that completed and missed no SLO.
     pub longest_in_time: Option<(usize, u64)>,
 }

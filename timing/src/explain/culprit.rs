@@ -28,6 +28,8 @@ pub(crate) enum Culprit {
     Forward { in_collectives: bool },
     /// An earlier run took less time for the same shape.
     Regression,
+    /// The engine's peers take less time for the same shape.
+    SlowReplica,
 }
 
 impl Culprit {
@@ -60,6 +62,7 @@ impl Culprit {
             Self::Replica(_) => Cause::Lockstep,
             Self::Part(_) | Self::Sampled(_) | Self::Forward { .. } => Cause::SlowSteps,
             Self::Regression => Cause::Regression,
+            Self::SlowReplica => Cause::SlowReplica,
             Self::Stalled(_, Process::Frontend(_)) => Cause::Frontend,
             Self::Stalled(kind, _) => match kind {
                 StallKind::Paused => Cause::Paused,
@@ -81,7 +84,7 @@ impl Culprit {
     /// The phase or the part of the step in which the time was lost, if that is known.
     pub fn phase(self) -> Option<&'static str> {
         match self {
-            Self::Stalled(..) | Self::Replica(_) | Self::Regression => None,
+            Self::Stalled(..) | Self::Replica(_) | Self::Regression | Self::SlowReplica => None,
             Self::Rank(_, activity) => Some(activity.name()),
             Self::LateRank(_) => Some(PathPart::Barrier.name()),
             Self::Part(part) => Some(part.name()),
@@ -135,7 +138,7 @@ impl fmt::Display for Culprit {
             Self::Part(part) => write!(f, "{} was slower than the baseline", part.name()),
             Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),
             Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than the baseline"),
-            Self::Regression => f.write_str("this run is slower than an earlier one"),
+            Self::Regression | Self::SlowReplica => f.write_str(self.cause().clause()),
         }
     }
 }

@@ -135,8 +135,8 @@ impl<'a> Evidence<'a> {
 
     /// Every request has some jitter, so one that met its SLOs has lost time to a fault only if that was most of its time.
     fn is_jitter(&self, cause: Cause) -> bool {
-        use Cause::{Frontend, Lockstep, Regression, SlowRank, SlowSteps};
-        let is_fault = matches!(cause, SlowSteps | SlowRank | Frontend | Regression | Lockstep);
+        use Cause::{Frontend, Lockstep, Regression, SlowRank, SlowReplica, SlowSteps};
+        let is_fault = matches!(cause, SlowSteps | SlowRank | Frontend | Regression | SlowReplica | Lockstep);
         self.allowed.is_none() && is_fault && self.shares.of(cause) < self.total() / 2.0
     }
 
@@ -281,9 +281,10 @@ impl<'a> Evidence<'a> {
                 format!("it lost {time} because {miss}")
             }
             Cause::KvTransfer => format!("it waited {time} for its KV cache to come from another machine"),
-            Cause::Regression => {
-                let regression = lock(history).regression.clone();
-                format!("it lost {time} because {}", regression.as_deref().unwrap_or(cause.clause()))
+            Cause::Regression | Cause::SlowReplica => {
+                let history = lock(history);
+                let comparison = if cause == Cause::Regression { &history.regression } else { &history.slow_replica };
+                format!("it lost {time} because {}", comparison.as_deref().unwrap_or(cause.clause()))
             }
             Cause::Failed => {
                 let reason = timeline.failure.as_ref().map_or(cause.clause(), |hang| &hang.reason);

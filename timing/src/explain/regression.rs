@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::backoff::Backoff;
 use crate::description::EngineDescription;
 use crate::explain::baseline::{Baseline, StoredCell};
+use crate::explain::replicas::Replicas;
 use crate::sync::lock;
 use crate::timestamp::Timestamp;
 
@@ -17,9 +19,8 @@ pub(super) const REGRESSION_RATIO: f64 = 1.4;
 /// that the runs share have had fewer than [`MIN_SHARED_STEPS`] in this one.
 const ROUGH_REGRESSION_RATIO: f64 = 2.0;
 pub(super) const MIN_SHARED_STEPS: u64 = 16;
-const MAX_EARLIER_RUNS: usize = 64;
+const MAX_EARLIER_RUNS: usize = 256;
 /// A young run is compared and stored often. Each wait is twice the one before, up to these.
-const FIRST_WAIT: Duration = Duration::from_millis(10);
 const MAX_COMPARE_WAIT: Duration = Duration::from_secs(1);
 const MAX_STORE_WAIT: Duration = Duration::from_secs(60);
 
@@ -59,8 +60,10 @@ impl KnownRuns {
     }
 
     /// The runs of `engine`'s model that began before `started_at`: those under its own name first, and then the latest.
-    fn before(&self, engine: &EngineDescription, started_at: Timestamp) -> Vec<Arc<KnownRun>> {
+    /// Those of the engines that run beside it are left out, since they are its peers and not its past.
+    fn before(&self, engine: &EngineDescription, started_at: Timestamp, replicas: &Replicas) -> Vec<Arc<KnownRun>> {
         let mut runs = lock(&self.0).clone();
+        runs.retain(|run| run.stored.engine.name == engine.name || !replicas.contains(&run.stored.engine.name));
         runs.retain(|run| run.stored.started_at < started_at && run.stored.engine.model == engine.model);
         runs.sort_by_key(|run| run.stored.engine.name != engine.name);
         runs
@@ -74,33 +77,11 @@ pub(crate) struct Regression {
     pub clause: String,
 }
 
-/// A wait that doubles each time that it falls due.
-#[derive(Debug)]
-struct Backoff {
-    due: Option<Instant>,
-    wait: Duration,
-    max_wait: Duration,
-}
-
-impl Backoff {
-    fn new(max_wait: Duration) -> Self {
-        Self { due: None, wait: FIRST_WAIT, max_wait }
-    }
-
-    fn is_due(&self, now: Instant) -> bool {
-        self.due.is_none_or(|due| now >= due)
-    }
-
-    fn restart(&mut self, now: Instant) {
-        self.due = Some(now + self.wait);
-        self.wait = self.max_wait.min(self.wait * 2);
-    }
-}
-
 /// One engine's present run.
 #[derive(Debug)]
 pub(crate) struct RunComparison {
     known: KnownRuns,
+    replicas: Arc<Replicas>,
     id: String,
     started_at: Timestamp,
     /// The baseline of the earlier run that is likeliest to be like this one.
@@ -112,9 +93,10 @@ pub(crate) struct RunComparison {
 }
 
 impl RunComparison {
-    pub fn new(known: KnownRuns) -> Self {
+    pub fn new(known: KnownRuns, replicas: Arc<Replicas>) -> Self {
         Self {
             known,
+            replicas,
             id: format!("{:016x}", RandomState::new().hash_one(())),
             started_at: Timestamp::now(),
             earlier_run: None,
@@ -131,7 +113,7 @@ impl RunComparison {
         if engine.model.is_empty() || !self.compare.is_due(now) {
             return false;
         }
-        let earlier_runs = self.known.before(engine, self.started_at);
+        let earlier_runs = self.known.before(engine, self.started_at, &self.replicas);
         self.earlier_run = earlier_runs.first().map(|run| Arc::clone(&run.baseline));
         let own = baseline.store();
         if own.is_empty() {

@@ -156,6 +156,9 @@ pub(super) fn remedies(
             "Undo what changed since the earlier run. If nothing did, compare the machine, the driver and the libraries.",
             "If this speed is intended, start a new record, so that later runs are compared with this one.",
         ],
+        (Cause::SlowReplica, _) => &[
+            "Take this replica out of service, and compare its machine with its peers': the device, its clocks, the driver, the neighbours.",
+        ],
         (Cause::Lockstep, _) => &[
             "Replicas of a mixture wait for each other in every step. Look at that replica's own requests and events.",
             &format!("If it was only prefilling, lower {}, or prefill on other machines.", name(&STEP_TOKENS)),

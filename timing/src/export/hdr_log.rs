@@ -13,8 +13,8 @@ use crate::export::writer::Writer;
 use crate::metrics::window::Hdr;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A minute of one engine's intervals can wait for the disk.
-const QUEUED_INTERVALS: usize = 12;
+/// The engines of a fleet may all end their intervals at once.
+const QUEUED_INTERVALS: usize = 128;
 /// Longer than any histogram's line.
 const MAX_LINE_BYTES: u64 = 64 << 10;
 

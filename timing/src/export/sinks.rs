@@ -8,6 +8,7 @@ use prometheus::IntCounter;
 
 use crate::config::{MonitorConfig, MonitorError};
 use crate::explain::regression::KnownRuns;
+use crate::explain::replicas::Replicas;
 use crate::export::access_log::AccessLog;
 use crate::export::hdr_log::HdrLog;
 #[cfg(feature = "otel")]
@@ -28,6 +29,7 @@ pub(crate) struct Sinks {
     pub record_index: Mutex<RecordIndex>,
     /// The baselines in the record, as soon as they have been read, and those of this process's engines.
     pub runs: KnownRuns,
+    pub replicas: Arc<Replicas>,
     pub hdr_log: Option<HdrLog>,
     access_log: Option<AccessLog>,
     #[cfg(feature = "otel")]
@@ -65,6 +67,7 @@ impl Sinks {
             recorder: RecordWriter::open(ranks, config, lost_record_lines)?,
             record_index: Mutex::default(),
             runs: config.record.clone().map(read_runs).unwrap_or_default(),
+            replicas: Arc::default(),
             access_log: config.access_log.as_deref().map(open_access_log).transpose()?,
             #[cfg(feature = "otel")]
             spans: config.traces.then(|| Spans::from_env(lost_spans)).flatten(),

@@ -1,7 +1,8 @@
 //! A rank's bounded, lock-free line to the aggregator.
 //!
 //! Span buffers circulate: a full one goes out with each report and an empty one comes back. The
-//! reader polls and never blocks on the channel, so sending wakes nobody.
+//! reader polls and never blocks on the channel, so sending wakes nobody. A watcher's threads may
+//! allocate, and have hundreds of ranks, so their channels have no buffers in store.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -41,7 +42,7 @@ impl RankDetails {
 #[derive(Clone, Debug)]
 pub struct RankRecorder {
     reports: Sender<RankReport>,
-    spare: Receiver<Vec<Span>>,
+    spare: Option<Receiver<Vec<Span>>>,
     dropped: Arc<AtomicU64>,
 }
 
@@ -74,7 +75,8 @@ impl RankRecorder {
     }
 
     fn send(&self, report: impl FnOnce(Vec<Span>) -> RankReport) {
-        let sent = self.spare.try_recv().is_ok_and(|buffer| self.reports.try_send(report(buffer)).is_ok());
+        let buffer = self.spare.as_ref().map_or(Some(Vec::new()), |spare| spare.try_recv().ok());
+        let sent = buffer.is_some_and(|buffer| self.reports.try_send(report(buffer)).is_ok());
         if !sent {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }
@@ -85,7 +87,7 @@ impl RankRecorder {
 #[derive(Debug)]
 pub(crate) struct RankInbox {
     reports: Receiver<RankReport>,
-    spare: Sender<Vec<Span>>,
+    spare: Option<Sender<Vec<Span>>>,
 }
 
 impl RankInbox {
@@ -93,21 +95,28 @@ impl RankInbox {
     /// that fails cannot shrink the channel.
     pub fn take(&self) -> Option<RankReport> {
         let report = self.reports.try_recv().ok()?;
+        let Some(spare) = &self.spare else { return Some(report) };
         let copy = report.clone();
         // Cannot be full: it has room for every buffer there is.
-        let _ = self.spare.try_send(report.spans);
+        let _ = spare.try_send(report.spans);
         Some(copy)
     }
 }
 
-/// A channel that holds `capacity` reports, and counts in `dropped` those that do not fit.
+/// A channel that holds `capacity` reports, and counts in `dropped` those that do not fit. Sending never allocates.
 pub(crate) fn rank_channel(capacity: usize, dropped: Arc<AtomicU64>) -> (RankRecorder, RankInbox) {
-    let (report_sender, reports) = bounded(capacity);
+    let (recorder, inbox) = allocating_rank_channel(capacity, dropped);
     let (spare_sender, spare) = bounded(capacity);
     for _ in 0..capacity {
         spare_sender.try_send(Vec::with_capacity(SPAN_CAPACITY)).expect("the channel was made this large");
     }
-    (RankRecorder { reports: report_sender, spare, dropped }, RankInbox { reports, spare: spare_sender })
+    (RankRecorder { spare: Some(spare), ..recorder }, RankInbox { spare: Some(spare_sender), ..inbox })
+}
+
+/// The same for a rank in another process. Each report's spans are allocated as it is sent.
+pub(crate) fn allocating_rank_channel(capacity: usize, dropped: Arc<AtomicU64>) -> (RankRecorder, RankInbox) {
+    let (report_sender, reports) = bounded(capacity);
+    (RankRecorder { reports: report_sender, spare: None, dropped }, RankInbox { reports, spare: None })
 }
 
 #[cfg(test)]

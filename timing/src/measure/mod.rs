@@ -12,7 +12,7 @@ mod step;
 mod timeline;
 
 pub use channel::RankRecorder;
-pub(crate) use channel::{RankDetails, RankInbox, RankReport, rank_channel};
+pub(crate) use channel::{RankDetails, RankInbox, RankReport, allocating_rank_channel, rank_channel};
 pub(crate) use lockstep::{Lockstep, LockstepGroup, LockstepReport};
 pub use phase::{Activity, Phase, UnknownPhase};
 pub(crate) use sampled::{SampledLayers, Sampling};

@@ -109,6 +109,26 @@ pub enum Activity {
 }
 
 impl Activity {
+    /// The commonest first, since a watcher looks up millions of names a second.
+    const ALL: [Self; 16] = [
+        Self::Phase(Phase::Nccl),
+        Self::Phase(Phase::Mlp),
+        Self::Phase(Phase::FullAttn),
+        Self::Phase(Phase::LinearAttn),
+        Self::Forward,
+        Self::Phase(Phase::DeltaProj),
+        Self::Phase(Phase::DeltaConv),
+        Self::Phase(Phase::DeltaGate),
+        Self::Phase(Phase::DeltaRecurrent),
+        Self::Phase(Phase::DeltaOut),
+        Self::Phase(Phase::Embed),
+        Self::Phase(Phase::LmHead),
+        Self::Gather,
+        Self::Logits,
+        Self::Sample,
+        Self::Draft,
+    ];
+
     /// Whether this is part of the forward pass.
     pub fn is_forward(self) -> bool {
         matches!(self, Self::Phase(_) | Self::Forward)
@@ -156,9 +176,7 @@ impl<'de> Deserialize<'de> for Activity {
         struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
         let Name(name) = Name::deserialize(deserializer)?;
-        let others = [Self::Forward, Self::Gather, Self::Logits, Self::Sample, Self::Draft];
-        let mut all = Phase::all().map(Self::Phase).chain(others);
         let unknown = || format!("{}, or forward, gather, logits, sample or draft", UnknownPhase(name.to_string()));
-        all.find(|activity| activity.name() == name).ok_or_else(|| de::Error::custom(unknown()))
+        Self::ALL.into_iter().find(|activity| activity.name() == name).ok_or_else(|| de::Error::custom(unknown()))
     }
 }

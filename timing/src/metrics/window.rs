@@ -20,11 +20,28 @@ pub(crate) fn new_hdr() -> Hdr {
 /// The samples of the last minute, and `N` quantiles of them.
 #[derive(Debug)]
 pub(crate) struct Window<const N: usize> {
-    /// When each slice began, oldest first.
-    slices: VecDeque<(Instant, Hdr)>,
+    /// Oldest first.
+    slices: VecDeque<Slice>,
     /// The slices added up, kept so that a scrape merges nothing.
     all: Hdr,
     cursors: [Cursor; N],
+}
+
+/// A histogram takes 21 kB, and a slice's samples fall in few of its buckets, so a slice keeps only those.
+#[derive(Debug)]
+struct Slice {
+    began: Instant,
+    /// Each bucket's lowest value and its count, in order.
+    counts: Vec<(u64, u32)>,
+}
+
+impl Slice {
+    fn count(&mut self, bucket: u64) {
+        match self.counts.binary_search_by_key(&bucket, |&(value, _)| value) {
+            Ok(index) => self.counts[index].1 = self.counts[index].1.saturating_add(1),
+            Err(index) => self.counts.insert(index, (bucket, 1)),
+        }
+    }
 }
 
 impl<const N: usize> Window<N> {
@@ -33,12 +50,13 @@ impl<const N: usize> Window<N> {
     }
 
     pub fn record(&mut self, now: Instant, ns: u64) {
-        if self.slices.back().is_none_or(|(began, _)| now - *began >= SLICE) {
+        if self.slices.back().is_none_or(|slice| now - slice.began >= SLICE) {
             self.expire(now);
-            self.slices.push_back((now, new_hdr()));
+            self.slices.back_mut().into_iter().for_each(|full| full.counts.shrink_to_fit());
+            self.slices.push_back(Slice { began: now, counts: Vec::new() });
         }
         let ns = ns.min(self.all.high());
-        self.slices.back_mut().expect("there is a current slice").1.saturating_record(ns);
+        self.slices.back_mut().expect("there is a current slice").count(self.all.lowest_equivalent(ns));
         self.all.saturating_record(ns);
         self.cursors.iter_mut().for_each(|cursor| cursor.below += u64::from(ns < cursor.bucket));
     }
@@ -50,10 +68,16 @@ impl<const N: usize> Window<N> {
     }
 
     fn expire(&mut self, now: Instant) {
-        while let Some((_, slice)) = self.slices.pop_front_if(|(began, _)| now - *began >= WINDOW) {
-            self.all.subtract(slice).expect("every slice is part of the whole");
-            self.cursors.iter_mut().for_each(|cursor| *cursor = Cursor::new(cursor.quantile));
+        let expired = self.slices.partition_point(|slice| now - slice.began >= WINDOW);
+        if expired == 0 {
+            return;
         }
+        self.slices.drain(..expired);
+        self.all.reset();
+        for &(value, count) in self.slices.iter().flat_map(|slice| &slice.counts) {
+            self.all.saturating_record_n(value, count);
+        }
+        self.cursors.iter_mut().for_each(|cursor| *cursor = Cursor::new(cursor.quantile));
     }
 }
 

@@ -8,6 +8,6 @@ pub(crate) mod history;
 pub(crate) mod overview;
 mod pipeline;
 pub(crate) mod reader;
-mod state;
+pub(crate) mod state;
 mod status;
 pub(crate) mod writer;

@@ -13,7 +13,9 @@ use crate::events::threads::WatchedThreads;
 use crate::explain::attributor::StepAttributor;
 use crate::explain::prediction_metrics::PredictionMetrics;
 use crate::explain::regression::RunComparison;
+use crate::explain::replicas::ReplicaComparison;
 use crate::explain::request::Explainer;
+use crate::explain::shape_times::SlowReplica;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, SlowStep, SlowestSteps};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::line::Line;
@@ -38,6 +40,8 @@ use crate::units::readable;
 /// least [`STALL_EVENT_INTERVAL`] apart, unless the later one is twice as long.
 const MIN_STALL_EVENT: Duration = Duration::from_secs(1);
 const STALL_EVENT_INTERVAL: Duration = Duration::from_secs(10);
+/// A watcher's own monitor, and eight engines.
+const ENGINES_KEPT_WHOLE: usize = 9;
 
 /// What a pipeline is made of.
 pub(super) struct PipelineParts {
@@ -47,6 +51,7 @@ pub(super) struct PipelineParts {
     pub stalls: Receiver<Stall>,
     pub is_remote: Arc<AtomicBool>,
     pub metrics: StepMetrics,
+    pub replica: ReplicaComparison,
     pub predictions: PredictionMetrics,
     pub registry: Arc<RequestRegistry>,
     pub explainer: Arc<Explainer>,
@@ -100,7 +105,7 @@ impl Pipeline {
     pub(super) fn new(parts: PipelineParts) -> Self {
         let mut pipeline = Self {
             attributor: StepAttributor::default(),
-            run: RunComparison::new(parts.sinks.runs.clone()),
+            run: RunComparison::new(parts.sinks.runs.clone(), Arc::clone(&parts.sinks.replicas)),
             outliers: OutlierLog::default(),
             latest_stall_event: None,
             collecting: false,
@@ -120,14 +125,16 @@ impl Pipeline {
         let now = Instant::now();
         // Taken before the steps and explained after them, so that a request's last step is there.
         let notices: Vec<RequestNotice> = self.parts.notices.try_iter().take(MAX_NOTICES).collect();
+        self.parts.replica.describe(self.parts.explainer.description());
         let regression = self.add_steps(now, own_pause);
+        let slow_replica = self.compare_replicas(now);
         self.add_requests(now, notices);
         self.store_baseline(now, mode == CollectMode::Flush);
         self.take_new_ranks(now);
         self.parts.registry.budgets.sample(now);
         let mut warnings =
             self.parts.predictions.publish(now, self.attributor.baseline(), &self.parts.registry.budgets);
-        warnings.extend(regression);
+        warnings.extend(regression.into_iter().chain(slow_replica));
         self.publish(now);
         self.end_hdr_interval(mode);
         self.write_periodic_lines(now, mode);
@@ -185,6 +192,17 @@ impl Pipeline {
         is_news.then_some(clause).inspect(|clause| self.parts.events.note(Event::new(EventKind::Regression, clause)))
     }
 
+    /// Gives a warning if the engine has just proved to be a slow replica.
+    fn compare_replicas(&mut self, now: Instant) -> Option<String> {
+        let is_news = self.parts.replica.compare(now);
+        lock(&self.parts.published).slow_replica.clone_from(&self.parts.replica.slow);
+        let summary = self.parts.replica.slow.as_ref()?.summary.clone();
+        lock(&self.parts.explainer.history).slow_replica = Some(summary.clone());
+        is_news
+            .then_some(summary)
+            .inspect(|summary| self.parts.events.note(Event::new(EventKind::SlowReplica, summary)))
+    }
+
     fn store_baseline(&mut self, now: Instant, flush: bool) {
         let stored = self.run.take_due(self.attributor.baseline(), &self.parts.explainer.description(), now, flush);
         if let Some((stored, recorder)) = stored.zip(self.parts.sinks.recorder.as_ref()) {
@@ -193,6 +211,8 @@ impl Pipeline {
     }
 
     fn add_step(&mut self, now: Instant, step: TracedStep) {
+        self.parts.replica.add_step(&step.record, now);
+        self.attributor.replica_slowdown = self.parts.replica.present_slowdown();
         let attribution = self.attributor.attribute(&step.record);
         self.parts.metrics.record(now, &step.record);
         self.parts.predictions.add_step(now, &step.record, attribution.typical.as_deref());
@@ -206,9 +226,10 @@ impl Pipeline {
         }
 
         lock(&self.parts.explainer.history).add(&step.record, attribution);
+        let divisor = self.parts.retention_divisor();
         let mut published = lock(&self.parts.published);
         published.history.record(now, &step.record);
-        published.recent.add(step);
+        published.recent.add(step, divisor);
         if let Some(slow) = slow {
             published.slowest.offer(slow);
         }
@@ -246,7 +267,8 @@ impl Pipeline {
             record: &record,
             timelines: &timelines,
         });
-        lock(published).requests.add_ended(now, request.arrived(), record);
+        let divisor = self.parts.retention_divisor();
+        lock(published).requests.add_ended(now, request.arrived(), record, divisor);
     }
 
     /// Another engine's steps say nothing of this one's baseline.
@@ -256,7 +278,8 @@ impl Pipeline {
         self.parts.inbox.replace_ranks(ranks);
         lock(&self.parts.published).recent.start_run();
         self.store_baseline(now, true);
-        self.run = RunComparison::new(self.parts.sinks.runs.clone());
+        self.run = RunComparison::new(self.parts.sinks.runs.clone(), Arc::clone(&self.parts.sinks.replicas));
+        self.parts.replica.start_run();
         self.attributor = StepAttributor::default();
     }
 
@@ -289,6 +312,11 @@ impl Pipeline {
 }
 
 impl PipelineParts {
+    /// What each engine's lists of recent steps and requests are divided by, so that a fleet's take bounded memory.
+    fn retention_divisor(&self) -> usize {
+        self.sinks.replicas.len().div_ceil(ENGINES_KEPT_WHOLE).max(1)
+    }
+
     fn map_series<T>(&mut self, visit: impl Fn(&mut Series) -> T) -> Vec<T> {
         let requests = self.registry.metrics.series().map(|series| visit(&mut lock(series)));
         requests.into_iter().chain(self.metrics.series.iter_mut().map(visit)).collect()
@@ -306,6 +334,7 @@ pub(crate) struct Published {
     pub slowest: SlowestSteps,
     pub history: History,
     pub requests: RecentRequests,
+    pub slow_replica: Option<SlowReplica>,
 }
 
 impl Published {
@@ -317,6 +346,7 @@ impl Published {
             slowest: SlowestSteps::default(),
             history: History::new(),
             requests: RecentRequests::default(),
+            slow_replica: None,
         }
     }
 

@@ -15,13 +15,14 @@ use crate::events::stall::Stall;
 use crate::events::threads::{ThreadWatch, WatchedThreads};
 use crate::events::tracker::RequestTracker;
 use crate::explain::prediction_metrics::PredictionMetrics;
+use crate::explain::replicas::ReplicaComparison;
 use crate::explain::request::Explainer;
 use crate::export::hdr_log::HdrLog;
 use crate::export::prometheus::Exporter;
 use crate::export::record::periodic::PeriodicLines;
 use crate::export::sinks::Sinks;
 use crate::health::Health;
-use crate::measure::{RankInbox, RankRecorder, rank_channel};
+use crate::measure::{RankInbox, RankRecorder, allocating_rank_channel, rank_channel};
 use crate::monitor::aggregator::PipelineSlot;
 use crate::monitor::event_log::EventLog;
 use crate::monitor::pipeline::{CollectMode, Pipeline, PipelineParts, Published};
@@ -35,6 +36,8 @@ use crate::sync::lock;
 
 /// How many stalls can wait between two collections.
 const MAX_STALLS: usize = 4_096;
+/// How many reports of a watched rank can. Its connection has the aggregator collect before it has sent that many.
+pub(crate) const WATCHED_RANK_CAPACITY: usize = 256;
 
 pub struct MonitorState {
     pub(super) config: MonitorConfig,
@@ -96,14 +99,15 @@ impl MonitorState {
         let registry = Arc::new(registry);
 
         let MonitorConfig { name, model, settings, .. } = config.clone();
-        let description = EngineDescription { name, model, settings, software: String::new() };
+        let description = EngineDescription { name, model, settings, ranks, software: String::new() };
         let explainer = Arc::new(Explainer::new(Arc::clone(&budgets), description));
         let events = Arc::new(EventLog::new(config.name.clone(), sinks.recorder.clone()));
 
         let capacity = config.channel_capacity;
         let dropped_reports = Arc::new(AtomicU64::new(0));
         let (steps, step_reports) = StepRecorder::new(capacity, Arc::clone(&dropped_reports), budgets);
-        let (recorders, rank_inboxes) = rank_channels(ranks, capacity, &dropped_reports);
+        let (recorders, rank_inboxes) =
+            (0..ranks).map(|_| rank_channel(capacity, Arc::clone(&dropped_reports))).unzip();
         let (new_ranks, new_rank_inboxes) = unbounded();
         let (stalls, stall_inbox) = bounded(MAX_STALLS);
         let (threads, thread_watch) = WatchedThreads::new();
@@ -115,6 +119,7 @@ impl MonitorState {
             stalls: stall_inbox,
             is_remote: Arc::clone(&is_remote),
             metrics: StepMetrics::new(&mut catalog, ranks, keeps_intervals),
+            replica: ReplicaComparison::new(&mut catalog, Arc::clone(&sinks.replicas)),
             predictions: PredictionMetrics::new(&mut catalog),
             registry: Arc::clone(&registry),
             explainer: Arc::clone(&explainer),
@@ -127,6 +132,7 @@ impl MonitorState {
             lost_reports: counters.lost_reports.clone(),
             published: Arc::clone(&published),
         });
+        sinks.replicas.add(&config.name);
         let load = LoadGauges::new(&mut catalog);
         let exporter = Exporter::new(catalog, ranks, &config);
 
@@ -163,16 +169,13 @@ impl MonitorState {
         self.pipeline.refresh(mode, &self.published);
     }
 
-    /// Makes new channels for `ranks` ranks. The pipeline changes to them at its next collection.
+    /// Makes new channels for `ranks` watched ranks. The pipeline changes to them at its next collection.
     pub(super) fn reopen_rank_channels(&self, ranks: usize) {
-        let (recorders, inboxes) = rank_channels(ranks, self.config.channel_capacity, &self.dropped_reports);
+        let open = |_| allocating_rank_channel(WATCHED_RANK_CAPACITY, Arc::clone(&self.dropped_reports));
+        let (recorders, inboxes) = (0..ranks).map(open).unzip();
         *lock(&self.ranks) = recorders;
         self.new_ranks.send(inboxes).expect("the pipeline lives as long as its monitor");
     }
-}
-
-fn rank_channels(ranks: usize, capacity: usize, dropped: &Arc<AtomicU64>) -> (Vec<RankRecorder>, Vec<RankInbox>) {
-    (0..ranks).map(|_| rank_channel(capacity, Arc::clone(dropped))).unzip()
 }
 
 impl std::fmt::Debug for MonitorState {

@@ -160,6 +160,12 @@ impl MonitorWriter {
         self.0.reopen_rank_channels(ranks);
         self.0.refresh(CollectMode::Collect);
         exporter.replace_ranks(ranks);
+        self.0.explainer.describe(|description| description.ranks = ranks);
+    }
+
+    /// The engine has gone for good, and is no other's peer.
+    pub(crate) fn retire(&self) {
+        self.0.sinks.replicas.remove(&self.0.config.name);
     }
 
     pub(crate) fn count_dropped_reports(&self, reports: u64) {

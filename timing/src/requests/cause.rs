@@ -51,6 +51,8 @@ pub enum Cause {
     Throttled,
     /// This run is slower than an earlier one on the same shapes.
     Regression,
+    /// This engine is slower than its peers on the same shapes.
+    SlowReplica,
     /// Another data-parallel replica held up the steps that they take together.
     Lockstep,
     /// The evidence names no cause. A cause that only a later version knows is read as this.
@@ -60,7 +62,7 @@ pub enum Cause {
 
 impl Cause {
     /// Every cause, in the order of the variants.
-    pub const ALL: [Self; 23] = [
+    pub const ALL: [Self; 24] = [
         Self::LongPrompt,
         Self::LongAnswer,
         Self::OtherPrompts,
@@ -82,6 +84,7 @@ impl Cause {
         Self::KvTransfer,
         Self::Throttled,
         Self::Regression,
+        Self::SlowReplica,
         Self::Lockstep,
         Self::Unknown,
     ];
@@ -100,9 +103,8 @@ impl Cause {
     pub fn evidence(self) -> Option<EvidenceKind> {
         match self {
             Self::Unknown => None,
-            Self::LongPrompt | Self::LongAnswer | Self::HeavySteps | Self::SlowSteps | Self::Regression => {
-                Some(EvidenceKind::Inferred)
-            }
+            Self::LongPrompt | Self::LongAnswer | Self::HeavySteps => Some(EvidenceKind::Inferred),
+            Self::SlowSteps | Self::Regression | Self::SlowReplica => Some(EvidenceKind::Inferred),
             _ => Some(EvidenceKind::Measured),
         }
     }
@@ -130,6 +132,7 @@ impl Cause {
             Self::KvTransfer => ("kv_transfer", "the KV cache was slow to arrive"),
             Self::Throttled => ("throttled", "a device was throttled"),
             Self::Regression => ("regression", "this run is slower than an earlier one"),
+            Self::SlowReplica => ("slow_replica", "the engine is slower than its peers"),
             Self::Lockstep => ("lockstep", "another replica held up the steps"),
             Self::Unknown => ("unknown", "the evidence names no cause"),
         }

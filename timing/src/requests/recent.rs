@@ -37,10 +37,9 @@ impl RecentRequests {
         self.running.iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub fn add_ended(&mut self, now: Instant, arrived: Instant, record: Arc<RequestRecord>) {
-        if self.ended.len() == RECENT_REQUESTS {
-            self.ended.pop_front();
-        }
+    /// It keeps one in `divisor` of the usual number.
+    pub fn add_ended(&mut self, now: Instant, arrived: Instant, record: Arc<RequestRecord>, divisor: usize) {
+        self.ended.drain(..(self.ended.len() + 1).saturating_sub(RECENT_REQUESTS / divisor));
         self.ended.push_back(Ended { arrived, added: now.max(arrived), record });
     }
 

@@ -9,6 +9,8 @@ use crate::steps::record::StepRecord;
 use crate::units::nanos;
 
 pub(crate) const RECENT_STEPS: usize = 2048;
+/// The page's finding needs this many.
+const MIN_RECENT_STEPS: usize = 256;
 /// Recent steps keep their timelines up to this many spans in all: a trace of a few megabytes.
 const RECENT_SPANS: usize = 65_536;
 
@@ -35,18 +37,18 @@ pub(crate) struct RecentSteps {
 }
 
 impl RecentSteps {
-    pub fn add(&mut self, step: TracedStep) {
+    /// It keeps one in `divisor` of the usual number.
+    pub fn add(&mut self, step: TracedStep, divisor: usize) {
+        let max_steps = (RECENT_STEPS / divisor).max(MIN_RECENT_STEPS);
         // Nearly always the end: steps are joined out of order only when reports come so.
         let at = self.records.partition_point(|earlier| earlier.order() <= step.record.order());
         self.records.insert(at, Arc::clone(&step.record));
         self.in_this_run = self.in_this_run.saturating_add(1);
-        if self.records.len() > RECENT_STEPS {
-            self.records.pop_front();
-        }
+        self.records.drain(..self.records.len().saturating_sub(max_steps));
 
         self.traced_spans += step.spans();
         self.traced.push_back(step);
-        while self.traced_spans > RECENT_SPANS || self.traced.len() > RECENT_STEPS {
+        while self.traced_spans > RECENT_SPANS / divisor || self.traced.len() > max_steps {
             self.traced_spans -= self.traced.pop_front().map_or(0, |oldest| oldest.spans());
         }
     }

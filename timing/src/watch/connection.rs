@@ -11,6 +11,7 @@ use super::parse::{self, MAX_HELLO, MAX_LINE, Refusal, ensure};
 use super::peers::{Lease, Presence};
 use super::registry::{Registry, SharedEngine};
 use super::reorder::{REORDER_WINDOW, RemoteClock};
+use crate::monitor::state::WATCHED_RANK_CAPACITY;
 use crate::remote::protocol::{Answer, Hello, Message, ProcessMessage, Role, encode, report_key};
 use crate::sync::lock;
 
@@ -18,7 +19,7 @@ pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// A machine that vanishes closes nothing.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A burst of this many reports waits for a collection, so that it does not overflow the channels.
-const BURST: u64 = 256;
+const BURST: usize = WATCHED_RANK_CAPACITY / 2;
 /// What a refused reporter has already sent is read for this long. Unread, it would reset the
 /// connection, and the refusal could be lost.
 const LINGER: Duration = Duration::from_millis(500);
@@ -73,7 +74,7 @@ pub(super) struct Connection<'a> {
 impl<'a> Connection<'a> {
     /// Calls `admitted` once the hello is accepted. Gives the refusal, if it ends with one.
     pub fn serve(state: &'a WatcherState, stream: &'a TcpStream, admitted: impl FnOnce()) -> Option<Refusal> {
-        let mut connection = Self { state, reader: BufReader::with_capacity(64 << 10, stream), line: Vec::new() };
+        let mut connection = Self { state, reader: BufReader::with_capacity(32 << 10, stream), line: Vec::new() };
         let ending = connection.handshake().and_then(|mut admission| {
             admitted();
             let ending = connection.take_reports(&mut admission);

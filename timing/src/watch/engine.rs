@@ -170,6 +170,7 @@ impl WatchedEngine {
         self.fail_requests(self.gone_since(now).unwrap_or(now), now);
         self.peers.members.clear();
         self.monitor.end_intervals();
+        self.writer.retire();
     }
 
     /// Only a restart after a fault counts against the ranks.

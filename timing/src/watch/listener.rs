@@ -22,6 +22,8 @@ const MAX_CONNECTIONS: usize = 3 * MAX_PENDING;
 /// Reporters try again each second, so a refusal is logged once in this time, and only a few are.
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(60);
 const REFUSALS_LOGGED: usize = 16;
+/// The default of 2 MiB would take gigabytes of address space for a fleet.
+const READER_STACK_BYTES: usize = 512 << 10;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A [`Watcher`]'s settings. Start from the default and set fields.
@@ -152,7 +154,7 @@ impl Listener {
                 tracing::warn!("refused {peer}: {reason}");
             }
         };
-        thread::Builder::new().name("watch-read".into()).spawn(serve).map(drop)
+        thread::Builder::new().name("watch-read".into()).stack_size(READER_STACK_BYTES).spawn(serve).map(drop)
     }
 
     fn tick(&self) {

@@ -34,7 +34,7 @@ fn the_docs_list_exactly_the_exported_families_with_their_types_and_labels() {
     let monitor = Monitor::new(2, everything_on()).unwrap();
     let watcher = watcher();
     for replica in [1, 0] {
-        let mut engine = Engine::connect(&watcher, 1, json!({"replica": replica}));
+        let mut engine = Engine::connect(&watcher, 1, json!({"replica": replica, "model": "tiny"}));
         let mut rank = sampled([1, 1], [1, 1]);
         rank["lockstep"] = in_lockstep(0, replica, 1)["lockstep"].take();
         rank["graph"] = json!("full");
@@ -78,7 +78,7 @@ fn known_series_exist_from_the_start_and_at_zero() {
     }
     rig.monitor.count_refusal(Outcome::Rejected);
     let used = Scrape::of(&rig.monitor);
-    assert!(fresh.0.keys().eq(used.0.keys()));
+    assert!(fresh.0.keys().eq(used.0.keys().filter(|key| !key.starts_with("shape_"))));
     let steps = |batch| used.get(&format!("step_seconds_count kind=mixed batch={batch}"));
     assert_eq!(["1", "2-8", "9-32", "33+"].map(steps), [1.0, 2.0, 2.0, 1.0]);
     assert_eq!(used.get("recent_seconds_count series=step"), 6.0, "decode steps only");

@@ -82,7 +82,7 @@ fn memory_stays_flat_when_nobody_scrapes_and_some_steps_never_complete() {
     let warm = serve(10_100);
     let started = Instant::now();
     let later = serve(6_000);
-    // The minute of recent quantiles is still filling, with 21 kB for each of its 26 windows every 5 s.
+    // The minute of recent quantiles is still filling, with up to 8 kB for each of its 26 windows every 5 s.
     let slices = started.elapsed().as_secs() as isize / 5 + 1;
-    assert!(later - warm < slices * 26 * 21_000, "grew from {warm} to {later} bytes");
+    assert!(later - warm < slices * 26 * 8_000, "grew from {warm} to {later} bytes");
 }

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use stepwatch_timing::{Cause, FleetReader, Monitor, MonitorReader, Part, RequestRecord, WatchConfig, Watcher};
@@ -325,4 +326,32 @@ fn without_request_lists_a_prefill_is_only_the_steps_that_prefilled_before_the_f
     }
     let request = without_lists(["prefill", "mixed", "mixed"], 0, 10 * US, true);
     assert!(Some(request.parts[Part::Prefill]) <= request.ttft_ns, "{request:?}");
+}
+
+#[test]
+fn a_replica_that_is_slow_from_its_start_is_named_and_one_with_heavier_traffic_is_not() {
+    let watcher = watcher();
+    let connect = |name, model| Engine::connect(&watcher, 1, json!({"engine": name, "model": model}));
+    let taking = |us: u64| move |_| vec![json!({"spans": [["mlp", us * US]]})];
+    let mut engines =
+        [("fast", "m"), ("heavy", "m"), ("slow", "m"), ("larger", "n")].map(|(name, model)| connect(name, model));
+    let cause_on =
+        |name| watcher.fleet().only(name).unwrap().recent_requests(1).pop().and_then(|request| request.cause);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while cause_on("slow") != Some(Cause::SlowReplica) {
+        for (engine, (rows, us)) in engines.iter_mut().zip([(2, 8_000), (24, 20_000), (2, 16_000), (2, 16_000)]) {
+            engine.request(taking(us), json!({"rows": rows, "tokens": rows}));
+        }
+        assert!(Instant::now() < deadline && engines[1].clock < NOW, "{:?}", watcher.fleet().recent_requests(4));
+        std::thread::sleep(Duration::from_millis(300));
+    }
+
+    let request = latest_request(&watcher.fleet().only("slow").unwrap());
+    assert!(request.explanation.contains("slow is 2.0× slower than its 2 peers"), "{request:?}");
+    let events = watcher.fleet().recent_events().into_iter();
+    let accused = events.filter(|event| ["slow_replica", "regression"].contains(&event.kind.as_str()));
+    assert_eq!(
+        Vec::from_iter(accused.map(|event| (event.engine, event.kind))),
+        [("slow".into(), "slow_replica".into())]
+    );
 }

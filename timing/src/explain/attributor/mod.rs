@@ -156,6 +156,8 @@ pub(crate) struct StepAttributor {
     pub earlier_run: Option<Arc<Baseline>>,
     /// The same, while this run is known to be slower.
     pub faster_run: Option<Arc<Baseline>>,
+    /// How many times longer than its peers the engine takes, while it is a slow replica.
+    pub replica_slowdown: Option<f64>,
     /// Those of the scheduler and the ranks.
     stalls: RecentStalls,
     budgets: ContentionBudgets,
@@ -206,6 +208,7 @@ impl StepAttributor {
         }
         let (prefill, heavy_decode) = self.divide_normal_time(&step.shape, division.left);
         let normal = division.left;
+        self.charge_slow_replica(&mut division);
         self.charge_regression(&mut division);
         let [prefill, heavy_decode] = [prefill, heavy_decode].map(|time| time * division.left.share_of(normal));
         Attribution { losses: division.losses, prefill, heavy_decode, ..attribution }
@@ -275,6 +278,14 @@ impl StepAttributor {
             stalled.share_of(division.step.ranks[rank].compute_ns.into()).min(1.0)
         };
         (0..division.step.ranks.len()).all(|rank| rate(rank) >= rate(laggard) / 2.0)
+    }
+
+    /// An engine that became slow has lost that time against its own baseline already, and nothing is left to charge.
+    fn charge_slow_replica(&self, division: &mut Division) {
+        let on_peers = self.replica_slowdown.map(|slowdown| Nanos::from(division.step.wall_ns) / slowdown);
+        if let Some(on_peers) = on_peers.filter(|&on_peers| division.left > on_peers * SETTLED_TOLERANCE) {
+            division.charge(Culprit::SlowReplica, division.left - on_peers, false);
+        }
     }
 
     fn charge_regression(&self, division: &mut Division) {
