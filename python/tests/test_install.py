@@ -16,9 +16,10 @@ sys.path.insert(0, sys.argv[1])
 from importlib.metadata import distribution
 import stepwatch, stepwatch.cuda
 installed = distribution("stepwatch")
-(plugin,) = installed.entry_points
-plugin.load()()
-print(stepwatch.__file__.startswith(sys.argv[1]), installed.requires, plugin.group, stepwatch.Rank().enabled)
+for plugin in installed.entry_points:
+    plugin.load()()
+groups = sorted(installed.entry_points.groups)
+print(stepwatch.__file__.startswith(sys.argv[1]), installed.requires, *groups, stepwatch.Rank().enabled)
 """
 
 
@@ -47,4 +48,4 @@ def test_it_installs_and_needs_nothing_else(source: str, tmp_path: Path) -> None
     requirement = (build_wheel if source == "wheel" else make_repository)(tmp_path / "source")
     run(*PIP, "install", "--target", tmp_path / "installed", requirement)
     output = run(sys.executable, "-I", "-S", "-c", USE, tmp_path / "installed")
-    assert output.split() == ["True", "None", "vllm.general_plugins", "False"]
+    assert output.split() == ["True", "None", "sglang.srt.plugins", "vllm.general_plugins", "False"]

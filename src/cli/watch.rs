@@ -101,10 +101,13 @@ impl Watch {
         if env::var_os("STEPWATCH_ENGINE").is_none() {
             command.env("STEPWATCH_ENGINE", name);
         }
-        // Where this variable is set, vLLM loads only the plugins that it lists.
-        if let Some(mut plugins) = env::var_os("VLLM_PLUGINS") {
-            plugins.push(",stepwatch");
-            command.env("VLLM_PLUGINS", plugins);
+        // Each engine loads only the plugins that its variable lists. An empty list is none to vLLM, and all to SGLang.
+        let sglang_plugins = env::var_os("SGLANG_PLUGINS").filter(|plugins| !plugins.is_empty());
+        for (variable, plugins) in [("VLLM_PLUGINS", env::var_os("VLLM_PLUGINS")), ("SGLANG_PLUGINS", sglang_plugins)] {
+            if let Some(mut plugins) = plugins {
+                plugins.push(",stepwatch");
+                command.env(variable, plugins);
+            }
         }
         command
     }

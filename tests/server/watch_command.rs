@@ -42,12 +42,13 @@ fn wait_for_file(folder: &Path, name: &str) {
 #[test]
 fn the_command_gets_its_arguments_and_the_variables_and_neither_is_recorded() {
     let folder = TempDir::new().unwrap();
-    let script = r#"echo "${STEPWATCH_ADDR%:*} $STEPWATCH_API_KEY $STEPWATCH_ENGINE $VLLM_PLUGINS $0""#;
+    let script = r#"echo "${STEPWATCH_ADDR%:*} $STEPWATCH_API_KEY $STEPWATCH_ENGINE $VLLM_PLUGINS $SGLANG_PLUGINS $0""#;
     let mut command = watch(folder.path());
     command
         .args(["--api-key=secret", "--name=gpu-7", "--", "bash", "-c", script, "--token=a secret;"])
         .env("VLLM_PLUGINS", "lora");
-    assert_eq!(output_of(&mut command), "127.0.0.1 secret gpu-7 lora,stepwatch --token=a secret;\n");
+    command.env("SGLANG_PLUGINS", "own");
+    assert_eq!(output_of(&mut command), "127.0.0.1 secret gpu-7 lora,stepwatch own,stepwatch --token=a secret;\n");
     assert!(!recorded(folder.path()).contains("secret"));
 }
 

@@ -30,7 +30,7 @@ const MAX_QUEUE: Setting = Setting(&["max-queue", "max-queued-requests"], "the l
 const RANKS: Setting = Setting(&["tp", "tensor-parallel-size", "tp-size"], "the number of ranks");
 const THREADS: Setting = Setting(&["threads", "OMP_NUM_THREADS"], "the number of threads");
 const GRAPH_BATCH: Setting =
-    Setting(&["max-cudagraph-capture-size", "cuda-graph-max-bs"], "the largest batch that has a CUDA graph");
+    Setting(&["max-cudagraph-capture-size", "cuda-graph-max-bs-decode"], "the largest batch that has a CUDA graph");
 const FRONTENDS: Setting = Setting(&["api-server-count", "tokenizer-worker-num"], "the number of frontends");
 
 impl EngineDescription {

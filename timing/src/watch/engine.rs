@@ -1,5 +1,6 @@
 //! One engine that is being watched: its processes' messages go in, and its monitor's events come out.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,15 @@ const MAX_OPEN_REQUESTS: usize = 65_536;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// An engine that is told to stop refuses new requests within this long.
 const STOP_TAKES_EFFECT: Duration = Duration::from_secs(1);
+/// A request's end waits at most this long for the step loop to report its last tokens.
+const MAX_END_DELAY: Duration = Duration::from_secs(5);
+
+/// The end of a request, which a frontend has reported before the step loop has spoken for that time.
+struct EarlyEnd {
+    event: EngineEvent,
+    at: Instant,
+    received: Instant,
+}
 
 pub(super) struct WatchedEngine {
     pub monitor: Monitor,
@@ -31,6 +41,9 @@ pub(super) struct WatchedEngine {
     /// Steps and events about requests, which may come from several processes.
     request_events: ReorderBuffer<EngineEvent>,
     latest_tokens: Option<Instant>,
+    /// If the step loop reports tokens, the time up to which it has reported them.
+    loop_tokens_until: Option<Instant>,
+    early_ends: VecDeque<EarlyEnd>,
     absent: Vec<Measurement>,
     /// The replicas that it may run in lockstep with, and its own number among them.
     lockstep: Option<(Arc<LockstepGroup>, u32)>,
@@ -50,6 +63,8 @@ impl WatchedEngine {
             hang_detector: HangDetector::new(step_timeout, now),
             request_events: ReorderBuffer::default(),
             latest_tokens: None,
+            loop_tokens_until: None,
+            early_ends: VecDeque::new(),
             absent: Measurement::all(),
             lockstep,
             last_tick: now,
@@ -100,10 +115,13 @@ impl WatchedEngine {
         peer.heard = now;
         let place = |reading| clock.place(reading, now);
         match message {
-            Message::OfProcess(ProcessMessage::Alive { dropped, position, blocked_ns, .. }) => {
+            Message::OfProcess(ProcessMessage::Alive { now: reading, dropped, position, blocked_ns }) => {
                 peer.blocked = Duration::from_nanos(blocked_ns);
                 self.writer.count_dropped_reports(dropped.into());
                 let has_moved = std::mem::replace(&mut peer.position, position) != position;
+                if lease.process == Process::Scheduler && self.loop_tokens_until.is_some() {
+                    self.loop_tokens_until = Some(place(reading));
+                }
                 if has_moved && lease.process == Process::Scheduler {
                     let running = position.filter(|position| !position.done);
                     let started = running.map(|Position { started, .. }| started.map_or(now, place));
@@ -134,13 +152,32 @@ impl WatchedEngine {
 
     /// Passes on the events that nothing earlier can still come before.
     pub fn catch_up(&mut self, now: Instant) {
+        let until = self.loop_tokens_until.filter(|_| self.loop_gone_since().is_none());
+        self.release_ends(|end| until.is_none_or(|until| end.at <= until) || now - end.received >= MAX_END_DELAY);
         while let Some(event) = self.request_events.take_due(now) {
             self.writer.send(event);
         }
     }
 
+    /// Passes on every event that is held.
+    fn flush(&mut self, now: Instant) {
+        self.release_ends(|_| true);
+        self.catch_up(now + REORDER_WINDOW);
+    }
+
+    fn release_ends(&mut self, is_due: impl Fn(&EarlyEnd) -> bool) {
+        while let Some(EarlyEnd { event, at, received }) = self.early_ends.pop_front_if(|end| is_due(end)) {
+            self.request_events.add(event, self.after_tokens(at), received, 0);
+        }
+    }
+
+    /// The sender's clock may have been corrected since the last token, which must still come before an end.
+    fn after_tokens(&self, at: Instant) -> Instant {
+        self.latest_tokens.map_or(at, |tokens| tokens.max(at))
+    }
+
     pub fn is_caught_up(&self) -> bool {
-        self.request_events.is_empty()
+        self.request_events.is_empty() && self.early_ends.is_empty()
     }
 
     pub fn expect_stop(&mut self, now: Instant) {
@@ -153,7 +190,7 @@ impl WatchedEngine {
 
     /// Passes on all that is held. The requests of a loop that has gone will have no other end.
     pub fn drain(&mut self, now: Instant) {
-        self.catch_up(now + REORDER_WINDOW);
+        self.flush(now);
         if let Some(since) = self.loop_gone_since() {
             self.fail_requests(since, now);
         }
@@ -215,7 +252,7 @@ impl WatchedEngine {
     }
 
     fn fail_requests(&mut self, since: Instant, now: Instant) {
-        self.catch_up(now + REORDER_WINDOW);
+        self.flush(now);
         let gone = || Hang { rank: None, reason: "the step loop has gone".to_owned() };
         let failure = self.monitor.health().failure().unwrap_or_else(gone);
         self.writer.requests().fail_all(&failure, since, now);
@@ -277,10 +314,18 @@ impl WatchedEngine {
             }
             EngineEvent::Tokens { at, .. } => {
                 self.latest_tokens = self.latest_tokens.max(Some(*at));
+                if sender == Process::Scheduler {
+                    self.loop_tokens_until.get_or_insert(*at);
+                }
                 *at
             }
-            // The sender's clock may have been corrected since the last token, which must still come first.
-            EngineEvent::Ended { at, .. } => self.latest_tokens.map_or(*at, |tokens| tokens.max(*at)),
+            &mut EngineEvent::Ended { at, .. } => {
+                let is_early = sender.is_frontend() && self.loop_tokens_until.is_some();
+                if is_early && self.early_ends.len() < MAX_OPEN_REQUESTS {
+                    return self.early_ends.push_back(EarlyEnd { event, at, received: now });
+                }
+                self.after_tokens(at)
+            }
             EngineEvent::Admitted { at, .. } | EngineEvent::Blocked { at, .. } | EngineEvent::Preempted { at, .. } => {
                 *at
             }
@@ -294,7 +339,7 @@ impl WatchedEngine {
         let is_reused = self.writer.requests().is_open(key);
         if is_reused {
             // The end of the key's previous request may still be held.
-            self.catch_up(now + REORDER_WINDOW);
+            self.flush(now);
         }
         let has_room = is_reused || self.writer.requests().open_requests() < MAX_OPEN_REQUESTS;
         self.writer.count_dropped_reports(u64::from(!has_room));

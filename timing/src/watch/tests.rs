@@ -282,3 +282,29 @@ fn an_engine_that_takes_requests_after_it_was_told_to_stop_can_still_die() {
     };
     assert_eq!([100, 3_000].map(health), ["the engine has stopped", "the step loop has died"]);
 }
+
+#[test]
+fn a_frontend_s_end_waits_for_tokens_that_the_step_loop_is_late_to_report() {
+    let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
+    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10), None);
+    let start = Instant::now();
+    let [step_loop, frontend] = ["loop", "frontend"].map(|role| {
+        let hello = json!({"hello": {"version": 1, "role": role, "ranks": 0, "instance": "s", "now": 0}});
+        let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
+        (hello.role, engine.admit(&hello, start).unwrap(), RemoteClock::new(hello.now, start))
+    });
+    let at = |ms: u64| ms * 1_000_000;
+    for (received_ms, (role, lease, clock), message) in [
+        (10, &frontend, json!({"arrived": {"request": "a", "at": at(1)}})),
+        (30, &step_loop, json!({"tokens": {"requests": ["a"], "at": at(20)}})),
+        (60, &frontend, json!({"ended": {"request": "a", "at": at(50), "outcome": "stop"}})),
+        (2_000, &step_loop, json!({"tokens": {"requests": ["a"], "at": at(40)}})),
+        (2_000, &step_loop, json!({"alive": {"now": at(2_000)}})),
+    ] {
+        let now = start + Duration::from_millis(received_ms);
+        engine.tick(now);
+        engine.take(lease, clock, parse::message(message.to_string().as_bytes(), *role).unwrap(), 0, now).unwrap();
+    }
+    engine.tick(start + Duration::from_millis(2_300));
+    assert_eq!(monitor.recent_requests(1)[0].output_tokens, 2);
+}
