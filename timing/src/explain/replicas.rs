@@ -8,10 +8,11 @@ use prometheus::{Counter, CounterVec, IntCounter, IntCounterVec};
 
 use crate::backoff::Backoff;
 use crate::description::EngineDescription;
-use crate::explain::shape_times::{ReplicaTimes, SLOW_REPLICA_RATIO, ShapeKey, ShapeTimes, SlowReplica};
+use crate::explain::shape_times::{LikeSteps, ReplicaTimes, SLOW_REPLICA_RATIO, ShapeKey, ShapeTimes, SlowReplica};
 use crate::metrics::catalog::Catalog;
 use crate::steps::record::StepRecord;
 use crate::sync::lock;
+use crate::timestamp::Timestamp;
 
 /// How many shapes of each kind have series. A new one takes the place of one that has not run for this long.
 const MAX_SHAPES: usize = 128;
@@ -23,6 +24,7 @@ const RECENT_STEPS: f64 = 16.0;
 /// In the comparison, a step counts half as much after this long.
 const HALF_LIFE: Duration = Duration::from_secs(60);
 const MAX_COMPARE_WAIT: Duration = Duration::from_secs(2);
+const MAX_STORE_WAIT: Duration = Duration::from_secs(30);
 /// A slow replica stays one down to this ratio, so that it is not named again and again.
 const RECOVERED_RATIO: f64 = 1.25;
 
@@ -136,8 +138,10 @@ pub(crate) struct ReplicaComparison {
     compare: Backoff,
     /// The recent means of its steps that were like some of its peers', and of what the peers took for those.
     latest_ns: (f64, f64),
-    /// Its steps since [`take_unstored`](Self::take_unstored).
+    /// Its steps that [`take_due`](Self::take_due) has yet to give, and when they ran.
     unstored: ShapeTimes,
+    unstored_span: Option<(Timestamp, Timestamp)>,
+    store: Backoff,
     pub slow: Option<SlowReplica>,
 }
 
@@ -153,6 +157,8 @@ impl ReplicaComparison {
             compare: Backoff::new(MAX_COMPARE_WAIT),
             latest_ns: (0.0, 0.0),
             unstored: ShapeTimes::default(),
+            unstored_span: None,
+            store: Backoff::new(MAX_STORE_WAIT),
             slow: None,
         }
     }
@@ -166,6 +172,7 @@ impl ReplicaComparison {
         if config != self.recent.config {
             self.metrics.clear();
             self.unstored = ShapeTimes::default();
+            self.unstored_span = None;
             self.recent = ReplicaTimes { engine: description.name.clone(), config, ..ReplicaTimes::default() };
             self.start_run();
         }
@@ -179,6 +186,7 @@ impl ReplicaComparison {
         self.latest_ns = (0.0, 0.0);
         self.slow = None;
         self.compare = Backoff::new(MAX_COMPARE_WAIT);
+        self.store = Backoff::new(MAX_STORE_WAIT);
     }
 
     pub fn add_step(&mut self, step: &StepRecord, now: Instant) {
@@ -188,6 +196,8 @@ impl ReplicaComparison {
         let Some(ns) = self.metrics.count(&self.recent.config, shape, step.wall_ns, now) else { return };
         self.recent.shapes.add_step(shape, ns);
         self.unstored.add_step(shape, ns);
+        let started_at = self.unstored_span.map_or(step.started_at, |(started_at, _)| started_at);
+        self.unstored_span = Some((started_at, step.started_at.after(step.wall_ns)));
         if let Some(peer_ns) = self.peers.peer_ns(shape) {
             let (own, peers) = &mut self.latest_ns;
             *own += (ns - *own) / RECENT_STEPS;
@@ -221,13 +231,13 @@ impl ReplicaComparison {
         self.slow.is_some() && !was_slow
     }
 
-    pub fn unstored(&self) -> Option<ReplicaTimes> {
+    /// Its steps since the last call that gave any, if that is due. With `flush` it is.
+    pub fn take_due(&mut self, now: Instant, flush: bool) -> Option<LikeSteps> {
+        let (started_at, ended_at) = self.unstored_span.take_if(|_| flush || self.store.is_due(now))?;
+        self.store.restart(now);
         let ReplicaTimes { engine, config, .. } = &self.recent;
-        let times = || ReplicaTimes { engine: engine.clone(), config: config.clone(), shapes: self.unstored.clone() };
-        (!self.unstored.is_empty()).then(times)
-    }
-
-    pub fn take_unstored(&mut self) -> Option<ReplicaTimes> {
-        self.unstored().inspect(|_| self.unstored = ShapeTimes::default())
+        let shapes = std::mem::take(&mut self.unstored);
+        let times = ReplicaTimes { engine: engine.clone(), config: config.clone(), shapes };
+        Some(LikeSteps { started_at, ended_at, times })
     }
 }

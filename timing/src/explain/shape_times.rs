@@ -13,6 +13,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::measure::{StepKind, StepShape};
+use crate::timestamp::Timestamp;
 
 /// Steps count as alike if their tokens, and their contexts, are within this ratio. Heavier traffic can therefore make
 /// an engine seem slower by no more than this, which is well under [`SLOW_REPLICA_RATIO`].
@@ -150,6 +151,15 @@ impl ReplicaTimes {
         let count = peers.filter(|peer| !peer.shapes.is_empty()).inspect(|peer| shapes.add(&peer.shapes)).count();
         (shapes, count)
     }
+}
+
+/// One engine's steps in an interval, as a line of the record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LikeSteps {
+    pub started_at: Timestamp,
+    pub ended_at: Timestamp,
+    #[serde(flatten)]
+    pub times: ReplicaTimes,
 }
 
 /// An engine that takes longer than its peers for the same shapes of step.

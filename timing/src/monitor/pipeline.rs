@@ -1,5 +1,6 @@
 //! The aggregator's work, as plain synchronous data: reports in, metrics and a published view out.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use crate::explain::prediction_metrics::PredictionMetrics;
 use crate::explain::regression::RunComparison;
 use crate::explain::replicas::ReplicaComparison;
 use crate::explain::request::Explainer;
-use crate::explain::shape_times::SlowReplica;
+use crate::explain::shape_times::{LikeSteps, SlowReplica};
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, SlowStep, SlowestSteps};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::line::Line;
@@ -40,6 +41,8 @@ use crate::units::readable;
 /// least [`STALL_EVENT_INTERVAL`] apart, unless the later one is twice as long.
 const MIN_STALL_EVENT: Duration = Duration::from_secs(1);
 const STALL_EVENT_INTERVAL: Duration = Duration::from_secs(10);
+/// A quarter of an hour of a busy engine's.
+const KEPT_LIKE_STEPS: usize = 32;
 /// A watcher's own monitor, and eight engines.
 const ENGINES_KEPT_WHOLE: usize = 9;
 
@@ -130,6 +133,7 @@ impl Pipeline {
         let slow_replica = self.compare_replicas(now);
         self.add_requests(now, notices);
         self.store_baseline(now, mode == CollectMode::Flush);
+        self.store_like_steps(now, mode == CollectMode::Flush);
         self.take_new_ranks(now);
         self.parts.registry.budgets.sample(now);
         let mut warnings =
@@ -208,6 +212,16 @@ impl Pipeline {
         if let Some((stored, recorder)) = stored.zip(self.parts.sinks.recorder.as_ref()) {
             recorder.write(Line::Baseline(stored.into()));
         }
+    }
+
+    fn store_like_steps(&mut self, now: Instant, flush: bool) {
+        let Some(steps) = self.parts.replica.take_due(now, flush) else { return };
+        if let Some(recorder) = &self.parts.sinks.recorder {
+            recorder.write(Line::LikeSteps(steps.clone().into()));
+        }
+        let kept = &mut lock(&self.parts.published).like_steps;
+        kept.push_back(Arc::new(steps));
+        kept.drain(..kept.len().saturating_sub(KEPT_LIKE_STEPS));
     }
 
     fn add_step(&mut self, now: Instant, step: TracedStep) {
@@ -335,6 +349,7 @@ pub(crate) struct Published {
     pub history: History,
     pub requests: RecentRequests,
     pub slow_replica: Option<SlowReplica>,
+    pub like_steps: VecDeque<Arc<LikeSteps>>,
 }
 
 impl Published {
@@ -347,6 +362,7 @@ impl Published {
             history: History::new(),
             requests: RecentRequests::default(),
             slow_replica: None,
+            like_steps: VecDeque::new(),
         }
     }
 

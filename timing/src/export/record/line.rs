@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::config::MonitorConfig;
 use crate::description::OfEngine;
 use crate::explain::regression::StoredRun;
+use crate::explain::shape_times::LikeSteps;
 use crate::explain::slow_steps::SlowStep;
 use crate::lifecycle::Event;
 use crate::measure::StepKind;
@@ -29,6 +30,7 @@ pub(crate) enum Line {
     Steps(Box<OfEngine<StepSums>>),
     Event(Box<Event>),
     Baseline(Box<StoredRun>),
+    LikeSteps(Box<LikeSteps>),
 }
 
 impl Line {
