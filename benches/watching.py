@@ -35,7 +35,9 @@ def connect(address: str, engine: str, ranks: int, rank: int | None) -> socket.s
     host, port = address.rsplit(":", 1)
     connection = socket.create_connection((host, int(port)))
     process = {"role": "loop" if rank is None else "rank", "rank": rank, "instance": os.urandom(8).hex()}
-    connection.sendall(line("hello", version=1, engine=engine, model="m", ranks=ranks, now=time.monotonic_ns(), **process))
+    connection.sendall(
+        line("hello", version=1, engine=engine, model="m", ranks=ranks, now=time.monotonic_ns(), **process)
+    )
     assert b"welcome" in connection.recv(4096)
     return connection
 
@@ -105,7 +107,9 @@ def measure(pid: int, address: str, url: str, options: argparse.Namespace) -> No
     whole = find_number(metrics, r"^stepwatch_step_seconds_count\S* (\S+)$")
     dropped = find_number(metrics, r"^stepwatch_timing_dropped_total\S* (\S+)$")
     print(f"{whole:.0f} of {sent} steps joined and {dropped:.0f} reports dropped, in {seconds:.1f} s")
-    print(f"{cpu_time(pid) / seconds:.0%} of one core, and {peak_mib(pid):.0f} MiB with a scrape of {len(metrics):,} bytes")
+    print(
+        f"{cpu_time(pid) / seconds:.0%} of one core, and {peak_mib(pid):.0f} MiB with a scrape of {len(metrics):,} bytes"
+    )
 
 
 def main() -> None:
@@ -113,7 +117,9 @@ def main() -> None:
     parser.add_argument("binary")
     for name, default in (("engines", 1), ("ranks", 64), ("rate", 200), ("layers", 32), ("seconds", 20)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--runs", type=int, default=1, help="how often the engines are started, each time for --seconds")
+    parser.add_argument(
+        "--runs", type=int, default=1, help="how often the engines are started, each time for --seconds"
+    )
     options = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))

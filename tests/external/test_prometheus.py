@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from conftest import TIMEOUT_SECONDS, Serve, Server
+from conftest import TIMEOUT_SECONDS, Serve
 from traffic import complete, under_load
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +28,13 @@ ALERTS = [rule for rule in RULES if "alert" in rule]
 DASHBOARD = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
 PANEL_QUERIES: list[str] = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 VARIABLES = {"$__rate_interval": "1m", "$job": "stepwatch", "$instance": ".*", "$kind": "decode"}
+# Only a watcher has the first two, and the others need a peer.
+NOT_OF_ONE_SERVER = {
+    "stepwatch_engine_up",
+    "stepwatch_engine_starting",
+    "shape:stepwatch_peer_seconds:increase5m",
+    "replica:stepwatch_slowdown:ratio5m",
+}
 
 Query = Callable[[str], list[dict[str, str]]]
 
@@ -38,13 +45,13 @@ def promtool(*arguments: str | Path, text: str | None = None) -> None:
 
 
 @contextmanager
-def prometheus(folder: Path, server: Server) -> Iterator[Query]:
-    """Runs the shipped config, with `server` as its target and shorter intervals."""
+def prometheus(folder: Path, *urls: str) -> Iterator[Query]:
+    """Runs the shipped config, with these targets and shorter intervals."""
     config = yaml.safe_load(CONFIG.read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(file) for file in RULE_FILES]
     (job,) = config["scrape_configs"]
-    job["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
+    job["static_configs"] = [{"targets": [url.removeprefix("http://") for url in urls]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -87,10 +94,8 @@ def selectors(expression: str) -> list[str]:
 
 def shipped_queries() -> Iterator[str]:
     # An alert has data only while it fires, and an `or` hides an operand that has none.
-    for rule in RULES:
-        only_a_watcher_s = ("stepwatch_engine_up", "stepwatch_engine_starting")
-        yield from (series for series in selectors(rule["expr"]) if series not in only_a_watcher_s)
-    yield from (rule["record"] for rule in RULES if "record" in rule)
+    read = {series for rule in RULES for series in selectors(rule["expr"])}
+    yield from (read | {rule["record"] for rule in RULES if "record" in rule}) - NOT_OF_ONE_SERVER
 
     queries = list(PANEL_QUERIES)
     for variable in DASHBOARD["templating"]["list"]:
@@ -142,7 +147,7 @@ def test_every_rule_and_panel_has_data_and_incidents_raise_their_alerts(serve: S
         'ALERTS{alertname="StepwatchStraggler", rank="1"}',
     ]
     assert len(expected) > 60
-    with prometheus(tmp_path, server) as query:
+    with prometheus(tmp_path, server.url) as query:
         with under_load(server):
             wait_for_data(query, expected)
         assert not query('ALERTS{slo="ttft"} or ALERTS{rank="0"} or ALERTS{alertname=~".*(Restarted|CrashLoop)"}')

@@ -36,6 +36,7 @@ impl Display for DigestReport<'_> {
         self.headline(f, misses.first().map(|&(cause, _)| cause))?;
         self.sources(f)?;
         unanswered(f, &digest.unanswered)?;
+        self.slow_replicas(f)?;
         self.timeline(f)?;
         self.incidents(f)?;
         if !misses.is_empty() {
@@ -105,6 +106,13 @@ impl DigestReport<'_> {
             writeln!(f, "{indent}{}", printable(&sentences.join(" ")))?;
         }
         Ok(())
+    }
+
+    fn slow_replicas(&self, f: &mut Formatter) -> fmt::Result {
+        if !self.digest.slow_replicas.is_empty() {
+            writeln!(f, "\nSlow replicas")?;
+        }
+        self.digest.slow_replicas.iter().try_for_each(|slow| writeln!(f, "  {}", printable(&slow.summary)))
     }
 
     fn timeline(&self, f: &mut Formatter) -> fmt::Result {

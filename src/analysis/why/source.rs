@@ -98,7 +98,7 @@ impl Source {
                 None => digests.push(digest),
             }
         }
-        let mut digest = Digest::merge(digests, period);
+        let mut digest = Digest::merge(digests, period).without_like_steps();
         digest.unanswered = answers.unanswered;
         Ok(digest)
     }

@@ -96,6 +96,10 @@ impl ShapeTimes {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn add_step(&mut self, shape: ShapeKey, ns: f64) {
         self.add_sum(shape, Sum { steps: 1.0, ns });
     }

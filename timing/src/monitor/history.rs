@@ -16,7 +16,6 @@ use crate::export::record::tally::Tally;
 use crate::monitor::fleet::FleetReader;
 use crate::monitor::reader::MonitorReader;
 use crate::requests::choices::TrackedRequest;
-use crate::requests::recent::RECENT_REQUESTS;
 use crate::requests::record::RequestRecord;
 use crate::sync::lock;
 
@@ -86,7 +85,9 @@ impl FleetReader {
             // In this order, a request that ends meanwhile is in both lists rather than in neither.
             let running = monitor.running_requests();
             let ended = monitor.shared_requests(usize::MAX);
-            if ended.len() >= RECENT_REQUESTS {
+            let like_steps = monitor.current().like_steps.clone();
+            like_steps.iter().for_each(|steps| scan.add_like_steps(steps));
+            if monitor.current().requests.has_forgotten {
                 since = since.max(ended[0].arrived.after(ended[0].e2e_ns));
             }
             has_requests |= !running.is_empty() || !ended.is_empty();

@@ -21,6 +21,8 @@ struct Ended {
 pub(crate) struct RecentRequests {
     running: Vec<Weak<TrackedRequest>>,
     ended: VecDeque<Ended>,
+    /// Whether any ended request has made room for a later one.
+    pub has_forgotten: bool,
 }
 
 impl RecentRequests {
@@ -39,7 +41,9 @@ impl RecentRequests {
 
     /// It keeps one in `divisor` of the usual number.
     pub fn add_ended(&mut self, now: Instant, arrived: Instant, record: Arc<RequestRecord>, divisor: usize) {
-        self.ended.drain(..(self.ended.len() + 1).saturating_sub(RECENT_REQUESTS / divisor));
+        let excess = (self.ended.len() + 1).saturating_sub(RECENT_REQUESTS / divisor);
+        self.has_forgotten |= excess > 0;
+        self.ended.drain(..excess);
         self.ended.push_back(Ended { arrived, added: now.max(arrived), record });
     }
 

@@ -76,6 +76,10 @@ impl Activity {
         self.add_line(engine, event.at, event.at);
     }
 
+    pub fn add_span(&mut self, began: Timestamp, ended: Timestamp) {
+        self.span = widened(self.span, Some((began, ended)));
+    }
+
     pub fn add_all(&mut self, other: &Self) {
         self.span = widened(self.span, other.span);
         self.written = widened(self.written, other.written);

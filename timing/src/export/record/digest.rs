@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::explain::shape_times::{ReplicaTimes, ShapeTimes, SlowReplica};
 use crate::export::record::coverage::Coverage;
 use crate::export::record::incident::{Incident, incidents_of, join_incidents};
 use crate::export::record::request_header::{Period, RequestLines, sort_worst_first};
@@ -40,6 +41,11 @@ pub struct Digest {
     pub timeline: Vec<TimelineBucket>,
     /// The engines that had a request or an event, in the order of their names.
     pub engines: Vec<EngineCounts>,
+    /// Those that were slower than their peers on the same shapes, the slowest first.
+    pub slow_replicas: Vec<SlowReplica>,
+    /// What that is found from. A digest carries it so that the engines of several servers can be compared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) like_steps: Vec<ReplicaTimes>,
     /// The ten worst that ended: those that missed an SLO first, by the latency that missed it,
     /// and then the longest.
     pub worst: Vec<RequestRecord>,
@@ -117,7 +123,13 @@ impl Digest {
         let (incidents, omitted_incidents) = incidents_of(name, engine, &events);
         let load = |worst: &[RequestLines]| worst.iter().filter_map(RequestLines::load).collect();
         let advice = |(&cause, lines): (&Cause, &RequestLines)| Some((cause, lines.load()?.advice()));
+        let like_steps = |(config, shapes): (&String, &ShapeTimes)| ReplicaTimes {
+            engine: name.to_owned(),
+            config: config.clone(),
+            shapes: shapes.clone(),
+        };
         let mut digest = Self {
+            like_steps: engine.like_steps.iter().map(like_steps).collect(),
             first_arrived: engine.arrivals.map(|(first, _)| first),
             last_arrived: engine.arrivals.map(|(_, last)| last),
             remedies: engine.latest_by_cause.iter().filter_map(advice).collect(),
@@ -156,6 +168,7 @@ impl Digest {
         self.omitted_incidents += part.omitted_incidents;
         self.timeline.extend(part.timeline);
         self.engines.extend(part.engines);
+        self.like_steps.extend(part.like_steps);
         self.worst.extend(part.worst);
         self.unfinished += part.unfinished;
         self.worst_unfinished.extend(part.worst_unfinished);
@@ -180,12 +193,30 @@ impl Digest {
             }
             is_same
         });
+        self.compare_replicas();
         for worst in [&mut self.worst, &mut self.worst_unfinished] {
             sort_worst_first(worst);
             worst.truncate(WORST_OF_DIGEST);
         }
         self.events.sort_by_key(|event| event.at);
         self.events.drain(..self.events.len().saturating_sub(KEPT_EVENTS));
+    }
+
+    fn compare_replicas(&mut self) {
+        self.like_steps.sort_by(|a, b| (&a.engine, &a.config).cmp(&(&b.engine, &b.config)));
+        self.like_steps.dedup_by(|later, kept| {
+            let is_same = later.engine == kept.engine && later.config == kept.config;
+            if is_same {
+                kept.shapes.add(&later.shapes);
+            }
+            is_same
+        });
+        self.slow_replicas = SlowReplica::among(&self.like_steps);
+    }
+
+    /// For showing it. It can then no longer be merged with another to compare their engines.
+    pub fn without_like_steps(self) -> Self {
+        Self { like_steps: Vec::new(), ..self }
     }
 
     fn condense_timeline(&mut self, period: Period) {

@@ -132,8 +132,9 @@ impl Incident {
         let is_its_own = |event: &&Event| {
             let is_near = began.second() <= event.at.second() + SAME_TIME_SECONDS
                 && event.at.second() <= ended.second() + SAME_TIME_SECONDS;
-            let explains =
-                event.is(EventKind::Stall) || event.is(EventKind::Regression) || event.is(EventKind::Dropped);
+            let explains = [EventKind::Stall, EventKind::Regression, EventKind::SlowReplica, EventKind::Dropped]
+                .into_iter()
+                .any(|kind| event.is(kind));
             !is_steady && ((began..=ended).contains(&event.at) || (is_near && explains))
         };
         let mut incident = Self {

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
 
+use crate::explain::shape_times::LikeSteps;
 use crate::export::record::coverage::Activity;
 use crate::export::record::file::Place;
 use crate::export::record::request_header::{Period, RequestHeader, RequestLines, Stored};
@@ -67,6 +68,10 @@ impl Scan {
                 activity.add_event(engine, &event);
                 self.add_event(event);
             }),
+            Some("like_steps") => serde_json::from_slice(line).ok().map(|steps: LikeSteps| {
+                activity.add_span(steps.started_at, steps.ended_at);
+                self.add_like_steps(&steps);
+            }),
             other => other.map(drop),
         };
         self.tally.unreadable_lines += u64::from(read.is_none());
@@ -78,6 +83,11 @@ impl Scan {
 
     pub fn add_event(&mut self, event: Event) {
         self.tally.add_event(event, self.period);
+    }
+
+    pub fn add_like_steps(&mut self, steps: &LikeSteps) {
+        let engine = self.name(&steps.times.engine);
+        self.tally.add_like_steps(engine, steps, self.period);
     }
 
     /// Gives the tally of the requests that have ended, and those that may yet end.

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::explain::shape_times::{LikeSteps, ShapeTimes};
 use crate::export::record::request_header::{Period, RequestLines};
 use crate::export::record::timeline::{Additive, Slots};
 use crate::lifecycle::{Event, EventKind, KEPT_EVENTS};
@@ -21,6 +22,8 @@ const MAX_MISS_SLOTS: usize = 8_192;
 const MISS_SLOT_SECONDS: u64 = 60;
 /// Stalls can be frequent, and must not push a fault out. So this many other events are kept beside the latest.
 const MAX_LIFECYCLE_EVENTS: usize = 1_024;
+/// An engine that has run with more sets of settings than this is compared under the first.
+const MAX_CONFIGS: usize = 16;
 
 /// A request, with what it is counted under.
 #[derive(Clone, Debug)]
@@ -51,6 +54,14 @@ impl Tally {
         }
     }
 
+    /// They count only if some of them are in `period`.
+    pub fn add_like_steps(&mut self, engine: Arc<str>, steps: &LikeSteps, period: Period) {
+        let is_in = period.until.is_none_or(|until| steps.started_at <= until);
+        if is_in && period.since.is_none_or(|since| since <= steps.ended_at) {
+            self.engines.entry(engine).or_default().add_like_steps(&steps.times.config, &steps.times.shapes);
+        }
+    }
+
     pub fn add_all(&mut self, other: &Self) {
         self.unreadable_lines += other.unreadable_lines;
         for (name, engine) in &other.engines {
@@ -66,6 +77,7 @@ impl Tally {
                 + 40 * engine.counts.values.len()
                 + 500 * (engine.misses.values.len() + engine.events.len())
                 + 150 * requests
+                + 40 * engine.like_steps.values().map(ShapeTimes::len).sum::<usize>()
         };
         self.engines.values().map(of_engine).sum()
     }
@@ -83,6 +95,8 @@ pub(crate) struct EngineTally {
     pub worst: Worst<WORST_OF_DIGEST>,
     pub worst_unfinished: Worst<WORST_OF_DIGEST>,
     pub latest_by_cause: BTreeMap<Cause, RequestLines>,
+    /// By the digest of its model and settings, which a restart can change.
+    pub like_steps: BTreeMap<String, ShapeTimes>,
     events: Vec<Event>,
 }
 
@@ -96,6 +110,7 @@ impl Default for EngineTally {
             worst: Worst::default(),
             worst_unfinished: Worst::default(),
             latest_by_cause: BTreeMap::new(),
+            like_steps: BTreeMap::new(),
             events: Vec::new(),
         }
     }
@@ -140,7 +155,14 @@ impl EngineTally {
         }
     }
 
+    fn add_like_steps(&mut self, config: &str, shapes: &ShapeTimes) {
+        if self.like_steps.len() < MAX_CONFIGS || self.like_steps.contains_key(config) {
+            self.like_steps.entry(config.to_owned()).or_default().add(shapes);
+        }
+    }
+
     fn add_all(&mut self, other: &Self) {
+        other.like_steps.iter().for_each(|(config, shapes)| self.add_like_steps(config, shapes));
         self.arrivals = widened(self.arrivals, other.arrivals);
         self.unfinished += other.unfinished;
         self.counts.add_all(&other.counts);
