@@ -76,6 +76,7 @@ pub(crate) struct FindingInputs<'a> {
     pub present_totals: &'a StepTotals,
     /// What each process lost to stalls in the last [`JUST_ENDED`].
     pub stalled: &'a Losses,
+    pub replica_slowdown: Option<f64>,
     /// The commonest cause first.
     pub misses: &'a [Misses],
     /// Summed over the running requests and those that have just ended.
@@ -115,8 +116,9 @@ impl FindingInputs<'_> {
         let waiting = self.waiting().filter(|waiting| standstill.is_none() || waiting.cause != Some(Cause::Unknown));
         let is_felt = standstill.as_ref().is_some_and(|standstill| self.has_misses_for(standstill.cause));
         let (felt_standstill, harmless_standstill) = if is_felt { (standstill, None) } else { (None, standstill) };
-        let troubles =
-            [self.stall(), felt_standstill, starvation, name_stragglers(&stragglers), urgent_misses, waiting, burn];
+        let slow_parts = [starvation, name_stragglers(&stragglers), self.slow_replica()];
+        let symptoms = [urgent_misses, waiting, burn];
+        let troubles = Vec::from_iter([self.stall(), felt_standstill].into_iter().chain(slow_parts).chain(symptoms));
         let is_trouble = troubles.iter().any(Option::is_some);
         let all_clear = (!is_trouble && stalled_ranks.is_empty() && self.compares_ranks())
             .then(|| Clause::plain("no rank is a straggler"));
@@ -181,9 +183,17 @@ impl FindingInputs<'_> {
         ))
     }
 
+    fn slow_replica(&self) -> Option<Clause> {
+        let text =
+            format!("this engine is {:.1}× slower than its peers on the same shapes of step", self.replica_slowdown?);
+        Some(Clause::blaming(Cause::SlowReplica, text))
+    }
+
     fn slowdown(&self) -> Option<Clause> {
-        let (culprit, times) =
-            self.slowed_by(|culprit| culprit.cause() != Cause::CpuStarved && !matches!(culprit, Culprit::Rank(..)))?;
+        let has_own_clause = |culprit: Culprit| {
+            matches!(culprit.cause(), Cause::CpuStarved | Cause::SlowReplica) || matches!(culprit, Culprit::Rank(..))
+        };
+        let (culprit, times) = self.slowed_by(|culprit| !has_own_clause(culprit))?;
         Some(Clause::blaming(culprit.cause(), format!("steps take {times:.1}× the baseline: {culprit}")))
     }
 

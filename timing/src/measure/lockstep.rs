@@ -29,10 +29,11 @@ pub struct LockstepReport {
 
 /// By replica, the report of its rank that waited least.
 type Round = Mutex<BTreeMap<u32, LockstepReport>>;
+type NumberedRound = (u64, Arc<Round>);
 
 /// The latest rounds of one group of replicas.
 #[derive(Debug)]
-pub(crate) struct LockstepGroup(Mutex<Vec<Option<(u64, Arc<Round>)>>>);
+pub(crate) struct LockstepGroup(Mutex<Vec<Option<NumberedRound>>>);
 
 impl Default for LockstepGroup {
     fn default() -> Self {

@@ -82,6 +82,7 @@ impl Overview {
         let span = present.first().zip(present.last()).map(|(first, last)| first.started..last.ended());
         let ended = published.requests.ended_since(|ended| now - ended < WINDOW);
         let running = published.requests.running();
+        let replica_slowdown = published.replica_slowdown.filter(|_| !present.is_empty());
         drop(published);
         let attributions = lock(attributions);
         let present_totals = span.map(|span| attributions.between(span.start, span.end)).unwrap_or_default();
@@ -120,6 +121,7 @@ impl Overview {
             present: &present,
             present_totals: &present_totals,
             stalled: &stalled,
+            replica_slowdown,
             misses: &misses,
             parts,
             slo_statuses: &slos,

@@ -16,7 +16,7 @@ use crate::explain::prediction_metrics::PredictionMetrics;
 use crate::explain::regression::RunComparison;
 use crate::explain::replicas::ReplicaComparison;
 use crate::explain::request::Explainer;
-use crate::explain::shape_times::{LikeSteps, SlowReplica};
+use crate::explain::shape_times::LikeSteps;
 use crate::explain::slow_steps::{OutlierLine, OutlierLog, SlowStep, SlowestSteps};
 use crate::export::hdr_log::HdrLog;
 use crate::export::record::line::Line;
@@ -199,7 +199,7 @@ impl Pipeline {
     /// Gives a warning if the engine has just proved to be a slow replica.
     fn compare_replicas(&mut self, now: Instant) -> Option<String> {
         let is_news = self.parts.replica.compare(now);
-        lock(&self.parts.published).slow_replica.clone_from(&self.parts.replica.slow);
+        lock(&self.parts.published).replica_slowdown = self.parts.replica.present_slowdown();
         let summary = self.parts.replica.slow.as_ref()?.summary.clone();
         lock(&self.parts.explainer.history).slow_replica = Some(summary.clone());
         is_news
@@ -348,7 +348,8 @@ pub(crate) struct Published {
     pub slowest: SlowestSteps,
     pub history: History,
     pub requests: RecentRequests,
-    pub slow_replica: Option<SlowReplica>,
+    /// How many times longer than its peers the engine takes, while it is a slow replica.
+    pub replica_slowdown: Option<f64>,
     pub like_steps: VecDeque<Arc<LikeSteps>>,
 }
 
@@ -361,7 +362,7 @@ impl Published {
             slowest: SlowestSteps::default(),
             history: History::new(),
             requests: RecentRequests::default(),
-            slow_replica: None,
+            replica_slowdown: None,
             like_steps: VecDeque::new(),
         }
     }

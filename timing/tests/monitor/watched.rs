@@ -348,6 +348,8 @@ fn a_replica_that_is_slow_from_its_start_is_named_and_one_with_heavier_traffic_i
 
     let request = latest_request(&watcher.fleet().only("slow").unwrap());
     assert!(request.explanation.contains("slow is 2.0× slower than its 2 peers"), "{request:?}");
+    let headlines = watcher.fleet().engines().into_iter().map(|engine| engine.overview().cause());
+    assert_eq!(Vec::from_iter(headlines.map(|cause| cause == Some(Cause::SlowReplica))), [false, false, false, true]);
     let events = watcher.fleet().recent_events().into_iter();
     let accused = events.filter(|event| ["slow_replica", "regression"].contains(&event.kind.as_str()));
     assert_eq!(
