@@ -44,6 +44,16 @@ def test_steps_survive_the_wrapping_of_the_ring_the_laps_and_the_clock() -> None
         device.enter("nccl")
 
 
+def test_a_stamp_that_is_earlier_than_the_one_before_is_no_wrap_of_the_clock() -> None:
+    device = Device(now=10**12)
+    device.begin(0)
+    for ms in (2, -1, 2):
+        device.compute(ms)
+        device.enter("nccl")
+    device.reader.read()
+    assert [(ns - 10**12) / 1e6 for _, ns in device.reader.take(0) or []] == [0, 2, 1, 3]
+
+
 def test_a_reader_that_is_lapped_loses_steps_and_splices_none() -> None:
     device = Device(slots=16)
     device.begin(0)
@@ -124,6 +134,19 @@ def test_stamps_that_fail_their_check_leave_the_stages(
     rank.end()
     assert watcher.wait_for("spans") == [{"step": 0, "spans": [["forward", 10**6], ["sample", 10**6]], "sampled": {}}]
     assert "only whole steps and stages are timed" in caplog.text
+
+
+def test_a_stamp_that_fails_in_a_step_does_not_stop_the_engine(
+    watcher: FakeWatcher, device: Device, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
+    with CudaRank() as rank:
+        rank.begin(0)
+        monkeypatch.setattr(device, "enter", lambda _: 1 / 0)
+        rank.enter("mlp")
+        rank.end()
+    watcher.wait_for("bye")
+    assert not watcher.received("spans")
+    assert "the device clock failed" in caplog.text
 
 
 def test_without_a_device_clock_no_host_time_takes_its_place(

@@ -12,6 +12,7 @@ SLOTS = 1 << 16
 CODE_SHIFT = 48
 LAP_SHIFT = 53
 VALUE_MASK = (1 << CODE_SHIFT) - 1
+HALF_RANGE = 1 << CODE_SHIFT - 1
 CODE_MASK = (1 << LAP_SHIFT - CODE_SHIFT) - 1
 LAP_MASK = (1 << 10) - 1
 STAMPS_BETWEEN_YIELDS = 16
@@ -61,6 +62,7 @@ class RingReader:
         marks = self.steps.get(self._serial)
         # Warm-up runs replay the graphs too.
         if marks is not None and len(marks) < MAX_MARKS:
-            # A stamp holds only the clock's low bits, which wrap every three days.
-            self._last_time += (value - self._last_time) & VALUE_MASK
+            # A stamp holds only the clock's low bits, which wrap every three days. The difference is signed, since
+            # kernels on two streams can take their slots in one order and read the clock in the other.
+            self._last_time += ((value - self._last_time + HALF_RANGE) & VALUE_MASK) - HALF_RANGE
             marks.append((name, self._last_time))
