@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -68,11 +69,14 @@ def limited_cgroup() -> Iterator[Path]:
 def test_an_ancestors_quota_with_a_long_period_is_throttling_and_no_pause(
     watcher: FakeWatcher, limited_cgroup: Path
 ) -> None:
+    started = time.monotonic()
     with running(BUSY) as engine:
         watcher.wait_for("alive", 2)
         (limited_cgroup / "cgroup.procs").write_text(str(engine.pid))
         wait_until(lambda: stalled_seconds(watcher, "cpu_quota") > 2)
-    assert stalled_seconds(watcher, "core_wait") < stalled_seconds(watcher, "cpu_quota") / 2
+    elapsed = time.monotonic() - started
+    # A busy machine adds real waits for a core. Counting the throttling as such a wait too would make this about 1.5.
+    assert (stalled_seconds(watcher, "core_wait") + stalled_seconds(watcher, "cpu_quota")) / elapsed < 1.2
     assert_windows_hold_their_stalls(watcher, "cpu_quota")
     assert not watcher.stalls("paused")
 

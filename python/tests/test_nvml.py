@@ -15,7 +15,7 @@ RANK = """
 with stepwatch.Rank(gpu_uuid={uuid!r}) as rank:
     import pynvml
     rank.connect()
-    time.sleep(0.3)
+    time.sleep(600)
 """
 
 
@@ -53,7 +53,9 @@ def test_a_lowered_clock_loses_its_share_of_each_window(
     monkeypatch.setenv("LD_LIBRARY_PATH", str(library_folder))
     monkeypatch.setenv("NVML_REASONS", str(sum(getattr(pynvml, f"nvmlClocksEventReason{name}") for name in reasons)))
     with running(RANK.format(uuid=uuid)):
-        watcher.wait_for("bye")
+        if kind is not None:
+            watcher.wait_for_stalls(kind)
+        watcher.wait_for_batches(6)
     stalls = [stall for stall in watcher.received("stall") if stall["kind"] in KINDS]
     assert {stall["kind"] for stall in stalls} == ({kind} if kind else set())
     assert all(stall["ns"] == pytest.approx(stall["window_ns"] / 4, abs=1) for stall in stalls)

@@ -27,6 +27,7 @@ class Model:
     def __init__(self, device: Device, phases: list[str], collectives: int) -> None:
         self.device = device
         self.collectives = collectives
+        self.is_compiling = False
         self.communicator = SimpleNamespace(all_reduce=lambda: device.compute(COLLECTIVE))
         self.layers = [Layer(None, self.mixer(phase), phase) for phase in phases]
         self.around_attention: Callable[[Callable[[], None]], None] = lambda attend: attend()
@@ -51,7 +52,7 @@ class Model:
             self.communicator.all_reduce()
 
     def watched(self) -> RankMarks:
-        marks = RankMarks(CudaRank(), is_compiling=lambda: False)
+        marks = RankMarks(CudaRank(), is_compiling=lambda: self.is_compiling)
         instrument = Instrument("everything")
         marks.watch_collective(instrument, self.communicator, "all_reduce")
         marks.watch_forward(instrument, self)
@@ -147,6 +148,50 @@ def test_a_layer_with_an_unseen_collective_has_no_phases(watcher: FakeWatcher, d
     model = Model(device, HYBRID, collectives=1)
     totals, sampled = run_steps(watcher, model.watched(), model.capture("full"))
     assert (set(totals), sampled) == ({"forward", "nccl"}, {})
+
+
+def test_the_last_layers_mlp_ends_with_the_forward_pass(watcher: FakeWatcher, device: Device) -> None:
+    model = Model(device, ["full_attn"] * 3, collectives=0)
+    marks = model.watched()
+    graph = model.capture("full")
+
+    def run() -> None:
+        graph()
+        device.compute(7)
+
+    totals, _ = run_steps(watcher, marks, run)
+    assert totals["mlp"] == 3 * (MLP + 2 * PROJECTION)
+
+
+def test_a_collective_inside_attention_does_not_end_the_mixer(watcher: FakeWatcher, device: Device) -> None:
+    model = Model(device, ["full_attn"] * 8, collectives=2)
+    for layer in model.layers:
+        layer.mixer.attend = lambda: model.reduce(1)
+    totals, _ = run_steps(watcher, model.watched(), model.capture("full"))
+    assert totals["mlp"] == 3 * MLP
+
+
+@pytest.mark.usefixtures("watcher")
+def test_nothing_is_marked_while_the_model_is_traced(device: Device) -> None:
+    model = Model(device, ["full_attn"] * 4, collectives=2)
+    marks = model.watched()
+    model.is_compiling = True
+    marks.begin(0)
+    stamps = device.cursor
+    model.forward()
+    assert device.cursor == stamps
+
+
+def test_a_collective_that_raised_hides_no_later_one(
+    watcher: FakeWatcher, device: Device, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    model = Model(device, ["full_attn"] * 8, collectives=2)
+    marks = model.watched()
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(device, "compute", lambda _: 1 / 0)
+        model.reduce(1)
+    totals, _ = run_steps(watcher, marks, model.capture("full"))
+    assert totals["nccl"] == 9 * COLLECTIVE
 
 
 def test_a_drafter_that_shares_the_targets_layers_has_no_marks(watcher: FakeWatcher, device: Device) -> None:

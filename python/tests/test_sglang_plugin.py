@@ -3,17 +3,19 @@
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 import stepwatch.sglang
+from conftest import Clock
 from fake_watcher import FakeWatcher
 from stepwatch import Loop, Rank
 from stepwatch._plugin.identity import INHERITED_RUN
 from stepwatch._plugin.marks import RankMarks
-from stepwatch.sglang import _metadata
+from stepwatch.sglang import _metadata, _steps
 from stepwatch.sglang._engine import identity
 from stepwatch.sglang._frontend import _Prompt, outcome_of
 from stepwatch.sglang._ranks import RankWatch
@@ -72,15 +74,15 @@ class GpuScheduler:
     def get_next_batch_to_run(self, batch: Any) -> Any:
         return SimpleNamespace(batch_to_run=batch)
 
-    def run_batch(self, batch: Any, seconds: float) -> None:
+    def run_batch(self, batch: Any, work: Callable[[], None]) -> None:
         self.forward_ct += 1
-        time.sleep(seconds)
+        work()
 
     def process_batch_result(self, batch: Any, result: Any) -> None:
         """The requests are already up to date."""
 
-    def launch(self, batch: Any, seconds: float = 0) -> Any:
-        self.run_batch(self.get_next_batch_to_run(batch).batch_to_run, seconds)
+    def launch(self, batch: Any, work: Callable[[], None] = lambda: None) -> Any:
+        self.run_batch(self.get_next_batch_to_run(batch).batch_to_run, work)
         return batch
 
 
@@ -126,11 +128,15 @@ def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture, monkey
 
 @pytest.mark.parametrize(("device_ns", "slow_step"), [(10**6, 2), (None, 1)], ids=["computed", "still computing"])
 def test_a_slow_launch_is_not_charged_to_a_step_that_the_device_had_finished(
-    watcher: FakeWatcher, device_ns: int | None, slow_step: int
+    watcher: FakeWatcher, clock: Clock, monkeypatch: pytest.MonkeyPatch, device_ns: int | None, slow_step: int
 ) -> None:
+    def slow_launch() -> None:
+        clock.ms += 300
+
+    monkeypatch.setattr(_steps, "monotonic_ns", lambda: clock.ms * 10**6)
     scheduler = GpuScheduler(device_ns)
     first = scheduler.launch(decode_batch(1))
-    second = scheduler.launch(decode_batch(2), seconds=0.3)
+    second = scheduler.launch(decode_batch(2), slow_launch)
     scheduler.process_batch_result(first, None)
     scheduler.process_batch_result(second, None)
     steps = watcher.wait_for("step", 2)

@@ -2,17 +2,20 @@ import time
 from typing import Any
 
 import pytest
-from fake_watcher import FakeWatcher
+from fake_watcher import FakeWatcher, wait_until
 from stepwatch import Loop, Rank, _stacks
 from stepwatch._plugin.hooks import Instrument
 
 
-def innermost(watcher: FakeWatcher) -> set[str]:
-    return {stack["frames"][0].split()[-1] for stack in watcher.received("stack")}
+def sampled(watcher: FakeWatcher) -> set[str]:
+    """Which of the next two functions have been in a stack."""
+    functions = {frame.split()[-1] for stack in watcher.received("stack") for frame in stack["frames"]}
+    return functions & {"computing", "waiting"}
 
 
-def computing(seconds: float = 0.3) -> None:
-    time.sleep(seconds)
+def computing(watcher: FakeWatcher) -> None:
+    time.sleep(0.3)
+    wait_until(lambda: "computing" in sampled(watcher))
 
 
 def waiting() -> None:
@@ -22,21 +25,23 @@ def waiting() -> None:
 def test_a_rank_has_a_stack_only_while_it_is_late_in_a_step(watcher: FakeWatcher) -> None:
     with Rank() as rank:
         rank.begin(0)
-        computing()
+        computing(watcher)
         rank.pause()
         waiting()
         rank.end()
         waiting()
-    assert innermost(watcher) == {"computing"}
+    assert sampled(watcher) == {"computing"}
 
 
 def test_a_step_as_long_as_the_recent_ones_is_not_overdue(watcher: FakeWatcher) -> None:
     with Loop(ranks=0) as loop:
-        for step, work in enumerate([computing, waiting]):
-            loop.begin(step)
-            work()
-            loop.end()
-    assert innermost(watcher) == {"computing"}
+        loop.begin(0)
+        computing(watcher)
+        loop.end()
+        loop.begin(1)
+        waiting()
+        loop.end()
+    assert sampled(watcher) == {"computing"}
 
 
 def test_a_loop_is_overdue_between_steps_only_while_it_has_requests(watcher: FakeWatcher) -> None:
@@ -44,10 +49,10 @@ def test_a_loop_is_overdue_between_steps_only_while_it_has_requests(watcher: Fak
         loop.load(0, 0)
         waiting()
         loop.load(0, 1)
-        computing()
+        computing(watcher)
         loop.load(0, 0)
         waiting()
-    assert innermost(watcher) == {"computing"}
+    assert sampled(watcher) == {"computing"}
 
 
 def test_frames_are_few_short_and_the_engines_own(watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -62,26 +62,44 @@ def test_each_missing_hook_is_said_once(caplog: pytest.LogCaptureFixture) -> Non
     ]
 
 
-def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture) -> None:
+@pytest.mark.parametrize("when", ["before", "after", "failed"])
+def test_a_hooks_error_stays_ours_and_vllms_stays_its_own(caplog: pytest.LogCaptureFixture, when: str) -> None:
     owner = SimpleNamespace(invert=lambda number: 1 / number)
-    Instrument("inverses").watch(owner, "invert", before=lambda number: number.missing)
+    hooks: dict[str, Any] = {when: lambda first, *_: first.missing}
+    Instrument("inverses").watch(owner, "invert", **hooks)
     assert [owner.invert(2), owner.invert(number=4)] == [0.5, 0.25]
     with pytest.raises(ZeroDivisionError):
         owner.invert(0)
     assert len(caplog.messages) == 1
 
 
-def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_before(watcher: FakeWatcher) -> None:
+def test_a_step_that_runs_on_the_schedulers_thread_is_not_charged_to_the_one_before(
+    watcher: FakeWatcher, clock: Clock, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(_scheduler, "monotonic_ns", lambda: clock.ms * 10**6)
     scheduler = SimpleNamespace(
         schedule=lambda: decoding("a"),
         update_from_output=lambda scheduled, tokens: None,
     )
     SchedulerWatch(scheduler, Loop(), runs_model=True).attach()
     quick, slow = scheduler.schedule(), scheduler.schedule()
-    time.sleep(0.3)
+    clock.ms += 300
     scheduler.update_from_output(quick, None)
     scheduler.update_from_output(slow, None)
-    assert [step["wall_ns"] >= 0.3e9 for step in watcher.wait_for("step", 2)] == [False, True]
+    assert [step["wall_ns"] for step in watcher.wait_for("step", 2)] == [0, 300 * 10**6]
+
+
+@pytest.mark.parametrize(
+    ("launched", "device_ms", "end_ms"), [(2, 10, 1010), (2, 30, None), (2, None, None), (1, 10, None)]
+)
+def test_a_step_ends_early_only_if_the_device_finished_it_during_the_next_launch(
+    monkeypatch: pytest.MonkeyPatch, launched: int, device_ms: int | None, end_ms: int | None
+) -> None:
+    monkeypatch.setattr(_uniproc, "monotonic_ns", lambda: 1020 * 10**6)
+    launches = _uniproc.Launches()
+    for step in range(launched):
+        launches.returned(step, lambda: device_ms and device_ms * 10**6)
+    assert launches.early_end(0, running_since=1000 * 10**6) == (end_ms and end_ms * 10**6)
 
 
 def test_a_pause_in_the_next_launch_is_the_next_steps_time(
