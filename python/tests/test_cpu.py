@@ -47,7 +47,7 @@ threading.Thread(target=work).start()
 
 @pytest.fixture
 def limited_cgroup() -> Iterator[Path]:
-    """A cgroup whose parent allows 100 ms of CPU time in each 500 ms."""
+    """A cgroup whose parent allows 100 ms of CPU time in each 500 ms. Its weight gets it those on a busy machine."""
     cgroup = _cpu._cpu_cgroup(Path("/proc/self/cgroup").read_text())
     folders = _cpu._folders(*cgroup) if cgroup else []
     with ExitStack() as cleanup:
@@ -58,9 +58,11 @@ def limited_cgroup() -> Iterator[Path]:
                 cleanup.callback(folder.rmdir)
             if (parent / "cpu.max").exists():
                 (parent / "cpu.max").write_text("100000 500000")
+                (parent / "cpu.weight").write_text("10000")
             else:
                 (parent / "cpu.cfs_period_us").write_text("500000")
                 (parent / "cpu.cfs_quota_us").write_text("100000")
+                (parent / "cpu.shares").write_text("100000")
         except (OSError, IndexError) as error:
             pytest.skip(f"this user may not make a cgroup with a quota: {error}")
         yield parent / "engine"
