@@ -13,6 +13,7 @@ from stand_ins import gpu_worker
 from stepwatch import Rank
 from stepwatch._plugin.marks import RankMarks
 from stepwatch.vllm import _model, _worker
+from vllm.compilation import decorators
 from vllm.config import CUDAGraphMode
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import flashinfer_all_reduce
@@ -101,6 +102,12 @@ def test_a_step_has_the_same_phases_however_it_reduces(
     layers = [name for mixer in ("full_attn", "full_attn", "linear_attn") for name in (mixer, "nccl", "mlp", "nccl")]
     assert [name for name, _ in report["spans"] if name != "forward"] == ["nccl", *layers]
     assert report["sampled"] == {"full_attn": [2, 2], "linear_attn": [1, 1], "mlp": [3, 3]}
+
+
+def test_a_model_that_is_compiled_whole_keeps_its_cache_key_and_its_globals(worker: Any) -> None:
+    model = worker.get_model()
+    assert decorators._model_hash_key(model.forward) == decorators._model_hash_key(type(model).forward)
+    assert model.forward.__globals__["__name__"] == type(model).__module__
 
 
 @pytest.mark.parametrize(("mode", "graph"), [("FULL", "full"), ("PIECEWISE", "piecewise"), ("NONE", "eager")])

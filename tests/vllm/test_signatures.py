@@ -49,11 +49,10 @@ def attach_everything(monkeypatch: pytest.MonkeyPatch) -> None:
     _scheduler.SchedulerWatch(scheduler, Loop()).attach()
 
     importlib.import_module("vllm.entrypoints.serve")
-    client = bare("vllm.v1.engine.core_client:DPLBAsyncMPClient")
+    # The engine shuts its client down when it is collected.
+    client = bare("vllm.v1.engine.core_client:DPLBAsyncMPClient", shutdown=lambda **_: None)
     engine = bare("vllm.v1.engine.async_llm:AsyncLLM", engine_core=client)
     _frontend.FrontendWatch(bare("vllm.v1.engine.output_processor:OutputProcessor"), [0, 1]).attach(engine)
-    # It has nothing to shut down when it is collected.
-    engine.shutdown = lambda: None
 
 
 def describe(owner: Any, method: str) -> str:

@@ -173,8 +173,8 @@ class RankMarks:
             instrument.watch(layer.module, "forward", before=mark(layer.phase), after=final_norm)
             instrument.watch(layer.mixer, "forward", after=mark("mlp"))
 
-    def watch_forward(self, instrument: Instrument, model: object) -> None:
-        """From now on, only the first collective and those of the timed layers are marked."""
+    def watch_forward(self, instrument: Instrument, owner: object, method: str = "forward") -> None:
+        """The method runs the model. From now on, only the first collective and those of the timed layers are marked."""
         self._timed_at_start = "all" if _stamps_every_layer() else "first"
         self.rank.set_layers({}, every_collective=self._timed_at_start == "all")
 
@@ -186,7 +186,7 @@ class RankMarks:
             if self._last_mark is not None:
                 self.rank.enter(self._last_mark)
 
-        instrument.watch(model, "forward", before=starting, after=ended, unless=self._is_outside_target)
+        instrument.watch(owner, method, before=starting, after=ended, unless=self._is_outside_target)
 
     def watch_attention(
         self, instrument: Instrument, layers: Sequence[Layer], methods: AttentionMethods, *, tensor_parallel: bool

@@ -37,7 +37,8 @@ def attach(worker: Any, marks: RankMarks) -> None:
     phases = Instrument("the layers' phases")
     in_python = is_on_cpu() and not config.compilation_config.mode
     if not in_python:
-        marks.watch_forward(collectives, model)
+        # A model may be compiled whole. vLLM then skips its `forward`, but takes a cache key and globals from it.
+        marks.watch_forward(collectives, type(model), "__call__")
     collectives.run(_watch_collectives, config, marks, collectives)
     if collectives.works:
         phases.run(_watch_layers, config, model, marks, phases, in_python)
