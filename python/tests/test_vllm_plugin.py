@@ -201,6 +201,7 @@ def test_choices_share_their_arrival_and_failures_and_refusals_end_requests(watc
         ("cmpl-order-12-0", ("order-12", "cmpl-order-12")),
         ("chatcmpl-order-12", ("order-12", "chatcmpl-order-12")),
         ("cmpl-0123456789abcdef-3", ("cmpl-0123456789abcdef", "0123456789abcdef")),
+        ("resp_0123456789abcdef_1", ("resp_0123456789abcdef", None)),
         ("17", ("17", None)),
     ],
 )

@@ -20,6 +20,8 @@ OUTCOMES: dict[str, Outcome] = {"length": "length", "abort": "cancelled", "error
 
 # vLLM puts a prefix before the client's X-Request-Id, and for a completion the prompt's index after it.
 _WRAPPED_ID = re.compile(r"(?P<body>chatcmpl-(?P<chat>.+))|(?P<completion_body>cmpl-(?P<completion>.+))-\d+")
+# The Responses API puts the number of the turn after its reply's id.
+_RESPONSE_TURN = re.compile(r"(resp_.+)_\d+")
 _DRAWN_ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -56,6 +58,8 @@ def _replicas(engine: Any) -> Sequence[int | None]:
 
 def client_ids(external_id: str) -> tuple[str, str | None]:
     """The id that the client knows best, and another that also finds the request."""
+    if turn := _RESPONSE_TURN.fullmatch(external_id):
+        return turn[1], None
     match = _WRAPPED_ID.fullmatch(external_id)
     if match is None:
         return external_id, None
