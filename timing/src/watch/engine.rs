@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::given::GivenMeasurements;
 use super::parse::Refusal;
 use super::peers::{Lease, Newcomer, Peers, Presence};
 use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
@@ -11,8 +12,7 @@ use crate::events::stall::Process;
 use crate::events::{EngineEvent, RequestKey};
 use crate::health::{Hang, HangDetector, Health, MAX_CHECK_GAP, Position};
 use crate::lifecycle::{Event, EventKind};
-use crate::measure::{Activity, LockstepGroup, Phase, RankDetails, Span};
-use crate::metrics::measurement::Measurement;
+use crate::measure::{LockstepGroup, RankDetails, Span};
 use crate::monitor::handle::Monitor;
 use crate::monitor::writer::MonitorWriter;
 use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage, Role, Spans};
@@ -44,7 +44,7 @@ pub(super) struct WatchedEngine {
     /// If the step loop reports tokens, the time up to which it has reported them.
     loop_tokens_until: Option<Instant>,
     early_ends: VecDeque<EarlyEnd>,
-    absent: Vec<Measurement>,
+    given: GivenMeasurements,
     /// The replicas that it may run in lockstep with, and its own number among them.
     lockstep: Option<(Arc<LockstepGroup>, u32)>,
     last_tick: Instant,
@@ -65,7 +65,7 @@ impl WatchedEngine {
             latest_tokens: None,
             loop_tokens_until: None,
             early_ends: VecDeque::new(),
-            absent: Measurement::all(),
+            given: GivenMeasurements::new(),
             lockstep,
             last_tick: now,
             logged_health: Health::default(),
@@ -275,12 +275,10 @@ impl WatchedEngine {
     }
 
     fn take_event(&mut self, sender: Process, mut event: EngineEvent, bytes: usize, now: Instant) {
+        self.given.add_event(&event);
+        self.publish_absent();
         let happened = match &mut event {
-            EngineEvent::Load { kv_usage, state_usage, .. } => {
-                let usages = [kv_usage.map(|_| Measurement::KvUsage), state_usage.map(|_| Measurement::StateUsage)];
-                self.note_given(usages.into_iter().flatten().chain([Measurement::Load]));
-                return self.writer.send(event);
-            }
+            EngineEvent::Load { .. } => return self.writer.send(event),
             EngineEvent::Stall(stall) => {
                 stall.process = sender;
                 return self.writer.send(event);
@@ -292,15 +290,11 @@ impl WatchedEngine {
             // A step is held too, so that the stalls of every process in it come first.
             EngineEvent::Step(step) => {
                 let report = step.report;
-                self.note_given((report.host_logits_ns > 0).then_some(Measurement::Logits));
-                self.note_given((report.host_sample_ns > 0).then_some(Measurement::Sample));
-                self.note_given((!step.drafts.is_empty()).then_some(Measurement::Drafts));
                 // At the end of its prep, so that it follows the admissions that made it.
                 report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns })
             }
             EngineEvent::Batch(batch) => batch.started,
             EngineEvent::Arrived(arrival) => {
-                self.note_given([Measurement::Requests]);
                 // An engine that still takes new requests has ignored the order to stop.
                 self.peers.stopping_since.take_if(|since| arrival.at - *since >= STOP_TAKES_EFFECT);
                 if let Process::Frontend(frontend) = sender {
@@ -350,34 +344,15 @@ impl WatchedEngine {
         let round = self.lockstep.as_ref().zip(lockstep).map(|((group, replica), report)| group.add(*replica, report));
         let Some((rank, step)) = sender.rank().zip(step) else { return };
         let details = RankDetails { sampling: sampled, graph, round };
-        let shown = spans.iter().map(|(activity, _)| match activity {
-            Activity::Phase(Phase::Nccl) => Measurement::Collectives,
-            Activity::Phase(_) => Measurement::Phases,
-            Activity::Gather | Activity::Logits => Measurement::Logits,
-            Activity::Sample => Measurement::Sample,
-            Activity::Draft => Measurement::DraftTime,
-            Activity::Forward => Measurement::Ranks,
-        });
-        let phases = spans.iter().filter_map(|&(activity, _)| match activity {
-            Activity::Phase(phase) if details.is_whole(phase) => {
-                Some([phase, phase.top_level()].map(Measurement::Phase))
-            }
-            _ => None,
-        });
-        // A lone rank has no collectives, so its zeros are true.
-        let is_alone = self.peers.ranks == Some(1) && lockstep.is_none();
-        let alone = is_alone.then_some([Measurement::Collectives, Measurement::Phase(Phase::Nccl)]);
-        self.note_given(shown.chain(phases.chain(alone).flatten()).chain([Measurement::Ranks]));
+        self.given.add_spans(&spans, &details, self.peers.ranks == Some(1) && lockstep.is_none());
+        self.publish_absent();
         let spans = spans.into_iter().map(|(activity, ns)| Span { activity, ns });
         self.monitor.rank(rank).record_with(step, spans, details);
     }
 
-    fn note_given(&mut self, measurements: impl IntoIterator<Item = Measurement>) {
-        for measurement in measurements {
-            if self.absent.contains(&measurement) {
-                self.absent.retain(|&absent| absent != measurement);
-                self.writer.set_absent(&self.absent);
-            }
+    fn publish_absent(&mut self) {
+        if let Some(absent) = self.given.take_change() {
+            self.writer.set_absent(absent);
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod connection;
 mod engine;
+mod given;
 mod listener;
 mod parse;
 mod peers;
