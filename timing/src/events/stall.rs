@@ -10,7 +10,7 @@ use crate::timestamp::clock_reading;
 use crate::units::{Nanos, nanos};
 
 /// One of an engine's processes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Process {
     Rank(usize),
     Scheduler,

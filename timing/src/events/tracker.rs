@@ -311,6 +311,15 @@ impl RequestTracker {
         *self = Self::new(Arc::clone(&self.registry));
     }
 
+    /// Ends every request with an error that no fault is behind, because its engine was stopped `at` that time.
+    pub fn stop_all(&mut self, at: Instant) {
+        for (_, mut request) in self.open.drain() {
+            request.log.mark_stopped();
+            request.log.finish(Outcome::Error, at);
+        }
+        *self = Self::new(Arc::clone(&self.registry));
+    }
+
     /// Forgets the requests that no event has mentioned for `timeout`, and says how many they were.
     pub fn forget_stale(&mut self, timeout: Duration, now: Instant) -> usize {
         self.open.extract_if(|_, request| now - request.last_mentioned >= timeout).count()

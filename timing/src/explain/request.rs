@@ -132,6 +132,9 @@ impl Explainer {
         if let Some(failure) = timeline.failure.as_ref().filter(|_| main.cause != Cause::Failed) {
             explanation += &format!(" A hang or a crash of the engine ended it ({}).", failure.reason);
         }
+        if timeline.was_stopped {
+            explanation += " An orderly stop of the engine ended it.";
+        }
         let freeze = freeze_before(subject);
         let may_have_waited_ns = freeze.map(|freeze| nanos(timeline.arrived - freeze.at));
         if let Some((Stall { kind, process, .. }, ns)) = freeze.zip(may_have_waited_ns) {

@@ -126,6 +126,10 @@ impl RequestLog {
         });
     }
 
+    pub(crate) fn mark_stopped(&mut self) {
+        self.request.update(self.index, |timeline| timeline.was_stopped = true);
+    }
+
     pub(crate) fn fail_with(&mut self, failure: Hang) {
         self.request.update(self.index, |timeline| timeline.failure = Some(Arc::new(failure)));
     }

@@ -94,6 +94,8 @@ pub(crate) struct RequestTimeline {
     pub ended: Option<(Outcome, Instant)>,
     /// The hang or the crash that ended it.
     pub failure: Option<Arc<Hang>>,
+    /// Whether an orderly stop of its engine ended it.
+    pub was_stopped: bool,
     /// The parts before `current`.
     settled: Checkpoint,
     current: Part,
@@ -120,6 +122,7 @@ impl RequestTimeline {
             cache_miss: None,
             ended: None,
             failure: None,
+            was_stopped: false,
             settled: Checkpoint { at: arrived, parts: Parts::default() },
             current: Part::Queued,
             first_run: None,

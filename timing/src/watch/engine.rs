@@ -1,13 +1,12 @@
 //! One engine that is being watched: its processes' messages go in, and its monitor's events come out.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::given::GivenMeasurements;
 use super::parse::Refusal;
 use super::peers::{Lease, Newcomer, Peers, Presence};
-use super::reorder::{REORDER_WINDOW, RemoteClock, ReorderBuffer};
+use super::reorder::{ArrivalTimes, REORDER_WINDOW, RemoteClock, ReorderBuffer};
 use crate::events::stall::Process;
 use crate::events::{EngineEvent, RequestKey};
 use crate::health::{Hang, HangDetector, Health, MAX_CHECK_GAP, Position};
@@ -17,20 +16,24 @@ use crate::monitor::handle::Monitor;
 use crate::monitor::writer::MonitorWriter;
 use crate::remote::protocol::{Clock, Hello, Message, ProcessMessage, Role, Spans};
 use crate::requests::metrics::Load;
+use crate::requests::timeline::Outcome;
 
 const MAX_OPEN_REQUESTS: usize = 65_536;
 /// A request that nothing has mentioned for this long has lost its end.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// An engine that is told to stop refuses new requests within this long.
 const STOP_TAKES_EFFECT: Duration = Duration::from_secs(1);
-/// A request's end waits at most this long for the step loop to report its last tokens.
+/// A request's end waits at most this long for the step loop to report its last tokens, and an error this long for
+/// the death that may be behind it.
 const MAX_END_DELAY: Duration = Duration::from_secs(5);
+const MAX_ERROR_DELAY: Duration = Duration::from_secs(2);
 
-/// The end of a request, which a frontend has reported before the step loop has spoken for that time.
+/// The end of a request, which a frontend may have reported before the engine's other processes have told their part.
 struct EarlyEnd {
     event: EngineEvent,
     at: Instant,
     received: Instant,
+    is_error: bool,
 }
 
 pub(super) struct WatchedEngine {
@@ -43,7 +46,8 @@ pub(super) struct WatchedEngine {
     latest_tokens: Option<Instant>,
     /// If the step loop reports tokens, the time up to which it has reported them.
     loop_tokens_until: Option<Instant>,
-    early_ends: VecDeque<EarlyEnd>,
+    early_ends: Vec<EarlyEnd>,
+    arrival_times: ArrivalTimes,
     given: GivenMeasurements,
     /// The replicas that it may run in lockstep with, and its own number among them.
     lockstep: Option<(Arc<LockstepGroup>, u32)>,
@@ -64,7 +68,8 @@ impl WatchedEngine {
             request_events: ReorderBuffer::default(),
             latest_tokens: None,
             loop_tokens_until: None,
-            early_ends: VecDeque::new(),
+            early_ends: Vec::new(),
+            arrival_times: ArrivalTimes::default(),
             given: GivenMeasurements::new(),
             lockstep,
             last_tick: now,
@@ -132,7 +137,11 @@ impl WatchedEngine {
             Message::OfProcess(ProcessMessage::Stopping {}) => self.expect_stop(now),
             Message::OfProcess(ProcessMessage::Spans(spans)) => self.take_spans(lease.process, spans),
             Message::Event(mut event) => {
+                let arrived = if let EngineEvent::Arrived(arrival) = &event { Some(arrival.at) } else { None };
                 event.map_times(place);
+                if let (EngineEvent::Arrived(arrival), Some(reading)) = (&mut event, arrived) {
+                    arrival.at = self.arrival_times.first_placed(lease.process, reading, arrival.at);
+                }
                 self.take_event(lease.process, event, bytes, now);
             }
         }
@@ -152,8 +161,6 @@ impl WatchedEngine {
 
     /// Passes on the events that nothing earlier can still come before.
     pub fn catch_up(&mut self, now: Instant) {
-        let until = self.loop_tokens_until.filter(|_| self.loop_gone_since().is_none());
-        self.release_ends(|end| until.is_none_or(|until| end.at <= until) || now - end.received >= MAX_END_DELAY);
         while let Some(event) = self.request_events.take_due(now) {
             self.writer.send(event);
         }
@@ -165,8 +172,19 @@ impl WatchedEngine {
         self.catch_up(now + REORDER_WINDOW);
     }
 
+    fn release_due_ends(&mut self, now: Instant) {
+        let until = self.loop_tokens_until.filter(|_| self.loop_gone_since().is_none());
+        let is_ready = self.monitor.health().is_ready();
+        self.release_ends(|end| {
+            let awaits_tokens = until.is_some_and(|until| until < end.at) && now - end.received < MAX_END_DELAY;
+            let awaits_death = end.is_error && is_ready && now - end.received < MAX_ERROR_DELAY;
+            !awaits_tokens && !awaits_death
+        });
+    }
+
     fn release_ends(&mut self, is_due: impl Fn(&EarlyEnd) -> bool) {
-        while let Some(EarlyEnd { event, at, received }) = self.early_ends.pop_front_if(|end| is_due(end)) {
+        let due: Vec<EarlyEnd> = self.early_ends.extract_if(.., |end| is_due(end)).collect();
+        for EarlyEnd { event, at, received, .. } in due {
             self.request_events.add(event, self.after_tokens(at), received, 0);
         }
     }
@@ -231,6 +249,7 @@ impl WatchedEngine {
             // The watcher itself was paused, so the engine's silence says nothing.
             self.peers.members.values_mut().for_each(|peer| peer.heard = (peer.heard + gap).min(now));
         }
+        self.release_due_ends(now);
         self.catch_up(now);
         let forgotten = self.writer.requests().forget_stale(REQUEST_TIMEOUT, now);
         self.writer.count_dropped_reports(forgotten as u64);
@@ -253,6 +272,9 @@ impl WatchedEngine {
 
     fn fail_requests(&mut self, since: Instant, now: Instant) {
         self.flush(now);
+        if self.monitor.health() == Health::Stopped {
+            return self.writer.requests().stop_all(since);
+        }
         let gone = || Hang { rank: None, reason: "the step loop has gone".to_owned() };
         let failure = self.monitor.health().failure().unwrap_or_else(gone);
         self.writer.requests().fail_all(&failure, since, now);
@@ -313,10 +335,11 @@ impl WatchedEngine {
                 }
                 *at
             }
-            &mut EngineEvent::Ended { at, .. } => {
-                let is_early = sender.is_frontend() && self.loop_tokens_until.is_some();
-                if is_early && self.early_ends.len() < MAX_OPEN_REQUESTS {
-                    return self.early_ends.push_back(EarlyEnd { event, at, received: now });
+            &mut EngineEvent::Ended { at, outcome, .. } => {
+                let is_error = outcome == Outcome::Error;
+                let may_be_early = sender.is_frontend() && (is_error || self.loop_tokens_until.is_some());
+                if may_be_early && self.early_ends.len() < MAX_OPEN_REQUESTS {
+                    return self.early_ends.push(EarlyEnd { event, at, received: now, is_error });
                 }
                 self.after_tokens(at)
             }

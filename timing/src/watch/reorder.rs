@@ -1,7 +1,9 @@
 //! Puts what several processes say on one clock, and back in order of time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
+
+use crate::events::stall::Process;
 
 /// Longer than a reporter takes between two sends.
 pub(super) const REORDER_WINDOW: Duration = Duration::from_millis(250);
@@ -9,6 +11,8 @@ pub(super) const REORDER_WINDOW: Duration = Duration::from_millis(250);
 const MAX_BYTES: usize = 4 << 20;
 /// Two clocks drift apart by less than one part in this many.
 const DRIFT: u32 = 2_000;
+/// This many other requests may arrive between two choices of one.
+const KEPT_ARRIVALS: usize = 768;
 /// Older readings count as this old.
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
@@ -42,6 +46,24 @@ impl RemoteClock {
         };
         let oldest = now.checked_sub(MAX_AGE).unwrap_or(self.taken.min(now));
         at.unwrap_or(now).clamp(oldest, now)
+    }
+}
+
+/// The choices of a request are known by their common time of arrival, which a correction of the clock must not part.
+#[derive(Default)]
+pub(super) struct ArrivalTimes {
+    newer: HashMap<(Process, Instant), Instant>,
+    older: HashMap<(Process, Instant), Instant>,
+}
+
+impl ArrivalTimes {
+    /// Where `sender`'s `reading` was placed when it first came, which is `placed` unless it has come lately.
+    pub fn first_placed(&mut self, sender: Process, reading: Instant, placed: Instant) -> Instant {
+        if self.newer.len() == KEPT_ARRIVALS {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        let known = self.older.get(&(sender, reading)).copied();
+        *self.newer.entry((sender, reading)).or_insert(known.unwrap_or(placed))
     }
 }
 

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::engine::WatchedEngine;
 use super::parse;
-use super::peers::Presence;
+use super::peers::{Lease, Presence};
 use super::reorder::RemoteClock;
-use crate::{Cause, Monitor, MonitorConfig};
+use crate::remote::protocol::{Message, ProcessMessage, Role};
+use crate::{Cause, Monitor, MonitorConfig, RequestRecord};
 
 /// One of each message, with every field.
 fn samples() -> Vec<Value> {
@@ -283,28 +284,103 @@ fn an_engine_that_takes_requests_after_it_was_told_to_stop_can_still_die() {
     assert_eq!([100, 3_000].map(health), ["the engine has stopped", "the step loop has died"]);
 }
 
+/// An engine with a step loop and a frontend, whose clocks read 0 as they connect.
+struct TwoProcesses {
+    engine: WatchedEngine,
+    start: Instant,
+    senders: [(Role, Lease, RemoteClock); 2],
+}
+
+const LOOP: usize = 0;
+const FRONTEND: usize = 1;
+const MS: u64 = 1_000_000;
+
+impl TwoProcesses {
+    fn new() -> Self {
+        let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
+        let mut engine = WatchedEngine::new(monitor, Duration::from_secs(10), None);
+        let start = Instant::now();
+        let senders = ["loop", "frontend"].map(|role| {
+            let hello = json!({"hello": {"version": 1, "role": role, "ranks": 0, "instance": "s", "now": 0}});
+            let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
+            (hello.role, engine.admit(&hello, start).unwrap(), RemoteClock::new(hello.now, start))
+        });
+        Self { engine, start, senders }
+    }
+
+    /// Lets time pass until `ms` after the start.
+    fn at(&mut self, ms: u64) -> Instant {
+        let now = self.start + Duration::from_millis(ms);
+        self.engine.tick(now);
+        now
+    }
+
+    fn receive(&mut self, ms: u64, sender: usize, message: Value) {
+        let now = self.at(ms);
+        let (role, lease, clock) = &self.senders[sender];
+        self.engine.take(lease, clock, parse::message(message.to_string().as_bytes(), *role).unwrap(), 0, now).unwrap();
+    }
+
+    fn loop_goes(&mut self, ms: u64, presence: Presence) {
+        let now = self.at(ms);
+        self.engine.release(&self.senders[LOOP].1, presence, now);
+    }
+
+    fn requests_at(&mut self, ms: u64) -> Vec<RequestRecord> {
+        self.at(ms);
+        self.engine.monitor.recent_requests(9)
+    }
+}
+
 #[test]
 fn a_frontend_s_end_waits_for_tokens_that_the_step_loop_is_late_to_report() {
-    let monitor = Monitor::new(0, MonitorConfig::default()).unwrap();
-    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(10), None);
-    let start = Instant::now();
-    let [step_loop, frontend] = ["loop", "frontend"].map(|role| {
-        let hello = json!({"hello": {"version": 1, "role": role, "ranks": 0, "instance": "s", "now": 0}});
-        let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
-        (hello.role, engine.admit(&hello, start).unwrap(), RemoteClock::new(hello.now, start))
-    });
-    let at = |ms: u64| ms * 1_000_000;
-    for (received_ms, (role, lease, clock), message) in [
-        (10, &frontend, json!({"arrived": {"request": "a", "at": at(1)}})),
-        (30, &step_loop, json!({"tokens": {"requests": ["a"], "at": at(20)}})),
-        (60, &frontend, json!({"ended": {"request": "a", "at": at(50), "outcome": "stop"}})),
-        (2_000, &step_loop, json!({"tokens": {"requests": ["a"], "at": at(40)}})),
-        (2_000, &step_loop, json!({"alive": {"now": at(2_000)}})),
-    ] {
-        let now = start + Duration::from_millis(received_ms);
-        engine.tick(now);
-        engine.take(lease, clock, parse::message(message.to_string().as_bytes(), *role).unwrap(), 0, now).unwrap();
+    let mut rig = TwoProcesses::new();
+    rig.receive(10, FRONTEND, json!({"arrived": {"request": "a", "at": MS}}));
+    rig.receive(30, LOOP, json!({"tokens": {"requests": ["a"], "at": 20 * MS}}));
+    rig.receive(60, FRONTEND, json!({"ended": {"request": "a", "at": 50 * MS, "outcome": "stop"}}));
+    rig.receive(2_000, LOOP, json!({"tokens": {"requests": ["a"], "at": 40 * MS}}));
+    rig.receive(2_000, LOOP, json!({"alive": {"now": 2_000 * MS}}));
+    assert_eq!(rig.requests_at(2_300)[0].output_tokens, 2);
+}
+
+#[test]
+fn an_error_that_comes_just_before_the_engine_s_death_is_put_down_to_it() {
+    let factor = |death_ms: u64| {
+        let mut rig = TwoProcesses::new();
+        rig.receive(10, FRONTEND, json!({"arrived": {"request": "a", "at": MS}}));
+        rig.receive(60, FRONTEND, json!({"ended": {"request": "a", "at": 50 * MS, "outcome": "error"}}));
+        rig.loop_goes(death_ms, Presence::Died);
+        rig.requests_at(death_ms + 20)[0].factor
+    };
+    assert_eq!([900, 2_400].map(factor), [Cause::Failed, Cause::Unknown]);
+}
+
+#[test]
+fn a_request_that_an_orderly_stop_cuts_short_is_no_crash() {
+    let mut rig = TwoProcesses::new();
+    rig.receive(10, FRONTEND, json!({"arrived": {"request": "a", "at": MS}}));
+    rig.receive(20, FRONTEND, json!({"stopping": {}}));
+    rig.loop_goes(101, Presence::Died);
+    rig.engine.drain(rig.start + Duration::from_secs(1));
+    let request = rig.requests_at(1_000).remove(0);
+    assert_eq!((request.factor, request.e2e_ns), (Cause::Unknown, 100 * MS));
+    assert!(request.explanation.contains("orderly stop") && !request.explanation.contains("crash"));
+}
+
+#[test]
+fn choices_stay_one_request_though_their_clock_is_corrected_between_them() {
+    let mut rig = TwoProcesses::new();
+    for (key, ms) in [("a", 10), ("b", 60)] {
+        rig.receive(ms, FRONTEND, json!({"arrived": {"request": key, "id": "both", "at": MS}}));
+        let Message::OfProcess(ProcessMessage::Alive { now: reading, .. }) =
+            parse::message(json!({"alive": {"now": ms * MS}}).to_string().as_bytes(), Role::Frontend).unwrap()
+        else {
+            unreachable!()
+        };
+        rig.senders[FRONTEND].2.follow(reading, rig.start + Duration::from_millis(ms + 5));
     }
-    engine.tick(start + Duration::from_millis(2_300));
-    assert_eq!(monitor.recent_requests(1)[0].output_tokens, 2);
+    for key in ["a", "b"] {
+        rig.receive(90, FRONTEND, json!({"ended": {"request": key, "at": 80 * MS, "outcome": "stop"}}));
+    }
+    assert_eq!(Vec::from_iter(rig.requests_at(500).iter().map(|request| request.choices)), [2]);
 }
