@@ -155,7 +155,8 @@ impl EngineConfig {
             ("tp", info.ranks.len()),
         ];
         let counts = counts.into_iter().map(|(flag, count)| (flag.to_owned(), count.to_string()));
-        counts.chain([("hold-slos".to_owned(), self.hold_slos.to_string())]).collect()
+        let switches = [("hold-slos", self.hold_slos), ("shed", self.shed), ("no-prefix-cache", !self.prefix_cache)];
+        counts.chain(switches.map(|(flag, is_on)| (flag.to_owned(), is_on.to_string()))).collect()
     }
 
     pub(super) fn limits(&self, info: &EngineInfo) -> Limits {

@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 /// An engine's settings, each under its flag's name without the dashes, such as `max-num-seqs`.
 pub type Settings = BTreeMap<String, String>;
 
+/// The flags for the most requests in a batch, in stepwatch, vLLM and SGLang.
+pub const MAX_BATCH_FLAGS: [&str; 3] = ["max-batch", "max-num-seqs", "max-running-requests"];
+/// Those for the most tokens in a step.
+pub const STEP_TOKENS_FLAGS: [&str; 3] = ["step-tokens", "max-num-batched-tokens", "chunked-prefill-size"];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct EngineDescription {

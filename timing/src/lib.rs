@@ -77,6 +77,14 @@ pub use timestamp::Timestamp;
 pub use units::{DurationError, Nanos, nanos, parse_duration, readable};
 pub use watch::{WatchConfig, Watcher};
 
+/// What `stepwatch whatif` reads from a record.
+#[doc(hidden)]
+pub mod replay {
+    pub use crate::description::{MAX_BATCH_FLAGS, STEP_TOKENS_FLAGS};
+    pub use crate::explain::step_costs::StepCosts;
+    pub use crate::export::record::traffic::{OverheadParts, RecordedRequest, RecordedRun, Traffic, TrafficQuery};
+}
+
 /// Runs the README's example.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -43,7 +43,7 @@ pub(super) fn is_decode_only(&[_, prompt_tokens, ..]: &CellKey) -> bool {
 
 /// A shape's four numbers, as fractions so that shapes can be averaged.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Work([f64; 4]);
+pub(super) struct Work(pub [f64; 4]);
 
 impl Work {
     pub fn of(shape: &StepShape) -> Self {

@@ -1,6 +1,6 @@
 //! What to change for each cause, in the engine's own flags and with their present values.
 
-use crate::description::{EngineDescription, as_typed};
+use crate::description::{EngineDescription, MAX_BATCH_FLAGS, STEP_TOKENS_FLAGS, as_typed};
 use crate::events::stall::StallKind;
 use crate::requests::cause::{CacheMissReason, Cause};
 use crate::requests::record::RequestRecord;
@@ -9,10 +9,8 @@ use crate::requests::record::RequestRecord;
 /// Of several names that one engine reports, the first is the one in force.
 struct Setting(&'static [&'static str], &'static str);
 
-const MAX_BATCH: Setting =
-    Setting(&["max-batch", "max-num-seqs", "max-running-requests"], "the limit on the batch's size");
-const STEP_TOKENS: Setting =
-    Setting(&["step-tokens", "max-num-batched-tokens", "chunked-prefill-size"], "the limit on a step's tokens");
+const MAX_BATCH: Setting = Setting(&MAX_BATCH_FLAGS, "the limit on the batch's size");
+const STEP_TOKENS: Setting = Setting(&STEP_TOKENS_FLAGS, "the limit on a step's tokens");
 const KV_CACHE: Setting = Setting(
     &[
         "kv-tokens",

@@ -28,6 +28,7 @@ use crate::metrics::window::{Reading, Series};
 use crate::monitor::event_log::EventLog;
 use crate::requests::choices::TrackedRequest;
 use crate::requests::log::{MAX_NOTICES, RequestNotice, RequestRegistry};
+use crate::requests::metrics::LoadGauges;
 use crate::requests::recent::RecentRequests;
 use crate::requests::record::EndedRequest;
 use crate::steps::history::History;
@@ -56,6 +57,7 @@ pub(super) struct PipelineParts {
     pub metrics: StepMetrics,
     pub replica: ReplicaComparison,
     pub predictions: PredictionMetrics,
+    pub load: LoadGauges,
     pub registry: Arc<RequestRegistry>,
     pub explainer: Arc<Explainer>,
     pub events: Arc<EventLog>,
@@ -236,7 +238,7 @@ impl Pipeline {
             self.outliers.offer(outlier);
         }
         if let Some(periodic_lines) = &mut self.parts.periodic_lines {
-            periodic_lines.add_step(&step.record, outlier);
+            periodic_lines.add_step(&step.record, &attribution, outlier, self.parts.load.get().kv_usage);
         }
 
         lock(&self.parts.explainer.history).add(&step.record, attribution);

@@ -113,6 +113,7 @@ impl MonitorState {
         let (threads, thread_watch) = WatchedThreads::new();
         let is_remote = Arc::new(AtomicBool::new(false));
         let published = Arc::new(Mutex::new(Published::new()));
+        let load = LoadGauges::new(&mut catalog);
         let pipeline = Pipeline::new(PipelineParts {
             inbox: StepInbox::new(step_reports, rank_inboxes, Arc::clone(&dropped_reports), capacity),
             new_ranks: new_rank_inboxes,
@@ -121,6 +122,7 @@ impl MonitorState {
             metrics: StepMetrics::new(&mut catalog, ranks, keeps_intervals),
             replica: ReplicaComparison::new(&mut catalog, Arc::clone(&sinks.replicas)),
             predictions: PredictionMetrics::new(&mut catalog),
+            load: load.clone(),
             registry: Arc::clone(&registry),
             explainer: Arc::clone(&explainer),
             events: Arc::clone(&events),
@@ -133,7 +135,6 @@ impl MonitorState {
             published: Arc::clone(&published),
         });
         sinks.replicas.add(&config.name);
-        let load = LoadGauges::new(&mut catalog);
         let exporter = Exporter::new(catalog, ranks, &config);
 
         Ok(Self {

@@ -92,7 +92,7 @@ pub struct Load {
     pub state_usage: f64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct LoadGauges {
     running: Gauge,
     waiting: Gauge,

@@ -125,11 +125,12 @@ impl RecordFile {
             if bytes.as_ref().is_some_and(|bytes| next >= bytes.end || !line.is_whole) {
                 break;
             }
-            match type_of(line.content).as_deref() {
-                // Files may have been joined into one.
-                Some("header") => drop(read_header(&self.path, line.content)?),
-                r#type => visit(r#type, line.content, Place { file: Arc::clone(self), offset: line.offset }),
+            let r#type = type_of(line.content);
+            // Files may have been joined into one.
+            if r#type.as_deref() == Some("header") {
+                read_header(&self.path, line.content)?;
             }
+            visit(r#type.as_deref(), line.content, Place { file: Arc::clone(self), offset: line.offset });
             next = lines.offset;
         }
         Ok(next)

@@ -7,17 +7,21 @@ use serde::Serialize;
 use crate::config::MonitorConfig;
 use crate::description::OfEngine;
 use crate::explain::regression::StoredRun;
+use crate::explain::shape_sums::{ShapeSums, SumsByShape};
 use crate::explain::shape_times::LikeSteps;
 use crate::explain::slow_steps::SlowStep;
 use crate::lifecycle::Event;
 use crate::measure::StepKind;
 use crate::requests::record::RequestRecord;
-use crate::steps::critical_path::CriticalPath;
+use crate::steps::critical_path::{CriticalPath, PathPart};
 use crate::steps::record::StepRecord;
 use crate::timestamp::Timestamp;
 
 /// The format that is written, and the newest that can be read.
 pub(crate) const FORMAT: u64 = 1;
+
+/// How many shapes a line of sums lists.
+const MAX_SHAPES: usize = 256;
 
 /// Boxed, since the queue to the disk holds room for thousands.
 #[derive(Debug, Serialize)]
@@ -99,6 +103,11 @@ pub(crate) struct StepSums {
     slowest_ns: u64,
     critical_path: CriticalPath,
     ranks: Vec<RankSums>,
+    /// How many were planned while the step before ran.
+    planned_ahead: u64,
+    /// The sum of the KV cache's usage, as each step was taken in.
+    kv_usage: f32,
+    shapes: SumsByShape<MAX_SHAPES>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -122,10 +131,13 @@ impl StepSums {
             slowest_ns: 0,
             critical_path: CriticalPath::default(),
             ranks: Vec::new(),
+            planned_ahead: 0,
+            kv_usage: 0.0,
+            shapes: SumsByShape::default(),
         }
     }
 
-    pub fn add(&mut self, step: &StepRecord) {
+    pub fn add(&mut self, step: &StepRecord, shape: Option<ShapeSums>, kv_usage: f64) {
         self.ended_at = step.started_at.after(step.wall_ns);
         self.steps += 1;
         self.rows += step.rows as u64;
@@ -133,6 +145,9 @@ impl StepSums {
         self.wall_ns += step.wall_ns;
         self.slowest_ns = self.slowest_ns.max(step.wall_ns);
         self.critical_path.add(&step.critical_path);
+        self.planned_ahead += u64::from(step.critical_path[PathPart::Prep] < step.timing.prep_ns);
+        self.kv_usage += kv_usage as f32;
+        shape.iter().for_each(|shape| self.shapes.add(shape));
         self.ranks.resize(self.ranks.len().max(step.ranks.len()), RankSums::default());
         for (sums, rank) in self.ranks.iter_mut().zip(&step.ranks) {
             sums.forward_ns += rank.forward_ns;

@@ -24,3 +24,5 @@ pub(crate) mod scan;
 pub(crate) mod search;
 pub(crate) mod tally;
 pub(crate) mod timeline;
+pub(crate) mod traffic;
+mod traffic_reader;

@@ -4,6 +4,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::description::OfEngine;
+use crate::explain::attributor::Attribution;
+use crate::explain::shape_sums::ShapeSums;
 use crate::explain::slow_steps::SlowStep;
 use crate::export::record::line::{Line, SlowStepLine, StepSums};
 use crate::export::record::record_writer::RecordWriter;
@@ -58,8 +60,15 @@ impl PeriodicLines {
         }
     }
 
-    pub fn add_step(&mut self, step: &StepRecord, outlier: Option<&SlowStep>) {
-        self.sums[step.kind as usize].get_or_insert_with(|| StepSums::before(step)).add(step);
+    pub fn add_step(
+        &mut self,
+        step: &StepRecord,
+        attribution: &Attribution,
+        outlier: Option<&SlowStep>,
+        kv_usage: f64,
+    ) {
+        let sums = self.sums[step.kind as usize].get_or_insert_with(|| StepSums::before(step));
+        sums.add(step, ShapeSums::of(step, attribution), kv_usage);
         match (&mut self.worst, outlier) {
             (_, None) => {}
             (None, Some(outlier)) => self.worst = Some((outlier.clone(), 0)),
@@ -181,7 +190,7 @@ mod tests {
                     seen: now,
                     reason: Reason::Prefill,
                 };
-                periodic_lines.add_step(&slow.step.record, Some(&slow));
+                periodic_lines.add_step(&slow.step.record, &Attribution::default(), Some(&slow), 0.0);
             }
         };
         assert_eq!(written("slow_step", "wall_ns", stalls), [5 * MS, 900 * MS, 8 * MS]);
@@ -192,7 +201,7 @@ mod tests {
     fn steps_are_summed_every_five_seconds_and_an_idle_engine_writes_nothing() {
         let busy_at_first = |periodic_lines: &mut PeriodicLines, _, ms| {
             if (1..=7_000).contains(&ms) {
-                periodic_lines.add_step(&step(3), None);
+                periodic_lines.add_step(&step(3), &Attribution::default(), None, 0.0);
             }
         };
         assert_eq!(written("steps", "wall_ns", busy_at_first), [20 * 3 * MS, 8 * 3 * MS]);

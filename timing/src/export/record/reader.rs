@@ -124,7 +124,7 @@ impl RecordReader {
     }
 
     /// Visits every line, with its type if it has one.
-    fn scan(&self, mut visit: impl FnMut(Option<&str>, &[u8], Place)) -> Result<(), RecordError> {
+    pub(super) fn scan(&self, mut visit: impl FnMut(Option<&str>, &[u8], Place)) -> Result<(), RecordError> {
         self.files.iter().try_for_each(|file| file.scan(None, &mut visit).map(drop))
     }
 }
