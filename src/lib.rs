@@ -34,6 +34,8 @@ pub mod text;
 pub use config_error::ConfigError;
 pub use engine::{Engine, EngineConfig, EngineError, EngineInfo, Generation, Request, SubmitError, Token};
 pub use model::{Model, ModelError};
+#[doc(hidden)]
+pub use scheduler::simulator;
 pub use scheduler::{Constraint, Finish, Forced};
 pub use stepwatch_timing as timing;
 pub use stepwatch_timing as monitor;

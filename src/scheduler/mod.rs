@@ -13,6 +13,7 @@ mod policy;
 mod pool;
 mod queue;
 mod sequence;
+pub mod simulator;
 mod slo;
 mod slo_state;
 mod state_cache;

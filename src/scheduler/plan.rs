@@ -120,6 +120,12 @@ impl<'a> StepBuilder<'a> {
         self.plan.shape = with_decode(self.plan.shape, self.view.running[index].planned);
     }
 
+    pub fn decode_all(&mut self) {
+        for (index, _) in self.view.running.iter().enumerate().filter(|(_, running)| running.is_decoding()) {
+            self.decode(index);
+        }
+    }
+
     /// Gives up to `max_tokens` more to the entry of [`prefills`](Self::prefills) at `index`.
     pub fn prefill(&mut self, index: usize, max_tokens: usize) {
         let prefill = &mut self.prefills[index];

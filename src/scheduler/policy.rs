@@ -1,4 +1,4 @@
-//! The contract of a scheduling policy, and the default one.
+//! The contract of a scheduling policy, the default one, and one that stands in for other engines'.
 
 use std::fmt::Debug;
 
@@ -30,9 +30,7 @@ pub(crate) struct PriorityPolicy;
 impl Policy for PriorityPolicy {
     fn plan(&mut self, view: View) -> Plan {
         let mut step = StepBuilder::new(view, Nanos::INFINITY);
-        for (index, _) in view.running.iter().enumerate().filter(|(_, running)| running.is_decoding()) {
-            step.decode(index);
-        }
+        step.decode_all();
 
         // Each prefill in line takes at most half of what is left, so that a long one cannot shut out the next.
         let mut served = 0;
@@ -47,6 +45,34 @@ impl Policy for PriorityPolicy {
 
         // What nobody took goes to the first that can use it.
         (0..served).for_each(|index| step.prefill(index, usize::MAX));
+        step.finish(None)
+    }
+}
+
+/// Each prompt in line takes all that it can, as in vLLM and SGLang. It serves to simulate those.
+#[derive(Debug)]
+pub(super) struct FirstComePolicy {
+    pub max_chunk: usize,
+    /// If set, prompts have steps of their own, of up to this many tokens.
+    pub prefill_step_tokens: Option<usize>,
+}
+
+impl Policy for FirstComePolicy {
+    fn plan(&mut self, view: View) -> Plan {
+        let mut step = StepBuilder::new(view, Nanos::INFINITY);
+        let budget = step.tokens_left().min(self.prefill_step_tokens.unwrap_or(usize::MAX));
+        let mut served = 0;
+        while step.shape().prompt_tokens < budget {
+            if served < step.prefills.len() {
+                step.prefill(served, self.max_chunk.min(budget - step.shape().prompt_tokens));
+                served += 1;
+            } else if !step.next_waiting().is_some_and(|next| step.admit(next)) {
+                break;
+            }
+        }
+        if self.prefill_step_tokens.is_none() || served == 0 {
+            step.decode_all();
+        }
         step.finish(None)
     }
 }

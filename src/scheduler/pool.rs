@@ -103,7 +103,7 @@ impl Pool {
         Allocation {
             number: self.allocations,
             slot: self.free_slots.pop().expect("every place in the batch has a slot"),
-            cached_tokens: pages.len() * PAGE_TOKENS,
+            cached_tokens: cached_tokens(sequence, pages.len()),
             matched_tokens,
             cached_pages: pages.len(),
             pages,
@@ -122,7 +122,7 @@ impl Pool {
     pub fn reusable_tokens(&self, sequence: &Sequence) -> usize {
         let follows = self.can_share && sequence.group.is_some_and(|first| first != sequence.id);
         let pages = if follows { sequence.group_pages() } else { self.cached_prefix(sequence).0.len() };
-        (pages * PAGE_TOKENS).min(sequence.max_cached_tokens())
+        cached_tokens(sequence, pages).min(sequence.max_cached_tokens())
     }
 
     /// The cached pages that it can start from, and how many of its tokens matched.
@@ -212,7 +212,7 @@ impl<'a> PageTally<'a> {
         for &page in &cached {
             self.ref_counts.insert(page, self.ref_count(page) + 1);
         }
-        Some(cached.len() * PAGE_TOKENS)
+        Some(cached_tokens(sequence, cached.len()))
     }
 
     pub fn free(&mut self, allocation: &Allocation) {
@@ -233,6 +233,11 @@ impl<'a> PageTally<'a> {
     fn ref_count(&self, page: u32) -> u32 {
         self.ref_counts.get(&page).copied().unwrap_or_else(|| self.pool.pages.ref_count(page))
     }
+}
+
+/// How many of its tokens a sequence need not compute, if this many of its pages are cached.
+fn cached_tokens(sequence: &Sequence, pages: usize) -> usize {
+    (pages * PAGE_TOKENS).max(sequence.assumed_cached)
 }
 
 /// Where a sequence is worth a snapshot: near its end, for a repeat or the next turn of a chat;

@@ -76,6 +76,8 @@ pub(crate) struct Sequence {
     pub(super) is_promoted: bool,
     /// How much of its prompt was cached when it arrived. This is only counted if it has a deadline.
     pub(super) cached_on_arrival: usize,
+    /// How much of its prompt counts as cached whatever the cache holds. Only a simulation sets it.
+    pub(super) assumed_cached: usize,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
     pub prompt_len: usize,

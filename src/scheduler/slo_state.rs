@@ -12,7 +12,8 @@ pub(super) const MIN_ITL_STEPS: f64 = 1.25;
 
 /// A tier's tightest threshold on each latency, which is infinite where it has none.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct SloTargets {
+#[expect(missing_docs, reason = "each is named as its latency is")]
+pub struct SloTargets {
     pub ttft: Nanos,
     pub itl: Nanos,
     pub tpot: Nanos,
@@ -26,6 +27,7 @@ impl Default for SloTargets {
 }
 
 impl SloTargets {
+    /// Those that `slos` set for `tier`.
     pub fn of(tier: Tier, slos: &[Slo]) -> Self {
         let tightest = |indicator| {
             let own = slos.iter().filter(|slo| slo.tier() == tier && slo.indicator() == indicator);

@@ -5,5 +5,6 @@ mod caching;
 mod choices;
 mod holding;
 mod simulation;
+mod simulator;
 mod traffic;
 mod virtual_time;

@@ -1,17 +1,25 @@
-//! The policy on a virtual clock, against a made-up device.
+//! A made-up device and made-up traffic for the simulator.
 
 use stepwatch_timing::{Nanos, StepShape};
 
-use crate::backend::{Memory, Sampled, Sampling};
 use crate::random;
-use crate::scheduler::{
-    Limits, Policy, PriorityPolicy, RequestEvent, ScheduledStep, Scheduler, Sequence, SloPolicy, SloState, SloTargets,
-};
+use crate::scheduler::SloTargets;
+use crate::scheduler::simulator::{self, Event, Lengths, Observer, Overlap, Scheduling, Setup, simulate};
 
 pub const MS: f64 = 1e6;
 /// The device's step is bound by memory up to a few tokens, and by arithmetic beyond.
 pub const LONE_STEP: f64 = 2.0 * MS;
 pub const TOKEN: f64 = 0.25 * MS;
+
+pub const SETUP: Setup = Setup {
+    max_batch: 32,
+    step_tokens: 512,
+    kv_tokens: 65_536,
+    max_queue: usize::MAX,
+    prefix_cache: false,
+    scheduling: Scheduling::Priority,
+    overlap: Overlap::None,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -67,53 +75,61 @@ pub enum Mode {
 }
 
 /// Serves `requests`, which are in order of arrival, and gives them back with their tokens' times.
-pub fn serve(mode: Mode, mut requests: Vec<Request>) -> Vec<Request> {
+pub fn serve(mode: Mode, requests: Vec<Request>) -> Vec<Request> {
     let tightest_ttft = requests.iter().map(|request| request.slos.ttft).fold(Nanos::INFINITY, Nanos::min);
-    let (step_tokens, mut policy): (_, Box<dyn Policy>) = match mode {
-        Mode::Fixed { step_tokens } => (step_tokens, Box::new(PriorityPolicy)),
-        Mode::Hold { sheds } => (512, Box::new(SloPolicy::new(tightest_ttft, sheds))),
+    let setup = match mode {
+        Mode::Fixed { step_tokens } => Setup { step_tokens, ..SETUP },
+        Mode::Hold { sheds } => Setup { scheduling: Scheduling::HoldSlos { tightest_ttft, sheds }, ..SETUP },
     };
-    let memory = Memory::Paged { pages: 4_096 };
-    let max_batch = step_tokens.min(32);
-    let mut scheduler = Scheduler::new(Limits { max_batch, step_tokens, vocab_size: 1, memory, prefix_cache: false });
-    let mut now = 0.0;
-    let mut arrived = 0;
-    loop {
-        while requests.get(arrived).is_some_and(|request| request.arrives <= now) {
-            let count = 1 + requests[arrived + 1..].iter().take_while(|request| request.joins_previous).count();
-            let submission = &mut requests[arrived..arrived + count];
-            let mut sequences = Vec::new();
-            for (request, id) in submission.iter().zip(arrived as u64..) {
-                let mut sequence =
-                    Sequence::new(id, vec![0; request.prompt], request.prompt + request.output, Sampling::default());
-                if matches!(mode, Mode::Hold { .. }) {
-                    sequence.slo = SloState::new(request.slos, Nanos(request.arrives));
-                }
-                sequences.push(sequence);
+    serve_with(setup, requests, |_, _| {})
+}
+
+/// `edit` is given each submission with its index, before any is served.
+pub fn serve_with(setup: Setup, mut requests: Vec<Request>, edit: fn(usize, &mut simulator::Request)) -> Vec<Request> {
+    let together: Vec<_> = requests.chunk_by_mut(|_, next| next.joins_previous).collect();
+    let mut submissions: Vec<_> = together.iter().map(|choices| submission(choices)).collect();
+    submissions.iter_mut().enumerate().for_each(|(index, submission)| edit(index, submission));
+    let mut device = Device { submissions: together, ends: 0 };
+    simulate(&[setup], &submissions, &mut device);
+    assert_eq!(device.ends, submissions.len());
+    requests
+}
+
+fn submission(choices: &[Request]) -> simulator::Request {
+    let lengths = |choice: &Request| Lengths { prompt: choice.prompt, cached: 0, output: choice.output };
+    simulator::Request {
+        engine: 0,
+        arrives: Nanos(choices[0].arrives),
+        follows: None,
+        intake: Nanos::ZERO,
+        timeout: Nanos::INFINITY,
+        choices: choices.iter().map(lengths).collect(),
+        shares_prompt: choices.iter().any(|choice| choice.is_sibling),
+        targets: choices[0].slos,
+    }
+}
+
+struct Device<'a> {
+    submissions: Vec<&'a mut [Request]>,
+    ends: usize,
+}
+
+impl Observer for Device<'_> {
+    fn step_time(&mut self, _: usize, number: u64, shape: &StepShape) -> Nanos {
+        Nanos(device_ns(shape) * (0.95 + 0.1 * f64::from(random::uniform(99, number))))
+    }
+
+    fn note(&mut self, request: usize, at: Nanos, event: Event) {
+        let choices = &mut *self.submissions[request];
+        match event {
+            Event::Arrived => choices.iter_mut().for_each(|choice| choice.arrives = at.0),
+            Event::Admitted { choice, cached_tokens } => choices[choice].cached_tokens = cached_tokens,
+            Event::Token { choice } => choices[choice].tokens.push(at.0),
+            Event::Refused { retry_after } => {
+                choices.iter_mut().for_each(|choice| choice.retry_after = retry_after.map(|wait| wait.0));
+                self.ends += 1;
             }
-            if submission.iter().any(|request| request.is_sibling) {
-                crate::scheduler::group_equal_prompts(&mut sequences);
-            }
-            let retry_after = scheduler.submit(&*policy, sequences, Nanos(now)).err();
-            submission.iter_mut().for_each(|request| request.retry_after = retry_after.map(|wait| wait.0));
-            arrived += count;
-        }
-        let Some(ScheduledStep { step, shape, .. }) = scheduler.schedule(&mut *policy, Nanos(now)) else {
-            assert_eq!(scheduler.running() + scheduler.waiting(), 0);
-            let Some(next) = requests.get(arrived) else { return requests };
-            now = next.arrives;
-            continue;
-        };
-        let wall_ns = device_ns(&shape) * (0.95 + 0.1 * f64::from(random::uniform(99, step.number())));
-        now += wall_ns;
-        policy.observe(&shape, Nanos(wall_ns));
-        scheduler.apply(step.samples().map(|_| Sampled::new(0)).collect());
-        for (id, event) in scheduler.take_events() {
-            match event {
-                RequestEvent::Token(..) => requests[id as usize].tokens.push(now),
-                RequestEvent::Admitted { cached_tokens, .. } => requests[id as usize].cached_tokens = cached_tokens,
-                _ => {}
-            }
+            Event::Completed | Event::Cancelled => self.ends += 1,
         }
     }
 }
