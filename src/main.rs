@@ -1,7 +1,7 @@
 //! The `stepwatch` binary. It uses only the library's public interface.
 //!
-//! [`cli`] parses flags and prints. The work of `why`, `report` and `compare` is in [`analysis`], that of `bench` in
-//! `bench`, and the choice of a device in `device`.
+//! [`cli`] parses flags and prints. The work of `why`, `report`, `whatif` and `compare` is in [`analysis`], that of
+//! `bench` in `bench`, and the choice of a device in `device`.
 
 mod analysis;
 #[cfg(feature = "cli")]

@@ -26,9 +26,9 @@ LAYERS = {
     "src": [
         "server/http",
         "server/operations",
-        "analysis",
         "backend",
         "scheduler",
+        "analysis",
         "model",
         "backend/cpu",
         "backend/self_test",

@@ -3,6 +3,7 @@
 pub mod compare;
 pub mod report;
 pub mod spread;
+pub mod whatif;
 pub mod why;
 
 use serde::Serialize;

@@ -11,6 +11,13 @@ pub fn interquartile_range(values: impl IntoIterator<Item = f64>) -> Option<f64>
     (sorted.len() >= 3).then(|| sorted[sorted.len() - 1 - quarter] - sorted[quarter])
 }
 
+/// The lowest of `values` that `share` of them do not exceed.
+pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
+    let mut sorted: Vec<f64> = values.into_iter().collect();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(((sorted.len() as f64 * share).ceil() as usize).saturating_sub(1)).copied()
+}
+
 /// A weighted mean over a run of any length. Its spread is the interquartile range of the means of the run's blocks.
 #[derive(Default)]
 pub struct Mean {

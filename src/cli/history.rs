@@ -27,13 +27,8 @@ pub struct HistoryFlags {
     #[arg(long, env = "STEPWATCH_PROMETHEUS", value_name = "URL", value_parser = NonEmptyStringValueParser::new())]
     prometheus: Vec<String>,
 
-    /// Leave out what ended before this: 10m (ago), 07:30, yesterday, 'yesterday 14:00', '2026-12-27 07:30', or RFC 3339
-    #[arg(long, env = "STEPWATCH_SINCE", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
-    since: Option<Timestamp>,
-
-    /// Leave out what arrived after this
-    #[arg(long, env = "STEPWATCH_UNTIL", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
-    until: Option<Timestamp>,
+    #[command(flatten)]
+    period: PeriodFlags,
 
     /// The servers' key. It is not sent to Prometheus
     #[arg(long, env = "STEPWATCH_API_KEY", hide_env_values = true, value_name = "KEY")]
@@ -42,10 +37,7 @@ pub struct HistoryFlags {
 
 impl HistoryFlags {
     pub fn period(&self) -> Result<Period> {
-        if let Some((since, until)) = self.since.zip(self.until) {
-            ensure!(since <= until, "--since {} is after --until {}", time::local(since), time::local(until));
-        }
-        Ok(Period { since: self.since, until: self.until })
+        self.period.checked()
     }
 
     /// A typed flag outranks the others' environment variables, because a server's container often sets
@@ -65,5 +57,25 @@ impl HistoryFlags {
             self.prometheus.iter().for_each(|url| source.add_prometheus(url, api_key));
         }
         source
+    }
+}
+
+#[derive(Args)]
+pub struct PeriodFlags {
+    /// Leave out what ended before this: 10m (ago), 07:30, yesterday, 'yesterday 14:00', '2026-12-27 07:30', or RFC 3339
+    #[arg(long, env = "STEPWATCH_SINCE", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
+    since: Option<Timestamp>,
+
+    /// Leave out what arrived after this
+    #[arg(long, env = "STEPWATCH_UNTIL", value_name = "T", allow_hyphen_values = true, value_parser = time::parse)]
+    until: Option<Timestamp>,
+}
+
+impl PeriodFlags {
+    pub fn checked(&self) -> Result<Period> {
+        if let Some((since, until)) = self.since.zip(self.until) {
+            ensure!(since <= until, "--since {} is after --until {}", time::local(since), time::local(until));
+        }
+        Ok(Period { since: self.since, until: self.until })
     }
 }

@@ -22,6 +22,7 @@ mod serve;
 #[cfg(feature = "cli")]
 mod source;
 mod watch;
+mod whatif;
 mod why;
 
 use std::io::{self, Write};
@@ -61,6 +62,9 @@ enum Command {
     Why(why::Why),
     /// Write the incidents of a period as one HTML file, which needs no server
     Report(report::Report),
+    /// Say what other settings would have done to the traffic in a record
+    #[command(name = "whatif")]
+    WhatIf(whatif::WhatIf),
     /// Test the device, and print what a bug report needs
     #[cfg(feature = "cli")]
     Check(check::Check),
@@ -94,6 +98,7 @@ pub fn run() -> i32 {
         Command::Compare(compare) => compare.run(),
         Command::Why(why) => why.run(matches),
         Command::Report(report) => report.run(matches),
+        Command::WhatIf(whatif) => whatif.run(),
         #[cfg(feature = "cli")]
         Command::Check(check) => check.run(),
         Command::Completions { shell } => print_completions(shell),

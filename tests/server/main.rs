@@ -29,3 +29,4 @@ mod unread;
 mod watch;
 #[cfg(target_os = "linux")]
 mod watch_command;
+mod whatif;

@@ -5,13 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use crossbeam_channel::unbounded;
 use serde::Serialize;
 use stepwatch_timing::{Digest, Found, Period, RecordError, RecordReader, RequestQuery, Unanswered};
 
 use super::remote::Remote;
 use super::{prometheus, time};
+use crate::analysis::whatif::quote_best_changes;
 
 /// Once a server has answered, the others get this long after the latest answer.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -100,7 +101,14 @@ impl Source {
         }
         let mut digest = Digest::merge(digests, period).without_like_steps();
         digest.unanswered = answers.unanswered;
+        quote_best_changes(&self.records, &mut digest.incidents);
         Ok(digest)
+    }
+
+    /// All the records that were added. It fails if any could not be opened.
+    pub fn records(&self) -> Result<&[RecordReader]> {
+        ensure!(self.unopened.is_empty(), "{}", reasons(&self.unopened));
+        Ok(&self.records)
     }
 
     /// With `is_one_of_many`, lines that name no engine get the folder's name.
