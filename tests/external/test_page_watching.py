@@ -8,7 +8,7 @@ import pytest
 from browsing import assert_fits_a_phone, expect_finding, find, hold_a_phone, wait_for_refresh
 from made_up import MS, STEP_NS, Engine
 from playwright.sync_api import Page, Route, expect
-from watcher import Watcher, watching
+from watcher import Watcher, eventually, watching
 
 pytest_plugins = ["chromium"]
 
@@ -185,13 +185,20 @@ def test_a_fleet_opens_on_its_engines_in_trouble_and_a_link_leads_to_one(watcher
     assert_fits_a_phone(page)
 
 
-def test_an_engine_that_is_only_slower_than_its_peers_needs_a_look(watcher: Watcher, page: Page) -> None:
+def test_an_engine_that_is_slower_than_its_peers_is_listed_until_it_is_replaced(watcher: Watcher, page: Page) -> None:
     engines = [Engine(watcher, name) for name in "abc"]
-    for engine in engines:
-        engine.request("one")
-    slow = {"slow_replicas": [{"engine": "b", "times_slower": 2.0, "summary": "Steps take 2.0× as long on b."}]}
-    page.route("**/debug/digest?*", lambda route: route.fulfill(json=route.fetch().json() | slow))
+
+    def findings() -> str:
+        for engine, wall_ns in zip(engines * 10, [STEP_NS, 2 * STEP_NS, STEP_NS] * 10, strict=True):
+            engine.step(wall_ns=wall_ns, round_trip_ns=wall_ns)
+            engine.clock += wall_ns - STEP_NS
+        return watcher.get("/debug/statuses")[1]
+
+    eventually(findings, lambda text: "slower than its peers" in text)
     page.goto(watcher.url)
-    expect_finding(page, "warning", "^1 of 3 engines needs a look$")
-    expect(page.locator("#alarms a span")).to_have_text(["Steps take 2.0× as long on b."])
-    page.unroute_all(behavior="ignoreErrors")
+    expect(page.locator("#alarms a")).to_have_text([re.compile("^bThis engine is 2.0× slower than its peers")])
+
+    engines[1].stop()
+    engines[1] = Engine(watcher, "b", run="2")
+    engines[1].request("well")
+    expect_finding(page, "healthy", "^none of 3 engines is in trouble$")

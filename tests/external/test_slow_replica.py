@@ -70,3 +70,18 @@ def test_the_slow_replica_is_named_and_the_one_with_heavy_traffic_is_not(tmp_pat
             loop.socket.close()
     assert slow_replicas(f"--record={records}") == [("slow", 2.0)]
     assert slow_replicas(f"--record={records}", "--until=1h") == []
+
+
+def test_servers_with_the_same_name_are_compared_and_told_apart_by_their_addresses(tmp_path: Path) -> None:
+    with ExitStack() as stack:
+        watchers = [stack.enter_context(watching(tmp_path / f"{n}.log", ["--name=host"])) for n in (1, 2)]
+        loops = [MadeUpLoop(watcher, [1], slowness) for slowness, watcher in enumerate(watchers, 1)]
+
+        def named() -> list[Any]:
+            for loop in loops:
+                loop.catch_up()
+            return slow_replicas(*(f"--url={watcher.url}" for watcher in watchers))
+
+        assert eventually(named) == [(f"host ({watchers[1].url})", 2.0)]
+        for loop in loops:
+            loop.socket.close()

@@ -157,6 +157,11 @@ impl DigestReport<'_> {
         if incident.engines.len() > 2 {
             fact("engines", &names(&incident.engines))?;
         }
+        match &incident.unrecovered[..] {
+            [] => {}
+            [_] if incident.engines.len() == 1 => fact("down", "It was not ready again in this period.")?,
+            engines => fact("down", &format!("Not ready again in this period: {}", names(engines)))?,
+        }
         if incident.tiers.iter().any(|tier| tier != RequestRecord::DEFAULT_TIER) {
             fact("tiers", &names(&incident.tiers))?;
         }

@@ -99,6 +99,7 @@ impl Source {
                 None => digests.push(digest),
             }
         }
+        Digest::tell_namesakes_apart(&mut digests);
         let mut digest = Digest::merge(digests, period).without_like_steps();
         digest.unanswered = answers.unanswered;
         quote_best_changes(&self.records, &mut digest.incidents);

@@ -56,6 +56,8 @@ struct OpenRequest {
     last_step_end: Option<Instant>,
     /// As its arrival gave them, for an engine that reports no admission.
     prompt_tokens: usize,
+    /// Its prompt and its tokens so far.
+    context: u64,
     last_mentioned: Instant,
 }
 
@@ -102,6 +104,7 @@ impl OpenRequest {
     fn admit(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
         if self.stage == Stage::Waiting {
             self.stage = Stage::Admitted;
+            self.context = prompt_tokens.max(self.prompt_tokens) as u64;
             self.blocked_on = None;
             self.log.admitted(at, prompt_tokens, cached_tokens.min(prompt_tokens));
         }
@@ -111,6 +114,7 @@ impl OpenRequest {
     fn token(&mut self, at: Instant, step_ended: Option<Instant>) {
         self.admit(self.first_step_start.unwrap_or(at), self.prompt_tokens, 0);
         self.stage = Stage::Decoding;
+        self.context = self.context.saturating_add(1);
         self.interruption = None;
         self.awaits_delivery = false;
         let previous_token = self.last_token.replace(at);
@@ -205,6 +209,7 @@ impl RequestTracker {
             last_batch: None,
             first_step_start: None,
             last_step_end: None,
+            context: 0,
             last_mentioned: submitted,
         };
         request.log.enter(Part::Intake, at);
@@ -266,6 +271,18 @@ impl RequestTracker {
         self.unlisted = None;
         let running = batch.running.iter().map(|(key, part)| (key, *part));
         self.apply_batch(running, batch.waiting, batch.started, None);
+    }
+
+    /// The contexts of the requests that `step` decoded, in all. It is for an engine that does not report them, whose steps
+    /// with long contexts would otherwise pass for slow ones.
+    pub fn decode_context(&self, step: &Step) -> u64 {
+        let add = |sum: u64, request: &OpenRequest| sum.saturating_add(request.context);
+        let sum = match &step.decode {
+            _ if step.report.kind == StepKind::Prefill => 0,
+            Some(keys) => keys.iter().filter_map(|key| self.open.get(key)).fold(0, add),
+            None => self.open.values().filter(|request| request.stage == Stage::Decoding).fold(0, add),
+        };
+        sum.min(u32::MAX.into())
     }
 
     pub fn end_step(&mut self, step: &Step) {

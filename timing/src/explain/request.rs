@@ -63,11 +63,25 @@ pub(crate) struct Explainer {
     budgets: Arc<Budgets>,
     pub history: Mutex<AttributionHistory>,
     description: Mutex<Arc<EngineDescription>>,
+    /// A watched engine's events take effect late, and have done so up to this time. A running request is judged as it
+    /// was then, since the tokens that it has had since would otherwise count as a wait.
+    known_until: Mutex<Option<Instant>>,
 }
 
 impl Explainer {
     pub fn new(budgets: Arc<Budgets>, description: EngineDescription) -> Self {
-        Self { budgets, history: Mutex::default(), description: Mutex::new(Arc::new(description)) }
+        let description = Mutex::new(Arc::new(description));
+        Self { budgets, history: Mutex::default(), description, known_until: Mutex::default() }
+    }
+
+    pub fn note_known_until(&self, until: Instant) {
+        let mut known_until = lock(&self.known_until);
+        *known_until = known_until.max(Some(until));
+    }
+
+    /// The latest time up to `now` at which running requests can be judged.
+    fn known_until(&self, now: Instant) -> Instant {
+        lock(&self.known_until).map_or(now, |until| until.min(now))
     }
 
     pub fn description(&self) -> Arc<EngineDescription> {
@@ -80,6 +94,7 @@ impl Explainer {
 
     /// `timelines` are those of one request. It gives `None` without any.
     pub fn explain(&self, timelines: &[RequestTimeline], now: Instant) -> Option<Explained<'_>> {
+        let now = self.known_until(now);
         let mut records = Vec::new();
         let mut misses = Vec::new();
         let mut uncounted_prompt = timelines.iter().map(|timeline| timeline.prompt_tokens).max()?;

@@ -29,7 +29,11 @@ impl Destination for Arc<MonitorState> {
         let count_drop = || self.dropped_reports.fetch_add(1, Ordering::Relaxed);
         match event {
             EngineEvent::Step(step) => {
-                self.steps.record(step.whole_report());
+                let mut report = step.whole_report();
+                if report.decode_context == 0 {
+                    report.decode_context = requests().decode_context(&step);
+                }
+                self.steps.record(report);
                 requests().end_step(&step);
             }
             EngineEvent::Batch(batch) => requests().start_batch(&batch),
@@ -128,6 +132,10 @@ impl MonitorWriter {
     pub(crate) fn describe_model(&self, model: &str) {
         lock(&self.0.exporter).describe_model(model);
         self.0.explainer.describe(|description| model.clone_into(&mut description.model));
+    }
+
+    pub(crate) fn note_known_until(&self, until: Instant) {
+        self.0.explainer.note_known_until(until);
     }
 
     pub(crate) fn describe_listener(&self, address: SocketAddr) {

@@ -215,7 +215,15 @@ impl RequestTimeline {
     }
 
     fn last(&self, now: Instant) -> Checkpoint {
-        self.checkpoint(self.ended.map_or(now, |(_, at)| at))
+        if let Some((_, at)) = self.ended {
+            return self.checkpoint(at);
+        }
+        let delivered = self.latest_token.filter(|token| self.current == Part::Delivery && token.at >= self.settled.at);
+        let Some(token) = delivered else { return self.checkpoint(now) };
+        // Its token has been handed on, so it waits for a step that has not been reported yet, and not for the frontend.
+        let mut parts = self.checkpoint(token.at).parts;
+        parts[Part::Decode] += nanos(now - token.at);
+        Checkpoint { at: now.max(token.at), parts }
     }
 
     fn checkpoint(&self, at: Instant) -> Checkpoint {

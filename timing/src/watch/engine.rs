@@ -80,7 +80,13 @@ impl WatchedEngine {
     /// Counts as a restart of `predecessor`, which had another id.
     pub fn succeed(&self, predecessor: &Self) {
         self.writer.count_engine_restarts(predecessor.writer.engine_restarts() + 1);
-        self.note_restart("the engine", &predecessor.monitor.health());
+        let (name, earlier_name) = (self.monitor.name(), predecessor.monitor.name());
+        let who = if name == earlier_name {
+            "the engine".to_owned()
+        } else {
+            format!("{earlier_name}, or another engine in its place,")
+        };
+        self.note_restart(&who, &predecessor.monitor.health());
     }
 
     pub fn admit(&mut self, hello: &Hello, now: Instant) -> Result<Lease, Refusal> {
@@ -164,6 +170,12 @@ impl WatchedEngine {
         while let Some(event) = self.request_events.take_due(now) {
             self.writer.send(event);
         }
+    }
+
+    /// Whatever happened before this time has been passed on. Later events are held, or may be on their way.
+    fn known_until(&self, now: Instant) -> Instant {
+        let held = self.request_events.earliest().into_iter().chain(self.early_ends.iter().map(|end| end.at));
+        held.fold(now.checked_sub(REORDER_WINDOW).unwrap_or(now), Instant::min)
     }
 
     /// Passes on every event that is held.
@@ -251,6 +263,7 @@ impl WatchedEngine {
         }
         self.release_due_ends(now);
         self.catch_up(now);
+        self.writer.note_known_until(self.known_until(now));
         let forgotten = self.writer.requests().forget_stale(REQUEST_TIMEOUT, now);
         self.writer.count_dropped_reports(forgotten as u64);
         // A loop whose connection broke may yet come back with its requests.

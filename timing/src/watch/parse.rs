@@ -62,7 +62,9 @@ pub(super) fn hello(line: &[u8]) -> Result<Hello, Refusal> {
     // A newer hello may differ in anything else.
     let Opening::Hello(Versioned { version }) = serde_json::from_slice(line).map_err(not_hello)?;
     ensure(version == VERSION, || format!("this watcher reads version {VERSION}, not {version}; upgrade stepwatch"))?;
-    let Opening::Hello(hello): Opening = serde_json::from_slice(line).map_err(not_hello)?;
+    let Opening::Hello(mut hello): Opening = serde_json::from_slice(line).map_err(not_hello)?;
+    // In a record, a request with an empty engine is one of version 0.1.0.
+    hello.engine.take_if(|id| id.trim().is_empty());
 
     let names = [&hello.engine, &hello.run, &hello.model, &hello.device, &hello.software, &hello.software_version];
     let settings = hello.settings.iter().flat_map(|(flag, value)| [flag, value]);

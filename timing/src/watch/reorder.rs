@@ -104,6 +104,11 @@ impl<T> ReorderBuffer<T> {
         Some(held.item)
     }
 
+    /// When the earliest item happened.
+    pub fn earliest(&self) -> Option<Instant> {
+        self.held.first_key_value().map(|(&(at, _), _)| at)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
     }

@@ -10,7 +10,7 @@ use super::parse;
 use super::peers::{Lease, Presence};
 use super::reorder::RemoteClock;
 use crate::remote::protocol::{Message, ProcessMessage, Role};
-use crate::{Cause, Monitor, MonitorConfig, RequestRecord};
+use crate::{Cause, FleetReader, Monitor, MonitorConfig, Part, Period, RequestRecord};
 
 /// One of each message, with every field.
 fn samples() -> Vec<Value> {
@@ -383,4 +383,61 @@ fn choices_stay_one_request_though_their_clock_is_corrected_between_them() {
         rig.receive(90, FRONTEND, json!({"ended": {"request": key, "at": 80 * MS, "outcome": "stop"}}));
     }
     assert_eq!(Vec::from_iter(rig.requests_at(500).iter().map(|request| request.choices)), [2]);
+}
+
+#[test]
+fn tokens_that_are_still_held_do_not_make_a_running_request_late() {
+    let config = MonitorConfig { slos: vec!["itl<100ms@99%".parse().unwrap()], ..MonitorConfig::default() };
+    let monitor = Monitor::new(0, config).unwrap();
+    let mut engine = WatchedEngine::new(monitor.clone(), Duration::from_secs(3_600), None);
+    let start = Instant::now() - Duration::from_secs(2);
+    let hello = json!({"hello": {"version": 1, "role": "loop", "ranks": 0, "instance": "s", "now": 0}});
+    let hello = parse::hello(hello.to_string().as_bytes()).unwrap();
+    let (lease, clock) = (engine.admit(&hello, start).unwrap(), RemoteClock::new(hello.now, start));
+    for ms in (0..=1_000_u64).step_by(20) {
+        let fields = json!({"request": "a", "requests": ["a"], "at": ms * 1_000_000});
+        let line = json!({if ms == 0 { "arrived" } else { "tokens" }: fields}).to_string();
+        let now = start + Duration::from_millis(ms);
+        engine.take(&lease, &clock, parse::message(line.as_bytes(), hello.role).unwrap(), 0, now).unwrap();
+        engine.tick(now);
+    }
+    let missed = || FleetReader::from(monitor.reader()).digest(Period::default(), None).missed;
+    assert_eq!(missed(), 0);
+    engine.tick(start + Duration::from_secs(2));
+    assert_eq!(missed(), 1, "it has really had no token since");
+}
+
+#[test]
+fn contexts_that_a_step_leaves_out_come_from_its_requests() {
+    let contexts = |lists: Value| {
+        let mut step = json!({
+            "step": 0, "kind": "decode", "rows": 1, "tokens": 1, "started": 19_000_000_000_u64, "wall_ns": 900,
+            "prep_ns": 0, "round_trip_ns": 900,
+        });
+        step.as_object_mut().unwrap().extend(lists.as_object().unwrap().clone());
+        let monitor = watched(&[
+            json!({"arrived": {"request": "a", "at": 18_000_000_000_u64, "prompt_tokens": 4_000}}),
+            json!({"arrived": {"request": "waiting", "at": 18_000_000_000_u64, "prompt_tokens": 50}}),
+            json!({"tokens": {"at": 18_500_000_000_u64, "requests": ["a"]}}),
+            json!({"spans": {"step": 0, "spans": [["mlp", 900]]}}),
+            json!({"step": step}),
+        ]);
+        monitor.recent_steps(1)[0].shape.decode_context
+    };
+    let lists = [json!({}), json!({"decode": ["a"]}), json!({"decode": ["a"], "decode_context": 7})];
+    assert_eq!(lists.map(contexts), [4_001, 4_001, 7]);
+}
+
+#[test]
+fn a_request_that_waits_for_its_next_step_is_not_waiting_for_the_frontend() {
+    let monitor = watched(&[
+        json!({"arrived": {"request": "a", "at": 15_000_000_000_u64}}),
+        json!({"tokens": {"at": 15_001_000_000_u64, "requests": ["a"], "step_ended": 15_000_900_000_u64}}),
+        json!({"step": {
+            "step": 0, "kind": "prefill", "rows": 1, "tokens": 1, "started": 15_000_000_000_u64, "wall_ns": 900_000,
+            "prep_ns": 0, "round_trip_ns": 900_000, "prefill": ["a"],
+        }}),
+    ]);
+    let request = monitor.find_request("a").unwrap();
+    assert_eq!((request.parts[Part::Delivery], request.factor), (100_000, Cause::Unknown), "{request:?}");
 }

@@ -90,6 +90,9 @@ fn a_fault_is_an_incident_with_or_without_misses_and_an_orderly_life_is_none() {
     );
     let hang = &digest.incidents[0];
     assert_eq!((hang.began, hang.ended, hang.events.len()), (at_second(990), at_second(1_310), 3));
+    assert!(hang.remedies[0].starts_with("Read the log"), "{:?}", hang.remedies);
+    let unrecovered: Vec<String> = digest.incidents.iter().map(|incident| incident.unrecovered.join(" ")).collect();
+    assert_eq!(unrecovered, ["", "", "a"]);
 }
 
 #[test]
@@ -186,4 +189,13 @@ fn a_run_with_no_end_was_killed_only_if_its_engine_was_started_again() {
     let source = digest_of_runs(&[busy]).sources.remove(0);
     assert_eq!((source.since, source.until), (Some(at_second(0)), Some(at_second(502))));
     assert!(source.notes[0].starts_with("It ends with no stop"), "{source:?}");
+}
+
+#[test]
+fn the_end_of_one_engine_does_not_end_a_record_in_which_others_go_on() {
+    let has_no_end = |engine| {
+        let digest = digest_of([event("a", "failure", 100), fine(engine, 200)]);
+        digest.sources[0].notes.iter().any(|note| note.starts_with("It ends with no stop"))
+    };
+    assert_eq!(["a", "b"].map(has_no_end), [false, true]);
 }

@@ -13,18 +13,6 @@ function engineLink(spec, engine, ...children) {
 }
 
 /**
- * An engine's verdict. One that looks well by itself may still be slower than its peers.
- * @param {Status} status
- * @param {Digest | undefined} digest
- * @returns {Finding}
- */
-function verdictInFleet(status, digest) {
-  const own = verdict(status, false);
-  const slow = digest?.slow_replicas?.find(({ engine }) => engine === status.engine);
-  return slow && !isAlarming(own) ? { ...own, level: "warning", headline: slow.summary } : own;
-}
-
-/**
  * @param {Finding[]} verdicts
  * @returns {Finding}
  */
@@ -60,7 +48,7 @@ function engineTile({ engine, unready, load, absent }, { level, headline }, dige
  * @returns {Finding} that of the whole fleet
  */
 function drawFleet(statuses, digest) {
-  const engines = statuses.map((status) => ({ status, finding: verdictInFleet(status, digest) }));
+  const engines = statuses.map((status) => ({ status, finding: verdict(status, false) }));
   const severity = (/** @type {typeof engines[0]} */ { status, finding }) => 2 * LEVELS.indexOf(finding.level) + (status.unready ? 0 : 1);
   const alarming = engines.filter(({ finding }) => isAlarming(finding)).sort((a, b) => severity(a) - severity(b));
   const rows = alarming.slice(0, LISTED_ENGINES).map(({ status, finding }) => {

@@ -121,12 +121,13 @@ function incidentBody({ causes, missed, remedies, best_change, worst, events, en
  * @param {boolean} namesEngines
  */
 function incidentRow(incident, namesEngines) {
-  const { began, ended, engines, missed, requests, is_steady } = incident;
+  const { began, ended, engines, missed, requests, is_steady, unrecovered } = incident;
+  const down = unrecovered.length === 0 ? "" : `; ${engines.length > 1 ? `${someOf(unrecovered)} ` : ""}not ready again`;
   const lengthNs = 1e6 * (Date.parse(ended) - Date.parse(began));
   const summary = make(
     "summary",
     make("span.when", `${clockTime(began)} `, make("small", lengthNs < 1e9 ? "" : `for ${age(lengthNs)}`)),
-    make("span", make("b", capitalised(incidentClause(incident))), make("small", is_steady ? " now and then" : "", namesEngines ? ` on ${someOf(engines)}` : "")),
+    make("span", make("b", capitalised(incidentClause(incident))), make("small", is_steady ? " now and then" : "", namesEngines ? ` on ${someOf(engines)}` : "", down)),
     make("span.number", ...(missed > 0 ? [make("b.bad", count(missed)), ` of ${count(requests)} missed`] : [])),
   );
   return keyed(incidentKey(incident), make("details.incident", summary, incidentBody(incident, namesEngines)));

@@ -157,6 +157,7 @@ interface Incident {
   causes: CauseCount[];
   /** Whether its misses came now and then over a long time. */
   is_steady: boolean;
+  unrecovered: string[];
   summary: string;
   remedies: string[];
   best_change: string | null;

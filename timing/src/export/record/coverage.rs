@@ -11,6 +11,9 @@ use crate::export::record::tally::{Counted, widened};
 use crate::lifecycle::{Event, EventKind};
 use crate::timestamp::Timestamp;
 
+/// A process that is stopping may take this long to note the last request or event of another engine.
+const END_SECONDS: u64 = 10;
+
 /// What one source of a [`Digest`](crate::Digest) knows of. Outside that time there may have been misses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -33,6 +36,14 @@ pub struct Coverage {
     pub notes: Vec<String>,
 }
 
+impl Coverage {
+    /// Whether `other` is of another process, which ran at the same time.
+    pub(crate) fn ran_beside(&self, other: &Self) -> bool {
+        let begins_within = |a: &Self, b: &Self| a.since.is_some_and(|since| b.until.is_none_or(|until| since < until));
+        self.id != other.id && begins_within(self, other) && begins_within(other, self)
+    }
+}
+
 /// Where a source keeps its requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,11 +63,12 @@ pub(crate) struct Activity {
     written: Option<(Timestamp, Timestamp)>,
     has_requests: bool,
     pub lacks_engines: bool,
-    engines: BTreeSet<Arc<str>>,
+    /// When each engine's latest request arrived, or its latest event was.
+    engines: BTreeMap<Arc<str>, Timestamp>,
     /// When the process started, and under what name.
     start: Option<(Timestamp, Arc<str>)>,
-    /// When the last event was, and whether it was one that ends a run.
-    last_event: Option<(Timestamp, bool)>,
+    /// When the last event was, and the engine that it ended, if it did.
+    last_event: Option<(Timestamp, Option<Arc<str>>)>,
 }
 
 impl Activity {
@@ -71,7 +83,7 @@ impl Activity {
         }
         if !event.is(EventKind::Stall) && !event.is(EventKind::Dropped) {
             let is_end = [EventKind::Stop, EventKind::Hang, EventKind::Failure].into_iter().any(|kind| event.is(kind));
-            self.last_event = self.last_event.max(Some((event.at, is_end)));
+            self.last_event = self.last_event.take().max(Some((event.at, is_end.then(|| Arc::clone(&engine)))));
         }
         self.add_line(engine, event.at, event.at);
     }
@@ -85,19 +97,26 @@ impl Activity {
         self.written = widened(self.written, other.written);
         self.has_requests |= other.has_requests;
         self.lacks_engines |= other.lacks_engines;
-        self.engines.extend(other.engines.iter().cloned());
+        other.engines.iter().for_each(|(engine, &latest)| self.add_engine(Arc::clone(engine), latest));
         self.start = self.start.take().or_else(|| other.start.clone());
-        self.last_event = self.last_event.max(other.last_event);
+        self.last_event = self.last_event.take().max(other.last_event.clone());
     }
 
     fn add_line(&mut self, engine: Arc<str>, began: Timestamp, written: Timestamp) {
         self.span = widened(self.span, Some((began, written)));
         self.written = widened(self.written, Some((written, written)));
-        self.engines.insert(engine);
+        self.add_engine(engine, began);
     }
 
+    fn add_engine(&mut self, engine: Arc<str>, at: Timestamp) {
+        let latest = self.engines.entry(engine).or_insert(at);
+        *latest = at.max(*latest);
+    }
+
+    /// The end of one engine is not the end of a watcher whose other engines went on.
     fn has_ended(&self) -> bool {
-        self.last_event.is_some_and(|(_, is_end)| is_end)
+        let Some((at, Some(ended))) = &self.last_event else { return false };
+        self.engines.iter().all(|(engine, latest)| engine == ended || latest.second() <= at.second() + END_SECONDS)
     }
 }
 
@@ -132,7 +151,7 @@ impl Runs {
             let (_, last_line) = run.activity.written.filter(|_| !run.activity.has_ended())?;
             let starts = self.0.values().filter_map(|other| other.activity.start.as_ref());
             let is_successor =
-                |(at, engine): &&(Timestamp, Arc<str>)| *at > last_line && run.activity.engines.contains(engine);
+                |(at, engine): &&(Timestamp, Arc<str>)| *at > last_line && run.activity.engines.contains_key(engine);
             let (restarted, engine) = starts.filter(is_successor).min().filter(|_| !run.is_alive())?;
             let message = format!(
                 "the process was killed or lost its machine: its last line is of {last_line}, and it was started again \

@@ -112,6 +112,31 @@ impl Digest {
         sum
     }
 
+    /// Prepares the digests of several sources for [`merge`](Self::merge). Servers on one host have the same name by
+    /// default. Where two such ran at the same time, they are compared as two replicas, each with its source after its name.
+    pub fn tell_namesakes_apart(digests: &mut [Self]) {
+        let mut by_name: BTreeMap<String, BTreeMap<usize, Coverage>> = BTreeMap::new();
+        for (index, digest) in digests.iter().enumerate() {
+            let busy = digest.engines.iter().filter(|engine| engine.requests > 0).map(|engine| &engine.name);
+            let names = busy.chain(digest.like_steps.iter().map(|steps| &steps.engine));
+            for (name, source) in names.filter(|name| !name.is_empty()).zip(digest.sources.first().into_iter().cycle())
+            {
+                by_name.entry(name.clone()).or_default().insert(index, source.clone());
+            }
+        }
+        for (name, sources) in &by_name {
+            let has_namesake = |(_, own): &(&usize, &Coverage)| sources.values().any(|other| own.ran_beside(other));
+            for (&index, source) in sources.iter().filter(has_namesake) {
+                let digest = &mut digests[index];
+                for steps in digest.like_steps.iter_mut().filter(|steps| steps.engine == *name) {
+                    steps.engine = format!("{name} ({})", source.name);
+                }
+                let note = format!("Its engine {name} counts as one with another of that name; give each a --name.");
+                digest.sources[0].notes.push(note);
+            }
+        }
+    }
+
     /// Engines are summed up one by one and then merged, so that it does not matter which of them share a source.
     pub(crate) fn of_tally(tally: &Tally, period: Period) -> Self {
         let engines = tally.engines.iter().map(|(name, engine)| Self::of_engine(name, engine, period));

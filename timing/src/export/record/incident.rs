@@ -42,6 +42,9 @@ pub struct Incident {
     pub causes: Vec<IncidentCause>,
     /// Whether these are the misses that came again and again over a long time, rather than one burst.
     pub is_steady: bool,
+    /// Those of its engines that hung or failed, and were not ready again in the period.
+    #[serde(default)]
+    pub unrecovered: Vec<String>,
     /// One sentence.
     pub summary: String,
     /// What to change about its first cause.
@@ -135,8 +138,12 @@ impl Incident {
             let explains = [EventKind::Stall, EventKind::Regression, EventKind::SlowReplica, EventKind::Dropped]
                 .into_iter()
                 .any(|kind| event.is(kind));
-            !is_steady && ((began..=ended).contains(&event.at) || (is_near && explains))
+            let is_routine = event.is(EventKind::Ready) && !episode.has_fault;
+            !is_steady && !is_routine && ((began..=ended).contains(&event.at) || (is_near && explains))
         };
+        let is_outage = |event: &&Event| event.is(EventKind::Hang) || event.is(EventKind::Failure);
+        let latest_change = events.iter().rfind(|event| is_outage(event) || event.is(EventKind::Ready));
+        let is_unrecovered = latest_change.is_some_and(|event| is_outage(&event) && is_its_own(&event));
         let mut incident = Self {
             began,
             ended,
@@ -146,6 +153,7 @@ impl Incident {
             requests: engine.requests_between(began, ended),
             causes,
             is_steady,
+            unrecovered: Vec::from_iter(is_unrecovered.then(|| name.to_owned())),
             summary: String::new(),
             remedies: Vec::new(),
             worst: of_first_cause.0.iter().chain(&of_others.0).filter_map(RequestLines::load).collect(),
@@ -185,6 +193,7 @@ impl Incident {
         self.ended = self.ended.max(other.ended);
         self.engines = distinct(self.engines.drain(..).chain(other.engines));
         self.tiers = distinct(self.tiers.drain(..).chain(other.tiers));
+        self.unrecovered = distinct(self.unrecovered.drain(..).chain(other.unrecovered));
         self.missed += other.missed;
         self.requests += other.requests;
         self.causes = ranked(self.causes.iter().chain(&other.causes).map(|share| (share.cause, share.requests)));
@@ -203,9 +212,11 @@ impl Incident {
 
         sort_worst_first(&mut self.worst);
         let example = self.worst.iter().position(|request| request.cause == self.first_cause());
+        // A failed request's own advice leads to the incident.
+        let is_of_fault = matches!(self.first_cause(), Some(Cause::Failed | Cause::Restart)) && self.fault().is_some();
         self.remedies = match example {
-            Some(example) => self.worst[example].advice(),
-            None => self.fault().map(|_| FAULT_REMEDY.to_owned()).into_iter().collect(),
+            Some(example) if !is_of_fault => self.worst[example].advice(),
+            _ => self.fault().map(|_| FAULT_REMEDY.to_owned()).into_iter().collect(),
         };
         if let Some(example) = example.filter(|&example| example >= WORST_OF_INCIDENT) {
             self.worst.swap(example, WORST_OF_INCIDENT - 1);
