@@ -31,6 +31,8 @@ impl EngineDescription {
     pub fn config_digest(&self) -> Option<String> {
         let mut settings = self.settings.clone();
         settings.retain(|flag, _| !MEASURED_SETTINGS.contains(&flag.as_str()));
+        // A staged fault stands for a real one, which no setting shows.
+        settings.remove("inject");
         // Replicas on one machine are each given other cards.
         settings.entry("device".into()).and_modify(|device| device.retain(|c| !c.is_ascii_digit()));
         let config = serde_json::to_vec(&(&self.model, settings, self.ranks)).expect("every key is a string");
@@ -62,4 +64,20 @@ pub(crate) struct OfEngine<T> {
     pub engine: String,
     #[serde(flatten)]
     pub item: T,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_engine_with_another_card_or_a_staged_fault_is_still_a_peer() {
+        let digest = |more: &[(&str, &str)]| {
+            let settings = [("device", "cuda:0"), ("max-batch", "8")].iter().chain(more);
+            let settings = settings.map(|&(flag, value)| (flag.to_owned(), value.to_owned())).collect();
+            EngineDescription { model: "m".into(), settings, ..EngineDescription::default() }.config_digest()
+        };
+        assert_eq!(digest(&[("device", "cuda:1"), ("inject", "slow,rank=0,phase=mlp,us=300")]), digest(&[]));
+        assert_ne!(digest(&[("max-batch", "4")]), digest(&[]));
+    }
 }
