@@ -228,8 +228,12 @@ fn median_wait_when_idle(requests: &[&RecordedRequest]) -> Nanos {
     let mut busy_until = Nanos(f64::NEG_INFINITY);
     for request in requests {
         let arrived = request.arrived_after(requests[0]);
-        if arrived >= busy_until && request.ttft_ns.is_some() {
-            waits.push(request.parts.queued as f64);
+        if let Some(ttft_ns) = request.ttft_ns.filter(|_| arrived >= busy_until) {
+            // It may have been queued again later, while steps that left it out prefilled others.
+            let parts = request.parts;
+            let before_prefill =
+                [parts.intake, parts.kv_transfer, parts.prefill].into_iter().fold(ttft_ns, u64::saturating_sub);
+            waits.push(parts.queued.min(before_prefill) as f64);
         }
         busy_until = busy_until.max(arrived + request.e2e_ns.into());
     }

@@ -277,3 +277,12 @@ fn a_record_that_cannot_answer_says_what_it_lacks() {
     assert!(ask(&[released], Period::default(), &[]).unwrap_err().to_string().contains("version 0.1.0 did not write"));
     assert!(Record::overloaded().refusal(&["max-batch=2", "max-num-seqs=3"]).contains("twice"));
 }
+
+#[test]
+fn only_a_wait_before_the_first_token_delays_each_request_of_a_replay() {
+    let parts = json!({"parts": {"queued": 50 * MS, "prefill": 20 * MS}});
+    let requests = (0..5).map(|index| with(request("a", index * 1_000, 23), parts.clone())).collect();
+    let record = Record::new([own_run("a", 0, 1), requests]);
+    let traffic = Traffic::read(&[record.reader()], &[TrafficQuery::default()]).unwrap().remove(0);
+    assert_eq!(Workload::new(traffic, Period::default()).unwrap().main_engine().handover.0, 3e6);
+}

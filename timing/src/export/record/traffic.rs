@@ -91,13 +91,14 @@ impl RecordedRequest {
     }
 }
 
-/// The nanoseconds in those of a request's [parts](crate::Part) that steps need not account for.
+/// The nanoseconds in those of a request's [parts](crate::Part) from which its time outside steps is found.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default)]
 #[expect(missing_docs, reason = "each is named as its part is")]
 pub struct OverheadParts {
     pub intake: u64,
     pub queued: u64,
+    pub prefill: u64,
     pub delivery: u64,
     pub kv_transfer: u64,
 }
