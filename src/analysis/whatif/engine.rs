@@ -7,6 +7,7 @@ use stepwatch_timing::replay::{MAX_BATCH_FLAGS, RecordedRequest, RecordedRun, ST
 use stepwatch_timing::{Nanos, Slo};
 
 use super::change::{Assignment, Change, KV_BYTES_FLAG, KV_FLAGS, Setting};
+use super::workload::is_complete;
 use crate::analysis::spread::quantile;
 
 /// Prefixes are taken to be shared in the KV cache if this much of all prompts was cached.
@@ -66,7 +67,9 @@ impl Engine {
         };
         // Where tokens wait for the next step, the simulator adds that wait. Only the quickest deliveries are without it.
         let share = if engine.overlap() == Overlap::DeliversLate { 0.1 } else { 0.5 };
-        let deliveries = requests.iter().map(|request| request.parts.delivery as f64).filter(|&ns| ns > 0.0);
+        // For a request that was cut short, the time from its last token to its end is no delivery of a token.
+        let served = requests.iter().filter(|request| is_complete(request));
+        let deliveries = served.map(|request| request.parts.delivery as f64).filter(|&ns| ns > 0.0);
         engine.delivery = Nanos(quantile(deliveries, share).unwrap_or(0.0));
         engine
     }

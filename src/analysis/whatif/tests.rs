@@ -282,7 +282,9 @@ fn a_record_that_cannot_answer_says_what_it_lacks() {
 fn only_a_wait_before_the_first_token_delays_each_request_of_a_replay() {
     let parts = json!({"parts": {"queued": 50 * MS, "prefill": 20 * MS}});
     let requests = (0..5).map(|index| with(request("a", index * 1_000, 23), parts.clone())).collect();
-    let record = Record::new([own_run("a", 0, 1), requests]);
+    let cancelled = with(request("a", 4_010, 23), json!({"outcome": "cancelled", "parts": {"delivery": 60 * MS}}));
+    let record = Record::new([own_run("a", 0, 1), requests, vec![cancelled]]);
     let traffic = Traffic::read(&[record.reader()], &[TrafficQuery::default()]).unwrap().remove(0);
-    assert_eq!(Workload::new(traffic, Period::default()).unwrap().main_engine().handover.0, 3e6);
+    let engine = Workload::new(traffic, Period::default()).unwrap().engines.remove(0);
+    assert_eq!((engine.handover.0, engine.delivery.0), (3e6, 0.0));
 }

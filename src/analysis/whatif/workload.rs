@@ -110,7 +110,7 @@ fn usable_engines(runs: Vec<RecordedRun>, mut requests: Vec<RecordedRequest>) ->
     (engines, requests)
 }
 
-fn is_complete(request: &RecordedRequest) -> bool {
+pub fn is_complete(request: &RecordedRequest) -> bool {
     matches!(request.outcome, Outcome::Stop | Outcome::Length)
 }
 

@@ -212,8 +212,9 @@ impl Incident {
 
         sort_worst_first(&mut self.worst);
         let example = self.worst.iter().position(|request| request.cause == self.first_cause());
-        // A failed request's own advice leads to the incident.
-        let is_of_fault = matches!(self.first_cause(), Some(Cause::Failed | Cause::Restart)) && self.fault().is_some();
+        // The advice of these requests only leads back to the incident's events.
+        let is_of_fault = matches!(self.first_cause(), Some(Cause::Failed | Cause::Restart | Cause::Unknown))
+            && self.fault().is_some();
         self.remedies = match example {
             Some(example) if !is_of_fault => self.worst[example].advice(),
             _ => self.fault().map(|_| FAULT_REMEDY.to_owned()).into_iter().collect(),
