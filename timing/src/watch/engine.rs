@@ -44,6 +44,7 @@ pub(super) struct WatchedEngine {
     /// Steps and events about requests, which may come from several processes.
     request_events: ReorderBuffer<EngineEvent>,
     latest_tokens: Option<Instant>,
+    latest_step: Option<Instant>,
     /// If the step loop reports tokens, the time up to which it has reported them.
     loop_tokens_until: Option<Instant>,
     early_ends: Vec<EarlyEnd>,
@@ -67,6 +68,7 @@ impl WatchedEngine {
             hang_detector: HangDetector::new(step_timeout, now),
             request_events: ReorderBuffer::default(),
             latest_tokens: None,
+            latest_step: None,
             loop_tokens_until: None,
             early_ends: Vec::new(),
             arrival_times: ArrivalTimes::default(),
@@ -98,6 +100,7 @@ impl WatchedEngine {
         let is_new = newcomer == Newcomer::NewEngine;
         if is_new || (newcomer == Newcomer::Successor && lease.process == Process::Scheduler) {
             self.fail_requests(loop_heard, now);
+            self.latest_step = None;
             self.writer.count_engine_restarts(had_engine.into());
         }
         if had_engine && newcomer != Newcomer::Member {
@@ -326,7 +329,9 @@ impl WatchedEngine {
             EngineEvent::Step(step) => {
                 let report = step.report;
                 // At the end of its prep, so that it follows the admissions that made it.
-                report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns })
+                let at = report.started + Duration::from_nanos(if report.prep_hidden { 0 } else { report.prep_ns });
+                // A correction of the loop's clock must not swap two steps, which would look like a new run.
+                *self.latest_step.insert(self.latest_step.map_or(at, |latest| latest.max(at)))
             }
             EngineEvent::Batch(batch) => batch.started,
             EngineEvent::Arrived(arrival) => {

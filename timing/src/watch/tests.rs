@@ -441,3 +441,15 @@ fn a_request_that_waits_for_its_next_step_is_not_waiting_for_the_frontend() {
     let request = monitor.find_request("a").unwrap();
     assert_eq!((request.parts[Part::Delivery], request.factor), (100_000, Cause::Unknown), "{request:?}");
 }
+
+#[test]
+fn steps_stay_in_order_though_a_correction_of_their_clock_moves_one_before_the_last() {
+    let mut rig = TwoProcesses::new();
+    for (step, started_ms) in [(0, 20), (1, 15), (2, 25)] {
+        let times = json!({"step": step, "kind": "decode", "rows": 1, "tokens": 1, "started": started_ms * MS,
+            "wall_ns": MS, "prep_ns": 0, "round_trip_ns": MS});
+        rig.receive(30, LOOP, json!({"step": times}));
+    }
+    rig.at(500);
+    assert_eq!(Vec::from_iter(rig.engine.monitor.recent_steps(9).iter().map(|step| step.step)), [0, 1, 2]);
+}
