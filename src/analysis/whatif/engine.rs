@@ -4,10 +4,9 @@ use anyhow::{Context, Result, ensure};
 use stepwatch::backend::PAGE_TOKENS;
 use stepwatch::simulator::{Overlap, Scheduling, Setup, SloTargets};
 use stepwatch_timing::replay::{MAX_BATCH_FLAGS, RecordedRequest, RecordedRun, STEP_TOKENS_FLAGS, StepCosts};
-use stepwatch_timing::{Nanos, Slo};
+use stepwatch_timing::{Nanos, Outcome, Slo};
 
 use super::change::{Assignment, Change, KV_BYTES_FLAG, KV_FLAGS, Setting};
-use super::workload::is_complete;
 use crate::analysis::spread::quantile;
 
 /// Prefixes are taken to be shared in the KV cache if this much of all prompts was cached.
@@ -223,6 +222,10 @@ impl Engine {
     fn is_off(&self, flag: &str) -> bool {
         self.run.settings.get(flag).is_some_and(|value| value == "false")
     }
+}
+
+pub fn is_complete(request: &RecordedRequest) -> bool {
+    matches!(request.outcome, Outcome::Stop | Outcome::Length)
 }
 
 /// How long the requests that found the engine idle were queued all the same.

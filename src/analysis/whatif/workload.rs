@@ -6,7 +6,7 @@ use stepwatch_timing::replay::{RecordedRequest, RecordedRun, Traffic};
 use stepwatch_timing::{Indicator, Nanos, Outcome, Period};
 
 use super::closed_loop::{Lifetime, predecessors};
-use super::engine::Engine;
+use super::engine::{Engine, is_complete};
 use crate::analysis::spread::quantile;
 use crate::analysis::why::time;
 
@@ -108,10 +108,6 @@ fn usable_engines(runs: Vec<RecordedRun>, mut requests: Vec<RecordedRequest>) ->
     }
     requests.retain_mut(|request| indices[request.run].map(|index| request.run = index).is_some());
     (engines, requests)
-}
-
-pub fn is_complete(request: &RecordedRequest) -> bool {
-    matches!(request.outcome, Outcome::Stop | Outcome::Length)
 }
 
 fn jobs(engines: &[Engine], requests: Vec<RecordedRequest>) -> Result<Vec<Job>> {
