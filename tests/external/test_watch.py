@@ -198,13 +198,22 @@ def test_a_stopped_rank_is_named_until_it_goes_on_and_a_killed_one_for_good(watc
     watcher.wait_for_health(503, "rank 1 has died")
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_a_second_engine_is_refused_and_never_mixed_in(watcher: Watcher, start: Start, named: bool) -> None:
-    first = start(watcher.address, STEPWATCH_ENGINE="first" if named else "")
+def test_two_engines_with_ids_are_kept_apart(watcher: Watcher, start: Start) -> None:
+    names = ["first", "second"]
+    for name in names:
+        start(watcher.address, STEPWATCH_ENGINE=name).answer(f"to-{name}")
+    assert [watcher.ended_request(f"to-{name}")["engine"] for name in names] == names
+    steps = watcher.steps(at_least=2 * STEPS)
+    for name in names:
+        assert [step["step"] for step in steps if step["engine"] == name] == list(range(STEPS))
+
+
+def test_a_second_engine_with_no_id_is_refused_and_never_mixed_in(watcher: Watcher, start: Start) -> None:
+    first = start(watcher.address, STEPWATCH_ENGINE="")
     first.answer("ours")
     watcher.steps(at_least=STEPS)
 
-    second = start(watcher.address, ["slow"], STEPWATCH_ENGINE="second" if named else "")
+    second = start(watcher.address, ["slow"], STEPWATCH_ENGINE="")
     first.submit("beside")
     second.answer("theirs")
     eventually(lambda: second.log.read_text().count("another engine") == 3)
