@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 from sglang_server import Sglang, serving
-from test_eager import CASES, LAYER_PHASES, together
+from test_eager import CASES, check_phases_and_path, together
 from watcher import Watcher, eventually, watching
 
 # SGLang lets nobody pause it unless it has a key for that.
@@ -54,14 +54,7 @@ def test_answers_are_those_of_transformers_and_a_healthy_pair_is_not_accused(sgl
 def test_each_step_has_both_ranks_phases_and_its_path_adds_up(sglang: Sglang, watcher: Watcher) -> None:
     sglang.complete([15, 6, 7], 8, "phases")
     watcher.ended_request("phases")
-    steps = watcher.steps()[-8:]
-    assert [(step["kind"], step["tokens"]) for step in steps] == [("prefill", 3)] + [("decode", 1)] * 7
-    for step in steps:
-        assert [rank["rank"] for rank in step["ranks"]] == [0, 1]
-        assert all(rank["profile"][f"{phase}_ns"] > 0 for rank in step["ranks"] for phase in LAYER_PHASES)
-        assert step["logits_ns"] > 0 and step["sample_ns"] > 0
-    path_ns = sum(sum(step["critical_path"].values()) for step in steps)
-    assert path_ns == pytest.approx(sum(step["wall_ns"] for step in steps), rel=0.25)
+    check_phases_and_path(watcher)
 
 
 def test_a_request_is_found_by_its_header_its_rid_and_the_id_in_its_reply(sglang: Sglang, watcher: Watcher) -> None:

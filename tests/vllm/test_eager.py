@@ -55,9 +55,8 @@ def test_answers_are_those_of_transformers_and_a_healthy_pair_is_not_accused(vll
     print("median decode step, ns:", statistics.median(step["wall_ns"] for step in watcher.steps()))
 
 
-def test_each_step_has_both_ranks_phases_and_its_path_adds_up(vllm: Vllm, watcher: Watcher) -> None:
-    vllm.complete([5, 6, 7], 8, "phases")
-    watcher.ended_request("phases")
+def check_phases_and_path(watcher: Watcher) -> None:
+    """The last request must have run alone, with 3 prompt tokens and 8 output tokens."""
     steps = watcher.steps()[-8:]
     assert [(step["kind"], step["tokens"]) for step in steps] == [("prefill", 3)] + [("decode", 1)] * 7
     for step in steps:
@@ -66,6 +65,12 @@ def test_each_step_has_both_ranks_phases_and_its_path_adds_up(vllm: Vllm, watche
         assert step["logits_ns"] > 0 and step["sample_ns"] > 0
     path_ns = sum(sum(step["critical_path"].values()) for step in steps)
     assert path_ns == pytest.approx(sum(step["wall_ns"] for step in steps), rel=0.25)
+
+
+def test_each_step_has_both_ranks_phases_and_its_path_adds_up(vllm: Vllm, watcher: Watcher) -> None:
+    vllm.complete([5, 6, 7], 8, "phases")
+    watcher.ended_request("phases")
+    check_phases_and_path(watcher)
 
 
 def test_a_request_is_found_by_its_header_and_by_the_id_in_its_reply(vllm: Vllm, watcher: Watcher) -> None:

@@ -192,12 +192,18 @@ def transformers(run: Run) -> None:
             raise RuntimeError("our logprobs are over half as far again from f32 as those of transformers in bf16")
 
 
+def measure_with_torch(run: Run, module: str) -> dict[str, Any]:
+    """Runs a module of this package with the Python client on its path. Its last line is its results."""
+    if run.machine.stand_ins:
+        raise Skipped("PyTorch does not run on the stand-ins")
+    script: Command = ["env", "PYTHONPATH=python/src", sys.executable, "-B", "-m", f"tests.cuda.script.{module}"]
+    results: dict[str, Any] = json.loads(run.succeed(script).stdout.splitlines()[-1])
+    return results
+
+
 def torch_clock(run: Run) -> None:
     with run.step("the Python client's stamps against CUDA events") as results:
-        if run.machine.stand_ins:
-            raise Skipped("PyTorch does not run on the stand-ins")
-        script: Command = ["env", "PYTHONPATH=python/src", sys.executable, "-B", "-m", "tests.cuda.script.torch_clock"]
-        results |= json.loads(run.succeed(script).stdout.splitlines()[-1])
+        results |= measure_with_torch(run, "torch_clock")
         note_target(results, "difference", under=0.02)
         # 1% of a step of 15 ms, with 65 collectives.
         note_target(results, "ns_per_stamp", under=1_100)
@@ -205,10 +211,7 @@ def torch_clock(run: Run) -> None:
 
 def torch_marks(run: Run) -> None:
     with run.step("the plugins' sampled marks in a captured model") as results:
-        if run.machine.stand_ins:
-            raise Skipped("PyTorch does not run on the stand-ins")
-        script: Command = ["env", "PYTHONPATH=python/src", sys.executable, "-B", "-m", "tests.cuda.script.torch_marks"]
-        results |= json.loads(run.succeed(script).stdout.splitlines()[-1])
+        results |= measure_with_torch(run, "torch_marks")
         note_target(results, "sampled_device_cost", under=0.01)
         note_target(results, "sampled_host_us", under=50)
 
