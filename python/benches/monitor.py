@@ -13,6 +13,9 @@ from sink import sink
 from stepwatch._prompts import MAX_TOKENS, PromptHistory
 
 STEPS = 500
+STEP_NS = 10_000_000
+# No turn of an empty loop takes this long by itself.
+MIN_INTERRUPTION_NS = 2_000
 ROWS = [f"request-{row}" for row in range(64)]
 
 
@@ -49,6 +52,32 @@ def on_the_steps_thread() -> None:
             print(f"admitting {tokens:6} token ids                 {median_us(admit, 50):7.1f} µs")
 
 
+def mean_loss_us(report: Callable[[], object]) -> float:
+    """What a step of pure Python loses to `report` and to every interruption, among them the senders' holds of the GIL."""
+    lost_ns = 0
+    for _ in range(STEPS // 5):
+        began = last = time.perf_counter_ns()
+        report()
+        while last < began + STEP_NS:
+            now = time.perf_counter_ns()
+            if now - last >= MIN_INTERRUPTION_NS:
+                lost_ns += now - last
+            last = now
+    return lost_ns / (STEPS // 5) / 1000
+
+
+def of_a_busy_step() -> None:
+    differences = []
+    for _ in range(9):
+        with stepwatch.Loop() as loop, stepwatch.Rank() as rank:
+            step(loop, rank)
+            time.sleep(0.2)
+            watched_us = mean_loss_us(partial(step, loop, rank))
+        differences.append(watched_us - mean_loss_us(lambda: None))
+    spread = f"{min(differences):.0f} to {max(differences):.0f}"
+    print(f"all that a busy step of 10 ms loses        {statistics.median(differences):7.1f} µs ({spread})")
+
+
 def on_the_senders_thread() -> None:
     with stepwatch.Loop() as loop:
         loop.connect()
@@ -78,6 +107,7 @@ def on_the_senders_thread() -> None:
 def main() -> None:
     with sink():
         on_the_steps_thread()
+        of_a_busy_step()
         on_the_senders_thread()
 
 

@@ -2,7 +2,7 @@ import sys
 import time
 
 import pytest
-from engine_process import IDLE, pause, running
+from engine_process import IDLE, pause, running, stalled_seconds
 from fake_watcher import FakeWatcher
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the counters")
@@ -21,6 +21,17 @@ def test_each_pause_is_found_with_any_number_of_busy_threads(watcher: FakeWatche
             assert 0.06e9 < stall["ns"] < ended - started + 0.05e9
             assert "window_ns" not in stall
     assert len(watcher.stalls("paused")) == 3
+
+
+def test_short_pauses_that_repeat_are_found(watcher: FakeWatcher) -> None:
+    with running(IDLE) as engine:
+        watcher.wait_for("alive", 2)
+        for _ in range(10):
+            pause(engine, 0.11)
+            time.sleep(0.05)
+        watcher.wait_for_batches()
+    assert len(watcher.stalls("paused")) >= 7
+    assert stalled_seconds(watcher, "paused") > 0.55
 
 
 @pytest.mark.parametrize("switch_interval", [0.005, 0.2])

@@ -44,6 +44,15 @@ def sleep(seconds: float) -> None:
     time.sleep(seconds)
 
 
+def hold_gil(seconds: float) -> None:
+    """Makes one call that keeps the GIL for about this long, as the encoding of a large JSON document does."""
+    started = time.thread_time()
+    sum(range(1_000_000))
+    count = round(1_000_000 * seconds / (time.thread_time() - started))
+    sum(range(count))
+    time.sleep(1)
+
+
 class Faults:
     """What one process has been asked to do wrong."""
 
@@ -64,6 +73,8 @@ class Faults:
         self.armed = None
         if kind == "sleep":
             sleep(seconds)
+        elif kind == "gil":
+            threading.Thread(target=hold_gil, args=(seconds,)).start()
         elif kind == "gc":
             gc.unfreeze()
             repeat(seconds, gc.collect)

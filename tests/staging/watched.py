@@ -128,6 +128,22 @@ def scheduler_paused_while_idle(stage: Stage) -> None:
         together([pause(stage.engine.pids["scheduler"], STALL), *(after(0.2, traffic.request(8, 4)) for _ in range(3))])
 
 
+@incident(INCIDENTS, "paused")
+def worker_paused_again_and_again(stage: Stage) -> None:
+    stage.names = {"process": stage.engine.worker}
+    with stage.watching({"tpot": 1.6 * stage.step}) as traffic:
+        stops = [pause(stage.engine.pids[stage.engine.worker], 0.1)] * round(40 * stage.step / 0.03)
+        together([*(traffic.request(8, 30) for _ in range(3)), after(0.03, *stops)])
+
+
+@incident(INCIDENTS, "gil")
+def another_thread_holds_the_gil(stage: Stage) -> None:
+    stage.names = {"process": "scheduler"}
+    stage.holds = lambda record: bool(record["stack"] and record["stack"][0].endswith(" hold_gil"))
+    with stage.watching({"itl": STALL_SLO}) as traffic:
+        stage.decoding_through(traffic, stage.engine.fault("engine", "gil"))
+
+
 @incident(INCIDENTS, "frontend")
 def paused_frontend(stage: Stage) -> None:
     stage.holds = lambda record: "the frontend was paused" in record["explanation"]

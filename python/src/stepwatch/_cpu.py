@@ -1,9 +1,11 @@
-"""Linux's counts of the time in which a thread was ready and got no CPU. Elsewhere they stay at zero."""
+"""Linux's counts of a thread's CPU time, and of the time in which it was ready and got none. Elsewhere they stay at zero."""
 
 import ctypes
 import functools
 import os
 import re
+import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -12,6 +14,8 @@ from typing import Any
 PROC = Path("/proc/self")
 MAX_FILE_BYTES = 1 << 14
 MAX_SCHEDSTAT_BYTES = 128
+# The low bits of a clock id that select a thread's scheduler clock, as in glibc's pthread_getcpuclockid.
+THREAD_CPU_CLOCK = 0b110
 
 # Version 1 of cgroups counts nanoseconds, and version 2 microseconds.
 _THROTTLED = re.compile(rb"^throttled_(time|usec) (\d+)$", re.MULTILINE)
@@ -61,8 +65,16 @@ class _Schedstat(_Counter):
     """This file never blocks, so it is read with the GIL held, and at one instant with the clock."""
 
     def __init__(self, native_id: int) -> None:
+        self.runs = 0
         self._buffer = ctypes.create_string_buffer(MAX_SCHEDSTAT_BYTES)
-        super().__init__(PROC / f"task/{native_id}/schedstat", _run_delay_ns)
+        super().__init__(PROC / f"task/{native_id}/schedstat", self._run_delay_ns)
+
+    def _run_delay_ns(self, schedstat: bytes) -> int | None:
+        fields = schedstat.split()
+        if len(fields) != 3:
+            return None
+        self.runs = int(fields[2])
+        return int(fields[1])
 
     def read(self) -> bytes:
         if self._descriptor is None:
@@ -83,11 +95,19 @@ class RunDelay:
     def __init__(self) -> None:
         self._total_ns = 0
         self._native_id: int | None = None
-        self._counter: _Counter | None = None
+        self._counter: _Schedstat | None = None
 
     @property
     def is_measured(self) -> bool:
         return self._counter is not None and self._counter.ns is not None
+
+    @property
+    def wakes(self) -> int:
+        """How often the thread had been given a core, at the latest call of `total_ns`."""
+        return 0 if self._counter is None else self._counter.runs
+
+    def cpu_ns(self) -> int:
+        return 0 if self._native_id is None else thread_cpu_ns(self._native_id)
 
     def follow(self, native_id: int) -> None:
         """If the thread is another than last time, its waits count from now on."""
@@ -137,9 +157,12 @@ class Throttling:
             file.close()
 
 
-def _run_delay_ns(schedstat: bytes) -> int | None:
-    fields = schedstat.split()
-    return int(fields[1]) if len(fields) == 3 else None
+def thread_cpu_ns(native_id: int) -> int:
+    """It is 0 for a thread that has ended. `time.pthread_getcpuclockid` could crash on one."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            return time.clock_gettime_ns(~native_id << 3 | THREAD_CPU_CLOCK)
+    return 0
 
 
 def _throttled_ns(stat: bytes) -> int | None:

@@ -7,9 +7,10 @@ from time import monotonic_ns
 from . import _compiles
 from ._cpu_stalls import CpuSampler
 from ._event_loop import EventLoopTimer, running_loop
+from ._gil import GilSampler
 from ._nvml import GpuSampler
 from ._pauses import PauseDetector
-from ._stacks import StackSampler
+from ._stacks import StackSampler, stack_of
 from ._stalls import Stall, StallLog
 from ._wire import Message
 
@@ -25,6 +26,7 @@ class Monitor:
         self._thread: threading.Thread | None = None
         self._native_thread = threading.get_native_id()
         self._cpu: CpuSampler | None = None
+        self._gil = GilSampler(self.pauses)
         self._gpu = None if gpu_uuid is None else GpuSampler(gpu_uuid)
         self._event_loop: EventLoopTimer | None = None
 
@@ -77,8 +79,16 @@ class Monitor:
         since = None if self._event_loop is None else self._event_loop.blocked_since()
         return None if since is None else monotonic_ns() - since
 
-    def take_stalls(self) -> list[Stall]:
-        """The sender's thread calls this before each batch."""
+    def take(self) -> tuple[list[Stall], Message | None]:
+        """The stalls since the last batch, and a stack if one is due. The sender's thread calls this."""
+        stack = self._overdue_stack()
+        waits_for_gil = self._gil.sample(self._native_thread)
+        for wait in waits_for_gil:
+            # The working thread's line is not to blame, but the holder's.
+            stack = None if self._gil.holder is None else stack_of(self._gil.holder, wait.at + wait.ns // 2)
+        return waits_for_gil + self._take_other_stalls(), stack
+
+    def _take_other_stalls(self) -> list[Stall]:
         _compiles.hook_imported()
         if self._cpu is None:
             self._cpu = CpuSampler(self.pauses)
@@ -87,7 +97,7 @@ class Monitor:
             stalls += self._gpu.sample()
         return stalls + self.log.take()
 
-    def take_stack(self) -> Message | None:
+    def _overdue_stack(self) -> Message | None:
         timer = self._event_loop
         since = self._working_since() if timer is None else timer.blocked_since()
         # After a pause, the thread is wherever it happened to be stopped, and that line is not to blame.

@@ -1,6 +1,7 @@
 """Finds the times in which the whole process did not run, from gaps in the running of the sender's thread."""
 
 import sys
+import threading
 import time
 from collections import deque
 from typing import NamedTuple
@@ -11,8 +12,12 @@ from ._stalls import Stall
 if sys.platform == "linux":
     import resource
 
-# A pause of 200 ms leaves a gap of only 150 ms if it starts as the thread goes to sleep for 50 ms.
-MIN_GAP_NS = 120_000_000
+MIN_GAP_NS = 25_000_000
+# A wait for the GIL is only estimated, so a gap beside one must be as long as that wait, up to this.
+MAX_GIL_ERROR_NS = 120_000_000
+# Pauses tend to repeat, and one can hide in the thread's sleep. So for this long after one, it sleeps in short parts.
+ALERT_NS = 10_000_000_000
+ALERT_SLEEP_SECONDS = 0.005
 # A timed wait ends a little after its timeout.
 TIMER_SLACK_NS = 500_000
 # A gap is a pause only if it is this many times the throttling around it.
@@ -29,6 +34,7 @@ class _Reading(NamedTuple):
     cpu_ns: int
     sender_delay_ns: int
     working_delay_ns: int
+    working_cpu_ns: int
 
 
 class _Gap(NamedTuple):
@@ -47,10 +53,20 @@ class PauseDetector:
         self._recent_delays_ns: deque[int] = deque(maxlen=RECENT_CHECKS)
         self._last: _Reading | None = None
         self._gaps: list[_Gap] = []
+        self._alert_until = 0
+        self._longest_gil_wait_ns = 0
 
     @property
     def has_gaps(self) -> bool:
         return bool(self._gaps)
+
+    def sleep(self, seconds: float, stopping: threading.Event) -> None:
+        """Waits for this long, or until `stopping` is set."""
+        deadline = time.monotonic() + seconds
+        part = ALERT_SLEEP_SECONDS if time.monotonic_ns() < self._alert_until else seconds
+        while time.monotonic() < deadline and not stopping.is_set():
+            stopping.wait(part)
+            self.check(part)
 
     def check(self, slept_seconds: float = 0.0) -> None:
         """Call this after anything that releases the GIL, with the longest that it was meant to wait."""
@@ -62,18 +78,28 @@ class PauseDetector:
         slept_ns = round(slept_seconds * 1e9)
         cpu_ns = now.cpu_ns - before.cpu_ns
         delay_ns = now.sender_delay_ns - before.sender_delay_ns
-        # A thread that waits for the GIL wakes once in each switch interval to ask for it, and a paused one does not.
-        gil_ns = (now.wakes - before.wakes) * (round(sys.getswitchinterval() * 1e9) + TIMER_SLACK_NS)
-        unexplained_ns = now.at - before.at - slept_ns - cpu_ns - delay_ns - gil_ns
+        absent_ns = now.at - before.at - slept_ns - cpu_ns - delay_ns
+        gil_ns = min((now.wakes - before.wakes) * gil_wake_interval_ns(), absent_ns)
+        self._longest_gil_wait_ns = max(self._longest_gil_wait_ns, gil_ns)
+        # A hypervisor may hold back this thread's core alone, and the process then works on.
+        not_working_ns = now.at - before.at - max(now.working_cpu_ns - before.working_cpu_ns, 0)
+        unexplained_ns = min(absent_ns - gil_ns, not_working_ns)
         # This thread also sleeps while another holds the GIL's own lock and waits for a core. That wait is unseen,
         # so a gap must be longer than any that has been seen lately.
         self._recent_delays_ns.append(max(delay_ns, now.working_delay_ns - before.working_delay_ns))
-        if unexplained_ns >= MIN_GAP_NS and unexplained_ns > max(self._recent_delays_ns):
+        is_gap = unexplained_ns >= max(MIN_GAP_NS, min(gil_ns, MAX_GIL_ERROR_NS))
+        if is_gap and unexplained_ns > max(self._recent_delays_ns):
             self._gaps.append(_Gap(before.at, now.at, slept_ns, unexplained_ns))
 
     def skip(self) -> None:
         """Ignores the time since the last check, in which the thread made a call that may block for any time."""
         self._last = self._read()
+
+    def take_longest_gil_wait_ns(self) -> int:
+        """The most that the thread can have waited for the GIL between two checks, since the last call."""
+        longest_ns = self._longest_gil_wait_ns
+        self._longest_gil_wait_ns = 0
+        return longest_ns
 
     def take(self, throttled_ns: int) -> list[Stall]:
         """`throttled_ns` covers all throttling by a quota, from before the first gap until after the last."""
@@ -83,6 +109,7 @@ class PauseDetector:
                 # The pause began at an unknown point of the sleep, so the middle is taken.
                 ns = gap.unexplained_ns + gap.slept_ns // 2 - throttled_ns
                 pauses.append(Stall("paused", (gap.started + gap.ended - ns) // 2, ns))
+                self._alert_until = gap.ended + ALERT_NS
         self._gaps.clear()
         return pauses
 
@@ -90,9 +117,14 @@ class PauseDetector:
         while True:
             at = time.monotonic_ns()
             delays = (self.sender_delay.total_ns(), self.working_delay.total_ns())
-            reading = _Reading(at, _wakes(), time.thread_time_ns(), *delays)
+            reading = _Reading(at, _wakes(), time.thread_time_ns(), *delays, self.working_delay.cpu_ns())
             if time.monotonic_ns() - at <= MAX_READING_NS:
                 return reading
+
+
+def gil_wake_interval_ns() -> int:
+    """A thread that waits for the GIL wakes this often to ask for it, and a paused one does not."""
+    return round(sys.getswitchinterval() * 1e9) + TIMER_SLACK_NS
 
 
 def _wakes() -> int:

@@ -152,9 +152,8 @@ class Sender:
             self._attempt(self._send_batch)
             for _ in range(flushes):
                 self._flushes.popleft().set()
-            self._stopping.wait(BATCH_SECONDS)
+            self.monitor.pauses.sleep(BATCH_SECONDS, self._stopping)
             self.pacer.start_batch()
-            self.monitor.pauses.check(BATCH_SECONDS)
         self._retry_at = 0.0
         self._attempt(self._send_last)
         self._unsent += _count_reports(self._backlog.take())
@@ -205,9 +204,9 @@ class Sender:
         self.pacer.share_gil()
         self._values = 0
         queued = len(self._queue)
-        stack = self.monitor.take_stack()
         # The stalls that held up any of those reports have ended by now, and the watcher must hear of them first.
-        for stall in self.monitor.take_stalls():
+        stalls, stack = self.monitor.take()
+        for stall in stalls:
             self.pacer.share_gil()
             self._backlog.add(encode_stall(stall))
         if stack is not None:

@@ -42,12 +42,16 @@ class StackSampler:
             return None
         self._taken += 1
         self._taken_at = now
-        frames = _describe(sys._current_frames().get(thread))
-        return ("stack", {"at": now, "frames": frames}) if frames else None
+        return stack_of(thread, now)
 
     def _median_ns(self) -> int:
         lengths = sorted(self.recent_steps_ns)
         return lengths[len(lengths) // 2] if lengths else 0
+
+
+def stack_of(thread: int, at: int) -> Message | None:
+    frames = _describe(sys._current_frames().get(thread))
+    return ("stack", {"at": at, "frames": frames}) if frames else None
 
 
 def _describe(frame: FrameType | None) -> list[str]:

@@ -44,7 +44,7 @@ impl Display for DigestReport<'_> {
             for &(cause, requests) in &misses {
                 writeln!(f, "  {cause:<16}{requests:>9}{}", share(requests, digest.missed))?;
             }
-        } else if let Some(longest) = digest.worst.first() {
+        } else if let Some(longest) = digest.worst.first().filter(|longest| longest.factor != Cause::LongAnswer) {
             advise(f, "To make the longest request faster", longest.factor, &longest.advice())?;
         }
         self.engines(f)?;

@@ -82,6 +82,8 @@ pub enum StallKind {
     CpuQuota,
     /// A thread was runnable and had no core.
     CoreWait,
+    /// The thread that does the work waited for Python's global interpreter lock, which another thread held.
+    Gil,
     /// A frontend's event loop was blocked, or too busy to get to new work.
     EventLoop,
 }
@@ -89,7 +91,7 @@ pub enum StallKind {
 impl StallKind {
     /// Whether it is read from a counter now and then, so that only a window around it is known.
     pub(crate) fn is_sampled(self) -> bool {
-        (Self::PowerLimit..=Self::CoreWait).contains(&self)
+        (Self::PowerLimit..=Self::Gil).contains(&self)
     }
 
     /// What a process did, as the predicate of a sentence.
@@ -104,6 +106,7 @@ impl StallKind {
             Self::ClockLimit => "was throttled by its device's clock setting",
             Self::CpuQuota => "was starved of CPU by its cgroup's quota",
             Self::CoreWait => "was starved of CPU",
+            Self::Gil => "was waiting for the GIL, which another thread held",
             Self::EventLoop => "had a blocked event loop",
         }
     }

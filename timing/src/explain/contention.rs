@@ -1,4 +1,4 @@
-//! Stalls that are read from counters: waits for a core, a cgroup's quota, and a device's throttling.
+//! Stalls that are read from counters: waits for a core or the GIL, a cgroup's quota, and a device's throttling.
 //!
 //! Only a window around each is known, and it may span several steps. So a window's time is a budget, which the steps in it
 //! spend on their overruns. The share that calm steps have too is taken off first: threads that poll wait for each other's

@@ -45,7 +45,7 @@ impl Culprit {
     /// The process that stalled, if it is one.
     pub fn process(self) -> Option<Process> {
         match self {
-            Self::Stalled(kind, Process::Engine) if kind.is_sampled() => None,
+            Self::Stalled(kind, Process::Engine) if kind.is_sampled() && kind != StallKind::Gil => None,
             Self::Stalled(_, process) => Some(process),
             Self::Replica(replica) => Some(Process::Replica(replica)),
             _ => None,
@@ -69,6 +69,7 @@ impl Culprit {
                 StallKind::Compile => Cause::Compile,
                 StallKind::Grammar => Cause::Grammar,
                 StallKind::Gc => Cause::Gc,
+                StallKind::Gil => Cause::Gil,
                 StallKind::PowerLimit | StallKind::ThermalLimit | StallKind::ClockLimit => Cause::Throttled,
                 StallKind::CpuQuota | StallKind::CoreWait => Cause::CpuStarved,
                 StallKind::EventLoop => Cause::Frontend,

@@ -135,8 +135,8 @@ impl<'a> Evidence<'a> {
 
     /// Every request has some jitter, so one that met its SLOs has lost time to a fault only if that was most of its time.
     fn is_jitter(&self, cause: Cause) -> bool {
-        use Cause::{Frontend, Lockstep, Regression, SlowRank, SlowReplica, SlowSteps};
-        let is_fault = matches!(cause, SlowSteps | SlowRank | Frontend | Regression | SlowReplica | Lockstep);
+        use Cause::{Frontend, Gil, Lockstep, Regression, SlowRank, SlowReplica, SlowSteps};
+        let is_fault = matches!(cause, SlowSteps | SlowRank | Frontend | Regression | SlowReplica | Lockstep | Gil);
         self.allowed.is_none() && is_fault && self.shares.of(cause) < self.total() / 2.0
     }
 
@@ -218,10 +218,10 @@ impl<'a> Evidence<'a> {
 
     /// A stack says nothing of a wait for room, or of a process that did not run.
     fn stack(&self, cause: Cause, process: Option<Process>) -> Option<Arc<[String]>> {
-        use Cause::{Compile, Failed, Frontend, Gc, Grammar, SlowRank, SlowSteps, Unknown};
+        use Cause::{Compile, Failed, Frontend, Gc, Gil, Grammar, SlowRank, SlowSteps, Unknown};
         let may_have_stalled = cause == Cause::LongPrompt && self.allowed.is_some() && self.lacks_baseline();
-        if !may_have_stalled && ![Compile, Failed, Frontend, Gc, Grammar, SlowRank, SlowSteps, Unknown].contains(&cause)
-        {
+        let is_in_code = [Compile, Failed, Frontend, Gc, Gil, Grammar, SlowRank, SlowSteps, Unknown].contains(&cause);
+        if !may_have_stalled && !is_in_code {
             return None;
         }
         lock(self.subject.history).stack_between(self.interval.start, self.interval.end, process)
@@ -266,7 +266,7 @@ impl<'a> Evidence<'a> {
                     .then(|| format!(", and steps took {:.1}× the baseline", wall.share_of(normal)));
                 format!("it lost {time} because {}{}", self.name_culprits(cause), pace.unwrap_or_default())
             }
-            Cause::Frontend | Cause::Grammar | Cause::Gc | Cause::Compile | Cause::Paused
+            Cause::Frontend | Cause::Grammar | Cause::Gc | Cause::Gil | Cause::Compile | Cause::Paused
                 if self.named_culprit(cause).is_some() =>
             {
                 format!("it lost {time} because {}", self.name_culprits(cause))
@@ -292,7 +292,7 @@ impl<'a> Evidence<'a> {
             }
             Cause::Restart => format!("it lost {time} because a rank failed and the ranks were rebuilt"),
             Cause::Refused => "the engine was full or not ready".to_owned(),
-            Cause::Gc | Cause::Compile | Cause::Paused | Cause::Unknown => self.largest_part(),
+            Cause::Gc | Cause::Gil | Cause::Compile | Cause::Paused | Cause::Unknown => self.largest_part(),
         }
     }
 
@@ -308,13 +308,16 @@ impl<'a> Evidence<'a> {
     fn largest_part(&self) -> String {
         let (part, ns) = self.interval.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
         let StepTotals { wall, unexplained, ref losses, .. } = self.shares.steps;
+        let idle = self.total() - wall;
+        let without_step = [Part::Queued, Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts];
+        // A request's part stays what it was in the last step, so its name says nothing of the time between steps.
+        if idle > wall && (RUNNING.contains(&part) || without_step.contains(&part)) {
+            return format!("no step was reported for {idle} of that, and the evidence names no cause");
+        }
         let speed = match part {
             _ if RUNNING.contains(&part) && unexplained > wall * MIN_INFERRED_SHARE => WITHOUT_BASELINE,
             Part::Intake if Nanos::from(self.subject.timeline.info.upload) > Nanos::from(ns) / 2.0 => {
                 ", mostly waiting for its client to send the body"
-            }
-            Part::QueuedBatch | Part::QueuedMemory | Part::QueuedPrompts if wall < self.total() / 2.0 => {
-                ", mostly while no step ran"
             }
             Part::Decode if wall >= Nanos::from(ns) / 2.0 && losses.total() < wall * MIN_INFERRED_SHARE => {
                 " at the baseline speed"

@@ -61,6 +61,20 @@ pub(super) fn graph_remedy(engine: &EngineDescription) -> String {
     format!("Raise {}, so that these steps run in a graph.", engine.name_of(&GRAPH_BATCH))
 }
 
+/// For a cause that says little by itself, the line of code is the lead. This takes the place of its general remedies.
+pub(super) fn stack_remedy(cause: Cause, stack: &[String]) -> Option<String> {
+    let line = stack.first()?;
+    match cause {
+        Cause::SlowSteps | Cause::Unknown => Some(format!(
+            "The engine was held up at {line}. Find what that call waited for or computed, and take it off the step's path."
+        )),
+        Cause::Gil => Some(format!(
+            "The thread that held the GIL was at {line}. Move that work to a process of its own, or into calls that release the GIL."
+        )),
+        _ => None,
+    }
+}
+
 pub(super) fn remedies(
     cause: Cause,
     stall: Option<StallKind>,
@@ -109,7 +123,7 @@ pub(super) fn remedies(
             &format!("Lower {} until all threads fit in the cores that are really free.", name(&THREADS)),
         ],
         (Cause::SlowSteps, _) => &[
-            "Start from the part of the step that grew, and from the stack if there is one.",
+            "Start from the part of the step that grew.",
             "If every part grew, look for swapping, lower clocks, or a neighbour on the memory bus.",
         ],
         (Cause::Restart | Cause::Failed, _) => &["Find the failure among the events: run `stepwatch why` with no id."],
@@ -121,6 +135,9 @@ pub(super) fn remedies(
             "Call gc.freeze() in that process once it has started, so that collections skip its long-lived objects.",
             "Raise its thresholds with gc.set_threshold(), and look for code that keeps many objects.",
         ],
+        (Cause::Gil, _) | (Cause::Frontend, Some(StallKind::Gil)) => {
+            &["Move the other thread's work to a process of its own, or into calls that release the GIL."]
+        }
         (Cause::Compile, _) => {
             &["Warm up with requests of that shape and those options before the replica takes traffic."]
         }

@@ -7,7 +7,7 @@ use crate::description::EngineDescription;
 use crate::events::stall::{Stall, StallKind};
 use crate::explain::attribution_history::AttributionHistory;
 use crate::explain::diagnosis::{Diagnosis, Evidence, is_own};
-use crate::explain::remedy::{graph_remedy, remedies};
+use crate::explain::remedy::{graph_remedy, remedies, stack_remedy};
 use crate::explain::shares::{CATCH_UP, Subject};
 use crate::requests::budget::{Budget, Budgets};
 use crate::requests::cause::{Cause, CauseTime};
@@ -172,7 +172,10 @@ impl Explainer {
         let cache_reason = timeline.cache_miss.map(|miss| miss.reason);
         let causes = all_causes(main.cause, misses.iter().map(|(_, diagnosis)| diagnosis).chain([&main]), &lifetime);
         let for_graph = main.fell_out_of_graph.then(|| graph_remedy(&description));
-        let for_cause = || remedies(main.cause, main.stall_kind, cache_reason, &description);
+        let for_cause = || match main.stack.as_ref().and_then(|stack| stack_remedy(main.cause, stack)) {
+            Some(remedy) => vec![remedy],
+            None => remedies(main.cause, main.stall_kind, cache_reason, &description),
+        };
         let record = RequestRecord {
             id: timeline.info.id.clone(),
             response_id: timeline.info.response_id.clone(),

@@ -55,6 +55,8 @@ pub enum Cause {
     SlowReplica,
     /// Another data-parallel replica held up the steps that they take together.
     Lockstep,
+    /// Another thread of the scheduler's or a rank's process held Python's global interpreter lock.
+    Gil,
     /// The evidence names no cause. A cause that only a later version knows is read as this.
     #[serde(other)]
     Unknown,
@@ -62,7 +64,7 @@ pub enum Cause {
 
 impl Cause {
     /// Every cause, in the order of the variants.
-    pub const ALL: [Self; 24] = [
+    pub const ALL: [Self; 25] = [
         Self::LongPrompt,
         Self::LongAnswer,
         Self::OtherPrompts,
@@ -86,6 +88,7 @@ impl Cause {
         Self::Regression,
         Self::SlowReplica,
         Self::Lockstep,
+        Self::Gil,
         Self::Unknown,
     ];
 
@@ -134,6 +137,7 @@ impl Cause {
             Self::Regression => ("regression", "this run is slower than an earlier one"),
             Self::SlowReplica => ("slow_replica", "the engine is slower than its peers"),
             Self::Lockstep => ("lockstep", "another replica held up the steps"),
+            Self::Gil => ("gil", "another thread held the GIL"),
             Self::Unknown => ("unknown", "the evidence names no cause"),
         }
     }

@@ -182,6 +182,22 @@ fn a_request_s_own_wait_is_its_cause_and_a_wait_with_no_cause_still_has_its_stac
 }
 
 #[test]
+fn a_wait_between_steps_blames_no_part_and_its_remedy_is_the_line_of_code() {
+    let at = |ms: u64| ms * 1_000_000;
+    let messages = [
+        json!({"arrived": {"request": "a", "at": at(15_000)}}),
+        json!({"admitted": {"request": "a", "at": at(15_000), "prompt_tokens": 9}}),
+        json!({"stack": {"at": at(16_000), "frames": ["a.py:1 f", "b.py:2 g"]}}),
+        json!({"tokens": {"at": at(19_000), "requests": ["a"]}}),
+        json!({"ended": {"request": "a", "at": at(19_000), "outcome": "stop"}}),
+    ];
+    let config = MonitorConfig { slos: vec!["ttft<200ms@99%".parse().unwrap()], ..MonitorConfig::default() };
+    let record = watched_with(config, &messages).find_request("a").unwrap();
+    assert!(record.explanation.contains("no step was reported for 4.00 s of that"), "{record:?}");
+    assert!(record.remedies[0].starts_with("The engine was held up at a.py:1 f."), "{record:?}");
+}
+
+#[test]
 fn a_request_whose_last_token_is_late_does_not_wait_for_the_full_batch_that_runs_on() {
     let at = |ms: u64| ms * 1_000_000;
     let step = |step: u64, request| {

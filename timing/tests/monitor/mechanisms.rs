@@ -39,6 +39,21 @@ fn a_stall_that_is_too_short_to_explain_a_slow_step_is_not_its_cause() {
 }
 
 #[test]
+fn a_wait_for_the_gil_and_a_pause_that_was_timed_short_take_all_of_a_slow_step() {
+    for (kind, window_ms, cause) in [(StallKind::Gil, Some(150), Cause::Gil), (StallKind::Paused, None, Cause::Paused)]
+    {
+        let mut scene = Scene::new(1, &["itl<80ms@99%"]);
+        scene.prefill(10, 0).decode(5, 1, healthy);
+        let mut stall = Stall::new(kind, scene.rig.next.started, Duration::from_millis(80));
+        stall.window_ns = window_ms.map(|ms: u64| ms * MS);
+        scene.rig.monitor.writer().send(EngineEvent::Stall(stall));
+        let record = scene.decode(1, 1, everywhere(Phase::Embed, 110 * MS)).end(Outcome::Stop);
+        let listed: Vec<_> = record.causes.iter().map(|each| (each.cause, each.ns / MS)).collect();
+        assert_eq!((record.process.as_deref(), &listed[..]), (Some("scheduler"), &[(cause, 110)][..]));
+    }
+}
+
+#[test]
 fn waiting_for_masks_is_put_down_to_the_grammar() {
     Scene::new(1, &["itl<20ms@99%"]).prefill(10, 0).wait(Part::Grammar, 50, healthy).decode(1, 1, healthy).expect(
         Cause::Grammar,

@@ -1,6 +1,7 @@
 """Real stalls that a test can arm, through `/collective_rpc`, in the engine's process or a worker's."""
 
 import gc
+import threading
 import time
 from typing import Any
 
@@ -17,7 +18,7 @@ class Fault:
     def happen(self, place: str) -> None:
         if place in self._armed:
             kind, seconds = self._armed.pop(place)
-            {"gc": collect_garbage, "sleep": sleep}[kind](seconds)
+            {"gc": collect_garbage, "sleep": sleep, "gil": start_holding_gil}[kind](seconds)
 
     def happen_before(self, owner: object, method: str, place: str) -> None:
         original = getattr(owner, method)
@@ -40,6 +41,19 @@ def collect_garbage(seconds: float) -> None:
 
 def sleep(seconds: float) -> None:
     time.sleep(seconds)
+
+
+def hold_gil(seconds: float) -> None:
+    """Makes one call that keeps the GIL for about this long, as the encoding of a large JSON document does."""
+    started = time.thread_time()
+    sum(range(1_000_000))
+    count = round(1_000_000 * seconds / (time.thread_time() - started))
+    sum(range(count))
+    time.sleep(1)
+
+
+def start_holding_gil(seconds: float) -> None:
+    threading.Thread(target=hold_gil, args=(seconds,)).start()
 
 
 def register() -> None:

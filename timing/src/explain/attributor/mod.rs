@@ -23,6 +23,8 @@ use crate::measure::StepShape;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
 
+/// A pause shows only as the lateness of a thread that sleeps, so its reported length can be short by this much.
+const PAUSE_UNCERTAINTY: Nanos = Nanos(50e6);
 /// A stall under this share of a step is not charged.
 const MIN_STALL_SHARE: f64 = 0.1;
 /// Nor is a wait for another replica under this share, since no two replicas have just the same work.
@@ -118,6 +120,9 @@ impl<'a> Division<'a> {
             let cost = |stalled: &StalledTime| stalled.time.min(self.within_reach_of(stalled.process, explainable));
             let longest = of_kind.iter().max_by(|a, b| cost(a).total_cmp(&cost(b))).expect("a chunk is not empty");
             let time = cost(longest);
+            let rest = self.within_reach_of(longest.process, explainable) - time;
+            let is_whole = longest.kind == StallKind::Paused && clean.is_some() && rest <= PAUSE_UNCERTAINTY.min(time);
+            let time = if is_whole { time + rest } else { time };
             let shared = of_kind.iter().find(|other| other.process == Process::Scheduler && other.time >= time / 2.0);
             if time >= Nanos::from(self.step.wall_ns) * MIN_STALL_SHARE {
                 let culprit = Culprit::Stalled(longest.kind, shared.unwrap_or(longest).process);
