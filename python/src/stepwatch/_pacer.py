@@ -11,7 +11,6 @@ HURRY_AFTER_NS = 40_000_000
 HURRIED_INTERVAL_NS = 500_000
 # A sleep of no length would take the GIL back before a waiting thread had woken.
 YIELD_SECONDS = 0.00005
-CHECK_INTERVAL_NS = 10_000_000
 # The watcher holds events for 250 ms to put them in order, and a batch must be there by then.
 MAX_OPTIONAL_WORK_NS = 100_000_000
 
@@ -21,12 +20,10 @@ class Pacer:
         self._pauses = pauses
         self._batch_started = 0
         self._yielded_at = 0
-        self._checked_at = 0
 
     def start_batch(self) -> None:
         self._batch_started = time.monotonic_ns()
         self._yielded_at = self._batch_started
-        self._checked_at = self._batch_started
 
     def has_time(self) -> bool:
         """Whether this batch can still afford work that may be left out."""
@@ -43,7 +40,4 @@ class Pacer:
             return
         time.sleep(YIELD_SECONDS)
         self._yielded_at = time.monotonic_ns()
-        # A check costs as much as a piece of work, and only a long absence can have been a pause.
-        if self._yielded_at - self._checked_at >= CHECK_INTERVAL_NS:
-            self._pauses.check()
-            self._checked_at = self._yielded_at
+        self._pauses.check()

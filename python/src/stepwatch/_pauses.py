@@ -12,6 +12,7 @@ from ._stalls import Stall
 if sys.platform == "linux":
     import resource
 
+CHECK_INTERVAL_NS = 10_000_000
 MIN_GAP_NS = 25_000_000
 # A wait for the GIL is only estimated, so a gap beside one must be as long as that wait, up to this.
 MAX_GIL_ERROR_NS = 120_000_000
@@ -71,6 +72,9 @@ class PauseDetector:
     def check(self, slept_seconds: float = 0.0) -> None:
         """Call this after anything that releases the GIL, with the longest that it was meant to wait."""
         before = self._last
+        # A reading costs as much as a piece of a batch's work, and only a long absence can have been a pause.
+        if before is not None and not slept_seconds and time.monotonic_ns() - before.at < CHECK_INTERVAL_NS:
+            return
         now = self._last = self._read()
         # Without these counters, a pause cannot be told from a wait for the GIL or for a core.
         if before is None or not now.wakes or not self.sender_delay.is_measured:
