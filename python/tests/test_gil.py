@@ -48,7 +48,8 @@ def run(watcher: FakeWatcher, other: str, own: str = "nothing") -> None:
 def test_a_thread_that_computes_with_the_gil_is_found_with_its_line(watcher: FakeWatcher, holder: str) -> None:
     run(watcher, holder)
     assert stalled_seconds(watcher, "gil") > 0.1
-    assert any(frame.endswith(holder) for stack in watcher.received("stack") for frame in stack["frames"])
+    frames = [frame for stack in watcher.received("stack") if stack.get("holds_gil") for frame in stack["frames"]]
+    assert any(frame.endswith(holder) for frame in frames)
 
 
 def test_a_thread_that_blocks_with_the_gil_is_found(watcher: FakeWatcher) -> None:

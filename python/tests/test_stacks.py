@@ -1,3 +1,4 @@
+import ctypes
 import time
 from typing import Any
 
@@ -53,6 +54,23 @@ def test_a_loop_is_overdue_between_steps_only_while_it_has_requests(watcher: Fak
         loop.load(0, 0)
         waiting()
     assert sampled(watcher) == {"computing"}
+
+
+def test_a_call_that_keeps_the_gil_to_the_end_of_a_step_has_its_stack_wherever_the_sender_was(
+    watcher: FakeWatcher,
+) -> None:
+    def keep_the_gil() -> None:
+        ctypes.PyDLL(None).usleep(60_000)
+        ctypes.PyDLL(None).usleep(300_000)
+
+    with Rank() as rank:
+        rank.connect()
+        watcher.wait_for_batches()
+        rank.begin(0)
+        keep_the_gil()
+        rank.end()
+        watcher.wait_for_batches()
+    assert any(stack["frames"][0].endswith("keep_the_gil") for stack in watcher.received("stack"))
 
 
 def test_frames_are_few_short_and_the_engines_own(watcher: FakeWatcher, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -26,6 +26,21 @@ def test_a_garbage_collection_is_reported_with_no_call_and_a_closed_reporter_sto
     assert gc.callbacks == callbacks
 
 
+def test_time_in_which_a_collections_thread_does_not_run_is_no_collection(watcher: FakeWatcher) -> None:
+    def lose_the_gil(phase: str, _info: object) -> None:
+        if phase == "start":
+            time.sleep(0.3)
+
+    gc.collect()
+    with Loop(ranks=0) as loop:
+        loop.connect()
+        gc.callbacks.append(lose_the_gil)
+        gc.collect(0)
+        gc.callbacks.remove(lose_the_gil)
+        watcher.wait_for_batches()
+    assert all(stall["ns"] < 0.3e9 for stall in watcher.stalls("gc"))
+
+
 def test_a_stall_goes_to_each_reporter_of_its_thread_before_the_step_and_the_innermost_has_the_time(
     watcher: FakeWatcher,
 ) -> None:

@@ -76,7 +76,11 @@ class GilSampler:
         if waited_ns < interval_ns:
             return 0
         was_held_long = MIN_LONG_HOLD_NS <= senders_wait_ns <= 2 * waited_ns
-        return waited_ns if was_held_long or self._is_held_by_another(now.working_thread) else 0
+        if was_held_long:
+            return waited_ns
+        # A short wait has two wakes, one to ask for the GIL and one to take it.
+        short_waits_ns = min(waited_ns, (now.wakes - before.wakes) * interval_ns // 2)
+        return short_waits_ns if self._is_held_by_another(now.working_thread) else 0
 
     def _is_held_by_another(self, working_thread: int) -> bool:
         """Lets go of the GIL, and sees whether getting it back takes time in which the working thread does not run."""
@@ -86,6 +90,7 @@ class GilSampler:
             time.sleep(PROBE_SECONDS)
             delay_ns = self._pauses.sender_delay.total_ns() - delay_ns
             now = self._read(working_thread)
+            self._pauses.check()
             held_ns = now.at - before.at - delay_ns - (now.runnable_ns - before.runnable_ns)
             if min(held_ns, now.others_cpu_ns - before.others_cpu_ns) >= sys.getswitchinterval() * 1e9 / 2:
                 return True

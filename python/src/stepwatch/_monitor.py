@@ -20,8 +20,9 @@ class Monitor:
 
     def __init__(self, working_since: Callable[[], int | None], gpu_uuid: str | None) -> None:
         self.log = StallLog()
-        self.pauses = PauseDetector()
+        self.pauses = PauseDetector(self._sample_stack)
         self.stacks = StackSampler()
+        self._overdue_stack: Message | None = None
         self._working_since = working_since
         self._thread: threading.Thread | None = None
         self._native_thread = threading.get_native_id()
@@ -79,16 +80,16 @@ class Monitor:
         since = None if self._event_loop is None else self._event_loop.blocked_since()
         return None if since is None else monotonic_ns() - since
 
-    def take(self) -> tuple[list[Stall], Message | None]:
-        """The stalls since the last batch, and a stack if one is due. The sender's thread calls this."""
-        stack = self._overdue_stack()
-        waits_for_gil = self._gil.sample(self._native_thread)
-        for wait in waits_for_gil:
-            # The working thread's line is not to blame, but the holder's.
-            stack = None if self._gil.holder is None else stack_of(self._gil.holder, wait.at + wait.ns // 2)
-        return waits_for_gil + self._take_other_stalls(), stack
+    def take_gil_waits(self) -> tuple[list[Stall], Message | None]:
+        """Any wait for the GIL since the last batch, and the stack of the thread that held it."""
+        waits = self._gil.sample(self._native_thread)
+        holder = self._gil.holder
+        if not waits or holder is None:
+            return waits, None
+        return waits, stack_of(holder, waits[0].at + waits[0].ns // 2, holds_gil=True)
 
-    def _take_other_stalls(self) -> list[Stall]:
+    def take_stalls(self) -> list[Stall]:
+        """The sender's thread calls this before each batch."""
         _compiles.hook_imported()
         if self._cpu is None:
             self._cpu = CpuSampler(self.pauses)
@@ -97,10 +98,16 @@ class Monitor:
             stalls += self._gpu.sample()
         return stalls + self.log.take()
 
-    def _overdue_stack(self) -> Message | None:
+    def take_stack(self) -> Message | None:
+        """The working thread's stack, if it is overdue or has been since the last batch."""
+        self._sample_stack()
+        stack = self._overdue_stack
+        self._overdue_stack = None
+        return stack
+
+    def _sample_stack(self) -> None:
         timer = self._event_loop
         since = self._working_since() if timer is None else timer.blocked_since()
         # After a pause, the thread is wherever it happened to be stopped, and that line is not to blame.
-        if since is None or self.pauses.has_gaps:
-            return None
-        return self.stacks.sample(self.log.thread if timer is None else timer.thread, since)
+        if since is not None and self._overdue_stack is None and not self.pauses.has_gaps:
+            self._overdue_stack = self.stacks.sample(self.log.thread if timer is None else timer.thread, since)

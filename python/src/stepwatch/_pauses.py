@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ._cpu import RunDelay
@@ -14,6 +15,7 @@ if sys.platform == "linux":
 
 CHECK_INTERVAL_NS = 10_000_000
 MIN_GAP_NS = 25_000_000
+MIN_LONG_GIL_WAIT_NS = 50_000_000
 # A wait for the GIL is only estimated, so a gap beside one must be as long as that wait, up to this.
 MAX_GIL_ERROR_NS = 120_000_000
 # Pauses tend to repeat, and one can hide in the thread's sleep. So for this long after one, it sleeps in short parts.
@@ -46,9 +48,13 @@ class _Gap(NamedTuple):
 
 
 class PauseDetector:
-    """All of the thread's time lies between two calls of `check`, so a pause is found wherever the thread was."""
+    """All of the thread's time lies between two calls of `check`, so a pause is found wherever the thread was.
 
-    def __init__(self) -> None:
+    `after_long_gil_wait` runs before the thread lets go of the GIL again, so its last holder is still on the same line.
+    """
+
+    def __init__(self, after_long_gil_wait: Callable[[], None] = lambda: None) -> None:
+        self._after_long_gil_wait = after_long_gil_wait
         self.sender_delay = RunDelay()
         self.working_delay = RunDelay()
         self._recent_delays_ns: deque[int] = deque(maxlen=RECENT_CHECKS)
@@ -94,6 +100,8 @@ class PauseDetector:
         is_gap = unexplained_ns >= max(MIN_GAP_NS, min(gil_ns, MAX_GIL_ERROR_NS))
         if is_gap and unexplained_ns > max(self._recent_delays_ns):
             self._gaps.append(_Gap(before.at, now.at, slept_ns, unexplained_ns))
+        elif gil_ns >= MIN_LONG_GIL_WAIT_NS:
+            self._after_long_gil_wait()
 
     def skip(self) -> None:
         """Ignores the time since the last check, in which the thread made a call that may block for any time."""

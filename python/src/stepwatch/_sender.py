@@ -199,18 +199,19 @@ class Sender:
 
     def _collect(self) -> Fields | None:
         """Moves the queue to the backlog, and returns the position."""
+        gil_waits, holders_stack = self.monitor.take_gil_waits()
         self.pacer.share_gil()
         position = self._poll()
         self.pacer.share_gil()
         self._values = 0
         queued = len(self._queue)
+        stack = self.monitor.take_stack()
         # The stalls that held up any of those reports have ended by now, and the watcher must hear of them first.
-        stalls, stack = self.monitor.take()
-        for stall in stalls:
+        for stall in gil_waits + self.monitor.take_stalls():
             self.pacer.share_gil()
             self._backlog.add(encode_stall(stall))
-        if stack is not None:
-            self._backlog.add(encode(stack))
+        for taken in filter(None, (stack, holders_stack)):
+            self._backlog.add(encode(taken))
         for _ in range(queued):
             self.pacer.share_gil()
             report = self._queue.popleft()

@@ -49,9 +49,9 @@ class StackSampler:
         return lengths[len(lengths) // 2] if lengths else 0
 
 
-def stack_of(thread: int, at: int) -> Message | None:
+def stack_of(thread: int, at: int, *, holds_gil: bool = False) -> Message | None:
     frames = _describe(sys._current_frames().get(thread))
-    return ("stack", {"at": at, "frames": frames}) if frames else None
+    return ("stack", {"at": at, "frames": frames, "holds_gil": holds_gil or None}) if frames else None
 
 
 def _describe(frame: FrameType | None) -> list[str]:

@@ -4,12 +4,14 @@ import gc
 import threading
 from collections import deque
 from contextlib import suppress
-from time import monotonic_ns
+from time import monotonic_ns, thread_time_ns
 from typing import NamedTuple
 
 MIN_STALL_NS = 1_000_000
 # Shorter collections are frequent, and explain no slow step.
 MIN_GC_NS = 2_000_000
+# A collection is all computing. Even on a busy machine its thread has a core for this share of the time.
+MIN_GC_CPU_SHARE = 0.1
 MAX_STALLS = 256
 
 
@@ -34,7 +36,7 @@ class StallLog:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self._stalls: deque[Stall] = deque(maxlen=MAX_STALLS)
-        self._gc_started: int | None = None
+        self._gc_started: tuple[int, int] | None = None
 
     def start(self) -> None:
         _logs.append(self)
@@ -55,9 +57,14 @@ class StallLog:
         """Python calls this around every collection, on any thread and between any two bytecodes."""
         now = monotonic_ns()
         if phase == "start":
-            self._gc_started = now
-        elif self._gc_started is not None and now - self._gc_started >= MIN_GC_NS:
-            self.add(Stall("gc", self._gc_started, now - self._gc_started))
+            self._gc_started = (now, thread_time_ns())
+        elif self._gc_started is not None and now - self._gc_started[0] >= MIN_GC_NS:
+            started, started_cpu_ns = self._gc_started
+            cpu_ns = thread_time_ns() - started_cpu_ns
+            # Another thread can take the GIL inside this callback, and keep it for any time.
+            ns = now - started if cpu_ns >= MIN_GC_CPU_SHARE * (now - started) else cpu_ns
+            if ns >= MIN_GC_NS:
+                self.add(Stall("gc", started, ns))
 
 
 _logs: list[StallLog] = []

@@ -144,6 +144,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "key": str,
     "spans": list,
     "frames": list,
+    "holds_gil": bool,
     "cache": dict,
     "part": _blocked_part,
     "position": _nested,

@@ -169,6 +169,9 @@ pub struct Stack {
     pub at: Instant,
     /// The innermost frames first, each as `file:line function`.
     pub frames: Arc<[String]>,
+    /// Whether it is the stack of another thread, which kept the GIL from the one that does the work.
+    #[serde(default)]
+    pub holds_gil: bool,
     #[serde(skip)]
     pub(crate) process: Process,
 }

@@ -6,9 +6,12 @@ use std::time::{Duration, Instant};
 
 use crate::events::stall::{Process, Stack, Stall};
 use crate::explain::attributor::Attribution;
-use crate::explain::culprit::Losses;
-use crate::explain::stalls::RecentStalls;
+use crate::explain::backlog::{Backlog, DelayHistory, Delays};
+use crate::explain::culprit::{Culprit, Losses};
+use crate::explain::shares::CATCH_UP;
+use crate::explain::stalls::{RecentStalls, stalled_times};
 use crate::measure::StepKind;
+use crate::requests::cause::Cause;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
 
@@ -104,6 +107,7 @@ pub(crate) struct AttributionHistory {
     stalls: RecentStalls,
     sampled_stalls: RecentStalls,
     stacks: VecDeque<Stack>,
+    pub(super) backlog: Backlog,
     /// How this run last compared with a faster one.
     pub regression: Option<String>,
     /// How the engine last compared with its peers, when it was slower.
@@ -156,6 +160,12 @@ impl AttributionHistory {
         self.stalls.between(start, end).chain(self.sampled_stalls.between(start, end)).collect()
     }
 
+    /// A request that had waited for room since `submitted` was admitted. The steps up to then must have been added.
+    pub fn add_admission(&mut self, submitted: Instant, at: Instant) {
+        let level = self.backlog.level_after(submitted, at, self);
+        self.backlog.admit(at, level);
+    }
+
     pub fn add_stack(&mut self, stack: Stack) {
         if self.stacks.len() == MAX_STACKS {
             self.stacks.pop_front();
@@ -165,8 +175,15 @@ impl AttributionHistory {
 
     /// The commonest stack of `process`. If none is named, it is that of a rank that was overdue for about as long as the
     /// step loop, since the loop then only waited for it.
-    pub fn stack_between(&self, start: Instant, end: Instant, process: Option<Process>) -> Option<Arc<[String]>> {
-        let taken: Vec<&Stack> = self.stacks.iter().filter(|stack| (start..=end).contains(&stack.at)).collect();
+    pub fn stack_between(
+        &self,
+        start: Instant,
+        end: Instant,
+        process: Option<Process>,
+        holds_gil: bool,
+    ) -> Option<Arc<[String]>> {
+        let is_wanted = |stack: &&Stack| (start..=end).contains(&stack.at) && stack.holds_gil == holds_gil;
+        let taken: Vec<&Stack> = self.stacks.iter().filter(is_wanted).collect();
         let of = |process| taken.iter().filter(move |stack| stack.process == process);
         let likeliest = || {
             let processes: BTreeSet<Process> = taken.iter().map(|stack| stack.process).collect();
@@ -184,5 +201,43 @@ impl AttributionHistory {
             self.stacks
                 .retain(|stack| stack.process.is_frontend() || !(step.started..step.ended()).contains(&stack.at));
         }
+    }
+}
+
+impl DelayHistory for AttributionHistory {
+    fn delays(&self, start: Instant, end: Instant) -> Delays {
+        let StepTotals { wall, unexplained, frozen, losses, .. } = self.between(start, end);
+        let frozen_share = frozen.share_of(losses.of(|culprit| !culprit.is_measured()) + unexplained).min(1.0);
+        let mut delays = Delays { unknown: unexplained * frozen_share, ..Delays::default() };
+        for (culprit, time) in losses.iter() {
+            let fault_share = match culprit.cause() {
+                Cause::CpuStarved => 0.0,
+                _ if culprit.is_measured() => 1.0,
+                _ => frozen_share,
+            };
+            delays.faults.add(culprit, time * fault_share);
+            delays.slowdowns.add(culprit, time * (1.0 - fault_share));
+        }
+        // An engine that reports no steps has not stood still for all that.
+        let mut idle = if self.entries.is_empty() { Nanos::ZERO } else { Nanos::from(end - start) - wall };
+        for stalled in stalled_times(&self.stalls_between(start, end), start, end) {
+            let culprit = Culprit::Stalled(stalled.kind, stalled.process);
+            let in_steps = losses.of(|other| other.stall_kind() == Some(stalled.kind));
+            let time = (stalled.time - in_steps).min(idle).max(Nanos::ZERO);
+            let of_kind = if culprit.cause() == Cause::CpuStarved { &mut delays.slowdowns } else { &mut delays.faults };
+            of_kind.add(culprit, time);
+            idle = idle - time;
+        }
+        delays.unknown += idle.max(Nanos::ZERO);
+        delays
+    }
+
+    fn start_of_delay_before(&self, at: Instant) -> Instant {
+        let Some(lately) = at.checked_sub(CATCH_UP) else { return at };
+        let first = self.entries.partition_point(|entry| entry.end <= lately);
+        let recent = self.entries.range(first..).take_while(|entry| entry.start < at);
+        let slow_steps = recent.filter(|entry| !entry.totals.losses.is_empty()).map(|entry| entry.start);
+        let long_stalls = self.stalls.between(lately, at).filter(|stall| stall.window() >= CATCH_UP);
+        slow_steps.chain(long_stalls.map(|stall| stall.at)).fold(at, Instant::min)
     }
 }

@@ -135,7 +135,7 @@ impl fmt::Display for Culprit {
             Self::LateRank(rank) => write!(f, "the host of rank {rank} was late in starting its steps"),
             Self::Replica(replica) => write!(f, "replica {replica} held up the replicas that run in lockstep with it"),
             Self::Sampled(phase) => write!(f, "{phase} was slower than the baseline in the sampled layers"),
-            Self::Part(PathPart::Other) => f.write_str("the step loop was slow to apply tokens"),
+            Self::Part(PathPart::Other) => f.write_str("the step loop was slow in its own work between steps"),
             Self::Part(part) => write!(f, "{} was slower than the baseline", part.name()),
             Self::Forward { in_collectives: true } => f.write_str("ranks were late in leaving collectives"),
             Self::Forward { in_collectives: false } => f.write_str("the forward pass was slower than the baseline"),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::events::stall::{Process, StallKind};
 use crate::explain::attribution_history::StepTotals;
 use crate::explain::culprit::Culprit;
-use crate::explain::shares::{RUNNING, Shares, Subject};
+use crate::explain::shares::{BacklogShare, RUNNING, Shares, Subject};
 use crate::requests::cause::{Cause, EvidenceKind};
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
@@ -18,6 +18,8 @@ use crate::units::{Nanos, readable};
 
 /// A cause that is not the request's own work must account for this share of the overrun.
 const MIN_SHARE_OF_OVERRUN: f64 = 0.4;
+/// Or else all such causes together must account for this share.
+const MIN_JOINT_SHARE_OF_OVERRUN: f64 = 0.8;
 /// One that is inferred from a baseline must also account for this share of the interval.
 const MIN_INFERRED_SHARE: f64 = 0.1;
 /// Starvation is the cause, whatever else happened, from this share of the interval.
@@ -37,6 +39,8 @@ pub(super) struct Diagnosis {
     pub rank: Option<usize>,
     pub phase: Option<&'static str>,
     pub stack: Option<Arc<[String]>>,
+    /// The slowdown during which its queue built up, if the cause is a wait that it accounts for.
+    pub behind: Option<Culprit>,
     /// Whether its steps were slow or heavy, and mostly ran outside their CUDA graphs.
     pub fell_out_of_graph: bool,
     /// A clause with figures.
@@ -74,16 +78,25 @@ impl<'a> Evidence<'a> {
         let StepTotals { outside_graph, wall, .. } = self.shares.steps;
         let fell_out_of_graph = matches!(cause, Cause::SlowSteps | Cause::HeavySteps) && outside_graph > wall / 2.0;
         let graph_clause = if fell_out_of_graph { "; they fell out of their CUDA graphs" } else { "" };
+        let behind = self.slowdown_behind(cause);
+        let backlog_clause = match behind {
+            Some(culprit) => format!(", in a queue that built up while {culprit}"),
+            None if cause != Cause::Unknown && self.is_of_backlog(cause) => {
+                "; most of that was in the queue that built up meanwhile".to_owned()
+            }
+            None => String::new(),
+        };
         Diagnosis {
             cause,
+            behind,
             lost,
             process,
             stall_kind: culprit.and_then(Culprit::stall_kind),
             rank,
             phase: culprit.and_then(Culprit::phase),
-            stack: self.stack(cause, process.or(rank.map(Process::Rank))),
+            stack: self.stack(behind.map_or(cause, Culprit::cause), process.or(rank.map(Process::Rank))),
             fell_out_of_graph,
-            evidence: self.clause(cause, time) + graph_clause,
+            evidence: self.clause(cause, time) + &backlog_clause + graph_clause,
         }
     }
 
@@ -116,7 +129,11 @@ impl<'a> Evidence<'a> {
     }
 
     fn own_work(&self) -> Nanos {
-        self.shares.iter().filter(|&(cause, _)| is_own(cause)).map(|(_, time)| time).sum()
+        self.sum(is_own)
+    }
+
+    fn sum(&self, wanted: impl Fn(Cause) -> bool) -> Nanos {
+        self.shares.iter().filter(|&(cause, _)| wanted(cause)).map(|(_, time)| time).sum()
     }
 
     fn largest(&self, wanted: impl Fn(Cause) -> bool) -> (Cause, Nanos) {
@@ -156,21 +173,34 @@ impl<'a> Evidence<'a> {
         let stretched = self.stretched(time);
         let is_slight =
             cause.evidence() == Some(EvidenceKind::Inferred) && stretched < self.total() * MIN_INFERRED_SHARE;
-        if is_slight || stretched < (self.total() - allowed) * MIN_SHARE_OF_OVERRUN {
+        let overrun = self.total() - allowed;
+        let is_named = |other| !is_own(other) && !matches!(other, Cause::Unknown | Cause::CpuStarved);
+        let is_explained =
+            stretched >= overrun * MIN_SHARE_OF_OVERRUN || self.sum(is_named) >= overrun * MIN_JOINT_SHARE_OF_OVERRUN;
+        if is_slight || !is_explained {
             return Cause::Unknown;
         }
         self.root_cause(cause, time)
     }
 
     /// Slow steps fill the batch and the queue. Those are only symptoms if the request would have been in time
-    /// without the steps' loss, and that is at least half of the symptom's `time`.
+    /// without the steps' loss, and that is at least half of the symptom's `time`, or if several faults outweigh them.
     fn root_cause(&self, cause: Cause, time: Nanos) -> Cause {
         let is_symptom = matches!(cause, Cause::BatchFull | Cause::KvFull | Cause::OtherPrompts | Cause::HeavySteps);
         let of_steps = |other| {
             other == Cause::SlowSteps || self.shares.steps.losses.iter().any(|(culprit, _)| culprit.cause() == other)
         };
         let (slowdown, lost) = self.largest(of_steps);
-        if is_symptom && self.would_have_met_without(lost) && lost >= time / 2.0 { slowdown } else { cause }
+        let is_fault = |other| {
+            other != Cause::CpuStarved && self.shares.losses.of(|culprit| culprit.cause() == other) > Nanos::ZERO
+        };
+        if is_symptom && self.would_have_met_without(lost) && lost >= time / 2.0 {
+            slowdown
+        } else if is_symptom && self.sum(is_fault) > time {
+            self.largest(is_fault).0
+        } else {
+            cause
+        }
     }
 
     /// A busy machine takes a share of every request, including those that are slow for another reason. So starvation
@@ -216,6 +246,20 @@ impl<'a> Evidence<'a> {
         losses.costliest(is_of_cause).filter(|_| losses.of(is_of_cause) >= self.shares.of(cause) / 2.0)
     }
 
+    /// Whether most of the time of `cause` is a wait in the queue that it left behind.
+    fn is_of_backlog(&self, cause: Cause) -> bool {
+        let Some(BacklogShare { delays, .. }) = &self.shares.backlog else { return false };
+        let time =
+            if cause == Cause::Unknown { delays.unknown } else { delays.faults.of(|culprit| culprit.cause() == cause) };
+        time > (self.shares.of(cause) / 2.0).max(self.total() * MIN_INFERRED_SHARE)
+    }
+
+    fn slowdown_behind(&self, cause: Cause) -> Option<Culprit> {
+        let slowdowns = &self.shares.backlog.as_ref()?.delays.slowdowns;
+        let is_wait = matches!(cause, Cause::BatchFull | Cause::KvFull | Cause::OtherPrompts);
+        slowdowns.costliest(|_| true).filter(|_| is_wait && self.would_have_met_without(slowdowns.total()))
+    }
+
     /// A stack says nothing of a wait for room, or of a process that did not run.
     fn stack(&self, cause: Cause, process: Option<Process>) -> Option<Arc<[String]>> {
         use Cause::{Compile, Failed, Frontend, Gc, Gil, Grammar, SlowRank, SlowSteps, Unknown};
@@ -224,7 +268,11 @@ impl<'a> Evidence<'a> {
         if !may_have_stalled && !is_in_code {
             return None;
         }
-        lock(self.subject.history).stack_between(self.interval.start, self.interval.end, process)
+        let Interval { start, end, .. } = self.interval;
+        let holds_gil = self.named_culprit(cause).and_then(Culprit::stall_kind) == Some(StallKind::Gil);
+        let history = lock(self.subject.history);
+        let of_backlog = || history.stack_between(self.shares.backlog.as_ref()?.since, end, process, holds_gil);
+        history.stack_between(start, end, process, holds_gil).or_else(of_backlog)
     }
 
     fn lacks_baseline(&self) -> bool {
@@ -308,6 +356,12 @@ impl<'a> Evidence<'a> {
     fn largest_part(&self) -> String {
         let (part, ns) = self.interval.parts.iter().max_by_key(|&(_, ns)| ns).expect("there are parts");
         let StepTotals { wall, unexplained, ref losses, .. } = self.shares.steps;
+        if self.is_of_backlog(Cause::Unknown) {
+            let wait = self.shares.of(Cause::Unknown);
+            return format!(
+                "it lost {wait} in a queue that built up while the engine stood still, and the evidence names no cause"
+            );
+        }
         let idle = self.total() - wall;
         let without_step = [Part::Queued, Part::QueuedBatch, Part::QueuedMemory, Part::QueuedPrompts];
         // A request's part stays what it was in the last step, so its name says nothing of the time between steps.

@@ -2,10 +2,11 @@
 //!
 //! The `attributor` divides each step's time by what the `stalls`, the `contention`, the `stragglers` and the `baseline`
 //! show. The `attribution_history` sums that over an interval of a request, `shares` divides the interval among the
-//! causes, and the `diagnosis` picks one.
+//! causes, with the `backlog` that earlier faults left, and the `diagnosis` picks one.
 
 pub(crate) mod attribution_history;
 pub(crate) mod attributor;
+mod backlog;
 pub(crate) mod baseline;
 mod contention;
 mod cost_model;

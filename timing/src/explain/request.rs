@@ -172,9 +172,14 @@ impl Explainer {
         let cache_reason = timeline.cache_miss.map(|miss| miss.reason);
         let causes = all_causes(main.cause, misses.iter().map(|(_, diagnosis)| diagnosis).chain([&main]), &lifetime);
         let for_graph = main.fell_out_of_graph.then(|| graph_remedy(&description));
-        let for_cause = || match main.stack.as_ref().and_then(|stack| stack_remedy(main.cause, stack)) {
+        let for_cause = |cause, stall_kind| match main.stack.as_ref().and_then(|stack| stack_remedy(cause, stack)) {
             Some(remedy) => vec![remedy],
-            None => remedies(main.cause, main.stall_kind, cache_reason, &description),
+            None => remedies(cause, stall_kind, cache_reason, &description),
+        };
+        let all_remedies = || {
+            let for_slowdown =
+                main.behind.into_iter().flat_map(|culprit| for_cause(culprit.cause(), culprit.stall_kind()));
+            for_graph.into_iter().chain(for_slowdown).chain(for_cause(main.cause, main.stall_kind)).collect()
         };
         let record = RequestRecord {
             id: timeline.info.id.clone(),
@@ -205,7 +210,7 @@ impl Explainer {
             cache: timeline.cache_miss,
             may_have_waited_ns,
             explanation,
-            remedies: if needs_remedies { for_graph.into_iter().chain(for_cause()).collect() } else { Vec::new() },
+            remedies: if needs_remedies { all_remedies() } else { Vec::new() },
         };
         Explained { record, misses: misses.into_iter().map(|(miss, found)| (miss.budget, found.cause)).collect() }
     }

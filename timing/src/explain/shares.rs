@@ -4,10 +4,11 @@
 //! the steps and the processes did meanwhile.
 
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::events::stall::{ANY_FRONTEND, Process, Stall};
 use crate::explain::attribution_history::{AttributionHistory, StepTotals};
+use crate::explain::backlog::Delays;
 use crate::explain::culprit::{Culprit, Losses};
 use crate::explain::stalls::stalled_times;
 use crate::requests::cause::Cause;
@@ -62,6 +63,16 @@ pub(super) struct Shares {
     pub losses: Losses,
     /// The steps during the interval.
     pub steps: StepTotals,
+    pub backlog: Option<BacklogShare>,
+}
+
+/// What earlier delays added to a request's wait for room.
+#[derive(Debug)]
+pub(super) struct BacklogShare {
+    /// When they began.
+    pub since: Instant,
+    /// The faults and the unknown time were taken from the wait, and the slowdowns stay with it.
+    pub delays: Delays,
 }
 
 /// A segment's time that no step accounts for.
@@ -82,8 +93,14 @@ impl Shares {
             let history = lock(subject.history);
             let steps = history.between(segment.start, segment.end);
             let stalls = history.stalls_between(segment.start, segment.end);
+            let is_wait = WAITS.iter().any(|&(part, _)| segment.parts[part] > 0);
+            let is_before_admission = RUNNING.iter().all(|&part| segment.parts[part] == 0);
+            let backlog = history.backlog.behind(segment.start, segment.end).filter(|_| is_wait && is_before_admission);
             drop(history);
             shares.add_segment(&Segment { subject, indicator, interval: segment, steps: &steps, stalls });
+            if let Some((delays, since)) = backlog {
+                shares.reassign_wait(segment.ns().into(), delays, since);
+            }
             shares.steps.add(&steps, 1.0);
         }
         shares
@@ -104,6 +121,23 @@ impl Shares {
     fn add_loss(&mut self, culprit: Culprit, time: Nanos) {
         self.losses.add(culprit, time);
         self.add(culprit.cause(), time);
+    }
+
+    /// `delays` are those behind the request's `wait`, which is the first that has been added. The ones that happened
+    /// during it have been charged already, so only as much moves as the wait's own causes still have too much.
+    fn reassign_wait(&mut self, wait: Nanos, delays: Delays, since: Instant) {
+        let symptoms = [Cause::BatchFull, Cause::KvFull, Cause::OtherPrompts];
+        let of_symptoms: Nanos = symptoms.iter().map(|&cause| self.of(cause)).sum();
+        let of_faults = delays.faults.total() + delays.unknown;
+        let reassigned = (of_symptoms - (wait - of_faults)).max(Nanos::ZERO).min(of_faults);
+        for cause in symptoms {
+            self.by_cause[cause as usize] = self.of(cause) * (1.0 - reassigned.share_of(of_symptoms));
+        }
+        let mut moved = Delays::default();
+        moved.add(&delays, reassigned.share_of(of_faults));
+        moved.faults.iter().for_each(|(culprit, time)| self.add_loss(culprit, time));
+        self.add(Cause::Unknown, moved.unknown);
+        self.backlog = Some(BacklogShare { since, delays: Delays { slowdowns: delays.slowdowns, ..moved } });
     }
 
     /// A part that depends on steps gives up the share of its time that those steps lost. A wait whose reason the engine

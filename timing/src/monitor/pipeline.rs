@@ -258,6 +258,9 @@ impl Pipeline {
         for notice in notices {
             match notice {
                 RequestNotice::Arrived(request) => self.start_request(request),
+                RequestNotice::Admitted { submitted, at } => {
+                    lock(&self.parts.explainer.history).add_admission(submitted, at)
+                }
                 RequestNotice::Ended(request) => self.end_request(now, &request),
             }
         }

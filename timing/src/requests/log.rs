@@ -25,6 +25,11 @@ pub(crate) const MAX_NOTICES: usize = 16_384;
 #[derive(Debug)]
 pub(crate) enum RequestNotice {
     Arrived(Weak<TrackedRequest>),
+    /// A choice was admitted after a wait for room.
+    Admitted {
+        submitted: Instant,
+        at: Instant,
+    },
     /// This keeps the request visible as a running one until it has been explained.
     Ended(Arc<TrackedRequest>),
 }
@@ -99,14 +104,19 @@ impl RequestLog {
 
     /// The request left the queue. Call it once, even if the request is preempted later.
     pub fn admitted(&mut self, at: Instant, prompt_tokens: usize, cached_tokens: usize) {
-        self.request.update(self.index, |timeline| {
+        let submitted = self.request.update(self.index, |timeline| {
             timeline.prompt_tokens = timeline.prompt_tokens.max(prompt_tokens);
             timeline.admitted_tokens = prompt_tokens;
             timeline.cached_tokens = cached_tokens;
             if !self.engine_names_parts {
                 timeline.enter(Part::Prefill, at);
             }
+            timeline.waiting_for_room_since(at)
         });
+        // Half of the channel is kept for arrivals and ends, which matter more.
+        if let Some(submitted) = submitted.filter(|_| self.registry.notices.len() < MAX_NOTICES / 2) {
+            let _ = self.registry.notices.try_send(RequestNotice::Admitted { submitted, at });
+        }
         let metrics = &self.registry.metrics;
         metrics.queue.record(at, nanos(at - self.request.arrived()));
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);

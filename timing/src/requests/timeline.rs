@@ -173,6 +173,13 @@ impl RequestTimeline {
         cuts.windows(2).map(|pair| Interval::between(&pair[0], &pair[1])).filter(|segment| segment.ns() > 0).collect()
     }
 
+    /// When it joined the queue, if it has had to wait for room before `now`.
+    pub fn waiting_for_room_since(&self, now: Instant) -> Option<Instant> {
+        let parts = self.checkpoint(now).parts;
+        let for_room_ns = parts[Part::QueuedBatch] + parts[Part::QueuedMemory] + parts[Part::QueuedPrompts];
+        now.checked_sub(Duration::from_nanos(for_room_ns + parts[Part::Queued])).filter(|_| for_room_ns > 0)
+    }
+
     pub fn ttft_ns(&self) -> Option<u64> {
         self.first_token.map(|first| nanos(first.at - self.arrived))
     }

@@ -3,6 +3,7 @@
 mod access_log;
 mod aggregator;
 mod attribution;
+mod backlog;
 mod causes;
 mod events;
 mod exposition;

@@ -60,7 +60,7 @@ fn causes_outside_a_rank_s_phases_are_named_too() {
         ("transfer", "nccl was slower than the baseline"),
         ("sample", "sample was slower than the baseline"),
         ("unprofiled", "the forward pass was slower than the baseline"),
-        ("apply", "the step loop was slow to apply tokens"),
+        ("apply", "the step loop was slow in its own work between steps"),
     ] {
         let mut rig = Rig::new(2);
         rig.profiling = cause != "unprofiled";

@@ -23,8 +23,8 @@ use crate::measure::StepShape;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
 
-/// A pause shows only as the lateness of a thread that sleeps, so its reported length can be short by this much.
-const PAUSE_UNCERTAINTY: Nanos = Nanos(50e6);
+/// A pause or a wait for the GIL is timed by a thread that sleeps, so its reported length can be short by this much.
+const SAMPLING_ERROR: Nanos = Nanos(50e6);
 /// A stall under this share of a step is not charged.
 const MIN_STALL_SHARE: f64 = 0.1;
 /// Nor is a wait for another replica under this share, since no two replicas have just the same work.
@@ -121,7 +121,7 @@ impl<'a> Division<'a> {
             let longest = of_kind.iter().max_by(|a, b| cost(a).total_cmp(&cost(b))).expect("a chunk is not empty");
             let time = cost(longest);
             let rest = self.within_reach_of(longest.process, explainable) - time;
-            let is_whole = longest.kind == StallKind::Paused && clean.is_some() && rest <= PAUSE_UNCERTAINTY.min(time);
+            let is_whole = longest.kind == StallKind::Paused && clean.is_some() && rest <= SAMPLING_ERROR.min(time);
             let time = if is_whole { time + rest } else { time };
             let shared = of_kind.iter().find(|other| other.process == Process::Scheduler && other.time >= time / 2.0);
             if time >= Nanos::from(self.step.wall_ns) * MIN_STALL_SHARE {
@@ -262,7 +262,10 @@ impl StepAttributor {
         let Some(found) = most_specific(&contentions, |contention| cost(contention).0) else { return Nanos::ZERO };
         // A thread that waits also holds up those that depend on it, and ranks that wait at different times add up.
         let together: Nanos = contentions.iter().filter(|other| other.kind == found.kind).map(cost).sum();
-        let lost = if cost(&found) >= overrun / 2.0 || together >= overrun { overrun } else { cost(&found) };
+        let is_most = cost(&found) >= overrun / 2.0 || together >= overrun;
+        // A wait for the GIL holds up no other thread, so it takes no more than it may have been measured short by.
+        let is_whole = is_most && (found.kind != StallKind::Gil || overrun - cost(&found) <= SAMPLING_ERROR);
+        let lost = if is_whole { overrun } else { cost(&found) };
         if lost >= Nanos::from(step.wall_ns) * MIN_STALL_SHARE {
             let is_of_lag = !is_slow_by_itself && (lost == overrun || division.is_lagging(found.process));
             division.charge(name(&contentions, found, step), lost, is_of_lag);
