@@ -29,6 +29,9 @@ const DEVIATIONS: f64 = 4.0;
 const MAX_TOLERANCE: f64 = 2.0;
 /// A shape with no cell may take this many times the fit, which can be far off between cells.
 const FIT_TOLERANCE: f64 = 3.0;
+/// A prefill of a new size may take this many times its bound, since kernels change with the size of a batch, and its
+/// memory is touched for the first time.
+const NEW_PREFILL_TOLERANCE: f64 = 2.5;
 /// A step under this share of what is known of its cell did not do its work in that time. An engine that overlaps its
 /// steps reports one of no length after every pause.
 const MIN_PLAUSIBLE_SHARE: f64 = 0.25;
@@ -207,7 +210,8 @@ impl Baseline {
         let work = Work::of(shape);
         let bounds = self.cells.values().filter_map(|cell| cell.cost).map(|cost| cost.ns * work.growth_from(cost.work));
         let bound = Nanos(bounds.reduce(f64::min).unwrap_or(0.0)) * MAX_TOLERANCE;
-        self.rough(shape).map_or(bound, |rough| bound.min(rough.time * FIT_TOLERANCE))
+        let bound = self.rough(shape).map_or(bound, |rough| bound.min(rough.time * FIT_TOLERANCE));
+        if shape.prompt_tokens > 0 { bound * NEW_PREFILL_TOLERANCE } else { bound }
     }
 
     /// The most that a shape can take when nothing holds it up, going by the cells that settled on clean steps.
@@ -366,6 +370,14 @@ mod tests {
         assert!(baseline.plausible_time(&shape(6, 0, 10)) < Nanos(90.0 * MS));
         baseline.run(1, shape(6, 0, 10), 90.0);
         assert_eq!(baseline.expected_ms(shape(6, 0, 10)), Some(90.0));
+    }
+
+    #[test]
+    fn a_long_prefill_may_cost_more_for_each_token_than_a_short_one_but_not_any_time() {
+        let mut baseline = Baseline::default();
+        baseline.run(3, shape(0, 8, 8), 2.0);
+        let plausible_ms = baseline.plausible_time(&shape(0, 400, 8)).0 / MS;
+        assert!((300.0..1_000.0).contains(&plausible_ms), "{plausible_ms}");
     }
 
     #[test]

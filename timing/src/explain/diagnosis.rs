@@ -220,6 +220,10 @@ impl<'a> Evidence<'a> {
                 }
                 starved >= self.shares.of(other) && starved >= (self.total() - allowed) * MIN_SHARE_OF_OVERRUN
             }
+            // A host that waits for a core starts late, and the kernel does not count all of that as its wait.
+            (Cause::SlowRank, _) if matches!(self.named_culprit(other), Some(Culprit::LateRank(_))) => {
+                starved >= self.shares.of(other)
+            }
             (Cause::HeavySteps, _) => self.would_have_met_without(starved) || starved >= self.shares.of(other) * 2.0,
             _ => self.would_have_met_without(starved) && starved >= self.stretched(self.shares.of(other)),
         };
@@ -257,7 +261,10 @@ impl<'a> Evidence<'a> {
     fn slowdown_behind(&self, cause: Cause) -> Option<Culprit> {
         let slowdowns = &self.shares.backlog.as_ref()?.delays.slowdowns;
         let is_wait = matches!(cause, Cause::BatchFull | Cause::KvFull | Cause::OtherPrompts);
-        slowdowns.costliest(|_| true).filter(|_| is_wait && self.would_have_met_without(slowdowns.total()))
+        // Starvation during the wait itself is among its causes already.
+        let unlisted = slowdowns.total() - self.shares.of(Cause::CpuStarved);
+        let is_behind = unlisted >= self.shares.of(cause) / 2.0 && self.would_have_met_without(slowdowns.total());
+        slowdowns.costliest(|_| true).filter(|_| is_wait && is_behind)
     }
 
     /// A stack says nothing of a wait for room, or of a process that did not run.
