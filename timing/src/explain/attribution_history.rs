@@ -173,7 +173,7 @@ impl AttributionHistory {
         self.stacks.push_back(stack);
     }
 
-    /// The commonest stack of `process`. If none is named, it is that of a rank that was overdue for about as long as the
+    /// The commonest stack of `process`. If no one is named, it is that of a rank that was overdue for about as long as the
     /// step loop, since the loop then only waited for it.
     pub fn stack_between(
         &self,
@@ -191,7 +191,8 @@ impl AttributionHistory {
             processes.into_iter().rev().filter(|process| !process.is_frontend()).max_by_key(weight)
         };
         let mut counts: BTreeMap<&Arc<[String]>, usize> = BTreeMap::new();
-        of(process.or_else(likeliest)?).for_each(|stack| *counts.entry(&stack.frames).or_default() += 1);
+        let named = process.filter(|&process| process != Process::Engine);
+        of(named.or_else(likeliest)?).for_each(|stack| *counts.entry(&stack.frames).or_default() += 1);
         counts.into_iter().max_by_key(|&(_, count)| count).map(|(frames, _)| Arc::clone(frames))
     }
 
