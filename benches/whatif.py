@@ -1,12 +1,16 @@
 #!/usr/bin/env python3
 """Checks `stepwatch whatif` by making each change for real and sending the same traffic again.
 
-    benches/whatif.py target/release/stepwatch [--vllm] [--seed N] [--keep DIR]
+    benches/whatif.py target/release/stepwatch [--vllm | --steady] [--seed N] [--keep DIR]
 
 Each scenario is recorded once, with open-loop traffic of Poisson arrivals and log-normal lengths. Its rate and its SLOs
 are multiples of the engine's own speeds, which are measured first. Each of its changes, and the one that `whatif` ranks
-first, is then predicted from that record and run on fresh servers. The model is a small Llama with random weights,
+first, is then predicted from that record and run on fresh servers. The unchanged settings are run again last, which shows
+how far two real runs differ. The model is a small Llama with random weights,
 on one thread. With --vllm the engine is the real vLLM, from an environment that is set up as in tests/vllm/run.
+
+A shared machine's speed drifts from run to run, and a queue magnifies that. --steady adds a fixed delay to every step,
+which is most of a decode step, so that what is left of an error is the replay's.
 """
 
 import argparse
@@ -31,6 +35,9 @@ from typing import Any
 MODEL = Path(__file__).parent / "shapes/small-llama"
 START_SECONDS = 900
 VOCABULARY = 480
+STEADY_DELAY = "slow,rank=0,phase=lm_head,us=8000"
+# With that delay, a run has this share of the requests.
+STEADY_SHARE = 0.25
 LATENCIES = ("ttft", "tpot", "e2e")
 VLLM_FLAGS = [
     "--load-format=dummy",
@@ -67,7 +74,7 @@ class Scenario:
     tpot: float
     settings: Settings
     changes: list[Settings]
-    requests: int = 60
+    requests: int = 300
     shared_prefix: int = 0
 
 
@@ -91,7 +98,7 @@ OWN = [
         tpot=5,
         settings={"max-batch": 16},
         changes=[{"step-tokens": 32}, {"hold-slos": True}, {"replicas": 2}, {"rate": 1.3}],
-        requests=40,
+        requests=120,
     ),
     Scenario(
         "small cache",
@@ -186,6 +193,7 @@ def traffic(scenario: Scenario, rate: float, seed: int) -> list[Request]:
 class Bench:
     binary: str
     is_vllm: bool
+    is_steady: bool
     folder: Path
     seed: int
 
@@ -199,6 +207,7 @@ class Bench:
             arguments = [*watch, "--", "vllm", "serve", str(MODEL), "--host=127.0.0.1", *VLLM_FLAGS]
         else:
             arguments = ["serve", f"--model={MODEL}", "--random-weights", "--device=cpu", "--threads=1", *monitoring]
+            arguments += [f"--inject={STEADY_DELAY}"] * self.is_steady
         log = self.folder / "server.log"
         with log.open("a") as output:
             command = [self.binary, *arguments, f"--port={port}", *flags]
@@ -253,6 +262,7 @@ class Bench:
     def measure(self, scenario: Scenario, prefill: float, decode: float) -> dict[str, Any]:
         """Runs the scenario and its changes, and says where their records are."""
         requests = traffic(scenario, scenario.load / (prefill + scenario.answer * decode), self.seed)
+        requests = requests[: round(STEADY_SHARE * len(requests))] if self.is_steady else requests
         slos = f"ttft<{1e3 * scenario.ttft * prefill:.0f}ms@90%,tpot<{1e3 * scenario.tpot * decode:.1f}ms@90%"
         source = self.run(scenario.name, scenario.settings, slos, requests)
         first = self.whatif(source, {})["changed"]["set"]
@@ -263,7 +273,8 @@ class Bench:
             (change, self.run(f"{scenario.name} {change}", scenario.settings | change, slos, requests))
             for change in changes
         ]
-        return {"scenario": asdict(scenario), "slos": slos, "source": source, "runs": runs}
+        again = self.run(f"{scenario.name} again", scenario.settings, slos, requests)
+        return {"scenario": asdict(scenario), "slos": slos, "source": source, "runs": runs, "again": again}
 
     def report(self, measured: dict[str, Any]) -> None:
         search = self.whatif(measured["source"], {})
@@ -273,13 +284,17 @@ class Bench:
             f"{scenario['name']}, {scenario['settings']}, {measured['slos']}, {search['requests']} requests:", end=" "
         )
         print(f"recorded {recorded:.0%}, simulated {simulated:.0%}, {errors(search['simulated'], search['recorded'])}")
+        again = self.whatif(measured["again"], {"replicas": 1})["recorded"]
+        print(f"  run again: {again['goodput']:.0%}, from which the record is {errors(search['recorded'], again)}")
         goodputs = []
         for change, source in measured["runs"]:
             predicted = self.whatif(measured["source"], change)["changed"]
-            real = self.whatif(source, {"replicas": change.get("replicas", 1)})["recorded"]
+            afterwards = self.whatif(source, {"replicas": change.get("replicas", 1)})
+            real = afterwards["recorded"]
             goodputs.append((change, real["goodput"]))
             expected = f"{predicted['goodput']:.0%} ({100 * predicted['low']:.0f} to {100 * predicted['high']:.0f})"
             print(f"  {change}: predicted {expected}, real {real['goodput']:.0%}, {errors(predicted, real)}")
+            print(f"    with that run's own step costs: {errors(afterwards['simulated'], real)}")
         first = search["changed"]["set"]
         best = max(goodput for change, goodput in goodputs if "rate" not in change)
         real_first = next((f"{goodput:.0%}" for change, goodput in goodputs if change == first), "not run")
@@ -298,12 +313,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary")
     parser.add_argument("--vllm", action="store_true")
+    parser.add_argument("--steady", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder for the records; those that are there are not run again")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench(arguments.binary, arguments.vllm, arguments.keep or Path(temporary), arguments.seed)
+        folder = arguments.keep or Path(temporary)
+        bench = Bench(arguments.binary, arguments.vllm, arguments.steady, folder, arguments.seed)
         bench.folder.mkdir(exist_ok=True)
         scenarios = VLLM if arguments.vllm else OWN
         speeds = None

@@ -20,7 +20,7 @@ pub(super) const ROUGH_TOLERANCE: f64 = 1.75;
 const REACH: f64 = 2.0;
 
 /// Contexts below these cost too little to tell shapes apart.
-const DECODE_CONTEXT_GRAIN: u64 = 256;
+pub(super) const DECODE_CONTEXT_GRAIN: u64 = 256;
 const PROMPT_CONTEXT_GRAIN: u64 = 4096;
 const GRAINS: [f64; 4] = [0.0, 0.0, DECODE_CONTEXT_GRAIN as f64, PROMPT_CONTEXT_GRAIN as f64];
 

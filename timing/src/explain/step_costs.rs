@@ -9,7 +9,7 @@
 use std::f64::consts::SQRT_2;
 use std::ops::RangeInclusive;
 
-use crate::explain::cost_model::{CellKey, Work, cell_key};
+use crate::explain::cost_model::{CellKey, DECODE_CONTEXT_GRAIN, Work, cell_key};
 use crate::explain::least_squares::LeastSquares;
 use crate::explain::shape_sums::ShapeSums;
 use crate::measure::StepShape;
@@ -21,6 +21,7 @@ const MAX_WEIGHT: f64 = 30.0;
 /// that hardly varied could be charged with the whole step.
 const PRIOR_WEIGHT: f64 = 0.5;
 const MAX_SLOWED_SHARE: f64 = 0.25;
+const FEATURES: usize = 6;
 const REFITS: usize = 2;
 /// The knees that are tried are this many half octaves, from one token up.
 const KNEES: i32 = 19;
@@ -57,14 +58,15 @@ impl Cell {
     }
 }
 
-/// `c₀ + c₁ √(knee² + tokens²) + c₂ (rows − 1) + c₃ decode_context + c₄ (both contexts)`, with no c below 0.
+/// `c₀ + c₁ [tokens > 1] + c₂ √(knee² + tokens²) + c₃ (rows − 1) + c₄ decode_context + c₅ (both contexts)`, with no c below 0.
 ///
+/// A lone token often has kernels of its own, so the step from one row to two says little of what a third costs.
 /// Below `knee` tokens a step waits for its weights, and above it for arithmetic. A decode row costs at least what a
 /// prompt token does, since it passes through the same weights and attends in the same way.
 #[derive(Clone, Copy, Debug)]
 struct Roofline {
     knee: f64,
-    coefficients: [f64; 5],
+    coefficients: [f64; FEATURES],
 }
 
 impl Roofline {
@@ -81,25 +83,35 @@ impl Roofline {
     /// Each cell's error counts as a share of its `scale`.
     fn weighted(knee: f64, cells: &[Cell], scale: impl Fn(&Cell) -> f64) -> Self {
         let mut equations = LeastSquares::default();
-        let mut largest = [0.0; 5];
+        let mut largest = [0.0; FEATURES];
         for cell in cells {
             let scale = scale(cell);
             let features = Self::features(knee, cell.work).map(|feature| feature / scale);
             equations.add(features, cell.ns / scale, cell.weight());
             largest = std::array::from_fn(|index| features[index].max(largest[index]));
         }
-        for extra in 2..largest.len() {
-            let mut alone = [0.0; 5];
+        for extra in 3..largest.len() {
+            let mut alone = [0.0; FEATURES];
             alone[extra] = largest[extra];
             equations.add(alone, 0.0, PRIOR_WEIGHT);
         }
         Self { knee, coefficients: equations.solve_non_negative() }
     }
 
-    fn features(knee: f64, Work([rows, prompt_tokens, decode_context, prompt_context]): Work) -> [f64; 5] {
+    fn features(knee: f64, Work([rows, prompt_tokens, decode_context, prompt_context]): Work) -> [f64; FEATURES] {
         let tokens = rows + prompt_tokens;
         let further_rows = (rows + prompt_tokens.min(1.0) - 1.0).max(0.0);
-        [1.0, (knee * knee + tokens * tokens).sqrt(), further_rows, decode_context, decode_context + prompt_context]
+        // Contexts this short cost nothing, and would only stand in for the rows.
+        let long_context = (decode_context - DECODE_CONTEXT_GRAIN as f64).max(0.0);
+        let is_batched = (tokens - 1.0).clamp(0.0, 1.0);
+        [
+            1.0,
+            is_batched,
+            (knee * knee + tokens * tokens).sqrt(),
+            further_rows,
+            long_context,
+            decode_context + prompt_context,
+        ]
     }
 
     fn ns(&self, work: Work) -> f64 {
@@ -284,6 +296,16 @@ mod tests {
         let mut run = small_steps();
         run.iter_mut().zip(1..).for_each(|(sums, twentieths)| sums.slowed_ns = sums.ns / 20 * (6 + twentieths));
         assert!(error(&run) < 0.05, "{}", error(&run));
+    }
+
+    #[test]
+    fn the_step_from_one_row_to_two_is_not_taken_for_the_cost_of_every_row() {
+        let ns =
+            |shape: &StepShape| true_ns(shape) + if shape.decode_rows + shape.prompt_tokens > 1 { 5e6 } else { 0.0 };
+        let shapes = [shape(1, 0, 30), shape(2, 0, 30), shape(1, 12, 30), shape(1, 24, 30), shape(1, 48, 30)];
+        let costs = StepCosts::fit(&shapes.map(|shape| ShapeSums::of_steps(30, &shape, ns(&shape))), &[]).unwrap();
+        let ratio = costs.time(&shape(16, 0, 30)).0 / ns(&shape(16, 0, 30));
+        assert!((ratio - 1.0).abs() < 0.25, "{ratio}");
     }
 
     #[test]
