@@ -8,6 +8,7 @@ use clap::Args;
 use clap::builder::{ArgPredicate, BoolishValueParser, NonEmptyStringValueParser};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
 use stepwatch::server::{ServerConfig, routes_while_loading};
+use stepwatch::text::CallFormat;
 use stepwatch::text::Tokenizer;
 use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::{Event, EventKind, Health, Tier, parse_duration};
@@ -44,6 +45,10 @@ pub struct Serve {
     /// The model's name in the API and the metrics [default: the value of --model]
     #[arg(long, env = "STEPWATCH_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
+
+    /// How the model writes tool calls: hermes, xml, llama or listed [default: as its chat template shows]
+    #[arg(long, env = "STEPWATCH_TOOL_CALL_FORMAT", value_name = "FORMAT", alias = "tool-call-parser")]
+    tool_call_format: Option<CallFormat>,
 
     /// Requests that may wait beyond the running ones; the rest get 429
     #[arg(long, env = "STEPWATCH_MAX_QUEUE", value_name = "N", default_value_t = EngineConfig::default().max_queue)]
@@ -210,6 +215,7 @@ impl Serve {
         config.model_root.clone_from(&self.options.source.model);
         config.api_key.clone_from(&self.listen.api_key);
         config.tier_keys = self.tier_keys()?;
+        config.tool_call_format = self.tool_call_format;
         Ok(config)
     }
 

@@ -8,7 +8,7 @@ use stepwatch_timing::Tier;
 use super::compile_pool::CompilePool;
 use super::http::ApiError;
 use super::memory::MemoryPool;
-use crate::text::{GrammarCompiler, Tokenizer};
+use crate::text::{CallFormat, GrammarCompiler, Tokenizer};
 use crate::{Engine, EngineError, EngineInfo};
 
 /// How the routes present the model, and who may use them.
@@ -26,6 +26,8 @@ pub struct ServerConfig {
     pub tier_keys: Vec<(Tier, String)>,
     /// The bytes that all requests together may hold in bodies and unread answers. 1 GiB by default.
     pub request_memory: usize,
+    /// How the model writes its tool calls. By default the chat template decides.
+    pub tool_call_format: Option<CallFormat>,
 }
 
 impl ServerConfig {
@@ -38,6 +40,7 @@ impl ServerConfig {
             api_key: None,
             tier_keys: Vec::new(),
             request_memory: 1 << 30,
+            tool_call_format: None,
         }
     }
 }
@@ -61,6 +64,11 @@ impl AppState {
     pub fn loaded(&self) -> Result<(&Tokenizer, &EngineInfo), ApiError> {
         let loaded = self.tokenizer.get().zip(self.engine.info());
         loaded.ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading"))
+    }
+
+    /// `None` for a template that writes calls in a way that is not known.
+    pub fn call_format(&self, tokenizer: &Tokenizer) -> Option<CallFormat> {
+        self.config.tool_call_format.or_else(|| CallFormat::of(tokenizer))
     }
 
     /// Refuses a request for another model. A trailing slash is ignored, because a shell adds one to a folder's name.

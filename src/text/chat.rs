@@ -13,10 +13,15 @@ pub(crate) struct Chat {
 }
 
 impl Chat {
-    pub fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>, TextError> {
+    pub fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        calls: Option<CallFormat>,
+        context: usize,
+    ) -> Result<Vec<u32>, TextError> {
         let mut variables = self.variables.clone();
         let mut messages = self.messages.clone();
-        if CallFormat::of(tokenizer) == Some(CallFormat::Listed) {
+        if calls == Some(CallFormat::Listed) {
             messages = with_tools_as_text(messages, &self.tools);
         } else if !self.tools.offered.is_empty() {
             variables.insert("tools".into(), self.tools.offered.iter().map(|tool| tool.definition.clone()).collect());
@@ -41,12 +46,25 @@ fn is_system(message: &Value) -> bool {
     message["role"] == "system"
 }
 
-/// Clients send instructions in several messages, and some templates take only one, at the start.
+/// Some templates take only one system message, at the start. Those at the start are joined, and a later one becomes a
+/// user's turn where it stands, so that the prefix cache still has all that precedes it.
 fn with_one_system_message(messages: Vec<Value>) -> Vec<Value> {
-    let (instructions, mut others): (Vec<Value>, Vec<Value>) = messages.into_iter().partition(is_system);
-    let texts: Vec<&str> = instructions.iter().filter_map(|message| message["content"].as_str()).collect();
-    others.insert(0, serde_json::json!({"role": "system", "content": texts.join("\n\n")}));
-    others
+    let leading = messages.iter().take_while(|message| is_system(message)).count();
+    let mut joined: Vec<Value> = Vec::new();
+    let mut follows_note = false;
+    for (index, mut message) in messages.into_iter().enumerate() {
+        let is_note = is_system(&message);
+        if is_note && index >= leading {
+            message["role"] = "user".into();
+        }
+        // Some templates also need the turns to alternate.
+        match joined.last_mut().filter(|last| last["role"] == message["role"] && (is_note || follows_note)) {
+            Some(last) => append(last, &format!("\n\n{}", message["content"].as_str().unwrap_or_default())),
+            None => joined.push(message),
+        }
+        follows_note = is_note;
+    }
+    joined
 }
 
 /// Rewrites tools, calls and results as plain messages, for a template that supports none of them.
@@ -85,7 +103,9 @@ fn result(message: &Value) -> String {
 }
 
 fn append(message: &mut Value, more: &str) {
-    message["content"] = format!("{}{more}", message["content"].as_str().unwrap_or_default()).into();
+    if let Value::String(content) = &mut message["content"] {
+        *content += more;
+    }
 }
 
 fn instructions(tools: &ToolUse) -> Option<String> {

@@ -12,11 +12,15 @@
 
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports, reason = "only the server uses some of this"))]
 
+#[cfg(feature = "server")]
 mod chat;
 mod detokenizer;
 #[cfg(feature = "server")]
 mod grammar;
+#[cfg(feature = "server")]
 mod reasoning;
+#[cfg(feature = "server")]
+mod schema;
 mod settings;
 mod special;
 mod stop;
@@ -26,15 +30,20 @@ mod template_files;
 mod tests;
 mod token_encoding;
 mod tokenizer;
+#[cfg(feature = "server")]
 mod tools;
 mod vocabulary;
 
-pub(crate) use chat::Chat;
 #[doc(hidden)]
 pub use detokenizer::Detokenizer;
-#[cfg(feature = "server")]
-pub(crate) use grammar::{COMPILE_STACK_BYTES, CompileBudget, Grammar, GrammarCompiler, OutputFormat};
-pub(crate) use reasoning::{ChatText, ReasoningSplit};
 pub(crate) use stop::StopMatcher;
 pub use tokenizer::{TextError, Tokenizer};
-pub(crate) use tools::{CallFormat, CallParser, Tool, ToolCall, ToolChoice, ToolUse};
+#[cfg(feature = "server")]
+pub use tools::CallFormat;
+#[cfg(feature = "server")]
+pub(crate) use {
+    chat::Chat,
+    grammar::{COMPILE_STACK_BYTES, CompileBudget, Grammar, GrammarCompiler, OutputFormat},
+    reasoning::{ChatText, ReasoningSplit, Stage},
+    tools::{CallParser, CallPart, Tool, ToolChoice, ToolUse, is_plain_name},
+};

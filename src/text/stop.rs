@@ -47,6 +47,11 @@ impl StopMatcher {
         Scanned { before: self.held.drain(..released).collect(), stop: None }
     }
 
+    /// The text that may yet turn out to be the start of a stop string.
+    pub fn held(&self) -> &str {
+        &self.held
+    }
+
     /// Releases what was held, when no more text will come.
     pub fn finish(&mut self) -> String {
         self.matched.fill(0);

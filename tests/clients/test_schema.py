@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from reciter import call as written_call
 
 pytestmark = pytest.mark.skipif("OPENAI_SCHEMA" not in os.environ, reason="OPENAI_SCHEMA names no file")
 
@@ -21,10 +22,14 @@ RESPONSE = {"input": "a", "max_output_tokens": 80, "seed": 1}
 CHATS = [
     CHAT | {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}},
     CHAT | {"tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "required"},
+    CHAT | {"tools": [{"type": "function", "function": FUNCTION | {"strict": False}}]},
 ]
+NAMESPACE = {"type": "namespace", "name": "files", "description": "a", "tools": [{"type": "custom", "name": "edit"}]}
 RESPONSES = [
+    RESPONSE | {"tools": [NAMESPACE]},
+    RESPONSE | {"tools": [NAMESPACE], "max_output_tokens": 8},
     RESPONSE,
-    RESPONSE | {"reasoning": {"effort": "high"}},
+    RESPONSE | {"chat_template_kwargs": {"enable_thinking": True}},
     RESPONSE | {"tools": [{"type": "function", **FUNCTION}], "tool_choice": "required"},
 ]
 
@@ -39,9 +44,11 @@ def with_nulls(schema):
     return {"anyOf": [converted, {"type": "null"}]} if schema.get("nullable") is True else converted
 
 
-def test_replies_fit_the_schema(serve):
+@pytest.mark.parametrize("is_reciting", [False, True])
+def test_replies_fit_the_schema(serve, reciting, is_reciting):
     components = with_nulls(json.loads(Path(os.environ["OPENAI_SCHEMA"]).read_text())["components"])
-    url = serve(model="qwen3").url + "/v1/"
+    turn = "\n".join(["Look.", written_call("f"), written_call("edit", input="a\nb\nc")])
+    url = reciting({0: turn}) + "/" if is_reciting else serve(model="qwen3").url + "/v1/"
     faults = set()
 
     def check(name, reply):

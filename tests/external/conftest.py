@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from reciter import write_checkpoint
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 TIMEOUT_SECONDS = 300
@@ -79,3 +80,14 @@ def serve(tmp_path: Path) -> Iterator[Serve]:
     for process in processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def reciting(serve: Serve, tmp_path: Path) -> Callable[..., str]:
+    """`reciting(turns)` gives the base URL of a model that says those, as in `reciter.py`."""
+
+    def start(turns: dict[int, str], name: str = "reciter") -> str:
+        model = write_checkpoint(tmp_path / "model", turns)
+        return serve(f"--served-model-name={name}", "--threads=1", model=model).url + "/v1"
+
+    return start

@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod access;
+mod agents;
 mod answers;
 mod client;
 mod clients;

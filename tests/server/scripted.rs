@@ -5,13 +5,19 @@ use axum::routing::get;
 use serde_json::{Value, json};
 use stepwatch::backend::{Backend, BackendError, BackendInfo, Probe, RankSetup, Sampled, Step};
 use stepwatch::server::{ServerConfig, routes};
-use stepwatch::text::Tokenizer;
+use stepwatch::text::{CallFormat, Tokenizer};
 use stepwatch::{Engine, EngineConfig};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
 use crate::client::{CHAT, COMPLETIONS, Client, joined, with};
 use crate::process::fixture;
+
+const CALLING_TEMPLATE: &str = "{# tools #}{% for message in messages %}\
+    {% if message.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}\
+    {{ message.role }}:{{ message.content }}\
+    {% for call in message.tool_calls or [] %}{{ call.function.arguments | items | list | length }}{% endfor %};\
+    {% endfor %}{% if enable_thinking %}<think>{% endif %}";
 
 struct Reciter {
     script: Vec<u32>,
@@ -29,23 +35,35 @@ impl Backend for Reciter {
     }
 }
 
-struct App {
+pub struct App {
     site: Client,
-    llm: Client,
+    pub llm: Client,
     _runtime: Runtime,
 }
 
 impl App {
     /// Each piece is tokenised by itself.
     fn reciting(pieces: &[&str]) -> Self {
-        let tokenizer = Tokenizer::open(fixture("qwen3")).unwrap();
+        Self::start(Tokenizer::open(fixture("qwen3")).unwrap(), ServerConfig::new("reciter"), pieces)
+    }
+
+    /// With a template that takes only one system message and does not show its format of calls, which is Hermes'.
+    pub fn calling(pieces: &[&str]) -> Self {
+        let template = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(template.path(), CALLING_TEMPLATE).unwrap();
+        let mut config = ServerConfig::new("reciter");
+        config.tool_call_format = Some(CallFormat::Hermes);
+        Self::start(Tokenizer::open_with_template(fixture("qwen3"), template.path()).unwrap(), config, pieces)
+    }
+
+    fn start(tokenizer: Tokenizer, server_config: ServerConfig, pieces: &[&str]) -> Self {
         let pieces = pieces.iter().chain(&["<|im_end|>"]);
         let script: Vec<u32> = pieces.flat_map(|piece| tokenizer.encode(piece, 1024).unwrap()).collect();
         let mut config = EngineConfig::default();
         config.max_batch = 1;
         let engine = Engine::start(move |_: &RankSetup| Ok(Reciter { script: script.clone(), recited: 0 }), config);
 
-        let llm = routes(engine.unwrap(), tokenizer, ServerConfig::new("reciter"));
+        let llm = routes(engine.unwrap(), tokenizer, server_config);
         let app = Router::new().route("/", get("home")).fallback("elsewhere").nest("/llm", llm);
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();

@@ -33,6 +33,8 @@ pub struct TokenCounts {
     pub prompt: usize,
     pub cached: usize,
     pub output: usize,
+    /// A part of `output`.
+    pub reasoning: usize,
 }
 
 impl Completion {
@@ -50,7 +52,7 @@ impl Completion {
             let next = |mut generation: Generation| async move { Some((generation.next().await?, generation)) };
             stream::unfold(generation, next).map(move |token| Ok(choice.push(token?))).boxed()
         }));
-        let counts = TokenCounts { prompt: prompts.iter().map(Vec::len).sum(), cached: 0, output: 0 };
+        let counts = TokenCounts { prompt: prompts.iter().map(Vec::len).sum(), cached: 0, output: 0, reasoning: 0 };
         Self {
             prompts,
             n,
@@ -101,6 +103,7 @@ impl Completion {
         let Some(delta) = self.running.next().await.transpose()? else { return Ok(None) };
         self.counts.cached += delta.cached_tokens;
         self.counts.output += delta.tokens.len();
+        self.counts.reasoning += delta.reasoning_tokens;
         Ok(Some(delta))
     }
 

@@ -12,7 +12,7 @@ use crate::server::http::ApiError;
 use crate::server::intake::Intake;
 use crate::server::state::AppState;
 use crate::text::{
-    CallFormat, CallParser, CompileBudget, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer,
+    CallFormat, CallParser, CompileBudget, Grammar, GrammarCompiler, ReasoningSplit, TextError, Tokenizer, ToolUse,
 };
 use crate::{Request, SubmitError};
 
@@ -36,9 +36,14 @@ pub async fn compile(
     compiled.await?
 }
 
-fn call_format(tokenizer: &Tokenizer, request: &CompletionRequest) -> Result<Option<CallFormat>, ApiError> {
-    let unknown = || ApiError::unsupported("tools", "the way that this model's template writes tool calls");
-    request.tools().map(|_| CallFormat::of(tokenizer).ok_or_else(unknown)).transpose()
+fn call_format(
+    state: &AppState,
+    tokenizer: &Tokenizer,
+    request: &CompletionRequest,
+) -> Result<Option<CallFormat>, ApiError> {
+    let what = "the way that this model's template writes tool calls (if it is a known one, the server's --tool-call-format can name it)";
+    let unknown = || ApiError::unsupported("tools", what);
+    request.tools().map(|_| state.call_format(tokenizer).ok_or_else(unknown)).transpose()
 }
 
 fn grammar(
@@ -47,7 +52,7 @@ fn grammar(
     is_abandoned: &dyn Fn() -> bool,
 ) -> Result<Option<Grammar>, ApiError> {
     let (tokenizer, info) = state.loaded()?;
-    let calls = call_format(tokenizer, request)?.zip(request.tools());
+    let calls = call_format(state, tokenizer, request)?.zip(request.tools());
     let first_field = request.format.as_ref().map_or("tools", |(field, _)| field);
     let compiler = state.grammar_compiler.get_or_init(|| GrammarCompiler::new(tokenizer, info.vocab_size));
     let compiler = compiler.as_ref().map_err(|cause| ApiError::invalid(first_field, cause))?;
@@ -74,19 +79,23 @@ pub fn submit(
     memory.grow(budget::fixed_bytes(request, &originals))?;
     memory.grow(grammar.as_ref().map_or(0, Grammar::guide_bytes) * request.choices())?;
     let token_bytes = budget::token_bytes(request);
-    let call_format = call_format(tokenizer, request)?;
-    let calls = call_format.zip(request.tools()).map(|(format, tools)| CallParser::new(format, tools.clone()));
-    let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens);
+    let call_format = call_format(state, tokenizer, request)?;
+    let parser = |(format, tools): (_, &ToolUse)| {
+        CallParser::new(format, tools.clone(), intake.info.is_streamed, grammar.is_some())
+    };
+    let calls = call_format.zip(request.tools()).map(parser);
+    // A chat has only one prompt.
+    let split = if request.is_chat() {
+        ReasoningSplit::after_prompt(tokenizer, &originals[0].prompt, calls.is_some())
+    } else {
+        ReasoningSplit::answering()
+    };
+    let decoder = OutputDecoder::new(tokenizer, request, &originals[0].stop_tokens, split.clone());
     let echoes = echoes(tokenizer, request, &originals);
     let mut requests = Vec::new();
     let mut choices = Vec::new();
     let needs_engine = request.max_tokens != Some(0) || request.scored_alternatives().is_some();
     for (index, original) in originals.iter().enumerate().filter(|_| needs_engine) {
-        let split = if request.is_chat() {
-            ReasoningSplit::after_prompt(tokenizer, &original.prompt)
-        } else {
-            ReasoningSplit::Answering
-        };
         for sibling in 0..request.n {
             let mut copy = engine_request(tokenizer, request, original.prompt.clone());
             copy.max_tokens = original.max_tokens;
@@ -101,8 +110,7 @@ pub fn submit(
             }
             let memory = memory.clone();
             copy.reserve_token = Some(Box::new(move || memory.grow(token_bytes)));
-            let mut choice =
-                ChoiceDecoder::new(choices.len(), copy.counts_prompt, decoder.clone(), split.clone(), calls.clone());
+            let mut choice = ChoiceDecoder::new(choices.len(), copy.counts_prompt, decoder.clone(), calls.clone());
             choice.follow_echo(echoes.get(index).map_or(0, Echo::characters));
             choices.push(choice);
             requests.push(copy);
@@ -139,7 +147,7 @@ fn validate<'a>(
     let mut prompt_tokens = 0;
     for index in 0..request.prompts.len() {
         intake.check_client()?;
-        let prompt = encode(tokenizer, &mut request.prompts[index], info.max_context)?;
+        let prompt = encode(state, &mut request.prompts[index], info.max_context)?;
         let original = engine_request(tokenizer, request, prompt);
         let is_too_long = original.prompt.len() >= info.max_model_len();
         original.check(info).map_err(|error| {
@@ -177,11 +185,12 @@ fn engine_request(tokenizer: &Tokenizer, request: &CompletionRequest, prompt: Ve
 }
 
 /// Token ids are moved out of `prompt`, since they have yet to be checked and may be millions.
-pub fn encode(tokenizer: &Tokenizer, prompt: &mut Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
+pub fn encode(state: &AppState, prompt: &mut Prompt, context: usize) -> Result<Vec<u32>, ApiError> {
+    let (tokenizer, _) = state.loaded()?;
     let (param, encoded) = match prompt {
         Prompt::Ids(ids) => return Ok(std::mem::take(ids)),
         Prompt::Text(text) => ("prompt", tokenizer.encode(text, context)),
-        Prompt::Chat(chat) => ("messages", chat.encode(tokenizer, context)),
+        Prompt::Chat(chat) => ("messages", chat.encode(tokenizer, state.call_format(tokenizer), context)),
     };
     encoded.map_err(|cause| match cause {
         TextError::TooLong { .. } => ApiError::invalid(param, cause).for_context(context),

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use axum::http::StatusCode;
-use serde::de::{Error, MapAccess, Visitor};
+use regex::{Captures, Regex};
+use serde::de::{DeserializeOwned, Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -240,10 +242,22 @@ impl<'a> Visitor<'a> for Document<'a> {
             if values > MAX_VALUES {
                 return Err(Error::custom(format!("it has over {MAX_VALUES} values besides the prompt")));
             }
-            self.fields.insert(name, serde_json::from_str(json.get()).map_err(Error::custom)?);
+            self.fields.insert(name, from_json(json.get()).map_err(Error::custom)?);
         }
         Ok(self)
     }
+}
+
+/// Reads half of a surrogate pair as U+FFFD. JSON allows one, and JavaScript leaves one where it cuts a string in an emoji.
+pub(super) fn from_json<T: DeserializeOwned>(json: &str) -> serde_json::Result<T> {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(
+            r"\\\\|\\u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|(\\u[dD][89a-fA-F][[:xdigit:]]{2})",
+        )
+        .expect("the expression is valid")
+    });
+    let replaced = |escape: &Captures| escape.get(1).map_or(&escape[0], |_| r"\ufffd").to_owned();
+    serde_json::from_str(json).or_else(|_| serde_json::from_str(&ESCAPE.replace_all(json, replaced)))
 }
 
 /// The values in valid JSON, with an empty list or object counted twice.

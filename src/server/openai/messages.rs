@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::fields::{Fields, MAX_VALUES, count_values};
+use super::fields::{Fields, MAX_VALUES, count_values, from_json};
 use super::unsupported::is_empty;
 use crate::server::http::ApiError;
 
@@ -71,7 +71,8 @@ fn tool_call(mut call: Fields, argument_values: &mut usize) -> Result<Value, Api
                     function.invalid("arguments", format!("all calls' arguments have over {MAX_VALUES} values"))
                 );
             }
-            serde_json::from_str(&json).map_err(|cause| function.invalid("arguments", cause))?
+            // A call that was cut off or malformed stays in the history, beside the agent's complaint about it.
+            from_json(&json).ok().filter(Value::is_object).unwrap_or_else(|| json!({"malformed_arguments": json}))
         }
         arguments => arguments.unwrap_or(json!({})),
     };

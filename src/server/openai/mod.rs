@@ -29,6 +29,7 @@ use stepwatch_timing::FleetReader;
 
 use self::fields::Document;
 use self::response::Reply;
+use self::responses::{ItemStore, OwnItems};
 use self::schema::{Endpoint, random_id, unix_time};
 use super::completion::{Completion, CompletionRequest};
 use super::http::{ApiError, ApiKeys, RequestHead, require_key, run_blocking, with_ids_and_json_errors};
@@ -81,10 +82,11 @@ fn v1_routes(state: Arc<AppState>) -> Router {
     let model = move |State(state): State<Arc<AppState>>, Path(name): Path<String>| async move {
         state.check_model(&name).map(|()| Json(model_card(&state, started)))
     };
+    let items = Arc::<ItemStore>::default();
     Router::new()
         .route("/completions", post(|State(state), request| complete(Endpoint::Completions, state, request)))
         .route("/chat/completions", post(|State(state), request| complete(Endpoint::Chat, state, request)))
-        .route("/responses", post(|State(state), request| respond(state, request)))
+        .route("/responses", post(move |State(state), request| respond(state, Arc::clone(&items), request)))
         .route("/models", get(models))
         .route("/models/{*name}", get(model))
         .method_not_allowed_fallback(|method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri))
@@ -126,18 +128,19 @@ async fn complete(endpoint: Endpoint, state: Arc<AppState>, request: Request) ->
     Reply { endpoint, options, id, created, model, tokenizer, completion }.send().await
 }
 
-async fn respond(state: Arc<AppState>, request: Request) -> Result<Response, ApiError> {
-    let parse = |state: &AppState, body: &[u8], intake: &mut Intake| {
+async fn respond(state: Arc<AppState>, store: Arc<ItemStore>, request: Request) -> Result<Response, ApiError> {
+    let parse = move |state: &AppState, body: &[u8], intake: &mut Intake| {
         let (tokenizer, _) = state.loaded()?;
-        let (mut request, options, settings) = responses::parse(body, tokenizer.default_sampling())?;
-        intake.memory.grow(settings.values().map(size_of_json).sum())?;
+        let stored = OwnItems { store, owner: intake.caller.cache_salt(None) };
+        let (mut request, options, context) = responses::parse(body, tokenizer.default_sampling(), stored)?;
+        intake.memory.grow(context.settings.values().map(size_of_json).sum())?;
         let id = identify(&mut request, "resp_", options.stream, intake)?;
-        Ok((request, (id, settings, options.stream)))
+        Ok((request, (id, context, options.stream)))
     };
-    let (completion, (id, settings, is_streamed)) = submit_request(Endpoint::Chat, Arc::clone(&state), request, parse)
+    let (completion, (id, context, is_streamed)) = submit_request(Endpoint::Chat, Arc::clone(&state), request, parse)
         .await
         .map_err(responses::rename_error_fields)?;
-    responses::Reply::new(id, &state.config.model_name, settings, completion).send(is_streamed).await
+    responses::Reply::new(id, &state.config.model_name, context, completion).send(is_streamed).await
 }
 
 /// Where a request stands once its body is parsed.

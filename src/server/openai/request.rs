@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use stepwatch_timing::RequestInfo;
 
-use super::fields::{Document, Fields, whole};
+use super::fields::{Document, Fields, from_json, whole};
 use super::schema::Endpoint;
 use super::{formats, messages, tools, unsupported};
 use crate::backend::Sampling;
@@ -265,7 +265,7 @@ fn prompts(json: Option<&RawValue>, n: usize) -> Result<Vec<Prompt>, ApiError> {
 
 fn prompt(json: &str) -> serde_json::Result<Prompt> {
     if json.starts_with('"') {
-        return serde_json::from_str(json).map(Prompt::Text);
+        return from_json(json).map(Prompt::Text);
     }
     let ids: Vec<TokenId> = serde_json::from_str(json)?;
     Ok(Prompt::Ids(ids.into_iter().map(|TokenId(id)| id).collect()))

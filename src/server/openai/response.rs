@@ -7,8 +7,8 @@ use futures_util::{Stream, StreamExt, stream};
 use super::logprobs::{ChatLogprobs, PromptLogprobs, TextLogprobs};
 use super::request::ReplyOptions;
 use super::schema::{
-    Call, ChoiceBody, CompletionResponse, Endpoint, FinishReason, Function, Message, PromptTokensDetails,
-    ResponseChoice, Usage, random_id,
+    Call, ChoiceBody, CompletionResponse, CompletionTokensDetails, Endpoint, FinishReason, Function, Message,
+    PromptTokensDetails, ResponseChoice, Usage, random_id,
 };
 use crate::Finish;
 use crate::server::completion::{Completion, Delta, TokenCounts};
@@ -77,7 +77,7 @@ impl Reply {
             created: self.created,
             model: &self.model,
             choices: deltas.iter().map(|delta| self.choice(delta, prompt_ids(delta), prompt_logprobs(delta))).collect(),
-            usage: with_usage.then(|| usage(completion.counts())),
+            usage: with_usage.then(|| usage(completion.counts(), self.endpoint)),
             prompt_token_ids: chat_delta.and_then(prompt_ids),
             prompt_logprobs: chat_delta.and_then(prompt_logprobs),
         }
@@ -117,9 +117,9 @@ impl Reply {
 fn message(delta: &Delta, is_chunk: bool) -> Message<'_> {
     let calls = delta.text.calls.iter().map(|call| Call {
         index: is_chunk.then_some(call.index),
-        id: random_id("call_"),
-        r#type: "function",
-        function: Function { name: &call.name, arguments: &call.arguments },
+        id: call.name.as_ref().map(|_| random_id("call_")),
+        r#type: call.name.as_ref().map(|_| "function"),
+        function: Function { name: call.name.as_deref(), arguments: &call.arguments },
     });
     Message {
         role: delta.is_first.then_some("assistant"),
@@ -139,12 +139,14 @@ fn finish_reason(delta: &Delta) -> Option<FinishReason> {
     })
 }
 
-fn usage(counts: TokenCounts) -> Usage {
+fn usage(counts: TokenCounts, endpoint: Endpoint) -> Usage {
+    let details = CompletionTokensDetails { reasoning_tokens: counts.reasoning };
     Usage {
         prompt_tokens: counts.prompt,
         completion_tokens: counts.output,
         total_tokens: counts.prompt + counts.output,
         prompt_tokens_details: PromptTokensDetails { cached_tokens: counts.cached },
+        completion_tokens_details: (endpoint == Endpoint::Chat).then_some(details),
     }
 }
 

@@ -87,14 +87,18 @@ pub(super) struct Call<'a> {
     /// The call's index, which only a stream's chunks have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<usize>,
-    pub id: String,
-    pub r#type: &'static str,
+    /// Of a call's chunks, only the first has its id, its type and its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r#type: Option<&'static str>,
     pub function: Function<'a>,
 }
 
 #[derive(Serialize)]
 pub(super) struct Function<'a> {
-    pub name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<&'a str>,
     pub arguments: &'a str,
 }
 
@@ -112,6 +116,14 @@ pub(super) struct Usage {
     pub completion_tokens: usize,
     pub total_tokens: usize,
     pub prompt_tokens_details: PromptTokensDetails,
+    /// Only a chat has reasoning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_tokens_details: Option<CompletionTokensDetails>,
+}
+
+#[derive(Serialize)]
+pub(super) struct CompletionTokensDetails {
+    pub reasoning_tokens: usize,
 }
 
 #[derive(Serialize)]

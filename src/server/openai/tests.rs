@@ -131,7 +131,8 @@ fn another_spelling_that_is_acted_on_gives_the_same_request() {
 
     let respond = |name: &str, value: Value| {
         let body = json!({"input": "Hi", name: value}).to_string();
-        responses::parse(body.as_bytes(), &Sampling::default())
+        let stored = responses::OwnItems { store: Default::default(), owner: None };
+        responses::parse(body.as_bytes(), &Sampling::default(), stored)
             .map(|(request, ..)| request)
             .map_err(responses::rename_error_fields)
     };

@@ -3,7 +3,7 @@
 use axum::response::Response;
 use serde::Serialize;
 
-use super::fields::{Document, Fields, whole};
+use super::fields::{Document, Fields, from_json, whole};
 use super::{request, unsupported};
 use crate::server::completion::encode;
 use crate::server::http::ApiError;
@@ -35,8 +35,7 @@ pub(super) fn tokenize(state: &AppState, document: Document, memory: &Reservatio
     let add_special_tokens = fields.flag("add_special_tokens")?;
     let tokens = match document.prompt.filter(|json| json.get() != "null") {
         Some(json) => {
-            let text: String =
-                serde_json::from_str(json.get()).map_err(|_| fields.invalid("prompt", "must be a string"))?;
+            let text: String = from_json(json.get()).map_err(|_| fields.invalid("prompt", "must be a string"))?;
             let ids = match add_special_tokens {
                 Some(false) => {
                     tokenizer.refuse_if_too_long(&text, MAX_TOKENS).and_then(|()| tokenizer.ids(&text, false))
@@ -47,7 +46,7 @@ pub(super) fn tokenize(state: &AppState, document: Document, memory: &Reservatio
         }
         None => {
             let effort = request::reasoning_effort(fields)?;
-            encode(tokenizer, &mut request::chat(fields, effort.as_deref())?, MAX_TOKENS)?
+            encode(state, &mut request::chat(fields, effort.as_deref())?, MAX_TOKENS)?
         }
     };
     if tokens.len() > MAX_TOKENS {

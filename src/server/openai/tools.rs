@@ -4,10 +4,9 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use crate::server::http::ApiError;
-use crate::text::{Tool, ToolChoice, ToolUse};
+use crate::text::{Tool, ToolChoice, ToolUse, is_plain_name};
 
 const MAX_TOOLS: usize = 256;
-const MAX_NAME_BYTES: usize = 128;
 
 pub(super) fn read(fields: &mut Fields) -> Result<ToolUse, ApiError> {
     let listed = fields.list("tools", MAX_TOOLS, "tools", Some)?.into_iter().enumerate();
@@ -38,11 +37,7 @@ fn tool(path: String, definition: Value) -> Result<Tool, ApiError> {
         return Err(ApiError::unsupported(&fields.path("type"), &format!("a tool other than a function ({kind:?})")));
     }
     let mut function = fields.object("function")?;
-    let is_plain = |name: &String| {
-        (1..=MAX_NAME_BYTES).contains(&name.len())
-            && !name.contains(|each: char| each.is_whitespace() || "<>\"".contains(each))
-    };
-    let name = function.string("name")?.filter(is_plain);
+    let name = function.string("name")?.filter(|name| is_plain_name(name));
     let name = name.ok_or_else(|| function.invalid("name", "must be 1 to 128 bytes, with no space, quote, < or >"))?;
     let mut parameters = Value::from(function.object("parameters")?.into_rest());
     if parameters == json!({}) {

@@ -1,5 +1,6 @@
 //! From what a request asks for to a grammar that is ready to give masks.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use llguidance::ParserFactory;
@@ -11,9 +12,10 @@ use serde_json::json;
 use super::guide::{Guide, MaskVocabulary, Reserve};
 use super::lark::OutputFormat;
 use super::matcher::{MaskTimer, Matcher, describe, without_panic};
-use super::{CompileBudget, calls, check_size, lark_cost, regex_cost};
+use super::rules::Rules;
+use super::{CompileBudget, calls, regex_cost};
 use crate::Constraint;
-use crate::text::reasoning::{OPEN, ReasoningSplit};
+use crate::text::reasoning::{CLOSE, OPEN, ReasoningSplit};
 use crate::text::tokenizer::Tokenizer;
 use crate::text::tools::{CallFormat, Tool, ToolChoice, ToolUse};
 
@@ -72,6 +74,7 @@ impl GrammarCompiler {
         let vocabulary = MaskVocabulary {
             tokenizer: tokenizer.clone(),
             think_token: think_token(tokenizer),
+            end_of_reasoning: tokenizer.token_id(CLOSE),
             blank_lines: ids.filter(is_blank_lines).collect(),
             environment,
         };
@@ -80,15 +83,18 @@ impl GrammarCompiler {
 
     /// Whether calls of these tools need a grammar, even where the answer has no format.
     pub fn is_needed_for(tools: &ToolUse) -> bool {
-        tools.callable().any(|tool| tool.is_strict || tools.choice != ToolChoice::Auto)
+        let is_restricted = tools.choice != ToolChoice::Auto || tools.allowed.is_some();
+        tools.callable().any(|tool| tool.is_strict || is_restricted)
     }
 
     /// `choices` is how many guides will share the request's memory.
     pub fn answer(&self, format: &OutputFormat, choices: usize, budget: &CompileBudget) -> Result<Grammar, String> {
-        self.compile(&format!("start: {}\n", format.to_lark()), choices, budget)
+        let mut rules = Rules::new();
+        let start = format.to_lark(&mut rules)?;
+        self.compile(rules.finish(&start), choices, budget)
     }
 
-    /// A tool that is not strict may have a schema that no grammar can hold. It then takes any object.
+    /// A tool that is not strict may have a schema that no grammar can hold. That tool alone then takes any object.
     pub fn calls(
         &self,
         format: CallFormat,
@@ -97,23 +103,32 @@ impl GrammarCompiler {
         choices: usize,
         budget: &CompileBudget,
     ) -> Result<Grammar, String> {
-        let answer = answer.map(OutputFormat::to_lark);
-        let compile = |is_enforced: fn(&Tool) -> bool| {
-            self.compile(&calls::grammar(format, tools, answer.as_deref(), is_enforced)?, choices, budget)
+        let compile = |tools: &ToolUse, answer: Option<&OutputFormat>, is_enforced: &dyn Fn(&Tool) -> bool| {
+            budget.check()?;
+            let mut rules = Rules::new();
+            let answer = answer.map(|answer| answer.to_lark(&mut rules)).transpose()?;
+            let start = calls::start(&mut rules, format, tools, answer.as_deref(), is_enforced)?;
+            self.compile(rules.finish(&start), choices, budget)
         };
-        match compile(|_| true) {
-            Err(_) if tools.callable().any(|tool| !tool.is_strict) => compile(|tool| tool.is_strict),
-            compiled => compiled,
+        let whole = compile(tools, answer, &|_| true);
+        if whole.is_ok() || tools.callable().all(|tool| tool.is_strict) {
+            return whole;
         }
+        let compiles_alone = |tool: &&Tool| {
+            let alone = ToolUse { choice: ToolChoice::Named(tool.name.clone()), ..tools.clone() };
+            tool.is_strict || compile(&alone, None, &|_| true).is_ok()
+        };
+        let enforced: HashSet<&str> = tools.callable().filter(compiles_alone).map(|tool| tool.name.as_str()).collect();
+        // Schemas that each compile can still be too much together.
+        compile(tools, answer, &|tool| enforced.contains(tool.name.as_str()))
+            .or_else(|_| compile(tools, answer, &|tool| tool.is_strict))
     }
 
     /// Each stage is bounded by the checks before it, and the compile can stop between any two.
-    fn compile(&self, lark: &str, choices: usize, budget: &CompileBudget) -> Result<Grammar, String> {
-        check_size(lark.len())?;
+    fn compile(&self, lark: String, choices: usize, budget: &CompileBudget) -> Result<Grammar, String> {
         budget.check()?;
         let parser = without_panic(|| {
-            let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark_cost::checked(lark)?));
-            budget.check()?;
+            let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark));
             let environment = Arc::clone(&self.vocabulary.environment);
             let (rules, lexer) =
                 source.to_internal(Some(environment), self.factory.limits().clone()).map_err(describe)?;

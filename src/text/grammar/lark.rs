@@ -1,8 +1,10 @@
 //! Writing and reading llguidance's Lark.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::gbnf;
+use super::json::{self, Layout};
+use super::rules::Rules;
+use super::{check_size, gbnf, lark_cost};
 
 /// What a whole answer must be.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,10 +19,10 @@ pub(crate) enum OutputFormat {
 
 impl OutputFormat {
     /// The Lark expression that matches this format.
-    pub(super) fn to_lark(&self) -> String {
-        match self {
-            Self::Json(schema) => json_value(schema.clone()),
-            Self::Regex(pattern) => regex(pattern),
+    pub(super) fn to_lark(&self, rules: &mut Rules) -> Result<String, String> {
+        let given = match self {
+            Self::Json(schema) => return json::value(rules, schema, Layout::Answer),
+            Self::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "")),
             Self::Choice(choices) => {
                 // As one terminal they are one item for the parser, however many they are.
                 let literals: Vec<String> = choices.iter().map(|choice| literal(choice)).collect();
@@ -28,24 +30,15 @@ impl OutputFormat {
             }
             Self::Grammar(text) if gbnf::is_gbnf(text) => format!("%lark {{\n{}\n}}", gbnf::to_lark(text)),
             Self::Grammar(text) => format!("%lark {{\n{text}\n}}"),
-        }
+        };
+        check_size(given.len())?;
+        lark_cost::checked(&given, &mut rules.work)
     }
 }
 
+/// Lark's strings are JSON's, except that they take no bare DEL.
 pub(super) fn literal(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-pub(super) fn regex(pattern: &str) -> String {
-    format!("/{}/", llguidance::regex_to_lark(pattern, ""))
-}
-
-/// The grammar of a JSON value. Whitespace is fixed, because a model that is allowed endless whitespace sometimes
-/// writes it.
-pub(super) fn json_value(schema: Value) -> String {
-    let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
-    format!("%json {schema}")
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
 pub(super) enum Lexeme<'a> {

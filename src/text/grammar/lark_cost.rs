@@ -1,4 +1,4 @@
-//! Checks the cost of a whole Lark grammar, with the regexes and schemas in it. llguidance finds its mistakes.
+//! Checks the cost of a client's Lark grammar, with the regexes and schemas in it. llguidance finds its mistakes.
 
 use std::collections::HashMap;
 
@@ -23,8 +23,7 @@ struct Statement<'a> {
 }
 
 /// The grammar for llguidance, in which the schemas are normalized.
-pub fn checked(lark: &str) -> Result<String, String> {
-    let mut work = Work::default();
+pub fn checked(lark: &str, work: &mut Work) -> Result<String, String> {
     let mut checked = String::new();
     let mut statements = Vec::new();
     let mut current = Statement::default();
@@ -34,7 +33,7 @@ pub fn checked(lark: &str) -> Result<String, String> {
         match (lexeme, text) {
             (Lexeme::Schema(mut schema), _) => {
                 schema::normalize(&mut schema);
-                schema_cost::check(&schema, &mut work)?;
+                schema_cost::check(&schema, work)?;
                 checked += &format!("%json {schema}");
                 continue;
             }
@@ -42,7 +41,7 @@ pub fn checked(lark: &str) -> Result<String, String> {
                 checked += text;
                 continue;
             }
-            (Lexeme::Regex { pattern, flags }, _) => regex_cost::add_parse(pattern, flags.contains('i'), &mut work)?,
+            (Lexeme::Regex { pattern, flags }, _) => regex_cost::add_parse(pattern, flags.contains('i'), work)?,
             (_, "::") => return Err("parametric rules (::) are not supported".into()),
             (_, ":") => {
                 let terminal = is_terminal(previous).then(|| current.references.pop()).flatten();

@@ -2,15 +2,18 @@
 //!
 //! llguidance cannot be interrupted while it compiles, and some of its steps take memory, time or stack that grow much
 //! faster than the grammar. So `lark_cost`, `schema_cost` and `regex_cost` estimate those steps before they run.
+//! `json` writes the rules of a request's schemas, and leaves llguidance only their ranges of numbers.
 
 mod calls;
 mod compiler;
 mod gbnf;
 mod guide;
+mod json;
 mod lark;
 mod lark_cost;
 mod matcher;
 mod regex_cost;
+mod rules;
 mod schema;
 mod schema_cost;
 #[cfg(test)]
@@ -22,7 +25,7 @@ pub(crate) use compiler::{Grammar, GrammarCompiler};
 pub(crate) use lark::OutputFormat;
 
 /// The stack that a compile needs. llguidance recurses once for each rule, group and subschema on a path, and
-/// `lark_cost` and `schema_cost` bound those paths. Only the pages that a compile touches take memory.
+/// `json`, `lark_cost` and `schema_cost` bound those paths. Only the pages that a compile touches take memory.
 pub(crate) const COMPILE_STACK_BYTES: usize = 256 << 20;
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
@@ -70,7 +73,7 @@ impl Work {
 
 fn check_size(bytes: usize) -> Result<(), String> {
     if bytes > MAX_GRAMMAR_BYTES {
-        return Err(format!("it is too large: its grammar is over {} KiB", MAX_GRAMMAR_BYTES >> 10));
+        return Err(format!("it is too large: it is over {} KiB", MAX_GRAMMAR_BYTES >> 10));
     }
     Ok(())
 }

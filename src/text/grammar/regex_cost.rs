@@ -46,6 +46,11 @@ pub fn add_parse(pattern: &str, has_case_flag: bool, work: &mut Work) -> Result<
     Ok(())
 }
 
+/// Adds the work of parsing a regex that was written from a parsed one, and so has only plain classes.
+pub fn add_text(regex: &str, work: &mut Work) -> Result<(), String> {
+    work.add(8 * regex.len(), CAUSE)
+}
+
 /// Checks the patterns of one string in a schema, whose derivatives llguidance takes while it still reads the schema.
 pub fn check_patterns(patterns: &[&str], work: &mut Work) -> Result<(), String> {
     let mut all = Vec::new();

@@ -1,15 +1,21 @@
 //! Tool calls: the tools that a request offers, and the format in which each family of templates writes a call.
 
+mod bare;
+mod json;
+mod literal;
 mod parser;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod xml;
+
+use std::str::FromStr;
 
 use serde_json::Value;
 
 use super::tokenizer::Tokenizer;
 pub(crate) use parser::CallParser;
-pub(super) use xml::resolved;
+
+const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Tool {
@@ -53,20 +59,35 @@ impl ToolUse {
     }
 }
 
+/// Whether every format can write it as a tool's name.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && !name.contains(|each: char| each.is_whitespace() || "<>\"".contains(each))
+}
+
+/// A whole call, or in a stream the next part of one.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct ToolCall {
-    /// Its place among its answer's calls.
+pub(crate) struct CallPart {
+    /// The call's place among its answer's calls.
     pub index: usize,
-    pub name: String,
-    /// A JSON object.
+    /// Only the first part has it.
+    pub name: Option<String>,
+    /// Those of all its parts make a JSON object.
     pub arguments: String,
+    /// A call that is cut off or malformed has no last part.
+    pub is_last: bool,
 }
 
 pub(super) const OPEN: &str = "<tool_call>";
 pub(super) const CLOSE: &str = "</tool_call>";
+pub(super) const FUNCTION: &str = "<function=";
+/// What follows each bare value in a call that keeps to its format, up to the start of the next tag.
+pub(super) const VALUE_END: &str = "\n</parameter>\n<";
 
+/// The way in which a model writes its tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CallFormat {
+#[non_exhaustive]
+pub enum CallFormat {
     /// Each call is a JSON object in its own tags, as in Qwen2.5 and Qwen3.
     Hermes,
     /// Each has `<function=…>` and `<parameter=…>` elements in its tags, as in Qwen3.5.
@@ -80,7 +101,7 @@ pub(crate) enum CallFormat {
 
 impl CallFormat {
     /// `None` for a template that writes calls in some other way.
-    pub fn of(tokenizer: &Tokenizer) -> Option<Self> {
+    pub(crate) fn of(tokenizer: &Tokenizer) -> Option<Self> {
         let has = |words: &str| tokenizer.template_source().contains(words);
         match () {
             () if has("<function=") && has("<parameter=") => Some(Self::Xml),
@@ -89,6 +110,21 @@ impl CallFormat {
             () if has("<|start_header_id|>") && has("\"parameters\"") => Some(Self::Llama),
             () if has("tools") => None,
             () => Some(Self::Listed),
+        }
+    }
+}
+
+/// It also takes the names of vLLM's parsers.
+impl FromStr for CallFormat {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "hermes" | "qwen25" => Ok(Self::Hermes),
+            "xml" | "qwen3_xml" | "qwen3_coder" => Ok(Self::Xml),
+            "llama" | "llama3_json" => Ok(Self::Llama),
+            "listed" => Ok(Self::Listed),
+            _ => Err("the formats are hermes, xml, llama and listed".into()),
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
+use super::call::{CallIdentity, OpenCall};
+use super::tools::Toolbox;
 use crate::server::openai::schema::random_id;
-use crate::text::{ChatText, ToolCall};
+use crate::text::{CallPart, ChatText};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,17 +26,44 @@ pub enum ContentPart {
 #[derive(Clone, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ItemKind {
-    Reasoning { summary: [(); 0], content: Vec<ContentPart> },
-    Message { role: &'static str, content: Vec<ContentPart> },
-    FunctionCall { call_id: String, name: String, arguments: String },
+    Reasoning {
+        summary: [(); 0],
+        content: Vec<ContentPart>,
+    },
+    Message {
+        role: &'static str,
+        content: Vec<ContentPart>,
+    },
+    FunctionCall {
+        #[serde(flatten)]
+        identity: CallIdentity,
+        arguments: String,
+    },
+    CustomToolCall {
+        #[serde(flatten)]
+        identity: CallIdentity,
+        input: String,
+    },
 }
 
 #[derive(Clone, Serialize)]
 pub struct Item {
-    id: String,
+    pub id: String,
     #[serde(flatten)]
     kind: ItemKind,
     status: Status,
+}
+
+impl Item {
+    fn of_call(call: &OpenCall, status: Status) -> Self {
+        let identity = call.identity.clone();
+        let kind = if call.is_custom {
+            ItemKind::CustomToolCall { identity, input: call.sent.clone() }
+        } else {
+            ItemKind::FunctionCall { identity, arguments: call.sent.clone() }
+        };
+        Self { id: call.id.clone(), kind, status }
+    }
 }
 
 /// An event about one item. Which fields it has depends on its type.
@@ -61,6 +90,7 @@ enum Payload {
     Delta(String),
     Text(String),
     Arguments(String),
+    Input(String),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,19 +127,24 @@ pub struct Items {
     pub done: Vec<Item>,
     /// The id and the text so far of the item that is being written.
     open: Option<(TextKind, String, String)>,
+    open_call: Option<OpenCall>,
     /// The events that the stream has yet to send, each with its type.
     pub events: Vec<(&'static str, ItemEvent)>,
 }
 
 impl Items {
-    pub fn add(&mut self, text: ChatText) {
+    pub fn add(&mut self, text: ChatText, tools: &Toolbox) {
         self.add_text(TextKind::Reasoning, text.reasoning);
+        // The end of a call that is open precedes any text, and a new call follows it.
+        let mut parts = text.calls.into_iter().peekable();
+        parts.next_if(|part| part.name.is_none()).into_iter().for_each(|part| self.add_to_call(part, tools));
         self.add_text(TextKind::Answer, text.answer);
-        text.calls.into_iter().for_each(|call| self.add_call(call));
+        parts.for_each(|part| self.add_to_call(part, tools));
     }
 
     /// Even an empty answer gets a message item.
     pub fn finish(&mut self, status: Status) {
+        self.close_call(Status::Incomplete);
         if self.done.is_empty() && self.open.is_none() {
             self.start_text(TextKind::Answer);
         }
@@ -121,6 +156,7 @@ impl Items {
             return;
         }
         if self.open.as_ref().is_none_or(|(open, ..)| *open != text_kind) {
+            self.close_call(Status::Incomplete);
             self.close_text(Status::Completed);
             self.start_text(text_kind);
         }
@@ -144,22 +180,44 @@ impl Items {
         self.end_item(Item { id, kind: text_kind.kind(vec![text_kind.part(text)]), status });
     }
 
-    fn add_call(&mut self, ToolCall { name, arguments, .. }: ToolCall) {
-        self.close_text(Status::Completed);
-        let id = random_id("fc_");
-        let call_id = random_id("call_");
-        let item = |arguments: &str, status| {
-            let kind =
-                ItemKind::FunctionCall { call_id: call_id.clone(), name: name.clone(), arguments: arguments.into() };
-            Item { id: id.clone(), kind, status }
+    fn add_to_call(&mut self, CallPart { name, arguments, is_last, .. }: CallPart, tools: &Toolbox) {
+        if let Some((tool, is_custom)) = name.map(|name| tools.tool_of(name)) {
+            self.close_text(Status::Completed);
+            self.close_call(Status::Incomplete);
+            let call = OpenCall::new(tool, is_custom);
+            self.start_item(Item::of_call(&call, Status::InProgress));
+            self.open_call = Some(call);
+        }
+        let call = self.open_call.as_mut().expect("a call's first part has its name");
+        let delta = call.push(&arguments, is_last);
+        let kind = if call.is_custom {
+            "response.custom_tool_call_input.delta"
+        } else {
+            "response.function_call_arguments.delta"
         };
-        self.start_item(item("", Status::InProgress));
-        self.emit("response.function_call_arguments.delta", Payload::Delta(arguments.clone())).item_id =
-            Some(id.clone());
-        let done = self.emit("response.function_call_arguments.done", Payload::Arguments(arguments.clone()));
-        done.item_id = Some(id.clone());
-        done.name = Some(name.clone());
-        self.end_item(item(&arguments, Status::Completed));
+        let id = call.id.clone();
+        if !delta.is_empty() {
+            self.emit(kind, Payload::Delta(delta)).item_id = Some(id);
+        }
+        if is_last {
+            self.close_call(Status::Completed);
+        }
+    }
+
+    /// Half of a custom tool's input would pass for all of it, so the item of such a call has none.
+    fn close_call(&mut self, status: Status) {
+        let Some(mut call) = self.open_call.take() else { return };
+        if call.is_custom && status != Status::Completed {
+            call.sent.clear();
+        }
+        let done = if call.is_custom {
+            self.emit("response.custom_tool_call_input.done", Payload::Input(call.sent.clone()))
+        } else {
+            self.emit("response.function_call_arguments.done", Payload::Arguments(call.sent.clone()))
+        };
+        done.item_id = Some(call.id.clone());
+        done.name = (!call.is_custom).then(|| call.identity.name.clone());
+        self.end_item(Item::of_call(&call, status));
     }
 
     fn start_item(&mut self, item: Item) {

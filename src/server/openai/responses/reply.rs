@@ -1,17 +1,24 @@
 //! Sending a response as it is generated, or all at once.
 
+use std::time::Duration;
+
 use axum::response::Response;
 use axum::response::sse::Event;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+use tokio::time::{Instant, timeout_at};
 
 use super::items::{Item, Items, Status};
+use super::request::Context;
 use crate::server::completion::Completion;
 use crate::server::http::{ApiError, run_blocking};
 use crate::server::openai::response::event_stream;
 use crate::server::openai::schema::unix_time;
 use crate::{EngineError, Finish};
+
+/// Codex gives up on a stream that has no event for some minutes, and comments do not count.
+const MAX_SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 struct ResponseBody<'a> {
@@ -49,28 +56,28 @@ pub struct Reply {
     id: String,
     model: String,
     created_at: u64,
-    settings: Map<String, Value>,
+    context: Context,
     completion: Completion,
     items: Items,
-    reasoning_tokens: usize,
     status: Status,
     failure: Option<String>,
     events_sent: u64,
+    latest_event: Instant,
 }
 
 impl Reply {
-    pub fn new(id: String, model: &str, settings: Map<String, Value>, completion: Completion) -> Self {
+    pub fn new(id: String, model: &str, context: Context, completion: Completion) -> Self {
         Self {
             id,
             model: model.into(),
             created_at: unix_time(),
-            settings,
+            context,
             completion,
             items: Items::default(),
-            reasoning_tokens: 0,
             status: Status::InProgress,
             failure: None,
             events_sent: 0,
+            latest_event: Instant::now(),
         }
     }
 
@@ -89,11 +96,14 @@ impl Reply {
 
     async fn take_token(&mut self) -> Result<(), EngineError> {
         let delta = self.completion.next().await?.ok_or(EngineError::Stopped)?;
-        self.reasoning_tokens += usize::from(!delta.text.reasoning.is_empty());
-        self.items.add(delta.text);
+        let stored = self.items.done.len();
+        self.items.add(delta.text, &self.context.tools);
         if let Some(finish) = delta.finish {
             self.status = if finish == Finish::Length { Status::Incomplete } else { Status::Completed };
             self.items.finish(self.status);
+        }
+        if let Some(store) = &self.context.store {
+            self.items.done[stored..].iter().for_each(|item| store.insert(&item.id, json!(item).to_string()));
         }
         Ok(())
     }
@@ -102,14 +112,15 @@ impl Reply {
         if self.status != Status::InProgress {
             return None;
         }
-        if let Err(error) = self.take_token().await {
+        let due = self.latest_event + MAX_SILENCE;
+        if let Ok(Err(error)) = timeout_at(due, self.take_token()).await {
             self.status = Status::Failed;
             self.failure = Some(error.to_string());
         }
         let of_items = std::mem::take(&mut self.items.events).into_iter();
         let mut events: Events = of_items.map(|(kind, fields)| numbered(kind, self.next_number(), fields)).collect();
         let ending = match self.status {
-            Status::InProgress => None,
+            Status::InProgress => (events.is_empty() && Instant::now() >= due).then_some("response.in_progress"),
             Status::Completed => Some("response.completed"),
             Status::Incomplete => Some("response.incomplete"),
             Status::Failed => Some("response.failed"),
@@ -119,6 +130,7 @@ impl Reply {
     }
 
     fn next_number(&mut self) -> u64 {
+        self.latest_event = Instant::now();
         self.events_sent += 1;
         self.events_sent - 1
     }
@@ -133,7 +145,7 @@ impl Reply {
             "input_tokens": counts.prompt,
             "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
             "output_tokens": counts.output,
-            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning},
             "total_tokens": counts.prompt + counts.output,
         });
         ResponseBody {
@@ -145,8 +157,8 @@ impl Reply {
             incomplete_details: (self.status == Status::Incomplete).then(|| json!({"reason": "max_output_tokens"})),
             model: &self.model,
             output: &self.items.done,
-            store: false,
-            settings: &self.settings,
+            store: self.context.store.is_some(),
+            settings: &self.context.settings,
             usage: (self.status != Status::InProgress).then_some(usage),
         }
     }

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use super::store::OwnItems;
+use super::tools::{INPUT, Toolbox};
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
 use crate::server::http::{ApiError, UNKNOWN_PARAMETER};
@@ -32,17 +34,33 @@ const RENAMED: [(&str, &str); 4] = [
     ("reasoning_effort", "reasoning.effort"),
 ];
 
-/// Parses a body. The third value holds the request's settings, which the reply repeats.
+/// The items that one request refers to may have this many bytes together.
+const MAX_REFERENCED_BYTES: usize = 16 << 20;
+
+/// What the reply needs of its request.
+pub struct Context {
+    /// The reply repeats them.
+    pub settings: Map<String, Value>,
+    pub(super) tools: Toolbox,
+    /// Where its items are kept, unless `store` is false.
+    pub(super) store: Option<OwnItems>,
+}
+
 pub fn parse(
     body: &[u8],
     defaults: &Sampling,
-) -> Result<(CompletionRequest, ReplyOptions, Map<String, Value>), ApiError> {
+    stored: OwnItems,
+) -> Result<(CompletionRequest, ReplyOptions, Context), ApiError> {
     let Document { prompt, fields } = Document::parse(body)?;
     let mut chat = Value::Object(fields);
     refuse_unsupported(&chat, prompt.is_some_and(|json| json.get() != "null"))?;
     let settings = settings(&chat);
-    let input = chat["input"].take();
-    chat["messages"] = messages(&chat["instructions"], input)?.into();
+    let mut tools = Toolbox::default();
+    if let Some(offered) = chat["tools"].as_array_mut() {
+        (tools, *offered) = Toolbox::new(offered);
+    }
+    let items = items(chat["input"].take(), &stored)?;
+    chat["messages"] = messages(&chat["instructions"], &items, &tools)?.into();
     // A field that is sent under a chat's name counts unless this API's own is there too.
     for (name, own) in [
         ("max_completion_tokens", chat["max_output_tokens"].clone()),
@@ -53,9 +71,8 @@ pub fn parse(
             chat[name] = own;
         }
     }
-    chat["tools"] =
-        chat["tools"].as_array().map_or(chat["tools"].clone(), |tools| tools.iter().map(function).collect());
-    chat["tool_choice"] = tool_choice(&chat["tool_choice"]);
+    chat["tool_choice"] = tool_choice(&chat["tool_choice"], &tools);
+    let store = Some(stored).filter(|_| chat["store"] != false);
     let Value::Object(fields) = chat else { unreachable!("it was made as one") };
     let mut fields = Fields::top_level(fields);
     for name in OWN {
@@ -68,7 +85,7 @@ pub fn parse(
     if request.prompt_logprobs.is_some() {
         return Err(ApiError::unsupported("prompt_logprobs", "logprobs in this API"));
     }
-    Ok((request, options, settings))
+    Ok((request, options, Context { settings, tools, store }))
 }
 
 /// Renames the field that `error` blames from the chat API's name to the Responses API's.
@@ -103,29 +120,54 @@ fn settings(body: &Value) -> Map<String, Value> {
 }
 
 /// Nests an object's fields under the key `kind`, as the chat API does. The Responses API puts them beside `type`.
-fn nested(flat: &Value, kind: &str) -> Value {
+pub(super) fn nested(flat: &Value, kind: &str) -> Value {
     let Some(mut fields) = flat.as_object().filter(|_| flat["type"] == kind).cloned() else { return flat.clone() };
     fields.retain(|key, value| key != "type" && !value.is_null());
     json!({"type": kind, kind: fields})
 }
 
-fn function(flat: &Value) -> Value {
-    nested(flat, "function")
-}
-
-fn tool_choice(choice: &Value) -> Value {
+fn tool_choice(choice: &Value, toolbox: &Toolbox) -> Value {
+    let function = |tool: &Value| match tool["type"].as_str() {
+        Some("function" | "custom") if tool["name"].is_string() => {
+            json!({"type": "function", "function": {"name": toolbox.function_of(tool)}})
+        }
+        _ => tool.clone(),
+    };
     let Some(tools) = choice["tools"].as_array() else { return function(choice) };
     json!({"type": "allowed_tools", "allowed_tools": {"mode": choice["mode"], "tools": tools.iter().map(function).collect::<Value>()}})
 }
 
-fn messages(instructions: &Value, input: Value) -> Result<Vec<Value>, ApiError> {
-    let mut messages =
-        Vec::from_iter((!instructions.is_null()).then(|| json!({"role": "system", "content": instructions})));
-    let items = match input {
+/// The input's items, with each reference replaced by the item that it names.
+fn items(input: Value, stored: &OwnItems) -> Result<Vec<Value>, ApiError> {
+    let mut items = match input {
         Value::String(text) => vec![json!({"role": "user", "content": text})],
         Value::Array(items) => items,
         _ => return Err(ApiError::invalid("input", "must be a string or a list of items")),
     };
+    let is_reference = |item: &Value| {
+        item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null() && item["id"].is_string())
+    };
+    let mut referenced_bytes = 0;
+    for (index, item) in items.iter_mut().enumerate().filter(|(_, item)| is_reference(item)) {
+        let param = format!("input[{index}].id");
+        let unknown = "no such item is kept here, since it is too old or came from another server; send whole items, as clients do when store is false";
+        let json =
+            item["id"].as_str().and_then(|id| stored.get(id)).ok_or_else(|| ApiError::invalid(&param, unknown))?;
+        referenced_bytes += json.len();
+        if referenced_bytes > MAX_REFERENCED_BYTES {
+            return Err(ApiError::invalid(
+                &param,
+                format!("the items referred to are over {} MiB", MAX_REFERENCED_BYTES >> 20),
+            ));
+        }
+        *item = serde_json::from_str(&json).expect("it was stored as JSON");
+    }
+    Ok(items)
+}
+
+fn messages(instructions: &Value, items: &[Value], tools: &Toolbox) -> Result<Vec<Value>, ApiError> {
+    let mut messages =
+        Vec::from_iter((!instructions.is_null()).then(|| json!({"role": "system", "content": instructions})));
     for (index, item) in items.iter().enumerate() {
         match item["type"].as_str().unwrap_or("message") {
             "message" if item["role"] == "assistant" => {
@@ -137,15 +179,16 @@ fn messages(instructions: &Value, input: Value) -> Result<Vec<Value>, ApiError> 
                 let text: String = parts.filter_map(|part| part["text"].as_str()).collect();
                 assistant(&mut messages, "reasoning")["reasoning"] = text.into();
             }
-            "function_call" => {
-                let call =
-                    json!({"id": item["call_id"], "function": {"name": item["name"], "arguments": item["arguments"]}});
+            kind @ ("function_call" | "custom_tool_call") => {
+                let arguments =
+                    if kind == "function_call" { item["arguments"].clone() } else { json!({INPUT: item["input"]}) };
+                let call = json!({"id": item["call_id"], "function": {"name": tools.function_of(item), "arguments": arguments}});
                 match &mut assistant(&mut messages, "")["tool_calls"] {
                     Value::Array(calls) => calls.push(call),
                     none => *none = json!([call]),
                 }
             }
-            "function_call_output" => {
+            "function_call_output" | "custom_tool_call_output" => {
                 messages.push(json!({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}))
             }
             kind => {

@@ -1,5 +1,7 @@
 //! Grammars at and past their budgets, and random ones.
 
+mod round_trip;
+
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -28,17 +30,32 @@ fn compile(format: &OutputFormat) -> Result<Grammar, String> {
     on_compile_thread(|budget| COMPILER.answer(format, 1, budget))
 }
 
-fn compile_call(format: CallFormat, parameters: Value) -> Result<Grammar, String> {
+fn one_tool(parameters: Value) -> ToolUse {
     let tool = Tool { name: "f".into(), parameters, is_strict: true, definition: Value::Null };
-    let tools = ToolUse { offered: [tool].into(), choice: ToolChoice::Required, allowed: None, is_parallel: false };
-    on_compile_thread(|budget| COMPILER.calls(format, &tools, None, 1, budget))
+    ToolUse { offered: [tool].into(), choice: ToolChoice::Required, allowed: None, is_parallel: false }
+}
+
+fn compile_call(format: CallFormat, parameters: Value) -> Result<Grammar, String> {
+    on_compile_thread(|budget| COMPILER.calls(format, &one_tool(parameters), None, 1, budget))
+}
+
+fn byte_token(byte: u8) -> Option<u32> {
+    static TOKENS: LazyLock<[Option<u32>; 256]> = LazyLock::new(|| {
+        std::array::from_fn(|byte| (0..VOCAB_SIZE as u32).find(|&token| TOKENIZER.token_bytes(token) == [byte as u8]))
+    });
+    TOKENS[usize::from(byte)]
+}
+
+fn merged(mut first: Value, second: Value) -> Value {
+    first.as_object_mut().unwrap().extend(second.as_object().unwrap().clone());
+    first
 }
 
 /// Whether `text` is a whole answer.
 fn accepts(grammar: &Grammar, text: &str) -> Result<bool, String> {
-    let mut guide = grammar.guide(ReasoningSplit::Answering, Box::new(|_| true));
+    let mut guide = grammar.guide(ReasoningSplit::answering(), Box::new(|_| true));
     for byte in text.bytes() {
-        let token = (0..VOCAB_SIZE as u32).find(|&token| TOKENIZER.token_bytes(token) == [byte]).unwrap();
+        let token = byte_token(byte).unwrap();
         if !guide.allowed()?.unwrap().allows(token) {
             return Ok(false);
         }
@@ -85,6 +102,10 @@ fn the_deepest_grammars_within_the_limits_compile() {
     let nested = |next| (0..30).fold(next, |inner, _| json!({"type": "array", "items": inner}));
     assert_language(chain(250, nested), &["[[[]]]"], &["[1]"]);
 
+    let doubling =
+        |next: Value| json!({"properties": {"a": merged(next.clone(), json!({"type": "object"})), "b": next}});
+    assert_language(chain(40, doubling), &[r#"{"a": {"b": {}}}"#], &[r#"{"a": 1}"#]);
+
     let rules = lines(1_500, |index| format!("r{index} ::= \"a\" r{}", index + 1));
     let grammar = OutputFormat::Grammar(format!("root ::= r0\n{rules}r1500 ::= \"b\""));
     assert_language(grammar, &[&("a".repeat(1_500) + "b")], &["ab"]);
@@ -99,12 +120,7 @@ fn the_deepest_grammars_within_the_limits_compile() {
 
 #[test]
 fn a_grammar_past_a_budget_is_refused_with_the_cause() {
-    let doubling = |mut next: Value| {
-        next["type"] = "object".into();
-        json!({"properties": {"a": next, "b": next}})
-    };
     let optional = |count| numbered(count, |_| json!({"type": "null"}));
-    let repeated_types = (0..30).fold(json!({}), |inner, _| json!({"type": ["array", "array"], "items": inner}));
     let doubled = lines(60, |index| format!("T{index}: T{0} T{0}", index + 1));
     let nested = lines(2_000, |index| format!("T{index}: \"a\" T{} | \"b\"", index + 1));
     let groups = lines(1_000, |index| format!("r{index}: {}r{}{}", "(".repeat(24), index + 1, ")".repeat(24)));
@@ -122,32 +138,28 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
         (OutputFormat::Json(chained_pattern.clone()), "too many optional parts"),
         (OutputFormat::Grammar(format!("start: %json {chained_pattern}")), "too many optional parts"),
         (OutputFormat::Json(json!({"properties": optional(5_000)})), "2000 optional properties"),
-        (OutputFormat::Json(json!({"properties": optional(1_000), "minProperties": 1})), "its subschemas"),
-        (OutputFormat::Json(json!({"patternProperties": optional(1_000)})), "its patterns"),
+        (OutputFormat::Json(json!({"properties": optional(1_000), "minProperties": 2})), "minProperties"),
+        (OutputFormat::Json(json!({"patternProperties": optional(1_000)})), "too large"),
         (OutputFormat::Json(json!({"type": "string", "allOf": patterns})), "too many patterns"),
-        (OutputFormat::Json(json!({"prefixItems": Value::from_iter((0..4_000).map(searched))})), "its patterns"),
+        (OutputFormat::Json(json!({"prefixItems": Value::from_iter((0..4_000).map(searched))})), "too complex"),
         (OutputFormat::Json(json!({"anyOf": Value::from_iter((0..4_400).map(ranged))})), "its subschemas"),
+        (OutputFormat::Json(json!({"uniqueItems": true})), "uniqueItems"),
         (OutputFormat::Json(json!({"multipleOf": 0.53})), "multipleOf 0.53"),
         (OutputFormat::Json(divisors), "multipleOf 86400 with 1000000"),
-        (OutputFormat::Json(repeated_types), "its subschemas"),
-        (chain(40, doubling), "its subschemas"),
-        (chain(5_500, |next| json!({"items": next})), "10000 levels"),
+        (chain(40, |next| json!({"anyOf": [next, next]})), "its subschemas"),
+        (chain(400, |next| (0..30).fold(next, |inner, _| json!({"items": inner}))), "10000 levels"),
         (OutputFormat::Json(json!({"type": "object", "$ref": "#"})), "circular $ref"),
         (OutputFormat::Grammar(format!("start: T0\n{doubled}T60: \"a\"")), "terminals expand"),
         (OutputFormat::Grammar(format!("start: T0\n{nested}T2000: \"a\"")), "512 levels"),
         (OutputFormat::Grammar(format!("start: r0\n{groups}r1000: \"b\"")), "20000 rules"),
         (OutputFormat::Grammar(format!("start: {}\na: \"x\"", "a? ".repeat(60_000))), "20000 rules"),
-        (OutputFormat::Json(json!({"$ref": "#"})), "no text can"),
+        (OutputFormat::Json(json!({"type": "string", "const": 1})), "no text can"),
         (OutputFormat::Json(json!({"multipleOf": 4_000_000_000_u32})), "multipleOf 4000000000"),
         (OutputFormat::Grammar(empty_intersection.into()), "too complex"),
         (OutputFormat::Grammar("start: a::0\na::_: a::incr(_) | \"x\"".into()), "parametric"),
     ] {
         assert_refused(compile(&format), cause);
     }
-    // In this format each parameter has its own copy of the definitions.
-    let definitions = json!({"large": {"description": "a".repeat(100_000)}});
-    let parameters = json!({"properties": optional(5_000), "$defs": definitions});
-    assert_refused(compile_call(CallFormat::Xml, parameters), "too large");
 }
 
 #[test]
@@ -188,6 +200,38 @@ fn schemas_as_generators_write_them_are_within_the_budgets() {
 }
 
 #[test]
+fn a_tool_that_no_grammar_can_hold_is_the_only_one_that_takes_any_object() {
+    let tool = |name: &str, property: Value| Tool {
+        name: name.into(),
+        parameters: json!({"type": "object", "properties": {"a": property}}),
+        is_strict: false,
+        definition: Value::Null,
+    };
+    let offered =
+        [tool("held", json!({"enum": [1]})), tool("free", json!({"type": "array", "uniqueItems": true}))].into();
+    let tools = ToolUse { offered, ..one_tool(Value::Null) };
+    let grammar = on_compile_thread(|budget| COMPILER.calls(CallFormat::Llama, &tools, None, 1, budget)).unwrap();
+    let allows = |name| accepts(&grammar, &format!(r#"{{"name": "{name}", "parameters": {{"a": 2}}}}"#));
+    assert_eq!([allows("held"), allows("free")], [Ok(false), Ok(true)]);
+}
+
+#[test]
+fn the_options_of_a_one_of_are_kept_apart_or_else_refused() {
+    let answer = |options: Value| OutputFormat::Json(json!({"oneOf": options}));
+    let needs = |name: &str| json!({"type": "object", "properties": {name: {"type": "null"}}, "required": [name]});
+    assert_language(
+        answer(json!([needs("a"), needs("b")])),
+        &[r#"{"a": null}"#, r#"{"b": null}"#],
+        &[r#"{"a": null, "b": null}"#],
+    );
+    let list = |kind: &str| json!({"type": "array", "items": {"type": kind}});
+    assert_language(answer(json!([list("null"), list("integer")])), &["[null]", "[1]"], &["[]"]);
+    let texts = json!([{"type": "string", "pattern": "a"}, {"type": "string", "maxLength": 1}]);
+    assert_language(answer(texts), &[r#""ab""#, r#""b""#], &[r#""a""#, r#""bb""#]);
+    assert_refused(compile(&answer(json!([{"type": "integer"}, {"type": "number"}]))), "use anyOf");
+}
+
+#[test]
 fn a_compile_stops_once_its_client_has_left() {
     let checks = std::cell::Cell::new(0);
     let leaves_midway = || checks.replace(checks.get() + 1) >= 10;
@@ -203,7 +247,7 @@ fn a_mask_past_its_budget_in_time_or_memory_is_an_error() {
     let ambiguous = compile(&OutputFormat::Grammar("root ::= s\ns ::= s s | [a-z ]".into())).unwrap();
     let error = accepts(&ambiguous, &"a".repeat(5_000)).unwrap_err();
     assert!(error.contains("ambiguous: its tokens keep taking"), "{error}");
-    let mut sibling = ambiguous.guide(ReasoningSplit::Answering, Box::new(|_| true));
+    let mut sibling = ambiguous.guide(ReasoningSplit::answering(), Box::new(|_| true));
     assert!(sibling.accept(TOKENIZER.token_id("a").unwrap()).is_err(), "the choices share one budget");
 
     let counted = OutputFormat::Regex("[a-z]{0,5000}".into());
@@ -212,7 +256,7 @@ fn a_mask_past_its_budget_in_time_or_memory_is_an_error() {
     let error = accepts(&for_choices(1_024), &"a".repeat(1_000)).unwrap_err();
     assert!(error.contains("512 KiB for each choice"), "{error}");
 
-    let mut guide = for_choices(1).guide(ReasoningSplit::Answering, Box::new(|bytes| bytes == 0));
+    let mut guide = for_choices(1).guide(ReasoningSplit::answering(), Box::new(|bytes| bytes == 0));
     let letter = TOKENIZER.token_id("a").unwrap();
     let error = (0..1_000).try_for_each(|_| guide.allowed().and_then(|_| guide.accept(letter))).unwrap_err();
     assert!(error.contains("no memory left"), "{error}");
@@ -241,9 +285,8 @@ fn big_integers_are_exact_or_refused() {
     assert_language(OutputFormat::Json(json!({"const": 9007199254740991_u64})), &["9007199254740991"], &[]);
 
     let id = 1234567890123456789_u64;
-    for schema in
-        [json!({"enum": [id]}), json!({"const": {"id": [id]}}), json!({"minimum": id}), json!({"const": 1e30})]
-    {
+    assert_language(OutputFormat::Json(json!({"enum": [id]})), &["1234567890123456789"], &["1234567890123456800"]);
+    for schema in [json!({"const": {"id": [1e20]}}), json!({"minimum": id}), json!({"const": 1e30})] {
         assert_refused(compile(&OutputFormat::Json(schema.clone())), "beyond 2^53");
         assert_refused(compile_call(CallFormat::Hermes, json!({"properties": {"id": schema}})), "beyond 2^53");
     }
@@ -334,7 +377,7 @@ fn grammar_texts() -> impl Strategy<Value = String> {
 /// A grammar either fails with a message, or gives masks whose tokens it then takes.
 fn assert_sound(compiled: Result<Grammar, String>, picks: &[prop::sample::Index]) {
     let follow = |grammar: Grammar| {
-        let mut guide = grammar.guide(ReasoningSplit::Answering, Box::new(|_| true));
+        let mut guide = grammar.guide(ReasoningSplit::answering(), Box::new(|_| true));
         for pick in picks {
             let mask = guide.allowed()?.unwrap();
             let allowed: Vec<u32> = (0..VOCAB_SIZE as u32).filter(|&token| mask.allows(token)).collect();
