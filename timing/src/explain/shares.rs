@@ -10,7 +10,7 @@ use crate::events::stall::{ANY_FRONTEND, Process, Stall};
 use crate::explain::attribution_history::{AttributionHistory, StepTotals};
 use crate::explain::backlog::Delays;
 use crate::explain::culprit::{Culprit, Losses};
-use crate::explain::stalls::stalled_times;
+use crate::explain::stalls::{CATCH_UP, stalled_times};
 use crate::requests::cause::Cause;
 use crate::requests::part::Part;
 use crate::requests::slo::Indicator;
@@ -30,9 +30,6 @@ const WAITS: [(Part, Cause); 4] = [
 /// The parts that are a cause whatever the steps do.
 const BLOCKED: [(Part, Cause); 3] =
     [(Part::Restart, Cause::Restart), (Part::Grammar, Cause::Grammar), (Part::KvTransfer, Cause::KvTransfer)];
-
-/// A frontend works off what it had buffered within this long of a stall's end.
-pub(super) const CATCH_UP: Duration = Duration::from_millis(250);
 
 /// One choice of a request, with what it takes to explain it.
 #[derive(Clone, Copy)]

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use crate::events::stall::{Process, Stall, StallKind};
 use crate::units::Nanos;
 
+/// A frontend works off what it had buffered within this long of a stall's end.
+pub(super) const CATCH_UP: Duration = Duration::from_millis(250);
 const MAX_STALLS: usize = 4096;
 /// Stalls come in the order of their ends, give or take this.
 const MAX_DISORDER: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::store::OwnItems;
-use super::tools::{INPUT, Toolbox};
+use super::tools::{INPUT, Toolbox, nested};
 use crate::backend::Sampling;
 use crate::server::completion::CompletionRequest;
 use crate::server::http::{ApiError, UNKNOWN_PARAMETER};
@@ -117,13 +117,6 @@ fn settings(body: &Value) -> Map<String, Value> {
         (key.clone(), body.get(key).filter(|value| !value.is_null()).unwrap_or(default).clone())
     };
     defaults.as_object().into_iter().flatten().map(given).collect()
-}
-
-/// Nests an object's fields under the key `kind`, as the chat API does. The Responses API puts them beside `type`.
-pub(super) fn nested(flat: &Value, kind: &str) -> Value {
-    let Some(mut fields) = flat.as_object().filter(|_| flat["type"] == kind).cloned() else { return flat.clone() };
-    fields.retain(|key, value| key != "type" && !value.is_null());
-    json!({"type": kind, kind: fields})
 }
 
 fn tool_choice(choice: &Value, toolbox: &Toolbox) -> Value {

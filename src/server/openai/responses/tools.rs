@@ -4,8 +4,6 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::request::nested;
-
 /// The one parameter of the function that stands for a custom tool, which takes plain text.
 pub const INPUT: &str = "input";
 
@@ -70,6 +68,13 @@ impl Toolbox {
             item["name"].as_str().and_then(|name| self.function_names.get(&ToolName { namespace, name: name.into() }));
         known.map_or_else(|| item["name"].clone(), |name| name.as_str().into())
     }
+}
+
+/// Nests an object's fields under the key `kind`, as the chat API does. The Responses API puts them beside `type`.
+pub fn nested(flat: &Value, kind: &str) -> Value {
+    let Some(mut fields) = flat.as_object().filter(|_| flat["type"] == kind).cloned() else { return flat.clone() };
+    fields.retain(|key, value| key != "type" && !value.is_null());
+    json!({"type": kind, kind: fields})
 }
 
 /// Codex always offers a search of OpenAI's own index and a search for more tools, and works as well without them.
