@@ -36,6 +36,11 @@ impl Chat {
 }
 
 impl Tokenizer {
+    /// Whether the chat template reads the request's tools.
+    pub(crate) fn shows_tools(&self) -> bool {
+        self.template_source().contains("tools")
+    }
+
     /// Whether the chat template supports reasoning.
     pub(crate) fn can_think(&self) -> bool {
         ["enable_thinking", "reasoning_effort", "<think>"].iter().any(|word| self.template_source().contains(word))

@@ -41,9 +41,17 @@ fn call_format(
     tokenizer: &Tokenizer,
     request: &CompletionRequest,
 ) -> Result<Option<CallFormat>, ApiError> {
-    let what = "the way that this model's template writes tool calls (if it is a known one, the server's --tool-call-format can name it)";
-    let unknown = || ApiError::unsupported("tools", what);
-    request.tools().map(|_| state.call_format(tokenizer).ok_or_else(unknown)).transpose()
+    let problem = match state.call_format(tokenizer) {
+        _ if request.tools().is_none() => return Ok(None),
+        None => {
+            "the way that this model's template writes tool calls (if it is a known one, the server's --tool-call-format can name it)"
+        }
+        Some(format) if format == CallFormat::Listed || tokenizer.shows_tools() => return Ok(Some(format)),
+        Some(_) => {
+            "that --tool-call-format with a template that never shows the model its tools (the server can use the format listed, or another --chat-template)"
+        }
+    };
+    Err(ApiError::unsupported("tools", problem))
 }
 
 fn grammar(

@@ -9,8 +9,8 @@ use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::json;
 
+use super::format::OutputFormat;
 use super::guide::{Guide, MaskVocabulary, Reserve};
-use super::lark::OutputFormat;
 use super::matcher::{MaskTimer, Matcher, describe, without_panic};
 use super::rules::Rules;
 use super::{CompileBudget, calls, regex_cost};

@@ -2,10 +2,11 @@
 //!
 //! llguidance cannot be interrupted while it compiles, and some of its steps take memory, time or stack that grow much
 //! faster than the grammar. So `lark_cost`, `schema_cost` and `regex_cost` estimate those steps before they run.
-//! `json` writes the rules of a request's schemas, and leaves llguidance only their ranges of numbers.
+//! `json` writes the rules of a request's schemas, and leaves llguidance only their multiples and ranges of integers.
 
 mod calls;
 mod compiler;
+mod format;
 mod gbnf;
 mod guide;
 mod json;
@@ -22,7 +23,7 @@ mod tests;
 use std::time::{Duration, Instant};
 
 pub(crate) use compiler::{Grammar, GrammarCompiler};
-pub(crate) use lark::OutputFormat;
+pub(crate) use format::OutputFormat;
 
 /// The stack that a compile needs. llguidance recurses once for each rule, group and subschema on a path, and
 /// `json`, `lark_cost` and `schema_cost` bound those paths. Only the pages that a compile touches take memory.

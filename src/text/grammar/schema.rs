@@ -12,7 +12,7 @@ const INSTANCES: [&str; 4] = ["const", "enum", "default", "examples"];
 const FOREIGN_ANNOTATIONS: [&str; 6] = ["deprecated", "nullable", "example", "discriminator", "externalDocs", "xml"];
 
 /// An `f64` holds every integer below this, and its neighbours.
-const MAX_SAFE: f64 = (1_u64 << 53) as f64;
+pub const MAX_SAFE: f64 = (1_u64 << 53) as f64;
 /// derivre keeps `10 * remainder + 9 * 10^decimals` in a `u32`, which these keep from overflowing.
 const MAX_DIVISOR_DIGITS: f64 = 3e8;
 const MAX_DIVISOR_DECIMALS: usize = 8;

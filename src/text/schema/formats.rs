@@ -7,6 +7,8 @@ const HEX: &str = "[0-9a-fA-F]";
 const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)";
 const OCTET: &str = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)";
 const LABEL: &str = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?";
+const ZOD_DURATION: &str =
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$";
 
 static PATTERNS: LazyLock<HashMap<&str, String>> = LazyLock::new(|| {
     let host = format!(r"{LABEL}(\.{LABEL})*");
@@ -32,6 +34,11 @@ static PATTERNS: LazyLock<HashMap<&str, String>> = LazyLock::new(|| {
 
 pub fn pattern(format: &str) -> Option<&'static str> {
     PATTERNS.get(format).map(String::as_str)
+}
+
+/// zod's pattern for a duration has lookaheads in its middle, and allows every duration that ours does.
+pub fn enforceable(given: &str) -> &str {
+    pattern("duration").filter(|_| given == ZOD_DURATION).unwrap_or(given)
 }
 
 fn date() -> String {

@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 
 pub(super) use self::kinds::Kinds;
 pub(super) use self::pattern::{Pattern, Spelling};
-pub(super) use self::validate::are_equal;
+pub(super) use self::validate::{are_equal, is_multiple};
 
 /// The `$ref`s and applicators that may lead from a value's schema to its keywords.
 const MAX_DEPTH: usize = 128;

@@ -4,8 +4,9 @@
 //! emails, decimals and passwords, each become one more expression.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
-use regex::{Regex, RegexBuilder};
+use regex::{Captures, Regex, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Look, Repetition};
 
 /// A class such as `\p{L}` is parsed into hundreds of ranges.
@@ -104,8 +105,7 @@ impl Pattern {
             rest = format!("^{after}");
         }
         let parse = |(is_wanted, part): (bool, String)| {
-            // In ECMAScript, `\d` and `\w` are ASCII, and `[^]` is any character.
-            let part = llguidance::regex_to_lark(&part.replace("[^]", r"[\s\S]"), "dw");
+            let part = from_ecmascript(&part);
             let hir = regex_syntax::parse(&part).map_err(|cause| unreadable(pattern, &last_line(&cause)))?;
             Ok((is_wanted, open_at(Side::End, open_at(Side::Start, hir, false), false)))
         };
@@ -121,6 +121,25 @@ impl Pattern {
         };
         self.0.iter().map(write).collect()
     }
+}
+
+/// In ECMAScript, `\d` and `\w` are ASCII, `[^]` is any character, a class has no operators, and a brace that starts no count is text.
+fn from_ecmascript(pattern: &str) -> String {
+    static PIECE: LazyLock<Regex> = LazyLock::new(|| {
+        let escape = r"\\[pPxu]\{[^}]*\}|\\(?s:.)";
+        Regex::new(&format!(r"{escape}|\[(?:{escape}|\[:\w+:\]|[^\]])*\]|\{{[0-9]+,?[0-9]*\}}|\{{"))
+            .expect("the expression is valid")
+    });
+    static IN_CLASS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\(?s:.)|\[:\w+:\]|([\[&~])").expect("the expression is valid"));
+    let escape_operator = |piece: &Captures| format!("{}{}", if piece.get(1).is_some() { "\\" } else { "" }, &piece[0]);
+    let translate = |piece: &Captures| match &piece[0] {
+        "{" => r"\{".to_owned(),
+        "[^]" => r"[\s\S]".to_owned(),
+        class if class.starts_with('[') => format!("[{}", IN_CLASS.replace_all(&class[1..], escape_operator)),
+        other => other.to_owned(),
+    };
+    llguidance::regex_to_lark(&PIECE.replace_all(pattern, translate), "dw")
 }
 
 fn unreadable(pattern: &str, cause: &str) -> String {
@@ -219,6 +238,7 @@ mod tests {
     fn a_pattern_matches_anywhere_but_where_it_is_anchored_and_its_lookaheads_hold() {
         for (pattern, matching, others) in [
             ("b", &["b", "a\nbc"][..], &["", "a"][..]),
+            (r"^{{[^[\]&&]{2}}}\p{Lu}[[:digit:]][^]$", &["{{ab}}É1\n"], &["{{a[}}É1x", "{{a&}}É1x"]),
             ("^a|b$", &["ax", "xb"], &["xa", "bx"]),
             ("(^a$)|^$", &["a", ""], &["aa"]),
             ("^(a|b$)", &["ax", "b"], &["bx"]),

@@ -88,7 +88,7 @@ impl<'a> Branch<'a> {
     /// Those of its `pattern`s and of its `format`s. A format that is not known is only an annotation.
     pub fn patterns(&self) -> impl Iterator<Item = &'a str> {
         let of_formats = self.all("format").filter_map(|name| -> Option<&'a str> { formats::pattern(name.as_str()?) });
-        self.all("pattern").filter_map(Value::as_str).chain(of_formats)
+        self.all("pattern").filter_map(Value::as_str).map(formats::enforceable).chain(of_formats)
     }
 
     /// The least and the greatest number that it allows.
@@ -109,10 +109,14 @@ impl<'a> Branch<'a> {
 
     fn has_number(&self, number: f64) -> bool {
         let (min, max) = self.range();
-        let mut quotients = self.all("multipleOf").filter_map(Value::as_f64).map(|divisor| number / divisor);
-        (min..=max).contains(&number)
-            && quotients.all(|quotient| (quotient - quotient.round()).abs() <= quotient.abs() * DIVISION_TOLERANCE)
+        let mut divisors = self.all("multipleOf").filter_map(Value::as_f64);
+        (min..=max).contains(&number) && divisors.all(|divisor| is_multiple(number, divisor))
     }
+}
+
+pub(crate) fn is_multiple(number: f64, divisor: f64) -> bool {
+    let quotient = number / divisor;
+    (quotient - quotient.round()).abs() <= quotient.abs() * DIVISION_TOLERANCE
 }
 
 fn lists<'a>(branch: &Branch<'a>) -> impl Iterator<Item = &'a [Value]> {

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
+use super::calls::Calls;
 use super::literal::{LiteralReader, Progress, push_escaped};
-use super::parser::Calls;
 use crate::text::schema::{Branch, Kinds, Reader};
 
 /// The work on one value, which is done on a thread that writes streams. Past it, the value counts as having no type.

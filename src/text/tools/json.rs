@@ -1,7 +1,7 @@
 //! Calls as JSON objects with a `name` and `arguments`: one, several in a row, or a list of them.
 
+use super::calls::{Body, Calls};
 use super::literal::{LiteralReader, Progress};
-use super::parser::{Body, Calls};
 
 /// A key or a name is never this long.
 const MAX_NAME_BYTES: usize = 1024;
@@ -93,6 +93,7 @@ impl JsonCalls {
                 }
                 self.place = Place::Outside;
             }
+            (Place::BeforeKey, ']') if self.has_ended => self.place = Place::Outside,
             (Place::BeforeColon, ':') => self.place = Place::Value(LiteralReader::default()),
             _ => return Progress::Malformed,
         }

@@ -1,6 +1,7 @@
 //! Tool calls: the tools that a request offers, and the format in which each family of templates writes a call.
 
 mod bare;
+mod calls;
 mod json;
 mod literal;
 mod parser;

@@ -69,6 +69,7 @@ fn json_cases() -> Vec<(CallFormat, &'static str, Value)> {
             "<tool_call>{'name': 'f', 'arguments': {'s': 'a\nb',}\n</tool_call>",
             json!(["", [r#"f {"s":"a\nb"}"#]]),
         ),
+        (Listed, r#"<tool_call>[{"name": "f", "arguments": {}]</tool_call>"#, json!(["", ["f {}"]])),
         (Hermes, r#"<tool_call>{"name": "f", "arguments": {}}}</tool_call>"#, json!(["", ["f {}"]])),
         (
             Hermes,
@@ -109,6 +110,7 @@ fn xml_cases() -> Vec<(String, Value)> {
         whole.replace("</function>\n", ""),
         whole.replace("\n</tool_call>", ""),
         whole.replace('\n', ""),
+        whole.replace("=s>", "=\"s\">"),
     ];
     let plain = r#"f {"s":"a","n":5}"#;
     let slips = slips.into_iter().flat_map(|slip| {

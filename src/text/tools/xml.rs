@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use super::bare::BareArguments;
-use super::parser::{Body, Calls};
+use super::calls::{Body, Calls};
 use super::{CLOSE, FUNCTION, OPEN, VALUE_END};
 
 const PARAMETER: &str = "<parameter=";
@@ -119,7 +119,7 @@ impl XmlCall {
 
     fn function<'t>(&mut self, rest: Rest<'t>, calls: &mut Calls) -> Found<Rest<'t>> {
         rest.after_gap().tag(&[FUNCTION]).and(|(_, rest)| rest.name(">")).and(|(name, rest)| {
-            let name = name.trim().trim_matches('"');
+            let name = unquoted(name);
             if !calls.begin(name) {
                 return Found::No;
             }
@@ -140,6 +140,7 @@ impl XmlCall {
         rest.tag(&[PARAMETER, FUNCTION_END, CLOSE]).and(|(tag, after)| match tag {
             PARAMETER => after.name(if calls.is_enforced() { ">\n" } else { ">" }).and(|(name, after)| {
                 self.place = if calls.is_enforced() { Place::Value } else { Place::BeforeValue };
+                let name = if calls.is_enforced() { name } else { unquoted(name) };
                 self.names.insert(name.to_owned());
                 self.arguments.begin_value(name, calls);
                 Found::Yes(after)
@@ -223,6 +224,10 @@ impl XmlCall {
             _ => Found::No,
         })
     }
+}
+
+fn unquoted(name: &str) -> &str {
+    name.strip_prefix('"').and_then(|name| name.strip_suffix('"')).unwrap_or(name)
 }
 
 enum ValueEnd<'t> {

@@ -1,5 +1,7 @@
 //! Objects, whose members come in the schema's order or in any.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use super::arrays::repeated;
@@ -95,8 +97,10 @@ impl<'a, 'r> Writer<'a, 'r> {
     ) -> Result<Option<Members>, String> {
         let [before, after] = &syntax.around_name;
         let mut names = branch.names();
-        let undeclared: Vec<&str> = presence.required.iter().copied().filter(|name| !names.contains(name)).collect();
-        names.extend(undeclared);
+        let listed = self.listed_values(&Vec::from_iter(branch.all("propertyNames")))?;
+        let mut known: HashSet<&str> = names.iter().copied().collect();
+        let listed_names = listed.iter().flatten().filter_map(|name| name.as_str());
+        names.extend(presence.required.iter().copied().chain(listed_names).filter(|name| known.insert(name)));
         let mut members = Members::default();
         for (position, &name) in names.iter().enumerate().filter(|(_, name)| !presence.forbidden.contains(*name)) {
             let schemas = self.reader.member(branch, name)?;
@@ -114,7 +118,9 @@ impl<'a, 'r> Writer<'a, 'r> {
             }
         }
         names.extend(&presence.forbidden);
-        members.other = self.other_members(branch, &names, syntax)?;
+        if listed.is_none() {
+            members.other = self.other_members(branch, &names, syntax)?;
+        }
         Ok(Some(members))
     }
 

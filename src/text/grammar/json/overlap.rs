@@ -116,7 +116,7 @@ impl<'a> Writer<'a, '_> {
     }
 
     /// All the values of `schemas`, if they are listed.
-    fn listed_values(&self, schemas: &[&'a Value]) -> Result<Option<Vec<&'a Value>>, String> {
+    pub(super) fn listed_values(&self, schemas: &[&'a Value]) -> Result<Option<Vec<&'a Value>>, String> {
         let branches = self.reader.branches(schemas)?;
         let lists: Option<Vec<_>> =
             branches.iter().map(|branch| self.reader.constants(branch)).collect::<Result<_, _>>()?;

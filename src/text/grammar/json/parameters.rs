@@ -61,8 +61,8 @@ impl<'a> Writer<'a, '_> {
                 string => texts.extend(string),
             }
             let mut as_json = branch.kinds & (Kinds::NUMBER | Kinds::ARRAY | Kinds::OBJECT);
-            if let Some(regex) = self.unbounded_number(branch) {
-                texts.push(self.rules.regex(regex)?);
+            if let Some(numbers) = self.number_terminal(branch)? {
+                texts.push(numbers);
                 as_json = as_json.without(Kinds::NUMBER);
             }
             if as_json != Kinds::NONE {

@@ -142,7 +142,7 @@ fn a_grammar_past_a_budget_is_refused_with_the_cause() {
         (OutputFormat::Json(json!({"patternProperties": optional(1_000)})), "too large"),
         (OutputFormat::Json(json!({"type": "string", "allOf": patterns})), "too many patterns"),
         (OutputFormat::Json(json!({"prefixItems": Value::from_iter((0..4_000).map(searched))})), "too complex"),
-        (OutputFormat::Json(json!({"anyOf": Value::from_iter((0..4_400).map(ranged))})), "its subschemas"),
+        (OutputFormat::Json(json!({"anyOf": Value::from_iter((0..4_400).map(ranged))})), "too complex"),
         (OutputFormat::Json(json!({"uniqueItems": true})), "uniqueItems"),
         (OutputFormat::Json(json!({"multipleOf": 0.53})), "multipleOf 0.53"),
         (OutputFormat::Json(divisors), "multipleOf 86400 with 1000000"),
@@ -232,6 +232,42 @@ fn the_options_of_a_one_of_are_kept_apart_or_else_refused() {
 }
 
 #[test]
+fn a_range_of_fractions_has_just_the_numbers_between_its_bounds() {
+    let bounds = [-85.0511, -1.0, -0.5, 0.0, 1e-6, 2.5e-5, 0.95, 1.0, 1.5, 99.99, 3e17];
+    #[rustfmt::skip]
+    let texts = [
+        "-86", "-85.0511", "-85.0", "-1", "-0.50", "-0", "0", "0.0", "1e-06", "2e-05", "3e-05", "0.10", "0.9", "0.950", "0.951",
+        "1", "1.0", "1.49", "1.5", "99.9", "100", "1e+16", "3e+17", "3.1e+17",
+    ];
+    for (index, &min) in bounds.iter().enumerate() {
+        for (&max, keys) in bounds[index + 1..]
+            .iter()
+            .zip([["minimum", "exclusiveMaximum"], ["exclusiveMinimum", "maximum"]].iter().cycle())
+        {
+            let grammar = compile(&OutputFormat::Json(json!({"type": "number", keys[0]: min, keys[1]: max}))).unwrap();
+            for text in texts {
+                let number: f64 = text.parse().unwrap();
+                let is_inside =
+                    if keys[0] == "minimum" { min <= number && number < max } else { min < number && number <= max };
+                assert_eq!(accepts(&grammar, text), Ok(is_inside), "{text} for {keys:?} {min} and {max}");
+            }
+        }
+    }
+    let tenths = json!({"type": "number", "multipleOf": 0.1, "exclusiveMinimum": 0, "exclusiveMaximum": 0.5});
+    assert_language(OutputFormat::Json(tenths), &["0.1", "0.4"], &["0", "0.0", "0.5"]);
+}
+
+#[test]
+fn a_record_with_listed_keys_has_no_comma_after_the_last() {
+    let record = json!({"type": "object", "propertyNames": {"enum": ["a", "b"]}, "required": ["a"]});
+    assert_language(
+        OutputFormat::Json(record),
+        &[r#"{"a": 1, "b": 2}"#],
+        &[r#"{"a": 1, "b": 2, "#, r#"{"a": 1, "c": 2}"#],
+    );
+}
+
+#[test]
 fn a_compile_stops_once_its_client_has_left() {
     let checks = std::cell::Cell::new(0);
     let leaves_midway = || checks.replace(checks.get() + 1) >= 10;
@@ -286,7 +322,8 @@ fn big_integers_are_exact_or_refused() {
 
     let id = 1234567890123456789_u64;
     assert_language(OutputFormat::Json(json!({"enum": [id]})), &["1234567890123456789"], &["1234567890123456800"]);
-    for schema in [json!({"const": {"id": [1e20]}}), json!({"minimum": id}), json!({"const": 1e30})] {
+    for schema in [json!({"const": {"id": [1e20]}}), json!({"type": "integer", "minimum": id}), json!({"const": 1e30})]
+    {
         assert_refused(compile(&OutputFormat::Json(schema.clone())), "beyond 2^53");
         assert_refused(compile_call(CallFormat::Hermes, json!({"properties": {"id": schema}})), "beyond 2^53");
     }
