@@ -6,7 +6,7 @@ use crate::measure::{Activity, Phase};
 use crate::steps::record::{RankRecord, StepRecord};
 
 /// A rank under this share of the fastest one's speed lags.
-const STRAGGLER: f64 = 0.75;
+pub(super) const STRAGGLER: f64 = 0.75;
 /// A straggler lags in at least this many steps, which hold at least this share of the time. One
 /// hiccup names nobody, and neither does a delay that moves between ranks.
 pub(crate) const MIN_STEPS: usize = 3;

@@ -18,7 +18,7 @@ use crate::explain::cost_model::SETTLED_TOLERANCE;
 use crate::explain::culprit::{Culprit, Losses};
 use crate::explain::regression::{MIN_SHARED_STEPS, REGRESSION_RATIO};
 use crate::explain::stalls::{RecentStalls, StalledTime, stalled_times};
-use crate::explain::stragglers::{lags, late_ranks};
+use crate::explain::stragglers::{STRAGGLER, lags, late_ranks};
 use crate::measure::StepShape;
 use crate::steps::record::StepRecord;
 use crate::units::Nanos;
@@ -280,12 +280,18 @@ impl StepAttributor {
             |rank| self.laggard.filter(|&(last, _)| last == rank).map_or(1, |(_, steps)| steps.saturating_add(1));
         self.laggard = worst.map(|rank| (rank, streak(rank)));
         let Some((laggard, _)) = self.laggard.filter(|&(_, steps)| steps >= PERSISTENT_STEPS) else { return false };
-        let rate = |rank: usize| {
+        let step = division.step;
+        let stalled = |rank: usize| {
             let own = contentions.iter().filter(|contention| contention.process == Process::Rank(rank));
-            let stalled = own.map(|contention| contention.spread).fold(Nanos::ZERO, Nanos::max);
-            stalled.share_of(division.step.ranks[rank].compute_ns.into()).min(1.0)
+            own.map(|contention| contention.spread).fold(Nanos::ZERO, Nanos::max)
         };
-        (0..division.step.ranks.len()).all(|rank| rate(rank) >= rate(laggard) / 2.0)
+        let rate = |rank: usize| stalled(rank).share_of(step.ranks[rank].compute_ns.into()).min(1.0);
+        // The most that a rank can have run for. Ranks that share their cores with unequal crowds differ only in their waits.
+        let running =
+            |rank: usize| step.ranks[rank].compute_ns as f64 * (1.0 - stalled(rank).share_of(step.wall_ns.into()));
+        let mut ranks = 0..step.ranks.len();
+        ranks.clone().all(|rank| rate(rank) >= rate(laggard) / 2.0)
+            && ranks.any(|rank| running(rank) < running(laggard) * STRAGGLER)
     }
 
     /// An engine that became slow has lost that time against its own baseline already, and nothing is left to charge.

@@ -117,6 +117,13 @@ fn on_a_machine_that_is_busy_from_the_start_the_waits_are_lost_and_other_inciden
 }
 
 #[test]
+fn a_rank_that_lags_only_because_its_core_is_more_crowded_is_starved_and_not_slow() {
+    let mut engine = Engine::new();
+    let steps: Vec<_> = (0..10).map(|_| engine.waiting(30, [10, 20, 0]).computing([20, 30])).collect();
+    assert_eq!(steps[9], [starved(Process::Rank(1), 20)]);
+}
+
+#[test]
 fn time_in_no_phase_is_still_placed() {
     let spans = [0, 30].map(|late_ms| vec![(Phase::Mlp, 10), (Phase::Nccl, late_ms)]);
     assert_eq!(Engine::settled([0; 3]).step(spans), [(Culprit::Forward { in_collectives: true }, 30)]);
