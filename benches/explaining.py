@@ -70,6 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         flags = ["--port=0", "--max-batch=128", "--slo=tpot<1us@99%", "--slo=e2e<1ms@99%", f"--record={folder}/record"]
+        flags.append("--speculate=off")
         with log.open("w") as stderr:
             server = subprocess.Popen([sys.argv[1], "serve", *flags, *sys.argv[2:]], stderr=stderr)
         try:

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
-use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels};
+use stepwatch::backend::cpu::{Cpu, CpuOptions, Kernels, Speculate};
 use stepwatch::monitor::StepRecord;
 use stepwatch::{Engine, EngineConfig, Model, Phase, Request};
 
@@ -47,6 +47,7 @@ fn kernels(criterion: &mut Criterion) {
     ];
     for kernels in Kernels::available() {
         let mut options = CpuOptions::default();
+        options.speculate = Speculate::Off;
         let mut config = EngineConfig::default();
         options.kernels = Some(kernels);
         config.profile = true;

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use stepwatch::backend::cpu::{Cpu, CpuOptions};
+use stepwatch::backend::cpu::{Cpu, CpuOptions, Speculate};
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::timing::StepKind;
 use stepwatch::{Engine, EngineConfig, Model, Monitor, MonitorConfig, Request};
@@ -68,6 +68,7 @@ fn start_engine(model: Model, devices: &[usize], threads: Option<usize>, profile
     config.kv_tokens = Some(4096);
     if devices.is_empty() {
         let mut options = CpuOptions::default();
+        options.speculate = Speculate::Off;
         options.threads = threads;
         return Ok(Engine::start(Cpu::new(model, options)?, config)?);
     }

@@ -206,7 +206,15 @@ class Bench:
             watch = ["watch", "--port=0", f"--listen=127.0.0.1:{free_port()}", *monitoring]
             arguments = [*watch, "--", "vllm", "serve", str(MODEL), "--host=127.0.0.1", *VLLM_FLAGS]
         else:
-            arguments = ["serve", f"--model={MODEL}", "--random-weights", "--device=cpu", "--threads=1", *monitoring]
+            arguments = [
+                "serve",
+                f"--model={MODEL}",
+                "--random-weights",
+                "--device=cpu",
+                "--threads=1",
+                "--speculate=off",
+                *monitoring,
+            ]
             arguments += [f"--inject={STEADY_DELAY}"] * self.is_steady
         log = self.folder / "server.log"
         with log.open("a") as output:

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use stepwatch::Model;
 use stepwatch::backend::check::{self, Report};
-use stepwatch::backend::cpu::{Cpu, CpuOptions};
+use stepwatch::backend::cpu::{BandwidthLog, Cpu, CpuOptions};
 #[cfg(feature = "cuda")]
 use stepwatch::backend::cuda::{Cuda, CudaOptions};
 use stepwatch::backend::{BackendError, BackendFactory, RankGroup};
@@ -44,6 +44,18 @@ impl Reports {
 }
 
 impl Devices {
+    /// Takes the CPU because of `flag`, unless a GPU was asked for.
+    pub fn require_cpu(&mut self, flag: &str) -> Result<()> {
+        match self.choice {
+            DeviceChoice::Gpus(_) => bail!("{flag} needs --device cpu; the CUDA backend does not have it"),
+            DeviceChoice::AnyGpus(_) => {
+                self.choice = DeviceChoice::Cpu { because: Some(format!("{flag} is for the CPU")) }
+            }
+            DeviceChoice::Cpu { .. } => {}
+        }
+        Ok(())
+    }
+
     pub fn open(self, model: Model) -> Result<Opened> {
         match &self.choice {
             DeviceChoice::Gpus(gpus) => return self.open_cuda(model, gpus.clone()),
@@ -123,6 +135,39 @@ impl Devices {
     }
 }
 
+/// The bytes a second that a device can move.
+pub enum Bandwidth {
+    #[cfg(feature = "cuda")]
+    Steady(f64),
+    BetweenSteps(BandwidthLog),
+}
+
+impl Bandwidth {
+    /// How many steps must run for `timed` of them to be free of measuring, and to have a measurement on each side.
+    pub fn steps_for(&self, timed: usize) -> usize {
+        let interval = BandwidthLog::INTERVAL as usize;
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Steady(_) => timed,
+            Self::BetweenSteps(_) => timed + timed.div_ceil(interval - 1) + interval,
+        }
+    }
+
+    /// The rate that bounded the step of this number, or `None` if that step measured it. It is the higher of those on
+    /// each side of the step.
+    pub fn during(&self, step: u64) -> Option<f64> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Steady(rate) => Some(*rate),
+            Self::BetweenSteps(log) if log.at(step).is_some() => None,
+            Self::BetweenSteps(log) => {
+                let before = step - step % BandwidthLog::INTERVAL;
+                [before, before + BandwidthLog::INTERVAL].into_iter().filter_map(|step| log.at(step)).reduce(f64::max)
+            }
+        }
+    }
+}
+
 /// A model on a device, ready to make ranks.
 pub enum Opened {
     Cpu(Cpu),
@@ -131,12 +176,12 @@ pub enum Opened {
 }
 
 impl Opened {
-    /// Measures the bytes a second that the device can move.
-    pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
+    /// A GPU's rate is measured now, and the CPU's between the steps that it will run.
+    pub fn measure_bandwidth(&mut self) -> Result<Bandwidth, BackendError> {
         match self {
-            Self::Cpu(cpu) => cpu.memory_bandwidth(),
+            Self::Cpu(cpu) => Ok(Bandwidth::BetweenSteps(cpu.log_bandwidth())),
             #[cfg(feature = "cuda")]
-            Self::Cuda(cuda) => cuda.memory_bandwidth(),
+            Self::Cuda(cuda) => cuda.memory_bandwidth().map(Bandwidth::Steady),
         }
     }
 

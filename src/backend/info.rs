@@ -81,6 +81,8 @@ pub struct BackendInfo {
     /// The memory that a decode step must move on this rank.
     #[doc(hidden)]
     pub traffic: Traffic,
+    /// How many drafters it has. A backend with any does not overlap its steps.
+    pub(crate) drafters: usize,
 }
 
 impl BackendInfo {
@@ -97,6 +99,7 @@ impl BackendInfo {
             device: "custom".to_owned(),
             gpu_uuid: None,
             traffic: Traffic::default(),
+            drafters: 0,
         }
     }
 }

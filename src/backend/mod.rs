@@ -15,6 +15,7 @@ mod probe;
 mod progress;
 mod sampling;
 pub(crate) mod self_test;
+mod speculation;
 mod step;
 
 use std::sync::Arc;
@@ -26,8 +27,9 @@ pub use info::{BackendInfo, Memory, RankSetup};
 pub use probe::Probe;
 pub use progress::Mark;
 pub(crate) use progress::Progress;
-pub(crate) use sampling::PenaltyHistory;
 pub use sampling::{Logprobs, Sample, Sampled, Sampling, ScoredToken, SeenToken, TokenMask};
+pub(crate) use sampling::{PenaltyHistory, Verification};
+pub(crate) use speculation::{Depths, MAX_DEPTH, MAX_DRAFTERS, Speculation};
 pub(crate) use step::StateSave;
 pub use step::{PAGE_TOKENS, Row, StateSegment, Step};
 

@@ -25,6 +25,11 @@ impl Probe {
         Self { setup: setup.clone(), timeline: Timeline::new(setup.profile), crash: None }
     }
 
+    /// For work that is timed as a whole by another probe. It injects no faults, and moves no rank's mark.
+    pub(crate) fn detached(setup: &RankSetup) -> Self {
+        Self::new(&RankSetup { profile: false, faults: Vec::new(), progress: Default::default(), ..setup.clone() })
+    }
+
     /// Starts `activity`: reads the clock, moves the progress mark and triggers injected faults.
     pub fn enter(&mut self, activity: impl Into<Activity>) {
         let activity = activity.into();

@@ -19,7 +19,7 @@ impl Mark {
     const CODES: u64 = 256;
 
     fn activities() -> impl Iterator<Item = Option<Activity>> {
-        let others = [Activity::Forward, Activity::Gather, Activity::Logits, Activity::Sample];
+        let others = [Activity::Forward, Activity::Gather, Activity::Logits, Activity::Sample, Activity::Draft];
         [None].into_iter().chain(Phase::all().map(Activity::Phase).chain(others).map(Some))
     }
 

@@ -1,6 +1,7 @@
 //! How a token is to be chosen, and the choice.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A request's sampling options. The default is greedy.
 ///
@@ -99,6 +100,15 @@ impl Sample {
     pub(crate) fn new(options: Arc<Sampling>, draw: f32) -> Self {
         Self { options, draw, seen: Vec::new(), allowed: None, target: None }
     }
+
+    /// This sample, with the penalties that it has once `drafts` follow the tokens that `first` has seen.
+    pub(crate) fn following(&self, first: &Self, drafts: &[u32]) -> Self {
+        let mut history = PenaltyHistory(first.seen.clone());
+        if self.options.has_penalties() {
+            drafts.iter().for_each(|&token| history.push(token));
+        }
+        Self { seen: history.0, ..self.clone() }
+    }
 }
 
 /// The tokens of one sequence, as its penalties need them.
@@ -147,6 +157,7 @@ pub struct Sampled {
     pub logits: Option<Vec<f32>>,
     /// Set for a [`Sample::target`], as [`ScoredToken::rank`] defines it.
     pub rank: Option<u32>,
+    pub(crate) verification: Option<Box<Verification>>,
 }
 
 impl Sampled {
@@ -156,13 +167,27 @@ impl Sampled {
 
     /// A token with no logprobs, logits or rank.
     pub fn new(token: u32) -> Self {
-        Self { token, logprobs: None, logits: None, rank: None }
+        Self { token, logprobs: None, logits: None, rank: None, verification: None }
     }
 
     /// The result of a [`Sample::target`]. It is `None` if the backend left a part of that out.
     pub(crate) fn into_scored(self) -> Option<ScoredToken> {
         Some(ScoredToken { id: self.token, logprobs: self.logprobs?, rank: self.rank? })
     }
+}
+
+/// The drafts of one row, and what the model made of each.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Verification {
+    /// The index of the drafter in [`Depths`](super::Depths).
+    pub drafter: usize,
+    pub drafts: Vec<u32>,
+    /// Entry `i` is the choice that follows the drafts up to and including `i`.
+    pub results: Vec<Sampled>,
+    /// This row's share of the drafter's time.
+    pub drafting: Duration,
+    /// Whether a model made the drafts, at a cost that the step's shape must show.
+    pub is_by_model: bool,
 }
 
 /// A token of a prompt, with how likely the model found it after the tokens before it.

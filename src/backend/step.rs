@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::sampling::Sample;
+use super::speculation::Speculation;
 
 /// Tokens in a KV page. Position `p` lives in entry `p / PAGE_TOKENS` of its row's page table.
 pub const PAGE_TOKENS: usize = 16;
@@ -37,6 +38,15 @@ impl Step {
     /// The page table of `row`, which covers its sequence up to the end of this step.
     pub fn pages(&self, row: &Row) -> &[u32] {
         &self.pages[row.pages.clone()]
+    }
+
+    /// Appends `row`, with these inputs and this page table.
+    pub(crate) fn push(&mut self, row: Row, tokens: &[u32], pages: &[u32]) {
+        let append = |all: &mut Vec<u32>, more: &[u32]| {
+            all.extend_from_slice(more);
+            all.len() - more.len()..all.len()
+        };
+        self.rows.push(Row { tokens: append(&mut self.tokens, tokens), pages: append(&mut self.pages, pages), ..row });
     }
 
     /// Every sample with its row, in the order of the results. A row has at most one, unless the
@@ -76,6 +86,9 @@ pub struct Row {
     /// but one. Only [multi-position](super::BackendInfo::multi_position) backends see any.
     pub earlier_samples: Vec<Sample>,
     pub(crate) pages: Range<usize>,
+    pub(crate) speculation: Speculation,
+    /// How many of its last inputs are drafts, which the recurrent state must not absorb yet. The backend adds them.
+    pub(crate) drafts: usize,
 }
 
 /// A copy of a row's recurrent state, taken in mid-row for the prefix cache.
@@ -99,10 +112,10 @@ pub struct StateSegment {
 }
 
 impl Row {
-    /// A row in `slot` that continues from it unless `position` is 0, with no pages and no sample.
-    pub(crate) fn new(tokens: Range<usize>, position: usize, slot: u32) -> Self {
+    /// A row in `slot` that continues from it unless `position` is 0, with no sample. [`Step::push`] gives it its inputs.
+    pub(crate) fn new(position: usize, slot: u32) -> Self {
         Self {
-            tokens,
+            tokens: 0..0,
             position,
             carried: None,
             slot,
@@ -111,7 +124,14 @@ impl Row {
             sample: None,
             earlier_samples: Vec::new(),
             pages: 0..0,
+            speculation: Speculation::default(),
+            drafts: 0,
         }
+    }
+
+    /// Its drafts, as indices into [`Step::tokens`].
+    pub(crate) fn draft_inputs(&self) -> Range<usize> {
+        self.tokens.end - self.drafts..self.tokens.end
     }
 
     /// Whether the sequence starts here.
@@ -128,7 +148,7 @@ impl Row {
     /// The row, cut wherever the prefix cache takes a snapshot of its state. Running the segments in order
     /// restores, saves and advances the recurrent state with no other copying.
     pub fn state_segments(&self) -> impl Iterator<Item = StateSegment> {
-        let end = StateSave { after: self.tokens.len(), slot: self.slot };
+        let end = StateSave { after: self.tokens.len() - self.drafts, slot: self.slot };
         self.saves.iter().copied().chain([end]).scan((self.tokens.start, self.resume_from), |(start, from), save| {
             let stop = self.tokens.start + save.after;
             let segment = StateSegment { tokens: *start..stop, from: *from, to: save.slot };

@@ -11,18 +11,20 @@ use stepwatch_timing::{Phase, Snapshot, StepKind, StepRecord};
 
 use super::Subject;
 use super::breakdown::{Breakdown, StepLog};
-use crate::analysis::spread::interquartile_range;
+use crate::analysis::spread::{interquartile_range, quantile};
+use crate::device::Bandwidth;
 
 const WARM_UP_PROMPT: usize = 16;
 const WARM_UP_STEPS: usize = 4;
 
 /// One batch of equal sequences.
 #[derive(Clone, Copy)]
-pub struct Workload {
+pub struct Workload<'a> {
     pub batch: usize,
     pub prompt_len: usize,
     pub steps: usize,
     pub step_tokens: usize,
+    pub bandwidth: &'a Bandwidth,
 }
 
 #[derive(Serialize)]
@@ -46,7 +48,7 @@ pub struct BatchResult {
     decode: Vec<StepRecord>,
 }
 
-impl Workload {
+impl Workload<'_> {
     /// An engine that has just the room for this workload, or for a smaller batch of it.
     pub fn engine_config(&self) -> Result<EngineConfig> {
         ensure!(self.batch <= self.step_tokens, "a batch of {} needs as many --step-tokens", self.batch);
@@ -68,21 +70,21 @@ impl Workload {
         Ok(())
     }
 
-    /// Warms up, and then times the workload. `bandwidth` is the device's, in bytes a second.
-    pub fn measure(&self, engine: &Engine, log: &mut StepLog, bandwidth: f64, subject: Subject) -> Result<BatchResult> {
+    /// Warms up, and then times the workload.
+    pub fn measure(&self, engine: &Engine, log: &mut StepLog, subject: Subject) -> Result<BatchResult> {
         let info = engine.info().expect("a started engine is loaded");
         let warm_up =
             Self { prompt_len: self.prompt_len.min(WARM_UP_PROMPT), steps: self.steps.min(WARM_UP_STEPS), ..*self };
         warm_up.run(engine, info, log)?;
         let (prefill, decode) = self.run(engine, info, log)?;
-        Ok(self.result(&prefill, decode, info, bandwidth, subject))
+        Ok(self.result(&prefill, decode, info, subject))
     }
 
     /// The tokens that each sequence must generate. The first sequences decode while later prompts are prefilled, and
     /// must still be running at the end. One more token makes sure that the last timed step has been recorded.
     fn max_tokens(&self) -> usize {
         let left_for_prompts = self.step_tokens - (self.batch - 1);
-        ((self.batch - 1) * self.prompt_len).div_ceil(left_for_prompts) + 1 + self.steps + 2
+        ((self.batch - 1) * self.prompt_len).div_ceil(left_for_prompts) + 1 + self.bandwidth.steps_for(self.steps) + 2
     }
 
     fn context(&self) -> usize {
@@ -103,7 +105,7 @@ impl Workload {
         // The previous batch's last step may have been recorded after its last token was read.
         let steps = log.take().into_iter().skip_while(|step| step.kind == StepKind::Decode);
         let (mut decode, prefill): (Vec<_>, Vec<_>) = steps.partition(|step| step.kind == StepKind::Decode);
-        decode.retain(|step| step.rows == self.batch);
+        decode.retain(|step| step.rows == self.batch && self.bandwidth.during(step.step).is_some());
         ensure!(
             decode.len() >= self.steps,
             "only {} of {} steps ran all {} sequences; raise --max-batch or --kv-tokens",
@@ -120,14 +122,16 @@ impl Workload {
         prefill: &[StepRecord],
         decode: Vec<StepRecord>,
         info: &EngineInfo,
-        bandwidth: f64,
         subject: Subject,
     ) -> BatchResult {
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.wall_ns).sum::<u64>() as f64 / 1e9;
         let median = percentile(&decode, 50, |step| step.wall_ns);
         let rows = self.batch as u64;
         let mean_context = (self.prompt_len + self.steps / 2) as u64;
-        let bytes_per_step = info.ranks.iter().map(|rank| rank.traffic.bytes_per_step(rows, mean_context)).sum();
+        let bytes_per_step: u64 = info.ranks.iter().map(|rank| rank.traffic.bytes_per_step(rows, mean_context)).sum();
+        let rate = |step: &StepRecord| self.bandwidth.during(step.step).expect("only such steps are timed");
+        let share = |step: &StepRecord| bytes_per_step as f64 * 1e9 / step.wall_ns as f64 / rate(step);
+        let median_of = |figure: &dyn Fn(&StepRecord) -> f64| quantile(decode.iter().map(figure), 0.5).unwrap_or(0.0);
         BatchResult {
             batch: self.batch,
             prefill_tokens_per_second: (self.batch * self.prompt_len) as f64 / seconds(prefill),
@@ -136,8 +140,8 @@ impl Workload {
             step_p99_ns: percentile(&decode, 99, |step| step.wall_ns).wall_ns,
             tp_barrier_p50_ns: percentile(&decode, 50, |step| step.timing.tp_barrier_ns).timing.tp_barrier_ns,
             bytes_per_step,
-            bandwidth_bytes_per_second: bandwidth,
-            bandwidth_share: bytes_per_step as f64 / (median.wall_ns as f64 / 1e9) / bandwidth,
+            bandwidth_bytes_per_second: median_of(&rate),
+            bandwidth_share: median_of(&share),
             device: info.ranks[0].device.clone(),
             profile: median.timing.profile,
             subject,
@@ -186,6 +190,6 @@ impl fmt::Display for BatchResult {
             self.bandwidth_share * 100.0,
             self.bandwidth_bytes_per_second / 1e9
         )?;
-        write!(f, "\n{}", Breakdown(&self.decode))
+        write!(f, "\n{}", Breakdown { steps: &self.decode, tokens: self.batch * self.decode.len() })
     }
 }

@@ -42,13 +42,17 @@ impl<'a> StepLog<'a> {
 }
 
 /// The mean of some decode steps, as a table. There must be at least one.
-pub struct Breakdown<'a>(pub &'a [StepRecord]);
+pub struct Breakdown<'a> {
+    pub steps: &'a [StepRecord],
+    /// How many tokens they gave.
+    pub tokens: usize,
+}
 
 impl Breakdown<'_> {
     const BAR_WIDTH: f64 = 30.0;
 
     fn mean_ms(&self, nanos: impl Fn(&StepRecord) -> u64) -> f64 {
-        self.0.iter().map(nanos).sum::<u64>() as f64 / self.0.len() as f64 / 1e6
+        self.steps.iter().map(nanos).sum::<u64>() as f64 / self.steps.len() as f64 / 1e6
     }
 
     /// A part that took no time at all, such as `nccl` on one rank, gets no row.
@@ -79,7 +83,7 @@ impl Breakdown<'_> {
 
     fn ranks(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "\n{:<6}{:>14}{:>13}", "rank", "computing ms", "waiting ms")?;
-        for rank in 0..self.0[0].ranks.len() {
+        for rank in 0..self.steps[0].ranks.len() {
             let waiting = self.mean_ms(|step| step.ranks[rank].wait_ns);
             let in_collectives = self.mean_ms(|step| step.ranks[rank].profile.map_or(0, |profile| profile.nccl_ns));
             let computing = self.mean_ms(|step| step.ranks[rank].forward_ns) - in_collectives;
@@ -91,14 +95,15 @@ impl Breakdown<'_> {
 
 impl fmt::Display for Breakdown<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let rate = self.0[0].rows as f64 * 1e3 / self.mean_ms(|step| step.wall_ns);
-        writeln!(f, "The mean of {} decode steps, at {rate:.1} tokens a second:\n", self.0.len())?;
+        let rate = self.tokens as f64 / self.steps.len() as f64 * 1e3 / self.mean_ms(|step| step.wall_ns);
+        writeln!(f, "The mean of {} decode steps, at {rate:.1} tokens a second:\n", self.steps.len())?;
         writeln!(f, "{:<24}{:>9}{:>8}", "", "ms", "share")?;
         self.row(f, 0, "step", |step| step.wall_ns)?;
         self.row(f, 1, "prep", |step| step.critical_path.get("prep"))?;
+        self.row(f, 1, "draft", |step| step.critical_path.get("draft"))?;
         self.row(f, 1, "forward", |step| step.timing.forward_ns)?;
         self.row(f, 2, "barrier", |step| step.timing.tp_barrier_ns)?;
-        let profiled = self.0[0].timing.profile.is_some();
+        let profiled = self.steps[0].timing.profile.is_some();
         if profiled {
             self.phases(f)?;
         }
@@ -106,9 +111,10 @@ impl fmt::Display for Breakdown<'_> {
         self.row(f, 1, "sample", |step| step.timing.sample_ns)?;
         self.row(f, 1, "other", |step| {
             let DecodeStepTiming { forward_ns, logits_ns, sample_ns, .. } = step.timing;
-            step.wall_ns.saturating_sub(step.critical_path.get("prep") + forward_ns + logits_ns + sample_ns)
+            let before_forward = step.critical_path.get("prep") + step.critical_path.get("draft");
+            step.wall_ns.saturating_sub(before_forward + forward_ns + logits_ns + sample_ns)
         })?;
-        if profiled && self.0[0].ranks.len() > 1 {
+        if profiled && self.steps[0].ranks.len() > 1 {
             self.ranks(f)?;
         }
         Ok(())

@@ -5,10 +5,11 @@ use std::io::{Write, stdout};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
+use stepwatch::backend::cpu::Speculate;
 use stepwatch::{Engine, EngineConfig};
 use stepwatch_timing::Slo;
 
@@ -100,23 +101,24 @@ impl Bench {
 
     fn measure_batches(&self) -> Result<()> {
         let flags = &self.options.engine;
+        let mut opened = self.open()?;
+        let bandwidth = &opened.measure_bandwidth()?;
         let workload = |batch: &NonZeroU32| Workload {
             batch: batch.get() as usize,
             prompt_len: self.batches.prompt_len.get() as usize,
             steps: self.batches.steps.get() as usize,
             step_tokens: flags.over(EngineConfig::default()).step_tokens,
+            bandwidth,
         };
         let largest = workload(self.batches.batch.iter().max().context("--batch is empty")?);
         let config = flags.over(largest.engine_config()?);
-        let opened = self.open()?;
-        let bandwidth = opened.memory_bandwidth()?;
         let engine = Engine::start(opened, config)?;
         largest.check_context(&engine)?;
 
         let mut log = StepLog::new(engine.monitor());
         let mut results = Vec::new();
         for workload in self.batches.batch.iter().map(workload) {
-            let result = workload.measure(&engine, &mut log, bandwidth, self.subject())?;
+            let result = workload.measure(&engine, &mut log, self.subject())?;
             self.print_text(&result)?;
             results.push(result);
         }
@@ -147,8 +149,15 @@ impl Bench {
     }
 
     fn open(&self) -> Result<Opened> {
-        let Options { source, hardware, .. } = &self.options;
-        hardware.devices()?.open(source.model(&source.folder(hardware.ranks()?)?)?)
+        let Options { source, hardware, speculation, .. } = &self.options;
+        if let Some(flag) = speculation.named_drafter() {
+            bail!(
+                "{flag} cannot be measured on bench's made-up prompts; use `stepwatch generate` or a server, with real text"
+            );
+        }
+        let mut devices = hardware.devices()?;
+        devices.cpu.speculate = Speculate::Off;
+        devices.open(source.model(&source.path(hardware.ranks()?)?)?)
     }
 
     fn subject(&self) -> Subject {

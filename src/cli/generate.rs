@@ -39,18 +39,21 @@ pub struct Generate {
 
 impl Generate {
     pub fn run(self) -> Result<()> {
-        let Options { source, hardware, engine: flags } = &self.options;
-        let folder = source.folder(hardware.ranks()?)?;
+        let Options { source, hardware, engine: flags, speculation } = &self.options;
+        let folder = source.path(hardware.ranks()?)?;
         let mut config = EngineConfig::default();
         config.max_batch = 1;
         config.prefix_cache = false;
-        let opened = hardware.devices()?.open(source.model(&folder)?)?;
+        let mut devices = hardware.devices()?;
+        let draft_vocabulary = speculation.apply(&mut devices, source)?;
+        let opened = devices.open(source.model(&folder)?)?;
         let (tokenizer, engine) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| source.tokenizer(&folder));
             let engine = Engine::start(opened, flags.over(config));
             (tokenizer.join().expect("reading a tokenizer does not panic"), engine)
         });
         let tokenizer = tokenizer?;
+        draft_vocabulary.check(&tokenizer)?;
         let engine = engine?;
         let info = engine.info().expect("a started engine is loaded");
 
@@ -65,7 +68,7 @@ impl Generate {
         let mut detokenizer = Detokenizer::new(&tokenizer);
         let mut log = StepLog::new(engine.monitor());
         let mut first_token = None;
-        let mut generated = 0;
+        let mut generated: usize = 0;
         while let Some(token) = generation.blocking_next().transpose()? {
             first_token.get_or_insert_with(|| started.elapsed());
             generated += 1;
@@ -84,7 +87,11 @@ impl Generate {
         let mut steps = log.take();
         steps.retain(|step| step.kind == StepKind::Decode);
         if !steps.is_empty() {
-            write!(out, "\n{}", Breakdown(&steps))?;
+            let drafted: usize = steps.iter().map(|step| step.shape.draft_tokens).sum();
+            if drafted > 0 {
+                writeln!(out, "{} of {drafted} draft tokens accepted", (generated - 1).saturating_sub(steps.len()))?;
+            }
+            write!(out, "\n{}", Breakdown { steps: &steps, tokens: generated - 1 })?;
         }
         Ok(())
     }

@@ -21,6 +21,8 @@ mod report;
 mod serve;
 #[cfg(feature = "cli")]
 mod source;
+#[cfg(feature = "cli")]
+mod speculation;
 mod watch;
 mod whatif;
 mod why;
@@ -182,8 +184,8 @@ mod tests {
     fn each_field_that_errors_name_is_the_id_of_a_flag() {
         let cli = Cli::command();
         let serve = cli.find_subcommand("serve").unwrap();
-        let fields = "access_log client_timeout faults hdr_log hold_slos host kv_tokens max_batch max_connections \
-                      max_context memory_fraction record record_limit shed slos step_timeout step_tokens";
+        let fields = "access_log client_timeout draft_model faults hdr_log hold_slos host kv_tokens max_batch max_connections \
+                      max_context memory_fraction record record_limit shed slos speculate step_timeout step_tokens";
         for field in fields.split(' ') {
             assert!(serve.get_arguments().any(|flag| flag.get_id() == field), "{field}");
         }

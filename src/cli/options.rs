@@ -10,6 +10,7 @@ use stepwatch_timing::profiling_from_env;
 
 use super::device::Hardware;
 use super::source::ModelFlags;
+use super::speculation::SpeculationFlags;
 
 #[derive(Args)]
 pub struct Options {
@@ -19,6 +20,8 @@ pub struct Options {
     pub hardware: Hardware,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub speculation: SpeculationFlags,
 }
 
 #[derive(Args)]

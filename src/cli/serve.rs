@@ -27,8 +27,19 @@ const BLOCKING_THREADS: usize = 16;
 const LAST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 /// The flags that change a step's speed, and that the engine does not know by name. A regression names those that changed.
-const SPEED_FLAGS: [&str; 9] =
-    ["device", "threads", "precision", "quantize", "kernels", "no-graphs", "no-profile", "revision", "inject"];
+const SPEED_FLAGS: [&str; 11] = [
+    "device",
+    "threads",
+    "precision",
+    "quantize",
+    "kernels",
+    "no-graphs",
+    "no-profile",
+    "revision",
+    "inject",
+    "speculate",
+    "draft-model",
+];
 
 #[derive(Args)]
 #[command(mut_arg("model", |model| {
@@ -170,11 +181,15 @@ impl Serve {
         let started = Instant::now();
         let source = self.options.source.clone();
         let hardware = self.options.hardware.clone();
+        let speculation = self.options.speculation.clone();
         let open = move || -> Result<()> {
-            let folder = source.folder(factory.ranks)?;
-            let opened = hardware.devices()?.open(source.model(&folder)?)?;
+            let folder = source.path(factory.ranks)?;
+            let mut devices = hardware.devices()?;
+            let draft_vocabulary = speculation.apply(&mut devices, &source)?;
+            let opened = devices.open(source.model(&folder)?)?;
             factory.opened.get_or_init(|| opened);
             let read = source.tokenizer(&folder)?;
+            draft_vocabulary.check(&read)?;
             tokenizer.get_or_init(|| read);
             Ok(())
         };

@@ -30,8 +30,13 @@ pub struct ModelFlags {
 }
 
 impl ModelFlags {
+    /// The flags of a draft model called `name`.
+    pub fn of_draft(&self, name: &str) -> Self {
+        Self { model: name.to_owned(), revision: None, chat_template: None, random_weights: self.random_weights }
+    }
+
     /// The model's folder, downloaded if need be.
-    pub fn folder(&self, ranks: usize) -> Result<PathBuf> {
+    pub fn path(&self, ranks: usize) -> Result<PathBuf> {
         let path = Path::new(&self.model);
         if path.is_dir() {
             if self.revision.is_some() {
@@ -56,6 +61,11 @@ impl ModelFlags {
 
     pub fn model(&self, folder: &Path) -> Result<Model, ModelError> {
         if self.random_weights { Model::random(folder) } else { Model::open(folder) }
+    }
+
+    /// Its tokenizer, unless its weights are made up.
+    pub fn stored_tokenizer(&self, folder: &Path) -> Result<Option<Tokenizer>, ModelError> {
+        (!self.random_weights).then(|| self.tokenizer(folder)).transpose()
     }
 
     pub fn tokenizer(&self, folder: &Path) -> Result<Tokenizer, ModelError> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use stepwatch_timing::{Indicator, MonitorConfig, Nanos, Settings, Tier, profiling_from_env};
 
 use super::error::EngineError;
-use crate::backend::{BackendInfo, Fault, Memory, PAGE_TOKENS, RankSetup};
+use crate::backend::{BackendInfo, Fault, MAX_DEPTH, Memory, PAGE_TOKENS, RankSetup};
 use crate::config_error::ConfigError;
 use crate::scheduler::{Limits, Policy, PriorityPolicy, SloPolicy, SloTargets};
 
@@ -39,6 +39,9 @@ pub struct EngineConfig {
     /// With `hold_slos`: whether a request that cannot meet its `ttft` is refused, rather than served late.
     /// Submitting then waits for the step loop's decision, which takes up to 25 ms.
     pub shed: bool,
+    /// Has every decode row draft up to this many tokens, at most 15, whether or not that pays. It is for tests and
+    /// measurements. By default the scheduler chooses each row's depth.
+    pub draft_depth: Option<usize>,
     /// Faults to inject.
     pub faults: Vec<Fault>,
     /// Metrics, SLOs and logs.
@@ -59,6 +62,7 @@ impl Default for EngineConfig {
             max_restarts: 5,
             hold_slos: false,
             shed: false,
+            draft_depth: None,
             faults: Vec::new(),
             monitor: MonitorConfig::default(),
         }
@@ -74,6 +78,7 @@ impl EngineConfig {
             ("step_tokens", Some(self.step_tokens), 1..=1 << 20),
             ("max_context", self.max_context, 2..=1 << 30),
             ("kv_tokens", self.kv_tokens, 1..=1 << 30),
+            ("draft_depth", self.draft_depth, 0..=MAX_DEPTH),
         ];
         for (name, size, allowed) in sizes {
             if let Some(size) = size.filter(|size| !allowed.contains(size)) {
@@ -166,6 +171,8 @@ impl EngineConfig {
             vocab_size: info.vocab_size,
             memory: info.memory,
             prefix_cache: self.prefix_cache,
+            drafters: info.ranks[0].drafters,
+            draft_depth: self.draft_depth,
         }
     }
 }

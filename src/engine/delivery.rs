@@ -32,6 +32,10 @@ pub(super) struct OpenRequest {
     pub cached_tokens: usize,
     /// Set until its prefill is over, if the prefix cache could miss it.
     pub seen_prompt: Option<SeenPrompt>,
+    /// The drafts that were verified and accepted for it, and that the monitor has yet to hear of.
+    pub drafts: (u32, u32),
+    /// Set once its last output waits to be handed on. Drafts may have brought more, which are dropped.
+    pub is_complete: bool,
     /// Tells the step loop to drop a request that has ended here.
     pub cancel: Box<dyn Fn() + Send>,
 }
@@ -126,7 +130,7 @@ impl DeliveryLoop {
             Delivery::Update(Update { events, step_ended, roster, sent }) => {
                 for (id, event) in events {
                     // A step's tokens go out together, but before any event that came after them.
-                    if !matches!(event, RequestEvent::Token(..)) {
+                    if !matches!(event, RequestEvent::Token(..) | RequestEvent::Drafted(_) | RequestEvent::Accepted) {
                         self.hand_on(step_ended);
                     }
                     self.deliver(id, event, sent);
@@ -146,7 +150,7 @@ impl DeliveryLoop {
     /// Acts on `event`. A token only joins `outputs`, for [`hand_on`](Self::hand_on).
     fn deliver(&mut self, id: RequestId, event: RequestEvent, sent: Instant) {
         // A request that `stop_when` ended runs on for a step or two.
-        let Some(open) = self.requests.get_mut(&id) else { return };
+        let Some(open) = self.requests.get_mut(&id).filter(|open| !open.is_complete) else { return };
         let request = RequestKey::Number(id);
         match event {
             RequestEvent::Admitted { cached_tokens, matched_tokens } => {
@@ -158,10 +162,13 @@ impl DeliveryLoop {
             }
             RequestEvent::Preempted => self.writer.send(EngineEvent::Preempted { request, at: sent }),
             RequestEvent::PromptLogprobs(scores) => open.send_prompt_logprobs(Ok(scores)),
+            RequestEvent::Drafted(count) => open.drafts.0 += count as u32,
+            RequestEvent::Accepted => open.drafts.1 += 1,
             RequestEvent::Token(sampled, finish) => {
                 open.seen_prompt.take().into_iter().for_each(SeenPrompt::remember);
                 let output = open.output(sampled, finish);
-                if finish.is_none() && outcome_of(&output).is_some() {
+                open.is_complete = outcome_of(&output).is_some();
+                if finish.is_none() && open.is_complete {
                     (open.cancel)();
                 }
                 self.outputs.push((id, output));
@@ -188,9 +195,14 @@ impl DeliveryLoop {
         let requests = outputs.iter().filter(|(_, output)| output.is_ok()).map(|&(id, _)| RequestKey::Number(id));
         self.writer.send(EngineEvent::Tokens { requests: requests.collect(), at, step_ended: Some(step_ended) });
         for (id, output) in outputs {
+            let open = self.requests.get_mut(&id).expect("a request closes with its last output");
+            let (drafted, accepted) = std::mem::take(&mut open.drafts);
+            if drafted + accepted > 0 {
+                self.writer.verified(&RequestKey::Number(id), drafted, accepted);
+            }
             match outcome_of(&output) {
                 Some(outcome) => self.close(id, outcome, Some(output), at),
-                None => drop(self.requests[&id].sender.tokens.send(output)),
+                None => drop(open.sender.tokens.send(output)),
             }
         }
     }

@@ -198,6 +198,8 @@ impl Engine {
                 counted_prompt: request.counts_prompt.then_some(prompt_len),
                 cached_tokens: 0,
                 seen_prompt,
+                drafts: (0, 0),
+                is_complete: false,
                 cancel: Box::new(move || drop(step_loop.cast(Command::Cancel(id)))),
             };
             shared.deliver(Delivery::Open(id, Box::new(open)));

@@ -86,16 +86,21 @@ impl MaskPool {
         }
     }
 
-    pub fn submit(&mut self, jobs: Vec<MaskJob>, last_step: Duration) {
+    /// Says whether there were any `jobs`.
+    pub fn submit(&mut self, jobs: Vec<MaskJob>, last_step: Duration) -> bool {
         if jobs.is_empty() {
-            return;
+            return false;
         }
-        let grace = MIN_GRACE.max(last_step / STEP_TO_GRACE);
+        let grace = grace_after(last_step);
         self.pending.extend(jobs.iter().map(|job| job.id));
         self.awaited.extend(jobs.iter().filter(|job| !is_slow(job)).map(|job| job.id));
         lock(&self.board.jobs).queued.extend(jobs.into_iter().map(|job| (job, grace)));
         self.supervise();
-        self.grace_ends = Instant::now() + grace;
+        true
+    }
+
+    pub fn start_grace(&mut self, last_step: Duration) {
+        self.grace_ends = Instant::now() + grace_after(last_step);
     }
 
     /// Drops the request's job, unless a worker has started it.
@@ -228,6 +233,10 @@ impl Jobs {
         });
         Some((job, grace))
     }
+}
+
+fn grace_after(last_step: Duration) -> Duration {
+    MIN_GRACE.max(last_step / STEP_TO_GRACE)
 }
 
 fn is_slow(job: &MaskJob) -> bool {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use ractor::thread_local::ThreadLocalActor;
 use ractor::{ActorProcessingErr, ActorRef};
-use stepwatch_timing::{EngineEvent, HangDetector, Load, Stall, StallKind, StepRecorder, StepReport, nanos};
+use stepwatch_timing::{EngineEvent, HangDetector, Load, Nanos, Stall, StallKind, StepRecorder, StepReport, nanos};
 
 use super::delivery::{Delivery, Update};
 use super::error::EngineError;
@@ -15,8 +15,10 @@ use super::executor::{CHECK_INTERVAL, Executor};
 use super::masks::MaskPool;
 use super::rank::{POLL_WINDOW, RankCommand, name_this_thread};
 use super::shared::{Command, EngineContext};
-use crate::backend::Sampled;
-use crate::scheduler::{Limits, Policy, RequestEvent, RequestId, Roster, ScheduledStep, Scheduler, Sequence};
+use crate::backend::{Sampled, Sampler};
+use crate::scheduler::{
+    DraftWork, Limits, Policy, RequestEvent, RequestId, Roster, ScheduledStep, Scheduler, Sequence,
+};
 
 /// How often the mailbox is read while every running request waits for its mask.
 const MAILBOX_INTERVAL: Duration = Duration::from_millis(1);
@@ -44,6 +46,8 @@ pub(super) struct StepLoop {
     scheduler: Scheduler,
     policy: Box<dyn Policy>,
     masks: MaskPool,
+    /// Chooses the tokens that follow a constrained request's drafts.
+    sampler: Sampler,
     /// `None` while the supervisor rebuilds the ranks.
     executor: Option<Executor>,
     overlaps: bool,
@@ -84,6 +88,7 @@ impl ThreadLocalActor for StepLoopActor {
             shared,
             scheduler: Scheduler::new(limits),
             masks: MaskPool::new(),
+            sampler: Sampler::new(),
             executor: None,
             overlaps: false,
             launched: VecDeque::new(),
@@ -145,16 +150,27 @@ impl StepLoop {
     }
 
     fn request_masks(&mut self) {
-        self.masks.submit(self.scheduler.take_mask_jobs(), self.last_round_trip);
+        if self.masks.submit(self.scheduler.take_mask_jobs(), self.last_round_trip) {
+            self.masks.start_grace(self.last_round_trip);
+        }
     }
 
     /// Gives the scheduler the masks that are ready, and says how long the next step was held up for them.
+    ///
+    /// A request's drafts need one mask after another, and all of them must fit in the one grace period.
     fn collect_masks(&mut self) -> Duration {
-        let waited = if self.launched.is_empty() { self.masks.wait_for_quick_masks() } else { Duration::ZERO };
-        for (id, result) in self.masks.take_results() {
-            self.scheduler.set_mask(id, result);
+        let mut waited = Duration::ZERO;
+        loop {
+            if self.launched.is_empty() {
+                waited += self.masks.wait_for_quick_masks();
+            }
+            for (id, result) in self.masks.take_results() {
+                self.scheduler.set_mask(id, result, |logits, sample| self.sampler.sample(logits, sample));
+            }
+            if !self.masks.submit(self.scheduler.take_mask_jobs(), self.last_round_trip) {
+                return waited;
+            }
         }
-        waited
     }
 
     /// Does the next piece of work, and says whether there is more.
@@ -238,6 +254,7 @@ impl StepLoop {
         let LaunchedStep { mut report, dispatched, .. } =
             self.launched.pop_front().expect("replies are to a launched step");
         self.hang_detector = None;
+        let drafts = DraftWork::of(&results);
         self.scheduler.apply(results);
         self.request_masks();
         let applied = Instant::now();
@@ -247,8 +264,15 @@ impl StepLoop {
         report.started = last.map_or(report.started, |last| last.applied);
         report.round_trip_ns = nanos(round_trip);
         report.wall_ns = nanos(applied - report.started);
+        report.draft_tokens = drafts.tokens();
+        report.tokens += report.draft_tokens;
+        let shape = report.shape();
+        let wall = Nanos::from(applied - report.started);
+        self.policy.observe(&shape, wall - drafts.time());
+        let expected_of_drafts = self.scheduler.observe(&shape, &drafts, wall);
+        report.forecast.iter_mut().for_each(|forecast| forecast.wall_ns += expected_of_drafts.whole());
+        report.model_drafts = drafts.model_tokens();
         self.recorder.record(report);
-        self.policy.observe(&report.shape(), (applied - report.started).into());
         self.last_round_trip = round_trip;
         self.polls = round_trip < POLL_WINDOW;
     }

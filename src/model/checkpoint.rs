@@ -11,7 +11,7 @@ use super::config::Config;
 use super::files::{ModelError, read_json};
 use super::shard::Shard;
 use super::tensor::Tensor;
-use super::weight_file::{FileReader, WeightFile};
+use super::weight_file::{FileReader, Portion, WeightFile};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -108,8 +108,8 @@ impl CheckpointReader<'_> {
         Tensor::stored(Arc::clone(&self.files[*file]), name, shape, info)
     }
 
-    pub fn verify(self, shard: &Shard) -> Result<(), ModelError> {
-        self.files.iter().try_for_each(|file| file.verify(shard))
+    pub fn verify(self, portion: Portion, shard: &Shard) -> Result<(), ModelError> {
+        self.files.iter().try_for_each(|file| file.verify(portion, shard))
     }
 }
 
@@ -162,6 +162,8 @@ pub(super) struct Names {
     pub prefix: String,
     pub embedding: String,
     pub head: String,
+    /// What the draft head's tensor names start with.
+    pub draft_head: String,
 }
 
 impl Default for Names {
@@ -174,7 +176,9 @@ impl Names {
     pub fn of<'a>(tensors: impl IntoIterator<Item = &'a str>) -> Self {
         // Qwen3.5's draft head has tensors named like the decoder's own.
         let is_draft = |name: &str| name.split('.').any(|part| part == "mtp");
-        let tensors: Vec<&str> = tensors.into_iter().filter(|name| !is_draft(name)).collect();
+        let (of_drafts, tensors): (Vec<&str>, Vec<&str>) = tensors.into_iter().partition(|name| is_draft(name));
+        let draft_head =
+            of_drafts.iter().filter_map(|name| name.strip_suffix("mtp.fc.weight")).min().unwrap_or_default();
         let prefix_of = |module: &str| {
             let tail = format!("{module}.weight");
             let prefixes = tensors.iter().filter_map(|name| name.strip_suffix(&tail));
@@ -186,6 +190,7 @@ impl Names {
             prefix: prefix.to_owned(),
             embedding: format!("{prefix}{EMBEDDING}"),
             head: format!("{}{HEAD}", prefix_of(HEAD).unwrap_or_default()),
+            draft_head: format!("{draft_head}mtp."),
         }
     }
 }

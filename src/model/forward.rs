@@ -2,7 +2,7 @@
 
 use stepwatch_timing::Phase;
 
-use super::weights::{Attention, DeltaNet, Mixer, Mlp, Store, Weights};
+use super::weights::{Attention, DeltaNet, Layer, Mixer, Mlp, Store, Weights};
 use crate::backend::BackendError;
 
 type Done = Result<(), BackendError>;
@@ -59,59 +59,62 @@ pub(crate) trait Device<S: Store> {
     fn head(&mut self, norm: &S::Vector, head: &S::Matrix) -> Done;
 }
 
-/// One forward pass, up to this rank's part of the logits.
-pub(crate) fn forward<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<S>, ranks: usize) -> Done {
-    let join = |device: &mut D| {
-        if ranks > 1 {
-            device.enter(Phase::Nccl)?;
-            device.all_reduce()?;
-        }
-        Done::Ok(())
-    };
-
-    device.enter(Phase::Embed)?;
-    device.embed(&weights.embedding)?;
-    join(device)?;
-
-    for layer in &weights.layers {
-        match &layer.mixer {
-            Mixer::Attention(attention) => {
-                device.enter(Phase::FullAttn)?;
-                device.project(&layer.mixer_norm, &layer.mixer_in)?;
-                device.attend(attention)?;
-            }
-            Mixer::DeltaNet(delta) => {
-                device.enter(Phase::DeltaProj)?;
-                device.project(&layer.mixer_norm, &layer.mixer_in)?;
-                device.enter(Phase::DeltaConv)?;
-                device.delta_conv(delta)?;
-                device.enter(Phase::DeltaGate)?;
-                device.delta_gate(delta)?;
-                device.enter(Phase::DeltaRecurrent)?;
-                device.delta_recur(delta)?;
-                device.enter(Phase::DeltaOut)?;
-                device.delta_norm(delta)?;
-            }
-        }
-        device.project_back(&layer.mixer_out)?;
-        join(device)?;
-
-        device.enter(Phase::Mlp)?;
-        match &layer.mlp {
-            Mlp::Dense { gate_and_up, down } => {
-                device.project_gated(&layer.mlp_norm, gate_and_up)?;
-                device.project_back(down)?;
-            }
-            Mlp::Mixture(mixture) => device.mix_experts(&layer.mlp_norm, mixture)?,
-        }
-        join(device)?;
-    }
-
-    lm_head(device, weights)
+/// A forward pass up to the head.
+pub(crate) fn decoder<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<S>, ranks: usize) -> Done {
+    embed(device, weights, ranks)?;
+    weights.layers.iter().try_for_each(|each| layer(device, each, ranks))
 }
 
-/// The end of [`forward`]. A device repeats it when a step asks for more logits than it has room for.
+pub(crate) fn embed<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<S>, ranks: usize) -> Done {
+    device.enter(Phase::Embed)?;
+    device.embed(&weights.embedding)?;
+    join(device, ranks)
+}
+
+pub(crate) fn layer<S: Store, D: Device<S>>(device: &mut D, layer: &Layer<S>, ranks: usize) -> Done {
+    match &layer.mixer {
+        Mixer::Attention(attention) => {
+            device.enter(Phase::FullAttn)?;
+            device.project(&layer.mixer_norm, &layer.mixer_in)?;
+            device.attend(attention)?;
+        }
+        Mixer::DeltaNet(delta) => {
+            device.enter(Phase::DeltaProj)?;
+            device.project(&layer.mixer_norm, &layer.mixer_in)?;
+            device.enter(Phase::DeltaConv)?;
+            device.delta_conv(delta)?;
+            device.enter(Phase::DeltaGate)?;
+            device.delta_gate(delta)?;
+            device.enter(Phase::DeltaRecurrent)?;
+            device.delta_recur(delta)?;
+            device.enter(Phase::DeltaOut)?;
+            device.delta_norm(delta)?;
+        }
+    }
+    device.project_back(&layer.mixer_out)?;
+    join(device, ranks)?;
+
+    device.enter(Phase::Mlp)?;
+    match &layer.mlp {
+        Mlp::Dense { gate_and_up, down } => {
+            device.project_gated(&layer.mlp_norm, gate_and_up)?;
+            device.project_back(down)?;
+        }
+        Mlp::Mixture(mixture) => device.mix_experts(&layer.mlp_norm, mixture)?,
+    }
+    join(device, ranks)
+}
+
+/// This rank's part of the logits. A device repeats it when a step asks for more of them than it has room for.
 pub(crate) fn lm_head<S: Store, D: Device<S>>(device: &mut D, weights: &Weights<S>) -> Done {
     device.enter(Phase::LmHead)?;
-    device.head(&weights.final_norm, weights.head.as_ref().unwrap_or(&weights.embedding))
+    device.head(&weights.final_norm, weights.head())
+}
+
+fn join<S: Store, D: Device<S>>(device: &mut D, ranks: usize) -> Done {
+    if ranks > 1 {
+        device.enter(Phase::Nccl)?;
+        device.all_reduce()?;
+    }
+    Ok(())
 }

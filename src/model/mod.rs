@@ -10,6 +10,7 @@ mod files;
 mod folder;
 mod forward;
 mod parse;
+mod scheme;
 mod shard;
 mod tensor;
 mod weight_file;
@@ -23,7 +24,8 @@ pub use files::ModelError;
 #[cfg(feature = "text")]
 pub(crate) use files::{read_json, read_json_if_present};
 pub use folder::Model;
-pub(crate) use forward::{Device, forward, lm_head};
+pub(crate) use forward::{Device, decoder, embed, layer, lm_head};
+pub(crate) use scheme::{Factor, FloatKind, Levels, Scheme};
 pub(crate) use shard::Shard;
 pub(crate) use tensor::MatrixSource;
-pub(crate) use weights::{Attention, DeltaNet, Mlp, Store, Weights};
+pub(crate) use weights::{Attention, DeltaNet, HeadWeights, Mixer, Mlp, Store, Weights};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::config::Config;
+use super::config::{Config, LayerKind};
 use super::files::ModelError;
 
 /// One rank's slice of a model.
@@ -22,6 +22,11 @@ impl Shard {
     /// The token ids whose embedding and logits `rank` holds. Sizes differ by at most one.
     pub fn vocab_of(&self, rank: usize) -> Range<usize> {
         self.total_vocab * rank / self.ranks..self.total_vocab * (rank + 1) / self.ranks
+    }
+
+    /// The same rank's slice of the model's draft head, which is one layer with attention.
+    pub fn of_draft_head(&self) -> Self {
+        Self { config: Config { layers: vec![LayerKind::Attention], ..self.config.clone() }, ..self.clone() }
     }
 
     /// This rank's part of `total` things, which the rank count divides.

@@ -32,8 +32,15 @@ pub(super) struct WeightFile {
     file: File,
     opened_as: FileVersion,
     data_start: u64,
-    /// By rank and rank count, the checksum of what that shard first read here.
-    checksums: Mutex<HashMap<(usize, usize), u64>>,
+    /// By portion, rank and rank count, the checksum of what that shard first read here.
+    checksums: Mutex<HashMap<(Portion, usize, usize), u64>>,
+}
+
+/// Weights that are loaded together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Portion {
+    Decoder,
+    DraftHead,
 }
 
 #[derive(Debug, PartialEq)]
@@ -103,10 +110,10 @@ impl FileReader {
 
     /// Checks that the file has not changed since it was opened. A shard's first load compares the file's length and
     /// modification time. Later loads compare their checksum with the first load's instead.
-    pub fn verify(&self, shard: &Shard) -> Result<(), ModelError> {
+    pub fn verify(&self, portion: Portion, shard: &Shard) -> Result<(), ModelError> {
         let version = FileVersion::of(&self.source.file).map_err(|cause| self.error(cause))?;
         let checksum = self.checksum.load(Ordering::Relaxed);
-        let key = (shard.rank, shard.ranks);
+        let key = (portion, shard.rank, shard.ranks);
         let mut checksums = lock(&self.source.checksums);
         if !checksums.get(&key).map_or(version == self.source.opened_as, |&first| first == checksum) {
             return Err(self.error(CHANGED));

@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::checkpoint::{CheckpointReader, Names};
-use super::config::LayerKind;
+use super::config::{Config, LayerKind};
 use super::experts::{MixtureReader, MixtureSource};
 use super::files::ModelError;
 use super::folder::Model;
 use super::shard::Shard;
 use super::tensor::MatrixSource;
+use super::weight_file::Portion;
+use crate::ConfigError;
 use crate::backend::{BackendError, RankSetup};
 
 /// Where a device keeps weights.
@@ -35,6 +37,16 @@ pub(crate) struct Weights<S: Store> {
     pub final_norm: S::Vector,
     /// `None` when tied to the embedding.
     pub head: Option<S::Matrix>,
+}
+
+/// One rank's weights of Qwen3.5's draft head, which shares the model's embedding and head.
+pub(crate) struct HeadWeights<S: Store> {
+    pub embedding_norm: S::Vector,
+    pub output_norm: S::Vector,
+    /// Makes one vector of a token's embedding and the model's output before it. It is whole on every rank.
+    pub combine: S::Matrix,
+    pub layer: Layer<S>,
+    pub final_norm: S::Vector,
 }
 
 pub(crate) struct Layer<S: Store> {
@@ -77,19 +89,94 @@ pub(crate) struct DeltaNet<S: Store> {
 impl<S: Store> Weights<S> {
     pub fn load(model: &Model, shard: &Shard, store: &mut S, setup: &RankSetup) -> Result<Self, BackendError> {
         let config = model.config();
-        let Names { prefix, embedding, head } = &model.names;
+        let Names { prefix, embedding, head, .. } = &model.names;
         let mut loader = Loader { model, reader: model.checkpoint.reader(), shard, store };
         let embedding = loader.vocabulary(embedding, config.tied)?;
         let head = (!config.tied).then(|| loader.vocabulary(head, true)).transpose()?;
         let mut layers = Vec::new();
         for layer in 0..config.layers.len() {
             setup.report_progress();
-            layers.push(loader.layer(prefix, layer)?);
+            let kind = config.layers[layer];
+            let index = config.layers[..layer].iter().filter(|&&earlier| earlier == kind).count();
+            layers.push(loader.layer(&format!("{prefix}layers.{layer}"), layer, kind, index)?);
         }
         let final_norm = loader.norm_weights(&format!("{prefix}norm"), config.hidden, config.norm_offset)?;
         let final_norm = loader.store.vector(final_norm.iter().map(|weight| weight * config.logit_scale).collect())?;
-        loader.reader.verify(shard)?;
+        loader.reader.verify(Portion::Decoder, shard)?;
         Ok(Self { embedding, layers, final_norm, head })
+    }
+
+    pub fn head(&self) -> &S::Matrix {
+        self.head.as_ref().unwrap_or(&self.embedding)
+    }
+}
+
+impl<S: Store> HeadWeights<S> {
+    pub fn load(model: &Model, shard: &Shard, store: &mut S) -> Result<Self, BackendError> {
+        let mut loader = Loader { model, reader: model.checkpoint.reader(), shard, store };
+        let weights = Self::read(&mut loader)?;
+        loader.reader.verify(Portion::DraftHead, shard)?;
+        Ok(weights)
+    }
+
+    fn read(loader: &mut Loader<S>) -> Result<Self, BackendError> {
+        let model = loader.model;
+        let Config { hidden, norm_offset, ref layers, .. } = *model.config();
+        let prefix = &model.names.draft_head;
+        let mut combine = MatrixSource::new(0..2 * hidden);
+        let weight = loader.reader.tensor(&format!("{prefix}fc.weight"), &[hidden, 2 * hidden])?;
+        combine.push(Arc::new(weight), 0..hidden, None);
+        Ok(Self {
+            embedding_norm: loader.norm(&format!("{prefix}pre_fc_norm_embedding"), hidden, norm_offset)?,
+            output_norm: loader.norm(&format!("{prefix}pre_fc_norm_hidden"), hidden, norm_offset)?,
+            combine: loader.store.matrix(&combine)?,
+            layer: loader.layer(&format!("{prefix}layers.0"), layers.len() - 1, LayerKind::Attention, 0)?,
+            final_norm: loader.norm(&format!("{prefix}norm"), hidden, norm_offset)?,
+        })
+    }
+}
+
+impl Model {
+    /// Checks that it has every tensor of a draft head.
+    pub(crate) fn check_draft_head(&self) -> Result<(), BackendError> {
+        if !self.config().attention.gated {
+            return Err(ConfigError::new(&["speculate"], "speculate is mtp, but only Qwen3.5 has a draft head").into());
+        }
+        let shard = &self.config().shard(0, 1)?;
+        let mut loader = Loader { model: self, reader: self.checkpoint.reader(), shard, store: &mut NoStore };
+        HeadWeights::read(&mut loader).map(drop)
+    }
+
+    /// Whether its files have a draft head that can be used. One that is only partly there gets a warning.
+    pub(crate) fn has_stored_draft_head(&self) -> bool {
+        let warn = |cause: &BackendError| tracing::warn!("the model's draft head is not used: {cause}");
+        self.checkpoint.has(&format!("{}fc.weight", self.names.draft_head))
+            && self.check_draft_head().inspect_err(warn).is_ok()
+    }
+}
+
+/// Keeps nothing, so that loading into it only checks the tensors' names and shapes.
+struct NoStore;
+
+impl Store for NoStore {
+    type Matrix = ();
+    type Vector = ();
+    type Mixture = ();
+
+    fn matrix(&mut self, _: &MatrixSource) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn gated_matrix(&mut self, _: &MatrixSource, _: &MatrixSource) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn vector(&mut self, _: Vec<f32>) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn mixture(&mut self, _: &MixtureSource) -> Result<(), BackendError> {
+        Ok(())
     }
 }
 
@@ -108,11 +195,9 @@ fn all_rows_if(condition: bool) -> Range<usize> {
 }
 
 impl<S: Store> Loader<'_, S> {
-    fn layer(&mut self, prefix: &str, layer: usize) -> Result<Layer<S>, BackendError> {
+    /// The layer whose tensors' names start with `at`. It has the MLP of `layer`, and is number `index` of its `kind`.
+    fn layer(&mut self, at: &str, layer: usize, kind: LayerKind, index: usize) -> Result<Layer<S>, BackendError> {
         let config = self.model.config();
-        let at = format!("{prefix}layers.{layer}");
-        let kind = config.layers[layer];
-        let index = config.layers[..layer].iter().filter(|&&earlier| earlier == kind).count();
         let (mixer_in, mixer, mixer_out) = match kind {
             LayerKind::Attention => self.attention(&format!("{at}.self_attn"), index)?,
             LayerKind::DeltaNet => self.delta_net(&format!("{at}.linear_attn"), index)?,
@@ -123,7 +208,7 @@ impl<S: Store> Loader<'_, S> {
             mixer,
             mixer_out: self.store.matrix(&mixer_out)?,
             mlp_norm: self.norm(&format!("{at}.post_attention_layernorm"), config.hidden, config.norm_offset)?,
-            mlp: self.mlp(&at, layer)?,
+            mlp: self.mlp(at, layer)?,
         })
     }
 

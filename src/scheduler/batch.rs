@@ -6,7 +6,8 @@ use stepwatch_timing::Nanos;
 
 use super::pool::{Allocation, Pool};
 use super::sequence::{RequestId, Sequence};
-use crate::backend::{Row, StateSave, Step};
+use super::speculation::Unverified;
+use crate::backend::{Depths, Row, Speculation, StateSave, Step};
 
 /// An answer that has just begun is expected to have this many more tokens.
 const SHORT_ANSWER: usize = 32;
@@ -20,11 +21,19 @@ pub(super) struct Running {
     pub planned: usize,
     /// Where its token is among the results of the last step that sampled it.
     result_index: usize,
+    /// The drafts of its latest row that have yet to be compared with its tokens.
+    pub unverified: Unverified,
 }
 
 impl Running {
     pub fn new(sequence: Sequence, allocation: Allocation) -> Self {
-        Self { sequence, planned: allocation.cached_tokens, allocation, result_index: 0 }
+        Self {
+            sequence,
+            planned: allocation.cached_tokens,
+            allocation,
+            result_index: 0,
+            unverified: Unverified::default(),
+        }
     }
 
     /// Whether its next row feeds back one generated token.
@@ -43,10 +52,13 @@ impl Running {
         (len - self.sequence.prompt_len, self.sequence.max_len.saturating_sub(len))
     }
 
-    /// Estimates its remaining output tokens. An answer that a stop token can end is assumed to be half done.
+    /// Estimates the steps until it ends. An answer that a stop token can end is assumed to be half done, and its drafts
+    /// to save the same share of steps as so far.
     pub fn likely_remaining(&self) -> usize {
         let (generated, remaining) = self.progress();
-        if self.sequence.stop_tokens.is_empty() { remaining } else { remaining.min(generated.max(SHORT_ANSWER)) }
+        let can_stop = !self.sequence.stop_tokens.is_empty();
+        let tokens = if can_stop { remaining.min(generated.max(SHORT_ANSWER)) } else { remaining };
+        tokens - tokens * self.sequence.accepted_tokens / generated.max(1)
     }
 
     /// Whether it may be preempted so that the first token of `other` is in time.
@@ -95,11 +107,13 @@ pub(super) struct Batch {
     pub step: Step,
     pub pending: Vec<PendingRow>,
     results: usize,
+    /// Whether the backend has drafters, which need every token of a sequence.
+    has_drafters: bool,
 }
 
 impl Batch {
     /// An empty batch, with capacity for a decode row for each of `running`.
-    pub fn new(number: u64, running: &[Running]) -> Self {
+    pub fn new(number: u64, running: &[Running], has_drafters: bool) -> Self {
         let rows = running.len();
         let pages = running.iter().map(|running| running.allocation.pages.len() + 1).sum();
         let step = Step {
@@ -108,12 +122,23 @@ impl Batch {
             tokens: Vec::with_capacity(rows),
             pages: Vec::with_capacity(pages),
         };
-        Self { step, pending: Vec::with_capacity(rows), results: 0 }
+        Self { step, pending: Vec::with_capacity(rows), results: 0, has_drafters }
+    }
+
+    /// Adds a decode row for `running`, whose pages already cover its token and its drafts.
+    pub fn decode(&mut self, running: &mut Running, depths: Depths, pool: &mut Pool) {
+        let drafts = (running.planned + 2..).take(depths.into_iter().fold(0, usize::max));
+        let samples = drafts.map(|position| running.sequence.bare_sample(position)).collect();
+        self.add(running, 1, Speculation { depths, samples, ..Speculation::default() }, pool);
     }
 
     /// Adds a row for the next `count` tokens of `running`, whose pages already cover them.
-    pub fn add(&mut self, running: &mut Running, count: usize, pool: &mut Pool) {
-        let Running { sequence, allocation, planned, result_index } = running;
+    pub fn prefill(&mut self, running: &mut Running, count: usize, later_depths: Depths, pool: &mut Pool) {
+        self.add(running, count, Speculation { depths: later_depths, ..Speculation::default() }, pool);
+    }
+
+    fn add(&mut self, running: &mut Running, count: usize, speculation: Speculation, pool: &mut Pool) {
+        let Running { sequence, allocation, planned, result_index, .. } = running;
         let positions = *planned..*planned + count;
         let known = sequence.tokens().get(positions.clone());
         let samples = (sequence.tokens().len()..sequence.max_len).contains(&positions.end);
@@ -128,17 +153,22 @@ impl Batch {
         let saves = pool.saves(allocation, &positions);
         let resumed_snapshot = allocation.snapshot.take();
 
-        self.step.rows.push(Row {
-            tokens: append(&mut self.step.tokens, known.unwrap_or(&[0])),
-            position: positions.start,
+        let has_prefix = self.has_drafters && positions.start == allocation.cached_tokens;
+        let speculation = Speculation {
+            cached_prefix: has_prefix.then(|| sequence.tokens()[..positions.start].to_vec()),
+            is_constrained: sequence.constrained.is_some(),
+            ..speculation
+        };
+        let row = Row {
             carried: known.is_none().then_some(*result_index),
-            slot: allocation.slot,
             resume_from: resumed_snapshot.or((positions.start > 0).then_some(allocation.slot)),
             saves: saves.clone(),
             sample,
             earlier_samples,
-            pages: append(&mut self.step.pages, &allocation.pages),
-        });
+            speculation,
+            ..Row::new(positions.start, allocation.slot)
+        };
+        self.step.push(row, known.unwrap_or(&[0]), &allocation.pages);
         self.results += scored_tokens;
         if samples {
             *result_index = self.results;
@@ -156,9 +186,4 @@ impl Batch {
             resumed_snapshot,
         });
     }
-}
-
-fn append(all: &mut Vec<u32>, more: &[u32]) -> Range<usize> {
-    all.extend_from_slice(more);
-    all.len() - more.len()..all.len()
 }

@@ -6,12 +6,14 @@ use stepwatch_timing::{Nanos, Part, StepForecast, StepKind, StepShape};
 
 use super::batch::{Batch, PendingRow, Running};
 use super::constraint::MaskResult;
+use super::depth::{DepthPlanner, DraftWork};
 use super::plan::{Plan, View};
 use super::policy::Policy;
 use super::pool::{Allocation, Limits, Pool};
 use super::queue::Queue;
 use super::sequence::{Finish, MaskJob, RequestId, Sequence};
-use crate::backend::{Sampled, ScoredToken, Step};
+use super::speculation::Unverified;
+use crate::backend::{Depths, PAGE_TOKENS, Sample, Sampled, ScoredToken, Step};
 
 /// What happened to a request. Its last event is a token that finishes it, or one of those after it.
 #[derive(Debug, PartialEq)]
@@ -26,6 +28,10 @@ pub(crate) enum RequestEvent {
     Preempted,
     /// Its whole prompt has been scored. This comes before its first token.
     PromptLogprobs(Vec<ScoredToken>),
+    /// A step verified this many drafts for it.
+    Drafted(usize),
+    /// A draft was right, so the next token took no step.
+    Accepted,
     Token(Sampled, Option<Finish>),
     /// It asked for no output, and its prompt has been prefilled.
     Prefilled,
@@ -76,6 +82,7 @@ pub(crate) struct Scheduler {
     /// Sorted by [`Sequence::order`].
     running: Vec<Running>,
     pool: Pool,
+    depths: DepthPlanner,
     /// How many admissions have passed the oldest waiting request over.
     passes: usize,
     /// The rows of each step that is scheduled and not yet applied, oldest first.
@@ -97,6 +104,7 @@ impl Scheduler {
             followers: Vec::new(),
             running: Vec::new(),
             pool: Pool::new(&limits),
+            depths: DepthPlanner::default(),
             passes: 0,
             unapplied: VecDeque::new(),
             steps: 0,
@@ -193,19 +201,37 @@ impl Scheduler {
         }
     }
 
+    /// Learns what a step cost. `shape` has its drafts, and `wall` the time that the drafters took. Gives how much those
+    /// drafts were expected to add to it.
+    pub fn observe(&mut self, shape: &StepShape, drafts: &DraftWork, wall: Nanos) -> Nanos {
+        if self.limits.drafters == 0 { Nanos::ZERO } else { self.depths.observe(shape, drafts, wall) }
+    }
+
     /// The masks that have become due since the last call. Each must be answered with [`set_mask`](Self::set_mask).
     pub fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
         std::mem::take(&mut self.mask_jobs)
     }
 
     /// Lets the request have rows again, or ends it with the error. One that has already ended is ignored.
-    pub fn set_mask(&mut self, id: RequestId, result: MaskResult) {
-        match result {
-            Ok(constrained) => self.update(id, |sequence| {
-                sequence.constrained = Some(constrained);
-                sequence.awaits_mask = false;
-            }),
-            Err(cause) => self.end(id, RequestEvent::Unconstrainable(cause)),
+    ///
+    /// If its last token was a draft, the logits after that are at hand. `choose` then picks its next token from them,
+    /// and another mask becomes due.
+    pub fn set_mask(&mut self, id: RequestId, result: MaskResult, choose: impl FnOnce(&[f32], &Sample) -> Sampled) {
+        let constrained = match result {
+            Ok(constrained) => constrained,
+            Err(cause) => return self.end(id, RequestEvent::Unconstrainable(cause)),
+        };
+        self.update(id, |sequence| {
+            sequence.constrained = Some(constrained);
+            sequence.awaits_mask = false;
+        });
+        let Some(index) = self.index_of(id) else { return };
+        if let Some(unmasked) = self.accept_draft(index) {
+            let sequence = &self.running[index].sequence;
+            let sample = sequence.sample(sequence.tokens().len());
+            let sampled =
+                unmasked.logits.as_ref().map_or(Sampled::new(Sampled::NO_TOKEN), |logits| choose(logits, &sample));
+            self.push_tokens(index, sampled);
         }
     }
 
@@ -238,14 +264,15 @@ impl Scheduler {
 
     /// Carries out any policy's plan, for a step that begins at `start`.
     fn commit(&mut self, plan: Plan, start: Nanos) -> Option<ScheduledStep> {
-        let mut batch = Batch::new(self.steps, &self.running);
+        let mut batch = Batch::new(self.steps, &self.running, self.limits.drafters > 0);
+        let mut depths = self.plan_drafts(&plan).into_iter();
         let mut decodes = plan.decodes.iter().peekable();
         for (index, running) in self.running.iter_mut().enumerate().filter(|(_, running)| running.is_decoding()) {
             let slo = &mut running.sequence.slo;
             slo.first_token.get_or_insert(start);
             if decodes.next_if_eq(&&index).is_some() {
                 slo.paused_since = None;
-                batch.add(running, 1, &mut self.pool);
+                batch.decode(running, depths.next().unwrap_or_default(), &mut self.pool);
             } else {
                 slo.paused_since.get_or_insert(start);
             }
@@ -255,9 +282,11 @@ impl Scheduler {
         }
         self.followers.extend(plan.followers.iter().filter_map(|&id| self.waiting.remove(id)));
         self.admit(&plan.admitted);
+        let is_drafting_ahead = self.limits.drafters > 0 && !plan.prefills.is_empty();
+        let later_depths = is_drafting_ahead.then(|| self.depths.expected(&self.limits, &self.running));
         for &(id, tokens) in &plan.prefills {
             let index = self.index_of(id).expect("a plan prefills running requests");
-            batch.add(&mut self.running[index], tokens, &mut self.pool);
+            batch.prefill(&mut self.running[index], tokens, later_depths.unwrap_or_default(), &mut self.pool);
         }
         plan.promoted.iter().for_each(|&id| self.update(id, |sequence| sequence.is_promoted = true));
         if !(plan.admitted.is_empty() && plan.promoted.is_empty()) {
@@ -277,6 +306,24 @@ impl Scheduler {
         self.predicted = Nanos(plan.forecast.map_or(0.0, |forecast| forecast.wall_ns as f64));
         self.unapplied.push_back(batch.pending);
         Some(ScheduledStep { step: batch.step, kind, shape: plan.shape, forecast: plan.forecast })
+    }
+
+    /// The depths of the plan's decode rows, cut to the pages that can be had without preempting anybody. Only a step that
+    /// does nothing but decode has drafts: a prefill leaves no arithmetic idle, and an admission has counted on its pages.
+    fn plan_drafts(&mut self, plan: &Plan) -> Vec<Depths> {
+        if self.limits.drafters == 0 || !plan.prefills.is_empty() || !plan.admitted.is_empty() {
+            return Vec::new();
+        }
+        let rows: Vec<&Running> = plan.decodes.iter().map(|&index| &self.running[index]).collect();
+        let mut all = self.depths.plan(&self.limits, &rows, plan.time_for_drafts.unwrap_or(Nanos::INFINITY));
+        for (depths, &index) in all.iter_mut().zip(&plan.decodes) {
+            let Running { sequence, allocation, planned, .. } = &mut self.running[index];
+            sequence.acceptance.iter_mut().for_each(|acceptance| acceptance.age());
+            if !self.pool.grow(allocation, *planned + 1 + depths.iter().fold(0, |most, &depth| depth.max(most))) {
+                *depths = depths.map(|depth| depth.min(allocation.pages.len() * PAGE_TOKENS - *planned - 1));
+            }
+        }
+        all
     }
 
     /// Every admitted sequence takes its cached prefix before any takes a new page, because a new page could evict
@@ -340,14 +387,50 @@ impl Scheduler {
         if row.positions.end == sequence.max_len {
             return self.end(row.id, RequestEvent::Prefilled);
         }
-        let Some(sampled) = sampled else { return };
-        let finish = sequence.push(sampled.token);
-        self.events.push((row.id, RequestEvent::Token(sampled, finish)));
-        if finish.is_some() {
-            self.remove_running(index);
-        } else {
-            self.mask_jobs.extend(sequence.take_mask_job());
+        let Some(mut sampled) = sampled else { return };
+        if let Some(verification) = sampled.verification.take() {
+            self.events.push((row.id, RequestEvent::Drafted(verification.drafts.len())));
+            self.running[index].unverified = Unverified::new(*verification);
         }
+        self.push_tokens(index, sampled);
+    }
+
+    /// Outputs `sampled`, and then the token after each draft that was right, until one needs a mask.
+    fn push_tokens(&mut self, index: usize, sampled: Sampled) {
+        let mut next = Some(sampled);
+        while let Some(sampled) = next {
+            let Running { sequence, allocation, unverified, planned, .. } = &mut self.running[index];
+            let id = sequence.id;
+            if sampled.token as usize >= self.limits.vocab_size {
+                return self.end(id, RequestEvent::NotFinite);
+            }
+            let finish = sequence.push(sampled.token);
+            if let Some((drafter, is_right)) = unverified.compare(sampled.token) {
+                sequence.acceptance[drafter].note(is_right);
+                self.depths.note(drafter, is_right);
+            }
+            self.events.push((id, RequestEvent::Token(sampled, finish)));
+            if finish.is_some() {
+                self.remove_running(index);
+                return;
+            }
+            if self.limits.drafters > 0 && unverified.is_empty() {
+                self.pool.shrink(allocation, *planned);
+            }
+            self.mask_jobs.extend(sequence.take_mask_job());
+            next = if sequence.awaits_mask { None } else { self.accept_draft(index) };
+        }
+    }
+
+    /// If the sequence's last token was drafted, the step has computed it too. This gives the result after it.
+    fn accept_draft(&mut self, index: usize) -> Option<Sampled> {
+        let Running { sequence, allocation, unverified, planned, .. } = &mut self.running[index];
+        let result = unverified.take_next()?;
+        *planned += 1;
+        sequence.accepted_tokens += 1;
+        self.pool.cache(allocation, &sequence.tokens()[..*planned], 0, &[]);
+        self.events.push((sequence.id, RequestEvent::Accepted));
+        Some(result)
     }
 
     /// Changes a sequence wherever it is, unless it has ended.

@@ -46,6 +46,8 @@ pub(crate) struct Plan {
     pub(super) wait_reason: Option<Part>,
     pub(super) shape: StepShape,
     pub(super) forecast: Option<StepForecast>,
+    /// How much longer drafts may make the step, if there is a limit.
+    pub(super) time_for_drafts: Option<Nanos>,
 }
 
 /// A sequence that can prefill in this step, from `position`, and the `tokens` that it has been given so far.

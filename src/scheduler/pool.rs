@@ -23,6 +23,10 @@ pub(crate) struct Limits {
     pub vocab_size: usize,
     pub memory: Memory,
     pub prefix_cache: bool,
+    /// How many drafters the backend has.
+    pub drafters: usize,
+    /// If set, every decode row drafts this many tokens, whatever they cost.
+    pub draft_depth: Option<usize>,
 }
 
 impl Limits {
@@ -144,6 +148,12 @@ impl Pool {
             allocation.pages.push(page);
         }
         true
+    }
+
+    /// Releases the pages that only drafts beyond `len` tokens needed.
+    pub fn shrink(&mut self, allocation: &mut Allocation, len: usize) {
+        let kept = len.div_ceil(PAGE_TOKENS).min(allocation.pages.len());
+        allocation.pages.drain(kept..).rev().for_each(|page| self.pages.release(page));
     }
 
     /// The snapshots that a row over `positions` should take, pinned.

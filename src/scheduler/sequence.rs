@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use stepwatch_timing::Nanos;
 
+use super::acceptance::Acceptance;
 use super::constraint::Constrained;
 use super::slo_state::SloState;
-use crate::backend::{PAGE_TOKENS, PenaltyHistory, Sample, Sampling, ScoredToken};
+use crate::backend::{MAX_DRAFTERS, PAGE_TOKENS, PenaltyHistory, Sample, Sampling, ScoredToken};
 use crate::random;
 
 /// A sequence's id. Ids rise in order of arrival.
@@ -78,6 +79,10 @@ pub(crate) struct Sequence {
     pub(super) cached_on_arrival: usize,
     /// How much of its prompt counts as cached whatever the cache holds. Only a simulation sets it.
     pub(super) assumed_cached: usize,
+    /// How often each drafter has been right about it lately.
+    pub(super) acceptance: [Acceptance; MAX_DRAFTERS],
+    /// How many of its outputs came from drafts, and so took no step.
+    pub(super) accepted_tokens: usize,
     /// The prompt, then the output so far.
     tokens: Vec<u32>,
     pub prompt_len: usize,
@@ -161,11 +166,16 @@ impl Sequence {
         position >= self.prompt_len && position + 1 >= self.tokens.len() && position + 1 < self.max_len
     }
 
-    /// How to choose the token at `position`.
-    pub(super) fn sample(&self, position: usize) -> Sample {
+    /// The part of [`sample`](Self::sample) that does not depend on the tokens before `position`.
+    pub(super) fn bare_sample(&self, position: usize) -> Sample {
         let draw = random::uniform(self.seed, position as u64);
         let early = self.before_min_tokens.as_ref().filter(|(_, count)| position - self.prompt_len < *count);
-        let mut sample = Sample::new(Arc::clone(early.map_or(&self.sampling, |(sampling, _)| sampling)), draw);
+        Sample::new(Arc::clone(early.map_or(&self.sampling, |(sampling, _)| sampling)), draw)
+    }
+
+    /// How to choose the token at `position`.
+    pub(super) fn sample(&self, position: usize) -> Sample {
+        let mut sample = self.bare_sample(position);
         match &self.constrained {
             Some(constrained) if self.takes_masks => sample.allowed.clone_from(&constrained.allowed),
             Some(constrained) => sample.options = Arc::new(sample.options.banning(constrained.banned())),

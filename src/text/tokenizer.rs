@@ -157,6 +157,16 @@ impl Tokenizer {
         self.0.vocabulary.token_to_id(entry)
     }
 
+    /// Whether the same ids stand for the same text in both, apart from the tokens that each has added.
+    #[doc(hidden)]
+    pub fn has_vocabulary_of(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|tokenizer| &tokenizer.0.vocabulary);
+        let added = [own, others].map(|vocabulary| vocabulary.get_added_tokens_decoder());
+        let ids = 0..own.get_vocab_size(false).min(others.get_vocab_size(false)) as u32;
+        let mut plain = ids.filter(|id| !added.iter().any(|added| added.contains_key(id)));
+        plain.all(|id| own.id_to_token(id) == others.id_to_token(id))
+    }
+
     /// The tokens that end an answer.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.0.settings.stop_tokens

@@ -7,6 +7,8 @@ mod cpu;
 #[cfg(feature = "text")]
 #[path = "../common/divergence.rs"]
 mod divergence;
+#[path = "../common/draft_head.rs"]
+mod draft_head;
 #[path = "../common/edited.rs"]
 mod edited;
 mod faults;
@@ -22,6 +24,7 @@ mod requests;
 #[expect(dead_code, reason = "the timing crate's tests use the rest")]
 #[path = "../../timing/tests/monitor/scrape.rs"]
 mod scrape;
+mod speculation;
 mod toy;
 mod weight_files;
 

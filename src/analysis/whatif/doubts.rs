@@ -134,6 +134,13 @@ pub fn of_change(workload: &Workload, change: &Change, unmeasured: &Unmeasured) 
             "It assumes that the prefix cache still serves {cached} of the prompts. The range allows for less."
         ));
     }
+    if !change.is_empty() && workload.judged().any(|job| job.drafted_tokens > 0) {
+        doubts.push(
+            "It assumes that each request has as many drafts accepted as it did. An engine that chooses its depth drafts less \
+             in a larger batch, and more in a smaller one."
+                .to_owned(),
+        );
+    }
     if change.contains_key(&Setting::KvTokens) && main.stated_kv_tokens().is_none() {
         doubts.push(main.run.kv_tokens.map_or_else(
             || "The record does not show the size of the KV cache, so the recorded one is taken never to have been full.".to_owned(),

@@ -1,9 +1,7 @@
 //! The buffers between a step's operations.
 
-use super::matmul::{Format, PackedInputs, PackedWeights, RowGroup, STRIP_ROWS};
+use super::matmul::STRIP_ROWS;
 use super::runtime::{Buffer, DisjointRows, nth};
-use super::simd::Lanes;
-use super::simd::math::vectors;
 use crate::backend::BackendError;
 use crate::config_error::Advice;
 
@@ -29,28 +27,5 @@ impl Activations {
 
     pub fn disjoint_rows(&mut self) -> DisjointRows<'_, f32> {
         DisjointRows::new(&mut self.values, self.width)
-    }
-
-    /// Packs these rows as the `inputs` of the products in `groups`. Input `i` comes from row `row_of(i)`.
-    pub fn pack<F: Format>(
-        &self,
-        inputs: &mut PackedInputs<F>,
-        store: &PackedWeights,
-        groups: &[RowGroup],
-        row_of: &(dyn Fn(usize) -> usize + Sync),
-    ) {
-        let simd = inputs.simd();
-        inputs.fill(
-            store,
-            groups,
-            #[inline(always)]
-            |input, packed_row| {
-                let row = vectors(self.row(row_of(input)));
-                packed_row.set(
-                    #[inline(always)]
-                    |at| simd.load(&row[at]),
-                );
-            },
-        );
     }
 }

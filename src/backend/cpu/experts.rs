@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::activations::{ACTIVATIONS, Activations};
-use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, RowGroup};
+use super::matmul::{Formats, Matrix, Mixture, Multiplier, PackedWeights, RowGroup};
 use super::ops::Routing;
 use super::runtime::{ThreadPool, nth};
 use super::simd::math::{vectors, vectors_mut};
@@ -14,49 +14,62 @@ use crate::model::ExpertShape;
 /// The number of router rows that one task scores.
 const ROUTER_ROWS: usize = 16;
 
-pub struct Experts<F: Format> {
+pub struct Experts<S> {
+    simd: S,
     shape: ExpertShape,
     hidden: usize,
-    /// The mixture's input.
-    pub normed: Activations,
     scores: Activations,
     routing: Routing,
-    /// `inputs`, `mixed` and `outputs` have a row for each assignment of a token to an expert.
-    inputs: PackedInputs<F>,
+    /// `multiplier`, `mixed` and `outputs` have a row for each assignment of a token to an expert.
+    multiplier: Multiplier<S>,
     mixed: Activations,
     outputs: Activations,
 }
 
-impl<F: Format> Experts<F> {
-    pub fn new(format: F, shape: &ExpertShape, hidden: usize, tokens: usize) -> Result<Self, BackendError> {
+impl<S: Simd> Experts<S> {
+    pub fn new(
+        simd: S,
+        formats: &Formats,
+        shape: &ExpertShape,
+        hidden: usize,
+        tokens: usize,
+    ) -> Result<Self, BackendError> {
         let rows = tokens * shape.per_token();
         Ok(Self {
+            simd,
             shape: shape.clone(),
             hidden,
-            normed: Activations::new(tokens, hidden)?,
             scores: Activations::new(tokens, shape.total())?,
             routing: Routing::default(),
-            inputs: PackedInputs::new(format, rows, hidden.max(shape.widest()), ACTIVATIONS)?,
+            multiplier: Multiplier::new(simd, formats, rows, hidden.max(shape.widest()), ACTIVATIONS)?,
             mixed: Activations::new(rows, shape.widest())?,
             outputs: Activations::new(rows, hidden)?,
         })
     }
 
     /// Routes the tokens in `normed`, and writes the weighted sum of their experts' outputs to `branch`.
-    pub fn mix(&mut self, store: &PackedWeights, mixture: &Mixture, tokens: usize, branch: &mut Activations) {
-        let Self { shape, hidden, normed, scores, routing, inputs, mixed, outputs } = self;
-        let simd = inputs.simd().plain();
-        score(simd, &store.threads, &mixture.router, *hidden, tokens, normed, scores);
+    pub fn mix(
+        &mut self,
+        store: &PackedWeights,
+        mixture: &Mixture,
+        tokens: usize,
+        normed: &Activations,
+        branch: &mut Activations,
+    ) {
+        let Self { simd, shape, hidden, scores, routing, multiplier, mixed, outputs } = self;
+        score(*simd, &store.threads, &mixture.router, *hidden, tokens, normed, scores);
         routing.route(shape, (0..tokens).map(|token| scores.row(token)));
 
         let gate_up_groups = row_groups(&mixture.gates_and_ups, routing);
-        normed.pack(inputs, store, &gate_up_groups, &|row| routing.tokens[row]);
-        inputs.multiply(store, &gate_up_groups, mixed.disjoint_rows());
-        let down_groups = row_groups(&mixture.downs, routing);
-        mixed.pack(inputs, store, &down_groups, &|row| row);
-        inputs.multiply(store, &down_groups, outputs.disjoint_rows());
+        multiplier.multiply(store, &gate_up_groups, &|row| normed.row(routing.tokens[row]), mixed.disjoint_rows());
+        multiplier.multiply(
+            store,
+            &row_groups(&mixture.downs, routing),
+            &|row| mixed.row(row),
+            outputs.disjoint_rows(),
+        );
 
-        sum_outputs(simd, &store.threads, routing, tokens, outputs, branch);
+        sum_outputs(*simd, &store.threads, routing, tokens, outputs, branch);
     }
 }
 

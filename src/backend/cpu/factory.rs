@@ -1,37 +1,44 @@
-//! The CPU backend's public handle: it chooses the kernels, builds the ranks and measures memory bandwidth.
+//! The CPU backend's public handle: it chooses the kernels and the drafters, and has the ranks built.
 
-use std::hint::black_box;
 use std::num::NonZero;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::matmul::{Float, Integer, PREFETCH_BYTES};
-use super::options::{CpuOptions, Kernels, Precision, Quantize};
+use super::bandwidth::{BandwidthLog, Meter, Metered};
+use super::builder::{DrafterChoice, ModelDrafter, RankBuilder};
+use super::draft::Guess;
+use super::matmul::{Formats, formats};
+use super::options::{CpuOptions, Kernels, Precision, Quantize, Speculate};
 use super::pools::available_memory;
-use super::rank::{CpuRank, RankParts};
-use super::runtime::{Buffer, Communicator, RankHandle, ThreadPool};
-use super::simd::math::vectors;
-use super::simd::{self, Simd, Vector, prefetch};
+use super::runtime::{Communicator, RankHandle, ThreadPool};
+use super::simd::{self, Portable};
+use crate::ConfigError;
 use crate::backend::{Backend, BackendError, BackendFactory, RankGroup, RankSetup};
-use crate::config_error::Advice;
 use crate::model::Model;
 
 const MAX_THREADS: usize = 1024;
 
-/// Evaluates `$body` with `$simd` as the proof that the processor has `$kernels`.
+/// Models of one family pad their vocabularies to different sizes, by less than this.
+const MAX_VOCAB_PADDING: usize = 1024;
+
+const BANDWIDTH_PASSES: usize = 3;
+
+/// Evaluates `$body` with `$simd` as the family that `$kernels` use outside matrix products.
 macro_rules! with_simd {
     ($kernels:expr, |$simd:ident| $body:expr) => {
-        with_simd!(@arms $kernels, $simd, $body, Avx512Bf16 Avx512 Avx2)
-    };
-    (@arms $kernels:expr, $simd:ident, $body:expr, $($family:ident)*) => {
         match $kernels {
-            $(#[cfg(target_arch = "x86_64")]
-            Kernels::$family => {
-                let $simd = simd::$family::detect().expect("checked in Cpu::new");
+            #[cfg(target_arch = "x86_64")]
+            Kernels::Avx512Bf16 | Kernels::Avx512 => {
+                let $simd = simd::Avx512::detect().expect("checked in Cpu::new");
                 $body
-            })*
+            }
+            #[cfg(target_arch = "x86_64")]
+            Kernels::Avx2 => {
+                let $simd = simd::Avx2::detect().expect("checked in Cpu::new");
+                $body
+            }
             _ => {
-                let $simd = simd::Portable;
+                let $simd = Portable;
                 $body
             }
         }
@@ -47,6 +54,8 @@ pub struct Cpu {
     precision: Precision,
     quantize: Option<Quantize>,
     kernels: Kernels,
+    drafters: DrafterChoice,
+    bandwidth_log: Option<BandwidthLog>,
     /// Measured once, so that a rebuilt rank gets pools of the same size as before.
     available_memory: usize,
 }
@@ -54,7 +63,7 @@ pub struct Cpu {
 impl Cpu {
     /// Checks that `model` can run with `options`. The ranks read the weights later.
     pub fn new(model: Model, options: CpuOptions) -> Result<Self, BackendError> {
-        let CpuOptions { ranks, threads, precision, quantize, kernels } = options;
+        let CpuOptions { ranks, threads, precision, quantize, kernels, speculate, draft_model } = options;
         model.config().check_ranks(ranks)?;
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = threads.unwrap_or((cores / ranks).clamp(1, MAX_THREADS));
@@ -72,16 +81,74 @@ impl Cpu {
             Kernels::Avx512Bf16 if precision == Precision::F32 || quantize.is_some() => Kernels::Avx512,
             kernels => kernels,
         };
-        Ok(Self { model, ranks, threads, precision, quantize, kernels, available_memory: available_memory() })
+        let drafters = choose_drafters(&model, speculate, draft_model, kernels)?;
+        let available_memory = available_memory();
+        Ok(Self {
+            model,
+            ranks,
+            threads,
+            precision,
+            quantize,
+            kernels,
+            drafters,
+            bandwidth_log: None,
+            available_memory,
+        })
     }
 
-    /// Measures how many bytes a second all the ranks' threads together can read. It takes about a
-    /// second and a gigabyte.
+    /// Drafts with `guess` in place of lookup.
     #[doc(hidden)]
-    pub fn memory_bandwidth(&self) -> Result<f64, BackendError> {
-        let threads = start_threads(self.ranks * self.threads)?;
-        with_simd!(self.kernels, |simd| measure_bandwidth(simd, &threads))
+    pub fn guessing(mut self, guess: Guess) -> Self {
+        self.drafters.guess = Some(guess);
+        self
     }
+
+    /// Has the ranks measure the memory's read rate between their decode steps. It takes a gigabyte.
+    #[doc(hidden)]
+    pub fn log_bandwidth(&mut self) -> BandwidthLog {
+        self.bandwidth_log.get_or_insert_default().clone()
+    }
+
+    /// Measures how many bytes a second all the ranks' threads together can read. It takes a gigabyte.
+    pub(crate) fn memory_bandwidth(&self) -> Result<f64, BackendError> {
+        let threads = start_threads(self.ranks * self.threads)?;
+        with_simd!(self.kernels, |simd| {
+            let meter = Meter::new(simd, threads, 1)?;
+            Ok((0..BANDWIDTH_PASSES).map(|_| meter.measure()).fold(0.0, f64::max))
+        })
+    }
+}
+
+fn choose_drafters(
+    model: &Model,
+    speculate: Speculate,
+    draft_model: Option<Model>,
+    kernels: Kernels,
+) -> Result<DrafterChoice, BackendError> {
+    let model = match (speculate, draft_model) {
+        (Speculate::Auto, Some(draft_model)) => {
+            let [own, drafted] = [model, &draft_model].map(|model| model.config().vocab);
+            if own.abs_diff(drafted) > MAX_VOCAB_PADDING {
+                let cause = format!(
+                    "the draft model has {drafted} tokens and the model {own}; give one with the same vocabulary"
+                );
+                return Err(ConfigError::new(&["draft_model"], cause).into());
+            }
+            // Rounding a drafter changes no answer, and halves what each draft costs.
+            Some(ModelDrafter::Separate(draft_model, (kernels != Kernels::Portable).then_some(Quantize::Int8)))
+        }
+        (_, Some(_)) => {
+            let cause = format!("draft_model is used only when speculate is auto, and that is {speculate}");
+            return Err(ConfigError::new(&["draft_model", "speculate"], cause).into());
+        }
+        (Speculate::Mtp, None) => {
+            model.check_draft_head()?;
+            Some(ModelDrafter::Head)
+        }
+        (Speculate::Auto, None) => model.has_stored_draft_head().then_some(ModelDrafter::Head),
+        (Speculate::Off | Speculate::Lookup, None) => None,
+    };
+    Ok(DrafterChoice { uses_lookup: matches!(speculate, Speculate::Auto | Speculate::Lookup), guess: None, model })
 }
 
 impl BackendFactory for Cpu {
@@ -101,27 +168,33 @@ struct CpuGroup {
 
 impl RankGroup for CpuGroup {
     fn build(&self, setup: &RankSetup) -> Result<Box<dyn Backend>, BackendError> {
-        let Cpu { ref model, ranks, threads, precision, quantize, kernels, available_memory } = self.cpu;
+        let Cpu { ref model, ranks, threads, precision, quantize, kernels, ref drafters, available_memory, .. } =
+            self.cpu;
         if setup.ranks != ranks {
             return Err(BackendError::Failed(format!("a group of {ranks} ranks was set up as one of {}", setup.ranks)));
         }
         let weights = quantize.map(|quantize| format!("{quantize} weights, ")).unwrap_or_default();
-        let parts = RankParts {
-            model,
-            setup,
-            precision,
-            available_memory,
-            threads: start_threads(threads)?,
-            collectives: RankHandle::new(Arc::clone(&self.communicator), setup.rank),
-            device: format!(
-                "cpu ({kernels}, {weights}{precision}, {threads} {})",
-                if threads == 1 { "thread" } else { "threads" }
-            ),
-        };
-        match quantize {
-            None => with_simd!(kernels, |simd| CpuRank::build(Float(simd), parts)),
-            Some(quantize) => build_quantized(kernels, quantize, parts),
-        }
+        let unit = if threads == 1 { "thread" } else { "threads" };
+        let device = &format!("cpu ({kernels}, {weights}{precision}, {threads} {unit})");
+        let threads = start_threads(threads)?;
+        with_simd!(kernels, |simd| {
+            let builder = RankBuilder {
+                simd,
+                formats: &|| formats_of(kernels),
+                model,
+                quantize,
+                drafters,
+                setup,
+                precision,
+                available_memory,
+                threads: Rc::clone(&threads),
+                collectives: Rc::new(RankHandle::new(Arc::clone(&self.communicator), setup.rank)),
+                device,
+            };
+            let backend = builder.build()?;
+            let Some(log) = self.cpu.bandwidth_log.clone() else { return Ok(backend) };
+            Ok(Box::new(Metered { backend, meter: Meter::new(simd, threads, ranks)?, log }))
+        })
     }
 
     fn abort(&self) {
@@ -129,74 +202,28 @@ impl RankGroup for CpuGroup {
     }
 }
 
-fn build_quantized(kernels: Kernels, quantize: Quantize, parts: RankParts) -> Result<Box<dyn Backend>, BackendError> {
+fn formats_of(kernels: Kernels) -> Formats {
     #[cfg(target_arch = "x86_64")]
-    if kernels == Kernels::Avx512 {
-        if let Some(dot) = simd::Avx512Dot::<true>::detect() {
-            return CpuRank::build(Integer { dot, quantize }, parts);
+    {
+        fn with_best_dot(simd: impl simd::Simd) -> Option<Formats> {
+            let with_vnni = simd::Avx512Dot::<true>::detect().map(|dot| formats(simd, dot));
+            with_vnni.or_else(|| Some(formats(simd, simd::Avx512Dot::<false>::detect()?)))
         }
-        if let Some(dot) = simd::Avx512Dot::<false>::detect() {
-            return CpuRank::build(Integer { dot, quantize }, parts);
+        let detected = match kernels {
+            Kernels::Avx512Bf16 => simd::Avx512Bf16::detect().and_then(with_best_dot),
+            Kernels::Avx512 => simd::Avx512::detect().and_then(with_best_dot),
+            Kernels::Avx2 => simd::Avx2::detect().map(|simd| formats(simd, simd)),
+            Kernels::Portable => None,
+        };
+        if let Some(formats) = detected {
+            return formats;
         }
-    }
-    // AVX-512 comes here too if it lacks its byte instructions.
-    #[cfg(target_arch = "x86_64")]
-    if let Some(dot) = simd::Avx2::detect().filter(|_| kernels != Kernels::Portable) {
-        return CpuRank::build(Integer { dot, quantize }, parts);
     }
     debug_assert_eq!(kernels, Kernels::Portable);
-    CpuRank::build(Integer { dot: simd::Portable, quantize }, parts)
+    formats(Portable, Portable)
 }
 
-fn start_threads(count: usize) -> Result<ThreadPool, BackendError> {
-    ThreadPool::new(count).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
-}
-
-/// The buffer that measures memory bandwidth is far larger than any cache.
-const BANDWIDTH_BYTES: usize = 1 << 30;
-const BANDWIDTH_TASK_BYTES: usize = 8 << 20;
-const BANDWIDTH_PASSES: usize = 3;
-
-/// Returns bytes per second: the best of several passes and access patterns.
-fn measure_bandwidth<S: Simd>(simd: S, threads: &ThreadPool) -> Result<f64, BackendError> {
-    let mut memory =
-        Buffer::new(BANDWIDTH_BYTES / size_of::<f32>(), Advice::new("measuring the memory bandwidth", &[]))?
-            .with_huge_pages();
-    memory.fill(1.0);
-    let tasks: Vec<&[f32]> = memory.chunks_exact(BANDWIDTH_TASK_BYTES / size_of::<f32>()).collect();
-    let ways = [
-        read_streams::<S, 1, { PREFETCH_BYTES / 64 }>,
-        read_streams::<S, 2, 32>,
-        read_streams::<S, 4, 32>,
-        read_streams::<S, 4, 0>,
-        read_streams::<S, 8, 0>,
-    ];
-    let rates = ways.into_iter().cycle().take(BANDWIDTH_PASSES * ways.len()).map(|sum| {
-        let started = Instant::now();
-        threads.run(tasks.len(), |task| _ = black_box(sum(simd, tasks[task])));
-        BANDWIDTH_BYTES as f64 / started.elapsed().as_secs_f64()
-    });
-    Ok(rates.fold(0.0, f64::max))
-}
-
-/// Reads `STREAMS` ranges side by side, and prefetches `LEAD` cache lines ahead in each.
-fn read_streams<S: Simd, const STREAMS: usize, const LEAD: usize>(simd: S, values: &[f32]) -> f32 {
-    let lines = vectors(values);
-    let len = vectors(values).len() / STREAMS;
-    simd.enable(
-        #[inline(always)]
-        || {
-            let mut sums = [simd.splat(0.0); STREAMS];
-            for index in 0..len {
-                for (stream, sum) in sums.iter_mut().enumerate() {
-                    let line = &lines[stream * len + index];
-                    if LEAD > 0 {
-                        prefetch(std::ptr::from_ref(line).wrapping_add(LEAD));
-                    }
-                    *sum = *sum + simd.load(line);
-                }
-            }
-            sums.iter().map(|sum| sum.sum()).sum()
-        },
-    )
+fn start_threads(count: usize) -> Result<Rc<ThreadPool>, BackendError> {
+    let pool = ThreadPool::new(count);
+    pool.map(Rc::new).map_err(|cause| BackendError::Failed(format!("cannot start {count} threads: {cause}")))
 }

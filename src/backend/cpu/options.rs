@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
+use crate::model::Model;
 
 /// How a model runs on the CPU. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -20,11 +21,23 @@ pub struct CpuOptions {
     pub quantize: Option<Quantize>,
     /// The kernel family. By default the fastest that this processor can run.
     pub kernels: Option<Kernels>,
+    /// Where drafts come from. They change no token of an answer.
+    pub speculate: Speculate,
+    /// A smaller model with the same vocabulary, to draft with when `speculate` is [`Speculate::Auto`].
+    pub draft_model: Option<Model>,
 }
 
 impl Default for CpuOptions {
     fn default() -> Self {
-        Self { ranks: 1, threads: None, precision: Precision::Bf16, quantize: None, kernels: None }
+        Self {
+            ranks: 1,
+            threads: None,
+            precision: Precision::Bf16,
+            quantize: None,
+            kernels: None,
+            speculate: Speculate::Auto,
+            draft_model: None,
+        }
     }
 }
 
@@ -47,6 +60,21 @@ pub enum Quantize {
     Int8,
     /// 4.5 bits a weight, and 6.5 for those that matter most.
     Int4,
+}
+
+/// Which drafters propose tokens for a decode step to verify. The scheduler uses them only while that pays.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculate {
+    /// Lookup, and beside it the draft model if one is given, or else the model's draft head if it has one.
+    #[default]
+    Auto,
+    /// None.
+    Off,
+    /// What followed the last time that a request's tokens ended as they do now.
+    Lookup,
+    /// Qwen3.5's draft head.
+    Mtp,
 }
 
 /// A family of kernels. Within one, an answer does not depend on the batch or the threads.
@@ -130,4 +158,5 @@ macro_rules! named {
 
 named!(Precision { Bf16 = "bf16", F32 = "f32" });
 named!(Quantize { Int8 = "int8", Int4 = "int4" });
+named!(Speculate { Auto = "auto", Off = "off", Lookup = "lookup", Mtp = "mtp" });
 named!(Kernels { Avx512Bf16 = "avx512-bf16", Avx512 = "avx512", Avx2 = "avx2", Portable = "portable" });

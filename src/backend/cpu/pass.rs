@@ -1,16 +1,18 @@
 //! The model's operations on the CPU.
 
+use std::rc::Rc;
+
 use stepwatch_timing::Phase;
 
 use super::activations::{ACTIVATIONS, Activations};
 use super::experts::Experts;
-use super::matmul::{Format, Matrix, Mixture, PackedInputs, PackedWeights, STRIP_ROWS};
+use super::matmul::{Matrix, Mixture, Multiplier, PackedWeights};
 use super::ops::{AttentionPass, AttentionPlan, DeltaPass, DeltaState, KvCache, with_pool};
-use super::runtime::{DisjointRows, RankHandle};
-use super::simd::math::{add, inverse_rms, rms_norm, scale, vectors};
-use super::simd::{Lanes, Simd};
+use super::runtime::{DisjointRows, RankHandle, nth};
+use super::simd::Simd;
+use super::simd::math::{add, rms_norm, scale};
 use crate::backend::{BackendError, Probe, RankSetup, Step};
-use crate::model::{Attention, Config, DeltaNet, Device, Shard};
+use crate::model::{Attention, Config, DeltaNet, Device, Shard, Weights};
 
 type Done = Result<(), BackendError>;
 
@@ -18,13 +20,20 @@ type Done = Result<(), BackendError>;
 /// read of the head's weights among them.
 const MIN_LOGITS_ROWS: usize = 32;
 
+/// Everything that a rank only reads.
+pub(super) struct LoadedModel {
+    pub shard: Shard,
+    pub store: PackedWeights,
+    pub weights: Weights<PackedWeights>,
+}
+
 /// Everything that a rank writes.
-pub(super) struct Workspace<F: Format> {
-    format: F,
-    simd: F::Simd,
-    inputs: PackedInputs<F>,
+pub(super) struct Workspace<S: Simd> {
+    simd: S,
+    multiplier: Multiplier<S>,
     residual: Activations,
     branch: Activations,
+    normed: Activations,
     projected: Activations,
     mixed: Activations,
     /// This rank's part of the vocabulary, for each of [`Pass::head_inputs`].
@@ -34,30 +43,35 @@ pub(super) struct Workspace<F: Format> {
     kv: KvCache,
     attention: AttentionPlan,
     delta: DeltaState,
-    experts: Option<Experts<F>>,
-    pub collectives: RankHandle,
+    experts: Option<Experts<S>>,
+    pub collectives: Rc<RankHandle>,
 }
 
-impl<F: Format> Workspace<F> {
+impl<S: Simd> Workspace<S> {
     pub fn new(
-        format: F,
+        simd: S,
+        store: &PackedWeights,
         shard: &Shard,
         setup: &RankSetup,
         kv: KvCache,
         slots: usize,
-        collectives: RankHandle,
+        collectives: Rc<RankHandle>,
     ) -> Result<Self, BackendError> {
         let config = &shard.config;
+        let formats = &store.stored.formats;
         let tokens = setup.step_tokens;
-        let mixed = config.intermediate.max(config.attention.mixed_width()).max(config.delta.mixed_width());
+        // A draft head starts from two vectors of the hidden size.
+        let widths =
+            [config.intermediate, config.attention.mixed_width(), config.delta.mixed_width(), 2 * config.hidden];
+        let mixed = widths.into_iter().fold(0, usize::max);
         let logits_rows = setup.max_batch.max(MIN_LOGITS_ROWS);
-        let experts = config.experts.as_ref().map(|shape| Experts::new(format, shape, config.hidden, tokens));
+        let experts = config.experts.as_ref().map(|shape| Experts::new(simd, formats, shape, config.hidden, tokens));
         Ok(Self {
-            format,
-            simd: format.simd(),
-            inputs: PackedInputs::new(format, tokens, mixed.max(config.hidden), ACTIVATIONS)?,
+            simd,
+            multiplier: Multiplier::new(simd, formats, tokens, mixed, ACTIVATIONS)?,
             residual: Activations::new(tokens, config.hidden)?,
             branch: Activations::new(tokens, config.hidden)?,
+            normed: Activations::new(tokens, config.hidden)?,
             projected: Activations::new(
                 tokens,
                 config.attention.projected_width().max(config.delta.projected_width()),
@@ -72,54 +86,90 @@ impl<F: Format> Workspace<F> {
             collectives,
         })
     }
+
+    /// Nothing will attend to position 0.
+    pub fn without_first_key(mut self) -> Self {
+        self.attention.first_key = 1;
+        self
+    }
+
+    /// After the last layer and before the head, this gives what the head will multiply for `input`.
+    pub fn output(&self, input: usize, norm: &[f32], eps: f32, out: &mut [f32]) {
+        out.copy_from_slice(&self.residual.row(input)[..norm.len()]);
+        add(out, self.branch.row(input));
+        norm_row(self.simd, out, norm, eps);
+    }
+}
+
+fn norm_row<S: Simd>(simd: S, values: &mut [f32], norm: &[f32], eps: f32) {
+    simd.enable(
+        #[inline(always)]
+        || rms_norm(simd, values, norm, eps),
+    );
 }
 
 /// One step on one rank.
-pub(super) struct Pass<'a, F: Format> {
+pub(super) struct Pass<'a, S: Simd> {
     pub shard: &'a Shard,
     pub store: &'a PackedWeights,
     pub step: &'a Step,
     /// The inputs whose logits [`Device::head`] computes. It may be given each input only once in a step.
     pub head_inputs: &'a [usize],
     pub probe: &'a mut Probe,
-    pub workspace: &'a mut Workspace<F>,
+    pub workspace: &'a mut Workspace<S>,
 }
 
-impl<F: Format> Pass<'_, F> {
-    /// Adds the branch to the residual and makes its norm the inputs for `matrix`: row `i` from `token(i)`,
-    /// which must differ for each.
-    fn add_and_norm(&mut self, norm: &[f32], matrix: &Matrix, rows: usize, token: impl Fn(usize) -> usize + Sync) {
-        let Workspace { simd, inputs, residual, branch, .. } = self.workspace;
+impl<S: Simd> Pass<'_, S> {
+    /// Adds the branch to the residual and norms that: row `i` of `normed` from `token(i)`, which must differ for each.
+    fn add_and_norm(&mut self, norm: &[f32], rows: usize, token: &(dyn Fn(usize) -> usize + Sync)) {
+        let Workspace { simd, residual, branch, normed, .. } = self.workspace;
         let simd = *simd;
         let eps = self.shard.config.eps;
         let residual = residual.disjoint_rows();
-        let branch = &*branch;
-        inputs.fill(
-            self.store,
-            &[(matrix, rows)],
-            #[inline(always)]
-            |row, packed_row| {
-                // SAFETY: each row has its own token.
-                let residual = unsafe { residual.part(token(row), 0..norm.len()) };
-                add(residual, branch.row(token(row)));
-                let factor = simd.splat(inverse_rms(simd, residual, eps));
-                let residual = vectors(residual);
-                let norm = vectors(norm);
-                packed_row.set(
-                    #[inline(always)]
-                    |at| simd.load(&residual[at]) * factor * simd.load(&norm[at]),
-                );
-            },
-        );
+        let normed = normed.disjoint_rows();
+        self.store.threads.run(rows, |row| {
+            // SAFETY: each task has its own row, and each row its own token.
+            let (residual, normed) =
+                unsafe { (residual.part(token(row), 0..norm.len()), normed.part(row, 0..norm.len())) };
+            simd.enable(
+                #[inline(always)]
+                || {
+                    add(residual, branch.row(token(row)));
+                    normed.copy_from_slice(residual);
+                    rms_norm(simd, normed, norm, eps);
+                },
+            );
+        });
+    }
+
+    /// For each token, `mixed` is the norm of its embedding and then the norm of its row of `earlier`.
+    pub fn pair_with_embedding(&mut self, embedding_norm: &[f32], earlier_norm: &[f32], earlier: &[f32]) {
+        let Workspace { simd, branch, mixed, .. } = self.workspace;
+        let Config { hidden, eps, .. } = self.shard.config;
+        let mixed = mixed.disjoint_rows();
+        self.store.threads.run(self.step.tokens().len(), |token| {
+            // SAFETY: each task has its own token.
+            let (first, second) = unsafe { mixed.part(token, 0..2 * hidden) }.split_at_mut(hidden);
+            first.copy_from_slice(&branch.row(token)[..hidden]);
+            norm_row(*simd, first, embedding_norm, eps);
+            second.copy_from_slice(&earlier[nth(token, hidden)]);
+            norm_row(*simd, second, earlier_norm, eps);
+        });
+    }
+
+    /// The first half of [`Device::attend`].
+    pub fn store_keys_and_values(&mut self, layer: &Attention<PackedWeights>) {
+        let Workspace { simd, projected, kv, .. } = self.workspace;
+        with_pool!(kv, |pool| pool.store(*simd, &self.store.threads, layer, projected.disjoint_rows()));
     }
 
     fn delta<'a>(
         &'a mut self,
         layer: &'a DeltaNet<PackedWeights>,
-    ) -> (&'a mut DeltaState, DeltaPass<'a, impl Simd>, DisjointRows<'a, f32>) {
+    ) -> (&'a mut DeltaState, DeltaPass<'a, S>, DisjointRows<'a, f32>) {
         let Workspace { simd, projected: Activations { values, width }, mixed, delta, .. } = self.workspace;
         let pass = DeltaPass {
-            simd: simd.plain(),
+            simd: *simd,
             threads: &self.store.threads,
             step: self.step,
             layer,
@@ -130,21 +180,21 @@ impl<F: Format> Pass<'_, F> {
     }
 }
 
-impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
+impl<S: Simd> Device<PackedWeights> for Pass<'_, S> {
     fn enter(&mut self, phase: Phase) -> Done {
         self.probe.enter(phase);
         Ok(())
     }
 
     fn embed(&mut self, table: &Matrix) -> Done {
-        let Workspace { format, residual, branch, kv, attention, .. } = self.workspace;
+        let Workspace { residual, branch, kv, attention, delta, .. } = self.workspace;
         with_pool!(kv, |pool| pool.begin(self.step));
-        attention.begin::<F::Simd>(self.step, &self.shard.config.attention);
+        attention.begin::<S>(self.step, &self.shard.config.attention, self.store.threads.len());
+        delta.begin(self.step);
 
         let tokens = self.step.tokens();
         let held = self.shard.vocab_of(self.shard.rank);
-        let strips = self.store.strips();
-        let format = *format;
+        let stored = &self.store.stored;
         let Config { hidden, embedding_scale, .. } = self.shard.config;
         let residual = residual.disjoint_rows();
         let branch = branch.disjoint_rows();
@@ -154,8 +204,7 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
             residual.fill(0.0);
             match tokens[index] as usize {
                 token if held.contains(&token) => {
-                    let row = token - held.start;
-                    format.read_row(strips(table, row / STRIP_ROWS), row % STRIP_ROWS, &mut branch[..hidden]);
+                    stored.read_row(table, token - held.start, &mut branch[..hidden]);
                     scale(&mut branch[..hidden], embedding_scale);
                     branch[hidden..].fill(0.0);
                 }
@@ -172,58 +221,45 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
 
     fn project(&mut self, norm: &Vec<f32>, matrix: &Matrix) -> Done {
         let tokens = self.step.tokens().len();
-        self.add_and_norm(norm, matrix, tokens, |row| row);
-        let Workspace { inputs, projected, .. } = self.workspace;
-        inputs.multiply(self.store, &[(matrix, tokens)], projected.disjoint_rows());
+        self.add_and_norm(norm, tokens, &|row| row);
+        let Workspace { multiplier, normed, projected, .. } = self.workspace;
+        multiplier.multiply(self.store, &[(matrix, tokens)], &|row| normed.row(row), projected.disjoint_rows());
         Ok(())
     }
 
     fn project_gated(&mut self, norm: &Vec<f32>, gate_and_up: &Matrix) -> Done {
         let tokens = self.step.tokens().len();
-        self.add_and_norm(norm, gate_and_up, tokens, |row| row);
-        let Workspace { inputs, mixed, .. } = self.workspace;
-        inputs.multiply(self.store, &[(gate_and_up, tokens)], mixed.disjoint_rows());
+        self.add_and_norm(norm, tokens, &|row| row);
+        let Workspace { multiplier, normed, mixed, .. } = self.workspace;
+        multiplier.multiply(self.store, &[(gate_and_up, tokens)], &|row| normed.row(row), mixed.disjoint_rows());
         Ok(())
     }
 
     fn project_back(&mut self, matrix: &Matrix) -> Done {
-        let Workspace { inputs, mixed, branch, .. } = self.workspace;
-        let groups = [(matrix, self.step.tokens().len())];
-        mixed.pack(inputs, self.store, &groups, &|token| token);
-        inputs.multiply(self.store, &groups, branch.disjoint_rows());
+        let Workspace { multiplier, mixed, branch, .. } = self.workspace;
+        multiplier.multiply(
+            self.store,
+            &[(matrix, self.step.tokens().len())],
+            &|row| mixed.row(row),
+            branch.disjoint_rows(),
+        );
         Ok(())
     }
 
     fn mix_experts(&mut self, norm: &Vec<f32>, mixture: &Mixture) -> Done {
-        let Workspace { simd, residual, branch, experts, .. } = self.workspace;
-        let experts = experts.as_mut().expect("the model has experts");
         let tokens = self.step.tokens().len();
-        let eps = self.shard.config.eps;
-        let residual = residual.disjoint_rows();
-        let normed = experts.normed.disjoint_rows();
-        self.store.threads.run(tokens, |token| {
-            // SAFETY: each task has its own token.
-            let (residual, normed) =
-                unsafe { (residual.part(token, 0..norm.len()), normed.part(token, 0..norm.len())) };
-            simd.enable(
-                #[inline(always)]
-                || {
-                    add(residual, branch.row(token));
-                    normed.copy_from_slice(residual);
-                    rms_norm(*simd, normed, norm, eps);
-                },
-            );
-        });
-        experts.mix(self.store, mixture, tokens, branch);
+        self.add_and_norm(norm, tokens, &|row| row);
+        let Workspace { normed, branch, experts, .. } = self.workspace;
+        experts.as_mut().expect("the model has experts").mix(self.store, mixture, tokens, normed, branch);
         Ok(())
     }
 
     fn attend(&mut self, layer: &Attention<PackedWeights>) -> Done {
+        self.store_keys_and_values(layer);
         let Workspace { simd, projected, mixed, kv, attention, .. } = self.workspace;
         let threads = &self.store.threads;
-        with_pool!(kv, |pool| pool.store(simd.plain(), threads, layer, projected.disjoint_rows()));
         let pass = AttentionPass {
-            simd: simd.plain(),
+            simd: *simd,
             threads,
             step: self.step,
             layer: layer.index,
@@ -262,9 +298,9 @@ impl<F: Format> Device<PackedWeights> for Pass<'_, F> {
     fn head(&mut self, norm: &Vec<f32>, head: &Matrix) -> Done {
         let tokens = self.head_inputs;
         if !tokens.is_empty() {
-            self.add_and_norm(norm, head, tokens.len(), |row| tokens[row]);
-            let Workspace { inputs, logits, .. } = self.workspace;
-            inputs.multiply(self.store, &[(head, tokens.len())], logits.disjoint_rows());
+            self.add_and_norm(norm, tokens.len(), &|row| tokens[row]);
+            let Workspace { multiplier, normed, logits, .. } = self.workspace;
+            multiplier.multiply(self.store, &[(head, tokens.len())], &|row| normed.row(row), logits.disjoint_rows());
         }
         Ok(())
     }

@@ -30,8 +30,16 @@ pub fn available_memory() -> usize {
 
 /// `spare` is this rank's share of the memory, less its weights. By default the pools take at most half
 /// of that, and leave the rest to activations, running sequences' states and requests.
-pub fn pool_sizes(config: &Config, setup: &RankSetup, precision: Precision, spare: usize) -> Memory {
-    let token_bytes = (config.kv_entries_per_token() * KvCache::element_bytes(precision)).max(1);
+/// A `drafter` has as many pages as the model.
+pub fn pool_sizes(
+    config: &Config,
+    drafter: Option<&Config>,
+    setup: &RankSetup,
+    precision: Precision,
+    spare: usize,
+) -> Memory {
+    let token_entries = config.kv_entries_per_token() + drafter.map_or(0, Config::kv_entries_per_token);
+    let token_bytes = (token_entries * KvCache::element_bytes(precision)).max(1);
     let state_bytes = config.state_entries_per_slot() * size_of::<f32>();
     let budget = spare / 2;
     let affordable = (SNAPSHOT_BYTES / setup.ranks).min(budget / 3).checked_div(state_bytes);
@@ -56,7 +64,7 @@ mod tests {
         // A token takes 32 KiB and a state 50 MiB. The context is 8 GiB.
         let model = Model::random("benches/shapes/qwen3.5-4b").unwrap();
         let setup = RankSetup { prefix_cache: true, ..lone_rank() };
-        let sizes = |spare| pool_sizes(model.config(), &setup, Precision::Bf16, spare);
+        let sizes = |spare| pool_sizes(model.config(), None, &setup, Precision::Bf16, spare);
         assert_eq!(sizes(64 << 30).pages(), Some(262_144 / PAGE_TOKENS));
         assert_eq!(sizes(256 * MIB), Memory::Hybrid { pages: 128 * 32 / PAGE_TOKENS, snapshots: 0 });
         assert_eq!(sizes(0).pages(), Some(MIN_TOKENS / PAGE_TOKENS));

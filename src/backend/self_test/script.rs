@@ -81,13 +81,10 @@ fn push_row(step: &mut Step, sequence: usize, position: usize, count: usize, voc
     let token = |index: usize| (random::hash(seed, index as u64) % vocab as u64) as u32;
     let page = |index: usize| (index * SEQUENCES + if sequence == FORK && index == 0 { 0 } else { sequence }) as u32;
     let pages = (position + count).div_ceil(PAGE_TOKENS);
-    step.rows.push(Row {
-        pages: step.pages.len()..step.pages.len() + pages,
-        sample: Some(sample(sequence, random::uniform(seed, 0), vocab as u32)),
-        ..Row::new(step.tokens.len()..step.tokens.len() + count, position, sequence as u32)
-    });
-    step.tokens.extend((0..count).map(token));
-    step.pages.extend((0..pages).map(page));
+    let sample = Some(sample(sequence, random::uniform(seed, 0), vocab as u32));
+    let tokens: Vec<u32> = (0..count).map(token).collect();
+    let pages: Vec<u32> = (0..pages).map(page).collect();
+    step.push(Row { sample, ..Row::new(position, sequence as u32) }, &tokens, &pages);
 }
 
 /// Each sequence samples in its own way.

@@ -47,8 +47,16 @@ impl VirtualEngine {
         };
         setup.max_batch = setup.max_batch.min(setup.step_tokens);
         let Setup { max_batch, step_tokens, prefix_cache, .. } = setup;
-        let limits =
-            Limits { max_batch, step_tokens, vocab_size: max_batch, memory: memory(&setup, requests), prefix_cache };
+        let memory = memory(&setup, requests);
+        let limits = Limits {
+            max_batch,
+            step_tokens,
+            vocab_size: max_batch,
+            memory,
+            prefix_cache,
+            drafters: 0,
+            draft_depth: None,
+        };
         Self {
             setup,
             scheduler: Scheduler::new(limits),

@@ -74,7 +74,8 @@ impl Policy for SloPolicy {
         let mut forecast = StepForecast::default();
         forecast.wall_ns = costs.step(&timed.step.shape()).whole();
         forecast.min_itl_ns = (costs.lone_step() * MIN_ITL_STEPS).whole();
-        timed.step.finish(Some(forecast))
+        let time_for_drafts = Some(timed.limit - forecast.wall_ns.into());
+        Plan { time_for_drafts, ..timed.step.finish(Some(forecast)) }
     }
 
     fn shed(&self, view: View, arrivals: &[Sequence]) -> Option<Nanos> {

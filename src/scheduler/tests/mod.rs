@@ -3,6 +3,7 @@
 mod batching;
 mod caching;
 mod choices;
+mod drafting;
 mod holding;
 mod simulation;
 mod simulator;

@@ -93,7 +93,15 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(memory: Memory, max_batch: usize, step_tokens: usize) -> Self {
-        let limits = Limits { max_batch, step_tokens, vocab_size: VOCAB as usize, memory, prefix_cache: true };
+        let limits = Limits {
+            max_batch,
+            step_tokens,
+            vocab_size: VOCAB as usize,
+            memory,
+            prefix_cache: true,
+            drafters: 0,
+            draft_depth: None,
+        };
         Self {
             limits,
             depth: 1,
@@ -222,7 +230,7 @@ impl Simulation {
         self.mask_jobs.extend(self.scheduler.take_mask_jobs());
         if let Some(MaskJob { id, mut constrained, .. }) = self.mask_jobs.pop_front() {
             constrained.compute_mask().unwrap();
-            self.scheduler.set_mask(id, Ok(constrained));
+            self.scheduler.set_mask(id, Ok(constrained), |_, _| unreachable!("nothing is drafted"));
         }
     }
 
@@ -335,7 +343,7 @@ impl Simulation {
                     assert!(outcome.cached_tokens.is_some(), "only an admitted request is preempted");
                     self.preemptions += 1;
                 }
-                RequestEvent::NotFinite | RequestEvent::Shed | RequestEvent::Unconstrainable(_) => panic!("{event:?}"),
+                other => panic!("{other:?}"),
             }
         }
     }

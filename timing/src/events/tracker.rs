@@ -285,12 +285,14 @@ impl RequestTracker {
         sum.min(u32::MAX.into())
     }
 
+    pub fn verified(&mut self, key: &RequestKey, drafted: u32, accepted: u32) {
+        self.registry.metrics.draft_tokens.inc_by(drafted.into());
+        self.registry.metrics.accepted_tokens.inc_by(accepted.into());
+        self.open.get_mut(key).into_iter().for_each(|request| request.log.verified(drafted, accepted));
+    }
+
     pub fn end_step(&mut self, step: &Step) {
-        for &(ref key, drafted, accepted) in &step.drafts {
-            self.registry.metrics.draft_tokens.inc_by(drafted.into());
-            self.registry.metrics.accepted_tokens.inc_by(accepted.into());
-            self.open.get_mut(key).into_iter().for_each(|request| request.log.verified(drafted, accepted));
-        }
+        step.drafts.iter().for_each(|(key, drafted, accepted)| self.verified(key, *drafted, *accepted));
         if self.announces_batches {
             return;
         }

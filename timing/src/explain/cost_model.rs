@@ -6,7 +6,7 @@
 //! - `fit(shape) = c₀ + c₁ decode_rows + c₂ prompt_tokens + c₃ decode_context + c₄ prompt_context`, with no c below 0.
 //! - `time(shape) = cell.time × fit(shape) / fit(cell.shape)`, or `fit(shape)` where there is no cell.
 //!
-//! A draft token counts as one more decode row.
+//! A draft token counts as one more decode row, or as two if a model made it.
 
 use crate::explain::least_squares::LeastSquares;
 use crate::measure::StepShape;
@@ -54,7 +54,7 @@ impl Work {
     pub fn rounded(self) -> StepShape {
         let [decode_rows, prompt_tokens, decode_context, prompt_context] = self.0.map(|amount| amount.round() as u64);
         let [decode_rows, prompt_tokens] = [decode_rows, prompt_tokens].map(|count| count as usize);
-        StepShape { decode_rows, prompt_tokens, draft_tokens: 0, decode_context, prompt_context }
+        StepShape { decode_rows, prompt_tokens, decode_context, prompt_context, ..StepShape::default() }
     }
 
     /// The most that this can take as a multiple of `other`'s time, at the same speed: work that is at most k times
@@ -138,7 +138,7 @@ pub(super) mod testing {
     pub fn shape(decode_rows: usize, prompt_tokens: usize, context: u64) -> StepShape {
         let decode_context = decode_rows as u64 * context;
         let prompt_context = prompt_tokens as u64 * context;
-        StepShape { decode_rows, prompt_tokens, draft_tokens: 0, decode_context, prompt_context }
+        StepShape { decode_rows, prompt_tokens, decode_context, prompt_context, ..StepShape::default() }
     }
 
     /// Bound by memory up to a few tokens and by arithmetic beyond, as a processor is.

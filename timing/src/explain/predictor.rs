@@ -128,6 +128,11 @@ impl StepPredictor {
         self.model.cells.contains_key(&cell_key(shape)) || self.model.fit.reaches(Work::of(shape))
     }
 
+    /// Whether enough steps like `shape` have run for its time to be a measurement.
+    pub fn has_measured(&self, shape: &StepShape) -> bool {
+        self.model.estimate(shape).1
+    }
+
     /// What prefilling these positions of a prompt adds to the steps that do it.
     pub fn prompt_ns(&self, tokens: std::ops::Range<usize>) -> f64 {
         let (token_ns, context_ns) = self.model.fit.prompt_rates();

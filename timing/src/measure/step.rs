@@ -123,15 +123,18 @@ pub struct StepShape {
     #[serde(skip)]
     pub draft_tokens: usize,
     /// As in [`StepReport`].
+    #[serde(skip)]
+    pub model_drafts: usize,
+    /// As in [`StepReport`].
     pub decode_context: u64,
     /// As in [`StepReport`].
     pub prompt_context: u64,
 }
 
 impl StepShape {
-    /// The tokens of its decode rows, drafts included.
+    /// The tokens that its decode rows put through a model. A draft that a model made has been through two.
     pub(crate) fn decode_tokens(&self) -> usize {
-        self.decode_rows.saturating_add(self.draft_tokens)
+        self.decode_rows.saturating_add(self.draft_tokens).saturating_add(self.model_drafts)
     }
 
     /// Its decode rows alone.
@@ -167,6 +170,9 @@ pub struct StepReport {
     /// How many of `tokens` were drafts to verify.
     #[serde(default, deserialize_with = "null_as_default")]
     pub draft_tokens: usize,
+    /// How many of the drafts a model made in this step. It is for an engine whose other drafts cost nothing to make.
+    #[serde(skip)]
+    pub model_drafts: usize,
     /// The tokens before each decoding row's own, summed. Leave it 0 if it is unknown.
     #[serde(default, deserialize_with = "null_as_default")]
     pub decode_context: u64,
@@ -207,6 +213,7 @@ impl StepReport {
             tokens,
             decode_rows: None,
             draft_tokens: 0,
+            model_drafts: 0,
             decode_context: 0,
             prompt_context: 0,
             started,
@@ -233,6 +240,7 @@ impl StepReport {
             decode_rows,
             prompt_tokens,
             draft_tokens: self.draft_tokens,
+            model_drafts: self.model_drafts,
             decode_context: self.decode_context,
             prompt_context: self.prompt_context,
         }

@@ -6,9 +6,9 @@ use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
 
 use crate::description::Settings;
-use crate::events::EngineEvent;
 use crate::events::tracker::RequestTracker;
 use crate::events::writer::{Destination, EventWriter};
+use crate::events::{EngineEvent, RequestKey};
 use crate::export::prometheus::Device;
 use crate::health::{Health, Position};
 use crate::lifecycle::{Event, EventKind};
@@ -99,6 +99,11 @@ impl MonitorWriter {
         self.0.counters.rank_restarts.inc();
         *lock(&self.0.latest_restart) = Some(Instant::now());
         self.note(Event::new(EventKind::Restart, reason));
+    }
+
+    /// Counts the drafts that a step verified for a request, where the step's report does not list them.
+    pub fn verified(&self, request: &RequestKey, drafted: u32, accepted: u32) {
+        lock(&self.0.requests).verified(request, drafted, accepted);
     }
 
     /// Names the device that `rank` runs on, in `rank_info` and on the live page.

@@ -5,52 +5,69 @@ use std::sync::Mutex;
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::bf16;
 
-use super::format::{Format, Packer, Strip, Sums, TilePass};
+use super::format::{Encoding, Format, InputTile, PREFETCH_BYTES, Strip, Sums};
+use super::panels::StripSource;
 use crate::backend::cpu::simd::{LANES, Operand, PAIRS, Simd, Slab, Stored, Vector, prefetch, with_tile};
+use crate::model::ModelError;
 use crate::sync::lock;
 
 #[derive(Clone, Copy)]
 pub struct Float<S>(pub S);
 
-impl<S: Simd> Packer for Float<S> {
-    fn strip_bytes(&self, vectors: usize, _: bool) -> usize {
+impl<S: Simd> Format for Float<S> {
+    fn strip_bytes(&self, _: Encoding, vectors: usize) -> usize {
         vectors * size_of::<S::Slab>()
     }
 
-    fn pack(&self, slabs: &[Slab], _: bool, out: &mut [u8], spilled: &Mutex<Vec<Slab>>) {
-        for (slab, out) in slabs.iter().zip(cast_slice_mut(out)) {
+    fn pack(
+        &self,
+        _: Encoding,
+        source: &StripSource,
+        out: &mut [u8],
+        spilled: &Mutex<Vec<Slab>>,
+    ) -> Result<(), ModelError> {
+        for (slab, out) in source.slabs()?.iter().zip(cast_slice_mut(out)) {
             *out = S::Slab::new(slab, || {
                 let mut spilled = lock(spilled);
                 spilled.push(*slab);
                 spilled.len() - 1
             });
         }
-    }
-}
-
-impl<S: Simd> Format for Float<S> {
-    type Simd = S;
-    type Operand = S::Operand;
-    const VECTORS: usize = 1;
-    const TILE_ROWS: usize = S::TILE_ROWS;
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
+        Ok(())
     }
 
-    #[inline(always)]
-    fn operand(self, vector: impl Fn(usize) -> S::Vector) -> S::Operand {
-        S::Operand::new(self.0, vector(0))
+    fn tile_rows(&self) -> usize {
+        S::TILE_ROWS
     }
 
-    fn multiply_tile(self, strip: Strip, inputs: &[S::Operand], tile_pass: TilePass, sums: &mut [Sums]) {
-        with_tile!(S, sums.len(), |ROWS, PANELS| multiply_tile::<S, ROWS, PANELS>(
-            self.0, strip, inputs, tile_pass, sums
-        ));
+    fn input_bytes(&self, vectors: usize) -> usize {
+        vectors * size_of::<S::Operand>()
     }
 
-    fn read_row(self, strip: Strip, row: usize, out: &mut [f32]) {
+    fn pack_input(&self, values: &[[f32; LANES]], row: usize, rows: usize, tile: &mut [u8]) {
+        let simd = self.0;
+        simd.enable(
+            #[inline(always)]
+            || {
+                for (rows, values) in cast_slice_mut(tile).chunks_exact_mut(rows).zip(values) {
+                    rows[row] = S::Operand::new(simd, simd.load(values));
+                }
+            },
+        );
+    }
+
+    fn multiply(&self, strip: Strip, tiles: &[InputTile], inputs: &[u8], sums: &mut [Sums]) {
+        for (index, tile) in tiles.iter().enumerate() {
+            let tile_pass = TilePass { index, count: tiles.len() };
+            let inputs = cast_slice(&inputs[tile.bytes.clone()]);
+            let sums = &mut sums[tile.rows.start - tiles[0].rows.start..];
+            with_tile!(S, tile.rows.len(), |ROWS, PANELS| multiply_tile::<S, ROWS, PANELS>(
+                self.0, strip, inputs, tile_pass, sums
+            ));
+        }
+    }
+
+    fn read_row(&self, strip: Strip, row: usize, out: &mut [f32]) {
         let simd = self.0;
         simd.enable(
             #[inline(always)]
@@ -70,6 +87,23 @@ impl<S: Simd> Format for Float<S> {
                 }
             },
         );
+    }
+}
+
+/// One of the `count` passes that a task makes over a strip. Each pass multiplies one tile of inputs.
+#[derive(Clone, Copy)]
+struct TilePass {
+    index: usize,
+    count: usize,
+}
+
+impl TilePass {
+    /// The address at which this pass starts to prefetch. A strip that is read in one pass is memory-bound, so it
+    /// prefetches its own later bytes. Otherwise each pass prefetches a part of the next strip, so that memory is never
+    /// idle.
+    fn prefetch_from(self, strip: &[u8]) -> *const u8 {
+        let offset = if self.count == 1 { PREFETCH_BYTES } else { strip.len() + strip.len() * self.index / self.count };
+        strip.as_ptr().wrapping_add(offset)
     }
 }
 

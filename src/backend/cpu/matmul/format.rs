@@ -1,10 +1,11 @@
 //! The interface of a weight format. Tiling and threading are the same for every format.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
-use bytemuck::Pod;
-
-use crate::backend::cpu::simd::{LANES, Lanes, Simd, Slab};
+use super::panels::StripSource;
+use crate::backend::cpu::simd::{LANES, Slab};
+use crate::model::{ModelError, Scheme};
 
 pub const STRIP_ROWS: usize = 2 * LANES;
 
@@ -14,61 +15,74 @@ pub const PREFETCH_BYTES: usize = 8 << 10;
 /// One input row's products with a strip, by panel.
 pub type Sums = [[f32; LANES]; 2];
 
-pub type VectorOf<F> = <<F as Format>::Simd as Lanes>::Vector;
+/// How a strip's weights are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Bf16,
+    Integer(Scheme),
+}
+
+/// A format for each kind of [`Encoding`], in one kernel family.
+pub struct Formats(pub [Box<dyn Format>; Formats::COUNT]);
+
+impl Formats {
+    pub const COUNT: usize = 2;
+
+    pub fn index_of(encoding: Encoding) -> usize {
+        match encoding {
+            Encoding::Bf16 => 0,
+            Encoding::Integer(_) => 1,
+        }
+    }
+
+    pub fn of(&self, encoding: Encoding) -> &dyn Format {
+        &*self.0[Self::index_of(encoding)]
+    }
+}
 
 /// A strip of weights in its stored format.
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
     pub bytes: &'a [u8],
-    /// Whether the strip has rows that are sensitive to quantization, and so get more bits.
-    pub is_sensitive: bool,
+    pub encoding: Encoding,
+    /// The length of a row, in vectors.
+    pub vectors: usize,
     /// The slabs of any strip that did not fit the format.
     pub spilled: &'a [Slab],
 }
 
-/// One of the `count` passes that a task makes over a strip. Each pass multiplies one tile of inputs.
-#[derive(Clone, Copy)]
-pub struct TilePass {
-    pub index: usize,
-    pub count: usize,
+/// As many rows of inputs as the registers hold sums for, and where they are packed.
+pub struct InputTile {
+    pub rows: Range<usize>,
+    pub bytes: Range<usize>,
 }
 
-impl TilePass {
-    /// The address at which this pass starts to prefetch. A strip that is read in one pass is memory-bound, so it
-    /// prefetches its own later bytes. Otherwise each pass prefetches a part of the next strip, so that memory is never
-    /// idle.
-    pub fn prefetch_from(self, strip: &[u8]) -> *const u8 {
-        let offset = if self.count == 1 { PREFETCH_BYTES } else { strip.len() + strip.len() * self.index / self.count };
-        strip.as_ptr().wrapping_add(offset)
-    }
-}
+pub trait Format: Sync {
+    /// The size of a strip whose rows are `vectors` long.
+    fn strip_bytes(&self, encoding: Encoding, vectors: usize) -> usize;
 
-/// Puts strips into a format as they are loaded.
-pub trait Packer: Sync {
-    /// The size of a strip whose rows are `vectors` long. It is a whole number of cache lines.
-    fn strip_bytes(&self, vectors: usize, is_sensitive: bool) -> usize;
+    /// Reads a strip into `out`, which is zero.
+    fn pack(
+        &self,
+        encoding: Encoding,
+        source: &StripSource,
+        out: &mut [u8],
+        spilled: &Mutex<Vec<Slab>>,
+    ) -> Result<(), ModelError>;
 
-    fn pack(&self, slabs: &[Slab], is_sensitive: bool, out: &mut [u8], spilled: &Mutex<Vec<Slab>>);
-}
+    /// The most input rows in a tile.
+    fn tile_rows(&self) -> usize;
 
-pub trait Format: Packer + Copy + Send + 'static {
-    /// The kernel family for the element-wise work around the products.
-    type Simd: Simd;
-    /// [`VECTORS`](Self::VECTORS) neighbouring vectors of a product's input.
-    type Operand: Pod + Send + Sync;
-    const VECTORS: usize;
-    /// The maximum number of input rows in a tile.
-    const TILE_ROWS: usize;
+    /// The size of a packed row of inputs.
+    fn input_bytes(&self, vectors: usize) -> usize;
 
-    fn simd(self) -> Self::Simd;
+    /// Packs one of the `rows` rows of a tile.
+    fn pack_input(&self, values: &[[f32; LANES]], row: usize, rows: usize, tile: &mut [u8]);
 
-    /// It runs inside the family's `enable`, and so must be `#[inline(always)]`, as must `vector`.
-    fn operand(self, vector: impl Fn(usize) -> VectorOf<Self>) -> Self::Operand;
-
-    /// Multiplies `strip` by a tile of as many rows as there are `sums`, packed as `[operand][row]`.
-    /// Each sum sees the same operations whatever the tile's shape.
-    fn multiply_tile(self, strip: Strip, inputs: &[Self::Operand], tile_pass: TilePass, sums: &mut [Sums]);
+    /// Multiplies `strip` by neighbouring `tiles` of `inputs`, and writes `sums` for each of their rows. Each sum sees
+    /// the same operations whatever the tiles' shapes.
+    fn multiply(&self, strip: Strip, tiles: &[InputTile], inputs: &[u8], sums: &mut [Sums]);
 
     /// Unpacks one of the strip's rows, for as many columns as `out` has.
-    fn read_row(self, strip: Strip, row: usize, out: &mut [f32]);
+    fn read_row(&self, strip: Strip, row: usize, out: &mut [f32]);
 }

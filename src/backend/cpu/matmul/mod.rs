@@ -5,11 +5,18 @@ mod format;
 mod integer;
 mod multiply;
 mod packed;
+mod panels;
 #[cfg(test)]
 mod tests;
 
-pub use float::Float;
-pub use format::{Format, PREFETCH_BYTES, STRIP_ROWS};
-pub use integer::Integer;
-pub use multiply::{PackedInputs, RowGroup};
+pub use format::{Formats, PREFETCH_BYTES, STRIP_ROWS};
+pub use multiply::{Multiplier, RowGroup};
 pub use packed::{Matrix, Mixture, PackedWeights, max_stored_bytes};
+
+use super::simd::Simd;
+use super::simd::dot::Dot;
+
+/// The formats whose bf16 products are `simd`'s, and whose integer products are `dot`'s.
+pub fn formats(simd: impl Simd, dot: impl Dot) -> Formats {
+    Formats([Box::new(float::Float(simd)), Box::new(integer::Integer(dot))])
+}

@@ -1,41 +1,60 @@
 //! Weights, packed at load time into the order in which a product reads them.
 //!
-//! A *panel* is sixteen rows, stored two columns to a cache line. A *strip* is two panels: 32 rows of a plain matrix,
-//! or the same sixteen rows of a gate and an up matrix. The panels' cache lines alternate, because memory delivers one
-//! long stream faster than two short ones. A strip is first read into [`Slab`]s, and a [`Packer`] then converts it to
-//! the stored format.
+//! A *panel* is sixteen rows. A *strip* is two panels: 32 rows of a plain matrix, or the same sixteen rows of a gate and an
+//! up matrix. The panels' cache lines alternate, because memory delivers one long stream faster than two short ones.
 
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::{Mutex, OnceLock};
 
-use bytemuck::Zeroable;
 use half::bf16;
 
-use super::format::{Packer, STRIP_ROWS, Strip};
+use super::format::{Encoding, Formats, STRIP_ROWS, Strip};
+use super::integer::rounding_scheme;
+use super::panels::StripSource;
 use crate::backend::BackendError;
-use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool};
+use crate::backend::cpu::options::Quantize;
+use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::backend::cpu::simd::{LANES, Slab};
 use crate::config_error::Advice;
-use crate::model::{Config, ExpertShape, MatrixSource, MixtureSource, Store};
+use crate::model::{Config, MatrixSource, MixtureSource, Store};
+
+/// Matrices share mappings of this size, so that huge pages cover even the small ones. Unused room costs no memory.
+const ARENA_BYTES: usize = 512 << 20;
+const LINE_BYTES: usize = 64;
 
 /// A matrix's location in a [`PackedWeights`]. Padding rows and columns are zero.
 pub struct Matrix {
-    /// Where each strip starts, and where the last ends.
-    offsets: Vec<usize>,
-    sensitive: Vec<bool>,
+    pub runs: Vec<StripRun>,
     /// The length of a row, in vectors.
     pub vectors: usize,
-    pub gated: bool,
+}
+
+/// Neighbouring strips of a matrix that are stored alike.
+pub struct StripRun {
+    pub encoding: Encoding,
+    pub strips: usize,
+    pub epilogue: Epilogue,
+    /// The columns of the product that it writes.
+    pub outputs: Range<usize>,
     /// One vector for each panel, or empty if the matrix has no bias.
     pub bias: Vec<[f32; LANES]>,
+    arena: usize,
+    offset: usize,
+    strip_bytes: usize,
+}
+
+/// What becomes of a strip's sums.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Epilogue {
+    Store,
+    /// `silu(first panel) · second panel` is stored.
+    Gated,
 }
 
 impl Matrix {
-    pub fn strips(&self) -> usize {
-        self.sensitive.len()
-    }
-
     pub fn bytes(&self) -> usize {
-        self.offsets[self.strips()] - self.offsets[0]
+        self.runs.iter().map(|run| run.strips * run.strip_bytes).sum()
     }
 }
 
@@ -47,103 +66,122 @@ pub struct Mixture {
     pub downs: Vec<Matrix>,
 }
 
-/// All of a rank's matrices, in one mapping so that huge pages cover even the small ones.
+/// All of a rank's matrices.
 pub struct PackedWeights {
-    bytes: Buffer<u8>,
-    /// A trait object and not a type parameter, so that code which only passes the store along is compiled once.
-    packer: Box<dyn Packer>,
+    pub stored: StoredStrips,
+    pub threads: Rc<ThreadPool>,
+    quantize: Option<Quantize>,
+    /// The bytes in use of the last arena, and of all.
+    arena_used: usize,
     used: usize,
-    /// The few slabs that do not fit the format.
-    spilled: Vec<Slab>,
-    pub threads: ThreadPool,
 }
 
-/// Estimates the bytes of `config`'s matrices in this format, assuming that every row is sensitive.
-pub fn max_stored_bytes(packer: &dyn Packer, config: &Config) -> usize {
+/// What any thread may read of the weights.
+pub struct StoredStrips {
+    pub formats: Formats,
+    arenas: Vec<Buffer<u8>>,
+    /// The few slabs that do not fit their format.
+    spilled: Vec<Slab>,
+}
+
+impl StoredStrips {
+    pub fn strip(&self, matrix: &Matrix, run: &StripRun, index: usize) -> Strip<'_> {
+        let bytes = &self.arenas[run.arena][run.offset..][nth(index, run.strip_bytes)];
+        Strip { bytes, encoding: run.encoding, vectors: matrix.vectors, spilled: &self.spilled }
+    }
+
+    /// Unpacks a row of a plain matrix, for as many columns as `out` has.
+    pub fn read_row(&self, matrix: &Matrix, row: usize, out: &mut [f32]) {
+        let run = matrix.runs.iter().find(|run| run.outputs.contains(&row)).expect("the matrix has this row");
+        let row = row - run.outputs.start;
+        self.formats.of(run.encoding).read_row(self.strip(matrix, run, row / STRIP_ROWS), row % STRIP_ROWS, out);
+    }
+}
+
+fn encoding(quantize: Option<Quantize>, is_sensitive: bool) -> Encoding {
+    quantize.map_or(Encoding::Bf16, |quantize| Encoding::Integer(rounding_scheme(quantize, is_sensitive)))
+}
+
+/// Estimates the stored bytes of `config`'s matrices, assuming that every row is sensitive.
+pub fn max_stored_bytes(formats: &Formats, quantize: Option<Quantize>, config: &Config) -> usize {
     let vectors = config.hidden / LANES;
-    config.weight_bytes() / (vectors * size_of::<Slab>()) * packer.strip_bytes(vectors, true)
+    let encoding = encoding(quantize, true);
+    config.weight_bytes() / (vectors * size_of::<Slab>()) * formats.of(encoding).strip_bytes(encoding, vectors)
 }
 
 impl PackedWeights {
-    pub fn new(packer: Box<dyn Packer>, config: &Config, threads: ThreadPool) -> Result<Self, BackendError> {
-        let experts = config.experts.as_ref();
-        let expert_widths = experts.map_or([0, 0], |experts| [experts.width, experts.shared_width]);
-        let widths = [config.hidden, config.intermediate, config.attention.mixed_width(), config.delta.mixed_width()];
-        let widths = widths.into_iter().chain(expert_widths).filter(|&columns| columns > 0);
-        // Padding adds less than a strip of rows and a vector of columns to a matrix. Unused room costs no memory.
-        let matrices = (4 + 2 * experts.map_or(0, ExpertShape::total)) * config.layers.len() + 2;
-        let padding = matrices * (STRIP_ROWS + 1) * (widths.clone().sum::<usize>() + LANES) * size_of::<bf16>();
-        let slabs = (config.weight_bytes() + padding) / size_of::<Slab>();
-        // The narrower a row, the more its padding and its scales add.
-        let slab_bytes = |vectors: usize| packer.strip_bytes(vectors, true).div_ceil(vectors);
-        let slab_bytes = widths.map(|columns| slab_bytes(columns.div_ceil(LANES))).max();
-        let bytes = Buffer::new(slabs * slab_bytes.unwrap_or(0), Advice::new("the weights", &[]))?.with_huge_pages();
-        Ok(Self { bytes, packer, used: 0, spilled: Vec::new(), threads })
+    pub fn new(formats: Formats, quantize: Option<Quantize>, threads: Rc<ThreadPool>) -> Self {
+        let stored = StoredStrips { formats, arenas: Vec::new(), spilled: Vec::new() };
+        Self { stored, threads, quantize, arena_used: 0, used: 0 }
     }
 
     pub fn stored_bytes(&self) -> usize {
-        self.used + size_of_val(&*self.spilled)
+        self.used + size_of_val(&*self.stored.spilled)
     }
 
-    /// Returns a function that any thread can use to look up a matrix's strip by index.
-    pub fn strips<'a>(&'a self) -> impl Fn(&Matrix, usize) -> Strip<'a> + Sync {
-        let bytes = &self.bytes[..];
-        let spilled = &self.spilled[..];
-        move |matrix, index| Strip {
-            bytes: &bytes[matrix.offsets[index]..matrix.offsets[index + 1]],
-            is_sensitive: matrix.sensitive[index],
-            spilled,
+    /// Gives the offset of `bytes` in the last arena.
+    fn reserve(&mut self, bytes: usize) -> Result<usize, BackendError> {
+        let arenas = &mut self.stored.arenas;
+        if arenas.last().is_none_or(|arena| self.arena_used + bytes > arena.len()) {
+            arenas.push(Buffer::new(bytes.max(ARENA_BYTES), Advice::new("the weights", &[]))?.with_huge_pages());
+            self.arena_used = 0;
         }
+        let offset = self.arena_used;
+        self.arena_used += bytes.next_multiple_of(LINE_BYTES);
+        self.used += bytes;
+        Ok(offset)
     }
 
-    /// `panel` gives each panel's source and first row.
-    fn pack<'a>(
+    /// Packs `strips`, whose outputs start at column `first_output`, as one run for each encoding among them.
+    fn pack(
         &mut self,
-        strips: usize,
-        gated: bool,
-        panel: impl Fn(usize) -> (&'a MatrixSource, usize) + Sync,
-    ) -> Result<Matrix, BackendError> {
-        let vectors = panel(0).0.columns().div_ceil(LANES);
-        let is_sensitive = |(source, first): (&MatrixSource, usize)| source.has_sensitive_row(first..first + LANES);
-        let sensitive: Vec<bool> =
-            (0..strips).map(|strip| [0, 1].iter().any(|side| is_sensitive(panel(2 * strip + side)))).collect();
-        let mut offsets = vec![self.used];
-        for &is_sensitive in &sensitive {
-            self.used += self.packer.strip_bytes(vectors, is_sensitive);
-            offsets.push(self.used);
+        strips: &[StripSource],
+        epilogue: Epilogue,
+        first_output: usize,
+    ) -> Result<Vec<StripRun>, BackendError> {
+        let quantize = self.quantize;
+        let encoding_of = |strip: &StripSource| encoding(quantize, strip.is_sensitive());
+        let strip_outputs = if epilogue == Epilogue::Gated { LANES } else { STRIP_ROWS };
+        let mut runs: Vec<StripRun> = Vec::new();
+        for alike in strips.chunk_by(|a, b| encoding_of(a) == encoding_of(b)) {
+            let start = runs.last().map_or(first_output, |last| last.outputs.end);
+            runs.push(self.pack_run(
+                alike,
+                encoding_of(&alike[0]),
+                epilogue,
+                range_at(start, alike.len() * strip_outputs),
+            )?);
         }
+        Ok(runs)
+    }
 
+    fn pack_run(
+        &mut self,
+        strips: &[StripSource],
+        encoding: Encoding,
+        epilogue: Epilogue,
+        outputs: Range<usize>,
+    ) -> Result<StripRun, BackendError> {
+        let strip_bytes = self.stored.formats.of(encoding).strip_bytes(encoding, strips[0].columns().div_ceil(LANES));
+        let offset = self.reserve(strips.len() * strip_bytes)?;
+        let StoredStrips { formats, arenas, spilled } = &mut self.stored;
+        let arena = arenas.len() - 1;
         let failure = OnceLock::new();
-        let spilled = Mutex::new(std::mem::take(&mut self.spilled));
-        let packer = &*self.packer;
-        let all = DisjointRows::new(&mut self.bytes[..self.used], self.used);
-        self.threads.run(strips, |strip| {
-            let mut slabs = vec![Slab::zeroed(); vectors];
-            let lines = slabs.as_flattened_mut();
-            let mut row = vec![[bf16::ZERO; 2]; lines.len()];
-            for side in 0..2 {
-                let (source, first) = panel(2 * strip + side);
-                for (lane, at) in (first..source.rows()).take(LANES).enumerate() {
-                    if let Err(error) = source.read_row(at, &mut row.as_flattened_mut()[..source.columns()]) {
-                        failure.get_or_init(|| error);
-                    }
-                    lines.iter_mut().zip(&row).for_each(|(lines, &pair)| lines[side][lane] = pair);
-                }
-            }
+        let all_spilled = Mutex::new(std::mem::take(spilled));
+        let out = DisjointRows::new(&mut arenas[arena][offset..], strip_bytes);
+        self.threads.run(strips.len(), |index| {
             // SAFETY: each task has its own strip.
-            let out = unsafe { all.part(0, offsets[strip]..offsets[strip + 1]) };
-            packer.pack(&slabs, sensitive[strip], out, &spilled);
+            let out = unsafe { out.row(index) };
+            if let Err(error) = formats.of(encoding).pack(encoding, &strips[index], out, &all_spilled) {
+                failure.get_or_init(|| error);
+            }
         });
-        self.spilled = spilled.into_inner().expect("nothing panics while it is held");
+        *spilled = all_spilled.into_inner().expect("nothing panics while it is held");
         if let Some(error) = failure.into_inner() {
             return Err(error.into());
         }
-
-        let bias = (0..2 * strips).map(panel).map_while(|(source, first)| {
-            let bias = source.bias()?;
-            Some(std::array::from_fn(|lane| bias.get(first + lane).copied().unwrap_or(0.0)))
-        });
-        Ok(Matrix { offsets, sensitive, vectors, gated, bias: bias.collect() })
+        let bias = strips.iter().filter_map(StripSource::bias).flatten().collect();
+        Ok(StripRun { encoding, strips: strips.len(), epilogue, outputs, bias, arena, offset, strip_bytes })
     }
 }
 
@@ -153,11 +191,13 @@ impl Store for PackedWeights {
     type Mixture = Mixture;
 
     fn matrix(&mut self, source: &MatrixSource) -> Result<Matrix, BackendError> {
-        self.pack(source.rows().div_ceil(STRIP_ROWS), false, |panel| (source, panel * LANES))
+        let runs = self.pack(&StripSource::plain(source, 0..source.rows()), Epilogue::Store, 0)?;
+        Ok(Matrix { runs, vectors: source.columns().div_ceil(LANES) })
     }
 
     fn gated_matrix(&mut self, gate: &MatrixSource, up: &MatrixSource) -> Result<Matrix, BackendError> {
-        self.pack(gate.rows().div_ceil(LANES), true, |panel| ([gate, up][panel % 2], panel / 2 * LANES))
+        let runs = self.pack(&StripSource::paired(gate, up), Epilogue::Gated, 0)?;
+        Ok(Matrix { runs, vectors: gate.columns().div_ceil(LANES) })
     }
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>, BackendError> {

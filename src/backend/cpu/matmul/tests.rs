@@ -2,12 +2,13 @@
 
 use std::array::from_fn;
 use std::fs;
+use std::rc::Rc;
 
 use bytemuck::{Zeroable, bytes_of, cast};
-use half::bf16;
+use half::{bf16, f16};
 use safetensors::SafeTensors;
 
-use super::{Float, Format, PackedInputs, PackedWeights, STRIP_ROWS};
+use super::{Multiplier, PackedWeights, STRIP_ROWS, formats};
 use crate::backend::cpu::runtime::{DisjointRows, ThreadPool};
 use crate::backend::cpu::simd::{
     Array, Bytes, LANES, Lanes, PAIRS, Paletted, Portable, Simd, Slab, Stored, Unpack, Vector,
@@ -33,6 +34,10 @@ impl Lanes for EmulatedPalette {
 
     fn load_bf16(self, values: &[bf16; LANES]) -> Array {
         Portable.load_bf16(values)
+    }
+
+    fn load_f16(self, values: &[f16; LANES]) -> Array {
+        Portable.load_f16(values)
     }
 }
 
@@ -131,23 +136,26 @@ fn embedding<S: Simd>(simd: S, model: &Model) -> Embedding {
     // Two tiles, one of which takes a panel at a time.
     const INPUTS: usize = 3;
     let config = model.config();
-    let mut store = PackedWeights::new(Box::new(Float(simd)), config, ThreadPool::new(2).unwrap()).unwrap();
+    let mut store = PackedWeights::new(formats(simd, Portable), None, Rc::new(ThreadPool::new(2).unwrap()));
     let matrix = Weights::load(model, &config.shard(0, 1).unwrap(), &mut store, &lone_rank()).unwrap().embedding;
 
     let mut rows = vec![0.0; config.vocab * config.hidden];
     for (row, out) in rows.chunks_exact_mut(config.hidden).enumerate() {
-        Float(simd).read_row(store.strips()(&matrix, row / STRIP_ROWS), row % STRIP_ROWS, out);
+        store.stored.read_row(&matrix, row, out);
     }
 
-    let mut inputs =
-        PackedInputs::new(Float(simd), INPUTS, config.hidden, crate::config_error::Advice::new("inputs", &[])).unwrap();
-    inputs.fill(&store, &[(&matrix, INPUTS)], |row, packed_row| {
-        packed_row.set(|at| simd.load(&from_fn(|lane| random::uniform(row as u64, (at * LANES + lane) as u64))));
-    });
+    let advice = crate::config_error::Advice::new("inputs", &[]);
+    let mut multiplier = Multiplier::new(Portable, &store.stored.formats, INPUTS, config.hidden, advice).unwrap();
+    let inputs: Vec<f32> = (0..INPUTS * config.hidden).map(|index| random::uniform(0, index as u64)).collect();
     let width = config.vocab.next_multiple_of(STRIP_ROWS);
     let mut products = vec![0.0; INPUTS * width];
-    inputs.multiply(&store, &[(&matrix, INPUTS)], DisjointRows::new(&mut products, width));
-    Embedding { rows, products, spilled_bytes: size_of_val(store.strips()(&matrix, 0).spilled) }
+    multiplier.multiply(
+        &store,
+        &[(&matrix, INPUTS)],
+        &|row| &inputs[row * config.hidden..],
+        DisjointRows::new(&mut products, width),
+    );
+    Embedding { rows, products, spilled_bytes: size_of_val(store.stored.strip(&matrix, &matrix.runs[0], 0).spilled) }
 }
 
 #[test]

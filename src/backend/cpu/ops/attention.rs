@@ -17,6 +17,8 @@ use crate::model::{AttentionShape, Config};
 const PARTITION_PAGES: usize = 16;
 const PARTITION: usize = PARTITION_PAGES * PAGE_TOKENS;
 
+const TILES_PER_THREAD: usize = 4;
+
 const HEAD_VECTORS: usize = Config::MAX_HEAD_DIM / LANES;
 
 /// Queries of one row that share a KV head, few enough for the registers.
@@ -41,6 +43,8 @@ type Partial = [[f32; LANES]];
 /// How one step's attention is cut up. It is the same for every layer.
 #[derive(Default)]
 pub struct AttentionPlan {
+    /// The first position that is attended to.
+    pub first_key: usize,
     tiles: Vec<Tile>,
     tasks: Vec<Task>,
     /// The tiles that have several tasks.
@@ -97,12 +101,15 @@ impl Tile {
 }
 
 impl AttentionPlan {
-    pub fn begin<S: Simd>(&mut self, step: &Step, shape: &AttentionShape) {
+    pub fn begin<S: Simd>(&mut self, step: &Step, shape: &AttentionShape, threads: usize) {
         self.tiles.clear();
         self.tasks.clear();
         let group = shape.query_heads / shape.kv_heads;
         for (index, row) in step.rows().iter().enumerate() {
             let queries = row.tokens.len() * group;
+            // A row with few tiles cannot keep the threads busy with those alone.
+            let is_split =
+                row.tokens.len() == 1 || shape.kv_heads * queries.div_ceil(S::TILE_ROWS) < TILES_PER_THREAD * threads;
             for (kv_head, first) in
                 (0..shape.kv_heads).flat_map(|head| (0..queries).step_by(S::TILE_ROWS).map(move |at| (head, at)))
             {
@@ -110,7 +117,7 @@ impl AttentionPlan {
                 let partitions = (row.position + (queries.end - 1) / group) / PARTITION + 1;
                 let tile = self.tiles.len();
                 let first_task = self.tasks.len();
-                let per_task = if row.tokens.len() == 1 { 1 } else { partitions };
+                let per_task = if is_split { 1 } else { partitions };
                 self.tasks
                     .extend((0..partitions / per_task).map(|task| Task { tile, partitions: nth(task, per_task) }));
                 self.tiles.push(Tile { row: index, kv_head, queries, tasks: first_task..self.tasks.len() });
@@ -132,6 +139,7 @@ impl AttentionPlan {
         let AttentionPass { simd, threads, step, layer, projected, width } = pass;
         let shape = &pool.shape;
         let cache = pool.reader(layer);
+        let first_key = self.first_key;
         let tiles = &self.tiles;
         let tasks = &self.tasks;
         let dim = shape.head_dim;
@@ -168,7 +176,9 @@ impl AttentionPlan {
             let cache = cache(tile.kv_head, step.pages(&step.rows()[tile.row]));
             let queries = (0..tile.queries.len()).map(|index| tile.query(index, step, shape));
             let queries = queries.map(|query| (vectors(&head(query)[..dim]), query.position));
-            SCRATCH.with_borrow_mut(|scratch| attend_tile(simd, &cache, queries, partitions, partials, scratch));
+            SCRATCH.with_borrow_mut(|scratch| {
+                attend_tile(simd, &cache, queries, first_key, partitions, partials, scratch)
+            });
             if tile.tasks.len() == 1 {
                 reduce(tile);
             }
@@ -187,6 +197,7 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
     simd: S,
     cache: &HeadCache<E>,
     queries: impl ExactSizeIterator<Item = (&'a [[f32; LANES]], usize)>,
+    first_key: usize,
     partitions: Range<usize>,
     partials: &mut [[f32; LANES]],
     Scratch { queries: packed, weights, latest }: &mut Scratch,
@@ -203,11 +214,19 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
     for partition in partitions.clone() {
         let visible = |row: usize| (positions[row] + 1).saturating_sub(partition * PARTITION).min(PARTITION);
         let pages = range_at(partition * PARTITION_PAGES, visible(rows - 1).div_ceil(PAGE_TOKENS));
+        if partition == 0 {
+            // Later partitions are prefetched while the one before is weighed.
+            pages
+                .clone()
+                .flat_map(|page| cache.keys(page).iter().step_by(vectors_per_line::<E>()))
+                .for_each(|line| prefetch(line));
+        }
         with_tile!(S, rows, |ROWS, WIDE| score_keys::<S, E, ROWS, WIDE>(simd, cache, packed, pages.clone(), weights));
         simd.enable(
             #[inline(always)]
             || {
                 for row in 0..rows {
+                    weights[row][0][..first_key.saturating_sub(partition * PARTITION)].fill(f32::NEG_INFINITY);
                     [latest[row][0][0], latest[row][0][1]] =
                         softmax(simd, &mut weights[row][..pages.len()], visible(row));
                 }
@@ -229,7 +248,7 @@ fn attend_tile<'a, S: Simd, E: KvElement>(
     }
 }
 
-/// Computes each query's dot product with each key in `pages`, while prefetching their values and the next keys.
+/// Computes each query's dot product with each key in `pages`, while prefetching their values.
 fn score_keys<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
     simd: S,
     cache: &HeadCache<E>,
@@ -242,16 +261,16 @@ fn score_keys<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
         || {
             for page in pages.clone().step_by(WIDE) {
                 let keys: [_; WIDE] = std::array::from_fn(|next| cache.keys(page + next).as_chunks::<LANES>().0);
-                let wanted: [_; WIDE] =
-                    std::array::from_fn(|next| [cache.keys(page + WIDE + next), cache.values(page + next)]);
+                let values: [_; WIDE] = std::array::from_fn(|next| cache.values(page + next).as_ptr());
                 let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
                 for (vector, queries) in queries.as_chunks::<ROWS>().0.iter().enumerate() {
                     let keys: [_; WIDE] = std::array::from_fn(|next| &keys[next][vector]);
                     for lane in 0..LANES {
                         let mut loaded = [simd.splat(0.0); WIDE];
                         for next in 0..WIDE {
-                            // Two lanes share a cache line, so even lanes prefetch keys and odd lanes prefetch values.
-                            prefetch(wanted[next][lane % 2].as_ptr().wrapping_add(vector * LANES + lane));
+                            if lane.is_multiple_of(vectors_per_line::<E>()) {
+                                prefetch(values[next].wrapping_add(vector * LANES + lane));
+                            }
                             loaded[next] = E::load(simd, &keys[next][lane]);
                         }
                         for row in 0..ROWS {
@@ -288,8 +307,14 @@ fn softmax<S: Simd>(simd: S, scores: &mut [[f32; LANES]], visible: usize) -> [f3
     [largest, sum.sum()]
 }
 
+const fn vectors_per_line<E>() -> usize {
+    64 / size_of::<[E; LANES]>()
+}
+
 /// The weighted sums of `tokens` values from `first_page` on. Offsets beyond them are never read:
 /// they hold another sequence's leftovers, and zero times a NaN there would not be zero.
+///
+/// It takes a page at a time, which then stays in the first-level cache, and prefetches the next partition's keys.
 fn weigh_values<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
     simd: S,
     cache: &HeadCache<E>,
@@ -302,24 +327,36 @@ fn weigh_values<S: Simd, E: KvElement, const ROWS: usize, const WIDE: usize>(
         #[inline(always)]
         || {
             let head_vectors = cache.head_vectors();
-            for first in (0..head_vectors).step_by(WIDE) {
-                let columns: [_; WIDE] = std::array::from_fn(|next| (first + next).min(head_vectors - 1));
-                let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
-                for page in 0..tokens.div_ceil(PAGE_TOKENS).min(PARTITION_PAGES) {
-                    let filled = (tokens - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                    for (offset, value) in (0..filled).zip(cache.values(first_page + page).chunks_exact(head_vectors)) {
+            partials[..ROWS].iter_mut().for_each(|partial| partial[1..=head_vectors].fill([0.0; LANES]));
+            for page in 0..tokens.div_ceil(PAGE_TOKENS).min(PARTITION_PAGES) {
+                let filled = (tokens - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                let values = &cache.values(first_page + page)[..filled * head_vectors];
+                let mut ahead = cache.keys(first_page + PARTITION_PAGES + page).as_ptr();
+                for first in (0..head_vectors).step_by(WIDE) {
+                    let columns: [_; WIDE] = std::array::from_fn(|next| (first + next).min(head_vectors - 1));
+                    let mut sums = [[simd.splat(0.0); WIDE]; ROWS];
+                    for row in 0..ROWS {
+                        for next in 0..WIDE {
+                            sums[row][next] = simd.load(&partials[row][1 + columns[next]]);
+                        }
+                    }
+                    for (offset, value) in (0..PAGE_TOKENS).zip(values.chunks_exact(head_vectors)) {
                         let mut loaded = [simd.splat(0.0); WIDE];
                         for next in 0..WIDE {
+                            if next.is_multiple_of(vectors_per_line::<E>()) {
+                                prefetch(ahead.wrapping_add(next));
+                            }
                             loaded[next] = E::load(simd, &value[columns[next]]);
                         }
+                        ahead = ahead.wrapping_add(WIDE);
                         for row in 0..ROWS {
                             add_scaled(&mut sums[row], &loaded, simd.splat(weights[row][page][offset]));
                         }
                     }
-                }
-                for row in 0..ROWS {
-                    for next in 0..WIDE {
-                        partials[row][1 + columns[next]] = sums[row][next].to_array();
+                    for row in 0..ROWS {
+                        for next in 0..WIDE {
+                            partials[row][1 + columns[next]] = sums[row][next].to_array();
+                        }
                     }
                 }
             }

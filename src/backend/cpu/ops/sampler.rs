@@ -41,6 +41,7 @@ impl Sampler {
             logprobs: options.logprobs.map(|alternatives| self.logprobs(logits, largest, token, alternatives)),
             logits: options.return_logits.then(|| logits.to_vec()),
             rank: sample.target.map(|_| rank(logits, token)),
+            verification: None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Collectives between ranks that share memory.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::thread::Thread;
@@ -49,16 +50,16 @@ impl Communicator {
 pub struct RankHandle {
     communicator: Arc<Communicator>,
     rank: usize,
-    rounds: usize,
+    rounds: Cell<usize>,
 }
 
 impl RankHandle {
     pub fn new(communicator: Arc<Communicator>, rank: usize) -> Self {
-        Self { communicator, rank, rounds: 0 }
+        Self { communicator, rank, rounds: Cell::new(0) }
     }
 
     /// Sums `values` over the ranks, in rank order, so that every rank gets the same bits.
-    pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<(), BackendError> {
+    pub fn all_reduce(&self, values: &mut [f32]) -> Result<(), BackendError> {
         self.all_gather(values)?;
         self.read(0, |first| values.copy_from_slice(first));
         (1..self.communicator.send_buffers.len()).for_each(|rank| self.read(rank, |part| math::add(values, part)));
@@ -66,18 +67,18 @@ impl RankHandle {
     }
 
     /// Publishes `values`, and waits until every rank's can be [read](Self::read).
-    pub fn all_gather(&mut self, values: &[f32]) -> Result<(), BackendError> {
+    pub fn all_gather(&self, values: &[f32]) -> Result<(), BackendError> {
         let Communicator { send_buffers, arrivals, aborted, threads } = &*self.communicator;
         threads[self.rank].get_or_init(std::thread::current);
-        self.rounds += 1;
-        values
-            .clone_into(&mut send_buffers[self.rank][self.rounds % 2].write().unwrap_or_else(PoisonError::into_inner));
-        if arrivals.fetch_add(1, Ordering::AcqRel) + 1 == self.rounds * send_buffers.len() {
+        let rounds = self.rounds.get() + 1;
+        self.rounds.set(rounds);
+        values.clone_into(&mut send_buffers[self.rank][rounds % 2].write().unwrap_or_else(PoisonError::into_inner));
+        if arrivals.fetch_add(1, Ordering::AcqRel) + 1 == rounds * send_buffers.len() {
             self.communicator.wake_all();
         }
 
         let is_aborted = || aborted.load(Ordering::Relaxed);
-        let is_over = || arrivals.load(Ordering::Acquire) >= self.rounds * send_buffers.len() || is_aborted();
+        let is_over = || arrivals.load(Ordering::Acquire) >= rounds * send_buffers.len() || is_aborted();
         while !poll(SPIN_WINDOW, is_over) {
             std::thread::park();
         }
@@ -86,7 +87,9 @@ impl RankHandle {
 
     /// Looks at `rank`'s part of the last all-gather.
     pub fn read(&self, rank: usize, look: impl FnOnce(&[f32])) {
-        look(&self.communicator.send_buffers[rank][self.rounds % 2].read().unwrap_or_else(PoisonError::into_inner));
+        look(
+            &self.communicator.send_buffers[rank][self.rounds.get() % 2].read().unwrap_or_else(PoisonError::into_inner),
+        );
     }
 }
 
@@ -100,7 +103,7 @@ mod tests {
         let finished = std::sync::Barrier::new(3);
         std::thread::scope(|scope| {
             for (rank, part) in [1e8, -1e8, 1.0].into_iter().enumerate() {
-                let mut handle = RankHandle::new(Arc::clone(&communicator), rank);
+                let handle = RankHandle::new(Arc::clone(&communicator), rank);
                 let finished = &finished;
                 scope.spawn(move || {
                     for round in (0..100).map(|round| round as f32) {

@@ -69,6 +69,10 @@ impl ThreadPool {
         Ok(threads)
     }
 
+    pub fn len(&self) -> usize {
+        self.slot.queues.len()
+    }
+
     /// Calls `task` once with each number below `tasks`, and returns when all calls have.
     pub fn run(&self, tasks: usize, task: impl Fn(usize) + Sync) {
         self.run_job(tasks, &task);

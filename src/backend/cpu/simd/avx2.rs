@@ -5,10 +5,10 @@ use std::arch::x86_64::{
     _mm256_mul_ps as mul, _mm256_set1_ps as splat, _mm256_sub_ps as sub, *,
 };
 
-use bytemuck::{cast, pod_read_unaligned};
-use half::bf16;
+use bytemuck::cast;
+use half::{bf16, f16};
 
-use super::dot::{Dot, panel_bytes};
+use super::dot::{Dot, Words};
 use super::family::{Simd, Slab};
 use super::vector::{LANES, lanes};
 
@@ -17,7 +17,9 @@ pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let is_present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        is_present.then_some(Self(()))
     }
 }
 
@@ -31,7 +33,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn run<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -55,32 +57,16 @@ impl Dot for Avx2 {
     }
 
     #[inline(always)]
-    fn zero(self) -> Self::Sums {
+    fn start<const BITS: usize>(self, _: i32) -> Self::Sums {
         bytemuck::Zeroable::zeroed()
     }
 
     #[inline(always)]
-    fn codes<const BITS: usize>(self, panel: &[u8], step: usize) -> Self::Codes {
-        if BITS == 8 {
-            return pod_read_unaligned(&panel[64 * step..][..64]);
-        }
-        let low: __m256i = pod_read_unaligned(&panel[32 * step..][..32]);
+    fn codes<const BITS: usize>(self, words: &Words) -> Self::Codes {
+        let [first, second] = cast(*words);
         unsafe {
-            let nibble = _mm256_set1_epi8(0x0f);
-            let low = [_mm256_and_si256(low, nibble), _mm256_and_si256(_mm256_srli_epi16::<4>(low), nibble)];
-            if BITS == 4 {
-                return low;
-            }
-            let high: __m256i = pod_read_unaligned(&panel[panel_bytes(4) + 32 * (step / 2)..][..32]);
-            let high = match step % 2 {
-                0 => [_mm256_slli_epi16::<4>(high), _mm256_slli_epi16::<2>(high)],
-                _ => [high, _mm256_srli_epi16::<2>(high)],
-            };
-            let crumb = _mm256_set1_epi8(0x30);
-            [
-                _mm256_or_si256(low[0], _mm256_and_si256(high[0], crumb)),
-                _mm256_or_si256(low[1], _mm256_and_si256(high[1], crumb)),
-            ]
+            let zero = _mm256_set1_epi8(if BITS == 8 { i8::MIN } else { 0 });
+            [_mm256_xor_si256(first, zero), _mm256_xor_si256(second, zero)]
         }
     }
 
@@ -116,13 +102,40 @@ impl Dot for Avx2 {
     }
 
     #[inline(always)]
-    fn load_bytes(self, values: &[u8; LANES]) -> Ymm {
+    fn load_bytes(self, values: &[i8; LANES]) -> Ymm {
         let [first, second]: [i64; 2] = cast(*values);
         unsafe {
             self.total::<8>([
-                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(first)),
-                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(second)),
+                _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(first)),
+                _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(second)),
             ])
+        }
+    }
+
+    #[inline(always)]
+    fn add_bits(self, sums: Words, words: Words, mask: u8, from: usize, to: usize) -> Words {
+        let mut sums: [__m256i; 2] = cast(sums);
+        let words: [__m256i; 2] = cast(words);
+        for half in 0..2 {
+            unsafe {
+                let distance = _mm256_set1_epi32(to.abs_diff(from) as i32);
+                let moved = if to > from {
+                    _mm256_sllv_epi32(words[half], distance)
+                } else {
+                    _mm256_srlv_epi32(words[half], distance)
+                };
+                sums[half] = _mm256_add_epi8(sums[half], _mm256_and_si256(moved, _mm256_set1_epi8((mask << to) as i8)));
+            }
+        }
+        cast(sums)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16], codes: Words) -> Words {
+        let [first, second] = cast(codes);
+        unsafe {
+            let table = _mm256_broadcastsi128_si256(cast(*table));
+            cast([_mm256_shuffle_epi8(table, first), _mm256_shuffle_epi8(table, second)])
         }
     }
 }
@@ -140,6 +153,12 @@ fn opaque(mut sum: __m256i) -> __m256i {
 #[target_feature(enable = "avx2")]
 fn widen(values: &[bf16; 8]) -> __m256 {
     low_bf16(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(cast(*values))))
+}
+
+#[inline]
+#[target_feature(enable = "f16c")]
+fn widen_f16(values: &[f16; 8]) -> __m256 {
+    _mm256_cvtph_ps(cast(*values))
 }
 
 #[inline]

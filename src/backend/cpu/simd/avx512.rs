@@ -6,7 +6,7 @@ use std::arch::x86_64::{
 };
 
 use bytemuck::cast;
-use half::bf16;
+use half::{bf16, f16};
 
 use super::family::{MAX_TILE_ROWS, Operand, PAIRS, Simd, Slab};
 use super::palette::{Bytes, Paletted, Unpack};
@@ -17,7 +17,7 @@ pub struct Avx512(());
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        is_x86_feature_detected!("avx512f").then_some(Self(()))
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
     }
 }
 
@@ -31,7 +31,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f")]
+        #[target_feature(enable = "avx512f,avx512bw")]
         fn run<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -47,8 +47,7 @@ pub struct Avx512Bf16(Avx512);
 
 impl Avx512Bf16 {
     pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw");
-        Avx512::detect().filter(|_| present).map(Self)
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
     }
 }
 
@@ -69,6 +68,11 @@ impl Lanes for Avx512Bf16 {
     fn load_bf16(self, values: &[bf16; LANES]) -> Zmm {
         self.0.load_bf16(values)
     }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Zmm {
+        self.0.load_f16(values)
+    }
 }
 
 impl Simd for Avx512Bf16 {
@@ -76,10 +80,6 @@ impl Simd for Avx512Bf16 {
     const WIDE_TILE_ROWS: usize = MAX_TILE_ROWS;
     type Operand = [[bf16; 2]; PAIRS];
     type Slab = Paletted;
-
-    fn plain(self) -> impl Simd {
-        self.0
-    }
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -139,6 +139,12 @@ impl Operand<Avx512Bf16> for [[bf16; 2]; PAIRS] {
 #[target_feature(enable = "avx512f")]
 fn widen(values: &[bf16; LANES]) -> __m512 {
     low_bf16(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(cast(*values))))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn widen_f16(values: &[f16; LANES]) -> __m512 {
+    _mm512_cvtph_ps(cast(*values))
 }
 
 #[inline]

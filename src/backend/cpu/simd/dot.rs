@@ -1,8 +1,7 @@
 //! Integer dot products of sixteen rows of weights with one row of inputs, four columns at a time.
 //!
-//! A panel's codes for a *group* of 32 columns lie step by step, each step holding four columns of
-//! every row. Codes of 8 bits are signed. Narrower ones are unsigned: a byte holds the low four bits of
-//! row `r` and of row `r + 8`, and 6-bit codes keep their two high bits after all those, two steps to a byte.
+//! A code takes a byte here, however it is stored. `BITS` says which kind it is: a code of 8 bits is a signed level plus
+//! [`SIGNED_ZERO`], and a narrower one is an unsigned level.
 
 use super::family::Simd;
 use super::vector::{LANES, Lanes};
@@ -10,47 +9,29 @@ use super::vector::{LANES, Lanes};
 pub const GROUP: usize = 32;
 pub const STEPS: usize = GROUP / 4;
 
-/// The bytes of one panel's codes for a group.
-pub const fn panel_bytes(bits: usize) -> usize {
-    LANES * GROUP * bits / 8
-}
+/// The 8-bit code of zero.
+pub const SIGNED_ZERO: u8 = 128;
 
-/// Where a narrow code's low four bits are, and where its high two are: a byte and a shift for each.
-#[inline(always)]
-pub fn narrow_places(row: usize, column: usize) -> [(usize, usize); 2] {
-    let step = column / 4;
-    let within = row % 8 * 4 + column % 4;
-    [(32 * step + within, row / 8 * 4), (panel_bytes(4) + 32 * (step / 2) + within, step % 2 * 4 + row / 8 * 2)]
-}
+/// The codes of four columns, for each of sixteen rows.
+pub type Words = [u32; LANES];
 
-#[inline(always)]
-pub fn wide_place(row: usize, column: usize) -> usize {
-    64 * (column / 4) + 4 * row + column % 4
-}
-
-#[inline(always)]
-pub fn read_code(panel: &[u8], bits: usize, row: usize, column: usize) -> i16 {
-    let [(low, low_shift), (high, high_shift)] = narrow_places(row, column);
-    match bits {
-        8 => (panel[wide_place(row, column)] as i8).into(),
-        6 => (panel[low] >> low_shift & 15 | (panel[high] >> high_shift & 3) << 4).into(),
-        _ => (panel[low] >> low_shift & 15).into(),
-    }
+/// A word with `byte` in each of its four places.
+pub const fn in_each_byte(byte: u8) -> u32 {
+    byte as u32 * 0x0101_0101
 }
 
 pub type VectorOf<D> = <<D as Dot>::Simd as Lanes>::Vector;
 
-/// A family's integer products. All of them are exact, so every family gives the same sums.
+/// A family's integer products. All of them are exact.
 pub trait Dot: Copy + Send + Sync + 'static {
     /// The kernel family for floating-point work.
     type Simd: Simd;
-    /// The codes of four columns of a panel.
     type Codes: Copy;
     type Sums: Copy;
     /// Whether the registers hold a tile's sums for both panels at once.
     const HOLDS_BOTH_PANELS: bool = false;
-    /// What [`codes`](Self::codes) adds to an 8-bit code.
-    const ZERO_POINT: f32 = 0.0;
+    /// Whether signed levels cost no more than narrow ones.
+    const HAS_FAST_SIGNS: bool = false;
 
     fn simd(self) -> Self::Simd;
 
@@ -60,14 +41,22 @@ pub trait Dot: Copy + Send + Sync + 'static {
         self.simd().enable(kernel)
     }
 
-    fn zero(self) -> Self::Sums;
+    /// `bias` is `−SIGNED_ZERO` times the sum of the inputs to come, for a family that multiplies by codes and not by levels.
+    fn start<const BITS: usize>(self, bias: i32) -> Self::Sums;
 
-    fn codes<const BITS: usize>(self, panel: &[u8], step: usize) -> Self::Codes;
+    fn codes<const BITS: usize>(self, words: &Words) -> Self::Codes;
 
-    /// It is called no more than [`STEPS`] times for one sum. Neither a code nor an input is −128.
+    /// It is called no more than [`STEPS`] times for one sum. No input is −128.
     fn accumulate<const BITS: usize>(self, sums: Self::Sums, codes: Self::Codes, inputs: [i8; 4]) -> Self::Sums;
 
     fn total<const BITS: usize>(self, sums: Self::Sums) -> VectorOf<Self>;
 
-    fn load_bytes(self, values: &[u8; LANES]) -> VectorOf<Self>;
+    fn load_bytes(self, values: &[i8; LANES]) -> VectorOf<Self>;
+
+    /// Takes the bits of `mask << from` out of each byte, moves them to `mask << to`, and adds them to that byte of `sums`,
+    /// which must not overflow.
+    fn add_bits(self, sums: Words, words: Words, mask: u8, from: usize, to: usize) -> Words;
+
+    /// Replaces each code, which is under 16, by its entry in `table`.
+    fn look_up(self, table: &[u8; 16], codes: Words) -> Words;
 }

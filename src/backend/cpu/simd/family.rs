@@ -20,11 +20,6 @@ pub trait Simd: Lanes {
     /// How matrix products store their weights.
     type Slab: Stored<Self>;
 
-    /// The family to use outside matrix products, so that related families share one copy of those kernels.
-    fn plain(self) -> impl Simd {
-        self
-    }
-
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this family.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
 }

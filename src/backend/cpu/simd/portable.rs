@@ -3,9 +3,9 @@
 use std::array::from_fn;
 use std::convert::identity as splat;
 
-use half::bf16;
+use half::{bf16, f16};
 
-use super::dot::{Dot, read_code};
+use super::dot::{Dot, SIGNED_ZERO, Words, in_each_byte};
 use super::family::{Simd, Slab};
 use super::vector::{LANES, lanes};
 
@@ -37,13 +37,14 @@ impl Dot for Portable {
     }
 
     #[inline(always)]
-    fn zero(self) -> Self::Sums {
+    fn start<const BITS: usize>(self, _: i32) -> Self::Sums {
         [0; LANES]
     }
 
     #[inline(always)]
-    fn codes<const BITS: usize>(self, panel: &[u8], step: usize) -> Self::Codes {
-        from_fn(|row| from_fn(|column| read_code(panel, BITS, row, 4 * step + column)))
+    fn codes<const BITS: usize>(self, words: &Words) -> Self::Codes {
+        let zero = i16::from(if BITS == 8 { SIGNED_ZERO } else { 0 });
+        words.map(|word| word.to_ne_bytes().map(|code| i16::from(code) - zero))
     }
 
     #[inline(always)]
@@ -59,8 +60,18 @@ impl Dot for Portable {
     }
 
     #[inline(always)]
-    fn load_bytes(self, values: &[u8; LANES]) -> Array {
+    fn load_bytes(self, values: &[i8; LANES]) -> Array {
         Array(values.map(f32::from))
+    }
+
+    #[inline(always)]
+    fn add_bits(self, sums: Words, words: Words, mask: u8, from: usize, to: usize) -> Words {
+        from_fn(|lane| sums[lane] + ((words[lane] >> from & in_each_byte(mask)) << to))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16], codes: Words) -> Words {
+        codes.map(|word| u32::from_ne_bytes(word.to_ne_bytes().map(|code| table[usize::from(code % 16)])))
     }
 }
 
@@ -90,4 +101,9 @@ scalar! {
 #[inline(always)]
 fn widen([value]: &[bf16; 1]) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+#[inline(always)]
+fn widen_f16([value]: &[f16; 1]) -> f32 {
+    value.to_f32()
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use half::bf16;
+use half::{bf16, f16};
 
 pub const LANES: usize = 16;
 
@@ -12,6 +12,7 @@ pub trait Lanes: Copy + Send + Sync + 'static {
     fn splat(self, value: f32) -> Self::Vector;
     fn load(self, values: &[f32; LANES]) -> Self::Vector;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
 }
 
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
@@ -98,6 +99,15 @@ macro_rules! lanes {
                     let mut vector = self.splat(0.0);
                     for index in 0..$count {
                         vector.0[index] = unsafe { widen(&values.as_chunks().0[index]) };
+                    }
+                    vector
+                }
+
+                #[inline(always)]
+                fn load_f16(self, values: &[half::f16; LANES]) -> $vector {
+                    let mut vector = self.splat(0.0);
+                    for index in 0..$count {
+                        vector.0[index] = unsafe { widen_f16(&values.as_chunks().0[index]) };
                     }
                     vector
                 }

@@ -245,7 +245,7 @@ mod tests {
     #[test]
     fn a_step_that_reaches_outside_the_pools_is_refused() {
         let pack = |change: fn(&mut Step)| {
-            let row = Row { resume_from: Some(0), pages: 0..2, ..Row::new(0..2, 15, 1) };
+            let row = Row { resume_from: Some(0), tokens: 0..2, pages: 0..2, ..Row::new(15, 1) };
             let mut step = Step { number: 0, rows: vec![row], tokens: vec![5, 6], pages: vec![3, 0] };
             change(&mut step);
             let mut packer = BatchPacker::new(Limits { tokens: 2, rows: 1, context: 64, vocab: 8 }, splitter(), 4, 2);

@@ -36,7 +36,8 @@ pub fn enqueue_step(
         fused_stamps: fuses_delta.then_some([Stamp::NONE; 3]),
         stream: 0,
     };
-    model::forward(&mut pass, &runner.weights, runner.shard.ranks)?;
+    model::decoder(&mut pass, &runner.weights, runner.shard.ranks)?;
+    model::lm_head(&mut pass, &runner.weights)?;
     if shape.samples > 0 {
         pass.sample()?;
     }

@@ -153,7 +153,7 @@ mod tests {
         let mut rows: Vec<Row> = Vec::new();
         for &(position, len) in positions_and_lens {
             let start = rows.last().map_or(0, |row| row.tokens.end);
-            rows.push(Row::new(start..start + len, position, 0));
+            rows.push(Row { tokens: start..start + len, ..Row::new(position, 0) });
         }
         let mut splits = Vec::new();
         SPLITTER.plan(&rows, &mut splits);

@@ -1,53 +1,34 @@
-//! Quantizing a strip of weights, sixteen rows at a time, and the layout of the result.
-//!
-//! Each row's group of 32 columns has two bytes beside its codes. With 8-bit codes they are a bf16
-//! scale, and `weight = scale · code`. With narrower ones they are a scale and a zero point, and
-//! `weight = row's scale · scale · (code − zero)`; the rows' scales, in bf16, open the strip.
+//! Rounding a strip of weights to integers, sixteen rows at a time.
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast};
+use bytemuck::{bytes_of, cast};
 use half::bf16;
 
-use crate::backend::cpu::simd::dot::{GROUP, panel_bytes, read_code};
+use super::layout::{CHUNK_COLUMNS, CHUNK_GROUPS, Chunk, write_word, zero_point_shift};
+use crate::backend::cpu::matmul::format::STRIP_ROWS;
+use crate::backend::cpu::options::Quantize;
+use crate::backend::cpu::simd::dot::{GROUP, SIGNED_ZERO, Words};
 use crate::backend::cpu::simd::math::{ROUNDER, abs, round_within};
-use crate::backend::cpu::simd::{LANES, Lanes, PAIRS, Slab, Vector};
+use crate::backend::cpu::simd::{LANES, Lanes, PAIRS, Simd, Slab, Vector};
+use crate::model::{Factor, FloatKind, Levels, Scheme};
 
-/// The bytes of one panel's scales, for its rows or for a group.
-pub const SCALE_BYTES: usize = 2 * LANES;
+/// The largest multiplier of a scale, and the largest zero point.
+const MAX_BYTE: f32 = 127.0;
 
-/// A group of a product's input: `scale · values`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct InputGroup {
-    pub values: [i8; GROUP],
-    pub scale: f32,
-    /// The sum of `values`, which the zero point multiplies.
-    pub sum: f32,
-}
-
-pub const fn header_bytes(bits: usize) -> usize {
-    if bits == 8 { 0 } else { 2 * SCALE_BYTES }
-}
-
-/// The size of a group in both panels. Each panel stores its codes and then its scales.
-pub const fn group_bytes(bits: usize) -> usize {
-    2 * (panel_bytes(bits) + SCALE_BYTES)
-}
-
-/// What one unit of a stored zero point is worth, in codes.
-pub const fn zero_unit(bits: usize) -> f32 {
-    (1 << bits) as f32 / 256.0
-}
-
-/// Dequantizes one weight.
-pub fn weight(strip: &[u8], bits: usize, row: usize, column: usize) -> f32 {
-    let lane = row % LANES;
-    let bf16_at = |bytes: &[u8], index: usize| bf16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]]).to_f32();
-    let panel = &strip[header_bytes(bits) + column / GROUP * group_bytes(bits) + row / LANES * group_bytes(bits) / 2..];
-    let code = f32::from(read_code(panel, bits, lane, column % GROUP));
-    let scales = &panel[panel_bytes(bits)..];
-    match bits {
-        8 => bf16_at(scales, lane) * code,
-        _ => bf16_at(strip, row) * f32::from(scales[lane]) * (code - f32::from(scales[LANES + lane]) * zero_unit(bits)),
+/// What `quantize` rounds a strip to. Rows that are sensitive to rounding get more bits.
+pub fn rounding_scheme(quantize: Quantize, is_sensitive: bool) -> Scheme {
+    match quantize {
+        Quantize::Int8 => Scheme {
+            bits: 8,
+            levels: Levels::Offset { zero: SIGNED_ZERO },
+            scale: Factor { float: FloatKind::Bf16, columns: GROUP, multiplier_columns: None },
+            min: None,
+        },
+        Quantize::Int4 => Scheme {
+            bits: if is_sensitive { 6 } else { 4 },
+            levels: Levels::ZeroPoints,
+            scale: Factor { float: FloatKind::Bf16, columns: CHUNK_COLUMNS, multiplier_columns: Some(GROUP) },
+            min: None,
+        },
     }
 }
 
@@ -66,29 +47,64 @@ struct Grid<V> {
     offset: V,
 }
 
-/// Quantizes a strip into `out`. It must run inside [`Simd::enable`](crate::backend::cpu::simd::Simd::enable).
-#[inline(always)]
-pub fn round_strip<S: Lanes>(simd: S, bits: usize, slabs: &[Slab], out: &mut [u8]) {
-    let (row_scales, groups) = out.split_at_mut(header_bytes(bits));
-    for panel in 0..2 {
-        let outs = groups.chunks_exact_mut(group_bytes(bits) / 2).skip(panel).step_by(2);
-        if bits == 8 {
-            for (slabs, out) in slabs.chunks(2).zip(outs) {
-                write_wide(simd, &columns(simd, slabs, panel), out);
+/// Rounds a strip into `out`, in a [`rounding_scheme`].
+pub fn round_strip<S: Simd>(simd: S, scheme: &Scheme, slabs: &[Slab], out: &mut [u8]) {
+    simd.enable(
+        #[inline(always)]
+        || {
+            for ((chunk, place), slabs) in Chunk::all(scheme, slabs.len()).zip(slabs.chunks(2 * CHUNK_GROUPS)) {
+                for panel in 0..2 {
+                    let mut out =
+                        PanelWriter { bits: scheme.bits, chunk: &chunk, panel, bytes: &mut out[place.clone()] };
+                    if scheme.bits == 8 {
+                        round_wide(simd, slabs, &mut out)
+                    } else {
+                        round_narrow(simd, slabs, &mut out)
+                    }
+                }
             }
-            continue;
-        }
-        let mut grids = Vec::with_capacity(slabs.len());
-        let mut largest = simd.splat(TINY);
-        for slabs in slabs.chunks(2) {
-            let grid = best_grid(simd, &columns(simd, slabs, panel), bits);
-            largest = grid.scale.max(largest);
-            grids.push(grid);
-        }
-        let row_scale = rounded_up(largest / simd.splat(255.0));
-        row_scales[panel * SCALE_BYTES..][..SCALE_BYTES].copy_from_slice(bytes_of(&row_scale));
-        for ((slabs, grid), out) in slabs.chunks(2).zip(grids).zip(outs) {
-            write_narrow(simd, &columns(simd, slabs, panel), bits, grid, simd.load_bf16(&row_scale), out);
+        },
+    );
+}
+
+/// One panel's half of a chunk.
+struct PanelWriter<'a> {
+    bits: usize,
+    chunk: &'a Chunk,
+    panel: usize,
+    bytes: &'a mut [u8],
+}
+
+impl PanelWriter<'_> {
+    /// Writes a value for each row, as entry `entry` of the table that starts at `start`.
+    #[inline(always)]
+    fn entries<T: bytemuck::Pod>(&mut self, start: usize, entry: usize, values: [T; LANES]) {
+        let at = start + (entry * STRIP_ROWS + self.panel * LANES) * size_of::<T>();
+        self.bytes[at..][..size_of_val(&values)].copy_from_slice(bytes_of(&values));
+    }
+
+    /// Writes the codes `round(weight · factor + zero)` of a group, within `range`.
+    #[inline(always)]
+    fn codes<S: Lanes>(
+        &mut self,
+        simd: S,
+        index: usize,
+        group: &Group<S>,
+        [factor, zero]: [S::Vector; 2],
+        range: [f32; 2],
+    ) {
+        let stored = self.chunk.group_mut(self.bits, index, self.bytes);
+        for (step, columns) in group.chunks_exact(4).enumerate() {
+            let mut words: Words = [0; LANES];
+            for (place, column) in columns.iter().enumerate() {
+                let codes = low_bytes(simd, round_within(simd, column.mul_add(factor, zero), range[0], range[1]));
+                for lane in 0..LANES {
+                    words[lane] |= codes[lane] << (8 * place);
+                }
+            }
+            for lane in 0..LANES {
+                write_word(self.bits, 2 * step + self.panel, lane, words[lane].to_le(), stored);
+            }
         }
     }
 }
@@ -116,70 +132,45 @@ fn low_bytes<S: Lanes>(simd: S, whole: S::Vector) -> [u32; LANES] {
     cast::<_, [u32; LANES]>((whole + simd.splat(ROUNDER)).to_array()).map(|bits| bits & 0xff)
 }
 
-/// The codes of four columns, as each row's four bytes.
 #[inline(always)]
-fn step_codes<S: Lanes>(
-    simd: S,
-    columns: &[S::Vector],
-    factor: S::Vector,
-    zero: S::Vector,
-    range: [f32; 2],
-) -> [u32; LANES] {
-    let mut words = [0; LANES];
-    for (index, column) in columns.iter().enumerate() {
-        let codes = low_bytes(simd, round_within(simd, column.mul_add(factor, zero), range[0], range[1]));
-        for lane in 0..LANES {
-            words[lane] |= codes[lane] << (8 * index);
+fn round_wide<S: Lanes>(simd: S, slabs: &[Slab], out: &mut PanelWriter) {
+    for (index, slabs) in slabs.chunks(2).enumerate() {
+        let group = columns(simd, slabs, out.panel);
+        let mut largest = simd.splat(TINY);
+        for &column in &group {
+            largest = abs(simd, column).max(largest);
         }
+        let scale = rounded_up(largest / simd.splat(127.0));
+        out.entries(out.chunk.scale.floats, index, scale);
+        let factor = simd.splat(1.0) / simd.load_bf16(&scale);
+        out.codes(simd, index, &group, [factor, simd.splat(SIGNED_ZERO.into())], [1.0, 255.0]);
     }
-    words.map(u32::to_le)
 }
 
 #[inline(always)]
-fn write_wide<S: Lanes>(simd: S, group: &Group<S>, out: &mut [u8]) {
+fn round_narrow<S: Lanes>(simd: S, slabs: &[Slab], out: &mut PanelWriter) {
+    let top = ((1 << out.bits) - 1) as f32;
+    let levels_per_code = simd.splat((1 << zero_point_shift(out.bits)) as f32);
+    let mut grids = [Grid { scale: simd.splat(0.0), offset: simd.splat(0.0) }; CHUNK_GROUPS];
     let mut largest = simd.splat(TINY);
-    for &column in group {
-        largest = abs(simd, column).max(largest);
+    for (grid, slabs) in grids.iter_mut().zip(slabs.chunks(2)) {
+        *grid = best_grid(simd, &columns(simd, slabs, out.panel), out.bits);
+        largest = grid.scale.max(largest);
     }
-    let scale = rounded_up(largest / simd.splat(127.0));
-    let factor = simd.splat(1.0) / simd.load_bf16(&scale);
-    let (codes, scales) = out.split_at_mut(panel_bytes(8));
-    for (columns, out) in group.chunks_exact(4).zip(codes.chunks_exact_mut(64)) {
-        out.copy_from_slice(bytes_of(&step_codes(simd, columns, factor, simd.splat(0.0), [-127.0, 127.0])));
-    }
-    scales.copy_from_slice(bytes_of(&scale));
-}
+    let float = rounded_up(largest / simd.splat(MAX_BYTE) / levels_per_code);
+    out.entries(out.chunk.scale.floats, 0, float);
+    let unit = simd.load_bf16(&float) * levels_per_code;
 
-#[inline(always)]
-fn write_narrow<S: Lanes>(
-    simd: S,
-    group: &Group<S>,
-    bits: usize,
-    grid: Grid<S::Vector>,
-    row_scale: S::Vector,
-    out: &mut [u8],
-) {
-    let top = ((1 << bits) - 1) as f32;
-    let scale = round_within(simd, grid.scale / row_scale, 1.0, 255.0);
-    let factor = simd.splat(1.0) / (scale * row_scale);
-    // The grid's middle stays where it was, whatever rounding did to its scale.
-    let middle = grid.scale * simd.splat(top / 2.0) - grid.offset;
-    let zero = round_within(simd, (simd.splat(top / 2.0) - middle * factor) / simd.splat(zero_unit(bits)), 0.0, 255.0);
-
-    let mut words = [[0u32; 8]; panel_bytes(6) / 32];
-    for (step, columns) in group.chunks_exact(4).enumerate() {
-        let codes = step_codes(simd, columns, factor, zero * simd.splat(zero_unit(bits)), [0.0, top]);
-        for row in 0..8 {
-            words[step][row] = codes[row] & 0x0f0f_0f0f | (codes[row + 8] & 0x0f0f_0f0f) << 4;
-            let high = (codes[row] & 0x3030_3030) >> 4 | (codes[row + 8] & 0x3030_3030) >> 2;
-            words[panel_bytes(4) / 32 + step / 2][row] |= high << (step % 2 * 4);
-        }
+    for (index, (grid, slabs)) in grids.iter().zip(slabs.chunks(2)).enumerate() {
+        let multiplier = round_within(simd, grid.scale / unit, 1.0, MAX_BYTE);
+        let factor = simd.splat(1.0) / (multiplier * unit);
+        // The grid's middle stays where it was, whatever rounding did to its scale.
+        let middle = grid.scale * simd.splat(top / 2.0) - grid.offset;
+        let zero = round_within(simd, (simd.splat(top / 2.0) - middle * factor) * levels_per_code, 0.0, MAX_BYTE);
+        out.entries(out.chunk.scale.multipliers, index, low_bytes(simd, multiplier).map(|byte| byte as u8));
+        out.entries(out.chunk.zeros, index, low_bytes(simd, zero).map(|byte| byte as u8));
+        out.codes(simd, index, &columns(simd, slabs, out.panel), [factor, zero / levels_per_code], [0.0, top]);
     }
-    let (codes, scales) = out.split_at_mut(panel_bytes(bits));
-    codes.copy_from_slice(&bytes_of(&words)[..panel_bytes(bits)]);
-    scales.copy_from_slice(bytes_of(
-        &[low_bytes(simd, scale), low_bytes(simd, zero)].map(|lanes| lanes.map(|byte| byte as u8)),
-    ));
 }
 
 /// Refits each candidate grid by least squares to the codes that it gives, and returns the grid with the smallest

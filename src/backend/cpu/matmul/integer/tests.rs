@@ -4,16 +4,18 @@ use std::array::from_fn;
 
 use half::bf16;
 
-use super::Integer;
-use super::quantize::InputGroup;
-use crate::backend::cpu::matmul::format::{Format, Packer, STRIP_ROWS, Strip, TilePass};
+use super::kernel::InputGroup;
+use super::quantize::round_strip;
+use super::{Integer, rounding_scheme};
+use crate::backend::cpu::matmul::format::{Encoding, Format, InputTile, STRIP_ROWS, Strip};
 use crate::backend::cpu::options::Quantize;
 use crate::backend::cpu::simd::dot::{Dot, GROUP};
+use crate::backend::cpu::simd::math::vectors;
 use crate::backend::cpu::simd::{LANES, Lanes, Portable, Slab};
 use crate::random;
 
-/// The number is odd, so that the last group is half empty.
-const VECTORS: usize = 9;
+/// The last chunk is short, and its last group half empty.
+const VECTORS: usize = 25;
 const COLUMNS: usize = VECTORS * LANES;
 
 /// Bell-shaped, with a standard deviation of 1.
@@ -44,7 +46,9 @@ fn input(row: usize, column: usize) -> f32 {
 }
 
 fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_error: f32) {
-    let format = Integer { dot, quantize };
+    let format = Integer(dot);
+    let scheme = rounding_scheme(quantize, is_sensitive);
+    let encoding = Encoding::Integer(scheme);
     let simd = dot.simd();
     let weight = |vector, pair, panel, lane, half| {
         bf16::from_f32(original(panel * LANES + lane, vector * LANES + 2 * pair + half))
@@ -53,9 +57,9 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_er
         from_fn(|pair| from_fn(|panel| from_fn(|lane| from_fn(|half| weight(vector, pair, panel, lane, half)))))
     };
     let slabs: Vec<Slab> = (0..VECTORS).map(slab).collect();
-    let mut bytes = vec![0; format.strip_bytes(VECTORS, is_sensitive)];
-    format.pack(&slabs, is_sensitive, &mut bytes, &Default::default());
-    let strip = Strip { bytes: &bytes, is_sensitive, spilled: &[] };
+    let mut words = vec![0u32; format.strip_bytes(encoding, VECTORS) / size_of::<u32>()];
+    round_strip(simd, &scheme, &slabs, bytemuck::cast_slice_mut(&mut words));
+    let strip = Strip { bytes: bytemuck::cast_slice(&words), encoding, vectors: VECTORS, spilled: &[] };
 
     let mut stored = [[0.0; COLUMNS]; STRIP_ROWS];
     for (row, stored) in stored.iter_mut().enumerate() {
@@ -65,17 +69,24 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_er
         let error = norm(&|column| stored[column] - original(row, column));
         let allowed =
             f64::from(max_relative_error) * if row == 4 { 2.0 } else { 1.0 } * norm(&|column| original(row, column));
-        assert!(error <= allowed + 1e-16, "{} bits, row {row}: {error} against {allowed}", format.bits(is_sensitive));
+        assert!(error <= allowed + 1e-16, "{} bits, row {row}: {error} against {allowed}", scheme.bits);
     }
 
     let group = |row, group: usize| {
-        format.operand(|half| simd.load(&from_fn(|lane| input(row, group * GROUP + half * LANES + lane))))
+        InputGroup::new(
+            simd,
+            [0, 1].map(|half| simd.load(&from_fn(|lane| input(row, group * GROUP + half * LANES + lane)))),
+        )
     };
     let multiply = |rows: std::ops::Range<usize>| {
-        let inputs: Vec<InputGroup> =
-            (0..COLUMNS.div_ceil(GROUP)).flat_map(|at| rows.clone().map(move |row| group(row, at))).collect();
+        let mut words = vec![0u32; rows.len() * format.input_bytes(VECTORS) / size_of::<u32>()];
+        let packed = bytemuck::cast_slice_mut(&mut words);
+        for row in rows.clone() {
+            let values: [f32; COLUMNS] = from_fn(|column| input(row, column));
+            format.pack_input(vectors(&values), row - rows.start, rows.len(), packed);
+        }
         let mut sums = vec![[[0.0; LANES]; 2]; rows.len()];
-        format.multiply_tile(strip, &inputs, TilePass { index: 0, count: 1 }, &mut sums);
+        format.multiply(strip, &[InputTile { rows, bytes: 0..packed.len() }], packed, &mut sums);
         sums
     };
     let together = multiply(0..4);
@@ -93,14 +104,13 @@ fn check<D: Dot>(dot: D, quantize: Quantize, is_sensitive: bool, max_relative_er
             assert!((f64::from(sum) - products().sum::<f64>()).abs() <= 1e-6 * size + 1e-20, "{sum} for row {row}");
         }
     }
-    assert!(
-        format.operand(|half| simd.load(&from_fn(|lane| if half + lane == 0 { f32::NAN } else { 1.0 }))).scale.is_nan()
-    );
+    let with_nan = simd.load(&from_fn(|lane| if lane == 0 { f32::NAN } else { 1.0 }));
+    assert!(InputGroup::new(simd, [with_nan, simd.splat(1.0)]).scale.is_nan());
 }
 
 /// Rounding to steps of size `s` has an RMS error of `s / √12`. A group of 32 normal weights spans about 4.1σ, and its
 /// largest magnitude is about 2.35σ. So the expected errors are 2.35 / 127 / √12 = 0.0053 in 8 bits, 4.1 / 63 / √12 =
-/// 0.019 in 6 bits and 4.1 / 15 / √12 = 0.079 in 4 bits. The limits add room for a row being only five groups.
+/// 0.019 in 6 bits and 4.1 / 15 / √12 = 0.079 in 4 bits. The limits add room for a row being only a dozen groups.
 fn check_every_width<D: Dot>(dot: D) {
     check(dot, Quantize::Int8, false, 0.007);
     check(dot, Quantize::Int4, true, 0.022);
