@@ -44,19 +44,20 @@ impl Reports {
 }
 
 impl Devices {
-    /// Takes the CPU because of `flag`, unless a GPU was asked for.
-    pub fn require_cpu(&mut self, flag: &str) -> Result<()> {
+    /// Takes the CPU because of `feature`, unless a GPU was asked for.
+    pub fn require_cpu(&mut self, feature: &str) -> Result<()> {
         match self.choice {
-            DeviceChoice::Gpus(_) => bail!("{flag} needs --device cpu; the CUDA backend does not have it"),
+            DeviceChoice::Gpus(_) => bail!("{feature} needs --device cpu; the CUDA backend cannot run it"),
             DeviceChoice::AnyGpus(_) => {
-                self.choice = DeviceChoice::Cpu { because: Some(format!("{flag} is for the CPU")) }
+                self.choice = DeviceChoice::Cpu { because: Some(format!("{feature} is for the CPU")) }
             }
             DeviceChoice::Cpu { .. } => {}
         }
         Ok(())
     }
 
-    pub fn open(self, model: Model) -> Result<Opened> {
+    pub fn open(mut self, model: Model) -> Result<Opened> {
+        model.quantization().map(|kind| self.require_cpu(&format!("a model with {kind} weights"))).transpose()?;
         match &self.choice {
             DeviceChoice::Gpus(gpus) => return self.open_cuda(model, gpus.clone()),
             DeviceChoice::Cpu { because: None } => {}

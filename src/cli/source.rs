@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use stepwatch::hub::{DEFAULT_REVISION, Repo};
@@ -12,8 +12,9 @@ use stepwatch::{Model, ModelError};
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A folder with config.json and safetensors files, or a Hugging Face id such as Qwen/Qwen3.5-0.8B
-    #[arg(long, env = "STEPWATCH_MODEL", value_name = "ID|DIR", value_parser = NonEmptyStringValueParser::new())]
+    /// A folder with config.json and safetensors files, a GGUF file, or a Hugging Face id such as Qwen/Qwen3.5-0.8B or
+    /// OWNER/NAME-GGUF:Q4_K_M
+    #[arg(long, env = "STEPWATCH_MODEL", value_name = "ID|DIR|FILE", value_parser = NonEmptyStringValueParser::new())]
     pub model: String,
 
     /// The branch, tag or commit of a Hugging Face id [default: main]
@@ -35,46 +36,55 @@ impl ModelFlags {
         Self { model: name.to_owned(), revision: None, chat_template: None, random_weights: self.random_weights }
     }
 
-    /// The model's folder, downloaded if need be.
+    /// The model's folder or GGUF file, downloaded if need be.
     pub fn path(&self, ranks: usize) -> Result<PathBuf> {
         let path = Path::new(&self.model);
-        if path.is_dir() {
-            if self.revision.is_some() {
-                bail!("{}: this is a folder, and --revision is for a Hugging Face id", self.model);
-            }
+        if path.exists() {
+            ensure!(
+                self.revision.is_none(),
+                "{}: this is on disk, and --revision is for a Hugging Face id",
+                self.model
+            );
             Model::check_config(path, ranks)?;
             return Ok(path.to_owned());
         }
-        if self.model.to_ascii_lowercase().trim_end_matches('/').ends_with("gguf") {
-            bail!(
-                "{}: GGUF is not read; give the model's safetensors release, with --quantize int8 or int4",
-                self.model
-            );
-        }
-        if path.exists() {
-            bail!("{}: this is a file; give the folder that holds config.json and the safetensors files", self.model);
-        }
-        let id = self.model.trim().trim_start_matches("https://huggingface.co/").trim_end_matches('/');
+        let name = self
+            .model
+            .trim()
+            .trim_start_matches("https://huggingface.co/")
+            .trim_start_matches("hf.co/")
+            .trim_end_matches('/');
+        let (id, tag) = name.split_once(':').map_or((name, None), |(id, tag)| (id, Some(tag)));
+        ensure!(
+            !id.ends_with(".gguf"),
+            "{}: there is no such file; one on the Hub is written OWNER/NAME:Q4_K_M",
+            self.model
+        );
         let repo = Repo::new(id, self.revision.as_deref().unwrap_or(DEFAULT_REVISION))?;
+        if let Some(tag) = tag {
+            return Ok(repo.fetch_gguf(tag)?);
+        }
+        ensure!(!id.to_ascii_lowercase().ends_with("gguf"), "{id}: say which of its files to run, as in {id}:Q4_K_M");
         Ok(if self.random_weights { repo.fetch_without_weights()? } else { repo.fetch(ranks)? })
     }
 
-    pub fn model(&self, folder: &Path) -> Result<Model, ModelError> {
-        if self.random_weights { Model::random(folder) } else { Model::open(folder) }
+    pub fn model(&self, path: &Path) -> Result<Model, ModelError> {
+        if self.random_weights { Model::random(path) } else { Model::open(path) }
     }
 
     /// Its tokenizer, unless its weights are made up.
-    pub fn stored_tokenizer(&self, folder: &Path) -> Result<Option<Tokenizer>, ModelError> {
-        (!self.random_weights).then(|| self.tokenizer(folder)).transpose()
+    pub fn stored_tokenizer(&self, path: &Path) -> Result<Option<Tokenizer>, ModelError> {
+        (!self.random_weights).then(|| self.tokenizer(path)).transpose()
     }
 
-    pub fn tokenizer(&self, folder: &Path) -> Result<Tokenizer, ModelError> {
-        if self.random_weights && self.chat_template.is_none() && !folder.join("tokenizer.json").exists() {
+    pub fn tokenizer(&self, path: &Path) -> Result<Tokenizer, ModelError> {
+        if self.random_weights && self.chat_template.is_none() && path.is_dir() && !path.join("tokenizer.json").exists()
+        {
             return Ok(Tokenizer::placeholder());
         }
         let tokenizer = match &self.chat_template {
-            Some(template) => Tokenizer::open_with_template(folder, template),
-            None => Tokenizer::open(folder),
+            Some(template) => Tokenizer::open_with_template(path, template),
+            None => Tokenizer::open(path),
         };
         // Parsing a tokenizer frees many megabytes in small pieces, which glibc would otherwise keep.
         #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -17,7 +17,7 @@ pub struct SpeculationFlags {
     speculate: Speculate,
 
     /// A smaller model with the same vocabulary, to draft with
-    #[arg(long, env = "STEPWATCH_DRAFT_MODEL", value_name = "ID|DIR", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, env = "STEPWATCH_DRAFT_MODEL", value_name = "ID|DIR|FILE", value_parser = NonEmptyStringValueParser::new())]
     draft_model: Option<String>,
 }
 

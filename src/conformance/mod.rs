@@ -99,6 +99,8 @@ fn start(factory: impl BackendFactory, adjust: impl FnOnce(&mut EngineConfig)) -
         kv_tokens: Some(2 * CONTEXT * PROMPT_LENS.len()),
         max_restarts: 0,
         profile: true,
+        // The checks need requests to take a known number of steps.
+        draft_depth: Some(0),
         ..EngineConfig::default()
     };
     adjust(&mut config);

@@ -71,6 +71,14 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// The names of the commit's cached files, at the top or in a folder there.
+    pub fn file_names(&self, commit: &str) -> Vec<String> {
+        let snapshot = self.snapshot(commit);
+        let children = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = children(&snapshot).flat_map(|path| children(&path).chain([path]).collect::<Vec<_>>());
+        paths.filter_map(|path| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.to_owned())).collect()
+    }
+
     /// A link whose blob was deleted does not count.
     pub fn has(&self, commit: &str, name: &str) -> bool {
         self.snapshot(commit).join(name).exists()

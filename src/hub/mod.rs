@@ -7,6 +7,7 @@
 mod cache;
 mod client;
 mod error;
+mod gguf;
 mod lookup;
 mod repo;
 mod settings;

@@ -9,6 +9,7 @@ use indicatif::{MultiProgress, ProgressDrawTarget};
 use super::cache::{Cache, is_commit, is_file_name};
 use super::client::{Client, Metadata};
 use super::error::{HubError, RetryPolicy};
+use super::gguf::choose;
 use super::lookup::Lookup;
 use super::settings::HubSettings;
 use super::transfer::Transfer;
@@ -94,7 +95,7 @@ impl Repo {
         if !self.fetch_if_present(&commit, SINGLE_FILE)? {
             self.fetch_if_present(&commit, INDEX)?;
         }
-        self.fetch_weights(&commit)?;
+        self.fetch_weights(&commit, self.missing_weights(&commit)?)?;
         self.publish(&commit)
     }
 
@@ -107,6 +108,26 @@ impl Repo {
         let commit = self.fetch_small_files()?;
         self.fetch_if_present(&commit, INDEX)?;
         self.publish(&commit)
+    }
+
+    /// Fetches only the GGUF file that `tag` names, such as `Q4_K_M`, and gives its path.
+    #[doc(hidden)]
+    pub fn fetch_gguf(&self, tag: &str) -> Result<PathBuf, ModelError> {
+        if let Some(commit) = self.cache.commit_of(&self.revision)
+            && let Ok(names) = choose(&self.cache.file_names(&commit), tag)
+            && names.iter().all(|name| self.cache.has(&commit, name))
+        {
+            return Ok(self.cache.snapshot(&commit).join(&names[0]));
+        }
+        let list = || if self.offline { Err(HubError::Offline) } else { self.client.file_names(&self.revision) };
+        let mut listed = RetryPolicy::Persistent.retry(tag, list).map_err(|failure| self.error(tag, failure))?;
+        listed.retain(|name| name.split('/').all(is_file_name));
+        let mut names = choose(&listed, tag).map_err(|cause| self.error(tag, cause))?;
+        let first = names.remove(0);
+        let fetched = self.fetch_and_pin(&self.revision, &first, RetryPolicy::Persistent);
+        let commit = fetched.map_err(|failure| self.error(&first, failure))?;
+        self.fetch_weights(&commit, names)?;
+        Ok(self.publish(&commit)?.join(first))
     }
 
     fn cached_commit(&self) -> Option<String> {
@@ -126,7 +147,7 @@ impl Repo {
         if self.offline || SIDE_FILES.iter().all(is_settled) {
             return Ok(self.cache.snapshot(commit));
         }
-        let mut fetched = self.fetch_config(commit, RetryPolicy::FailFast).map(drop);
+        let mut fetched = self.fetch_and_pin(commit, CONFIG, RetryPolicy::FailFast).map(drop);
         for name in SIDE_FILES {
             fetched = fetched.and_then(|()| self.fetch_optional(commit, name, RetryPolicy::FailFast).map(drop));
             if let Err(failure @ (HubError::FalseNotFound | HubError::Corrupt)) = fetched {
@@ -144,7 +165,7 @@ impl Repo {
     /// model is updated meanwhile.
     fn fetch_small_files(&self) -> Result<String, ModelError> {
         let commit = self
-            .fetch_config(&self.revision, RetryPolicy::Persistent)
+            .fetch_and_pin(&self.revision, CONFIG, RetryPolicy::Persistent)
             .map_err(|failure| self.error(CONFIG, failure))?;
         for name in SIDE_FILES {
             self.fetch_if_present(&commit, name)?;
@@ -152,18 +173,18 @@ impl Repo {
         Ok(commit)
     }
 
-    /// Fetches the config and returns its commit. It asks the Hub even if the config is cached, to establish that the
+    /// Fetches a file and returns its commit. It asks the Hub even if the file is cached, to establish that the
     /// model exists before any later 404.
-    fn fetch_config(&self, revision: &str, retry_policy: RetryPolicy) -> Result<String, HubError> {
+    fn fetch_and_pin(&self, revision: &str, name: &str, retry_policy: RetryPolicy) -> Result<String, HubError> {
         if self.offline {
             return Err(HubError::Offline);
         }
-        let metadata = retry_policy.retry(CONFIG, || self.client.metadata(revision, CONFIG))?;
+        let metadata = retry_policy.retry(name, || self.client.metadata(revision, name))?;
         let commit = metadata.commit.clone().ok_or(HubError::NotAHub("it has no X-Repo-Commit header"))?;
         if is_commit(revision) && commit != revision {
             return Err(HubError::NotAHub("it is for another commit than the one asked for"));
         }
-        self.download(&commit, CONFIG, &metadata, retry_policy)?;
+        self.download(&commit, name, &metadata, retry_policy)?;
         Ok(commit)
     }
 
@@ -191,9 +212,9 @@ impl Repo {
         }
     }
 
-    fn fetch_weights(&self, commit: &str) -> Result<(), ModelError> {
+    fn fetch_weights(&self, commit: &str, names: Vec<String>) -> Result<(), ModelError> {
         let (sender, queue) = crossbeam_channel::unbounded();
-        for name in self.missing_weights(commit)? {
+        for name in names {
             sender.send(name).expect("the receiver is here");
         }
         let work = || {

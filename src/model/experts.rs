@@ -6,14 +6,17 @@ use std::sync::Arc;
 use super::checkpoint::CheckpointReader;
 use super::config::ExpertShape;
 use super::files::ModelError;
-use super::folder::Model;
+use super::handle::Model;
+use super::matrix_source::MatrixSource;
 use super::shard::Shard;
-use super::tensor::{MatrixSource, Tensor};
+use super::tensor::Tensor;
 
 /// The names that checkpoints use for each tensor, relative to its layer. Errors give the first.
 const ROUTER: &[&str] = &["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"];
 const FUSED_GATES_AND_UPS: &[&str] =
     &["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"];
+const STACKED_GATES: &str = "mlp.experts.gate_proj";
+const STACKED_UPS: &str = "mlp.experts.up_proj";
 const FUSED_DOWNS: &[&str] =
     &["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"];
 
@@ -66,16 +69,22 @@ impl MixtureReader<'_> {
         })
     }
 
-    /// Reads fused experts: one tensor holds each expert's gate and up projections, and another the down projections.
+    /// Reads experts that are stacked in one tensor for each projection, or in one for the gate and up projections together.
     fn fused(&self, shape: &ExpertShape) -> Result<Vec<ExpertSource>, ModelError> {
         let hidden = self.model.config().hidden;
-        let inward = self.tensor(FUSED_GATES_AND_UPS, &[shape.count, 2 * shape.width, hidden])?;
+        let (gates, ups, per_expert) = if self.has(STACKED_GATES) {
+            let stacked = |name| self.tensor(&[name], &[shape.count, shape.width, hidden]);
+            (stacked(STACKED_GATES)?, stacked(STACKED_UPS)?, 1)
+        } else {
+            let both = self.tensor(FUSED_GATES_AND_UPS, &[shape.count, 2 * shape.width, hidden])?;
+            (Arc::clone(&both), both, 2)
+        };
         let outward = self.tensor(FUSED_DOWNS, &[shape.count, hidden, shape.width])?;
         let own = self.shard.part_of(shape.width);
         let own_rows = |matrix: usize| matrix * shape.width + own.start..matrix * shape.width + own.end;
         let expert = |index: usize| ExpertSource {
-            gate: rows_of(&inward, own_rows(2 * index), 0..hidden),
-            up: rows_of(&inward, own_rows(2 * index + 1), 0..hidden),
+            gate: rows_of(&gates, own_rows(per_expert * index), 0..hidden),
+            up: rows_of(&ups, own_rows(per_expert * (index + 1) - 1), 0..hidden),
             down: rows_of(&outward, index * hidden..(index + 1) * hidden, own.clone()),
         };
         Ok((0..shape.count).map(expert).collect())

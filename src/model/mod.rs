@@ -5,27 +5,39 @@
 
 mod checkpoint;
 mod config;
+mod encoding;
 mod experts;
 mod files;
 mod folder;
 mod forward;
+mod gguf;
+mod handle;
+mod matrix_source;
 mod parse;
-mod scheme;
 mod shard;
+mod source;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod weight_file;
 mod weights;
 
-#[cfg(feature = "hub")]
-pub(crate) use checkpoint::{INDEX, SINGLE_FILE, weight_files};
 pub(crate) use config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
+pub(crate) use encoding::{
+    CodedGroup, E4M3_PER_F16, Encoding, Factor, FloatKind, GROUP, Levels, Scheme, e4m3_as_f16, zero_point_shift,
+};
 pub(crate) use experts::MixtureSource;
 pub use files::ModelError;
-#[cfg(feature = "text")]
-pub(crate) use files::{read_json, read_json_if_present};
-pub use folder::Model;
+#[cfg(feature = "hub")]
+pub(crate) use folder::{INDEX, SINGLE_FILE, weight_files};
 pub(crate) use forward::{Device, decoder, embed, layer, lm_head};
-pub(crate) use scheme::{Factor, FloatKind, Levels, Scheme};
+#[cfg(feature = "hub")]
+pub(crate) use gguf::split_names;
+pub use handle::Model;
+#[cfg(feature = "text")]
+pub(crate) use handle::open_source;
+pub(crate) use matrix_source::MatrixSource;
 pub(crate) use shard::Shard;
-pub(crate) use tensor::MatrixSource;
+#[cfg(feature = "text")]
+pub(crate) use source::Source;
 pub(crate) use weights::{Attention, DeltaNet, HeadWeights, Mixer, Mlp, Store, Weights};

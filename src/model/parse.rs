@@ -2,21 +2,22 @@
 
 use std::f64::consts::TAU;
 use std::ops::RangeInclusive;
-use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::config::{AttentionShape, Config, DeltaShape, ExpertShape, LayerKind};
-use super::files::{ModelError, read_json};
+use super::files::ModelError;
+use super::folder::Quantization;
+use super::source::Source;
 
 const MAX_WIDTH: usize = 1 << 18;
 const MAX_HEADS: usize = 1024;
 const MAX_LAYERS: usize = 512;
 
-pub(super) fn read_config(folder: &Path) -> Result<Config, ModelError> {
-    let path = folder.join("config.json");
-    parse(&read_json(&path)?).map_err(|cause| ModelError::file(&path, cause))
+pub(super) fn read_config(source: &dyn Source) -> Result<Config, ModelError> {
+    const NAME: &str = "config.json";
+    parse(&source.json(NAME)?).map_err(|cause| source.error(NAME, cause))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +44,7 @@ fn parse(json: &Value) -> Result<Config, String> {
         }
     };
     let text = if json["text_config"].is_object() { Keys(&json["text_config"]) } else { top };
+    Quantization::of(json)?;
     refuse_unsupported(top)?;
     refuse_unsupported(text)?;
 
@@ -75,13 +77,6 @@ fn parse(json: &Value) -> Result<Config, String> {
 }
 
 fn refuse_unsupported(keys: Keys) -> Result<(), String> {
-    let quantisation = &keys.0["quantization_config"];
-    if !quantisation.is_null() {
-        let method = quantisation["quant_method"].as_str().unwrap_or("quantization_config");
-        return Err(format!(
-            "the model is quantised ({method:?}); give its bf16, f16 or f32 release, which --quantize can round"
-        ));
-    }
     if keys.flag("use_sliding_window")? {
         return Err("use_sliding_window is not supported; only full attention is".to_owned());
     }

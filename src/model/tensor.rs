@@ -1,27 +1,106 @@
-//! Reading weights row by row, whatever they are stored as.
+//! Reading a tensor row by row, in transformers' order, whatever it is stored as.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use half::{bf16, f16};
-use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
+use half::bf16;
 
+use super::encoding::{CodedGroup, Encoding, FloatKind, GROUP};
 use super::files::ModelError;
 use super::weight_file::FileReader;
 use crate::random;
 
-/// A checkpoint's tensor, seen as rows: the last dimension is their length.
-pub(super) struct Tensor {
+/// A checkpoint's tensor, seen as rows: the last dimension is their length. Each entry of a vector is a row.
+pub(crate) struct Tensor {
     name: String,
-    len: usize,
+    rows: usize,
     width: usize,
     data: Data,
+    pub(super) row_order: Order,
+    pub(super) column_order: Order,
+    /// What turns a stored entry of a small tensor into transformers'.
+    pub(super) restore: fn(f32) -> f32,
 }
 
 enum Data {
-    Stored { file: Arc<FileReader>, dtype: Dtype, offset: usize },
-    Random { seed: u64, scale: f32 },
+    /// `kept_as` is bf16 if that holds the weights, or if they are to be rounded to it.
+    Floats {
+        place: Place,
+        kind: FloatKind,
+        kept_as: FloatKind,
+    },
+    Coded(Box<dyn CodedRows>),
+    Random {
+        seed: u64,
+        scale: f32,
+    },
+}
+
+/// Where a tensor's bytes start.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub file: Arc<FileReader>,
+    pub offset: u64,
+}
+
+impl Place {
+    pub fn read(&self, bytes: Range<usize>) -> Result<Vec<u8>, ModelError> {
+        let mut read = vec![0; bytes.len()];
+        self.file.read(self.offset + bytes.start as u64, &mut read)?;
+        Ok(read)
+    }
+
+    pub fn read_floats(&self, kind: FloatKind, entries: Range<usize>) -> Result<Vec<f32>, ModelError> {
+        let bytes = self.read(entries.start * kind.bytes()..entries.end * kind.bytes())?;
+        Ok(bytes.chunks_exact(kind.bytes()).map(|entry| kind.read(entry)).collect())
+    }
+}
+
+/// The rows of a quantized tensor.
+pub(super) trait CodedRows: Send + Sync {
+    fn file(&self) -> &FileReader;
+
+    fn encoding(&self) -> Encoding;
+
+    /// The columns at which a float or a block starts are the multiples of this, or 0 if a row has only one.
+    fn period(&self) -> usize;
+
+    /// The groups from `columns.start` on that cover `columns`.
+    fn read(&self, row: usize, columns: Range<usize>) -> Result<Vec<CodedGroup>, ModelError>;
+}
+
+/// Where a file keeps what transformers has at each index.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Order {
+    /// The place of index 0, in a stored tensor that joins several.
+    pub first: usize,
+    pub transposition: Option<Transposition>,
+}
+
+/// From `start` on, every table of `major` by `minor` runs of `run` indices is stored as `minor` by `major`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Transposition {
+    pub start: usize,
+    pub major: usize,
+    pub minor: usize,
+    pub run: usize,
+}
+
+impl Order {
+    fn stored(self, index: usize) -> usize {
+        let Some(Transposition { start, major, minor, run }) = self.transposition.filter(|moved| index >= moved.start)
+        else {
+            return self.first + index;
+        };
+        let within = (index - start) / run % (major * minor);
+        self.first + index - within * run + (within % minor * major + within / minor) * run
+    }
+
+    /// The stored runs that make up `indices`, which start and end on whole runs.
+    fn runs(self, indices: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
+        let run = self.transposition.map_or(indices.len(), |moved| moved.run).max(1);
+        indices.step_by(run).map(move |index| self.stored(index)..self.stored(index) + run)
+    }
 }
 
 const NOISE_STD: f32 = 0.02;
@@ -30,41 +109,81 @@ const NOISE_STD: f32 = 0.02;
 static NOISE: LazyLock<Vec<bf16>> =
     LazyLock::new(|| (0..1 << 20).map(|index| bf16::from_f32((random::uniform(0, index) - 0.5) * 0.07)).collect());
 
+/// How many rows show whether a tensor of wider floats was bf16 once.
+const SAMPLED_ROWS: usize = 8;
+
 impl Tensor {
-    pub fn stored(file: Arc<FileReader>, name: &str, shape: &[usize], info: &TensorInfo) -> Result<Self, ModelError> {
-        let dtype = info.dtype;
-        if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
-            let cause = format!(
-                "tensor {name} is {dtype:?}; give the model's bf16, f16 or f32 release, which --quantize can round"
-            );
-            return Err(file.error(cause));
-        }
-        if info.shape != shape {
-            let cause = format!("tensor {name} has shape {:?}, but config.json implies {shape:?}", info.shape);
-            return Err(file.error(cause));
-        }
-        Ok(Self::new(name, shape, Data::Stored { file, dtype, offset: info.data_offsets.0 }))
+    /// Its matrices are rounded to bf16.
+    pub(super) fn floats(name: &str, shape: &[usize], place: Place, kind: FloatKind) -> Self {
+        Self::new(name, shape, Data::Floats { place, kind, kept_as: FloatKind::Bf16 })
     }
 
-    pub fn random(name: &str, shape: &[usize], weight_std: Option<f32>) -> Self {
+    pub(super) fn coded(name: &str, shape: &[usize], rows: impl CodedRows + 'static) -> Self {
+        Self::new(name, shape, Data::Coded(Box::new(rows)))
+    }
+
+    pub(super) fn random(name: &str, shape: &[usize], weight_std: Option<f32>) -> Self {
         let scale = weight_std.map_or(1.0, |weight_std| weight_std / NOISE_STD);
         Self::new(name, shape, Data::Random { seed: random::stable_hash(name), scale })
     }
 
     fn new(name: &str, shape: &[usize], data: Data) -> Self {
-        Self { name: name.to_owned(), len: shape.iter().product(), width: shape[shape.len() - 1], data }
+        let width = if let [_, .., last] = shape { *last } else { 1 };
+        let rows = shape.iter().product::<usize>() / width;
+        let order = Order::default();
+        Self { name: name.to_owned(), rows, width, data, row_order: order, column_order: order, restore: |entry| entry }
     }
 
-    pub fn is_random(&self) -> bool {
+    /// Has its floats kept as they are stored, unless they were widened from bf16, whose kernels are faster.
+    pub(super) fn keep_every_bit(&mut self) -> Result<(), ModelError> {
+        let mut is_bf16 = true;
+        if matches!(self.data, Data::Floats { kind: FloatKind::F16 | FloatKind::F32, .. }) {
+            for row in (0..self.rows).step_by(self.rows.div_ceil(SAMPLED_ROWS)) {
+                is_bf16 &=
+                    self.read_f32(row, 0..self.width)?.iter().all(|&weight| bf16::from_f32(weight).to_f32() == weight);
+            }
+        }
+        if let Data::Floats { kind, kept_as, .. } = &mut self.data {
+            *kept_as = if is_bf16 { FloatKind::Bf16 } else { *kind };
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_random(&self) -> bool {
         matches!(self.data, Data::Random { .. })
     }
 
+    /// How the weights of `columns` can be held with no loss.
+    pub(super) fn encoding(&self, columns: &Range<usize>) -> Result<Encoding, ModelError> {
+        let rows = match &self.data {
+            Data::Floats { kept_as, .. } => return Ok(Encoding::Float(*kept_as)),
+            Data::Random { .. } => return Ok(Encoding::Float(FloatKind::Bf16)),
+            Data::Coded(rows) => rows,
+        };
+        let run = self.column_order.transposition.map_or(0, |moved| moved.run);
+        let start = if rows.period() == 0 && run == 0 { 0 } else { columns.start };
+        let alignment = 1 << (start | run | rows.period() | 1 << 16).trailing_zeros();
+        if alignment < GROUP {
+            let cause = format!(
+                "tensor {} cannot be cut into groups of {GROUP} columns; use fewer ranks, or an unquantized file",
+                self.name
+            );
+            return Err(rows.file().error(cause));
+        }
+        Ok(rows.encoding().within(alignment))
+    }
+
     /// Reads the whole tensor without rounding. It is meant for small tensors, such as norms and biases.
-    pub fn to_f32(&self) -> Result<Vec<f32>, ModelError> {
+    pub(super) fn to_f32(&self) -> Result<Vec<f32>, ModelError> {
         let values: Vec<f32> = match &self.data {
-            Data::Stored { file, dtype, offset } => read_widened(file, *dtype, *offset, self.len)?,
+            Data::Floats { place, kind, .. } => {
+                let stored = place.read_floats(*kind, 0..(self.row_order.first + self.rows) * self.width)?;
+                let row = |row| &stored[self.row_order.stored(row) * self.width..][..self.width];
+                (0..self.rows).flat_map(row).copied().map(self.restore).collect()
+            }
+            Data::Coded(rows) => return Err(rows.file().error(format!("tensor {} must not be quantized", self.name))),
             Data::Random { seed, scale } => {
-                noise(*seed, 0..self.len).iter().map(|value| value.to_f32() * scale).collect()
+                noise(*seed, 0..self.rows * self.width).iter().map(|value| value.to_f32() * scale).collect()
             }
         };
         self.check_finite(values.iter().all(|value| value.is_finite()))?;
@@ -72,12 +191,12 @@ impl Tensor {
     }
 
     /// Whether `other`, which has the same shape, holds the same weights in bf16.
-    pub fn equals(&self, other: &Self) -> Result<bool, ModelError> {
+    pub(super) fn equals(&self, other: &Self) -> Result<bool, ModelError> {
         let mut own_row = vec![bf16::ZERO; self.width];
         let mut other_row = own_row.clone();
-        for row in 0..self.len / self.width {
-            self.read(row, 0..self.width, &mut own_row)?;
-            other.read(row, 0..self.width, &mut other_row)?;
+        for row in 0..self.rows {
+            self.read_bf16(row, 0..self.width, &mut own_row)?;
+            other.read_bf16(row, 0..self.width, &mut other_row)?;
             if bytemuck::cast_slice::<_, u16>(&own_row) != bytemuck::cast_slice::<_, u16>(&other_row) {
                 return Ok(false);
             }
@@ -85,17 +204,12 @@ impl Tensor {
         Ok(true)
     }
 
-    /// Part of a row, rounded to bf16 if it was stored wider.
-    fn read(&self, row: usize, columns: Range<usize>, out: &mut [bf16]) -> Result<(), ModelError> {
+    /// Part of a row, rounded to bf16 if it was stored otherwise.
+    pub(super) fn read_bf16(&self, row: usize, columns: Range<usize>, out: &mut [bf16]) -> Result<(), ModelError> {
         match &self.data {
-            Data::Stored { file, dtype, offset } => {
-                let start = offset + (row * self.width + columns.start) * dtype.bitsize() / 8;
-                if *dtype == Dtype::BF16 {
-                    file.read(start, bytemuck::cast_slice_mut(out))?;
-                } else {
-                    let values = read_widened(file, *dtype, start, out.len())?;
-                    out.iter_mut().zip(values).for_each(|(to, value)| *to = bf16::from_f32(value));
-                }
+            Data::Floats { place, kind: FloatKind::Bf16, .. } if self.column_order.transposition.is_none() => {
+                let start = (self.row_order.stored(row) * self.width + columns.start) * size_of::<bf16>();
+                place.file.read(place.offset + start as u64, bytemuck::cast_slice_mut(out))?;
             }
             Data::Random { seed, scale } => {
                 out.copy_from_slice(noise(random::hash(*seed, row as u64), columns));
@@ -103,86 +217,69 @@ impl Tensor {
                     out.iter_mut().for_each(|value| *value = bf16::from_f32(value.to_f32() * scale));
                 }
             }
+            _ => out.iter_mut().zip(self.read_f32(row, columns)?).for_each(|(to, value)| *to = bf16::from_f32(value)),
         }
         // No early exit, so that the compiler vectorises it.
         self.check_finite(out.iter().fold(true, |finite, value| finite & value.is_finite()))
     }
 
-    fn check_finite(&self, finite: bool) -> Result<(), ModelError> {
-        match &self.data {
-            Data::Stored { file, .. } if !finite => {
-                Err(file.error(format!("tensor {} holds NaN or infinite values", self.name)))
+    /// Part of a row of a stored tensor.
+    pub(super) fn read_f32(&self, row: usize, columns: Range<usize>) -> Result<Vec<f32>, ModelError> {
+        let values: Vec<f32> = match &self.data {
+            Data::Floats { place, kind, .. } => {
+                let start = self.row_order.stored(row) * self.width;
+                self.gather(columns, 1, |stored| place.read_floats(*kind, start + stored.start..start + stored.end))?
             }
-            _ => Ok(()),
+            Data::Coded(rows) => {
+                let groups = self.read_groups(row, columns.clone())?;
+                groups.iter().flat_map(|group| group.weights(rows.encoding())).take(columns.len()).collect()
+            }
+            Data::Random { .. } => unreachable!("random weights are bf16"),
+        };
+        self.check_finite(values.iter().fold(true, |finite, value| finite & value.is_finite()))?;
+        Ok(values)
+    }
+
+    /// Part of a row of a quantized tensor, for `columns` that have an [`encoding`](Self::encoding).
+    pub(super) fn read_groups(&self, row: usize, columns: Range<usize>) -> Result<Vec<CodedGroup>, ModelError> {
+        let Data::Coded(rows) = &self.data else { unreachable!("tensor {} is not quantized", self.name) };
+        let groups = self.gather(columns, GROUP, |stored| rows.read(self.row_order.stored(row), stored))?;
+        let is_nan = |code: &u8| code & 0x7f == 0x7f;
+        let has_floats = matches!(rows.encoding(), Encoding::E4m3 { .. });
+        let is_finite = |group: &CodedGroup| {
+            group.scale.is_finite()
+                && group.min.is_finite()
+                && !(has_floats && group.codes.iter().fold(false, |any, code| any | is_nan(code)))
+        };
+        self.check_finite(groups.iter().all(is_finite))?;
+        Ok(groups)
+    }
+
+    /// Puts what `read` gives for stored columns, in items of `item_columns` each, into the order of `columns`.
+    fn gather<T: Copy>(
+        &self,
+        columns: Range<usize>,
+        item_columns: usize,
+        read: impl FnOnce(Range<usize>) -> Result<Vec<T>, ModelError>,
+    ) -> Result<Vec<T>, ModelError> {
+        if self.column_order.transposition.is_none() {
+            return read(columns);
         }
+        let stored = read(0..self.width)?;
+        let runs = self.column_order.runs(columns);
+        Ok(runs.flat_map(|run| &stored[run.start / item_columns..run.end / item_columns]).copied().collect())
+    }
+
+    fn check_finite(&self, finite: bool) -> Result<(), ModelError> {
+        let file = match &self.data {
+            Data::Floats { place, .. } if !finite => &place.file,
+            Data::Coded(rows) if !finite => rows.file(),
+            _ => return Ok(()),
+        };
+        Err(file.error(format!("tensor {} holds NaN or infinite values", self.name)))
     }
 }
 
 fn noise(seed: u64, range: Range<usize>) -> &'static [bf16] {
     &NOISE[seed as usize % (NOISE.len() / 4)..][range]
-}
-
-fn read_widened(file: &FileReader, dtype: Dtype, offset: usize, len: usize) -> Result<Vec<f32>, ModelError> {
-    let entry_bytes = dtype.bitsize() / 8;
-    let mut bytes = vec![0; len * entry_bytes];
-    file.read(offset, &mut bytes)?;
-    let widen = |entry| match dtype {
-        Dtype::BF16 => bytemuck::pod_read_unaligned::<bf16>(entry).to_f32(),
-        Dtype::F16 => bytemuck::pod_read_unaligned::<f16>(entry).to_f32(),
-        _ => bytemuck::pod_read_unaligned(entry),
-    };
-    Ok(bytes.chunks_exact(entry_bytes).map(widen).collect())
-}
-
-/// A rank's matrix, `y = W x + bias`, still in the checkpoint: runs of rows from one or more
-/// tensors, stacked. A device copies it into whatever layout suits it.
-pub(crate) struct MatrixSource {
-    pieces: Vec<(Arc<Tensor>, Range<usize>)>,
-    columns: Range<usize>,
-    bias: Vec<f32>,
-    /// The rows that are most sensitive to quantization, for a device that quantizes.
-    sensitive: Vec<Range<usize>>,
-}
-
-impl MatrixSource {
-    pub(super) fn new(columns: Range<usize>) -> Self {
-        Self { pieces: Vec::new(), columns, bias: Vec::new(), sensitive: Vec::new() }
-    }
-
-    /// Either every piece has a bias or none has.
-    pub(super) fn push(&mut self, tensor: Arc<Tensor>, rows: Range<usize>, bias: Option<&[f32]>) {
-        self.bias.extend(bias.map_or(&[][..], |bias| &bias[rows.clone()]));
-        self.pieces.push((tensor, rows));
-    }
-
-    pub(super) fn mark_sensitive(&mut self, rows: Range<usize>) {
-        self.sensitive.push(rows);
-    }
-
-    pub fn has_sensitive_row(&self, rows: Range<usize>) -> bool {
-        self.sensitive.iter().any(|sensitive| sensitive.start < rows.end && rows.start < sensitive.end)
-    }
-
-    pub fn rows(&self) -> usize {
-        self.pieces.iter().map(|(_, rows)| rows.len()).sum()
-    }
-
-    pub fn columns(&self) -> usize {
-        self.columns.len()
-    }
-
-    pub fn bias(&self) -> Option<&[f32]> {
-        (!self.bias.is_empty()).then_some(&self.bias)
-    }
-
-    /// Fills `out`, which is [`columns`](Self::columns) long.
-    pub fn read_row(&self, mut row: usize, out: &mut [bf16]) -> Result<(), ModelError> {
-        for (tensor, rows) in &self.pieces {
-            if row < rows.len() {
-                return tensor.read(rows.start + row, self.columns.clone(), out);
-            }
-            row -= rows.len();
-        }
-        panic!("row beyond a matrix of {} rows", self.rows());
-    }
 }

@@ -1,4 +1,4 @@
-//! One safetensors file, read so that a change to it is an error and never a wrong answer.
+//! One file of weights, read so that a change to it is an error and never a wrong answer.
 //!
 //! It is read by position and not mapped: touching a mapping of a truncated file kills the process.
 
@@ -12,26 +12,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use safetensors::tensor::Metadata;
-
 use super::files::{ModelError, refuse_lfs_pointer};
 use super::shard::Shard;
 use crate::random;
 use crate::sync::lock;
 
-/// The limit of the safetensors format.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-const TRUNCATED: &str = "the file is truncated or its length is not what its header says; download it again";
+pub(super) const TRUNCATED: &str = "the file is truncated or its length is not what its header says; download it again";
 const CHANGED: &str = "the file has changed since the model was opened; open the model again";
 
 /// Held open, so that deleting the file, or renaming another over it, changes nothing.
 #[derive(Debug)]
-pub(super) struct WeightFile {
+pub(crate) struct WeightFile {
     path: PathBuf,
     file: File,
     opened_as: FileVersion,
-    data_start: u64,
     /// By portion, rank and rank count, the checksum of what that shard first read here.
     checksums: Mutex<HashMap<(Portion, usize, usize), u64>>,
 }
@@ -57,36 +51,32 @@ impl FileVersion {
 }
 
 impl WeightFile {
-    /// The file and its table of tensors, all of which lie inside it.
-    pub fn open(path: &Path) -> Result<(Self, Metadata), ModelError> {
+    pub fn open(path: &Path) -> Result<Self, ModelError> {
         let unreadable = |cause| ModelError::file(path, cause);
-        let invalid = |cause: &dyn Display| ModelError::file(path, format!("not a valid safetensors file: {cause}"));
         let file = File::open(path).map_err(unreadable)?;
         let opened_as = FileVersion::of(&file).map_err(unreadable)?;
+        let mut start = [0; 64];
+        let len = file.read_at(&mut start, 0).map_err(unreadable)?;
+        refuse_lfs_pointer(path, &start[..len])?;
+        Ok(Self { path: path.to_owned(), file, opened_as, checksums: Mutex::default() })
+    }
 
-        let mut start = Vec::new();
-        (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
-        refuse_lfs_pointer(path, &start)?;
-        let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| ModelError::file(path, TRUNCATED))?);
-        if header_len > MAX_HEADER_BYTES {
-            return Err(invalid(&"header too large"));
-        }
-        let header_start = size_of::<u64>() as u64;
-        let data_start = header_start + header_len;
-        let data_len = opened_as.len.checked_sub(data_start).ok_or_else(|| ModelError::file(path, TRUNCATED))?;
+    /// Reads from its first byte on. It is for the header, and is called once.
+    pub fn start(&self) -> impl Read {
+        &self.file
+    }
 
-        let mut header = vec![0; header_len as usize];
-        file.read_exact_at(&mut header, header_start).map_err(unreadable)?;
-        let tensors: Metadata = serde_json::from_slice(&header).map_err(|cause| invalid(&cause))?;
-        if tensors.data_len() as u64 != data_len {
-            return Err(ModelError::file(path, TRUNCATED));
-        }
-        Ok((Self { path: path.to_owned(), file, opened_as, data_start, checksums: Mutex::default() }, tensors))
+    pub fn len(&self) -> u64 {
+        self.opened_as.len
+    }
+
+    pub fn error(&self, cause: impl Display) -> ModelError {
+        ModelError::file(&self.path, cause)
     }
 }
 
 /// Reads one shard's weights from a file, and keeps a checksum of what it read.
-pub(super) struct FileReader {
+pub(crate) struct FileReader {
     source: Arc<WeightFile>,
     /// A sum, so that the order in which threads read does not matter.
     checksum: AtomicU64,
@@ -97,9 +87,7 @@ impl FileReader {
         Self { source: Arc::clone(source), checksum: AtomicU64::new(0) }
     }
 
-    /// Fills `out` from `offset` bytes into the tensors' data.
-    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), ModelError> {
-        let offset = self.source.data_start + offset as u64;
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), ModelError> {
         self.source.file.read_exact_at(out, offset).map_err(|cause| match cause.kind() {
             ErrorKind::UnexpectedEof => self.error(CHANGED),
             _ => self.error(cause),
@@ -110,7 +98,7 @@ impl FileReader {
 
     /// Checks that the file has not changed since it was opened. A shard's first load compares the file's length and
     /// modification time. Later loads compare their checksum with the first load's instead.
-    pub fn verify(&self, portion: Portion, shard: &Shard) -> Result<(), ModelError> {
+    pub(super) fn verify(&self, portion: Portion, shard: &Shard) -> Result<(), ModelError> {
         let version = FileVersion::of(&self.source.file).map_err(|cause| self.error(cause))?;
         let checksum = self.checksum.load(Ordering::Relaxed);
         let key = (portion, shard.rank, shard.ranks);
@@ -123,6 +111,6 @@ impl FileReader {
     }
 
     pub fn error(&self, cause: impl Display) -> ModelError {
-        ModelError::file(&self.source.path, cause)
+        self.source.error(cause)
     }
 }

@@ -1,11 +1,9 @@
 //! What the small files beside `tokenizer.json` say about sampling and ending an answer.
 
-use std::path::Path;
-
 use serde::Deserialize;
 
 use crate::backend::Sampling;
-use crate::model::{ModelError, read_json_if_present};
+use crate::model::{ModelError, Source};
 
 pub(super) struct Settings {
     pub stop_tokens: Vec<u32>,
@@ -40,9 +38,9 @@ enum Ids {
 
 impl Settings {
     /// Published models name the end of a turn in any one of three files, so all three count.
-    pub fn read(folder: &Path, eos_token: Option<u32>) -> Result<Self, ModelError> {
-        let model: ModelConfig = read_json_if_present(&folder.join("config.json"))?;
-        let generation: GenerationConfig = read_json_if_present(&folder.join("generation_config.json"))?;
+    pub fn read(source: &dyn Source, eos_token: Option<u32>) -> Result<Self, ModelError> {
+        let model: ModelConfig = source.json_if_present("config.json")?;
+        let generation: GenerationConfig = source.json_if_present("generation_config.json")?;
         let sampling = generation.sampling();
         let max_tokens = generation.max_new_tokens;
         let listed = [generation.eos_token_id, model.eos_token_id, model.text_config.and_then(|c| c.eos_token_id)];

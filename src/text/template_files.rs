@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::template::ChatTemplate;
-use crate::model::{ModelError, read_json_if_present};
+use crate::model::{ModelError, Source};
 
 #[derive(Default)]
 pub(super) struct Templates {
@@ -37,22 +37,21 @@ type Tokens = BTreeMap<String, String>;
 
 impl Templates {
     /// As in transformers, `.jinja` files come first, then the tokenizer's config, and then the processor's file.
-    pub fn read(folder: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
-        let [default, tool_use] = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"].map(|name| {
-            let path = folder.join(name);
-            path.exists().then(|| from_file(&path, tokens)).transpose()
-        });
+    pub fn read(source: &dyn Source, tokens: &Tokens) -> Result<Self, ModelError> {
+        let [default, tool_use] = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+            .map(|name| source.text(name)?.map(|text| compile(&source.path_of(name), &text, tokens)).transpose());
         let mut templates = Self { default: default?, tool_use: tool_use? };
         for name in ["tokenizer_config.json", "chat_template.json"] {
             if templates.choose(true).is_none() {
-                templates = Self::from_config(&folder.join(name), tokens)?;
+                templates = Self::from_config(source, name, tokens)?;
             }
         }
         Ok(templates)
     }
 
     pub fn only(path: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
-        Ok(Self { default: Some(from_file(path, tokens)?), tool_use: None })
+        let text = std::fs::read_to_string(path).map_err(|cause| ModelError::file(path, cause))?;
+        Ok(Self { default: Some(compile(path, &text, tokens)?), tool_use: None })
     }
 
     /// A template that writes each message on a line, for a model with no files.
@@ -65,8 +64,9 @@ impl Templates {
         self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref())
     }
 
-    fn from_config(path: &Path, tokens: &Tokens) -> Result<Self, ModelError> {
-        let sources = match read_json_if_present::<TemplateConfig>(path)?.chat_template {
+    fn from_config(model: &dyn Source, file: &str, tokens: &Tokens) -> Result<Self, ModelError> {
+        let path = &model.path_of(file);
+        let sources = match model.json_if_present::<TemplateConfig>(file)?.chat_template {
             None => Vec::new(),
             Some(Sources::One(template)) => vec![NamedSource { name: "default".to_owned(), template }],
             Some(Sources::Named(sources)) => sources,
@@ -77,10 +77,6 @@ impl Templates {
         };
         Ok(Self { default: named("default")?, tool_use: named("tool_use")? })
     }
-}
-
-fn from_file(path: &Path, tokens: &Tokens) -> Result<ChatTemplate, ModelError> {
-    compile(path, &std::fs::read_to_string(path).map_err(|cause| ModelError::file(path, cause))?, tokens)
 }
 
 fn compile(path: &Path, source: &str, tokens: &Tokens) -> Result<ChatTemplate, ModelError> {

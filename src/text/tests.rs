@@ -6,10 +6,13 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::model::read_json;
 
 const END_OF_TEXT: u32 = 496;
 const END_OF_TURN: u32 = 498;
+
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> serde_json::Result<T> {
+    serde_json::from_slice(&fs::read(path).unwrap())
+}
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

@@ -15,7 +15,7 @@ use super::template_files::Templates;
 use super::token_encoding::{TokenEncoding, byte_of};
 use super::vocabulary::Vocabulary;
 use crate::backend::Sampling;
-use crate::model::ModelError;
+use crate::model::{ModelError, open_source};
 
 /// Why text could not be turned into tokens.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -55,23 +55,24 @@ struct TokenizerData {
 
 impl Tokenizer {
     /// Reads `tokenizer.json` and, where the folder has them, the files beside it that transformers reads,
-    /// `generation_config.json` and `config.json`.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self, ModelError> {
-        Self::read(folder.as_ref(), None)
+    /// `generation_config.json` and `config.json`. Given a GGUF file, it reads the same from that.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ModelError> {
+        Self::read(path.as_ref(), None)
     }
 
     /// As [`open`](Self::open), with the chat template in the file `template` in place of the model's.
     #[doc(hidden)]
-    pub fn open_with_template(folder: impl AsRef<Path>, template: impl AsRef<Path>) -> Result<Self, ModelError> {
-        Self::read(folder.as_ref(), Some(template.as_ref()))
+    pub fn open_with_template(path: impl AsRef<Path>, template: impl AsRef<Path>) -> Result<Self, ModelError> {
+        Self::read(path.as_ref(), Some(template.as_ref()))
     }
 
-    fn read(folder: &Path, template: Option<&Path>) -> Result<Self, ModelError> {
-        let Vocabulary { tokenizer, encoding, named } = Vocabulary::read(folder)?;
-        let settings = Settings::read(folder, named.get("eos_token").and_then(|token| tokenizer.token_to_id(token)))?;
+    fn read(path: &Path, template: Option<&Path>) -> Result<Self, ModelError> {
+        let source = &*open_source(path)?;
+        let Vocabulary { tokenizer, encoding, named } = Vocabulary::read(source)?;
+        let settings = Settings::read(source, named.get("eos_token").and_then(|token| tokenizer.token_to_id(token)))?;
         let templates = match template {
             Some(path) => Templates::only(path, &named)?,
-            None => Templates::read(folder, &named)?,
+            None => Templates::read(source, &named)?,
         };
         Ok(Self::new(tokenizer, encoding, settings, templates))
     }

@@ -1,7 +1,6 @@
 //! `tokenizer.json`, with what transformers takes from the files beside it.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -14,8 +13,9 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper};
 
 use super::token_encoding::TokenEncoding;
-use crate::model::{ModelError, read_json, read_json_if_present};
+use crate::model::{ModelError, Source};
 
+const TOKENIZER: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
 const LLAMA_TOKENS: [(&str, &str); 3] = [("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")];
 
@@ -54,22 +54,21 @@ impl ListedToken {
 }
 
 impl Vocabulary {
-    pub fn read(folder: &Path) -> Result<Self, ModelError> {
-        let path = folder.join("tokenizer.json");
-        let failed = |cause| ModelError::file(&path, cause);
-        let mut tokenizer: tokenizers::Tokenizer = read_json(&path)?;
+    pub fn read(source: &dyn Source) -> Result<Self, ModelError> {
+        let failed = |cause| source.error(TOKENIZER, cause);
+        let mut tokenizer: tokenizers::Tokenizer = source.json(TOKENIZER)?;
         // Files saved after training often keep that run's settings, which would cut prompts short.
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
         let encoding = tokenizer.get_decoder().and_then(TokenEncoding::of).ok_or_else(|| {
-            ModelError::file(&path, "its decoder is not supported; ByteLevel, ByteFallback and Metaspace are")
+            source.error(TOKENIZER, "its decoder is not supported; ByteLevel, ByteFallback and Metaspace are")
         })?;
 
-        let mut config: Map<String, Value> = read_json_if_present(&folder.join(CONFIG))?;
+        let mut config: Map<String, Value> = source.json_if_present(CONFIG)?;
         // The older files count only where the config lacks the table that replaced them.
         let mut older_added = BTreeMap::new();
         if !config.contains_key("added_tokens_decoder") {
-            config.extend(read_json_if_present::<Map<String, Value>>(&folder.join("special_tokens_map.json"))?);
-            older_added = read_json_if_present(&folder.join("added_tokens.json"))?;
+            config.extend(source.json_if_present::<Map<String, Value>>("special_tokens_map.json")?);
+            older_added = source.json_if_present("added_tokens.json")?;
         }
         let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
         if matches!(encoding, TokenEncoding::SentencePiece) && class.starts_with("LlamaTokenizer") {
@@ -78,7 +77,7 @@ impl Vocabulary {
                 config.entry(name).or_insert(text.into());
             }
         }
-        let listed = Listed::of(&config, older_added).map_err(|cause| ModelError::file(&folder.join(CONFIG), cause))?;
+        let listed = Listed::of(&config, older_added).map_err(|cause| source.error(CONFIG, cause))?;
         let named = listed.named.iter().map(|(name, token)| (name.clone(), token.content.clone())).collect();
         listed.add_to(&mut tokenizer).map_err(failed)?;
         Ok(Self { tokenizer, encoding, named })

@@ -10,7 +10,7 @@ use crate::{config, ids, metric};
 
 /// A product of 8-bit weights and inputs errs by about 0.8%, four times a bf16 operation. The limits for bf16
 /// are twice its noise, so these are four times.
-const INT8: Tolerance = Tolerance { mean_distance: 0.06, worst_distance: 0.12, logprob: 0.5, margin: 0.8 };
+pub const INT8: Tolerance = Tolerance { mean_distance: 0.06, worst_distance: 0.12, logprob: 0.5, margin: 0.8 };
 
 fn open(model: Model, adjust: impl FnOnce(&mut CpuOptions)) -> Cpu {
     let mut options = CpuOptions::default();

@@ -17,6 +17,7 @@ mod parts;
 mod penalties;
 mod prompt_logprobs;
 mod quality;
+mod quantized_files;
 mod rebuilding;
 #[path = "../common/reference.rs"]
 mod reference;

@@ -24,11 +24,12 @@ fn generate(hub: &Hub) -> Command {
     hub.stepwatch("generate", "acme/tiny", PROMPT)
 }
 
+fn answer(command: &mut Command) -> String {
+    output_of(command).split(" tokens in, ").next().unwrap().to_owned()
+}
+
 #[track_caller]
 fn assert_answers_as_the_folder_does(command: &mut Command) {
-    fn answer(command: &mut Command) -> String {
-        output_of(command).split(" tokens in, ").next().unwrap().to_owned()
-    }
     static EXPECTED: LazyLock<String> =
         LazyLock::new(|| answer(&mut stepwatch("generate", fixture("qwen3_5"), PROMPT)));
     assert_eq!(answer(command), *EXPECTED);
@@ -74,6 +75,24 @@ fn a_model_goes_to_the_standard_cache_and_then_starts_with_no_request() {
         assert_answers_as_the_folder_does(&mut generate(&hub));
         assert_eq!(hub.take_requests().len(), 0);
     }
+}
+
+#[test]
+fn a_tag_downloads_only_its_own_gguf_files_and_then_starts_with_no_request() {
+    let hub = Hub::start();
+    let parts = ["llama-BF16-00001-of-00002.gguf", "llama-BF16-00002-of-00002.gguf"];
+    for name in parts.into_iter().chain(["qwen3_5_text-Q8_0.gguf"]) {
+        fs::copy(fixture("quantized").join(name), hub.files.path().join(name)).unwrap();
+    }
+    assert_fails(&mut hub.stepwatch("generate", "acme/tiny:Q4_K_M", PROMPT), &["Q4_K_M", "it has BF16, Q8_0"]);
+
+    let expected = answer(&mut stepwatch("generate", fixture("quantized").join(parts[0]), PROMPT));
+    assert_eq!(answer(&mut hub.stepwatch("generate", "acme/tiny:bf16", PROMPT)), expected);
+    let downloads = hub.take_requests().into_iter().filter(|seen| seen.is_download);
+    assert_eq!(Vec::from_iter(downloads.map(|seen| seen.name)), parts);
+
+    assert_eq!(answer(&mut hub.stepwatch("generate", "acme/tiny:BF16", PROMPT)), expected);
+    assert_eq!(hub.take_requests().len(), 0);
 }
 
 #[test]

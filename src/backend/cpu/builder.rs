@@ -58,15 +58,21 @@ impl<S: Simd> RankBuilder<'_, S> {
         let shard = model.config().shard(setup.rank, setup.ranks)?;
         let head_shard = shard.of_draft_head();
         let mut store = PackedWeights::new((self.formats)(), self.quantize, Rc::clone(&self.threads));
-        let drafter = self.drafters.model.as_ref().map(|drafter| match drafter {
-            ModelDrafter::Head => (&head_shard.config, self.quantize),
-            ModelDrafter::Separate(model, quantize) => (model.config(), *quantize),
-        });
-        let weights = [(&shard.config, self.quantize)].into_iter().chain(drafter);
-        let weight_bytes =
-            weights.map(|(config, quantize)| max_stored_bytes(&store.stored.formats, quantize, config)).sum();
+        let bytes_of = |model: &Model, config, quantize, ranks| {
+            model
+                .quantized_bytes()
+                .map_or_else(|| max_stored_bytes(&store.stored.formats, quantize, config), |bytes| bytes / ranks)
+        };
+        let (drafter, drafter_bytes) = match &self.drafters.model {
+            None => (None, 0),
+            Some(ModelDrafter::Head) => (Some(&head_shard.config), 0),
+            Some(ModelDrafter::Separate(model, quantize)) => {
+                (Some(model.config()), bytes_of(model, model.config(), *quantize, 1))
+            }
+        };
+        let weight_bytes = bytes_of(model, &shard.config, self.quantize, setup.ranks) + drafter_bytes;
         let spare = (self.available_memory / setup.ranks).saturating_sub(weight_bytes);
-        let memory = pool_sizes(&shard.config, drafter.map(|(config, _)| config), setup, precision, spare);
+        let memory = pool_sizes(&shard.config, drafter, setup, precision, spare);
         let pages = memory.pages().unwrap_or(0);
         let slots = setup.max_batch + memory.snapshots().unwrap_or(0);
         let kv = KvCache::new(&shard.config, pages, precision)?;

@@ -173,7 +173,9 @@ impl RankGroup for CpuGroup {
         if setup.ranks != ranks {
             return Err(BackendError::Failed(format!("a group of {ranks} ranks was set up as one of {}", setup.ranks)));
         }
-        let weights = quantize.map(|quantize| format!("{quantize} weights, ")).unwrap_or_default();
+        let kinds: Vec<String> =
+            model.quantization().into_iter().chain(quantize.map(|quantize| quantize.to_string())).collect();
+        let weights = if kinds.is_empty() { String::new() } else { format!("{} weights, ", kinds.join("+")) };
         let unit = if threads == 1 { "thread" } else { "threads" };
         let device = &format!("cpu ({kernels}, {weights}{precision}, {threads} {unit})");
         let threads = start_threads(threads)?;
@@ -202,7 +204,7 @@ impl RankGroup for CpuGroup {
     }
 }
 
-fn formats_of(kernels: Kernels) -> Formats {
+pub(super) fn formats_of(kernels: Kernels) -> Formats {
     #[cfg(target_arch = "x86_64")]
     {
         fn with_best_dot(simd: impl simd::Simd) -> Option<Formats> {

@@ -17,7 +17,7 @@ pub struct CpuOptions {
     pub threads: Option<usize>,
     /// What activations and caches are kept as.
     pub precision: Precision,
-    /// What the matrices are rounded to as they load. By default they keep every bit of their bf16.
+    /// What the matrices are rounded to as they load, unless they are quantized already. By default they keep every bit.
     pub quantize: Option<Quantize>,
     /// The kernel family. By default the fastest that this processor can run.
     pub kernels: Option<Kernels>,

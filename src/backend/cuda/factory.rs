@@ -26,6 +26,11 @@ impl Cuda {
     /// Checks the options, the libraries and the devices, compiles the kernels, and runs the
     /// [self-test](CudaOptions::self_test). The ranks load the weights later.
     pub fn new(model: Model, options: CudaOptions) -> Result<Self, BackendError> {
+        if let Some(quantization) = model.quantization() {
+            let cause =
+                format!("the CUDA backend cannot run {quantization} weights; use the CPU, or the model's bf16 release");
+            return Err(BackendError::Fatal(cause));
+        }
         let mut report = Report::default();
         let prepared = prepare(model.config(), &options, &mut report);
         // The libraries are logged only if there is a GPU to use them.

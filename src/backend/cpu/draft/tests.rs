@@ -60,7 +60,10 @@ fn drafts_of(cpu: &Cpu, steps: &[Step]) -> Vec<Vec<u32>> {
 #[test]
 fn the_draft_head_drafts_as_its_reference_does_after_accepted_drafts_and_from_a_cached_prefix() {
     let mut chains = 0;
-    for (name, ranks) in [("qwen3_5_text", 1), ("qwen3_5_text", 4), ("qwen3_5_moe", 2)] {
+    let gguf = Some("tests/fixtures/quantized/qwen3_5_moe-BF16.gguf");
+    let cases =
+        [("qwen3_5_text", 1, None), ("qwen3_5_text", 4, None), ("qwen3_5_moe", 2, None), ("qwen3_5_moe", 1, gguf)];
+    for (name, ranks, file) in cases {
         let json = std::fs::read(format!("tests/fixtures/draft_heads/{name}.json")).unwrap();
         let Reference { tokens, rounds } = serde_json::from_slice(&json).unwrap();
         let mut steps = vec![step(Row::new(0, 0), &tokens[..1], [0, 1, 2, 3])];
@@ -75,7 +78,7 @@ fn the_draft_head_drafts_as_its_reference_does_after_accepted_drafts_and_from_a_
         steps.push(step(resumed, &[tokens[PAGE_TOKENS]], [4, 8, 9, 10]));
         let expected = rounds.iter().chain(rounds.iter().find(|round| round.position == PAGE_TOKENS));
 
-        let model = Model::open(draft_head::with_draft_head(name).path()).unwrap();
+        let model = file.map_or_else(|| Model::open(draft_head::with_draft_head(name).path()), Model::open).unwrap();
         let options =
             CpuOptions { ranks, precision: Precision::F32, speculate: Speculate::Mtp, ..CpuOptions::default() };
         let drafts = drafts_of(&Cpu::new(model, options).unwrap(), &steps);

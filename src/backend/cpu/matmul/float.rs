@@ -5,10 +5,10 @@ use std::sync::Mutex;
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::bf16;
 
-use super::format::{Encoding, Format, InputTile, PREFETCH_BYTES, Strip, Sums};
+use super::format::{Format, InputTile, PREFETCH_BYTES, Strip, Sums};
 use super::panels::StripSource;
 use crate::backend::cpu::simd::{LANES, Operand, PAIRS, Simd, Slab, Stored, Vector, prefetch, with_tile};
-use crate::model::ModelError;
+use crate::model::{Encoding, ModelError};
 use crate::sync::lock;
 
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use super::panels::StripSource;
 use crate::backend::cpu::simd::{LANES, Slab};
-use crate::model::{ModelError, Scheme};
+use crate::model::{Encoding, FloatKind, ModelError};
 
 pub const STRIP_ROWS: usize = 2 * LANES;
 
@@ -15,23 +15,17 @@ pub const PREFETCH_BYTES: usize = 8 << 10;
 /// One input row's products with a strip, by panel.
 pub type Sums = [[f32; LANES]; 2];
 
-/// How a strip's weights are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Encoding {
-    Bf16,
-    Integer(Scheme),
-}
-
 /// A format for each kind of [`Encoding`], in one kernel family.
 pub struct Formats(pub [Box<dyn Format>; Formats::COUNT]);
 
 impl Formats {
-    pub const COUNT: usize = 2;
+    pub const COUNT: usize = 3;
 
     pub fn index_of(encoding: Encoding) -> usize {
         match encoding {
-            Encoding::Bf16 => 0,
+            Encoding::Float(FloatKind::Bf16) => 0,
             Encoding::Integer(_) => 1,
+            Encoding::Float(_) | Encoding::E4m3 { .. } => 2,
         }
     }
 

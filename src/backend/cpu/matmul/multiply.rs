@@ -76,13 +76,24 @@ impl<S: Simd> Multiplier<S> {
     ) {
         self.cut(&store.stored.formats, groups);
         self.pack(store, input);
-        let Self { simd, tiles, blocks, .. } = &*self;
+        self.run_blocks(store, groups, &out, false);
+        if groups.iter().flat_map(|(matrix, _)| &matrix.runs).any(|run| run.epilogue == Epilogue::Multiply) {
+            self.run_blocks(store, groups, &out, true);
+        }
+    }
+
+    /// Runs the blocks that multiply what others have stored, or else all the others.
+    fn run_blocks(&self, store: &PackedWeights, groups: &[RowGroup], out: &DisjointRows<f32>, are_second: bool) {
+        let Self { simd, tiles, blocks, .. } = self;
         let packed = &self.packed[..];
         let stored = &store.stored;
         store.threads.run(blocks.last().map_or(0, |last| last.tasks.end), |task| {
             let block = &blocks[blocks.partition_point(|block| block.tasks.end <= task)];
             let (matrix, _) = groups[block.group];
             let run = &matrix.runs[block.run];
+            if (run.epilogue == Epilogue::Multiply) != are_second {
+                return;
+            }
             let strip = task - block.tasks.start;
             let tiles = &tiles[block.tiles.clone()];
             let rows = tiles[0].rows.start..tiles[tiles.len() - 1].rows.end;
@@ -170,11 +181,16 @@ fn epilogue<S: Lanes>(simd: S, run: &StripRun, strip: usize, sums: &Sums, out: &
         first = first + simd.load(&bias[0]);
         second = second + simd.load(&bias[1]);
     }
-    match run.epilogue {
-        Epilogue::Gated => out.copy_from_slice(&(silu(simd, first) * second).to_array()),
-        Epilogue::Store if out.len() == STRIP_ROWS => {
-            out.copy_from_slice([first.to_array(), second.to_array()].as_flattened())
-        }
-        Epilogue::Store => out.copy_from_slice(&[first.to_array(), second.to_array()].as_flattened()[..out.len()]),
+    let results = match run.epilogue {
+        Epilogue::Gated => return out.copy_from_slice(&(silu(simd, first) * second).to_array()),
+        Epilogue::Activate => [silu(simd, first).to_array(), silu(simd, second).to_array()],
+        Epilogue::Store | Epilogue::Multiply => [first.to_array(), second.to_array()],
+    };
+    if run.epilogue == Epilogue::Multiply {
+        out.iter_mut().zip(results.as_flattened()).for_each(|(out, result)| *out *= result);
+    } else if let Some(whole) = out.first_chunk_mut::<STRIP_ROWS>() {
+        *whole = bytemuck::cast(results);
+    } else {
+        out.copy_from_slice(&results.as_flattened()[..out.len()]);
     }
 }

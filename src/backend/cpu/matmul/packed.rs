@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 
 use half::bf16;
 
-use super::format::{Encoding, Formats, STRIP_ROWS, Strip};
+use super::format::{Formats, STRIP_ROWS, Strip};
 use super::integer::rounding_scheme;
 use super::panels::StripSource;
 use crate::backend::BackendError;
@@ -17,7 +17,7 @@ use crate::backend::cpu::options::Quantize;
 use crate::backend::cpu::runtime::{Buffer, DisjointRows, ThreadPool, nth, range_at};
 use crate::backend::cpu::simd::{LANES, Slab};
 use crate::config_error::Advice;
-use crate::model::{Config, MatrixSource, MixtureSource, Store};
+use crate::model::{Config, Encoding, FloatKind, MatrixSource, MixtureSource, Store};
 
 /// Matrices share mappings of this size, so that huge pages cover even the small ones. Unused room costs no memory.
 const ARENA_BYTES: usize = 512 << 20;
@@ -50,6 +50,10 @@ pub enum Epilogue {
     Store,
     /// `silu(first panel) · second panel` is stored.
     Gated,
+    /// The `silu` of each sum is stored. It is for a gate matrix that is stored otherwise than its up matrix.
+    Activate,
+    /// What the gate has stored is multiplied by each sum.
+    Multiply,
 }
 
 impl Matrix {
@@ -98,14 +102,16 @@ impl StoredStrips {
     }
 }
 
-fn encoding(quantize: Option<Quantize>, is_sensitive: bool) -> Encoding {
-    quantize.map_or(Encoding::Bf16, |quantize| Encoding::Integer(rounding_scheme(quantize, is_sensitive)))
+/// Only floats are rounded. Weights that are quantized already stay as they are.
+fn encoding(own: Encoding, quantize: Option<Quantize>, is_sensitive: bool) -> Encoding {
+    let rounded = quantize.filter(|_| matches!(own, Encoding::Float(_)));
+    rounded.map_or(own, |quantize| Encoding::Integer(rounding_scheme(quantize, is_sensitive)))
 }
 
-/// Estimates the stored bytes of `config`'s matrices, assuming that every row is sensitive.
+/// Estimates the stored bytes of `config`'s bf16 matrices, assuming that every row is sensitive.
 pub fn max_stored_bytes(formats: &Formats, quantize: Option<Quantize>, config: &Config) -> usize {
     let vectors = config.hidden / LANES;
-    let encoding = encoding(quantize, true);
+    let encoding = encoding(Encoding::Float(FloatKind::Bf16), quantize, true);
     config.weight_bytes() / (vectors * size_of::<Slab>()) * formats.of(encoding).strip_bytes(encoding, vectors)
 }
 
@@ -140,7 +146,7 @@ impl PackedWeights {
         first_output: usize,
     ) -> Result<Vec<StripRun>, BackendError> {
         let quantize = self.quantize;
-        let encoding_of = |strip: &StripSource| encoding(quantize, strip.is_sensitive());
+        let encoding_of = |strip: &StripSource| encoding(strip.encoding, quantize, strip.is_sensitive());
         let strip_outputs = if epilogue == Epilogue::Gated { LANES } else { STRIP_ROWS };
         let mut runs: Vec<StripRun> = Vec::new();
         for alike in strips.chunk_by(|a, b| encoding_of(a) == encoding_of(b)) {
@@ -152,6 +158,19 @@ impl PackedWeights {
                 range_at(start, alike.len() * strip_outputs),
             )?);
         }
+        Ok(runs)
+    }
+
+    /// Packs the rows of `source` in their order.
+    fn pack_plain(&mut self, source: &MatrixSource, epilogue: Epilogue) -> Result<Vec<StripRun>, BackendError> {
+        let mut runs: Vec<StripRun> = Vec::new();
+        for (rows, encoding) in source.encodings()? {
+            // Only the last strip of all may write its padding.
+            runs.last_mut().into_iter().for_each(|last| last.outputs.end = rows.start);
+            runs.extend(self.pack(&StripSource::plain(source, rows.clone(), encoding), epilogue, rows.start)?);
+        }
+        let padded_rows = source.rows().next_multiple_of(STRIP_ROWS);
+        runs.last_mut().into_iter().for_each(|last| last.outputs.end = last.outputs.end.min(padded_rows));
         Ok(runs)
     }
 
@@ -191,12 +210,20 @@ impl Store for PackedWeights {
     type Mixture = Mixture;
 
     fn matrix(&mut self, source: &MatrixSource) -> Result<Matrix, BackendError> {
-        let runs = self.pack(&StripSource::plain(source, 0..source.rows()), Epilogue::Store, 0)?;
+        let runs = self.pack_plain(source, Epilogue::Store)?;
         Ok(Matrix { runs, vectors: source.columns().div_ceil(LANES) })
     }
 
     fn gated_matrix(&mut self, gate: &MatrixSource, up: &MatrixSource) -> Result<Matrix, BackendError> {
-        let runs = self.pack(&StripSource::paired(gate, up), Epilogue::Gated, 0)?;
+        let runs = match (&gate.encodings()?[..], &up.encodings()?[..]) {
+            ([(_, own)], [(_, other)]) if own == other => {
+                self.pack(&StripSource::paired(gate, up, *own), Epilogue::Gated, 0)?
+            }
+            _ => [self.pack_plain(gate, Epilogue::Activate)?, self.pack_plain(up, Epilogue::Multiply)?]
+                .into_iter()
+                .flatten()
+                .collect(),
+        };
         Ok(Matrix { runs, vectors: gate.columns().div_ceil(LANES) })
     }
 

@@ -6,27 +6,34 @@ use bytemuck::Zeroable;
 use half::bf16;
 
 use crate::backend::cpu::simd::{LANES, Slab};
-use crate::model::{MatrixSource, ModelError};
+use crate::model::{Encoding, MatrixSource, ModelError};
 
-/// Each panel's matrix, and up to sixteen of its rows.
-pub struct StripSource<'a>(pub [(&'a MatrixSource, Range<usize>); 2]);
+pub struct StripSource<'a> {
+    /// Each panel's matrix, and up to sixteen of its rows.
+    panels: [(&'a MatrixSource, Range<usize>); 2],
+    /// How the checkpoint holds them.
+    pub encoding: Encoding,
+}
 
 impl<'a> StripSource<'a> {
     /// The strips of these `rows` of a plain matrix.
-    pub fn plain(matrix: &'a MatrixSource, rows: Range<usize>) -> Vec<Self> {
+    pub fn plain(matrix: &'a MatrixSource, rows: Range<usize>, encoding: Encoding) -> Vec<Self> {
         let panel = |first: usize| (matrix, first.min(rows.end)..rows.end.min(first + LANES));
-        rows.clone().step_by(2 * LANES).map(|first| Self([panel(first), panel(first + LANES)])).collect()
+        rows.clone()
+            .step_by(2 * LANES)
+            .map(|first| Self { panels: [panel(first), panel(first + LANES)], encoding })
+            .collect()
     }
 
     /// The strips that hold the same rows of both matrices.
-    pub fn paired(gate: &'a MatrixSource, up: &'a MatrixSource) -> Vec<Self> {
-        let strip = |first: usize| Self([gate, up].map(|matrix| (matrix, first..gate.rows().min(first + LANES))));
-        (0..gate.rows()).step_by(LANES).map(strip).collect()
+    pub fn paired(gate: &'a MatrixSource, up: &'a MatrixSource, encoding: Encoding) -> Vec<Self> {
+        let panels = |first: usize| [gate, up].map(|matrix| (matrix, first..gate.rows().min(first + LANES)));
+        (0..gate.rows()).step_by(LANES).map(|first| Self { panels: panels(first), encoding }).collect()
     }
 
     /// Whether it has a row that is sensitive to quantization.
     pub fn is_sensitive(&self) -> bool {
-        self.0.iter().any(|(matrix, rows)| matrix.has_sensitive_row(rows.clone()))
+        self.panels.iter().any(|(matrix, rows)| matrix.has_sensitive_row(rows.clone()))
     }
 
     pub fn bias(&self) -> Option<[[f32; LANES]; 2]> {
@@ -38,12 +45,12 @@ impl<'a> StripSource<'a> {
     }
 
     pub fn columns(&self) -> usize {
-        self.0[0].0.columns()
+        self.panels[0].0.columns()
     }
 
     /// Each row's place in the strip, with its matrix and its place there.
     pub fn rows(&self) -> impl Iterator<Item = (usize, &MatrixSource, usize)> {
-        let panels = self.0.iter().enumerate();
+        let panels = self.panels.iter().enumerate();
         panels
             .flat_map(|(panel, (matrix, rows))| (panel * LANES..).zip(rows.clone()).map(|(at, row)| (at, *matrix, row)))
     }

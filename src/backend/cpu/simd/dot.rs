@@ -5,8 +5,8 @@
 
 use super::family::Simd;
 use super::vector::{LANES, Lanes};
+use crate::model::GROUP;
 
-pub const GROUP: usize = 32;
 pub const STEPS: usize = GROUP / 4;
 
 /// The 8-bit code of zero.

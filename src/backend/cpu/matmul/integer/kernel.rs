@@ -7,12 +7,15 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use super::layout::{CHUNK_GROUPS, Chunk};
 use super::unpack::{Form, GroupCodes, Prefetcher, Unpacked, unpack};
 use crate::backend::cpu::matmul::format::{InputTile, Strip, Sums};
-use crate::backend::cpu::simd::dot::{Dot, GROUP, SIGNED_ZERO, STEPS};
+use crate::backend::cpu::simd::dot::{Dot, SIGNED_ZERO, STEPS};
 use crate::backend::cpu::simd::math::{ROUNDER, abs};
 use crate::backend::cpu::simd::{Lanes, Vector};
-use crate::model::Scheme;
+use crate::model::{GROUP, Scheme};
 
 pub const TILE_ROWS: usize = 4;
+
+/// A tile of more rows computes for long enough between its groups to space its prefetches.
+const MEMORY_BOUND_ROWS: usize = 2;
 
 thread_local! {
     static UNPACKED: RefCell<Box<Unpacked>> = RefCell::new(Box::new(Unpacked::zeroed()));
@@ -147,13 +150,18 @@ fn add_panels<
         }
     }
     for (group, (codes, inputs)) in (0..CHUNK_GROUPS).zip(codes.iter().zip(inputs)) {
-        ahead.advance();
+        if ROWS > MEMORY_BOUND_ROWS {
+            ahead.advance();
+        }
         for part in 0..PARTS {
             let mut dots = [[dot.start::<BITS>(0); PANELS]; ROWS];
             for row in 0..ROWS {
                 dots[row] = [dot.start::<BITS>(inputs[row].biases[PARTS - 1 + part]); PANELS];
             }
             for step in part * STEPS / PARTS..(part + 1) * STEPS / PARTS {
+                if ROWS <= MEMORY_BOUND_ROWS {
+                    ahead.advance_evenly(step);
+                }
                 let mut loaded = [dot.codes::<BITS>(&codes[2 * step + first_panel]); PANELS];
                 for panel in 1..PANELS {
                     loaded[panel] = dot.codes::<BITS>(&codes[2 * step + panel]);

@@ -10,9 +10,9 @@
 use std::ops::Range;
 
 use crate::backend::cpu::matmul::format::STRIP_ROWS;
-use crate::backend::cpu::simd::dot::{Dot, GROUP, STEPS, Words, in_each_byte};
-use crate::backend::cpu::simd::{LANES, Portable};
-use crate::model::{Factor, Levels, Scheme};
+use crate::backend::cpu::simd::LANES;
+use crate::backend::cpu::simd::dot::{Dot, STEPS, Words, in_each_byte};
+use crate::model::{CodedGroup, Factor, GROUP, Levels, Scheme};
 
 pub const CHUNK_GROUPS: usize = 8;
 pub const CHUNK_COLUMNS: usize = CHUNK_GROUPS * GROUP;
@@ -95,6 +95,15 @@ pub fn write_word(bits: usize, line: usize, lane: usize, codes: u32, stored: &mu
     }
 }
 
+fn read_word(bits: usize, line: usize, lane: usize, stored: &[Words]) -> u32 {
+    if bits == 8 {
+        return stored[line][lane];
+    }
+    let (at, shift) = high_place(bits, line);
+    let high = if bits > 4 { stored[at][lane] >> shift & in_each_byte((1 << (bits - 4)) - 1) } else { 0 };
+    stored[line / 2][lane] >> (line % 2 * 4) & in_each_byte(0x0f) | high << 4
+}
+
 /// The codes of `line`, which are narrower than a byte, shifted left by `shift` and added to `bias`.
 #[inline(always)]
 pub fn read_line<D: Dot>(dot: D, bits: usize, line: usize, shift: usize, bias: Words, stored: &[Words]) -> Words {
@@ -106,32 +115,54 @@ pub fn read_line<D: Dot>(dot: D, bits: usize, line: usize, shift: usize, bias: W
     dot.add_bits(low, stored[at], (1 << (bits - 4)) - 1, from, 4 + shift)
 }
 
-/// How far a code is shifted left before a zero point is taken from it.
-pub const fn zero_point_shift(bits: usize) -> usize {
-    7 - bits
+impl FactorPlace {
+    fn float_at(self, factor: Factor, group: usize, row: usize) -> usize {
+        self.floats + (((group * GROUP) >> factor.columns.trailing_zeros()) * STRIP_ROWS + row) * factor.float.bytes()
+    }
+
+    /// The multiplier of each half of a group, which may be the same one.
+    fn multipliers_at(self, factor: Factor, group: usize, row: usize) -> Option<[usize; 2]> {
+        let shift = factor.multiplier_columns?.trailing_zeros();
+        Some([0, GROUP / 2].map(|half| self.multipliers + ((group * GROUP + half) >> shift) * STRIP_ROWS + row))
+    }
+
+    fn write(self, factor: Factor, [group, row]: [usize; 2], float: f32, multipliers: [i8; 2], bytes: &mut [u8]) {
+        if (group * GROUP) & (factor.columns - 1) == 0 {
+            factor.float.write(float, &mut bytes[self.float_at(factor, group, row)..]);
+        }
+        for (at, multiplier) in self.multipliers_at(factor, group, row).into_iter().flatten().zip(multipliers) {
+            bytes[at] = multiplier as u8;
+        }
+    }
+
+    fn read(self, factor: Factor, [group, row]: [usize; 2], bytes: &[u8]) -> (f32, [i8; 2]) {
+        let multipliers = self.multipliers_at(factor, group, row).map(|places| places.map(|at| bytes[at] as i8));
+        (factor.float.read(&bytes[self.float_at(factor, group, row)..]), multipliers.unwrap_or_default())
+    }
 }
 
-/// One weight, from the `bytes` of its chunk.
-pub fn weight(scheme: &Scheme, chunk: &Chunk, bytes: &[u8], row: usize, column: usize) -> f32 {
-    let factor = |factor: Factor, place: FactorPlace| {
-        let float = factor
-            .float
-            .read(&bytes[place.floats + (column / factor.columns * STRIP_ROWS + row) * factor.float.bytes()..]);
-        let multiplier = |columns| f32::from(bytes[place.multipliers + column / columns * STRIP_ROWS + row] as i8);
-        float * factor.multiplier_columns.map_or(1.0, multiplier)
-    };
-    let stored = &bytemuck::cast_slice(&bytes[chunk.codes..])[column / GROUP * stored_lines(scheme.bits)..];
-    let line = column % GROUP / 4 * 2 + row / LANES;
-    let words =
-        if scheme.bits == 8 { stored[line] } else { read_line(Portable, scheme.bits, line, 0, [0; LANES], stored) };
-    let code = words[row % LANES].to_ne_bytes()[column % 4];
-    let level = match scheme.levels {
-        Levels::Offset { zero } => f32::from(code) - f32::from(zero),
-        Levels::ZeroPoints => {
-            let zero = bytes[chunk.zeros + column / GROUP * STRIP_ROWS + row];
-            f32::from(code << zero_point_shift(scheme.bits)) - f32::from(zero)
+impl Chunk {
+    /// Writes one row's `group` of a checkpoint, which has no zero points of its own, into `bytes` that start as zero.
+    pub fn write_group(&self, scheme: &Scheme, group: usize, row: usize, coded: &CodedGroup, bytes: &mut [u8]) {
+        self.scale.write(scheme.scale, [group, row], coded.scale, coded.multipliers, bytes);
+        if let Some(min) = scheme.min {
+            self.min.write(min, [group, row], coded.min, [coded.min_multiplier; 2], bytes);
         }
-        Levels::Table(table) => table[usize::from(code)].into(),
-    };
-    factor(scheme.scale, chunk.scale) * level - scheme.min.map_or(0.0, |min| factor(min, chunk.min))
+        let stored = self.group_mut(scheme.bits, group, bytes);
+        for (step, codes) in coded.codes.as_chunks().0.iter().enumerate() {
+            write_word(scheme.bits, 2 * step + row / LANES, row % LANES, u32::from_ne_bytes(*codes), stored);
+        }
+    }
+
+    pub fn read_group(&self, scheme: &Scheme, group: usize, row: usize, bytes: &[u8]) -> CodedGroup {
+        let bits = scheme.bits;
+        let stored: &[Words] = &bytemuck::cast_slice(&bytes[self.codes..])[group * stored_lines(bits)..];
+        let words: [u32; STEPS] =
+            std::array::from_fn(|step| read_word(bits, 2 * step + row / LANES, row % LANES, stored));
+        let (scale, multipliers) = self.scale.read(scheme.scale, [group, row], bytes);
+        let (min, [min_multiplier, _]) =
+            scheme.min.map(|min| self.min.read(min, [group, row], bytes)).unwrap_or_default();
+        let zero = if scheme.levels == Levels::ZeroPoints { bytes[self.zeros + group * STRIP_ROWS + row] } else { 0 };
+        CodedGroup { codes: bytemuck::cast(words), scale, multipliers, min, min_multiplier, zero }
+    }
 }

@@ -12,13 +12,13 @@ use std::sync::Mutex;
 use bytemuck::cast_slice_mut;
 
 use self::kernel::{InputGroup, TILE_ROWS};
-use self::layout::{CHUNK_COLUMNS, Chunk, weight};
+use self::layout::{CHUNK_COLUMNS, CHUNK_GROUPS, Chunk};
 pub use self::quantize::rounding_scheme;
-use super::format::{Encoding, Format, InputTile, Strip, Sums};
+use super::format::{Format, InputTile, Strip, Sums};
 use super::panels::StripSource;
 use crate::backend::cpu::simd::dot::Dot;
 use crate::backend::cpu::simd::{LANES, Lanes, Simd, Slab};
-use crate::model::{ModelError, Scheme};
+use crate::model::{Encoding, GROUP, ModelError, Scheme};
 
 #[derive(Clone, Copy)]
 pub struct Integer<D>(pub D);
@@ -40,7 +40,20 @@ impl<D: Dot> Format for Integer<D> {
         out: &mut [u8],
         _: &Mutex<Vec<Slab>>,
     ) -> Result<(), ModelError> {
-        quantize::round_strip(self.0.simd(), &scheme_of(encoding), &source.slabs()?, out);
+        let scheme = &scheme_of(encoding);
+        if source.encoding != encoding {
+            quantize::round_strip(self.0.simd(), scheme, &source.slabs()?, out);
+            return Ok(());
+        }
+        for (at, matrix, row) in source.rows() {
+            let groups = matrix.read_groups(row)?;
+            for ((chunk, place), groups) in
+                Chunk::all(scheme, source.columns().div_ceil(LANES)).zip(groups.chunks(CHUNK_GROUPS))
+            {
+                let bytes = &mut out[place];
+                groups.iter().enumerate().for_each(|(group, coded)| chunk.write_group(scheme, group, at, coded, bytes));
+            }
+        }
         Ok(())
     }
 
@@ -72,8 +85,11 @@ impl<D: Dot> Format for Integer<D> {
     fn read_row(&self, strip: Strip, row: usize, out: &mut [f32]) {
         let scheme = scheme_of(strip.encoding);
         for ((chunk, place), out) in Chunk::all(&scheme, strip.vectors).zip(out.chunks_mut(CHUNK_COLUMNS)) {
-            let bytes = &strip.bytes[place];
-            out.iter_mut().enumerate().for_each(|(column, out)| *out = weight(&scheme, &chunk, bytes, row, column));
+            for (group, out) in out.chunks_mut(GROUP).enumerate() {
+                let weights =
+                    chunk.read_group(&scheme, group, row, &strip.bytes[place.clone()]).weights(strip.encoding);
+                out.copy_from_slice(&weights[..out.len()]);
+            }
         }
     }
 }

@@ -3,13 +3,13 @@
 use bytemuck::{bytes_of, cast};
 use half::bf16;
 
-use super::layout::{CHUNK_COLUMNS, CHUNK_GROUPS, Chunk, write_word, zero_point_shift};
+use super::layout::{CHUNK_COLUMNS, CHUNK_GROUPS, Chunk, write_word};
 use crate::backend::cpu::matmul::format::STRIP_ROWS;
 use crate::backend::cpu::options::Quantize;
-use crate::backend::cpu::simd::dot::{GROUP, SIGNED_ZERO, Words};
+use crate::backend::cpu::simd::dot::{SIGNED_ZERO, Words};
 use crate::backend::cpu::simd::math::{ROUNDER, abs, round_within};
 use crate::backend::cpu::simd::{LANES, Lanes, PAIRS, Simd, Slab, Vector};
-use crate::model::{Factor, FloatKind, Levels, Scheme};
+use crate::model::{Factor, FloatKind, GROUP, Levels, Scheme, zero_point_shift};
 
 /// The largest multiplier of a scale, and the largest zero point.
 const MAX_BYTE: f32 = 127.0;

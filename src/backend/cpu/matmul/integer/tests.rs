@@ -7,11 +7,12 @@ use half::bf16;
 use super::kernel::InputGroup;
 use super::quantize::round_strip;
 use super::{Integer, rounding_scheme};
-use crate::backend::cpu::matmul::format::{Encoding, Format, InputTile, STRIP_ROWS, Strip};
+use crate::backend::cpu::matmul::format::{Format, InputTile, STRIP_ROWS, Strip};
 use crate::backend::cpu::options::Quantize;
-use crate::backend::cpu::simd::dot::{Dot, GROUP};
+use crate::backend::cpu::simd::dot::Dot;
 use crate::backend::cpu::simd::math::vectors;
 use crate::backend::cpu::simd::{LANES, Lanes, Portable, Slab};
+use crate::model::{Encoding, GROUP};
 use crate::random;
 
 /// The last chunk is short, and its last group half empty.

@@ -8,7 +8,7 @@ use bytemuck::{Zeroable, bytes_of, cast};
 use half::{bf16, f16};
 use safetensors::SafeTensors;
 
-use super::{Multiplier, PackedWeights, STRIP_ROWS, formats};
+use crate::backend::cpu::matmul::{Multiplier, PackedWeights, STRIP_ROWS, formats};
 use crate::backend::cpu::runtime::{DisjointRows, ThreadPool};
 use crate::backend::cpu::simd::{
     Array, Bytes, LANES, Lanes, PAIRS, Paletted, Portable, Simd, Slab, Stored, Unpack, Vector,

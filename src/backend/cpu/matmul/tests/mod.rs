@@ -1,0 +1,2 @@
+mod palettes;
+mod quantized_files;

@@ -1,0 +1,67 @@
+//! Choosing a model's GGUF file by the name of its quantization.
+
+use std::collections::BTreeSet;
+
+use crate::model::split_names;
+
+/// The files of the one model among `names` that `tag` stands for. `tag` is the end of a name, such as `Q4_K_M`, or all of it.
+pub(super) fn choose(names: &[String], tag: &str) -> Result<Vec<String>, String> {
+    let is_model = |name: &&String| {
+        let file = name.rsplit('/').next().unwrap_or_default();
+        file.ends_with(".gguf") && !file.contains("mmproj") && !file.starts_with("mtp-")
+    };
+    let all_parts = |name: &String| split_names(name).unwrap_or_else(|| vec![name.clone()]);
+    let models: BTreeSet<Vec<String>> = names.iter().filter(is_model).map(all_parts).collect();
+    let is_named =
+        |parts: &&Vec<String>| tag_of(&parts[0]).eq_ignore_ascii_case(tag) || parts.iter().any(|name| name == tag);
+    match models.iter().filter(is_named).collect::<Vec<_>>()[..] {
+        [parts] => Ok(parts.clone()),
+        [] if models.is_empty() => Err("the model has no GGUF files".into()),
+        [] => {
+            let tags: BTreeSet<&str> = models.iter().map(|parts| tag_of(&parts[0])).collect();
+            Err(format!("the model has no such GGUF file; it has {}", Vec::from_iter(tags).join(", ")))
+        }
+        ref several => {
+            let names: Vec<&str> = several.iter().map(|parts| parts[0].as_str()).collect();
+            Err(format!("several files have that name; put one of these after the colon: {}", names.join(", ")))
+        }
+    }
+}
+
+/// The last word of a file's name. unsloth's `UD-` is a part of it, since it marks another recipe.
+fn tag_of(name: &str) -> &str {
+    let number_len = if split_names(name).is_some() { "-00001-of-00002".len() } else { 0 };
+    let stem = &name[..name.len() - number_len - ".gguf".len()];
+    let start = stem.rfind(['-', '.', '/']).map_or(0, |at| at + 1);
+    &stem[stem[..start].strip_suffix("UD-").map_or(start, str::len)..]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_names_one_whole_recipe_in_any_case_with_all_its_parts() {
+        let names = [
+            "README.md",
+            "mmproj-F16.gguf",
+            "M-4B-BF16.gguf",
+            "m-4b.f16.gguf",
+            "M-4B-Q4_K_M.gguf",
+            "M-4B-UD-Q4_K_M.gguf",
+            "M-4B-Q4_0_4_4.gguf",
+            "Q8_0/M-4B-Q8_0-00002-of-00002.gguf",
+            "a/M-Q6_K.gguf",
+            "b/M-Q6_K.gguf",
+        ]
+        .map(String::from);
+        let chosen = |tag| choose(&names, tag).map_or_else(|cause| cause, |parts| parts.join(" "));
+        assert_eq!(
+            ["q4_k_m", "UD-Q4_K_M", "F16"].map(chosen),
+            ["M-4B-Q4_K_M.gguf", "M-4B-UD-Q4_K_M.gguf", "m-4b.f16.gguf"]
+        );
+        assert_eq!(chosen("Q8_0"), "Q8_0/M-4B-Q8_0-00001-of-00002.gguf Q8_0/M-4B-Q8_0-00002-of-00002.gguf");
+        assert!(chosen("Q4_0").ends_with("it has BF16, Q4_0_4_4, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_M, f16"));
+        assert!(chosen("Q6_K").ends_with("a/M-Q6_K.gguf, b/M-Q6_K.gguf") && chosen("b/M-Q6_K.gguf") == "b/M-Q6_K.gguf");
+    }
+}
