@@ -1,6 +1,6 @@
-//! How far int8 and int4 move a trained model's predictions for real text.
+//! How far int8, int4 and quantized files move a trained model's predictions for real text.
 //!
-//!     cargo bench --bench quality -- MODEL_FOLDER TEXT_FILE [PEER_LOGITS ...]
+//!     cargo bench --bench quality -- MODEL_FOLDER TEXT_FILE [QUANTIZED_MODEL | PEER.logits ...]
 //!
 //! It writes the windows' tokens to `target/quality-tokens.txt`, a line for each. A peer's file has the
 //! logits that follow each of those tokens, as f32.
@@ -9,12 +9,12 @@
 mod divergence;
 
 use anyhow::{Context, Result, ensure};
-use divergence::{mean_divergence, predict};
+use divergence::{Predictions, mean_divergence, predict};
 use stepwatch::Model;
 use stepwatch::backend::cpu::Quantize;
 use stepwatch::text::Tokenizer;
 
-const WINDOWS: usize = 32;
+const WINDOWS: usize = 8;
 const WINDOW_TOKENS: usize = 256;
 
 fn main() -> Result<()> {
@@ -30,12 +30,18 @@ fn main() -> Result<()> {
 
     let model = Model::open(&folder)?;
     let exact = predict(&model, None, &windows).logits;
-    for quantize in [Quantize::Int8, Quantize::Int4] {
-        let rounded = predict(&model, Some(quantize), &windows);
+    let report = |name: &str, rounded: Predictions| {
         let nats = mean_divergence(&exact, &rounded.logits);
-        println!("{quantize}: {nats:.5} nats, in {:.0} MB", rounded.weight_bytes as f64 / 1e6);
+        println!("{name}: {nats:.5} nats, in {:.0} MB", rounded.weight_bytes as f64 / 1e6);
+    };
+    for quantize in [Quantize::Int8, Quantize::Int4] {
+        report(&quantize.to_string(), predict(&model, Some(quantize), &windows));
     }
-    for peer in arguments {
+    let (peers, files): (Vec<String>, Vec<String>) = arguments.partition(|path| path.ends_with(".logits"));
+    for file in files {
+        report(&file, predict(&Model::open(&file)?, None, &windows));
+    }
+    for peer in peers {
         let bytes = std::fs::read(&peer).with_context(|| peer.clone())?;
         let rows = bytes.chunks(exact[0].len() * size_of::<f32>());
         let logits: Vec<Vec<f32>> =

@@ -41,7 +41,7 @@ enum LogFormat {
 }
 
 impl Logging {
-    pub fn install(&self) -> io::Result<&'static Log> {
+    pub fn install(&self, reports_slow_steps: bool) -> io::Result<&'static Log> {
         let queue = QueuedWriter::spawn("the log", QUEUE_LINES, |line: Vec<u8>| {
             LOG.wait().write_out(&line);
             Ok(())
@@ -57,6 +57,8 @@ impl Logging {
         let filter = Targets::new().with_default(others).with_target("stepwatch", self.log_level);
         // The certificate verifier returns everything that it logs as an error too.
         let filter = filter.with_target("rustls_platform_verifier", LevelFilter::OFF);
+        let slow_steps = if reports_slow_steps { self.log_level } else { LevelFilter::OFF };
+        let filter = filter.with_target("stepwatch_timing::explain::slow_steps", slow_steps);
         let lines = tracing_subscriber::fmt::layer().with_writer(move || log);
         let lines = match self.log_format {
             LogFormat::Text => lines.with_target(false).with_ansi(stderr().is_terminal()).boxed(),

@@ -87,7 +87,8 @@ pub fn run() -> i32 {
     if !matches!(name, "serve" | "watch") {
         exit_on_signals_as_pid_1();
     }
-    let log = cli.logging.install().expect("a thread can be started");
+    // A benchmark stops in some steps to measure the memory, and the log would give those a wrong cause.
+    let log = cli.logging.install(name != "bench").expect("a thread can be started");
     let mut code = 0;
     let result = match cli.command {
         #[cfg(feature = "cli")]

@@ -147,11 +147,11 @@ impl Model {
         HeadWeights::read(&mut loader).map(drop)
     }
 
-    /// Whether its files have a draft head that can be used. One that is only partly there gets a warning.
+    /// Whether its files have a draft head that can be used. The log says if one is only partly there.
     pub(crate) fn has_stored_draft_head(&self) -> bool {
-        let warn = |cause: &BackendError| tracing::warn!("the model's draft head is not used: {cause}");
+        let log = |cause: &BackendError| tracing::info!("the model's draft head is not used: {cause}");
         self.checkpoint.has(&format!("{}fc.weight", self.names.draft_head))
-            && self.check_draft_head().inspect_err(warn).is_ok()
+            && self.check_draft_head().inspect_err(log).is_ok()
     }
 }
 

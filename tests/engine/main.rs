@@ -36,6 +36,8 @@ use stepwatch::{Engine, EngineConfig, Generation};
 fn config(adjust: impl FnOnce(&mut EngineConfig)) -> EngineConfig {
     let mut config = EngineConfig::default();
     config.profile = true;
+    // How many steps an answer takes would otherwise depend on the machine's speed.
+    config.draft_depth = Some(0);
     adjust(&mut config);
     config
 }

@@ -80,7 +80,10 @@ fn damaged_text_files() {
 #[test]
 fn a_path_that_is_no_folder() {
     assert_fails(&mut stepwatch("serve", "./missing", ""), &["./missing", "no such folder"]);
-    assert_fails(&mut stepwatch("serve", fixture("qwen3").join("config.json"), ""), &["give the folder"]);
+    assert_fails(
+        &mut stepwatch("serve", fixture("qwen3").join("config.json"), ""),
+        &["not a GGUF file", "the folder that holds"],
+    );
 }
 
 #[test]

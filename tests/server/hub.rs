@@ -129,7 +129,7 @@ fn bad_settings_are_named_before_any_request() {
         assert_fails(generate(&hub).env(name, value), &[name]);
     }
     assert_fails(generate(&hub).env("STEPWATCH_REVISION", "../../x"), &["../../x", "not a branch"]);
-    assert_fails(&mut stepwatch("serve", fixture("qwen3_5"), "--revision main"), &["folder", "--revision"]);
+    assert_fails(&mut stepwatch("serve", fixture("qwen3_5"), "--revision main"), &["on disk", "--revision"]);
     assert_eq!(hub.take_requests().len(), 0);
 }
 

@@ -25,6 +25,7 @@ mod refusals;
 mod request_ids;
 mod scripted;
 mod shutdown;
+mod speculation;
 mod structured;
 mod unread;
 mod watch;

@@ -50,6 +50,8 @@ pub fn stepwatch(command: &str, model: impl AsRef<Path>, flags: &str) -> Command
     let mut binary = Command::new(env!("CARGO_BIN_EXE_stepwatch"));
     binary.arg(command).arg("--model").arg(model.as_ref()).args(flags.split_whitespace()).env_clear();
     binary.envs([("STEPWATCH_PRECISION", "f32"), ("STEPWATCH_THREADS", "1"), ("STEPWATCH_PORT", "0")]);
+    // How many steps an answer takes would otherwise depend on the machine's speed.
+    binary.env("STEPWATCH_SPECULATE", "off");
     binary.envs([("HF_HUB_OFFLINE", "1"), ("HF_HOME", env!("CARGO_TARGET_TMPDIR"))]);
     binary
 }

@@ -20,6 +20,8 @@ const MAX_WEIGHT: f64 = 30.0;
 /// How many steps' worth of evidence says that rows and contexts cost nothing beyond their tokens. Without it, a context
 /// that hardly varied could be charged with the whole step.
 const PRIOR_WEIGHT: f64 = 0.5;
+/// This only breaks a tie: a second token costs nothing extra unless some shape shows that it does.
+const TIE_WEIGHT: f64 = 0.01;
 const MAX_SLOWED_SHARE: f64 = 0.25;
 const FEATURES: usize = 6;
 const REFITS: usize = 2;
@@ -90,10 +92,10 @@ impl Roofline {
             equations.add(features, cell.ns / scale, cell.weight());
             largest = std::array::from_fn(|index| features[index].max(largest[index]));
         }
-        for extra in 3..largest.len() {
+        for (extra, weight) in [(1, TIE_WEIGHT), (3, PRIOR_WEIGHT), (4, PRIOR_WEIGHT), (5, PRIOR_WEIGHT)] {
             let mut alone = [0.0; FEATURES];
             alone[extra] = largest[extra];
-            equations.add(alone, 0.0, PRIOR_WEIGHT);
+            equations.add(alone, 0.0, weight);
         }
         Self { knee, coefficients: equations.solve_non_negative() }
     }

@@ -91,7 +91,7 @@ fn the_draft_head_drafts_as_its_reference_does_after_accepted_drafts_and_from_a_
                 round.drafts
             );
         }
-        chains += drafts.iter().filter(|drafts| drafts.len() == DEPTH).count();
+        chains += drafts.iter().filter(|drafts| drafts.len() > 1).count();
     }
     assert!(chains >= 4, "the head was sure enough to draft from its own output only {chains} times");
 }

@@ -37,12 +37,13 @@ struct CheckingStore {
 impl CheckingStore {
     fn assert_products(&self, matrix: &Matrix, source: &MatrixSource, expected: impl Fn(usize, usize) -> (f32, f32)) {
         let (columns, width) = (source.columns(), source.rows().next_multiple_of(STRIP_ROWS));
-        let inputs = Vec::from_iter((0..INPUTS * columns).map(|at| input(at / columns, at % columns)));
+        let padded = |row| (0..columns).map(|column| input(row, column)).chain([0.0; STRIP_ROWS]).collect();
+        let inputs: [Vec<f32>; INPUTS] = std::array::from_fn(padded);
         let mut products = vec![0.0; INPUTS * width];
         let formats = &self.store.stored.formats;
         let mut multiplier = Multiplier::new(Portable, formats, INPUTS, columns, Advice::new("inputs", &[])).unwrap();
         let out = DisjointRows::new(&mut products, width);
-        multiplier.multiply(&self.store, &[(matrix, INPUTS)], &|row| &inputs[row * columns..], out);
+        multiplier.multiply(&self.store, &[(matrix, INPUTS)], &|row| &inputs[row], out);
         for row in 0..source.rows() {
             let (got, (expected, size)) = (products[row % INPUTS * width + row], expected(row, row % INPUTS));
             assert!((got - expected).abs() <= 1e-5 * size, "{}, row {row}: {got} for {expected}", self.what);
