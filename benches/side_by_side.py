@@ -31,7 +31,7 @@ class Workload:
 WORKLOADS = {
     "decode": Workload(8, (1, 8), "decode"),
     "prefill": Workload(512, (1,), "prefill"),
-    "long": Workload(4096, (1,), "decode"),
+    "long": Workload(16384, (1,), "decode"),
 }
 
 # Tokens a second, by batch size.
@@ -54,7 +54,7 @@ def time_ours(command: list[str], work: Workload, threads: int) -> Rates:
 
 
 def time_peer(command: list[str], work: Workload, threads: int) -> Rates:
-    context = max(2048, 2 * work.prompt)
+    context = max(2048, work.prompt + 512)
     options = {"-npl": work.batches, "-npp": work.prompt, "-ntg": work.steps, "-t": threads, "-c": context}
     table = [line.split("|")[1:] for line in output(command, **options).splitlines() if line.startswith("|")]
     column = 5 if work.stage == "prefill" else 7

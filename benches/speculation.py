@@ -20,7 +20,7 @@ import subprocess
 import textwrap
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pydoc_data.topics import topics
@@ -38,7 +38,13 @@ CHATS = [
     "How do I bake a simple loaf of bread?",
     "Compare electric cars with petrol cars for a family in the countryside.",
 ]
-FUNCTIONS = [colorsys.rgb_to_hls, heapq.nsmallest, fnmatch.filter, textwrap.indent, statistics.median_low]
+FUNCTIONS: list[Callable[..., object]] = [
+    colorsys.rgb_to_hls,
+    heapq.nsmallest,
+    fnmatch.filter,
+    textwrap.indent,
+    statistics.median_low,
+]
 TOPICS = ["del", "return", "pass", "global", "assert"]
 # A peer's last line of this kind has its decode speed.
 PEER_SPEED = re.compile(

@@ -1,6 +1,6 @@
 //! The flags that say where drafts come from.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use stepwatch::backend::cpu::Speculate;
@@ -37,9 +37,9 @@ impl SpeculationFlags {
         self.named_drafter().map(|flag| devices.require_cpu(&flag)).transpose()?;
         let Some(name) = &self.draft_model else { return Ok(DraftVocabulary(None)) };
         let source = source.of_draft(name);
-        let path = source.path(1)?;
-        devices.cpu.draft_model = Some(source.model(&path)?);
-        Ok(DraftVocabulary(source.stored_tokenizer(&path)?))
+        let path = source.path(1).context("--draft-model")?;
+        devices.cpu.draft_model = Some(source.model(&path).context("--draft-model")?);
+        Ok(DraftVocabulary(source.stored_tokenizer(&path).context("--draft-model")?))
     }
 }
 

@@ -130,11 +130,10 @@ impl EngineConfig {
 
     /// The SLOs that the scheduler must meet for a request of `tier`.
     pub(super) fn slo_targets(&self, tier: Tier) -> SloTargets {
-        if !self.hold_slos {
-            return SloTargets::default();
-        }
         let is_known = self.monitor.all_tiers().contains(&tier);
-        SloTargets::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos)
+        let targets = SloTargets::of(if is_known { tier } else { Tier::default() }, &self.monitor.slos);
+        // Drafts keep within an `itl` under either policy.
+        if self.hold_slos { targets } else { SloTargets { itl: targets.itl, ..SloTargets::default() } }
     }
 
     pub(super) fn policy(&self) -> Box<dyn Policy> {

@@ -2,19 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::split_names;
+use crate::model::{is_model_file, split_names};
 
 /// The files of the one model among `names` that `tag` stands for. `tag` is the end of a name, such as `Q4_K_M`, or all of it.
 pub(super) fn choose(names: &[String], tag: &str) -> Result<Vec<String>, String> {
-    let is_model = |name: &&String| {
-        let file = name.rsplit('/').next().unwrap_or_default();
-        file.ends_with(".gguf") && !file.contains("mmproj") && !file.starts_with("mtp-")
-    };
+    let is_model = |name: &&String| name.rsplit('/').next().is_some_and(is_model_file);
     let all_parts = |name: &String| split_names(name).unwrap_or_else(|| vec![name.clone()]);
     let models: BTreeSet<Vec<String>> = names.iter().filter(is_model).map(all_parts).collect();
     let is_named =
         |parts: &&Vec<String>| tag_of(&parts[0]).eq_ignore_ascii_case(tag) || parts.iter().any(|name| name == tag);
-    match models.iter().filter(is_named).collect::<Vec<_>>()[..] {
+    let ends_so = |parts: &&Vec<String>| {
+        let own = tag_of(&parts[0]).to_ascii_lowercase();
+        own.strip_suffix(&tag.to_ascii_lowercase()).is_some_and(|start| start.ends_with(['-', '_']))
+    };
+    let named: Vec<_> = models.iter().filter(is_named).collect();
+    let found = if named.is_empty() { models.iter().filter(ends_so).collect() } else { named };
+    match found[..] {
         [parts] => Ok(parts.clone()),
         [] if models.is_empty() => Err("the model has no GGUF files".into()),
         [] => {
@@ -51,6 +54,8 @@ mod tests {
             "M-4B-UD-Q4_K_M.gguf",
             "M-4B-Q4_0_4_4.gguf",
             "Q8_0/M-4B-Q8_0-00002-of-00002.gguf",
+            "M-4B-UD-Q4_K_XL.gguf",
+            "m_Q5_0.gguf",
             "a/M-Q6_K.gguf",
             "b/M-Q6_K.gguf",
         ]
@@ -61,7 +66,8 @@ mod tests {
             ["M-4B-Q4_K_M.gguf", "M-4B-UD-Q4_K_M.gguf", "m-4b.f16.gguf"]
         );
         assert_eq!(chosen("Q8_0"), "Q8_0/M-4B-Q8_0-00001-of-00002.gguf Q8_0/M-4B-Q8_0-00002-of-00002.gguf");
-        assert!(chosen("Q4_0").ends_with("it has BF16, Q4_0_4_4, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_M, f16"));
+        assert_eq!(["Q4_K_XL", "Q5_0"].map(chosen), ["M-4B-UD-Q4_K_XL.gguf", "m_Q5_0.gguf"]);
+        assert!(chosen("Q4_0").contains("it has BF16, Q4_0_4_4, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_M, "));
         assert!(chosen("Q6_K").ends_with("a/M-Q6_K.gguf, b/M-Q6_K.gguf") && chosen("b/M-Q6_K.gguf") == "b/M-Q6_K.gguf");
     }
 }

@@ -119,10 +119,11 @@ impl Repo {
         {
             return Ok(self.cache.snapshot(&commit).join(&names[0]));
         }
+        let error = |cause: String| ModelError::file(Path::new(&format!("{}:{tag}", self.id)), cause);
         let list = || if self.offline { Err(HubError::Offline) } else { self.client.file_names(&self.revision) };
         let mut listed = RetryPolicy::Persistent.retry(tag, list).map_err(|failure| self.error(tag, failure))?;
         listed.retain(|name| name.split('/').all(is_file_name));
-        let mut names = choose(&listed, tag).map_err(|cause| self.error(tag, cause))?;
+        let mut names = choose(&listed, tag).map_err(error)?;
         let first = names.remove(0);
         let fetched = self.fetch_and_pin(&self.revision, &first, RetryPolicy::Persistent);
         let commit = fetched.map_err(|failure| self.error(&first, failure))?;

@@ -68,6 +68,7 @@ impl FloatKind {
     }
 
     /// Writes `value`, which this kind holds exactly, to the start of `out`.
+    #[inline]
     pub fn write(self, value: f32, out: &mut [u8]) {
         match self {
             Self::Bf16 => out[..2].copy_from_slice(&bf16::from_f32(value).to_le_bytes()),

@@ -7,7 +7,7 @@ use super::checkpoint::{Checkpoint, Names, RandomWeights};
 use super::config::Config;
 use super::files::ModelError;
 use super::folder::Folder;
-use super::gguf::Gguf;
+use super::gguf::{Gguf, only_model_in};
 use super::parse::read_config;
 use super::source::Source;
 
@@ -23,7 +23,12 @@ pub struct Model {
 
 pub(crate) fn open_source(path: &Path) -> Result<Box<dyn Source>, ModelError> {
     let is_gguf = path.is_file() || (!path.exists() && path.extension().is_some_and(|extension| extension == "gguf"));
-    Ok(if is_gguf { Box::new(Gguf::open(path)?) } else { Box::new(Folder(path.to_owned())) })
+    let file = match is_gguf {
+        true => Some(path.to_owned()),
+        false if path.join("config.json").exists() => None,
+        false => only_model_in(path)?,
+    };
+    Ok(if let Some(file) = file { Box::new(Gguf::open(&file)?) } else { Box::new(Folder(path.to_owned())) })
 }
 
 impl Model {

@@ -32,7 +32,7 @@ pub use files::ModelError;
 pub(crate) use folder::{INDEX, SINGLE_FILE, weight_files};
 pub(crate) use forward::{Device, decoder, embed, layer, lm_head};
 #[cfg(feature = "hub")]
-pub(crate) use gguf::split_names;
+pub(crate) use gguf::{is_model_file, split_names};
 pub use handle::Model;
 #[cfg(feature = "text")]
 pub(crate) use handle::open_source;

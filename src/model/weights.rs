@@ -142,6 +142,9 @@ impl Model {
         if !self.config().attention.gated {
             return Err(ConfigError::new(&["speculate"], "speculate is mtp, but only Qwen3.5 has a draft head").into());
         }
+        if !self.checkpoint.files().is_empty() && !self.has_start_of_draft_head() {
+            return Err(ConfigError::new(&["speculate"], "speculate is mtp, but these files have no draft head").into());
+        }
         let shard = &self.config().shard(0, 1)?;
         let mut loader = Loader { model: self, reader: self.checkpoint.reader(), shard, store: &mut NoStore };
         HeadWeights::read(&mut loader).map(drop)
@@ -150,8 +153,11 @@ impl Model {
     /// Whether its files have a draft head that can be used. The log says if one is only partly there.
     pub(crate) fn has_stored_draft_head(&self) -> bool {
         let log = |cause: &BackendError| tracing::info!("the model's draft head is not used: {cause}");
+        self.has_start_of_draft_head() && self.check_draft_head().inspect_err(log).is_ok()
+    }
+
+    fn has_start_of_draft_head(&self) -> bool {
         self.checkpoint.has(&format!("{}fc.weight", self.names.draft_head))
-            && self.check_draft_head().inspect_err(log).is_ok()
     }
 }
 

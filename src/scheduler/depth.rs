@@ -94,6 +94,7 @@ impl DepthPlanner {
         let mut all = vec![Depths::default(); rows.len()];
         // Each row takes one drafter, so in a batch of several the drafters share the limits.
         let sharers = limits.drafters.min(rows.len()).max(1);
+        let time_limit = time_limit.min(self.time_within_itl(rows));
         let max_tokens = (limits.step_tokens - rows.len()) / sharers;
         for drafter in 0..limits.drafters {
             let depths = match limits.draft_depth {
@@ -135,6 +136,12 @@ impl DepthPlanner {
             }
         }
         expected
+    }
+
+    /// Drafts make a gap longer, so they get only what the tightest `itl` leaves, even if the policy does not hold it.
+    fn time_within_itl(&self, rows: &[&Running]) -> Nanos {
+        let itl = rows.iter().map(|row| row.sequence.slo.targets.itl).fold(Nanos::INFINITY, Nanos::min);
+        itl / self.steps.headroom() - Nanos(self.steps.predict_ns(&decode_shape(rows)))
     }
 
     /// Adds drafts in the order of what they save, and keeps the best of the steps on the way.

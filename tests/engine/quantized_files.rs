@@ -53,6 +53,16 @@ fn a_part_of_a_split_file_asks_for_the_others() {
 }
 
 #[test]
+fn a_folder_stands_for_its_only_gguf_file() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(fixture("quantized/qwen2-mixed.gguf"), folder.path().join("a.gguf")).unwrap();
+    fs::write(folder.path().join("mmproj-F16.gguf"), "").unwrap();
+    assert!(Model::open(folder.path()).unwrap().quantization().unwrap().contains("Q4_K"));
+    fs::write(folder.path().join("b.gguf"), "").unwrap();
+    assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with("a.gguf, b.gguf"));
+}
+
+#[test]
 fn other_quantizations_are_refused_by_name() {
     let original = fs::read_to_string(fixture("quantized/qwen2-w4a16-asym/config.json")).unwrap();
     let edits = [

@@ -201,7 +201,7 @@ fn a_drafter_that_cannot_work_is_refused_by_name() {
         Cpu::new(Model::open(fixture(name)).unwrap(), options).unwrap_err().to_string()
     };
     assert!(refusal("llama", |options| options.speculate = Speculate::Mtp).contains("only Qwen3.5 has a draft head"));
-    assert!(refusal("qwen3_5_text", |options| options.speculate = Speculate::Mtp).contains("mtp.fc.weight is missing"));
+    assert!(refusal("qwen3_5_text", |options| options.speculate = Speculate::Mtp).contains("have no draft head"));
     let other = refusal("llama", |options| options.draft_model = Model::random("benches/shapes/qwen3.5-0.8b").ok());
     assert!(other.contains("the same vocabulary"), "{other}");
 }

@@ -138,7 +138,7 @@ fn choose_drafters(
             Some(ModelDrafter::Separate(draft_model, (kernels != Kernels::Portable).then_some(Quantize::Int8)))
         }
         (_, Some(_)) => {
-            let cause = format!("draft_model is used only when speculate is auto, and that is {speculate}");
+            let cause = format!("a draft model cannot be used with speculate set to {speculate}; leave it at auto");
             return Err(ConfigError::new(&["draft_model", "speculate"], cause).into());
         }
         (Speculate::Mtp, None) => {

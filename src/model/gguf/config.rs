@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::header::TensorEntry;
 use super::keys::{FromValue, Keys};
@@ -43,7 +43,8 @@ const NUMBERS: [(&str, &str); 6] = [
     ("residual_scale", "residual_multiplier"),
     ("logit_scale", "logits_scaling"),
 ];
-const ROPE_NUMBERS: [(&str, &str); 4] = [
+const ROPE_NUMBERS: [(&str, &str); 5] = [
+    ("rope.scale_linear", "factor"),
     ("rope.scaling.factor", "factor"),
     ("rope.scaling.yarn_attn_factor", "attention_factor"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
@@ -90,8 +91,13 @@ pub(super) fn config(keys: &Keys, tensors: &HashMap<String, (usize, TensorEntry)
     if !architecture.contains("moe") && own.optional::<usize>("expert_count")?.is_some_and(|count| count > 0) {
         return Err(format!("{architecture} with experts is not supported; qwen3moe, qwen35moe and granitemoe are"));
     }
-    let layers =
-        own.required::<usize>("block_count")?.saturating_sub(own.optional("nextn_predict_layers")?.unwrap_or(0));
+    refuse_other_attention(&own)?;
+    let blocks: usize = own.required("block_count")?;
+    let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    if let Some(name) = tensors.keys().filter(|name| block_of(name) >= Some(blocks)).min() {
+        return Err(format!("{architecture}.block_count is {blocks}, but there is a tensor {name:.80?}"));
+    }
+    let layers = blocks.saturating_sub(own.optional("nextn_predict_layers")?.unwrap_or(0));
     let (_, embedding) = tensors.get("token_embd.weight").ok_or("tensor token_embd.weight is missing")?;
     let has = |name: &str| tensors.contains_key(name);
     let head_dim =
@@ -130,13 +136,28 @@ pub(super) fn config(keys: &Keys, tensors: &HashMap<String, (usize, TensorEntry)
     Ok(config)
 }
 
+fn refuse_other_attention(own: &ModelKeys) -> Result<(), String> {
+    let pools = own.optional::<usize>("pooling_type")?.is_some_and(|kind| kind > 0);
+    if pools || own.optional("attention.causal")? == Some(false) {
+        return Err("it is an embedding or reranking model, which is not supported; use one that generates text".into());
+    }
+    let context = own.optional("context_length")?.unwrap_or(usize::MAX);
+    match own.optional::<usize>("attention.sliding_window")? {
+        Some(window) if (1..context).contains(&window) => {
+            Err(format!("{}.attention.sliding_window is not supported", own.architecture))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A factor with no type is linear, as it was before there were types.
 fn rope_scaling(own: &ModelKeys) -> Result<Value, String> {
-    let Some(kind) = own.optional::<&str>("rope.scaling.type")?.filter(|&kind| kind != "none") else {
-        return Ok(Value::Null);
-    };
-    let mut scaling = Value::Object(Map::new());
-    scaling["rope_type"] = kind.into();
+    let kind = own.optional("rope.scaling.type")?.unwrap_or("linear");
+    let mut scaling = json!({"rope_type": kind});
     own.copy::<f64>(&ROPE_NUMBERS, &mut scaling)?;
+    if kind == "none" || (kind == "linear" && scaling["factor"].as_f64().is_none_or(|factor| factor == 0.0)) {
+        return Ok(Value::Null);
+    }
     own.copy::<usize>(&[("rope.scaling.original_context_length", "original_max_position_embeddings")], &mut scaling)?;
     own.copy::<bool>(&[("rope.scaling.yarn_truncate", "truncate")], &mut scaling)?;
     Ok(scaling)

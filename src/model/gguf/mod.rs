@@ -9,7 +9,7 @@ mod tensors;
 mod tests;
 mod tokenizer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -39,6 +39,24 @@ pub(crate) fn split_names(name: &str) -> Option<Vec<String>> {
     Some((1..=count).map(|index| format!("{stem}-{index:05}-of-{count:05}.gguf")).collect())
 }
 
+/// Whether a file is a model, and not a vision tower or a draft head that is published beside one.
+pub(crate) fn is_model_file(name: &str) -> bool {
+    name.ends_with(".gguf") && !name.contains("mmproj") && !name.starts_with("mtp-")
+}
+
+/// The first file of the only model in `folder`, if it has any.
+pub(super) fn only_model_in(folder: &Path) -> Result<Option<PathBuf>, ModelError> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_model_file(name));
+    let models: BTreeSet<String> =
+        names.map(|name| split_names(&name).map_or(name, |parts| parts[0].clone())).collect();
+    if models.len() > 1 {
+        let cause = format!("it has several GGUF files; give the path of one: {}", Vec::from_iter(models).join(", "));
+        return Err(ModelError::file(folder, cause));
+    }
+    Ok(models.first().map(|name| folder.join(name)))
+}
+
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self, ModelError> {
         let names = path.file_name().and_then(|name| split_names(name.to_str()?));
@@ -48,6 +66,9 @@ impl Gguf {
             GgufTensors { files: Vec::new(), entries: HashMap::new(), interleaves_heads: false, config: None };
         let mut first_keys = None;
         for (index, path) in paths.iter().enumerate() {
+            if paths.len() > 1 && !path.exists() {
+                return Err(ModelError::file(path, "this part of a split model is missing"));
+            }
             let file = WeightFile::open(path)?;
             let header = Header::read(BufReader::new(file.start()), file.len()).map_err(|cause| file.error(cause))?;
             let keys = Keys(header.keys);

@@ -1,9 +1,14 @@
 //! Damaged and unsupported files, which are made by editing a real one.
 
 use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 
-use super::header::Header;
+use serde_json::json;
+
+use super::Gguf;
+use super::config::config;
+use super::header::{Header, Value};
 use crate::model::{Model, ModelError, open_source};
 use crate::random;
 
@@ -47,6 +52,7 @@ fn what_cannot_run_is_refused_by_name() {
         (with(type_of_embedding, &[11]), "Q3_K, which is not supported; use a file such as Q4_K_M"),
         (with(type_of_embedding, &[12]), "has shape [512, 64]"),
         (with(end_of("blk.0.attn_norm") - 4, b"gain"), "\"blk.0.attn_gain.weight\" is not one of"),
+        (with(end_of("block_count") + size_of::<u32>(), &[2]), "block_count is 2, but there is a tensor \"blk.2."),
         (FILE[..FILE.len() - 64].to_vec(), "truncated"),
     ];
     open(&FILE).unwrap();
@@ -54,6 +60,22 @@ fn what_cannot_run_is_refused_by_name() {
         let error = open(&bytes).unwrap_err().to_string();
         assert!(error.contains(cause) && !error.contains('\n'), "{cause}: {error}");
     }
+}
+
+#[test]
+fn keys_that_change_what_a_model_computes_are_followed_or_refused() {
+    let with_key = |key: &str, value| {
+        let mut file = Gguf::open(Path::new("tests/fixtures/quantized/qwen2-mixed.gguf")).unwrap();
+        file.keys.0.insert(format!("qwen2.{key}"), value);
+        config(&file.keys, &file.tensors.entries).map(|config| config["rope_scaling"].clone())
+    };
+    for key in ["rope.scaling.factor", "rope.scale_linear"] {
+        assert_eq!(with_key(key, Value::Float(4.0)), Ok(json!({"rope_type": "linear", "factor": 4.0})));
+    }
+    assert_eq!(with_key("attention.sliding_window", Value::Integer(4096)), Ok(json!(null)));
+    assert!(with_key("attention.sliding_window", Value::Integer(32)).unwrap_err().contains("sliding_window"));
+    assert!(with_key("attention.causal", Value::Flag(false)).unwrap_err().contains("embedding"));
+    assert!(with_key("pooling_type", Value::Integer(3)).unwrap_err().contains("embedding"));
 }
 
 #[test]

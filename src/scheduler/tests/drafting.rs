@@ -23,6 +23,7 @@ struct Traffic {
     acceptance: fn(usize) -> f64,
     draft_ms: f64,
     itl: Option<Nanos>,
+    holds_slos: bool,
 }
 
 struct Run {
@@ -34,7 +35,7 @@ struct Run {
 
 impl Traffic {
     fn new(rows: u64, acceptance: fn(usize) -> f64, draft_ms: f64) -> Self {
-        Self { rows, acceptance, draft_ms, itl: None }
+        Self { rows, acceptance, draft_ms, itl: None, holds_slos: false }
     }
 
     fn run(&self) -> Run {
@@ -49,11 +50,8 @@ impl Traffic {
             draft_depth: None,
         };
         let mut scheduler = Scheduler::new(limits);
-        let mut policy: Box<dyn Policy> = if self.itl.is_some() {
-            Box::new(SloPolicy::new(Nanos::INFINITY, false))
-        } else {
-            Box::new(PriorityPolicy)
-        };
+        let mut policy: Box<dyn Policy> =
+            if self.holds_slos { Box::new(SloPolicy::new(Nanos::INFINITY, false)) } else { Box::new(PriorityPolicy) };
         let sequence = |id| {
             let mut sequence = Sequence::new(id, vec![0; 30], 30 + TOKENS, Sampling::default());
             let targets = SloTargets { itl: self.itl.unwrap_or(Nanos::INFINITY), ..SloTargets::default() };
@@ -119,9 +117,13 @@ fn a_drafter_that_was_given_up_on_is_taken_up_again_once_it_is_right() {
 }
 
 #[test]
-fn drafts_fit_in_the_time_that_a_held_itl_leaves() {
-    let unheld = Traffic::new(1, |_| 1.0, 2.0);
-    let held = Traffic { itl: Some(Nanos(75e6)), ..unheld }.run();
-    assert!(unheld.run().longest_ms > 75.0);
-    assert!(held.longest_ms <= 75.0 && held.speed_up > 2.0, "{} ms, {} times", held.longest_ms, held.speed_up);
+fn drafts_fit_in_the_time_that_an_itl_leaves_under_either_policy() {
+    let free = Traffic::new(1, |_| 1.0, 2.0);
+    assert!(free.run().longest_ms > 75.0);
+    for holds_slos in [false, true] {
+        let held = Traffic { itl: Some(Nanos(75e6)), holds_slos, ..free }.run();
+        assert!(held.longest_ms <= 75.0 && held.speed_up > 2.0, "{} ms, {} times", held.longest_ms, held.speed_up);
+        let too_tight_to_hold = Traffic { itl: Some(Nanos(45e6)), holds_slos, ..free }.run();
+        assert_eq!(too_tight_to_hold.longest_ms, step_ms(1));
+    }
 }

@@ -43,6 +43,8 @@ pub(super) struct Diagnosis {
     pub behind: Option<Culprit>,
     /// Whether its steps were slow or heavy, and mostly ran outside their CUDA graphs.
     pub fell_out_of_graph: bool,
+    /// Whether its steps were heavy with drafts, rather than with rows.
+    pub is_for_drafts: bool,
     /// A clause with figures.
     pub evidence: String,
 }
@@ -96,8 +98,17 @@ impl<'a> Evidence<'a> {
             phase: culprit.and_then(Culprit::phase),
             stack: self.stack(behind.map_or(cause, Culprit::cause), process.or(rank.map(Process::Rank))),
             fell_out_of_graph,
+            is_for_drafts: cause == Cause::HeavySteps && self.has_more_drafts_than_rows(),
             evidence: self.clause(cause, time) + &backlog_clause + graph_clause,
         }
+    }
+
+    /// Whether the request's own drafts were more of its steps' work than the other requests' rows.
+    fn has_more_drafts_than_rows(&self) -> bool {
+        let StepTotals { decode_rows, decoding_steps, .. } = self.shares.steps;
+        let timeline = self.subject.timeline;
+        let steps = timeline.output_tokens as f64 - timeline.accepted_tokens as f64;
+        timeline.draft_tokens as f64 / steps.max(1.0) > (decode_rows / decoding_steps - 1.0).max(0.0)
     }
 
     fn total(&self) -> Nanos {
@@ -311,8 +322,10 @@ impl<'a> Evidence<'a> {
                 let rows = decode_rows / decoding_steps.max(f64::MIN_POSITIVE);
                 let context = decode_context / decode_rows.max(f64::MIN_POSITIVE);
                 let each = (wall - prefill - self.shares.steps.losses.total()) / decoding_steps.max(f64::MIN_POSITIVE);
+                let rows = if rows < 1.5 { "1 row".to_owned() } else { format!("{rows:.0} rows") };
+                let drafts = if timeline.draft_tokens > 0 { "drafts and " } else { "" };
                 format!(
-                    "its steps took {each} each, which is the baseline for {rows:.0} rows with {context:.0} tokens of context"
+                    "its steps took {each} each, which is the baseline for {rows} with {drafts}{context:.0} tokens of context"
                 )
             }
             Cause::SlowRank | Cause::CpuStarved | Cause::SlowSteps | Cause::Throttled | Cause::Lockstep => {

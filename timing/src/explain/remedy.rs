@@ -56,6 +56,10 @@ impl RequestRecord {
     }
 }
 
+/// For heavy steps that a smaller batch would not have made lighter.
+pub(super) const DRAFTS_REMEDY: &str =
+    "Draft fewer tokens a step, or judge answers by tpot. Drafts make each gap longer, and the gaps fewer.";
+
 /// For steps that fell out of their graphs.
 pub(super) fn graph_remedy(engine: &EngineDescription) -> String {
     format!("Raise {}, so that these steps run in a graph.", engine.name_of(&GRAPH_BATCH))

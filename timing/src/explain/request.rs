@@ -7,7 +7,7 @@ use crate::description::EngineDescription;
 use crate::events::stall::{Stall, StallKind};
 use crate::explain::attribution_history::AttributionHistory;
 use crate::explain::diagnosis::{Diagnosis, Evidence, is_own};
-use crate::explain::remedy::{graph_remedy, remedies, stack_remedy};
+use crate::explain::remedy::{DRAFTS_REMEDY, graph_remedy, remedies, stack_remedy};
 use crate::explain::shares::Subject;
 use crate::explain::stalls::CATCH_UP;
 use crate::requests::budget::{Budget, Budgets};
@@ -175,6 +175,7 @@ impl Explainer {
         let for_graph = main.fell_out_of_graph.then(|| graph_remedy(&description));
         let for_cause = |cause, stall_kind| match main.stack.as_ref().and_then(|stack| stack_remedy(cause, stack)) {
             Some(remedy) => vec![remedy],
+            None if cause == Cause::HeavySteps && main.is_for_drafts => vec![DRAFTS_REMEDY.to_owned()],
             None => remedies(cause, stall_kind, cache_reason, &description),
         };
         let all_remedies = || {

@@ -209,6 +209,20 @@ fn drafts_are_counted_and_timed_and_are_neither_prompt_tokens_nor_the_barrier() 
     assert_eq!(step.shape.prompt_tokens, 7);
 }
 
+#[test]
+fn a_lone_request_whose_drafts_make_its_steps_heavy_is_not_told_to_lower_the_batch() {
+    let watcher = watcher();
+    let mut engine = Engine::connect(&watcher, 1, json!({}));
+    engine.request(|_| vec![json!({"spans": [["mlp", 5_000 * US]]})], json!({}));
+    let step = json!({"tokens": 9, "drafts": [["k40", 8, 0]]});
+    engine.request(|_| vec![json!({"spans": [["mlp", 20_000 * US]]})], step);
+    engine.leave();
+
+    let request = latest_request(&watcher.fleet());
+    assert_eq!(request.cause, Some(Cause::HeavySteps), "{request:?}");
+    assert!(request.explanation.contains("1 row with drafts") && request.remedies[0].starts_with("Draft fewer"));
+}
+
 /// One replica's round, in which it computes for `own_us` and the slowest for `slowest_us`.
 pub fn in_lockstep(round: u64, own_us: u64, slowest_us: u64) -> Value {
     let ns = (100 + slowest_us - own_us) * US;

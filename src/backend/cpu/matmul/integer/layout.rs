@@ -95,6 +95,13 @@ pub fn write_word(bits: usize, line: usize, lane: usize, codes: u32, stored: &mu
     }
 }
 
+#[inline(always)]
+fn write_codes(bits: usize, row: usize, coded: &CodedGroup, stored: &mut [Words]) {
+    for (step, codes) in coded.codes.as_chunks().0.iter().enumerate() {
+        write_word(bits, 2 * step + row / LANES % 2, row % LANES, u32::from_ne_bytes(*codes), stored);
+    }
+}
+
 fn read_word(bits: usize, line: usize, lane: usize, stored: &[Words]) -> u32 {
     if bits == 8 {
         return stored[line][lane];
@@ -126,6 +133,7 @@ impl FactorPlace {
         Some([0, GROUP / 2].map(|half| self.multipliers + ((group * GROUP + half) >> shift) * STRIP_ROWS + row))
     }
 
+    #[inline(always)]
     fn write(self, factor: Factor, [group, row]: [usize; 2], float: f32, multipliers: [i8; 2], bytes: &mut [u8]) {
         if (group * GROUP) & (factor.columns - 1) == 0 {
             factor.float.write(float, &mut bytes[self.float_at(factor, group, row)..]);
@@ -143,14 +151,18 @@ impl FactorPlace {
 
 impl Chunk {
     /// Writes one row's `group` of a checkpoint, which has no zero points of its own, into `bytes` that start as zero.
+    #[inline]
     pub fn write_group(&self, scheme: &Scheme, group: usize, row: usize, coded: &CodedGroup, bytes: &mut [u8]) {
         self.scale.write(scheme.scale, [group, row], coded.scale, coded.multipliers, bytes);
         if let Some(min) = scheme.min {
             self.min.write(min, [group, row], coded.min, [coded.min_multiplier; 2], bytes);
         }
         let stored = self.group_mut(scheme.bits, group, bytes);
-        for (step, codes) in coded.codes.as_chunks().0.iter().enumerate() {
-            write_word(scheme.bits, 2 * step + row / LANES, row % LANES, u32::from_ne_bytes(*codes), stored);
+        // A constant width lets the compiler unroll the loop.
+        match scheme.bits {
+            4 => write_codes(4, row, coded, stored),
+            8 => write_codes(8, row, coded, stored),
+            bits => write_codes(bits, row, coded, stored),
         }
     }
 
