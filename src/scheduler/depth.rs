@@ -177,7 +177,7 @@ impl DepthPlanner {
         depths
     }
 
-    /// How much `drafts` add to a step of the shape `plain`. Until that has been measured, each costs as a prompt's token.
+    /// How much `drafts` add to a step of the shape `plain`.
     fn time_to_verify(&self, plain: &StepShape, drafts: usize) -> Nanos {
         if drafts == 0 {
             return Nanos::ZERO;
@@ -186,13 +186,26 @@ impl DepthPlanner {
         shape.draft_tokens = drafts;
         let plain_ns = self.steps.predict_ns(plain);
         let row_ns = plain_ns / plain.decode_rows as f64;
-        let position = plain.decode_context as usize / plain.decode_rows;
         let added_ns = if self.steps.has_measured(&shape) {
             self.steps.predict_ns(&shape) - plain_ns
         } else {
-            self.steps.prompt_ns(position..position + 1).min(row_ns) * drafts as f64
+            self.untried_draft_ns(plain, plain_ns) * drafts as f64
         };
         Nanos(added_ns.max(MIN_DRAFT_SHARE * row_ns * drafts as f64))
+    }
+
+    /// A draft is guessed to cost as much as a prompt's token, but a few short or cold prompts misjudge that. So in a small
+    /// batch it is cheap enough to be tried, and in a large one it is no cheaper than the rows that filled the batch.
+    fn untried_draft_ns(&self, plain: &StepShape, plain_ns: f64) -> f64 {
+        let rows = plain.decode_rows;
+        let position = plain.decode_context as usize / rows;
+        let token_ns = self.steps.prompt_ns(position..position + 1);
+        if rows <= SMALL_BATCH {
+            return token_ns.min(plain_ns / (rows + 1) as f64);
+        }
+        let mut lone = *plain;
+        lone.decode_rows = 1;
+        token_ns.max((plain_ns - self.steps.predict_ns(&lone)) / (rows - 1) as f64)
     }
 }
 

@@ -21,6 +21,8 @@ SMALL_LLAMA = ROOT / "benches/shapes/small-llama"
 FIXTURES = ROOT / "tests/fixtures"
 LAYERS = 6
 # Each warm-up request takes one prefill step, and one decode step for each further token.
+# Random weights repeat themselves when greedy. At this temperature drafts fail, so an answer takes a step for each token.
+RANDOM_TOKENS = 100
 WARM_UP_REQUESTS = 3
 WARM_UP_STEPS = WARM_UP_REQUESTS * ANSWER
 
@@ -56,7 +58,7 @@ class Stage(Run):
                     assert process.poll() is None, text
                     time.sleep(0.02)
                 port = int(re.findall(r"listening on \S+:(\d+)", text)[0])
-                traffic = Traffic(port, port, self.rng)
+                traffic = Traffic(port, port, self.rng, RANDOM_TOKENS)
                 traffic.calmly(warm_up)
                 yield traffic
                 self.end(traffic, calm)
@@ -95,6 +97,13 @@ def long_answer(stage: Stage) -> None:
             traffic.in_turn(1, 8, stage.about(120))
 
 
+@incident(INCIDENTS, "long_answer")
+def long_drafted_answer(stage: Stage) -> None:
+    with stage.serving({"e2e": 45 * stage.step}) as traffic:
+        traffic.temperature = 0
+        traffic.in_turn(4, 8, stage.about(400))
+
+
 @incident(INCIDENTS, "other_prompts")
 def prompt_stalls_decodes(stage: Stage) -> None:
     with stage.serving({"itl": 100 * stage.prompt_token}) as traffic:
@@ -127,6 +136,13 @@ def small_kv_cache(stage: Stage) -> None:
 @incident(INCIDENTS, "heavy_steps")
 def many_rows(stage: Stage) -> None:
     with stage.serving({"tpot": 2.5 * stage.step}) as traffic:
+        together([traffic.request(2, 40) for _ in range(stage.about(32))])
+
+
+@incident(INCIDENTS, "heavy_steps")
+def many_drafted_rows(stage: Stage) -> None:
+    with stage.serving({"tpot": 2.5 * stage.step}) as traffic:
+        traffic.temperature = 0
         together([traffic.request(2, 40) for _ in range(stage.about(32))])
 
 

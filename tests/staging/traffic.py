@@ -45,6 +45,7 @@ class Traffic:
     port: int
     monitor_port: int
     rng: random.Random
+    temperature: float = 0
     # The requests that the incident was staged for, and those that nothing was done to.
     staged: list[str] = field(default_factory=list)
     calm: list[str] = field(default_factory=list)
@@ -56,7 +57,7 @@ class Traffic:
         self, prompt: int | list[int], output_tokens: int, path: str = "/v1/completions", **options: Any
     ) -> Action:
         """A request that is sent when it is called. `prompt` is its tokens, or how many random ones it has."""
-        body = {"max_tokens": output_tokens, "ignore_eos": True, "temperature": 0} | options
+        body = {"max_tokens": output_tokens, "ignore_eos": True, "temperature": self.temperature} | options
         if "messages" not in body:
             body["prompt"] = self.tokens(prompt) if isinstance(prompt, int) else prompt
         request_id = f"staged-{self.rng.getrandbits(64):x}"

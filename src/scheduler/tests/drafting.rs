@@ -24,6 +24,8 @@ struct Traffic {
     draft_ms: f64,
     itl: Option<Nanos>,
     holds_slos: bool,
+    /// A step that prefills takes this many times what its tokens would in decode.
+    prefill_factor: f64,
 }
 
 struct Run {
@@ -35,7 +37,7 @@ struct Run {
 
 impl Traffic {
     fn new(rows: u64, acceptance: fn(usize) -> f64, draft_ms: f64) -> Self {
-        Self { rows, acceptance, draft_ms, itl: None, holds_slos: false }
+        Self { rows, acceptance, draft_ms, itl: None, holds_slos: false, prefill_factor: 1.0 }
     }
 
     fn run(&self) -> Run {
@@ -66,7 +68,8 @@ impl Traffic {
             let results: Vec<Sampled> = step.samples().map(|(row, _)| self.result(row)).collect();
             let drafts = DraftWork::of(&results);
             shape.draft_tokens = drafts.tokens();
-            let wall = Nanos(1e6 * step_ms(step.tokens().len() + drafts.tokens())) + drafts.time();
+            let factor = if shape.prompt_tokens > 0 { self.prefill_factor } else { 1.0 };
+            let wall = Nanos(1e6 * factor * step_ms(step.tokens().len() + drafts.tokens())) + drafts.time();
             scheduler.apply(results);
             policy.observe(&shape, wall - drafts.time());
             scheduler.observe(&shape, &drafts, wall);
@@ -108,6 +111,14 @@ fn drafts_that_are_never_right_and_drafts_in_a_full_batch_cost_next_to_nothing()
         let speed_up = traffic.run().speed_up;
         assert!(speed_up > 0.97, "{} rows: {speed_up}", traffic.rows);
     }
+}
+
+#[test]
+fn a_prompt_that_misjudges_the_cost_of_drafts_neither_stops_them_nor_brings_them_into_a_full_batch() {
+    let after_slow_prompt = Traffic { prefill_factor: 20.0, ..Traffic::new(1, |_| 0.97, 0.0) }.run();
+    assert!(after_slow_prompt.speed_up > 3.0, "{}", after_slow_prompt.speed_up);
+    let after_quick_prompt = Traffic { prefill_factor: 0.1, ..Traffic::new(16, |_| 0.7, 0.0) }.run();
+    assert!(after_quick_prompt.speed_up > 0.99, "{}", after_quick_prompt.speed_up);
 }
 
 #[test]

@@ -107,8 +107,7 @@ impl<'a> Evidence<'a> {
     fn has_more_drafts_than_rows(&self) -> bool {
         let StepTotals { decode_rows, decoding_steps, .. } = self.shares.steps;
         let timeline = self.subject.timeline;
-        let steps = timeline.output_tokens as f64 - timeline.accepted_tokens as f64;
-        timeline.draft_tokens as f64 / steps.max(1.0) > (decode_rows / decoding_steps - 1.0).max(0.0)
+        timeline.draft_tokens as f64 / timeline.token_steps() > (decode_rows / decoding_steps - 1.0).max(0.0)
     }
 
     fn total(&self) -> Nanos {

@@ -225,6 +225,7 @@ impl Shares {
     /// - `prefill` is the steps' prefill time, up to the time in `prefill` and `beside_prefill`. The request's own share
     ///   of it is its share of their prompt tokens, and of that, a cache miss takes the tokens that it lost.
     /// - `decode` is all that remains. Its heavy share is that of the steps: `heavy_decode / (normal wall − prefill)`.
+    ///   Each draft that was accepted spared the request a light step, and that much is not heavy, except within one gap.
     fn add_running(&mut self, segment: &Segment, normal_share: f64, held_back: Nanos) {
         let StepTotals { wall, prefill, heavy_decode, unexplained, prompt_tokens, ref losses, .. } = *segment.steps;
         let own_tokens =
@@ -239,8 +240,11 @@ impl Shares {
 
         let decode = segment.sum(RUNNING) * normal_share - all_prefill - held_back;
         let heavy_share = heavy_decode.share_of(wall - losses.total() - unexplained - prefill).min(1.0);
-        self.add(Cause::HeavySteps, decode * heavy_share);
-        self.add(Cause::LongAnswer, decode * (1.0 - heavy_share));
+        let timeline = segment.subject.timeline;
+        let spared_steps = if segment.indicator == Indicator::Itl { 0.0 } else { timeline.accepted_tokens as f64 };
+        let light_share = ((1.0 - heavy_share) * (1.0 + spared_steps / timeline.token_steps())).min(1.0);
+        self.add(Cause::HeavySteps, decode * (1.0 - light_share));
+        self.add(Cause::LongAnswer, decode * light_share);
     }
 }
 

@@ -158,6 +158,11 @@ impl RequestTimeline {
         self.ended.map(|(outcome, _)| outcome)
     }
 
+    /// The steps that gave it tokens. There are fewer than its tokens if drafts were accepted.
+    pub fn token_steps(&self) -> f64 {
+        (self.output_tokens as f64 - self.accepted_tokens as f64).max(1.0)
+    }
+
     /// Cuts an interval that starts at its arrival at the end of its intake and at the start of its first step.
     pub fn segments(&self, interval: &Interval) -> Vec<Interval> {
         if interval.start > self.arrived {

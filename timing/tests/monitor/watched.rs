@@ -75,7 +75,8 @@ impl Engine {
         self.send_from_loop(json!({"step": merged(step, &more)}));
         self.steps += 1;
         self.clock += ns;
-        self.send_from_loop(json!({"tokens": {"at": self.clock, "requests": [key]}}));
+        let accepted = more["drafts"][0][2].as_u64().unwrap_or(0);
+        self.send_from_loop(json!({"tokens": {"at": self.clock, "requests": vec![key; 1 + accepted as usize]}}));
     }
 
     /// Ends a request of 40 such steps, and opens the next.
@@ -221,6 +222,19 @@ fn a_lone_request_whose_drafts_make_its_steps_heavy_is_not_told_to_lower_the_bat
     let request = latest_request(&watcher.fleet());
     assert_eq!(request.cause, Some(Cause::HeavySteps), "{request:?}");
     assert!(request.explanation.contains("1 row with drafts") && request.remedies[0].starts_with("Draft fewer"));
+}
+
+#[test]
+fn drafts_that_spared_more_time_than_they_took_do_not_make_steps_heavy() {
+    let watcher = watcher();
+    let mut engine = Engine::connect(&watcher, 1, json!({}));
+    engine.request(|_| vec![json!({"spans": [["mlp", 5_000 * US]]})], json!({}));
+    let step = json!({"tokens": 9, "drafts": [["k40", 8, 6]]});
+    engine.request(|_| vec![json!({"spans": [["mlp", 15_000 * US]]})], step);
+    engine.leave();
+
+    let request = latest_request(&watcher.fleet());
+    assert_eq!((request.output_tokens, request.factor), (280, Cause::LongAnswer), "{request:?}");
 }
 
 /// One replica's round, in which it computes for `own_us` and the slowest for `slowest_us`.
