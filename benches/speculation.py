@@ -26,6 +26,7 @@ from contextlib import contextmanager
 from pydoc_data.topics import topics
 from typing import Any
 
+SYSTEM = "You are a helpful assistant."
 CHATS = [
     "Why is the sky blue, and why are sunsets red?",
     "Plan a weekend in Lisbon for somebody who dislikes museums.",
@@ -80,7 +81,8 @@ def serving(binary: str, flags: list[str]) -> Iterator[str]:
 
 def answer(url: str, prompt: str, options: dict[str, Any]) -> tuple[list[str], float]:
     """The text of each choice, and the tokens a second of all of them after the first token."""
-    body = {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
+    body = {"messages": messages, "stream": True, **options}
     body["stream_options"] = {"include_usage": True}
     texts = [""] * options["n"]
     first = 0.0
@@ -93,7 +95,7 @@ def answer(url: str, prompt: str, options: dict[str, Any]) -> tuple[list[str], f
 
 
 def peer_speed(command: str, prompt: str, tokens: int) -> float:
-    chat = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    chat = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
     arguments = [*shlex.split(command), "-p", chat, "-n", str(tokens), "--temp", "0", "-c", "1024", "--no-escape"]
     done = subprocess.run(
         arguments, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, check=True
