@@ -6,9 +6,7 @@ use crate::model::{is_model_file, split_names};
 
 /// The files of the one model among `names` that `tag` stands for. `tag` is the end of a name, such as `Q4_K_M`, or all of it.
 pub(super) fn choose(names: &[String], tag: &str) -> Result<Vec<String>, String> {
-    let is_model = |name: &&String| name.rsplit('/').next().is_some_and(is_model_file);
-    let all_parts = |name: &String| split_names(name).unwrap_or_else(|| vec![name.clone()]);
-    let models: BTreeSet<Vec<String>> = names.iter().filter(is_model).map(all_parts).collect();
+    let models = models(names);
     let is_named =
         |parts: &&Vec<String>| tag_of(&parts[0]).eq_ignore_ascii_case(tag) || parts.iter().any(|name| name == tag);
     let ends_so = |parts: &&Vec<String>| {
@@ -20,15 +18,25 @@ pub(super) fn choose(names: &[String], tag: &str) -> Result<Vec<String>, String>
     match found[..] {
         [parts] => Ok(parts.clone()),
         [] if models.is_empty() => Err("the model has no GGUF files".into()),
-        [] => {
-            let tags: BTreeSet<&str> = models.iter().map(|parts| tag_of(&parts[0])).collect();
-            Err(format!("the model has no such GGUF file; it has {}", Vec::from_iter(tags).join(", ")))
-        }
+        [] => Err(format!("the model has no such GGUF file; it has {}", tags(names).join(", "))),
         ref several => {
             let names: Vec<&str> = several.iter().map(|parts| parts[0].as_str()).collect();
             Err(format!("several files have that name; put one of these after the colon: {}", names.join(", ")))
         }
     }
+}
+
+/// What may be put after the colon to choose among `names`.
+pub(super) fn tags(names: &[String]) -> Vec<String> {
+    let tags: BTreeSet<String> = models(names).iter().map(|parts| tag_of(&parts[0]).to_owned()).collect();
+    tags.into_iter().collect()
+}
+
+/// Each GGUF model among `names`, as the names of its parts.
+fn models(names: &[String]) -> BTreeSet<Vec<String>> {
+    let is_model = |name: &&String| name.rsplit('/').next().is_some_and(is_model_file);
+    let all_parts = |name: &String| split_names(name).unwrap_or_else(|| vec![name.clone()]);
+    names.iter().filter(is_model).map(all_parts).collect()
 }
 
 /// The last word of a file's name. unsloth's `UD-` is a part of it, since it marks another recipe.

@@ -9,7 +9,7 @@ use indicatif::{MultiProgress, ProgressDrawTarget};
 use super::cache::{Cache, is_commit, is_file_name};
 use super::client::{Client, Metadata};
 use super::error::{HubError, RetryPolicy};
-use super::gguf::choose;
+use super::gguf::{choose, tags};
 use super::lookup::Lookup;
 use super::settings::HubSettings;
 use super::transfer::Transfer;
@@ -165,9 +165,11 @@ impl Repo {
     /// Gives the commit that the revision stands for. All files come from that commit, even if the
     /// model is updated meanwhile.
     fn fetch_small_files(&self) -> Result<String, ModelError> {
-        let commit = self
-            .fetch_and_pin(&self.revision, CONFIG, RetryPolicy::Persistent)
-            .map_err(|failure| self.error(CONFIG, failure))?;
+        let commit =
+            self.fetch_and_pin(&self.revision, CONFIG, RetryPolicy::Persistent).map_err(|failure| match failure {
+                HubError::NoSuchFile => self.error_of_missing(CONFIG, failure),
+                _ => self.error(CONFIG, failure),
+            })?;
         for name in SIDE_FILES {
             self.fetch_if_present(&commit, name)?;
         }
@@ -233,7 +235,9 @@ impl Repo {
     fn fetch_weight_file(&self, commit: &str, name: &str) -> Result<(), ModelError> {
         let fetched = match RetryPolicy::Persistent.retry(name, || self.lookup.metadata(&self.client, commit, name)) {
             Err(HubError::NoSuchFile) => {
-                return Err(self.error(name, "the model has no such file; weights must be safetensors"));
+                return Err(
+                    self.error_of_missing(name, "the model has no such file; weights must be safetensors or GGUF")
+                );
             }
             metadata => metadata.and_then(|metadata| self.download(commit, name, &metadata, RetryPolicy::Persistent)),
         };
@@ -265,6 +269,16 @@ impl Repo {
         let published = self.cache.set_commit_of(&self.revision, commit);
         published.map_err(|failure| ModelError::file(Path::new(&self.id), failure))?;
         Ok(self.cache.snapshot(commit))
+    }
+
+    /// A repository of GGUF files lacks a checkpoint's files, and its user has only left out which one to take.
+    fn error_of_missing(&self, name: &str, cause: impl Display) -> ModelError {
+        let tags = tags(&self.client.file_names(&self.revision).unwrap_or_default());
+        if tags.is_empty() {
+            return self.error(name, cause);
+        }
+        let advice = format!("for a GGUF file, put a colon after the id, and one of {}", tags.join(", "));
+        self.error(name, format!("the model has no such file; {advice}"))
     }
 
     fn error(&self, name: &str, cause: impl Display) -> ModelError {

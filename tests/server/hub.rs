@@ -96,6 +96,19 @@ fn a_tag_downloads_only_its_own_gguf_files_and_then_starts_with_no_request() {
 }
 
 #[test]
+fn a_repository_of_gguf_files_with_no_tag_lists_its_tags() {
+    let hub = Hub::start();
+    let name = "qwen3_5_text-Q8_0.gguf";
+    fs::copy(fixture("quantized").join(name), hub.files.path().join(name)).unwrap();
+    // Some publishers put a config beside their GGUF files, and some do not.
+    for missing in [LAST_SHARD, "config.json"] {
+        fs::remove_file(hub.files.path().join(missing)).unwrap();
+        let cache = tempfile::tempdir().unwrap();
+        assert_fails(generate(&hub).env("HF_HUB_CACHE", cache.path()), &[missing, "colon", "one of Q8_0"]);
+    }
+}
+
+#[test]
 fn misspelt_gated_and_unknown_models_are_told_apart() {
     let hub = Hub::start();
     assert_fails(&mut hub.stepwatch("serve", "acme/tiyn", ""), &["acme/tiyn", "spelling"]);
