@@ -35,6 +35,7 @@ impl Simd for Avx2 {
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn run<R>(kernel: impl FnOnce() -> R) -> R {
+            align_spills();
             kernel()
         }
         // SAFETY: `self` comes from `detect`.
@@ -138,6 +139,13 @@ impl Dot for Avx2 {
             cast([_mm256_shuffle_epi8(table, first), _mm256_shuffle_epi8(table, second)])
         }
     }
+}
+
+/// The compiler aligns the registers that it spills only in a frame that has an aligned local. Otherwise a spill may cross a
+/// page, as the stack happens to lie, and that one store slows a matmul by a tenth.
+#[inline(always)]
+fn align_spills() {
+    std::hint::black_box(&mut std::mem::MaybeUninit::<__m256>::uninit());
 }
 
 /// Stops the compiler from reassociating an integer sum, which would keep every term live and spill registers.

@@ -26,7 +26,7 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     type Simd = Avx512;
     type Codes = __m512i;
     type Sums = __m512i;
-    const HOLDS_BOTH_PANELS: bool = true;
+    const BOTH_PANELS_ROWS: usize = 4;
     const HAS_FAST_SIGNS: bool = VNNI;
 
     #[inline(always)]

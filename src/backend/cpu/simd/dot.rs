@@ -28,8 +28,8 @@ pub trait Dot: Copy + Send + Sync + 'static {
     type Simd: Simd;
     type Codes: Copy;
     type Sums: Copy;
-    /// Whether the registers hold a tile's sums for both panels at once.
-    const HOLDS_BOTH_PANELS: bool = false;
+    /// The most rows of a tile whose sums the registers hold for both panels at once.
+    const BOTH_PANELS_ROWS: usize = 1;
     /// Whether signed levels cost no more than narrow ones.
     const HAS_FAST_SIGNS: bool = false;
 

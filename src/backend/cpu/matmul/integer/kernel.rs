@@ -116,11 +116,12 @@ fn multiply_tile<D: Dot, const BITS: usize, const HAS_MIN: bool, const PARTS: us
     dot.enable_dot(
         #[inline(always)]
         || {
-            if D::HOLDS_BOTH_PANELS {
+            if ROWS <= D::BOTH_PANELS_ROWS {
                 add_panels::<D, BITS, HAS_MIN, PARTS, ROWS, 2>(dot, weights, 0, inputs, ahead, sums);
             } else {
-                add_panels::<D, BITS, HAS_MIN, PARTS, ROWS, 1>(dot, weights, 0, inputs, ahead, sums);
-                add_panels::<D, BITS, HAS_MIN, PARTS, ROWS, 1>(dot, weights, 1, inputs, Prefetcher::NONE, sums);
+                let [first, second] = ahead.halves(inputs.len());
+                add_panels::<D, BITS, HAS_MIN, PARTS, ROWS, 1>(dot, weights, 0, inputs, first, sums);
+                add_panels::<D, BITS, HAS_MIN, PARTS, ROWS, 1>(dot, weights, 1, inputs, second, sums);
             }
         },
     );

@@ -67,6 +67,15 @@ impl Prefetcher {
         }
     }
 
+    /// Shares its lines between two passes over `groups`, so that memory is not idle during the second.
+    #[inline(always)]
+    pub fn halves(self, groups: usize) -> [Self; 2] {
+        let first = self.lines_per_group.div_ceil(2);
+        let second =
+            Self { from: self.from.wrapping_add(first * groups), lines_per_group: self.lines_per_group - first };
+        [Self { lines_per_group: first, ..self }, second]
+    }
+
     /// It is called once for each group.
     #[inline(always)]
     pub fn advance(&mut self) {
