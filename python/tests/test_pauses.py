@@ -4,6 +4,8 @@ import time
 import pytest
 from engine_process import IDLE, pause, running, stalled_seconds
 from fake_watcher import FakeWatcher
+from stepwatch._pauses import PauseDetector, _Gap
+from stepwatch._stalls import Stall
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the counters")
 
@@ -17,10 +19,16 @@ def test_each_pause_is_found_with_any_number_of_busy_threads(watcher: FakeWatche
             time.sleep(0.017 * number)
             started, ended = pause(engine, 0.3)
             stall = watcher.wait_for_stalls("paused", number + 1)[number]
-            assert stall["at"] < ended and started < stall["at"] + stall["ns"]
+            assert stall["at"] < ended and started < stall["at"] + stall.get("window_ns", stall["ns"])
             assert 0.06e9 < stall["ns"] < ended - started + 0.05e9
-            assert "window_ns" not in stall
+            assert busy_threads or "window_ns" not in stall
     assert len(watcher.stalls("paused")) == 3
+
+
+def test_a_pause_in_a_far_longer_wait_for_the_gil_is_given_that_window() -> None:
+    detector = PauseDetector()
+    detector._gaps = [_Gap(0, 400, 0, 300), _Gap(1000, 2200, 0, 300)]
+    assert detector.take(0) == [Stall("paused", 50, 300), Stall("paused", 1000, 300, 1200)]
 
 
 def test_short_pauses_that_repeat_are_found(watcher: FakeWatcher) -> None:

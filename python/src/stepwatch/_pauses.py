@@ -25,6 +25,8 @@ ALERT_SLEEP_SECONDS = 0.005
 TIMER_SLACK_NS = 500_000
 # A gap is a pause only if it is this many times the throttling around it.
 MIN_GAP_PER_THROTTLING = 2
+# In a gap of this many times a pause, as after a long wait for the GIL, the middle may miss the pause altogether.
+MAX_GAP_PER_PAUSE = 3
 # These cover about a second.
 RECENT_CHECKS = 80
 # A reading that took longer was interrupted, so its counters and its clock may disagree.
@@ -120,7 +122,11 @@ class PauseDetector:
             if gap.unexplained_ns > MIN_GAP_PER_THROTTLING * throttled_ns:
                 # The pause began at an unknown point of the sleep, so the middle is taken.
                 ns = gap.unexplained_ns + gap.slept_ns // 2 - throttled_ns
-                pauses.append(Stall("paused", (gap.started + gap.ended - ns) // 2, ns))
+                gap_ns = gap.ended - gap.started
+                if gap_ns < MAX_GAP_PER_PAUSE * ns:
+                    pauses.append(Stall("paused", (gap.started + gap.ended - ns) // 2, ns))
+                else:
+                    pauses.append(Stall("paused", gap.started, ns, gap_ns))
                 self._alert_until = gap.ended + ALERT_NS
         self._gaps.clear()
         return pauses
