@@ -20,9 +20,9 @@ ROOT = Path(__file__).parent.parent.parent
 SMALL_LLAMA = ROOT / "benches/shapes/small-llama"
 FIXTURES = ROOT / "tests/fixtures"
 LAYERS = 6
-# Each warm-up request takes one prefill step, and one decode step for each further token.
 # Random weights repeat themselves when greedy. At this temperature drafts fail, so an answer takes a step for each token.
 RANDOM_TOKENS = 100
+# Each warm-up request takes one prefill step, and one decode step for each further token.
 WARM_UP_REQUESTS = 3
 WARM_UP_STEPS = WARM_UP_REQUESTS * ANSWER
 
